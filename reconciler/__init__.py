@@ -1,0 +1,1 @@
+"""Run a GPU cluster from a git repo."""

@@ -1,0 +1,1 @@
+"""One machine: its GPUs, its policy and the processes that run on it."""

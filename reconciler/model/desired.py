@@ -1,0 +1,95 @@
+"""A cluster repo once loaded: checked, with inheritance, defaults and matrices resolved."""
+
+from typing import Literal
+
+from reconciler.model.hardware import Hardware
+from reconciler.model.jobs import Job
+from reconciler.model.label_types import LabelType
+from reconciler.model.policy import NO_POLICY, Maintenance, Policy, Rollout
+from reconciler.model.selectors import Selector
+from reconciler.model.taints import Taint, Toleration
+from reconciler.model.value import Value
+
+BackendKind = Literal["local", "agents", "kubernetes"]
+DEFAULT_GROUP = "default"
+
+
+class Cluster(Value, frozen=True):
+    name: str
+    backend: BackendKind | None = None
+    labels: dict[str, str] = {}
+    default_constraints: Selector = ()
+    default_tolerations: tuple[Toleration, ...] = ()
+    schedule_label: str = "gpu.schedule"
+    placement_label: str = "gpu.placement"
+
+
+class Pool(Value, frozen=True):
+    name: str
+    nodes: tuple[str, ...] = ()  # names or globs
+    selector: Selector | None = None  # with neither, the pool is a template
+    labels: dict[str, str] = {}  # inherited ones included
+    label_origins: dict[str, str] = {}  # for each inherited label, the pool that sets it
+    taints: tuple[Taint, ...] = ()
+    policy: Policy = NO_POLICY
+    quota_group: str = DEFAULT_GROUP
+    maintenance: Maintenance | None = None
+    rollout: Rollout = Rollout()
+
+
+class NodeSettings(Value, frozen=True):
+    """One machine's exceptions."""
+
+    labels: dict[str, str] = {}
+    taints: tuple[Taint, ...] = ()
+    disabled_gpus: tuple[int | str, ...] = ()  # indices or UUIDs
+    state: Literal["active", "cordoned", "drained"] = "active"
+
+
+class Project(Value, frozen=True):
+    """Amounts are millionths of a GPU."""
+
+    name: str
+    parent: str = ""
+    quota: dict[str, int] = {}  # by group; where a parent states none, its children's sum
+    weight: int | None = None  # None: its quota in the group, or 1 where that is 0
+    limit: int | None = None  # over all groups
+    group_limits: dict[str, int] = {}
+    min_runtime: float = 0.0  # where it states none, its parent's
+
+
+class Machine(Value, frozen=True):
+    """One node of a SimulatedNode."""
+
+    hardware: Hardware
+    labels: dict[str, str] = {}
+
+
+class DesiredState(Value, frozen=True):
+    """The order of each dict means nothing."""
+
+    cluster: Cluster
+    content_hash: str  # of everything else here; comments, key order and file moves leave it alone
+    label_types: dict[str, LabelType] = {}  # every declared and every detected key
+    policies: dict[str, Policy] = {}
+    pools: dict[str, Pool] = {}
+    nodes: dict[str, NodeSettings] = {}
+    projects: dict[str, Project] = {}
+    jobs: dict[str, Job] = {}  # by id
+    machines: dict[str, Machine] = {}
+
+
+class Revision(Value, frozen=True):
+    """Where a desired state was read from."""
+
+    folder: str  # absolute
+    commit: str = ""  # the commit that was read, or the folder's HEAD; empty outside git
+    modified: bool = False  # the folder differs from that commit
+
+
+class Accepted(Value, frozen=True):
+    """The desired state that passed the guards, and that the back end works toward."""
+
+    desired: DesiredState
+    revision: Revision
+    at: float

@@ -1,0 +1,182 @@
+"""Every change to the records. The store keeps them in order, as the cluster's history.
+
+A JobEvent changes that job's record, and a NodeEvent that node's. Any event may change the counters, and
+`Started` also changes its project's entry in `last_starts`.
+"""
+
+from typing import Literal
+
+from reconciler.model.jobs import Request, Terms
+from reconciler.model.policy import Policy, Rollout
+from reconciler.model.records import Placement, ResetOrder, StopReason
+from reconciler.model.reports import ResetStatus
+from reconciler.model.taints import Taint
+from reconciler.model.value import Value
+
+
+class _Event(Value, frozen=True, tag_field="type", tag=True):
+    """A class's name is its stored tag, so it can't be renamed."""
+
+
+class RepoChanged(_Event, frozen=True):
+    content_hash: str
+
+
+class MixCounted(_Event, frozen=True):
+    mix: tuple[tuple[Request, int], ...]
+
+
+class JobEvent(_Event, frozen=True):
+    job: str
+
+
+class Submitted(JobEvent, frozen=True):
+    """A new job, or a known one with a new run hash."""
+
+    run_hash: str
+    terms: Terms
+
+
+class Edited(JobEvent, frozen=True):
+    """A change that restarts nothing."""
+
+    constraints: tuple[str, ...]
+    grace_period: float
+
+
+class Forgotten(JobEvent, frozen=True):
+    pass
+
+
+class Claimed(JobEvent, frozen=True):
+    placements: tuple[Placement, ...]
+    displacing: bool
+
+
+class ClaimDropped(JobEvent, frozen=True):
+    pass
+
+
+class Held(JobEvent, frozen=True):
+    group: str
+    nodes: tuple[str, ...]
+
+
+class HoldDropped(JobEvent, frozen=True):
+    pass
+
+
+class Started(JobEvent, frozen=True):
+    attempt: int
+    terms: Terms
+    placements: tuple[Placement, ...]
+    grace_period: float
+    group: str
+    gpus: float  # its charge
+
+
+class StopOrdered(JobEvent, frozen=True):
+    reason: StopReason
+    claimant: str = ""
+
+
+class Ended(JobEvent, frozen=True):
+    """The last replica of an attempt is confirmed gone."""
+
+    attempt: int
+    how: Literal["succeeded", "failed", "stopped", "refused", "vanished"]
+    then: Literal["finish", "retry", "requeue"]
+    at: float
+    exit_code: int | None = None
+    message: str = ""
+    retries: int = 0
+    not_before: float | None = None
+
+
+class BackOffEnded(JobEvent, frozen=True):
+    pass
+
+
+class NodeEvent(_Event, frozen=True):
+    node: str
+
+
+class Noted(NodeEvent, frozen=True):
+    """What we know of a node changed, and the node has nothing to do about it."""
+
+    policy: Policy
+    dirty: tuple[Policy, ...] | None
+    group: str
+    rollout: Rollout
+
+
+class Cordoned(NodeEvent, frozen=True):
+    cause: str
+
+
+class DrainBegan(NodeEvent, frozen=True):
+    pass
+
+
+class DrainCancelled(NodeEvent, frozen=True):
+    pass
+
+
+class Drained(NodeEvent, frozen=True):
+    pass
+
+
+class ResetOrdered(NodeEvent, frozen=True):
+    order: ResetOrder
+
+
+class ResetEnded(NodeEvent, frozen=True):
+    status: ResetStatus
+
+
+class Relabelled(NodeEvent, frozen=True):
+    pool: str
+    labels: dict[str, str]
+    taints: tuple[Taint, ...]
+    drifted: bool = False
+
+
+class Uncordoned(NodeEvent, frozen=True):
+    pass
+
+
+class Released(NodeEvent, frozen=True):
+    """It has left its last pool, and is no longer ours."""
+
+
+Event = (
+    RepoChanged
+    | MixCounted
+    | Submitted
+    | Edited
+    | Forgotten
+    | Claimed
+    | ClaimDropped
+    | Held
+    | HoldDropped
+    | Started
+    | StopOrdered
+    | Ended
+    | BackOffEnded
+    | Noted
+    | Cordoned
+    | DrainBegan
+    | DrainCancelled
+    | Drained
+    | ResetOrdered
+    | ResetEnded
+    | Relabelled
+    | Uncordoned
+    | Released
+)
+
+
+class LoggedEvent(Value, frozen=True):
+    serial: int
+    at: float
+    event: Event

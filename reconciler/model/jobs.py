@@ -1,0 +1,79 @@
+"""A job as the repo wants it: what it asks of the scheduler, and what it runs."""
+
+from typing import Literal
+
+from reconciler.model.policy import GpuMode
+from reconciler.model.selectors import Selector
+from reconciler.model.taints import Toleration
+from reconciler.model.value import Value, digest
+
+
+class Request(Value, frozen=True, cache_hash=True):
+    """What one replica needs."""
+
+    gpus: int = 0  # distinct GPUs; 1 with a MIG profile
+    gpu_memory: int = 0  # bytes of each GPU, or instead:
+    gpu_memory_share: int = 0  # millionths of each GPU's memory
+    gpu_compute: int = 0  # millionths of each GPU's compute
+    mig_profile: str = ""
+    cpu: int = 0  # thousandths of a core
+    memory: int = 0  # bytes
+
+    @property
+    def mode(self) -> GpuMode:
+        if self.mig_profile:
+            return "mig"
+        if self.gpu_compute:
+            return "memory+compute"
+        if self.gpu_memory or self.gpu_memory_share:
+            return "memory"
+        return "whole" if self.gpus else "none"
+
+
+class Terms(Value, frozen=True, cache_hash=True):
+    """All that the scheduler knows of a job. The Cluster's job defaults are not in here."""
+
+    request: Request
+    replicas: int = 1
+    same_label: str = ""
+    constraints: Selector = ()
+    tolerations: tuple[Toleration, ...] = ()
+    priority: int = 0
+    preemptible: bool = True
+    timeout: float | None = None
+
+
+class Launch(Value, frozen=True):
+    """What a replica runs. It never reaches a snapshot, a plan or an event."""
+
+    command: tuple[str, ...]  # a string in the repo is ("sh", "-c", string)
+    env: dict[str, str] = {}
+    workdir: str = ""
+    ports: tuple[str, ...] = ()
+
+
+class Job(Value, frozen=True):
+    project: str
+    name: str
+    terms: Terms
+    launch: Launch
+    run_hash: str
+    restart: Literal["never", "on-failure", "always"] = "never"
+    max_retries: int = 3
+    grace_period: float = 30.0
+    suspend: bool = False
+    matrix: str = ""  # the id of the Job document it was expanded from
+    max_parallel: int | None = None  # among the jobs of that matrix
+
+    @property
+    def id(self) -> str:
+        return f"{self.project}/{self.name}"
+
+
+def run_hash(launch: Launch, request: Request, replicas: int, run: int) -> str:
+    """Changes exactly when a finished job should run again. It is stored, so it must never vary by release."""
+    return digest((launch, request, replicas, run))
+
+
+def project_of(job_id: str) -> str:
+    return job_id.partition("/")[0]

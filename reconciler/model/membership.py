@@ -1,0 +1,59 @@
+"""Which pool a node belongs to, and the labels and taints that it gets there."""
+
+import fnmatch
+import re
+from collections.abc import Iterable, Mapping
+
+from reconciler.model.desired import Cluster, DesiredState, NodeSettings, Pool
+from reconciler.model.policy import Policy
+from reconciler.model.selectors import selects
+from reconciler.model.taints import Taint, merge_taints
+
+NO_SETTINGS = NodeSettings()
+
+
+def is_glob(pattern: str) -> bool:
+    return any(sign in pattern for sign in "*?[")
+
+
+class Membership:
+    def __init__(self, pools: Iterable[Pool]) -> None:
+        self._named: dict[str, set[str]] = {}
+        self._globbed: list[tuple[re.Pattern[str], str]] = []
+        self._selecting: list[Pool] = []
+        for pool in pools:
+            if globs := [fnmatch.translate(each) for each in pool.nodes if is_glob(each)]:
+                self._globbed.append((re.compile("|".join(globs)), pool.name))
+            for name in pool.nodes:
+                self._named.setdefault(name, set()).add(pool.name)
+            if pool.selector is not None:
+                self._selecting.append(pool)
+
+    def pools_of(self, node: str, reported_labels: Mapping[str, str] | None) -> list[str]:
+        """Every pool that matches. With no reported labels, pools with a selector are left out."""
+        pools = {name for pattern, name in self._globbed if pattern.match(node)}
+        pools.update(self._named.get(node, ()))
+        if reported_labels is not None:
+            pools.update(
+                pool.name for pool in self._selecting if selects(pool.selector or (), reported_labels)
+            )
+        return sorted(pools)
+
+
+def policy_labels(cluster: Cluster, policy: Policy) -> dict[str, str]:
+    labels: dict[str, str] = {cluster.schedule_label: policy.schedule}
+    if policy.placement:
+        labels[cluster.placement_label] = policy.placement
+    return labels
+
+
+def managed_labels(desired: DesiredState, pool: Pool, node: str) -> dict[str, str]:
+    """The labels that we set on a node. They win over those that it reports."""
+    settings = desired.nodes.get(node, NO_SETTINGS)
+    return (
+        desired.cluster.labels | pool.labels | settings.labels | policy_labels(desired.cluster, pool.policy)
+    )
+
+
+def managed_taints(desired: DesiredState, pool: Pool, node: str) -> tuple[Taint, ...]:
+    return merge_taints(pool.taints, desired.nodes.get(node, NO_SETTINGS).taints)

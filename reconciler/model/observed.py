@@ -1,0 +1,21 @@
+"""All that the planner may know of a cluster at one moment."""
+
+from reconciler.model.desired import BackendKind
+from reconciler.model.records import Records
+from reconciler.model.reports import NodeReport
+from reconciler.model.value import Value
+
+
+class Target(Value, frozen=True):
+    """Which cluster a plan is for."""
+
+    cluster: str
+    backend: BackendKind
+    location: str  # for the local back end, its state folder
+
+
+class Observed(Value, frozen=True):
+    target: Target
+    at: float
+    nodes: dict[str, NodeReport]
+    records: Records

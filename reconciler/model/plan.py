@@ -1,0 +1,107 @@
+"""What a change would do. These values, as JSON, are the output of `plan -o json`."""
+
+import msgspec
+
+from reconciler.model.observed import Target
+from reconciler.model.records import Placement, StopReason
+from reconciler.model.value import Value
+
+
+class _Action(Value, frozen=True, tag_field="type", tag=str.lower):
+    pass
+
+
+class Cordon(_Action, frozen=True):
+    node: str
+    cause: str
+
+
+class Stop(_Action, frozen=True):
+    job: str
+    reason: StopReason
+    nodes: tuple[str, ...]
+    gpus: float
+    gpu_hours: float  # the work of this attempt so far
+    claimant: str = msgspec.field(default="", name="for")
+
+
+class Drain(_Action, frozen=True):
+    node: str
+
+
+class Reset(_Action, frozen=True):
+    node: str
+    old: str = msgspec.field(name="from")
+    new: str = msgspec.field(name="to")
+    maintenance: str = ""
+
+
+class Relabel(_Action, frozen=True):
+    node: str
+    set: dict[str, str]
+    remove: tuple[str, ...]
+    add_taints: tuple[str, ...]
+    remove_taints: tuple[str, ...]
+    pool: str | None
+    old_pool: str | None
+
+
+class Uncordon(_Action, frozen=True):
+    node: str
+
+
+class Start(_Action, frozen=True):
+    job: str
+    placements: tuple[Placement, ...]
+    gpus: float
+
+
+Action = Cordon | Stop | Drain | Reset | Relabel | Uncordon | Start
+
+
+class Pending(Value, frozen=True):
+    job: str
+    reason: str
+    placeable: bool = True  # False: no node could take it even if the cluster were empty
+
+
+class Blocked(Value, frozen=True):
+    node: str
+    reason: str
+    deadline: float | None = None
+
+
+class Share(Value, frozen=True):
+    """A project's GPUs in one quota group; a department's are summed."""
+
+    name: str
+    group: str
+    quota: float
+    fair_share: float
+    before: float
+    after: float
+    parent: str = ""
+
+
+class Plan(Value, frozen=True):
+    target: Target
+    at: float
+    actions: tuple[Action, ...]
+    pending: tuple[Pending, ...]
+    blocked: tuple[Blocked, ...]
+    projects: tuple[Share, ...]
+    warnings: tuple[str, ...]
+
+
+class Approval(Value, frozen=True):
+    """The disruption that somebody agreed to."""
+
+    stops: frozenset[str]
+    cordons: frozenset[str]
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Approval":
+        return cls(
+            frozenset(action.job for action in plan.actions if isinstance(action, Stop)),
+            frozenset(action.node for action in plan.actions if isinstance(action, Cordon)),
+        )

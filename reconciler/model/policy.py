@@ -1,0 +1,67 @@
+"""How a node's GPUs are handed out, and the commands that set that up."""
+
+from typing import Literal
+
+from reconciler.model.value import Value, digest
+
+Schedule = Literal["default", "share", "cgpu", "core_mem", "topology", "mig"]
+GpuMode = Literal["none", "whole", "memory", "memory+compute", "mig"]
+Hook = tuple[str, ...]  # empty: no hook
+
+MODE_TAKEN: dict[Schedule, GpuMode] = {
+    "default": "whole",
+    "topology": "whole",
+    "share": "memory",
+    "cgpu": "memory",
+    "core_mem": "memory+compute",
+    "mig": "mig",
+}
+DEFAULT_COMPUTE_POLICY: dict[Schedule, int] = {"cgpu": 5, "core_mem": 3}
+
+_REDACTED = "<redacted>"
+
+
+class Policy(Value, frozen=True):
+    name: str = ""  # empty for a pool that names none, and for a policy known only by a node's label
+    schedule: Schedule = "default"
+    placement: Literal["binpack", "spread"] | None = None  # set in the sharing modes only
+    compute_policy: int | None = None  # set for cgpu and core_mem only
+    mig_profiles: tuple[str, ...] = ()  # largest first, so that their order in git means nothing
+    setup: Hook = ()
+    reset: Hook = ()
+    verify: Hook = ()
+    hook_timeout: float = 600.0
+
+    def same_setup(self, other: "Policy") -> bool:
+        """Whether a node can go from one to the other with no transition."""
+        return (
+            self.schedule == other.schedule
+            and self.compute_policy == other.compute_policy
+            and self.mig_profiles == other.mig_profiles
+            and same_hook(self.setup, other.setup)
+        )
+
+
+NO_POLICY = Policy()
+
+
+class Maintenance(Value, frozen=True):
+    id: str
+    run: Hook
+
+
+class Rollout(Value, frozen=True):
+    max_unavailable: int = 1
+    max_unavailable_share: int = 0  # millionths of the pool; when set, it replaces the count
+    drain_timeout: float = 3600.0
+    on_timeout: Literal["hold", "evict"] = "hold"
+    ignore_processes: tuple[str, ...] = ()  # names or globs
+
+
+def redact(hook: Hook) -> Hook:
+    """Stands for a hook in a snapshot: enough to see that it changed, and no more."""
+    return hook if not hook or hook[0] == _REDACTED else (_REDACTED, digest(hook))
+
+
+def same_hook(one: Hook, other: Hook) -> bool:
+    return one == other or redact(one) == redact(other)

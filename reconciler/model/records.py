@@ -1,0 +1,128 @@
+"""The planner's memory. Only `planning.record` changes it.
+
+A serial is the value of `Records.serial` after some event, so no two things ever share one.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from reconciler.model.desired import DEFAULT_GROUP
+from reconciler.model.jobs import Request
+from reconciler.model.policy import NO_POLICY, Maintenance, Policy, Rollout
+from reconciler.model.reports import ResetStatus
+from reconciler.model.taints import Taint
+from reconciler.model.value import Value
+
+StopReason = Literal[
+    "removed", "changed", "suspended", "timeout", "drain", "taint", "lost", "reclaim", "priority", "failed"
+]
+Phase = Literal["steady", "draining", "drained", "resetting", "failed"]
+
+
+class Placement(Value, frozen=True):
+    """Where one replica runs."""
+
+    node: str
+    gpus: tuple[int, ...]
+    instance: int | None = None  # under MIG, a position in the policy's profiles
+
+
+class Attempt(Value, frozen=True):
+    """One run of a job, from the decision to start it until its last replica is confirmed gone."""
+
+    serial: int
+    started_at: float
+    epoch: int
+    run_hash: str
+    request: Request
+    placements: tuple[Placement, ...]  # by rank
+    grace_period: float
+    stop: StopReason | None = None
+    stopped_at: float = 0.0
+
+
+class Claim(Value, frozen=True):
+    """Room promised to a job, which starts there as soon as the room is really free."""
+
+    placements: tuple[Placement, ...]
+    since: float
+    displacing: bool = False  # jobs were stopped for it
+
+
+class Hold(Value, frozen=True):
+    """Nodes on which room is kept for a job as other jobs end."""
+
+    serial: int
+    group: str
+    nodes: tuple[str, ...]  # one for each replica
+
+
+class JobRecord(Value, frozen=True):
+    serial: int  # a job that is removed and comes back gets a new one
+    run_hash: str
+    first_seen: int  # an epoch, so the jobs of one commit are equals
+    constraints: tuple[str, ...] = ()  # its own, as last seen; tells an edit from a change of labels
+    attempts: int = 0
+    retries: int = 0  # failures since its run hash changed; for a service, quick exits in a row
+    refusals: int = 0  # failed starts in a row
+    not_before: float | None = None
+    displaced_in: int = 0  # an epoch
+    outcome: Literal["succeeded", "failed"] | None = None
+    exit_code: int | None = None
+    message: str = ""  # how its last attempt ended, where the exit code doesn't say
+    ended_at: float | None = None
+    last_placements: tuple[Placement, ...] = ()
+    attempt: Attempt | None = None
+    claim: Claim | None = None
+    hold: Hold | None = None
+
+
+class Undo(Value, frozen=True):
+    policy: Policy
+    must_succeed: bool = True
+
+
+class ResetOrder(Value, frozen=True):
+    """The work on a drained node: undo each policy, run the maintenance, set up the target and verify it."""
+
+    serial: int
+    undo: tuple[Undo, ...]
+    target: Policy
+    maintenance: Maintenance | None = None
+
+
+class NodeRecord(Value, frozen=True):
+    serial: int = 0  # of the last change that the node has to act on
+    pool: str = ""  # empty before its first relabel, and after its last
+    group: str = DEFAULT_GROUP
+    rollout: Rollout = Rollout()  # kept for the day that its pool is deleted
+    policy: Policy = NO_POLICY  # the last one that was set up in full
+    dirty: tuple[Policy, ...] | None = None  # policies that may be half set up; None: the node is clean
+    maintenance_id: str = ""
+    labels: dict[str, str] = {}
+    taints: tuple[Taint, ...] = ()
+    drifted: bool = False  # its last relabel put back a policy label
+    cordoned: bool = False
+    phase: Phase = "steady"
+    since: float = 0.0  # when the phase began
+    order: ResetOrder | None = None  # while resetting, and after a failure
+    failure: ResetStatus | None = None
+
+
+class Counters(Value, frozen=True):
+    serial: int = 0
+    epoch: int = 0  # rises when the repo changes, a job ends by itself or a back-off ends
+    content_hash: str = ""
+    jobs_since_mix: int = 0
+    mix: tuple[tuple[Request, int], ...] = ()  # the commonest requests, counted; packing leaves room for them
+
+
+class Records(msgspec.Struct, rename="camel"):
+    counters: Counters = Counters()
+    jobs: dict[str, JobRecord] = {}
+    nodes: dict[str, NodeRecord] = {}
+    last_starts: dict[str, int] = {}  # by project, the serial of its latest attempt
+
+    def copy(self) -> "Records":
+        return Records(self.counters, dict(self.jobs), dict(self.nodes), dict(self.last_starts))

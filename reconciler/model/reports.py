@@ -1,0 +1,60 @@
+"""What a node says about itself."""
+
+from typing import Literal
+
+from reconciler.model.hardware import Hardware
+from reconciler.model.value import Value
+
+ResetStage = Literal["reset", "maintenance", "setup", "verify"]
+
+
+class ReplicaStatus(Value, frozen=True):
+    """Reported from the moment the node knows of the replica until its end is acknowledged.
+
+    `refused`: it could not be started, for a cause that may pass. `vanished`: it is gone and left no exit
+    status, as after a reboot. Any state but `running` means that none of its processes is left.
+    """
+
+    serial: int  # of its attempt
+    rank: int
+    state: Literal["running", "exited", "refused", "vanished"]
+    exit_code: int | None = None  # 128 + N for signal N; None if it was stopped before it started
+    interrupted: bool = False  # we signalled it, or stopped it before it started
+    timed_out: bool = False  # its supervisor stopped it at its deadline
+    ended_at: float | None = None
+    message: str = ""
+    master_port: int = 0  # rank 0 picks it
+    ports: dict[str, int] = {}
+
+
+class ResetStatus(Value, frozen=True):
+    serial: int
+    state: Literal["running", "done", "failed"]
+    stage: ResetStage
+    message: str = ""  # the cause of a failure, such as "the setup hook exited 3"
+    output: str = ""  # the end of the failed hook's output
+
+
+class ForeignProcess(Value, frozen=True):
+    """A GPU process that isn't ours."""
+
+    gpu: int
+    pid: int
+    name: str
+
+
+class NodeReport(Value, frozen=True):
+    hardware: Hardware
+    labels: dict[str, str] = {}  # given to the agent; detected labels follow from the hardware
+    address: str = "127.0.0.1"  # where a gang's other replicas reach it
+    ready: bool = True
+    retired: bool = False  # a simulated machine that the repo no longer has; it leaves its pool
+    serial: int = 0  # the NodeRecord.serial that it had acted on before it made this report
+    carried_labels: dict[str, str] = {}  # the labels that we set, as they are found on the node now
+    replicas: tuple[ReplicaStatus, ...] = ()
+    foreign: tuple[ForeignProcess, ...] = ()
+    reset: ResetStatus | None = None
+
+    def own_labels(self) -> dict[str, str]:
+        """What a pool's selector sees."""
+        return self.hardware.detected_labels() | self.labels

@@ -1,0 +1,1 @@
+"""The pure step from desired and observed state to decisions, and forecasts built on it."""

@@ -1,0 +1,1 @@
+"""Who gets which GPUs: fair share, fit, packing, reclaim and held room."""

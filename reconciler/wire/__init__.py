@@ -1,0 +1,1 @@
+"""The versioned messages between a node's agent and the store."""
