@@ -1,0 +1,69 @@
+"""What the control loop needs of a cluster, wherever its nodes and its state are.
+
+A back end stores intent and makes nodes follow it. It never decides anything, and the results of a commit
+come only through `observe`, any time later.
+"""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from reconciler.model.desired import Accepted
+from reconciler.model.events import Event, LoggedEvent
+from reconciler.model.observed import Observed, Target
+from reconciler.wire.logs import LogChunk
+
+
+class Backend(Protocol):
+    """Every failure that a user can mend is a ReconcilerError.
+
+    Stored state belongs to one cluster name, and refuses another.
+    """
+
+    @property
+    def target(self) -> Target: ...
+
+    def lease(self) -> AbstractContextManager[None]:
+        """Makes the caller the only writer, or fails and names the holder. It lapses when its holder dies.
+
+        `accept`, `commit`, `wait` and `forget` need it.
+        """
+        ...
+
+    def accepted(self) -> Accepted | None: ...
+
+    def accept(self, accepted: Accepted, replacing: str) -> None:
+        """Stores a desired state, if the stored one has the content hash `replacing` ("" for none)."""
+        ...
+
+    def observe(self) -> Observed:
+        """Fresh reports, and records that the caller may keep. It changes nothing, and needs no lease.
+
+        A replica that is in the records and in no report has not started yet.
+        """
+        ...
+
+    def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
+        """Records all of the events or none, if `counters.serial` is `based_on`. Then lets the nodes act."""
+        ...
+
+    def wait(self, timeout: float) -> None:
+        """Makes every node match its assignment, and returns when there may be news or at the timeout."""
+        ...
+
+    def events(
+        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
+    ) -> list[LoggedEvent]:
+        """Those with a serial above `after`, oldest first. With a limit, the newest ones."""
+        ...
+
+    def read_log(self, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
+        """A bounded piece of a replica's output, empty at its end. Read on from the piece's `next_offset`.
+
+        The job is the one that has this id now, or else the last one that had it.
+        """
+        ...
+
+    def forget(self) -> None:
+        """Stops every job and hook, waits until they are gone, and deletes the state."""
+        ...
