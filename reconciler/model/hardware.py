@@ -68,7 +68,7 @@ class Hardware(Value, frozen=True):
 
 def short_model(name: str) -> str:
     """`NVIDIA A100-SXM4-80GB` is `a100`; `NVIDIA GeForce RTX 4090` is `rtx4090`."""
-    words = [word for word in re.findall(r"[a-z0-9]+", name.lower()) if word not in _MAKERS_WORDS]
+    words: list[str] = [word for word in re.findall(r"[a-z0-9]+", name.lower()) if word not in _MAKERS_WORDS]
     if not words:
         return "unknown"
     if words[0] not in _SERIES_WORDS:

@@ -71,7 +71,7 @@ class Job(Value, frozen=True):
 
 
 def run_hash(launch: Launch, request: Request, replicas: int, run: int) -> str:
-    """Changes exactly when a finished job should run again. It is stored, so it must never vary by release."""
+    """Changes exactly when a finished job should run again. It is stored: no release may alter it."""
     return digest((launch, request, replicas, run))
 
 

@@ -1,0 +1,165 @@
+"""The one function that changes records, for every back end and for forecasts alike."""
+
+from msgspec.structs import replace
+
+from reconciler.model import events as e
+from reconciler.model.jobs import project_of
+from reconciler.model.records import Attempt, Claim, Hold, JobRecord, NodeRecord, Records, ResetOrder
+
+_ENDS_BY_ITSELF = ("timeout", "lost", "failed")
+
+
+def record(records: Records, event: e.Event, now: float) -> None:
+    """Applies the event in place."""
+    counters = records.counters
+    records.counters = replace(
+        counters, serial=counters.serial + 1, epoch=counters.epoch + _opens_epoch(records, event)
+    )
+    if isinstance(event, e.Forgotten):
+        del records.jobs[event.job]
+    elif isinstance(event, e.Submitted):
+        records.jobs[event.job] = _submitted(records, event)
+        records.counters = replace(records.counters, jobs_since_mix=counters.jobs_since_mix + 1)
+    elif isinstance(event, e.Started):
+        records.jobs[event.job] = _started(records, event, now)
+        records.last_starts[project_of(event.job)] = records.counters.serial
+    elif isinstance(event, e.JobEvent):
+        records.jobs[event.job] = _changed_job(records, event, now)
+    elif isinstance(event, e.Released):
+        del records.nodes[event.node]
+    elif isinstance(event, e.NodeEvent):
+        node = records.nodes.get(event.node) or NodeRecord()
+        records.nodes[event.node] = _changed_node(node, event, records.counters.serial, now)
+    elif isinstance(event, e.RepoChanged):
+        records.counters = replace(records.counters, content_hash=event.content_hash)
+    else:
+        records.counters = replace(records.counters, mix=event.mix, jobs_since_mix=0)
+
+
+def _opens_epoch(records: Records, event: e.Event) -> bool:
+    """News from outside, after which fairness is judged afresh. Nothing that a plan itself causes is."""
+    if isinstance(event, e.Ended):
+        attempt = records.jobs[event.job].attempt
+        return attempt is not None and attempt.stop is None
+    if isinstance(event, e.StopOrdered):
+        return event.reason in _ENDS_BY_ITSELF
+    if isinstance(event, e.Noted):
+        return event.node not in records.nodes
+    return isinstance(event, (e.RepoChanged, e.BackOffEnded))
+
+
+def _submitted(records: Records, event: e.Submitted) -> JobRecord:
+    constraints = tuple(map(str, event.terms.constraints))
+    old = records.jobs.get(event.job)
+    if old is None:
+        return JobRecord(records.counters.serial, event.run_hash, records.counters.epoch, constraints)
+    first_seen = records.counters.epoch if old.outcome else old.first_seen
+    return JobRecord(
+        old.serial, event.run_hash, first_seen, constraints, attempts=old.attempts, attempt=old.attempt
+    )
+
+
+def _started(records: Records, event: e.Started, now: float) -> JobRecord:
+    job = records.jobs[event.job]
+    attempt = Attempt(
+        records.counters.serial,
+        now,
+        records.counters.epoch,
+        job.run_hash,
+        event.terms.request,
+        event.placements,
+        event.grace_period,
+    )
+    return replace(
+        job, attempts=event.attempt, attempt=attempt, claim=None, hold=None, exit_code=None, message=""
+    )
+
+
+def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
+    job = records.jobs[event.job]
+    match event:
+        case e.Edited():
+            attempt = job.attempt and replace(job.attempt, grace_period=event.grace_period)
+            return replace(job, constraints=event.constraints, attempt=attempt)
+        case e.Claimed():
+            return replace(job, claim=Claim(event.placements, now, event.displacing), hold=None)
+        case e.ClaimDropped():
+            return replace(job, claim=None)
+        case e.Held():
+            serial = job.hold.serial if job.hold else records.counters.serial
+            return replace(job, hold=Hold(serial, event.group, event.nodes))
+        case e.HoldDropped():
+            return replace(job, hold=None)
+        case e.BackOffEnded():
+            return replace(job, not_before=None)
+        case e.StopOrdered() if job.attempt:
+            displaced_in = records.counters.epoch if event.claimant else job.displaced_in
+            attempt = replace(job.attempt, stop=event.reason, stopped_at=now)
+            return replace(job, attempt=attempt, displaced_in=displaced_in)
+        case e.Ended() if job.attempt:
+            return _ended(job, job.attempt, event)
+    raise AssertionError(f"{event} doesn't apply to {job}")
+
+
+def _ended(job: JobRecord, attempt: Attempt, event: e.Ended) -> JobRecord:
+    job = replace(
+        job,
+        attempt=None,
+        last_placements=attempt.placements,
+        exit_code=event.exit_code,
+        message=event.message,
+        ended_at=event.at,
+        retries=event.retries,
+        refusals=job.refusals + 1 if event.how == "refused" else 0,
+        not_before=event.not_before,
+    )
+    if event.then == "requeue":
+        return job
+    outcome = ("succeeded" if event.how == "succeeded" else "failed") if event.then == "finish" else None
+    return replace(job, outcome=outcome, claim=None, hold=None)
+
+
+def _changed_node(node: NodeRecord, event: e.NodeEvent, serial: int, now: float) -> NodeRecord:
+    match event:
+        case e.Noted():
+            return replace(
+                node, policy=event.policy, dirty=event.dirty, group=event.group, rollout=event.rollout
+            )
+        case e.Cordoned():
+            return replace(node, serial=serial, cordoned=True, since=now)
+        case e.DrainBegan():
+            return replace(node, serial=serial, phase="draining", since=now, order=None, failure=None)
+        case e.DrainCancelled():
+            return replace(node, phase="steady", since=now)
+        case e.Drained():
+            return replace(node, phase="drained", since=now)
+        case e.ResetOrdered():
+            order, earlier = event.order, node.dirty or ()
+            dirty = (order.target, *(each for each in earlier if not each.same_setup(order.target)))
+            return replace(node, serial=serial, phase="resetting", since=now, order=order, dirty=dirty)
+        case e.ResetEnded() if node.order:
+            return _reset_ended(replace(node, since=now), node.order, event)
+        case e.Relabelled():
+            return replace(
+                node,
+                serial=serial,
+                pool=event.pool,
+                labels=event.labels,
+                taints=event.taints,
+                drifted=event.drifted,
+            )
+        case e.Uncordoned():
+            return replace(node, serial=serial, cordoned=False, phase="steady", since=now)
+    raise AssertionError(f"{event} doesn't apply to {node}")
+
+
+def _reset_ended(node: NodeRecord, order: ResetOrder, event: e.ResetEnded) -> NodeRecord:
+    if event.status.state == "done":
+        maintenance_id = order.maintenance.id if order.maintenance else node.maintenance_id
+        return replace(
+            node, phase="drained", policy=order.target, dirty=None, maintenance_id=maintenance_id, order=None
+        )
+    dirty = node.dirty
+    if event.status.stage in ("reset", "maintenance"):  # the target's set-up never began
+        dirty = tuple(undo.policy for undo in order.undo[:-1])
+    return replace(node, phase="failed", failure=event.status, dirty=dirty)
