@@ -1,0 +1,1 @@
+"""The kinds of document, and what each must look like on its own."""

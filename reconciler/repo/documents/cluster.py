@@ -1,0 +1,151 @@
+"""The documents that set cluster-wide rules. The docstrings of fields are what an editor shows."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
+
+from reconciler.model.desired import DEFAULT_GROUP, BackendKind
+from reconciler.model.errors import BadValue
+from reconciler.model.label_types import TypeName
+from reconciler.repo.documents.fields import (
+    NUMERIC_SCHEMA,
+    Amount,
+    Boolean,
+    Duration,
+    LabelKey,
+    Labels,
+    Lines,
+    Name,
+    Section,
+    Text,
+    WrongType,
+    check_name,
+    parse_amount,
+)
+from reconciler.repo.documents.placement import Selectors, Tolerations
+from reconciler.repo.reading.source import Null
+
+
+def _amounts(value: Any) -> int | dict[str, int]:
+    if isinstance(value, str):
+        return parse_amount(value)
+    if isinstance(value, list) or not all(isinstance(each, str) for each in value.values()):
+        raise WrongType("a number, or a number for each quota group", value)
+    return {check_name(group): parse_amount(each) for group, each in value.items()}
+
+
+def _quota(value: Any) -> dict[str, int]:
+    amounts = _amounts(value)
+    return amounts if isinstance(amounts, dict) else {DEFAULT_GROUP: amounts}
+
+
+def _pattern(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise BadValue(
+            f"{text!r} is not a regular expression: {error}", "Mend it, in single quotes."
+        ) from None
+    return text
+
+
+def _unit(text: str) -> str:
+    if not re.fullmatch("[A-Za-z]+", text):
+        raise BadValue(f"{text!r} is not a unit", "Use letters only, like gb or gbps.")
+    return text
+
+
+def _paths(paths: list[str]) -> list[str]:
+    if not paths or any(".." in path.split("/") or "\\" in path for path in paths):
+        raise BadValue("these are not paths inside the repo", "Write them like [jobs/team-a/].")
+    return paths
+
+
+_AMOUNTS = WithJsonSchema(
+    {"anyOf": [NUMERIC_SCHEMA, {"type": "object", "additionalProperties": NUMERIC_SCHEMA}]}
+)
+
+
+class JobDefaults(Section):
+    constraints: Selectors = ()
+    """Selectors added to every job."""
+    tolerations: Tolerations = []
+    """Tolerations added to every job."""
+
+
+class PolicyLabels(Section):
+    schedule: LabelKey = "gpu.schedule"
+    """The label that shows a node's schedule. Default: gpu.schedule."""
+    placement: LabelKey = "gpu.placement"
+    """The label that shows a node's placement. Default: gpu.placement."""
+
+
+class ClusterSpec(Section):
+    """The cluster itself. A repo has exactly one, and stored state belongs to its name."""
+
+    backend: BackendKind | None = None
+    """Refuse to apply anywhere else. Default: any."""
+    labels: Labels = {}
+    """Labels for every managed node."""
+    job_defaults: JobDefaults | None = None
+    """What is added to every job."""
+    policy_labels: PolicyLabels | None = None
+    """The keys of the labels that a GpuPolicy sets."""
+
+
+class KeySpec(Section):
+    description: Text = ""
+    """What the label means. It is shown with errors about it."""
+    type: TypeName | None = None
+    """What values look like, and how gt and lt compare them. Default: string."""
+    unit: Annotated[str, AfterValidator(_unit)] = ""
+    """For a quantity: the unit of a bare number, like gbps."""
+    required: Boolean = False
+    """Every pool with nodes must set it, unless agents report it."""
+    source: Literal["repo", "agent"] = "repo"
+    """With agent, agents report it, so pools need not set it."""
+    deprecated: Text = ""
+    """Using the key is a warning, with this text as its hint."""
+    value_schema: Annotated[Any, WithJsonSchema({"type": ["object", "boolean"]})] = Field(
+        None, alias="schema"
+    )
+    """A JSON Schema that the typed value must pass."""
+
+
+_Key = Annotated[
+    KeySpec,
+    BeforeValidator(
+        lambda value: {} if type(value) is Null else value, json_schema_input_type=KeySpec | None
+    ),
+]
+
+
+class LabelSchemaSpec(Section):
+    """The labels that pools, nodes and constraints may use."""
+
+    unknown_keys: Literal["error", "warn", "allow"] = "warn"
+    """What an undeclared key is. The strictest schema wins. Default: warn."""
+    key_pattern: Annotated[str, AfterValidator(_pattern)] = ""
+    """A regular expression that every key must match."""
+    keys: dict[LabelKey, _Key] = {}
+    """The declared keys. Each is declared once in the repo."""
+
+
+class ProjectSpec(Section):
+    """A team's claim on the cluster."""
+
+    unsupported = ("runAs",)
+
+    quota: Annotated[dict[str, int], PlainValidator(_quota), _AMOUNTS] = {}
+    """Guaranteed GPUs in the group default, or by group. Default: 0, or its children's sum."""
+    weight: Amount | None = None
+    """Its claim on spare GPUs. Default: its quota in the group, or 1 where that is 0."""
+    limit: Annotated[int | dict[str, int], PlainValidator(_amounts), _AMOUNTS] | None = None
+    """The most GPUs it may use, over all groups or by group."""
+    parent: Name = ""
+    """The Project that is its department."""
+    min_runtime: Duration | None = None
+    """Reclaim and priority don't displace its jobs sooner. Default: its parent's, or 0s."""
+    paths: Annotated[Lines, AfterValidator(_paths)] | None = None
+    """The only folders, files or globs that may declare its jobs."""

@@ -1,0 +1,133 @@
+"""Pydantic's errors as diagnostics: at the line that was typed, in the words of the format, with the fix."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from reconciler.model.diagnostics import Diagnostic
+from reconciler.model.errors import BadValue
+from reconciler.repo import limits
+from reconciler.repo.documents.fields import Section, WrongType
+from reconciler.repo.documents.placement import TaintObject, TolerationObject
+from reconciler.repo.reading.source import Document, FieldPath
+from reconciler.repo.suggest import closest, did_you_mean
+
+_WANTED = {"string_type": "text", "list_type": "a list", "dict_type": "a map", "model_type": "a map"}
+# These are checked inside a validator, so their fields' annotations don't name them.
+_OBJECT_FORMS: dict[str | int, type[Section]] = {
+    "taints": TaintObject,
+    "tolerations": TolerationObject,
+    "toleratedTaints": TolerationObject,
+}
+
+
+def describe(
+    error: ValidationError, model: type[Section], document: Document
+) -> tuple[list[Diagnostic], frozenset[str]]:
+    """The diagnostics, and the fields of the spec that can't be trusted."""
+    details = error.errors(include_url=False)
+    damaged = {str(each["loc"][0]) for each in details if each["loc"]} or set(model.field_names())
+    details = details[: limits.FIELD_ERRORS_IN_DOCUMENT]
+    meant = {_meant(model, each["loc"]) for each in details if each["type"] == "extra_forbidden"}
+    damaged.update(str(path[0]) for path in meant if path)
+    problems = [
+        _diagnostic(each, model, document)
+        for each in details
+        if not (each["type"] == "missing" and each["loc"] in meant)
+    ]
+    return problems, frozenset(damaged)
+
+
+def unknown_field(
+    document: Document, path: FieldPath, known: Collection[str], in_spec: Collection[str] = ()
+) -> Diagnostic:
+    key = str(path[-1])
+    if key in in_spec:
+        hint = "It belongs directly under spec."
+    elif key != key.strip():
+        hint = "It starts or ends with a no-break or other special space. Indent with plain spaces."
+    else:
+        hint = did_you_mean(
+            key, known, "" if len(known) == 1 else "The fields are listed in docs/cluster-repo.md."
+        )
+    where = f" in {dotted(path[:-1])}" if path[:-1] else ""
+    return document.diagnostic(
+        "error", path, "unknown-field", f"unknown field {key!r}{where}", hint, at_key=True
+    )
+
+
+def dotted(path: FieldPath) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
+
+
+def _diagnostic(details: ErrorDetails, model: type[Section], document: Document) -> Diagnostic:
+    at_key = details["loc"][-1:] == ("[key]",)
+    inner = details["loc"][:-1] if at_key else details["loc"]
+    path, kind, found = ("spec", *inner), details["type"], details["input"]
+    if kind == "extra_forbidden":
+        return _extra(model, inner, document)
+    if kind == "missing":
+        message, hint = f"{dotted(path)} is required", f"Add {path[-1]} to {dotted(path[:-1])}."
+        return document.diagnostic("error", path, "missing-field", message, hint, at_key=True)
+    cause = details.get("ctx", {}).get("error")
+    if kind == "literal_error":
+        choices = re.findall(r"'([^']+)'", details["ctx"]["expected"])
+        cause = BadValue(f"{found!r} is not one of {', '.join(choices)}", did_you_mean(str(found), choices))
+    elif kind in _WANTED:
+        cause = WrongType(_WANTED[kind], found)
+    elif not isinstance(cause, BadValue):
+        cause = BadValue(details["msg"], "Check the value.")
+    message = f"{dotted(path[:-1] if at_key else path)}: {cause.message}"
+    code = "wrong-type" if isinstance(cause, WrongType) else "bad-value"
+    return document.diagnostic("error", path, code, message, cause.hint, at_key)
+
+
+def _extra(model: type[Section], inner: FieldPath, document: Document) -> Diagnostic:
+    section, path, key = _section_at(model, inner[:-1]), ("spec", *inner), inner[-1]
+    if key in section.unsupported:
+        message, hint = f"{dotted(path)} is not supported yet", "Remove it, or set it to null."
+        return document.diagnostic("error", path, "unsupported", message, hint, at_key=True)
+    if home := _home_below(section, str(key)):
+        message, hint = f"unknown field {key!r} in {dotted(path[:-1])}", f"It belongs under {home}."
+        return document.diagnostic("error", path, "unknown-field", message, hint, at_key=True)
+    return unknown_field(document, path, section.field_names(), model.field_names())
+
+
+def _meant(model: type[Section], path: FieldPath) -> FieldPath:
+    """The field that an unknown one stands for, so that it is not also reported as missing."""
+    key, section = str(path[-1]), _section_at(model, path[:-1])
+    if key in model.field_names():
+        return (key,)
+    if key == "image":  # with which a command will be optional
+        return ("command",)
+    match = _home_below(section, key) or closest(key, section.field_names())
+    return (*path[:-1], match) if match else ()
+
+
+def _home_below(section: type[Section], key: str) -> str | None:
+    """The field of this section that has a field of that name."""
+    return next((name for name, each in _subsections(section).items() if key in each.field_names()), None)
+
+
+def _section_at(model: type[Section], path: FieldPath) -> type[Section]:
+    steps = iter(path)
+    for step in steps:
+        model = _OBJECT_FORMS.get(step) or _subsections(model).get(str(step), model)
+        if step == "keys":
+            next(steps, None)  # a label's key, which may look like any field
+    return model
+
+
+def _subsections(model: type[Section]) -> dict[str, type[Section]]:
+    fields = zip(model.field_names(), model.model_fields.values(), strict=True)
+    return {name: section for name, field in fields for section in _sections_in(field.annotation)}
+
+
+def _sections_in(annotation: Any) -> Iterator[type[Section]]:
+    if isinstance(annotation, type) and not get_args(annotation) and issubclass(annotation, Section):
+        yield annotation
+    for each in get_args(annotation):
+        yield from _sections_in(each)

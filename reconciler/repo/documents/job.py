@@ -1,0 +1,197 @@
+"""The Job document. The docstrings of fields are what an editor shows."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
+
+from reconciler.model.errors import BadValue
+from reconciler.model.mig import FAMILIES
+from reconciler.model.quantities import parse_percent
+from reconciler.model.value import MILLION
+from reconciler.repo import limits
+from reconciler.repo.documents.fields import (
+    INTEGER_SCHEMA,
+    NUMERIC_SCHEMA,
+    SCALAR_SCHEMA,
+    TEXT_SCHEMA,
+    Argument,
+    Boolean,
+    Count,
+    Cpu,
+    Duration,
+    LabelKey,
+    Memory,
+    Name,
+    PositiveCount,
+    Program,
+    Section,
+    TimeLimit,
+    as_list,
+    check_argument,
+    from_text,
+    one_or_many,
+    parse_memory,
+    parse_whole,
+    whole,
+)
+from reconciler.repo.documents.placement import Selectors, SelectorsOrMap, Tolerations
+from reconciler.repo.suggest import did_you_mean
+
+_SET_BY_US = frozenset(("CUDA_VISIBLE_DEVICES", "NODE_RANK", "NNODES", "MASTER_ADDR", "MASTER_PORT"))
+_PORT = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,62}")
+_MIG_PROFILES = sorted({name for family in FAMILIES for name in family.profiles})
+
+
+def _variable(name: str) -> str:
+    if not name or "=" in name:
+        raise BadValue(f"{name!r} can't be the name of a variable", "Write NAME: value.")
+    if name in _SET_BY_US or name.startswith("RECONCILER_"):
+        raise BadValue(f"{name} is set for each replica as it starts", "Remove it, or choose another name.")
+    return check_argument(name)
+
+
+def _command(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    return ["sh", "-c", value] if value.strip() else []
+
+
+def _port(name: str) -> str:
+    if not _PORT.fullmatch(name):
+        raise BadValue(
+            f"{name!r} is not a port's name", "Write a name like http; a free port is put in $PORT_HTTP."
+        )
+    return name
+
+
+def _gpus(text: str) -> int:
+    hint = f"Write a whole number up to {limits.GPUS_IN_NODE:,}. For part of a GPU, write gpuMemory: 50%."
+    return parse_whole(text, 0, limits.GPUS_IN_NODE, hint)
+
+
+def _share(text: str) -> int:
+    share = parse_percent(text)
+    if not 0 < share <= MILLION:
+        raise BadValue(f"{text!r} is out of range", "Write more than 0% and at most 100%.")
+    return share
+
+
+def _gpu_memory(text: str) -> tuple[int, int]:
+    """Bytes or millionths, the other being zero."""
+    if "%" in text:
+        return 0, _share(text)
+    if size := parse_memory(text):
+        return size, 0
+    raise BadValue("a share of a GPU can't be empty", "Write a size like 8Gi, or remove the field.")
+
+
+def _mig_profile(name: str) -> str:
+    if name not in _MIG_PROFILES:
+        raise BadValue(
+            f"{name!r} is not a known MIG profile",
+            did_you_mean(name, _MIG_PROFILES, "Write it like 1g.10gb."),
+        )
+    return name
+
+
+def _axis(values: list[str]) -> list[str]:
+    if not values:
+        raise BadValue("with no values the matrix would have no jobs", "List at least one value.")
+    seen = set()
+    for value in values:
+        if value in seen:
+            raise BadValue(f"{value!r} is listed twice", "Remove one.")
+        seen.add(value)
+    return values
+
+
+def _matrix(value: Any) -> Any:
+    if isinstance(value, dict) and "maxParallel" in value:
+        raise BadValue("maxParallel is not a variable of the matrix", "Put it beside matrix, under spec.")
+    return value
+
+
+Variable = Annotated[str, AfterValidator(_variable)]
+MigProfile = Annotated[str, AfterValidator(_mig_profile), WithJsonSchema({"enum": _MIG_PROFILES})]
+_Command = Annotated[
+    Program,
+    BeforeValidator(_command),
+    WithJsonSchema({"anyOf": [SCALAR_SCHEMA, {"type": "array", "items": TEXT_SCHEMA, "minItems": 1}]}),
+]
+_Ports = Annotated[
+    list[Annotated[str, AfterValidator(_port)]], BeforeValidator(as_list), one_or_many({"type": "string"})
+]
+_Matrix = Annotated[
+    dict[Variable, Annotated[list[Argument], AfterValidator(_axis)]], BeforeValidator(_matrix)
+]
+_GpuMemory = Annotated[tuple[int, int], from_text(_gpu_memory, "a size"), WithJsonSchema(NUMERIC_SCHEMA)]
+
+
+class Resources(Section):
+    gpus: Annotated[int, from_text(_gpus, "a whole number"), INTEGER_SCHEMA] | None = None
+    """Whole GPUs. With gpuMemory: how many distinct GPUs to take a share of (default 1)."""
+    gpu_memory: _GpuMemory | None = None
+    """A share of each GPU's memory, like 8Gi or 46%."""
+    gpu_compute: Annotated[int, from_text(_share, "a percentage"), WithJsonSchema(NUMERIC_SCHEMA)] = 0
+    """A share of each GPU's compute, like 30%. Needs gpuMemory."""
+    mig_profile: MigProfile = ""
+    """One MIG instance, like 1g.10gb."""
+    cpu: Cpu = 0
+    """Cores, like 2, 0.5 or 500m."""
+    memory: Memory = 0
+    """Main memory, like 16Gi."""
+
+
+class JobSpec(Section):
+    """A command to run. Its id is PROJECT/NAME."""
+
+    unsupported = ("secrets", "image", "mounts", "source")
+    stand_ins = {"project": "PROJECT", "command": "true"}
+
+    project: Name
+    """The Project whose quota it uses."""
+    command: _Command
+    """A list is run as it is; a string by sh -c."""
+    env: dict[Variable, Argument] | None = None
+    """Environment variables. Values keep the text that was typed."""
+    workdir: Argument = ""
+    """The folder on the node to run in. Default: one of its own."""
+    ports: _Ports | None = None
+    """Names of ports. For http, a free port is put in $PORT_HTTP."""
+    resources: Resources | None = None
+    """What each replica needs. Default: nothing."""
+    replicas: Annotated[int, whole(1, limits.REPLICAS), INTEGER_SCHEMA] = 1
+    """The size of the gang: all start together, or none. Default: 1."""
+    same_label: LabelKey = ""
+    """Every replica runs on nodes with one value of this label."""
+    matrix: _Matrix | None = None
+    """Lists of values by variable. Each combination is a job, with the values in its environment."""
+    max_parallel: PositiveCount | None = None
+    """The most jobs of the matrix that run at once."""
+    constraints: Selectors = ()
+    """Selectors that a node must match, like "gpu-type in (a100,h100)"."""
+    match_labels: SelectorsOrMap = ()
+    """More constraints, as a map of labels or a selector."""
+    required_labels: Selectors = ()
+    """More constraints, as key=value strings."""
+    tolerations: Tolerations | None = None
+    """Taints that it may run under: key, key=value, either with :Effect, or Kubernetes' object form."""
+    tolerated_taints: Tolerations | None = None
+    """Another name for tolerations."""
+    priority: Annotated[int, whole(-(2**31)), INTEGER_SCHEMA] = 0
+    """Its rank within its project, higher first. Default: 0."""
+    preemptible: Boolean = True
+    """With false it is never displaced, and starts only within its project's quota. Default: true."""
+    restart: Literal["never", "on-failure", "always"] = "never"
+    """When it runs again after it exits; always makes it a service. Default: never."""
+    max_retries: Count | None = None
+    """With restart: on-failure, how often it is tried again. Default: 3."""
+    timeout: TimeLimit | None = None
+    """How long each attempt may run, like 1h30m."""
+    grace_period: Duration = 30.0
+    """The time from SIGTERM to SIGKILL. Default: 30s."""
+    suspend: Boolean = False
+    """With true it is stopped and does not start."""
+    run: Annotated[int, whole(0, 10**18 - 1), INTEGER_SCHEMA] = 1
+    """Raise it to run a finished job again. Default: 1."""

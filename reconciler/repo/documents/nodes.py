@@ -1,0 +1,168 @@
+"""The documents that describe machines. The docstrings of fields are what an editor shows."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import PlainValidator, WithJsonSchema
+
+from reconciler.model.desired import DEFAULT_GROUP
+from reconciler.model.errors import BadValue
+from reconciler.model.hardware import GIB
+from reconciler.model.policy import Schedule
+from reconciler.model.quantities import parse_percent
+from reconciler.model.value import MILLION
+from reconciler.repo import limits
+from reconciler.repo.documents.fields import (
+    INTEGER_SCHEMA,
+    NUMERIC_SCHEMA,
+    Count,
+    Cpu,
+    Duration,
+    Labels,
+    Line,
+    Lines,
+    Memory,
+    Name,
+    PositiveCount,
+    Program,
+    Section,
+    TimeLimit,
+    from_text,
+    parse_whole,
+    whole,
+)
+from reconciler.repo.documents.job import MigProfile
+from reconciler.repo.documents.placement import SelectorsOrMap, Taints
+
+_GPU_UUID = re.compile(r"GPU-[A-Za-z0-9_.-]+")
+
+
+def _budget(text: str) -> tuple[int, int]:
+    """A count, and millionths of the pool."""
+    if "%" not in text:
+        return parse_whole(text, 1, 2**31 - 1, "Write a number of nodes, 1 or more, or a share like 25%."), 0
+    share = parse_percent(text)
+    if share > MILLION:
+        raise BadValue(f"{text!r} is more than the whole pool", "Write at most 100%.")
+    return 1, share
+
+
+def _gpu(value: Any) -> int | str:
+    if isinstance(value, str) and _GPU_UUID.fullmatch(value):
+        return str(value)
+    return parse_whole(str(value), 0, limits.GPUS_IN_NODE - 1, "Write a GPU's index, or its UUID (GPU-…).")
+
+
+_Budget = Annotated[tuple[int, int], from_text(_budget, "a number"), WithJsonSchema(NUMERIC_SCHEMA)]
+
+
+class Hooks(Section):
+    setup: Program | None = None
+    """Puts a node in this policy. Changing it drains the nodes."""
+    reset: Program | None = None
+    """Undoes setup."""
+    verify: Program | None = None
+    """Must succeed before the node takes jobs."""
+    timeout: TimeLimit = 600.0
+    """How long each hook may run. Default: 10m."""
+
+
+class GpuPolicySpec(Section):
+    """How the GPUs of a pool's nodes are handed out."""
+
+    stand_ins = {"schedule": "default"}
+
+    schedule: Schedule
+    """Whole GPUs (default, topology), shares of one (share, cgpu, core_mem) or MIG instances (mig)."""
+    placement: Literal["binpack", "spread"] | None = None
+    """Which GPU of a node a share goes to; sharing modes only. Default: binpack."""
+    compute_policy: Count | None = None
+    """cGPU's setting, passed to hooks. Default: 5 for cgpu, 3 for core_mem."""
+    mig_profiles: list[MigProfile] = []
+    """The instances of each GPU, like [3g.40gb, 2g.20gb, 1g.10gb]; mig only."""
+    hooks: Hooks | None = None
+    """Argument lists that run on the node. Each must be safe to run twice."""
+
+
+class MaintenanceSection(Section):
+    id: Line
+    """A new id drains each node in turn and runs the command on it."""
+    run: Program
+    """An argument list. It may reboot the node."""
+
+
+class RolloutSection(Section):
+    max_unavailable: _Budget = (1, 0)
+    """The most nodes out of service at once, like 2 or 25%. Default: 1."""
+    drain_timeout: Duration = 3600.0
+    """How long a drain waits for jobs that are not preemptible. Default: 1h."""
+    on_timeout: Literal["hold", "evict"] = "hold"
+    """Whether a drain then keeps waiting or stops them. Default: hold."""
+    ignore_processes: Lines = []
+    """Names or globs of GPU processes that don't hold up a drain."""
+
+
+class NodePoolSpec(Section):
+    """Nodes that share labels, taints and a GPU policy."""
+
+    unsupported = ("lostAfter",)
+
+    nodes: Lines = []
+    """Names or globs. A pool with neither nodes nor a selector is a template."""
+    selector: SelectorsOrMap | None = None
+    """Picks nodes by the labels that their agents report, in place of nodes."""
+    extends: Name = ""
+    """Another pool, whose labels and taints this one inherits."""
+    labels: Labels = {}
+    """Labels for each of its nodes."""
+    taints: Taints = []
+    """Taints for each of its nodes: key=value:Effect, or {key, value, effect}."""
+    gpu_policy: Name = ""
+    """The name of a GpuPolicy. Default: whole GPUs."""
+    quota_group: Name = DEFAULT_GROUP
+    """The group that its GPUs count in, for quotas and fairness. Default: default."""
+    maintenance: MaintenanceSection | None = None
+    """A command to roll through the pool."""
+    rollout: RolloutSection | None = None
+    """How its nodes are taken out of service."""
+
+
+class NodeSpec(Section):
+    """One machine's exceptions to its pool."""
+
+    labels: Labels = {}
+    """Labels that win over the pool's."""
+    taints: Taints = []
+    """Taints besides the pool's."""
+    disabled_gpus: list[Annotated[int | str, PlainValidator(_gpu), WithJsonSchema(NUMERIC_SCHEMA)]] = []
+    """Indices or UUIDs of GPUs that take no jobs."""
+    state: Literal["active", "cordoned", "drained"] = "active"
+    """A cordoned node takes no new jobs; a drained one is emptied too. Default: active."""
+
+
+class GpuLink(Section):
+    gpus: list[Count]
+    """Indices of GPUs."""
+    bandwidth: PositiveCount
+    """GB/s between any two of them."""
+
+
+class SimulatedNodeSpec(Section):
+    """Machines for the local back end and for simulations. Real back ends ignore them."""
+
+    count: Count | None = None
+    """Makes NAME-0, NAME-1 and so on. Without it there is one node, NAME."""
+    gpus: Annotated[int, whole(0, limits.GPUS_IN_NODE), INTEGER_SCHEMA] = 0
+    """GPUs in each node. Default: 0."""
+    gpu_model: Line = "A100"
+    """Default: A100."""
+    gpu_memory: Memory = 80 * GIB
+    """Of each GPU. Default: 80Gi."""
+    cpu: Cpu = 64_000
+    """Cores. Default: 64."""
+    memory: Memory = 512 * GIB
+    """Main memory. Default: 512Gi."""
+    labels: Labels = {}
+    """Labels that the node reports, as an agent would."""
+    gpu_links: list[GpuLink] = []
+    """Groups of GPUs with fast links. Other pairs have 32 GB/s."""

@@ -1,0 +1,19 @@
+"""Bounds far above real use, so that a runaway file is quickly refused. docs/cluster-repo.md lists them."""
+
+FILE_BYTES = 32 << 20
+NESTING = 64
+ALIAS_VALUES_IN_DOCUMENT = 100_000
+ALIAS_VALUES_IN_FILE = 1_000_000
+CHARACTERS_IN_VALUE = 64  # toward the alias limits, longer text counts as several values
+SYNTAX_ERRORS_IN_FILE = 20
+FIELD_ERRORS_IN_DOCUMENT = 100
+
+MATRIX_JOBS = 100_000
+MATRIX_JOBS_IN_REPO = 250_000
+MATRIX_BYTES = 128 << 20  # the commands and environments of every matrix job together
+REPLICAS = 1_000_000
+ARGUMENT_BYTES = (128 << 10) - 1  # Linux refuses a longer argument or variable
+
+SIMULATED_NODES = 50_000
+SIMULATED_GPUS = 400_000
+GPUS_IN_NODE = 1024

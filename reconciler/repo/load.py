@@ -1,0 +1,98 @@
+"""From a folder or a commit to a desired state, or to every reason why not."""
+
+import gc
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from reconciler.model.desired import DesiredState, Revision
+from reconciler.model.diagnostics import Diagnostic, InvalidInput
+from reconciler.model.names import counted
+from reconciler.model.value import digest
+from reconciler.repo.cluster_name import find_cluster_name
+from reconciler.repo.documents.entries import read_entries
+from reconciler.repo.reading.files import read_files
+from reconciler.repo.reading.source import Location
+from reconciler.repo.resolve.cluster import resolve_cluster
+from reconciler.repo.resolve.inventory import Inventory
+from reconciler.repo.resolve.jobs import resolve_jobs
+from reconciler.repo.resolve.machines import resolve_machines
+from reconciler.repo.resolve.policies import resolve_policies
+from reconciler.repo.resolve.pools import resolve_nodes, resolve_pools
+from reconciler.repo.resolve.projects import resolve_projects
+
+__all__ = ["Loaded", "Location", "find_cluster_name", "load"]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    desired: DesiredState | None  # None where there is any error
+    diagnostics: tuple[Diagnostic, ...]
+    revision: Revision
+    inventory: Inventory = field(repr=False, compare=False)
+
+    def locate(self, kind: str, name: str) -> Location | None:
+        """A Job's name is its id. Matrix jobs and simulated nodes are at the document they came from."""
+        entry = self.inventory.by_kind.get(kind, {}).get(name)
+        if entry is None and kind == "SimulatedNode":
+            entry = self.inventory.machines.get(name)
+        return entry.document.location() if entry else None
+
+    def require(self) -> DesiredState:
+        if self.desired is None:
+            raise invalid("the cluster repo", self.diagnostics)
+        return self.desired
+
+
+def load(
+    folder: Path, revision: str | None = None, overlay: Mapping[str, bytes | None] | None = None
+) -> Loaded:
+    """With a revision, reads the folder as of that commit. The overlay writes or (None) deletes files."""
+    files = read_files(folder, revision, overlay or {})
+    complete = not any(each.severity == "error" for each in files.problems)
+    with collector_paused():
+        inventory = Inventory((read_entries(*file) for file in files.contents.items()), complete)
+        desired = _resolve(inventory)
+    return Loaded(desired, in_order([*files.problems, *inventory.problems]), files.revision, inventory)
+
+
+def _resolve(inventory: Inventory) -> DesiredState | None:
+    cluster, rules = resolve_cluster(inventory)
+    policies = resolve_policies(inventory)
+    pools = resolve_pools(inventory, rules, policies)
+    desired = DesiredState(
+        cluster=cluster,
+        content_hash="",
+        label_types=dict(sorted(rules.types.items())),
+        policies=policies,
+        pools=pools,
+        nodes=resolve_nodes(inventory, rules),
+        projects=resolve_projects(inventory, pools),
+        jobs=resolve_jobs(inventory, rules),
+        machines=resolve_machines(inventory, rules),
+    )
+    return replace(desired, content_hash=digest(desired)) if inventory.sound else None
+
+
+def in_order(diagnostics: Iterable[Diagnostic]) -> tuple[Diagnostic, ...]:
+    return tuple(sorted(set(diagnostics), key=lambda each: (each.file, each.line, each.column, each.message)))
+
+
+def invalid(subject: str, diagnostics: tuple[Diagnostic, ...]) -> InvalidInput:
+    errors = sum(each.severity == "error" for each in diagnostics)
+    return InvalidInput(f"{subject} has {counted(errors, 'error')}", diagnostics)
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Loading makes millions of objects that stay, and the cycle collector would keep walking them."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

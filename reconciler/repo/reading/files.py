@@ -1,0 +1,81 @@
+"""The bytes of a cluster repo, from a folder or a commit, and the revision that they are."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from reconciler.model.desired import Revision
+from reconciler.model.diagnostics import Diagnostic
+from reconciler.model.errors import ReconcilerError
+from reconciler.repo.git import GitError, Repository, repository_of
+from reconciler.repo.reading.source import printable
+from reconciler.repo.reading.trees import CommitTree, FolderTree, OverlaidTree, Tree
+from reconciler.repo.reading.walk import Walk
+
+
+class Files(NamedTuple):
+    contents: dict[str, bytes]
+    problems: list[Diagnostic]
+    revision: Revision
+
+
+def read_files(folder: Path, revision: str | None, overlay: Mapping[str, bytes | None]) -> Files:
+    where = Revision(printable(str(folder.absolute())))
+    try:
+        folder = folder.resolve()
+        where = Revision(printable(str(folder)))
+        if revision is not None:
+            return _read_commit(folder, revision, overlay, where)
+        return _read_folder(folder, overlay, where)
+    except ReconcilerError as error:
+        code = "revision" if isinstance(error, GitError) else "unreadable"
+        message, hint = error.message, error.hint
+    except (OSError, RuntimeError) as error:  # the second is a loop of links
+        code, message, hint = "unreadable", f"can't read {folder}: {error}", "Check the path."
+    return Files({}, [Diagnostic("error", "", 1, 1, code, printable(message), hint)], where)
+
+
+def _read_folder(folder: Path, overlay: Mapping[str, bytes | None], where: Revision) -> Files:
+    if not folder.is_dir():
+        problem = "is not a folder" if folder.exists() else "does not exist"
+        raise ReconcilerError(f"{folder} {problem}", "Give the folder that holds the cluster repo.")
+    walk = Walk(_overlaid(FolderTree(folder), overlay))
+    contents = walk.read()
+    try:
+        with repository_of(folder) as repository:
+            if head := repository.resolve("HEAD"):
+                tree = CommitTree(repository, repository.blobs(head, _subfolder(repository, folder)))
+                committed = Walk(tree).paths
+                same = committed.keys() == contents.keys() and all(
+                    tree.holds(path, contents[name]) for name, path in committed.items()
+                )
+                where = Revision(where.folder, head, modified=not same)
+    except GitError:
+        pass  # a folder needs no git; it is then a revision with no commit
+    return Files(contents, walk.problems, where)
+
+
+def _read_commit(folder: Path, revision: str, overlay: Mapping[str, bytes | None], where: Revision) -> Files:
+    with repository_of(folder) as repository:
+        commit = repository.resolve(revision)
+        if commit is None:
+            raise GitError(
+                f"{revision!r} is not a commit in {repository.top}",
+                "Check the name. In a shallow clone, as CI makes, fetch it first.",
+            )
+        subfolder = _subfolder(repository, folder)
+        blobs = repository.blobs(commit, subfolder)
+        if not blobs:
+            raise GitError(
+                f"commit {commit[:12]} has no files in {subfolder or 'it'}", "Commit the cluster repo first."
+            )
+        walk = Walk(_overlaid(CommitTree(repository, blobs), overlay))
+        return Files(walk.read(), walk.problems, Revision(where.folder, commit, modified=bool(overlay)))
+
+
+def _subfolder(repository: Repository, folder: Path) -> str:
+    return "/".join(folder.relative_to(repository.top).parts)
+
+
+def _overlaid(tree: Tree, overlay: Mapping[str, bytes | None]) -> Tree:
+    return OverlaidTree(tree, overlay) if overlay else tree

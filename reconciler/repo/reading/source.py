@@ -1,0 +1,137 @@
+"""Where in a file something was typed.
+
+Documents keep no positions, since nearly all are never asked for one. A document is parsed again when it is.
+"""
+
+import re
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Literal
+
+import yaml
+
+from reconciler.model.diagnostics import Diagnostic
+
+Severity = Literal["error", "warning"]
+FieldPath = tuple[str | int, ...]
+
+LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_LONGEST_SOURCE = 400
+_LONGEST_MESSAGE = 1000
+
+
+class Null(str):
+    """`null`, `~` or nothing, unquoted: no value for a field, but text in a label, env or command."""
+
+    __slots__ = ()
+
+
+@dataclass(frozen=True)
+class Location:
+    file: str
+    line: int  # from 1; where the document's first key is
+    column: int
+    document: int  # from 0, counting empty documents too, as a YAML parser does
+
+
+class SourceFile:
+    def __init__(self, name: str, text: str) -> None:
+        self.name = name
+        self.text = text
+
+    @cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *(match.end() for match in re.finditer("\n", self.text))]
+
+    def position(self, offset: int) -> tuple[int, int]:
+        line = bisect_right(self._line_starts, offset)
+        return line, offset - self._line_starts[line - 1] + 1
+
+    def line_at(self, offset: int) -> str:
+        start = self._line_starts[self.position(offset)[0] - 1]
+        return self.text[start : start + _LONGEST_SOURCE].partition("\n")[0]
+
+    def diagnostic(self, severity: Severity, offset: int, code: str, message: str, hint: str) -> Diagnostic:
+        line, column = self.position(offset)
+        source = printable(self.line_at(offset))
+        return Diagnostic(severity, self.name, line, column, code, _brief(message), _brief(hint), source)
+
+
+@dataclass(slots=True, eq=False)
+class Document:
+    file: SourceFile
+    index: int
+    start: int  # offsets in the file's text
+    end: int
+    data: object  # dicts, lists and text
+
+    @property
+    def text(self) -> str:
+        return self.file.text[self.start : self.end]
+
+    def location(self) -> Location:
+        return Location(self.file.name, *self.file.position(self.offset(())), self.index)
+
+    def offset(self, path: FieldPath, at_key: bool = False) -> int:
+        """Of a field's value where that is text, else of its key; where it is missing, of its parent."""
+        node = _compose(self.text)
+        if node is None:
+            return self.start
+        found = node
+        for step in path:
+            key, child = _child(node, step)
+            if child is None:
+                break
+            node = child
+            found = (
+                child if key is None or (isinstance(child.value, str) and child.value and not at_key) else key
+            )
+        return self.start + int(found.start_mark.index)
+
+    def diagnostic(
+        self, severity: Severity, path: FieldPath, code: str, message: str, hint: str, at_key: bool = False
+    ) -> Diagnostic:
+        return self.file.diagnostic(severity, self.offset(path, at_key), code, message, hint)
+
+
+def printable(text: str) -> str:
+    """Safe for a terminal and for JSON, whatever a file or its name holds."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() or each == "\t" else "\ufffd" for each in text)
+
+
+def _brief(text: str) -> str:
+    half = _LONGEST_MESSAGE // 2
+    return printable(text if len(text) <= _LONGEST_MESSAGE else f"{text[:half]}…{text[-half:]}")
+
+
+@lru_cache(maxsize=2)
+def _compose(text: str) -> yaml.Node | None:
+    try:
+        node: yaml.Node | None = yaml.compose(text, LOADER)
+    except (yaml.YAMLError, ValueError):  # an anchor defined twice, which only the composer refuses
+        return None
+    return node
+
+
+def _child(node: yaml.Node, step: str | int) -> tuple[yaml.Node | None, yaml.Node | None]:
+    if isinstance(node, yaml.SequenceNode) and isinstance(step, int) and step < len(node.value):
+        return None, node.value[step]
+    if isinstance(node, yaml.MappingNode):
+        return _fields(node).get(step, (None, None))
+    return None, None
+
+
+@lru_cache(maxsize=64)
+def _fields(node: yaml.MappingNode) -> dict[str | int, tuple[yaml.Node, yaml.Node]]:
+    fields: dict[str | int, tuple[yaml.Node, yaml.Node]] = {}
+    for key, value in reversed(node.value):
+        if key.tag != "tag:yaml.org,2002:merge":
+            fields[key.value] = (key, value)
+            continue
+        for merged in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+            if isinstance(merged, yaml.MappingNode):
+                fields = _fields(merged) | fields
+    return fields

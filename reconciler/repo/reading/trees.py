@@ -1,0 +1,130 @@
+"""A folder, a commit and pending edits behind one interface, so that the same rules pick files from each.
+
+Paths are relative, with forward slashes; the top is "". What can't be read raises OSError.
+"""
+
+import errno
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Literal, Protocol
+
+from reconciler.repo import limits
+from reconciler.repo.git import Blob, Repository
+
+EntryType = Literal["file", "folder", "link", "submodule", "special"]
+
+_GIT_MODES: dict[str, EntryType] = {"120000": "link", "160000": "submodule"}
+
+
+class TooLarge(OSError):
+    """A file beyond the size limit."""
+
+
+class Tree(Protocol):
+    def entries(self, folder: str) -> Mapping[str, EntryType]: ...
+
+    def read(self, path: str) -> bytes: ...
+
+    def link_target(self, path: str) -> str: ...
+
+
+class FolderTree:
+    def __init__(self, top: Path) -> None:
+        self._top = top
+
+    def entries(self, folder: str) -> dict[str, EntryType]:
+        with os.scandir(self._top / folder) as listing:
+            return {entry.name: _type_of(entry) for entry in listing}
+
+    def read(self, path: str) -> bytes:
+        file = self._top / path
+        if file.stat().st_size > limits.FILE_BYTES:
+            raise TooLarge
+        return file.read_bytes()
+
+    def link_target(self, path: str) -> str:
+        return str((self._top / path).readlink())
+
+
+def _type_of(entry: os.DirEntry[str]) -> EntryType:
+    if entry.is_symlink():
+        return "link"
+    if entry.is_dir():
+        return "folder"
+    return "file" if entry.is_file() else "special"
+
+
+class CommitTree:
+    def __init__(self, repository: Repository, blobs: Mapping[str, Blob]) -> None:
+        self._repository = repository
+        self._blobs = blobs
+        self._folders: dict[str, dict[str, EntryType]] = {"": {}}
+        for path, blob in blobs.items():
+            for folder, name, entry_type in _steps(path, _GIT_MODES.get(blob.mode, "file")):
+                self._folders.setdefault(folder, {})[name] = entry_type
+
+    def entries(self, folder: str) -> dict[str, EntryType]:
+        return self._folders[folder]
+
+    def read(self, path: str) -> bytes:
+        if self._blobs[path].size > limits.FILE_BYTES:
+            raise TooLarge
+        return self._repository.read(self._blobs[path])
+
+    def link_target(self, path: str) -> str:
+        return os.fsdecode(self.read(path))
+
+    def holds(self, path: str, content: bytes) -> bool:
+        """Whether the file has this content, but for the line ends that a checkout may have changed."""
+        blob_id = self._blobs[path].id
+        algorithm = hashlib.sha1 if len(blob_id) == 40 else hashlib.sha256
+        return any(
+            algorithm(b"blob %d\0%s" % (len(form), form), usedforsecurity=False).hexdigest() == blob_id
+            for form in (content, content.replace(b"\r\n", b"\n"))
+        )
+
+
+class OverlaidTree:
+    """A tree as it would be after some files are written or (None) deleted."""
+
+    def __init__(self, base: Tree, overlay: Mapping[str, bytes | None]) -> None:
+        self._base = base
+        self._overlay = {Path(path).as_posix(): content for path, content in overlay.items()}
+        self._added: dict[str, dict[str, EntryType]] = {}
+        for path, content in self._overlay.items():
+            if content is not None:
+                for folder, name, entry_type in _steps(path, "file"):
+                    self._added.setdefault(folder, {})[name] = entry_type
+
+    def entries(self, folder: str) -> dict[str, EntryType]:
+        try:
+            existing = self._base.entries(folder)
+        except (FileNotFoundError, KeyError):
+            if folder not in self._added:
+                raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT)) from None
+            existing = {}
+        kept = {name: each for name, each in existing.items() if join(folder, name) not in self._overlay}
+        return self._added.get(folder, {}) | kept
+
+    def read(self, path: str) -> bytes:
+        content = self._overlay.get(path)
+        if content is not None and len(content) > limits.FILE_BYTES:
+            raise TooLarge
+        return self._base.read(path) if content is None else content
+
+    def link_target(self, path: str) -> str:
+        return self._base.link_target(path)
+
+
+def join(folder: str, name: str) -> str:
+    return f"{folder}/{name}" if folder else name
+
+
+def _steps(path: str, last: EntryType) -> Iterator[tuple[str, str, EntryType]]:
+    """Each folder on the way to a path, with the entry that it holds."""
+    while path:
+        path, _, name = path.rpartition("/")
+        yield path, name, last
+        last = "folder"

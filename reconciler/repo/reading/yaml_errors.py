@@ -1,0 +1,90 @@
+"""The cause behind a YAML error. The parser says what it expected; people need to hear what they typed."""
+
+import re
+
+import yaml
+
+from reconciler.model.diagnostics import Diagnostic
+from reconciler.repo.reading.encoding import UNDECODED
+from reconciler.repo.reading.source import LOADER, SourceFile
+
+_CONFLICT = re.compile(r"^(?:<{7}|>{7})(?: |$)", re.MULTILINE)
+_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
+_TEMPLATE = re.compile(r"(?:^|[:,\[-] *)(?:\{\{|\{%)")
+_UNQUOTED = re.compile(r"""[^\s,\]}]*""")
+
+
+def file_problem(file: SourceFile, decoded: bool) -> Diagnostic | None:
+    """What makes a whole file unfit to parse."""
+    if control := _CONTROL.search(file.text):
+        message = f"this file holds the control character U+{ord(control[0]):04X}"
+        return file.diagnostic(
+            "error", control.start(), "encoding", message, "Remove it, and save as UTF-8 text."
+        )
+    if ("<<<<<<<" in file.text or ">>>>>>>" in file.text) and (marker := _CONFLICT.search(file.text)):
+        hint = "Finish the merge: keep one side, and remove the <<<<<<<, ======= and >>>>>>> lines."
+        return file.diagnostic(
+            "error", marker.start(), "merge-conflict", "this is a merge-conflict marker", hint
+        )
+    if not decoded and (offset := _undecoded_value(file.text)) is not None:
+        return file.diagnostic(
+            "error", offset, "encoding", "this text is not UTF-8", "Save the file as UTF-8."
+        )
+    return None
+
+
+def _undecoded_value(text: str) -> int | None:
+    """Comments in a legacy encoding do no harm. Values would have to be guessed."""
+    try:
+        for token in yaml.scan(text, LOADER):
+            if isinstance(token, yaml.ScalarToken) and UNDECODED in token.value:
+                return text.find(UNDECODED, token.start_mark.index)
+    except yaml.YAMLError:
+        pass  # reading the file reports it
+    return None
+
+
+def explain(file: SourceFile, base: int, error: yaml.MarkedYAMLError) -> Diagnostic:
+    """`base` is the offset in the file of the text that was parsed."""
+    at = base + (error.problem_mark.index if error.problem_mark else 0)
+    context = base + error.context_mark.index if error.context_mark else at
+    during, problem = error.context or "", error.problem or "it can't be parsed"
+    if found := template_problem(file, at) or template_problem(file, context):
+        return found
+    line = file.line_at(at)
+    indent = line[: len(line) - len(line.lstrip())]
+    if "\t" in indent or file.text[at : at + 1] == "\t":
+        return file.diagnostic("error", at, "tab", "this line is indented with a tab", "Indent with spaces.")
+    if indent.strip(" "):
+        message = "this line is indented with no-break or other special spaces"
+        return file.diagnostic("error", at, "syntax", message, "Indent with plain spaces.")
+    if during.endswith(("a tag", "an alias", "an anchor", "the next token")) or "tag handle" in problem:
+        typed = _UNQUOTED.match(file.text, context)[0]  # type: ignore[index]
+        message = f"YAML gives {typed[:1]!r} a special meaning at the start of an unquoted value"
+        return file.diagnostic("error", context, "needs-quotes", message, f'Quote it: "{typed}".')
+    if "mapping values are not allowed" in problem:
+        hint = (
+            "Quote a value that holds ': '. Otherwise check the indentation and the colon on the line above."
+        )
+    elif "escape" in problem or "hexdecimal" in problem:
+        hint = "Inside double quotes a backslash starts an escape. Use single quotes."
+    elif "quoted scalar" in during:
+        at, problem, hint = context, "this quote is never closed", "Close it."
+    elif "flow" in during:
+        hint = "Close each [ and {, and quote values in them that hold any of [ ] { } , : or #."
+        if file.position(at)[0] > file.position(context)[0]:
+            at, problem = context, f"{problem} by line {file.position(at)[0]}"
+    elif "simple key" in during:
+        at, hint = context, "Write key: value, with a space after the colon."
+    else:
+        hint = "Check the indentation. A value that starts with a quote must end with it."
+    return file.diagnostic("error", at, "syntax", f"invalid YAML: {problem}", hint)
+
+
+def template_problem(file: SourceFile, offset: int) -> Diagnostic | None:
+    if not _TEMPLATE.search(file.line_at(offset).strip()):
+        return None
+    hint = "Render it first, quote it if it is meant as text, or list the file in .reconcilerignore."
+    return file.diagnostic(
+        "error", offset, "template", "this looks like a Helm or Jinja template, not YAML", hint
+    )

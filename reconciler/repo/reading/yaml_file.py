@@ -1,0 +1,85 @@
+"""One file's documents. After an error it goes on at the next `---`, to report every problem at once."""
+
+import re
+from dataclasses import dataclass, field
+
+import yaml
+
+from reconciler.model.diagnostics import Diagnostic
+from reconciler.repo import limits
+from reconciler.repo.reading.encoding import decode
+from reconciler.repo.reading.source import LOADER, Document, Null, SourceFile
+from reconciler.repo.reading.yaml_builder import Builder, Refusal
+from reconciler.repo.reading.yaml_errors import explain, file_problem, template_problem
+
+_SEPARATOR = re.compile(r"^---(?=\s|$)", re.MULTILINE)
+
+
+@dataclass
+class YamlFile:
+    documents: list[Document] = field(default_factory=list)
+    problems: list[Diagnostic] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)  # the text of what gave no document
+
+
+def read_yaml(name: str, content: bytes) -> YamlFile:
+    text, decoded = decode(content)
+    file = SourceFile(name, text)
+    if problem := file_problem(file, decoded):
+        return YamlFile([], [problem], [text])
+    reader = _Reader(file)
+    for _ in range(limits.SYNTAX_ERRORS_IN_FILE):
+        if reader.read_on():
+            return reader.result
+    reader.result.unread.append(text[reader.start :])
+    return reader.result
+
+
+class _Reader:
+    def __init__(self, file: SourceFile) -> None:
+        self.result = YamlFile()
+        self.start = 0  # of the document being read
+        self._file = file
+        self._index = 0
+
+    def read_on(self) -> bool:
+        """Reads to the end or past the next error, and says whether the file is done."""
+        file, base = self._file, self.start
+        try:
+            self._read_documents(base)
+            return True
+        except Refusal as refusal:
+            failed_at = base + refusal.offset
+            problem = template_problem(file, failed_at) or self._diagnostic(base, refusal)
+        except yaml.MarkedYAMLError as error:
+            failed_at = base + (error.problem_mark.index if error.problem_mark else 0)
+            problem = explain(file, base, error)
+        self.result.problems.append(problem)
+        following = _SEPARATOR.search(file.text, max(failed_at, self.start + 1))
+        end = following.start() if following and problem.code not in ("limit", "template") else len(file.text)
+        self.result.unread.append(file.text[self.start : end])
+        self.start, self._index = end, self._index + 1
+        return end == len(file.text)
+
+    def _read_documents(self, base: int) -> None:
+        text = self._file.text[base:]
+        next_event = LOADER(text).get_event
+        builder = Builder(text, next_event)
+        next_event()  # the start of the stream
+        while type(event := next_event()) is yaml.DocumentStartEvent:
+            self.start = base + event.start_mark.index  # type: ignore[union-attr]
+            data = builder.document()
+            end = base + next_event().end_mark.index
+            document = Document(self._file, self._index, self.start, end, data)
+            if builder.refusals:
+                self.result.problems += [self._diagnostic(base, each) for each in builder.refusals]
+            if any(each.code != "duplicate-key" for each in builder.refusals):
+                self.result.unread.append(document.text)
+            elif type(data) is not Null:
+                self.result.documents.append(document)
+            self.start, self._index = end, self._index + 1
+
+    def _diagnostic(self, base: int, refusal: Refusal) -> Diagnostic:
+        return self._file.diagnostic(
+            "error", base + refusal.offset, refusal.code, refusal.message, refusal.hint
+        )

@@ -1,0 +1,1 @@
+"""From checked documents to a desired state: references, inheritance, defaults and matrices."""

@@ -1,0 +1,46 @@
+"""The one Cluster."""
+
+from msgspec.structs import replace
+
+from reconciler.model.desired import Cluster
+from reconciler.model.diagnostics import Diagnostic
+from reconciler.model.hardware import DETECTED_LABELS
+from reconciler.model.selector_syntax import normalized
+from reconciler.repo.documents.entries import API_VERSION
+from reconciler.repo.resolve.inventory import Inventory, place_of
+from reconciler.repo.resolve.jobs import distinct_tolerations
+from reconciler.repo.resolve.label_rules import LabelRules
+
+
+def resolve_cluster(inventory: Inventory) -> tuple[Cluster, LabelRules]:
+    """They come together: the rules need its policy labels, and its own labels need the rules."""
+    if not inventory.clusters:
+        if not inventory.may_hide("Cluster"):
+            hint = f"Check the folder, or add a document with apiVersion: {API_VERSION} and kind: Cluster."
+            inventory.problems.append(
+                Diagnostic("error", "", 1, 1, "no-cluster", "the repo has no Cluster", hint)
+            )
+        return Cluster(""), LabelRules(inventory, Cluster(""))
+    entry, *others = inventory.clusters.values()
+    for other in others:
+        message = f"a repo has one Cluster, and {entry.name!r} is declared at {place_of(entry)}"
+        inventory.report("error", other, None, "duplicate-name", message, "Give each cluster its own folder.")
+    spec = entry.spec
+    cluster = Cluster(entry.name, spec.backend, dict(sorted(spec.labels.items())))
+    if "policyLabels" in entry.damaged:
+        inventory.distrust(entry)
+    if keys := spec.policy_labels:
+        cluster = replace(cluster, schedule_label=keys.schedule, placement_label=keys.placement)
+        if keys.schedule == keys.placement or DETECTED_LABELS.keys() & {keys.schedule, keys.placement}:
+            message = "the policy labels must differ from each other and from the detected labels"
+            inventory.error(entry, ("policyLabels",), "conflict", message, "Choose other keys.")
+    rules = LabelRules(inventory, cluster)
+    rules.check_labels(entry)
+    if defaults := spec.job_defaults:
+        constraints = rules.selector(entry, ("jobDefaults", "constraints"), defaults.constraints)
+        cluster = replace(
+            cluster,
+            default_constraints=normalized(constraints),
+            default_tolerations=distinct_tolerations(defaults.tolerations),
+        )
+    return cluster, rules

@@ -1,0 +1,110 @@
+"""Every document of a repo by kind and name, and the problems found so far."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from reconciler.model.diagnostics import Diagnostic
+from reconciler.repo.documents.cluster import ClusterSpec, LabelSchemaSpec, ProjectSpec
+from reconciler.repo.documents.entries import Entry, FileEntries
+from reconciler.repo.documents.job import JobSpec
+from reconciler.repo.documents.nodes import GpuPolicySpec, NodePoolSpec, NodeSpec, SimulatedNodeSpec
+from reconciler.repo.reading.source import FieldPath, Severity
+from reconciler.repo.suggest import did_you_mean
+
+
+class Inventory:
+    def __init__(self, files: Iterable[FileEntries] = (), complete: bool = True) -> None:
+        """`complete` is false where a file could not be read at all, and so may declare anything."""
+        self.problems: list[Diagnostic] = []
+        self.clusters: dict[str, Entry[ClusterSpec]] = {}
+        self.schemas: dict[str, Entry[LabelSchemaSpec]] = {}
+        self.policies: dict[str, Entry[GpuPolicySpec]] = {}
+        self.pools: dict[str, Entry[NodePoolSpec]] = {}
+        self.nodes: dict[str, Entry[NodeSpec]] = {}
+        self.projects: dict[str, Entry[ProjectSpec]] = {}
+        self.simulated: dict[str, Entry[SimulatedNodeSpec]] = {}
+        self.machines: dict[str, Entry[SimulatedNodeSpec]] = {}  # by node, filled as they are resolved
+        self.job_documents: list[Entry[JobSpec]] = []
+        self.jobs: dict[str, Entry[JobSpec]] = {}  # by id, filled as they are resolved
+        self.by_kind: dict[str, dict[str, Entry[Any]]] = {
+            "Cluster": self.clusters,
+            "LabelSchema": self.schemas,
+            "GpuPolicy": self.policies,
+            "NodePool": self.pools,
+            "Node": self.nodes,
+            "Project": self.projects,
+            "SimulatedNode": self.simulated,
+            "Job": self.jobs,
+        }
+        self._complete = complete
+        self._unread: list[str] = []
+        self._hints: dict[tuple[str, str], str | None] = {}
+        for file in files:
+            self.problems += file.problems
+            self._unread += file.unread
+            for entry in file.entries:
+                if entry.kind == "Job":
+                    self.job_documents.append(entry)
+                elif not self.declare(entry, entry.name):
+                    self._unread.append(entry.document.text)
+
+    @property
+    def sound(self) -> bool:
+        return self._complete and not any(each.severity == "error" for each in self.problems)
+
+    def declare(self, entry: Entry[Any], name: str) -> bool:
+        first = self.by_kind[entry.kind].setdefault(name, entry)
+        if first is not entry:
+            self.duplicate(entry, f"the {entry.kind} {name!r}", first)
+        return first is entry
+
+    def duplicate(self, entry: Entry[Any], subject: str, first: Entry[Any]) -> None:
+        message = f"{subject} is also declared at {place_of(first)}"
+        self.report("error", entry, None, "duplicate-name", message, "Rename or remove one of them.")
+
+    def may_hide(self, *words: str) -> bool:
+        """Whether something that failed to load may declare this. If so, its absence is not news."""
+        return not self._complete or any(all(word in text for word in words) for text in self._unread)
+
+    def distrust(self, entry: Entry[Any]) -> None:
+        self._unread.append(entry.document.text)
+
+    def refers(
+        self, entry: Entry[Any], field: str, kind: str, name: str, known: Mapping[str, object]
+    ) -> bool:
+        """Whether a reference holds. If not, it is reported."""
+        if name in known:
+            return True
+        if (kind, name) not in self._hints:
+            hidden = self.may_hide(name)
+            self._hints[kind, name] = (
+                None if hidden else did_you_mean(name, known, f"Declare the {kind} first.")
+            )
+        if (hint := self._hints[kind, name]) is not None:
+            self.error(entry, (field,), "dangling-reference", f"there is no {kind} named {name!r}", hint)
+        return False
+
+    def error(self, entry: Entry[Any], path: FieldPath, code: str, message: str, hint: str) -> None:
+        self.report("error", entry, path, code, message, hint)
+
+    def warn(self, entry: Entry[Any], path: FieldPath | None, code: str, message: str, hint: str) -> None:
+        self.report("warning", entry, path, code, message, hint)
+
+    def report(
+        self,
+        severity: Severity,
+        entry: Entry[Any],
+        path: FieldPath | None,
+        code: str,
+        message: str,
+        hint: str,
+        at_key: bool = False,
+    ) -> None:
+        """The path is within the spec. None is the document's name."""
+        full = ("metadata", "name") if path is None else ("spec", *path)
+        self.problems.append(entry.document.diagnostic(severity, full, code, message, hint, at_key))
+
+
+def place_of(entry: Entry[Any]) -> str:
+    location = entry.document.location()
+    return f"{location.file}:{location.line}"

@@ -1,0 +1,69 @@
+"""Projects, with what departments take from their children and pass down to them."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from reconciler.model.desired import DEFAULT_GROUP, Pool, Project
+from reconciler.model.value import MILLION
+from reconciler.repo.documents.cluster import ProjectSpec
+from reconciler.repo.documents.entries import Entry
+from reconciler.repo.resolve.ancestry import parents_first
+from reconciler.repo.resolve.inventory import Inventory
+from reconciler.repo.suggest import did_you_mean
+
+
+def resolve_projects(inventory: Inventory, pools: Mapping[str, Pool]) -> dict[str, Project]:
+    parents = parents_first(inventory, inventory.projects, "parent")
+    quotas: dict[str, dict[str, int]] = {}
+    below: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for name, parent in reversed(parents.items()):
+        entry = inventory.projects[name]
+        quotas[name] = dict(sorted((dict(below[name]) | entry.spec.quota).items()))
+        below[parent].update(quotas[name])
+        _check_quota(inventory, entry, below[name])
+    groups = {DEFAULT_GROUP, *(pool.quota_group for pool in pools.values())}
+    groups_known = not any("quotaGroup" in entry.damaged for entry in inventory.pools.values())
+    projects: dict[str, Project] = {}
+    for name, parent in parents.items():
+        entry = inventory.projects[name]
+        spec = entry.spec
+        if groups_known:
+            _check_groups(inventory, entry, groups)
+        inherited = projects[parent].min_runtime if parent else 0.0
+        projects[name] = Project(
+            name=name,
+            parent=parent,
+            quota=quotas[name],
+            weight=spec.weight,
+            limit=spec.limit if isinstance(spec.limit, int) else None,
+            group_limits=dict(sorted(spec.limit.items())) if isinstance(spec.limit, dict) else {},
+            min_runtime=inherited if spec.min_runtime is None else spec.min_runtime,
+        )
+    return dict(sorted(projects.items()))
+
+
+def format_gpus(millionths: int) -> str:
+    return f"{millionths / MILLION:,.6f}".rstrip("0").rstrip(".")
+
+
+def _check_quota(inventory: Inventory, entry: Entry[ProjectSpec], children: Mapping[str, int]) -> None:
+    for group, quota in entry.spec.quota.items():
+        if quota < children.get(group, 0):
+            message = (
+                f"the quota of {format_gpus(quota)} in the group {group!r} is less than"
+                f" its children's sum, {format_gpus(children[group])}"
+            )
+            inventory.warn(
+                entry, ("quota", group), "quota-below-children", message, "Raise it, or remove it."
+            )
+
+
+def _check_groups(inventory: Inventory, entry: Entry[ProjectSpec], groups: set[str]) -> None:
+    for field, amounts in (("quota", entry.spec.quota), ("limit", entry.spec.limit)):
+        for group in amounts if isinstance(amounts, dict) else ():
+            if group not in groups and not inventory.may_hide("quotaGroup", group):
+                message = f"no pool is in the quota group {group!r}"
+                hint = did_you_mean(group, groups, "A pool names its group in quotaGroup.")
+                inventory.report(
+                    "error", entry, (field, group), "dangling-reference", message, hint, at_key=True
+                )

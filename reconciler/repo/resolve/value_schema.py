@@ -1,0 +1,134 @@
+"""A label's JSON Schema, held against its typed value.
+
+The schema arrives as text, like all else. Its numbers are read by keyword, and its `enum` and `const` by the
+label's type, so `enum: [1.10, on]` keeps its meaning.
+"""
+
+from fractions import Fraction
+from typing import Any
+
+from reconciler.model.errors import BadValue
+from reconciler.model.label_types import LabelType
+from reconciler.repo.documents.fields import parse_boolean, parse_whole
+from reconciler.repo.reading.source import FieldPath
+from reconciler.repo.suggest import did_you_mean
+
+_BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_LENGTHS = ("minLength", "maxLength")
+_TEXT_RULES = (*_LENGTHS, "pattern", "format")
+_ONE_SCHEMA = ("not", "if", "then", "else")
+_SCHEMA_LISTS = ("allOf", "anyOf", "oneOf")
+_SCHEMA_MAPS = ("$defs", "definitions")
+_NOTES = ("$schema", "$id", "$comment", "title", "description", "default", "examples", "deprecated")
+_KEYWORDS = (
+    *(*_BOUNDS, *_TEXT_RULES, *_ONE_SCHEMA, *_SCHEMA_LISTS, *_SCHEMA_MAPS, *_NOTES),
+    *("type", "enum", "const", "$ref", "$anchor"),
+)
+_NUMERIC = ("integer", "number", "quantity")
+
+
+class BadSchema(BadValue):
+    def __init__(self, path: FieldPath, message: str, hint: str) -> None:
+        super().__init__(message, hint)
+        self.path = path
+
+
+def typed_value(text: str, label_type: LabelType) -> object | None:
+    """What a schema sees, or None where the text isn't of the type. Fractions keep 0.3 a multiple of 0.1."""
+    if label_type.name == "string":
+        return text
+    if label_type.name == "boolean":
+        return {"true": True, "false": False}.get(text)
+    value = label_type.ordinal(text)
+    if isinstance(value, Fraction):
+        return int(value) if value.denominator == 1 else _Decimal(value)
+    return text if isinstance(value, tuple) else value
+
+
+class _Decimal(Fraction):
+    """Prints as it was typed in jsonschema's messages."""
+
+    def __repr__(self) -> str:
+        return repr(float(self))
+
+
+class ValueSchema:
+    def __init__(self, typed: object, label_type: LabelType) -> None:
+        from jsonschema import Draft202012Validator, SchemaError
+        from referencing import Registry
+
+        self._type = label_type
+        schema = self._converted(typed, ())
+        try:
+            Draft202012Validator.check_schema(schema)
+        except SchemaError as error:
+            raise BadSchema(tuple(error.path), f"invalid JSON Schema: {error.message}", "Mend it.") from None
+        # With a registry of its own, jsonschema fetches nothing.
+        self._validator = Draft202012Validator(
+            schema, registry=Registry(), format_checker=Draft202012Validator.FORMAT_CHECKER
+        )
+
+    def rejection(self, text: str) -> tuple[str, str] | None:
+        """Why a value of the right type fails, and a hint."""
+        from jsonschema.exceptions import best_match
+        from referencing.exceptions import Unresolvable
+
+        value: Any = typed_value(text, self._type)
+        try:
+            error = best_match(self._validator.iter_errors(value))
+        except (Unresolvable, RecursionError):
+            return "its schema has a $ref that leads nowhere or in a circle", "Mend the LabelSchema."
+        if error is None:
+            return None
+        choices = [str(each) for each in error.validator_value] if error.validator == "enum" else []
+        return error.message, did_you_mean(text, choices) or "Change the value, or the LabelSchema."
+
+    def _converted(self, schema: object, path: FieldPath) -> Any:
+        if isinstance(schema, str) and schema.lower() in ("true", "false"):
+            return parse_boolean(schema)
+        if not isinstance(schema, dict):
+            raise BadSchema(path, "a JSON Schema is a map", "Write it like {enum: [a, b]}.")
+        converted = {}
+        for keyword, value in schema.items():
+            if keyword in _NOTES or keyword.startswith("x-"):
+                continue
+            try:
+                converted[keyword] = self._keyword(keyword, value, (*path, keyword))
+            except BadSchema:
+                raise
+            except BadValue as error:
+                raise BadSchema((*path, keyword), error.message, error.hint) from None
+        return converted
+
+    def _keyword(self, keyword: str, value: Any, path: FieldPath) -> object:
+        name = self._type.name
+        if keyword not in _KEYWORDS:
+            hint = did_you_mean(keyword, _KEYWORDS, "Remove it.")
+            raise BadValue(f"{keyword!r} is not a JSON Schema keyword that applies to a label's value", hint)
+        if (keyword in _BOUNDS and name not in _NUMERIC) or (
+            keyword in _TEXT_RULES and name in (*_NUMERIC, "boolean")
+        ):
+            raise BadValue(
+                f"{keyword} has no effect on a key of type {name}", "Change the key's type, or remove it."
+            )
+        if keyword in _ONE_SCHEMA:
+            return self._converted(value, path)
+        if keyword in _SCHEMA_LISTS and isinstance(value, list):
+            return [self._converted(each, (*path, index)) for index, each in enumerate(value)]
+        if keyword in _SCHEMA_MAPS and isinstance(value, dict):
+            return {key: self._converted(each, (*path, key)) for key, each in value.items()}
+        if keyword == "enum" and isinstance(value, list):
+            return [self._constant(each, self._type) for each in value]
+        if keyword == "const" or keyword in _BOUNDS:
+            return self._constant(value, LabelType("number") if name == "integer" else self._type)
+        if keyword in _LENGTHS:
+            return parse_whole(str(value), 0, 2**31 - 1)
+        if keyword == "$ref" and not str(value).startswith("#"):
+            raise BadValue("a $ref to another file or address is never fetched", "Copy that schema in here.")
+        return value
+
+    def _constant(self, text: object, label_type: LabelType) -> object:
+        value = typed_value(str(text), label_type) if isinstance(text, str) else None
+        if value is None:
+            raise BadValue(f"{text!r} is not of the key's type, {self._type.name}", "Change one of them.")
+        return value

@@ -1,0 +1,20 @@
+"""The "did you mean" of a hint."""
+
+import difflib
+from collections.abc import Collection
+
+_LISTED = 12
+_LONGEST = 320
+
+
+def closest(typed: str, known: Collection[str]) -> str | None:
+    by_folded = {each.lower(): each for each in sorted(known)}
+    matches = difflib.get_close_matches(typed[:_LONGEST].lower(), by_folded, n=1, cutoff=0.7)
+    return by_folded[matches[0]] if matches else None
+
+
+def did_you_mean(typed: str, known: Collection[str], otherwise: str = "") -> str:
+    if match := closest(typed, known):
+        return f"Did you mean {match!r}?"
+    listed = f"Choose from: {', '.join(sorted(known))}." if 0 < len(known) <= _LISTED else ""
+    return f"{listed} {otherwise}".strip()
