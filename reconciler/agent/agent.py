@@ -1,0 +1,132 @@
+"""One node's agent: it reports what the node is doing, and makes the node match an assignment.
+
+All that it knows is in its folder, so a new Agent carries on where a killed one left off. Making one and
+asking it for a report write nothing; only one at a time may `act`.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from reconciler.agent import disk
+from reconciler.agent.devices import Devices, Inspection
+from reconciler.agent.launcher import Launcher
+from reconciler.agent.replicas import RUNS, Replicas
+from reconciler.agent.resets import HOOKS, Resets
+from reconciler.agent.runs import Run
+from reconciler.agent.supervisor import files
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.policy import NO_POLICY
+from reconciler.model.reports import NodeReport
+from reconciler.model.value import Value
+from reconciler.wire import assignment as wire
+from reconciler.wire.assignment import Assignment
+from reconciler.wire.versions import check_version
+
+
+class RefusedAssignment(ReconcilerError):
+    """It was not acted on at all."""
+
+
+class _Memory(Value, frozen=True):
+    store: str = ""
+    generation: int = 0
+    serial: int = 0
+
+
+class _Carried(Value, frozen=True):
+    labels: dict[str, str] = {}
+
+
+class Agent:
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        work: Path,
+        devices: Devices,
+        launcher: Launcher,
+        labels: Mapping[str, str] = {},
+    ) -> None:
+        self._name = name
+        self._folder = folder
+        self._devices = devices
+        self._labels = dict(labels)
+        self._labels_file = folder / "labels.json"
+        # First, so that all else in a report is at least as new as its serial.
+        self._memory = disk.load(folder / "node.json", _Memory) or _Memory()
+        self._last: Assignment | None = None
+        self._replicas = Replicas(name, folder, work, devices, launcher)
+        self._resets = Resets(name, folder, devices, launcher)
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether its report may change, or it may have more to do, with no new assignment."""
+        return bool(self._replicas.runs or self._resets.status)
+
+    def master_port(self, serial: int) -> int:
+        """The port that rank 0 of this attempt reports; 0 until it has started here."""
+        return self._replicas.master_port(serial)
+
+    def report(self) -> NodeReport:
+        reset, replicas = self._resets.status, self._replicas.statuses()
+        if reset and reset.state == "running":  # an open driver can't be unloaded or reconfigured
+            found = Inspection(self._devices.hardware)
+        else:
+            found = self._devices.inspect(list(self._replicas.runs.values()))
+        carried = disk.load(self._labels_file, _Carried) or _Carried()
+        return NodeReport(
+            hardware=found.hardware,
+            labels=self._labels,
+            ready=found.ready,
+            serial=self._memory.serial,
+            carried_labels=carried.labels,
+            replicas=replicas,
+            foreign=found.foreign,
+            reset=reset,
+        )
+
+    def act(self, assignment: Assignment) -> None:
+        """Safe to repeat, and waits for no job or hook. Starts are complete after `Launcher.settle`."""
+        self._check(assignment)
+        self._remember(assignment)
+        config = assignment.config
+        self._replicas.match(assignment.replicas, config.policy if config else NO_POLICY)
+        order = config.reset if config else None
+        is_empty = order is None or not any(run.is_running() for run in self._replicas.runs.values())
+        self._resets.match(order, is_empty)
+
+    def _check(self, assignment: Assignment) -> None:
+        check_version(assignment.version, wire.VERSION, f"the assignment of {self._name}")
+        if self._memory.store not in ("", assignment.store):
+            raise RefusedAssignment(
+                f"node {self._name} belongs to another store than the one that sent its assignment",
+                f"Its jobs were left running. What it knows is in {self._folder}.",
+            )
+        if assignment.generation < self._memory.generation:
+            raise RefusedAssignment(
+                f"node {self._name} has acted on generation {self._memory.generation}, "
+                f"and was sent generation {assignment.generation}",
+                "The message is late, or the store is an older copy. Its jobs were left running.",
+            )
+
+    def _remember(self, assignment: Assignment) -> None:
+        """Before any effect, so that no late assignment can undo or repeat one."""
+        config, durable = assignment.config, not self._devices.hardware.simulated
+        memory = _Memory(assignment.store, assignment.generation, (config or self._memory).serial)
+        relabel = memory.serial != self._memory.serial
+        content = replace(assignment, generation=0)
+        if relabel or (content != self._last and (assignment.replicas or self.is_busy)):
+            self._folder.mkdir(parents=True, exist_ok=True)
+            if config and relabel:
+                text = json.dumps({"version": files.VERSION, "labels": config.labels}, indent=2)
+                files.replace(self._labels_file, f"{text}\n".encode(), durable)
+            files.replace(self._folder / "node.json", disk.encode(memory), durable)
+        self._memory, self._last = memory, content
+
+
+def runs_in(node_folder: Path) -> list[Run]:
+    """Every replica and hook, for a caller that has to end them without an assignment."""
+    return [Run(path) for kind in (RUNS, HOOKS) for path in disk.entries(node_folder / kind)]

@@ -1,0 +1,85 @@
+"""What an agent needs of its machine's GPUs, and the simulated machine, whose GPUs need nothing."""
+
+import uuid
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from reconciler.agent.runs import Run
+from reconciler.model.hardware import Hardware
+from reconciler.model.policy import Hook, Policy
+from reconciler.model.reports import ForeignProcess
+from reconciler.wire.assignment import Start
+
+
+class DeviceError(Exception):
+    """The GPUs can't do what was asked. Its text goes into the node's report."""
+
+
+class Inspection(NamedTuple):
+    hardware: Hardware
+    foreign: tuple[ForeignProcess, ...] = ()
+    ready: bool = True
+
+
+class Devices(Protocol):
+    """`tear_down` and `set_up` are safe to run twice, and from a half-done state."""
+
+    @property
+    def hardware(self) -> Hardware:
+        """As last seen."""
+        ...
+
+    def inspect(self, ours: Sequence[Run]) -> Inspection: ...
+
+    def let_go(self) -> None:
+        """Closes the driver, which a hook may want to unload."""
+        ...
+
+    def usual_reset_hook(self, policy: Policy) -> Hook:
+        """For a policy that has none of its own."""
+        ...
+
+    def tear_down(self, policy: Policy) -> None: ...
+
+    def set_up(self, policy: Policy) -> None: ...
+
+    def check(self, policy: Policy) -> None: ...
+
+    def environment(self, policy: Policy, start: Start) -> dict[str, str]:
+        """The variables that give a replica its GPUs and its limits."""
+        ...
+
+
+def gpu_uuids(hardware: Hardware, start: Start) -> list[str]:
+    if missing := [index for index in start.gpus if index >= len(hardware.gpus)]:
+        raise DeviceError(f"the node has no GPU {missing[0]}")
+    return [hardware.gpus[index].uuid for index in start.gpus]
+
+
+class SimulatedDevices:
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware
+
+    def inspect(self, ours: Sequence[Run]) -> Inspection:
+        return Inspection(self.hardware)
+
+    def let_go(self) -> None:
+        pass
+
+    def usual_reset_hook(self, policy: Policy) -> Hook:
+        return ()
+
+    def tear_down(self, policy: Policy) -> None:
+        pass
+
+    def set_up(self, policy: Policy) -> None:
+        pass
+
+    def check(self, policy: Policy) -> None:
+        pass
+
+    def environment(self, policy: Policy, start: Start) -> dict[str, str]:
+        uuids = gpu_uuids(self.hardware, start)
+        if start.instance is not None:
+            uuids = [f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, f'{gpu}/{start.instance}')}" for gpu in uuids]
+        return {"CUDA_VISIBLE_DEVICES": ",".join(uuids)}

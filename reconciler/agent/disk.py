@@ -1,0 +1,64 @@
+"""How the agent names, reads and removes what it keeps on disk."""
+
+import shutil
+import stat
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+from urllib.parse import quote
+
+import msgspec
+
+from reconciler.agent.supervisor import files
+from reconciler.model.value import digest
+from reconciler.wire.versions import decode
+
+T = TypeVar("T")
+
+
+def safe_name(name: str) -> str:
+    """One path component for any text, different for different texts even where case is ignored."""
+    quoted = quote(name, safe="=,+")
+    if quoted == name == name.lower() and 0 < len(name) <= 200 and name[0] != ".":
+        return name
+    return f"{quoted[:160].lstrip('.')}@{digest(name)}"
+
+
+def load(path: Path, kind: type[T]) -> T | None:
+    """None where the file is missing, or was cut short by a loss of power."""
+    try:
+        return decode(path.read_bytes(), kind, files.VERSION, str(path))
+    except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
+def encode(value: msgspec.Struct) -> bytes:
+    return files.encode(msgspec.to_builtins(value))
+
+
+def entries(folder: Path) -> list[Path]:
+    """Without drafts and half-deleted folders, which are hidden."""
+    try:
+        return [path for path in folder.iterdir() if not path.name.startswith(".")]
+    except FileNotFoundError:
+        return []
+
+
+def remove(path: Path) -> None:
+    """Never follows a link. Jobs leave read-only folders behind, as Go's module cache does."""
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    try:
+        shutil.rmtree(path)
+    except PermissionError:
+        _make_writable(path)
+        shutil.rmtree(path)
+
+
+def _make_writable(folder: Path) -> None:
+    with suppress(OSError):
+        folder.chmod(stat.S_IRWXU)
+        for path in folder.iterdir():
+            if path.is_dir() and not path.is_symlink():
+                _make_writable(path)

@@ -1,0 +1,1 @@
+"""Real NVIDIA GPUs, through NVML."""

@@ -1,0 +1,99 @@
+"""What this machine is made of: its GPUs, their health, and the links between them."""
+
+import os
+import platform
+from collections import Counter
+from collections.abc import Mapping
+from itertools import combinations
+
+from reconciler.agent.gpus.nvml import Api, Handle, optional
+from reconciler.model.hardware import Gpu, Hardware, Link
+
+SILENT = "it doesn't answer"
+_ARCHES = {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64"}
+_NVLINK_BANDWIDTH = 50  # of one link; it only has to rank the pairs of one machine
+_PCIE_BANDWIDTH = {0: 48, 10: 44, 20: 40, 30: 36, 40: 34}  # by common ancestor; a ranking too
+_SWITCH = "switch"
+
+
+def read_hardware(api: Api, known: Hardware | None) -> Hardware:
+    """A GPU that no longer answers keeps its place, with a fault, so that the others keep their indices."""
+    import psutil
+
+    earlier = known.gpus if known else ()
+    gpus, handles = [], {}
+    for index in range(api.nvmlDeviceGetCount()):
+        before = earlier[index] if index < len(earlier) else Gpu(f"unknown-{index}", "unknown", 0)
+        try:
+            handle = api.nvmlDeviceGetHandleByIndex(index)
+            gpus.append(_read_gpu(api, handle, before))
+            handles[index] = handle
+        except api.NVMLError as error:
+            gpus.append(Gpu(before.uuid, before.model, before.memory, f"{SILENT}: {error}"))
+    cuda = optional(api, api.nvmlSystemGetCudaDriverVersion)
+    machine = platform.machine().lower()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return Hardware(
+        cpu=cores * 1000,
+        memory=psutil.virtual_memory().total,
+        gpus=tuple(gpus),
+        links=_read_links(api, handles),
+        arch=_ARCHES.get(machine, machine),
+        cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "",
+        driver_version=api.nvmlSystemGetDriverVersion(),
+    )
+
+
+def _read_gpu(api: Api, handle: Handle, before: Gpu) -> Gpu:
+    memory = optional(api, api.nvmlDeviceGetMemoryInfo, handle)  # under MIG only root may ask
+    return Gpu(
+        uuid=api.nvmlDeviceGetUUID(handle),
+        model=api.nvmlDeviceGetName(handle),
+        memory=memory.total if memory else before.memory,
+        fault=_fault(api, handle),
+    )
+
+
+def _fault(api: Api, handle: Handle) -> str:
+    """The GPU itself remembers each of these until it is reset."""
+    _, _, pending, failed = optional(api, api.nvmlDeviceGetRemappedRows, handle) or (0, 0, 0, 0)
+    if failed:
+        return "it failed to remap a bad memory row"
+    if pending or optional(api, api.nvmlDeviceGetRetiredPagesPendingStatus, handle):
+        return "it needs a reset to put bad memory out of use"
+    return ""
+
+
+def _read_links(api: Api, handles: Mapping[int, Handle]) -> tuple[Link, ...]:
+    peers = {index: _nvlink_peers(api, handle) for index, handle in handles.items()}
+    buses = {index: optional(api, api.nvmlDeviceGetPciInfo, handle) for index, handle in handles.items()}
+    links = []
+    for one, other in combinations(handles, 2):
+        direct = peers[one][_address(buses[other])] if buses[other] else 0
+        switched = min(peers[one][_SWITCH], peers[other][_SWITCH])
+        bandwidth = (direct + switched) * _NVLINK_BANDWIDTH or _PCIE_BANDWIDTH.get(
+            optional(api, api.nvmlDeviceGetTopologyCommonAncestor, handles[one], handles[other])
+        )
+        if bandwidth:
+            links.append(Link((one, other), bandwidth))
+    return tuple(links)
+
+
+def _nvlink_peers(api: Api, handle: Handle) -> Counter[str]:
+    peers: Counter[str] = Counter()
+    for link in range(api.NVML_NVLINK_MAX_LINKS):
+        try:
+            if not optional(api, api.nvmlDeviceGetNvLinkState, handle, link):
+                continue
+        except api.NVMLError_InvalidArgument:
+            break
+        kind = optional(api, api.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+        if kind == api.NVML_NVLINK_DEVICE_TYPE_SWITCH:
+            peers[_SWITCH] += 1
+        elif bus := optional(api, api.nvmlDeviceGetNvLinkRemotePciInfo, handle, link):
+            peers[_address(bus)] += 1
+    return peers
+
+
+def _address(bus: Handle) -> str:
+    return f"{bus.domain}:{bus.bus}:{bus.device}"

@@ -1,0 +1,123 @@
+"""This machine's GPUs, and the driver of each policy."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from reconciler.agent.devices import DeviceError, Inspection, gpu_uuids
+from reconciler.agent.gpus import limits, mig
+from reconciler.agent.gpus.foreign import foreign_processes
+from reconciler.agent.gpus.inventory import SILENT, read_hardware
+from reconciler.agent.gpus.nvml import Nvml
+from reconciler.agent.runs import Run
+from reconciler.model.hardware import Gpu, Hardware
+from reconciler.model.policy import Hook, Policy
+from reconciler.wire.assignment import Start
+
+_LIMITED = ("cgpu", "core_mem")
+
+
+def probe() -> Inspection:
+    """This machine with nothing of ours on it. Raises DeviceError where NVML doesn't work."""
+    nvml = Nvml()
+    try:
+        with nvml.use("list the GPUs") as api:
+            hardware = read_hardware(api, None)
+            return Inspection(hardware, foreign_processes(api, hardware, ()))
+    finally:
+        nvml.close()
+
+
+class RealDevices:
+    def __init__(self, last_seen: Hardware, mps_folder: Path) -> None:
+        self.hardware = last_seen
+        self._nvml = Nvml()
+        self._mps = limits.Mps(mps_folder)
+
+    def inspect(self, ours: Sequence[Run]) -> Inspection:
+        """With a broken driver the node is not ready; its jobs are still reported, and can be stopped."""
+        try:
+            with self._nvml.use("list the GPUs") as api:
+                self.hardware = read_hardware(api, self.hardware)
+                return Inspection(self.hardware, foreign_processes(api, self.hardware, ours))
+        except DeviceError:
+            return Inspection(self.hardware, ready=False)
+
+    def let_go(self) -> None:
+        self._nvml.close()
+
+    def usual_reset_hook(self, policy: Policy) -> Hook:
+        if policy.schedule in _LIMITED and limits.CGPU_UNINSTALL.exists():
+            return ("bash", str(limits.CGPU_UNINSTALL))
+        return ()
+
+    def tear_down(self, policy: Policy) -> None:
+        if policy.schedule in _LIMITED:
+            with self._nvml.use("restore the compute mode") as api:
+                self._mps.stop(api)
+        elif policy.schedule == "mig":
+            for gpu in self._gpus():
+                with self._nvml.use(f"leave MIG mode on {gpu.uuid}") as api:
+                    mig.clear(api, api.nvmlDeviceGetHandleByUUID(gpu.uuid))
+                    mig.switch(api, gpu, on=False)
+
+    def set_up(self, policy: Policy) -> None:
+        if policy.schedule in _LIMITED and not limits.has_cgpu() and self._mps.is_installed():
+            self._start_mps()
+        elif policy.schedule == "mig":
+            for gpu in self._gpus():
+                self._split(gpu, policy)
+
+    def check(self, policy: Policy) -> None:
+        gpus = self._gpus()
+        if policy.schedule in _LIMITED and not limits.has_cgpu():
+            self._mps.require()
+            if not self._mps.answers():
+                raise DeviceError("the MPS daemon doesn't answer")
+        elif policy.schedule == "mig":
+            for gpu in gpus:
+                if set(self._instances(gpu)) != set(mig.layout(gpu, policy.mig_profiles)):
+                    raise DeviceError(f"{gpu.uuid} isn't split into {', '.join(policy.mig_profiles)}")
+
+    def environment(self, policy: Policy, start: Start) -> dict[str, str]:
+        uuids = gpu_uuids(self.hardware, start)
+        gpus = [self.hardware.gpus[index] for index in start.gpus]
+        env = {}
+        if start.instance is not None:
+            uuids = [self._instance_uuid(gpu, policy, start.instance) for gpu in gpus]
+        elif gpus and policy.schedule in _LIMITED and limits.has_cgpu():
+            env = limits.cgpu_environment(gpus, start.request)
+        elif gpus and policy.schedule in _LIMITED:
+            if not self._mps.answers():  # CUDA would run with no limits and no error
+                self._start_mps()
+            env = self._mps.environment(gpus, start.request)
+        return env | {"CUDA_VISIBLE_DEVICES": ",".join(uuids)}
+
+    def _gpus(self) -> list[Gpu]:
+        """Read afresh, since a hook may have changed the driver. Those that don't answer are left alone."""
+        with self._nvml.use("list the GPUs") as api:
+            self.hardware = read_hardware(api, self.hardware)
+        return [gpu for gpu in self.hardware.gpus if not gpu.fault.startswith(SILENT)]
+
+    def _start_mps(self) -> None:
+        gpus = self._gpus()
+        with self._nvml.use("set the compute mode") as api:
+            self._mps.start(api, gpus)
+
+    def _split(self, gpu: Gpu, policy: Policy) -> None:
+        slots = mig.layout(gpu, policy.mig_profiles)
+        with self._nvml.use(f"split {gpu.uuid} into MIG instances") as api:
+            mig.switch(api, gpu, on=True)
+            mig.split(api, gpu, slots)
+
+    def _instances(self, gpu: Gpu) -> dict[mig.Slot, str]:
+        with self._nvml.use(f"list the MIG instances of {gpu.uuid}") as api:
+            return mig.uuids(api, api.nvmlDeviceGetHandleByUUID(gpu.uuid))
+
+    def _instance_uuid(self, gpu: Gpu, policy: Policy, position: int) -> str:
+        if not self._instances(gpu):  # a reboot removes them all
+            self._split(gpu, policy)
+        found = self._instances(gpu)
+        for slot in mig.layout(gpu, policy.mig_profiles)[position : position + 1]:
+            if slot in found:
+                return found[slot]
+        raise DeviceError(f"MIG instance {position} of {gpu.uuid} is missing")

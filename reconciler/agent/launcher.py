@@ -1,0 +1,115 @@
+"""Starts supervisors, several at a time, for all the nodes of one host."""
+
+import json
+import os
+import select
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from reconciler.agent.ports import Ports
+from reconciler.agent.runs import RUNNING, Run, State
+from reconciler.agent.supervisor import logs
+from reconciler.agent.supervisor.files import Json
+from reconciler.agent.supervisor.mps import PIPES
+
+_SCRIPT = Path(__file__).parent / "supervisor" / "start.py"
+_AT_ONCE = 16
+_START_SECONDS = 60.0
+
+
+class Command(NamedTuple):
+    arguments: Sequence[str]
+    env: Mapping[str, str]  # the whole environment; it goes through a pipe, and never to disk
+    workdir: Path
+    logs: Path
+    master_port: int = 0
+    ports: Mapping[str, int] = {}
+
+
+def inherited_environment() -> dict[str, str]:
+    """Our own variables hold credentials, and say which cluster this process drives."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("RECONCILER_")}
+
+
+class Launcher:
+    def __init__(self, doorbell: Path, segment_bytes: int = logs.SEGMENT_BYTES) -> None:
+        self.ports = Ports()
+        self._doorbell = doorbell
+        self._segment_bytes = segment_bytes
+        self._starting: deque[tuple[Run, subprocess.Popen[bytes]]] = deque()
+
+    def start(self, run: Run, command: Command) -> None:
+        """Safe to repeat: only one supervisor can claim a run."""
+        if self._is_starting(run):
+            return
+        command.logs.mkdir(parents=True, exist_ok=True)
+        spec = {
+            "command": list(command.arguments),
+            "env": dict(command.env),
+            "workdir": str(command.workdir),
+            "logs": str(command.logs),
+            "segmentBytes": self._segment_bytes,
+            "masterPort": command.master_port,
+            "ports": dict(command.ports),
+        }
+        self._spawn(run, spec | {"token": os.urandom(16).hex(), "mpsPipes": command.env.get(PIPES, "")})
+
+    def look_after(self, run: Run) -> None:
+        """Where a supervisor was killed, gives the processes a new one, or records that they are gone."""
+        claim = run.claim()
+        if claim is None or not run.is_unsupervised() or self._is_starting(run):
+            return
+        state = run.state()
+        if state == RUNNING:
+            self._spawn(run, {"token": claim.token, "mpsPipes": claim.mps_pipes})
+        elif state is not None:
+            run.record_end(state)
+
+    def settle(self) -> None:
+        """Waits until each run that was started is running or has an end."""
+        while self._starting:
+            self._settle_oldest()
+
+    def _is_starting(self, run: Run) -> bool:
+        return any(run.folder == other.folder for other, _ in self._starting)
+
+    def _spawn(self, run: Run, spec: Json) -> None:
+        if len(self._starting) >= _AT_ONCE:
+            self._settle_oldest()
+        try:
+            process = subprocess.Popen(
+                [sys.executable, "-I", "-S", _SCRIPT, run.folder],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                env=inherited_environment(),
+                cwd="/",
+                start_new_session=True,
+            )
+        except OSError as error:
+            run.rule_out(State("refused", message=f"can't start a supervisor: {error.strerror}"))
+            return
+        assert process.stdin is not None
+        with suppress(BrokenPipeError), process.stdin as pipe:
+            pipe.write(json.dumps(spec | {"doorbell": str(self._doorbell)}).encode())
+        self._starting.append((run, process))
+
+    def _settle_oldest(self) -> None:
+        run, process = self._starting.popleft()
+        assert process.stderr is not None
+        said = b""
+        with process.stderr as pipe:
+            waiter = select.poll()
+            waiter.register(pipe, select.POLLIN)
+            while waiter.poll(_START_SECONDS * 1000) and (more := os.read(pipe.fileno(), 4096)):
+                said += more
+        process.kill()  # only the first process, which has nothing left to do
+        process.wait()
+        if run.folder.exists():
+            cause = said.decode(errors="replace").strip().rpartition("\n")[2] or "it gave no cause"
+            run.rule_out(State("refused", message=f"its supervisor didn't start: {cause}"))

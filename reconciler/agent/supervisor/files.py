@@ -1,0 +1,66 @@
+"""The files of a run's folder, and writes that a crash can't leave half done."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+VERSION = 1
+
+CLAIM = "claim.json"  # made at most once: by a supervisor, or by an agent that rules the start out
+CONTROL = "control.json"  # from the agent: stop, grace period, deadline
+MAIN = "main.json"  # the command's own process
+HEIR = "heir.json"  # the supervisor that took over from a killed one
+END = "end.json"  # how it ended; written once none of its processes is left
+
+Json = dict[str, Any]
+
+
+def encode(content: Json) -> bytes:
+    return json.dumps({"version": VERSION, **content}).encode()
+
+
+def read(path: Path) -> Json:
+    """Empty where the file is missing or damaged."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def replace(path: Path, data: bytes, durable: bool = False) -> None:
+    _draft(path, data, durable).replace(path)
+    if durable:
+        _sync(path.parent)
+
+
+def create(path: Path, data: bytes) -> bool:
+    """Of all who try, exactly one gets True."""
+    draft = _draft(path, data, durable=True)
+    try:
+        os.link(draft, path)
+    except FileExistsError:
+        return False
+    finally:
+        draft.unlink(missing_ok=True)
+    _sync(path.parent)
+    return True
+
+
+def _draft(path: Path, data: bytes, durable: bool) -> Path:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with draft.open("wb") as file:
+        file.write(data)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+    return draft
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,50 @@
+"""A run's output on disk: its beginning and its latest part, in files named by their offset in the whole."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+SEGMENT_BYTES = 8 << 20
+SEGMENTS = 8
+CHUNK_BYTES = 1 << 20
+
+
+def keep(source: int, folder: Path, segment_bytes: int) -> None:
+    """Copies a pipe to the folder until it closes. What a full disk can't take is dropped."""
+    starts, size = [0], 0
+    while data := os.read(source, CHUNK_BYTES):
+        while data:
+            if size >= segment_bytes:
+                starts.append(starts[-1] + size)
+                size = 0
+            piece, data = data[: segment_bytes - size], data[segment_bytes - size :]
+            with suppress(OSError):
+                if len(starts) > SEGMENTS:
+                    _segment(folder, starts.pop(1)).unlink()
+                with _segment(folder, starts[-1]).open("ab", buffering=0) as file:
+                    size += file.write(piece)
+
+
+def read(folder: Path, offset: int) -> tuple[bytes, int]:
+    """A piece from the offset on, and where the next begins. A line stands in for output that is gone."""
+    for start in _starts(folder):
+        if start > offset:
+            return f"\n[reconciler: {start - offset:,} bytes of output were dropped]\n".encode(), start
+        with suppress(FileNotFoundError), _segment(folder, start).open("rb") as file:
+            file.seek(offset - start)
+            if data := file.read(CHUNK_BYTES):
+                return data, offset + len(data)
+    return b"", offset
+
+
+def tail(folder: Path, size: int) -> str:
+    data = b"".join(_segment(folder, start).read_bytes() for start in _starts(folder)[-2:])
+    return data[-size:].decode(errors="replace")
+
+
+def _starts(folder: Path) -> list[int]:
+    return sorted(int(path.stem) for path in folder.glob("*.log") if path.stem.isdecimal())
+
+
+def _segment(folder: Path, start: int) -> Path:
+    return folder / f"{start}.log"

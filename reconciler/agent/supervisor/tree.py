@@ -1,0 +1,62 @@
+"""All the processes of one run: finding them, signalling them, and knowing when the last has gone."""
+
+import os
+import sys
+from contextlib import suppress
+
+from reconciler.agent.supervisor import processes
+from reconciler.agent.supervisor.processes import Process
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+class Tree:
+    def __init__(self, token: str) -> None:
+        self._token = token
+        self._known: set[tuple[int, str]] = set()
+        self._self: Process | None = None  # set where every process of the run stays our descendant
+        self.main = 0  # also the id of the command's process group
+        self.exit_code: int | None = None
+
+    def catch_orphans(self) -> None:
+        """On Linux a process that loses its parent can be made our child, so that none slips away."""
+        if sys.platform == "linux":
+            with suppress(ImportError):
+                import ctypes
+
+                if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0:
+                    self._self = processes.find(os.getpid())
+
+    def remember(self, pid: int, started: str) -> None:
+        self.main = pid
+        self._known.add((pid, started))
+
+    def reap(self) -> bool:
+        """Collects ended children, and says whether any is left."""
+        while True:
+            try:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            if pid == self.main and self.exit_code is None:
+                code = os.waitstatus_to_exitcode(status)
+                self.exit_code = code if code >= 0 else 128 - code
+
+    def is_gone(self) -> bool:
+        return not self.reap() and (self._self is not None or not self.members())
+
+    def members(self) -> list[Process]:
+        if self._self:
+            return [each for each in processes.family([self._self[:2]]) if each.pid != self._self.pid]
+        found = processes.family(self._known, [self._token])
+        self._known = {(each.pid, each.started) for each in found}
+        return found
+
+    def signal(self, members: list[Process], number: int) -> None:
+        """The command's group gets one signal as a whole, which a process that is being forked can't miss."""
+        groups = {-each.group if each.group == self.main else each.pid for each in members}
+        for target in groups:
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(target, number)

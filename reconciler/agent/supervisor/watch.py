@@ -1,0 +1,105 @@
+"""A supervisor's life: wait for the command to end or for a reason to end it, then see all of it gone."""
+
+import os
+import select
+import signal
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from reconciler.agent.supervisor import files, mps
+from reconciler.agent.supervisor.files import Json
+from reconciler.agent.supervisor.tree import Tree
+
+WAKE = signal.SIGUSR1  # from the agent: the control file has changed
+_IDLE_SECONDS = 1.0  # bounds the cost of a lost wake-up, and of a jump of the clock
+_ENDING_SECONDS = 0.05
+
+
+class Watch:
+    def __init__(self, folder: Path, tree: Tree, mps_pipes: str) -> None:
+        self._folder = folder
+        self._tree = tree
+        self._mps_pipes = mps_pipes
+        self._control: Json = {}
+        self._shutdown_at: float | None = None
+        self._signals, wake = os.pipe()
+        os.set_blocking(wake, False)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        # Handled rather than ignored, because the command would inherit an ignored signal.
+        for number in (WAKE, signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+            signal.signal(number, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+    def reason_to_stop(self) -> Json:
+        """The fields that it adds to the end's record; empty while the run may go on."""
+        self._control = files.read(self._folder / files.CONTROL) or self._control
+        if self._control.get("stop"):
+            return {"interrupted": True}
+        if self._time_left() <= 0:
+            return {"interrupted": True, "timedOut": True}
+        return {}
+
+    def follow_command(self) -> Json:
+        while True:
+            reason = self.reason_to_stop()
+            self._tree.reap()  # last of all, so that an exit which came first isn't taken for our doing
+            if self._tree.exit_code is not None:
+                end = self._own_end()
+                self._end_tree()
+                return end
+            if reason:
+                self._end_tree()
+                return {"state": "exited", "exitCode": self._tree.exit_code, **reason}
+            self._sleep(min(_IDLE_SECONDS, self._time_left()))
+
+    def follow_orphans(self) -> Json:
+        """After the first supervisor was killed. Nobody can learn the exit code now."""
+        reason: Json = {}
+        while not self._tree.is_gone():
+            if reason := self.reason_to_stop():
+                self._end_tree()
+                break
+            self._sleep(min(_IDLE_SECONDS / 2, self._time_left()))
+        return {"state": "vanished", "message": "its supervisor was killed", **reason}
+
+    def _own_end(self) -> Json:
+        # A shutdown sends SIGTERM to everything. A job that then saves its work and exits 0 isn't finished.
+        if self._shutdown_at is not None and time.monotonic() - self._shutdown_at <= max(self._grace(), 90):
+            return {"state": "vanished", "message": "it ended while the machine was shutting down"}
+        return {"state": "exited", "exitCode": self._tree.exit_code}
+
+    def _end_tree(self) -> None:
+        if self._tree.is_gone():
+            return
+        members = self._tree.members()
+        self._tree.signal(members, signal.SIGTERM)
+        self._tree.signal(members, signal.SIGCONT)
+        since, pause = time.monotonic(), _ENDING_SECONDS
+        while not self._tree.is_gone():
+            self.reason_to_stop()  # the grace period may be edited
+            left = since + self._grace() - time.monotonic()
+            if left <= 0:
+                self._kill()
+            self._sleep(min(pause, left) if left > 0 else pause)
+            pause = min(pause * 1.5, _IDLE_SECONDS)
+
+    def _kill(self) -> None:
+        members = self._tree.members()
+        if self._mps_pipes:
+            mps.terminate_clients(self._mps_pipes, (each.pid for each in members))
+            members = self._tree.members()
+        self._tree.signal(members, signal.SIGKILL)
+
+    def _grace(self) -> float:
+        return float(self._control.get("gracePeriod", 30))
+
+    def _time_left(self) -> float:
+        deadline = self._control.get("deadline")
+        return float("inf") if deadline is None else float(deadline) - time.time()
+
+    def _sleep(self, seconds: float) -> None:
+        if select.select([self._signals], [], [], max(seconds, 0))[0]:
+            with suppress(OSError):
+                if signal.SIGTERM in os.read(self._signals, 4096):
+                    self._shutdown_at = time.monotonic()

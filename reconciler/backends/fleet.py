@@ -1,0 +1,117 @@
+"""The writer's side of a fleet: the store, and the assignment that follows from it for each node.
+
+It doesn't know where the agents are. Whoever holds it carries assignments to them and reports back.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from reconciler.model.desired import Accepted
+from reconciler.model.events import Event, JobEvent, LoggedEvent, NodeEvent, Started
+from reconciler.model.records import Attempt, JobRecord, NodeRecord
+from reconciler.planning.record import record
+from reconciler.store.store import KnownMachine, PastAttempt, Store, check_serial
+from reconciler.wire.assignment import VERSION, Assignment, Master, NodeConfig, ReplicaOrder, Start
+
+MasterLookup = Callable[[str, int], Master]
+"""From a node and an attempt's serial, that node's address and the port that its rank 0 reports, or 0."""
+
+
+class Fleet:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.header, self.records, self.machines = store.contents()
+        self.accepted = store.accepted()
+        self.ranks: dict[str, dict[str, list[int]]] = {}  # by node, then job; only nodes with a replica
+        for job in self.records.jobs:
+            self._index(job)
+
+    def accept(self, accepted: Accepted, replacing: str, machines: Mapping[str, KnownMachine]) -> None:
+        changed = {
+            name: machines.get(name)
+            for name in machines.keys() | self.machines.keys()
+            if machines.get(name) != self.machines.get(name)
+        }
+        self.header = self._store.accept(accepted, replacing, dict(sorted(changed.items())))
+        self.accepted, self.machines = accepted, dict(machines)
+
+    def commit(self, events: Sequence[Event], now: float, based_on: int) -> set[str]:
+        """Returns the nodes whose assignment may have changed."""
+        check_serial(self.records.counters, based_on)
+        if not events:
+            return set()
+        after, logged, attempts = self.records.copy(), [], []
+        for event in events:
+            record(after, event, now)
+            serial = after.counters.serial
+            logged.append(LoggedEvent(serial, now, event))
+            if isinstance(event, Started):
+                job_serial = after.jobs[event.job].serial
+                attempts.append(PastAttempt(event.job, job_serial, event.attempt, serial, event.placements))
+        self.header = self._store.commit(based_on, after, logged, attempts)
+        jobs = {event.job for event in events if isinstance(event, JobEvent)}
+        touched = {event.node for event in events if isinstance(event, NodeEvent)}
+        for job in jobs:
+            touched.update(self._unindex(job))
+        self.records = after
+        for job in jobs:
+            touched.update(self._index(job))
+        return touched
+
+    def assignment(self, node: str, master_of: MasterLookup) -> Assignment:
+        orders = [
+            self._order(name, job, job.attempt, rank, master_of)
+            for name, ranks in self.ranks.get(node, {}).items()
+            if (job := self.records.jobs[name]).attempt
+            for rank in ranks
+        ]
+        orders.sort(key=lambda order: (order.serial, order.rank))
+        config = _config(self.records.nodes[node]) if node in self.records.nodes else None
+        return Assignment(VERSION, self.header.id, self.header.generation, config, tuple(orders))
+
+    def _order(
+        self, name: str, job: JobRecord, attempt: Attempt, rank: int, master_of: MasterLookup
+    ) -> ReplicaOrder:
+        wanted = self.accepted.desired.jobs.get(name) if self.accepted else None
+        timeout = wanted.terms.timeout if wanted else None
+        start = None
+        if wanted and wanted.run_hash == attempt.run_hash and attempt.stop is None:
+            master = master_of(attempt.placements[0].node, attempt.serial)
+            if rank == 0 or master.port:
+                start = Start(
+                    launch=wanted.launch,
+                    master=master if rank else Master(master.address),
+                    job=name,
+                    job_serial=job.serial,
+                    attempt=job.attempts,
+                    replicas=len(attempt.placements),
+                    request=attempt.request,
+                    gpus=attempt.placements[rank].gpus,
+                    instance=attempt.placements[rank].instance,
+                )
+        deadline = None if timeout is None else attempt.started_at + timeout
+        return ReplicaOrder(
+            attempt.serial, rank, attempt.grace_period, deadline, attempt.stop is not None, start
+        )
+
+    def _nodes_of(self, job: str) -> list[str]:
+        found = self.records.jobs.get(job)
+        return [each.node for each in found.attempt.placements] if found and found.attempt else []
+
+    def _index(self, job: str) -> Iterable[str]:
+        nodes = self._nodes_of(job)
+        for rank, node in enumerate(nodes):
+            self.ranks.setdefault(node, {}).setdefault(job, []).append(rank)
+        return nodes
+
+    def _unindex(self, job: str) -> Iterable[str]:
+        nodes = set(self._nodes_of(job))
+        for node in nodes:
+            del self.ranks[node][job]
+            if not self.ranks[node]:
+                del self.ranks[node]
+        return nodes
+
+
+def _config(node: NodeRecord) -> NodeConfig:
+    reset = node.order if node.phase == "resetting" else None
+    return NodeConfig(node.serial, node.labels, node.taints, node.cordoned, node.policy, reset)

@@ -1,0 +1,130 @@
+"""The back-end protocol on one machine. Without the lease, every call reads the state folder afresh."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from reconciler.agent.replicas import KEPT_ATTEMPTS, log_folder
+from reconciler.agent.supervisor import logs
+from reconciler.backends.local import teardown
+from reconciler.backends.local.folder import StateFolder
+from reconciler.backends.local.lease import hold_lease
+from reconciler.backends.local.machines import known_machines
+from reconciler.backends.local.nodes import Nodes, still_present
+from reconciler.backends.local.writer import Writer
+from reconciler.model.desired import Accepted, Machine
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.events import Event, LoggedEvent
+from reconciler.model.names import counted
+from reconciler.model.observed import Observed, Target
+from reconciler.model.reports import NodeReport
+from reconciler.store.store import Store
+from reconciler.wire.logs import LogChunk
+
+
+class LocalBackend:
+    def __init__(self, state_dir: Path, cluster: str, machines: Mapping[str, Machine] = {}) -> None:
+        """`machines` are the nodes until a desired state has been accepted."""
+        self._folder = StateFolder(state_dir.resolve())
+        self.target = Target(cluster, "local", str(self._folder.path))
+        self._store = Store(self._folder.database, cluster)
+        self._given = machines
+        self._leased = False
+        self._writer: Writer | None = None
+
+    @contextmanager
+    def lease(self) -> Iterator[None]:
+        with hold_lease(self._folder):
+            self._leased = True
+            try:
+                yield
+            finally:
+                self._leased = False
+                self._close()
+
+    def accepted(self) -> Accepted | None:
+        return self._writer.fleet.accepted if self._writer else self._store.accepted()
+
+    def accept(self, accepted: Accepted, replacing: str) -> None:
+        with self._writing() as writer:
+            writer.accept(accepted, replacing)
+
+    def observe(self) -> Observed:
+        if self._leased:
+            with self._writing() as writer:
+                reports = writer.reports()
+                return Observed(self.target, time.time(), reports, writer.fleet.records.copy())
+        # Records first: a writer may go on meanwhile, and reports that are newer than them do no harm.
+        _, records, machines = self._store.contents()
+        machines = machines or known_machines(self._given, {}, ())
+        with self._folder.explained(), closing(Nodes(self._folder, machines)) as nodes:
+            reports = {name: _up_to(nodes.report(name), records.counters.serial) for name in sorted(machines)}
+        placed = {
+            each.node for job in records.jobs.values() if job.attempt for each in job.attempt.placements
+        }
+        return Observed(self.target, time.time(), still_present(reports, records.nodes, placed), records)
+
+    def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
+        with self._writing() as writer:
+            writer.commit(events, now, based_on)
+
+    def wait(self, timeout: float) -> None:
+        with self._writing() as writer:
+            writer.wait(timeout)
+
+    def events(
+        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
+    ) -> list[LoggedEvent]:
+        return self._store.events(job, node, after, limit)
+
+    def read_log(self, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
+        past = self._store.attempt(job, attempt)
+        if past is None:
+            raise ReconcilerError(
+                f"{job} has no attempt {attempt}", "`reconciler jobs` shows each job's latest."
+            )
+        if not 0 <= rank < len(past.placements):
+            raise ReconcilerError(
+                f"attempt {attempt} of {job} has no replica {rank}",
+                f"It has {counted(len(past.placements), 'replica')}, numbered from 0.",
+            )
+        folder = log_folder(self._folder.node(past.placements[rank].node), past.job_serial, past.serial, rank)
+        with self._folder.explained():
+            if not folder.exists() and self._store.attempt(job, attempt + KEPT_ATTEMPTS):
+                raise ReconcilerError(
+                    f"the output of attempt {attempt} of {job} is no longer kept",
+                    f"A node keeps that of a job's last {KEPT_ATTEMPTS} attempts.",
+                )
+            return LogChunk(*logs.read(folder, max(offset, 0)))
+
+    def forget(self) -> None:
+        self._require_lease()
+        with self._folder.explained():
+            self._close()
+            teardown.forget(self._folder, self._store)
+
+    @contextmanager
+    def _writing(self) -> Iterator[Writer]:
+        self._require_lease()
+        with self._folder.explained():
+            self._writer = self._writer or Writer(self._folder, self._store, self._given)
+            yield self._writer
+
+    def _require_lease(self) -> None:
+        if not self._leased:
+            raise ReconcilerError(f"the state in {self._folder.path} can be changed only under its lease")
+
+    def _close(self) -> None:
+        writer, self._writer = self._writer, None
+        with closing(self._store.database):
+            if writer:
+                writer.close()
+
+
+def _up_to(report: NodeReport, serial: int) -> NodeReport:
+    """Without the replicas of attempts that began after the records were read."""
+    known = tuple(replica for replica in report.replicas if replica.serial <= serial)
+    return report if known == report.replicas else replace(report, replicas=known)

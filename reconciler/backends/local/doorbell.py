@@ -1,0 +1,23 @@
+"""A named pipe that supervisors write to as they end, so that the writer can sleep until there is news."""
+
+import os
+import select
+from contextlib import suppress
+from pathlib import Path
+
+
+class Doorbell:
+    def __init__(self, path: Path) -> None:
+        with suppress(FileExistsError):
+            os.mkfifo(path, 0o600)
+        self._pipe = os.open(path, os.O_RDWR | os.O_NONBLOCK)  # as a writer too, or it would read as closed
+        self._waiter = select.poll()
+        self._waiter.register(self._pipe, select.POLLIN)
+
+    def sleep(self, seconds: float) -> None:
+        self._waiter.poll(seconds * 1000)
+        with suppress(BlockingIOError):
+            os.read(self._pipe, 1 << 16)
+
+    def close(self) -> None:
+        os.close(self._pipe)

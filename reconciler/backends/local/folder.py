@@ -1,0 +1,68 @@
+"""The state folder: where it is, and what in it is ours."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from reconciler.agent.disk import safe_name
+from reconciler.model.desired import Revision
+from reconciler.model.errors import ReconcilerError
+from reconciler.store.store import read_header
+
+
+class StateFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lock = path / "reconciler.lock"  # made first and removed last: it marks the other names as ours
+        self.database = path / "state.db"
+        self.doorbell = path / "doorbell"
+        self.nodes = path / "nodes"
+        self.work = path / "work"
+        self.mps = path / "mps"
+        self.folders = (self.nodes, self.work, self.mps)
+
+    def node(self, name: str) -> Path:
+        return self.nodes / safe_name(name)
+
+    def holds_state(self) -> bool:
+        return any(os.path.lexists(path) for path in (self.database, self.doorbell, *self.folders))
+
+    def make_private_folders(self) -> None:
+        for path in self.folders:
+            path.mkdir(mode=0o700, exist_ok=True)
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise ReconcilerError(
+                f"can't use {error.filename or self.path}: {error.strerror or error}",
+                f"Check the free space and the permissions of the state folder, {self.path}.",
+            ) from error
+
+
+class StoredState(NamedTuple):
+    cluster: str
+    revision: Revision | None  # the accepted one
+
+
+def default_state_dir(cluster: str) -> Path:
+    return state_root() / safe_name(cluster)
+
+
+def state_root() -> Path:
+    """It holds the default state folder of each cluster."""
+    given = Path(os.environ.get("XDG_STATE_HOME", ""))
+    try:
+        return (given if given.is_absolute() else Path.home() / ".local" / "state") / "reconciler"
+    except RuntimeError as error:
+        raise ReconcilerError("can't find your home folder", "Give --state-dir.") from error
+
+
+def stored_state(state_dir: Path) -> StoredState | None:
+    """Only reads. None where the folder holds no state."""
+    header = read_header(StateFolder(state_dir).database)
+    return StoredState(header.cluster, header.revision) if header else None

@@ -1,0 +1,68 @@
+"""The agents of the local back end, called in this process."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+from msgspec.structs import replace
+
+from reconciler.agent import disk
+from reconciler.agent.agent import Agent
+from reconciler.agent.devices import Devices, SimulatedDevices
+from reconciler.agent.gpus.real import RealDevices
+from reconciler.agent.launcher import Launcher
+from reconciler.backends.local.folder import StateFolder
+from reconciler.model.desired import Machine
+from reconciler.model.reports import NodeReport
+from reconciler.store.store import KnownMachine
+
+
+class Nodes:
+    """A node that has never been given anything has no folder, and costs neither an agent nor a read."""
+
+    def __init__(self, folder: StateFolder, machines: Mapping[str, KnownMachine]) -> None:
+        self.launcher = Launcher(folder.doorbell)
+        self.machines = machines
+        self.agents: dict[str, Agent] = {}
+        self._folder = folder
+        self._devices: dict[str, Devices] = {}
+        on_disk = {path.name for path in disk.entries(folder.nodes)}
+        for name, known in machines.items():
+            if not known.machine.hardware.simulated or (on_disk and disk.safe_name(name) in on_disk):
+                self.agent(name)
+
+    def agent(self, name: str) -> Agent:
+        if name not in self.agents:
+            machine = self.machines[name].machine
+            devices = self._devices[name] = devices_of(machine, self._folder)
+            folder = self._folder.node(name)
+            self.agents[name] = Agent(name, folder, self._folder.work, devices, self.launcher, machine.labels)
+        return self.agents[name]
+
+    def report(self, name: str) -> NodeReport:
+        known = self.machines[name]
+        if name in self.agents:
+            report = self.agents[name].report()
+        else:
+            report = NodeReport(known.machine.hardware, known.machine.labels)
+        return replace(report, retired=True) if known.retired else report
+
+    def busy(self, names: Iterable[str]) -> set[str]:
+        return {name for name in names if name in self.agents and self.agents[name].is_busy}
+
+    def close(self) -> None:
+        self.launcher.settle()
+        for devices in self._devices.values():
+            devices.let_go()
+
+
+def devices_of(machine: Machine, folder: StateFolder) -> Devices:
+    hardware = machine.hardware
+    return SimulatedDevices(hardware) if hardware.simulated else RealDevices(hardware, folder.mps)
+
+
+def still_present(reports: Mapping[str, NodeReport], *in_use: Collection[str]) -> dict[str, NodeReport]:
+    """Leaves out the retired machines that nothing refers to any more."""
+    return {
+        name: report
+        for name, report in reports.items()
+        if not report.retired or report.replicas or any(name in names for names in in_use)
+    }

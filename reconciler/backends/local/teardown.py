@@ -1,0 +1,58 @@
+"""Ending all that runs from a state folder, and deleting what we made there."""
+
+import time
+from contextlib import suppress
+
+from reconciler.agent import disk
+from reconciler.agent.agent import runs_in
+from reconciler.agent.devices import DeviceError
+from reconciler.agent.launcher import Launcher
+from reconciler.backends.local.folder import StateFolder
+from reconciler.backends.local.nodes import devices_of
+from reconciler.model.errors import ReconcilerError
+from reconciler.store.database import DamagedStore
+from reconciler.store.store import Contents, Store
+
+_KILL_SECONDS = 60.0  # after the grace period; only a process that is stuck in the kernel takes longer
+
+
+def forget(folder: StateFolder, store: Store) -> None:
+    """It goes by the nodes' folders, so it also works where the database is damaged or gone."""
+    contents = None
+    with suppress(DamagedStore):
+        contents = store.contents()  # refuses another cluster's state
+    _stop_everything(folder)
+    if contents:
+        _restore_gpus(folder, contents)
+    store.database.delete()  # first: records with no node folders would start their jobs again
+    for path in (folder.doorbell, *folder.folders):
+        disk.remove(path)
+
+
+def _stop_everything(folder: StateFolder) -> None:
+    launcher = Launcher(folder.doorbell)
+    runs = [run for node in disk.entries(folder.nodes) for run in runs_in(node)]
+    for run in runs:
+        run.stop()
+    until = time.monotonic() + max((run.control().grace_period for run in runs), default=0) + _KILL_SECONDS
+    while runs := [run for run in runs if run.is_running()]:
+        if time.monotonic() > until:
+            raise ReconcilerError(
+                f"the processes of {runs[0].folder} outlived SIGKILL, so the state was kept",
+                "They are stuck in the kernel, or are another user's. Try again once they are gone.",
+            )
+        for run in runs:
+            launcher.look_after(run)
+        launcher.settle()
+        time.sleep(0.02)
+
+
+def _restore_gpus(folder: StateFolder, contents: Contents) -> None:
+    """Only our own doing, the MPS daemon and MIG instances, which nothing would remember. No hook runs."""
+    for name, known in contents.machines.items():
+        if not known.machine.hardware.simulated and (node := contents.records.nodes.get(name)):
+            devices = devices_of(known.machine, folder)
+            for policy in (*(node.dirty or ()), node.policy):
+                with suppress(DeviceError):  # a broken driver must not make the state impossible to remove
+                    devices.tear_down(policy)
+            devices.let_go()

@@ -1,0 +1,134 @@
+"""What the holder of the lease does: store intent, carry assignments to the agents, and wait for news."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import cycle, islice
+
+from reconciler.agent import disk
+from reconciler.backends.fleet import Fleet
+from reconciler.backends.local.doorbell import Doorbell
+from reconciler.backends.local.folder import StateFolder
+from reconciler.backends.local.machines import known_machines
+from reconciler.backends.local.nodes import Nodes, still_present
+from reconciler.model.desired import Accepted, Machine
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.events import Event
+from reconciler.model.reports import NodeReport
+from reconciler.store.store import KnownMachine, Store
+from reconciler.wire.assignment import Master
+
+_TICK_SECONDS = 0.5  # for what rings no bell: a killed supervisor, a hand edit, another program on a GPU
+_IDLE_READS = 32  # idle simulated nodes are read again in turn, this many a pass
+_ADDRESS = "127.0.0.1"
+
+
+class Writer:
+    def __init__(self, folder: StateFolder, store: Store, given: Mapping[str, Machine]) -> None:
+        self.fleet = Fleet(store)
+        if not self.fleet.header.id and disk.entries(folder.nodes):
+            raise ReconcilerError(
+                f"{folder.database} is gone, but the nodes in {folder.path} may still run jobs",
+                "Put it back, or run `reconciler down` to stop them and start afresh.",
+            )
+        self._folder = folder
+        self._given = given
+        self._doorbell: Doorbell | None = None
+        self._loaded: Nodes | None = None
+        self._reports: dict[str, NodeReport] = {}
+        self._stale: set[str] = set()  # their entry in `_reports` is out of date
+        self._unsynced: set[str] = set()  # they may not match their assignment
+        self._busy: set[str] = set()
+        self._real: list[str] = []
+        self._turns: Iterable[str] = ()
+
+    def close(self) -> None:
+        if self._loaded:
+            self._loaded.close()
+        if self._doorbell:
+            self._doorbell.close()
+
+    def accept(self, accepted: Accepted, replacing: str) -> None:
+        fleet, busy = self.fleet, set()
+        if fleet.machines:
+            busy = self._nodes().busy(fleet.machines)
+        in_use = busy | fleet.records.nodes.keys() | fleet.ranks.keys()
+        machines = known_machines(accepted.desired.machines, fleet.machines, in_use)
+        fleet.accept(accepted, replacing, machines)
+        if self._loaded and self._loaded.machines != machines:
+            self._loaded.close()
+            self._loaded = None
+        self._sync(fleet.ranks)  # now, or a deadline that was just lifted might still strike
+
+    def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
+        self._sync(self.fleet.commit(events, now, based_on))
+
+    def reports(self) -> dict[str, NodeReport]:
+        self._refresh()
+        return still_present(self._reports, self.fleet.records.nodes, self.fleet.ranks)
+
+    def wait(self, timeout: float) -> None:
+        until = time.monotonic() + timeout
+        while True:
+            self._nodes()
+            self._sync(self._busy)
+            left = until - time.monotonic()
+            if self._refresh() or left <= 0:
+                return
+            if self._doorbell:
+                self._doorbell.sleep(min(left, _TICK_SECONDS))
+            else:
+                time.sleep(min(left, _TICK_SECONDS))
+
+    def _nodes(self) -> Nodes:
+        if self._loaded is None:
+            machines: Mapping[str, KnownMachine] = self.fleet.machines or known_machines(self._given, {}, ())
+            self._loaded = Nodes(self._folder, machines)
+            self._reports, self._stale = {}, set(machines)
+            self._busy = self._loaded.busy(machines)
+            self._unsynced = self._busy | self.fleet.records.nodes.keys() | self.fleet.ranks.keys()
+            self._real = [name for name, known in machines.items() if not known.machine.hardware.simulated]
+            self._turns = cycle(machines)
+        return self._loaded
+
+    def _sync(self, names: Iterable[str]) -> None:
+        nodes = self._nodes()
+        self._unsynced.update(names)
+        self._unsynced &= nodes.machines.keys()
+        if not self._unsynced:
+            return
+        if self._doorbell is None:
+            self._folder.make_private_folders()
+            self._doorbell = Doorbell(self._folder.doorbell)
+        self._stale |= self._unsynced
+        waiting = self._act(nodes, self._unsynced)
+        self._act(nodes, waiting)  # the ranks that needed the port of their rank 0
+        self._busy = (self._busy - self._unsynced) | nodes.busy(self._unsynced)
+        self._busy |= self._unsynced & self.fleet.ranks.keys()
+        self._unsynced.clear()
+
+    def _act(self, nodes: Nodes, names: Iterable[str]) -> list[str]:
+        """Returns the nodes that have a replica whose launch was withheld."""
+
+        def master_of(node: str, serial: int) -> Master:
+            return Master(_ADDRESS, nodes.agents[node].master_port(serial) if node in nodes.agents else 0)
+
+        waiting = []
+        try:
+            for name in sorted(names):
+                assignment = self.fleet.assignment(name, master_of)
+                nodes.agent(name).act(assignment)
+                if any(order.rank and not (order.start or order.stop) for order in assignment.replicas):
+                    waiting.append(name)
+        finally:
+            nodes.launcher.settle()
+        return waiting
+
+    def _refresh(self) -> bool:
+        """Reads the reports that may have changed, and says whether one has."""
+        nodes = self._nodes()
+        due = self._stale.union(self._busy, self._real, islice(self._turns, _IDLE_READS))
+        fresh = {name: nodes.report(name) for name in sorted(due)}
+        news = any(self._reports.get(name) != report for name, report in fresh.items())
+        self._reports.update(fresh)
+        self._stale.clear()
+        return news

@@ -1,0 +1,147 @@
+"""The SQLite file: its format, its transactions, and its failures as messages."""
+
+import os
+import sqlite3
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from reconciler.model.errors import ReconcilerError
+from reconciler.wire.versions import check_version
+
+T = TypeVar("T")
+
+VERSION = 1
+_APPLICATION_ID = 0x52434E4C
+_BUSY_SECONDS = 30
+_SCHEMA = (
+    "CREATE TABLE meta (name TEXT PRIMARY KEY, body BLOB NOT NULL)",
+    "CREATE TABLE machines (name TEXT PRIMARY KEY, body BLOB NOT NULL)",
+    "CREATE TABLE jobs (name TEXT PRIMARY KEY, body BLOB NOT NULL)",
+    "CREATE TABLE nodes (name TEXT PRIMARY KEY, body BLOB NOT NULL)",
+    "CREATE TABLE last_starts (name TEXT PRIMARY KEY, body BLOB NOT NULL)",
+    "CREATE TABLE events (serial INTEGER PRIMARY KEY, job TEXT, node TEXT, body BLOB NOT NULL)",
+    "CREATE INDEX events_by_job ON events (job) WHERE job IS NOT NULL",
+    "CREATE INDEX events_by_node ON events (node) WHERE node IS NOT NULL",
+    "CREATE TABLE attempts (serial INTEGER PRIMARY KEY, job TEXT NOT NULL, job_serial INTEGER NOT NULL,"
+    " number INTEGER NOT NULL, body BLOB NOT NULL)",
+    "CREATE INDEX attempts_by_job ON attempts (job, job_serial, number)",
+)
+
+
+class DamagedStore(ReconcilerError):
+    pass
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._writer: sqlite3.Connection | None = None
+
+    def read(self, query: Callable[[sqlite3.Connection], T]) -> T | None:
+        """One consistent view, or None where nothing was ever stored. It creates no file."""
+        with self._explained("read"):
+            if self._writer:
+                return self._query(self._writer, query)
+            while (before := self._fingerprint()) is not None:
+                # Even a read-only connection makes the WAL's files. With none there, nobody is writing: read
+                # the file as it is, and check afterwards that nobody began to.
+                has_wal = before[0]
+                uri = f"{self.path.absolute().as_uri()}?{'mode=ro' if has_wal else 'immutable=1'}"
+                try:
+                    with closing(_connect(uri)) as connection:
+                        answer = self._query(connection, query)
+                except (sqlite3.Error, msgspec.DecodeError):
+                    if self._fingerprint() == before:
+                        raise
+                else:
+                    if has_wal or self._fingerprint() == before:
+                        return answer
+            return None
+
+    @contextmanager
+    def write(self) -> Iterator[sqlite3.Connection]:
+        """One transaction, on disk when it returns."""
+        with self._explained("write"):
+            connection = self._writer = self._writer or self._open_writer()
+            connection.execute("BEGIN IMMEDIATE")
+            try:
+                if not self._has_schema(connection):
+                    for statement in _SCHEMA:
+                        connection.execute(statement)
+                    connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                    connection.execute(f"PRAGMA user_version = {VERSION}")
+                yield connection
+                connection.commit()
+            finally:
+                connection.rollback()
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.close()
+            self._writer = None
+
+    def delete(self) -> None:
+        self.close()
+        for suffix in ("", "-wal", "-shm", "-journal"):
+            Path(f"{self.path}{suffix}").unlink(missing_ok=True)
+
+    def _open_writer(self) -> sqlite3.Connection:
+        if not self.path.exists():  # it holds every job's env
+            os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
+        connection = _connect(self.path.absolute().as_uri())
+        try:
+            self._has_schema(connection)
+            for setting in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON"):
+                connection.execute(f"PRAGMA {setting}")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _query(self, connection: sqlite3.Connection, query: Callable[[sqlite3.Connection], T]) -> T | None:
+        connection.execute("BEGIN")
+        try:
+            return query(connection) if self._has_schema(connection) else None
+        finally:
+            connection.rollback()
+
+    def _has_schema(self, connection: sqlite3.Connection) -> bool:
+        if not connection.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchone():
+            return False
+        if connection.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+            raise ReconcilerError(f"{self.path} is another program's database", "Use another state folder.")
+        check_version(connection.execute("PRAGMA user_version").fetchone()[0], VERSION, str(self.path))
+        return True
+
+    def _fingerprint(self) -> tuple[bool, int, int, int] | None:
+        has_wal = Path(f"{self.path}-wal").exists()
+        try:
+            status = self.path.stat()
+        except FileNotFoundError:
+            return None
+        return has_wal, status.st_ino, status.st_size, status.st_mtime_ns
+
+    @contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.OperationalError) as error:
+            raise ReconcilerError(
+                f"can't {verb} the state in {self.path}: {getattr(error, 'strerror', None) or error}",
+                "Check the free space and the permissions there. Running jobs carry on.",
+            ) from error
+        except (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError) as error:
+            raise DamagedStore(
+                f"the state in {self.path} is damaged: {error}",
+                "Running jobs carry on. `reconciler down` stops them and starts afresh.",
+            ) from error
+
+
+def _connect(uri: str) -> sqlite3.Connection:
+    return sqlite3.connect(
+        uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+    )

@@ -1,0 +1,210 @@
+"""One cluster's accepted state, records and history. It stores what it is given, and decides nothing."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from sqlite3 import Connection
+from typing import NamedTuple, TypeVar
+
+import msgspec
+from msgspec.json import decode, encode
+from msgspec.structs import replace
+
+from reconciler.model.desired import Accepted, Machine, Revision
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.events import JobEvent, LoggedEvent, NodeEvent, Started
+from reconciler.model.jobs import project_of
+from reconciler.model.records import Counters, JobRecord, NodeRecord, Placement, Records
+from reconciler.model.value import Value
+from reconciler.store.database import Database
+
+T = TypeVar("T")
+
+
+class Header(Value, frozen=True):
+    cluster: str
+    id: str = ""  # random; empty until the first write
+    generation: int = 0  # counts the writes
+    content_hash: str = ""
+    revision: Revision | None = None
+
+
+class KnownMachine(Value, frozen=True):
+    machine: Machine
+    retired: bool = False
+
+
+class Contents(NamedTuple):
+    header: Header
+    records: Records
+    machines: dict[str, KnownMachine]
+
+
+class PastAttempt(NamedTuple):
+    job: str
+    job_serial: int
+    number: int
+    serial: int
+    placements: tuple[Placement, ...]
+
+
+def read_header(path: Path) -> Header | None:
+    """Whichever cluster it belongs to."""
+    return Database(path).read(lambda connection: _meta(connection, "header", Header))
+
+
+class Store:
+    def __init__(self, path: Path, cluster: str) -> None:
+        self.database = Database(path)
+        self._cluster = cluster
+
+    def contents(self) -> Contents:
+        def query(connection: Connection) -> Contents:
+            records = Records(
+                _meta(connection, "counters", Counters) or Counters(),
+                _rows(connection, "jobs", JobRecord),
+                _rows(connection, "nodes", NodeRecord),
+                _rows(connection, "last_starts", int),
+            )
+            return Contents(self._header(connection), records, _rows(connection, "machines", KnownMachine))
+
+        return self._read(query) or Contents(Header(self._cluster), Records(), {})
+
+    def accepted(self) -> Accepted | None:
+        return self._read(lambda connection: _meta(connection, "accepted", Accepted))
+
+    def accept(
+        self, accepted: Accepted, replacing: str, machines: Mapping[str, KnownMachine | None]
+    ) -> Header:
+        """`machines` holds only those that change; None removes one."""
+        if accepted.desired.cluster.name != self._cluster:
+            raise self._other_cluster(self._cluster, accepted.desired.cluster.name)
+        with self._write() as (connection, header):
+            if header.content_hash != replacing:
+                raise ReconcilerError("another revision was accepted meanwhile", "Plan and apply again.")
+            header = replace(header, content_hash=accepted.desired.content_hash, revision=accepted.revision)
+            _put(connection, "meta", {"header": header, "accepted": accepted})
+            _put(connection, "machines", machines)
+        return header
+
+    def commit(
+        self, based_on: int, after: Records, events: Sequence[LoggedEvent], attempts: Iterable[PastAttempt]
+    ) -> Header:
+        """Appends the events, and writes those of the records that they touch."""
+        plain = [logged.event for logged in events]
+        jobs = dict.fromkeys(event.job for event in plain if isinstance(event, JobEvent))
+        nodes = dict.fromkeys(event.node for event in plain if isinstance(event, NodeEvent))
+        projects = dict.fromkeys(project_of(event.job) for event in plain if isinstance(event, Started))
+        with self._write() as (connection, header):
+            check_serial(_meta(connection, "counters", Counters) or Counters(), based_on)
+            _put(connection, "meta", {"header": header, "counters": after.counters})
+            _put(connection, "jobs", {name: after.jobs.get(name) for name in jobs})
+            _put(connection, "nodes", {name: after.nodes.get(name) for name in nodes})
+            _put(connection, "last_starts", {name: after.last_starts.get(name) for name in projects})
+            connection.executemany(
+                "INSERT INTO events VALUES (?, ?, ?, ?)",
+                (
+                    (each.serial, getattr(event, "job", None), getattr(event, "node", None), encode(each))
+                    for each, event in zip(events, plain, strict=True)
+                ),
+            )
+            connection.executemany(
+                "INSERT INTO attempts VALUES (?, ?, ?, ?, ?)",
+                (
+                    (each.serial, each.job, each.job_serial, each.number, encode(each.placements))
+                    for each in attempts
+                ),
+            )
+        return header
+
+    def events(self, job: str, node: str, after: int, limit: int | None) -> list[LoggedEvent]:
+        sql = (
+            f"SELECT body FROM events WHERE serial > :after{' AND job = :job' if job else ''}"
+            f"{' AND node = :node' if node else ''} ORDER BY serial DESC LIMIT :limit"
+        )
+        count = -1 if limit is None else _storable(limit)
+        values = {"after": _storable(after), "job": job, "node": node, "limit": count}
+        decoder = msgspec.json.Decoder(LoggedEvent)
+        newest_first = self._read(
+            lambda each: [decoder.decode(body) for (body,) in each.execute(sql, values)]
+        )
+        return (newest_first or [])[::-1]
+
+    def attempt(self, job: str, number: int) -> PastAttempt | None:
+        """Of the job that has this id now, or else of the last one that had it and ran."""
+
+        def query(connection: Connection) -> PastAttempt | None:
+            if row := connection.execute("SELECT body FROM jobs WHERE name = ?", (job,)).fetchone():
+                job_serial = decode(row[0], type=JobRecord).serial
+            else:
+                sql = "SELECT max(job_serial) FROM attempts WHERE job = ?"
+                (job_serial,) = connection.execute(sql, (job,)).fetchone()
+            row = connection.execute(
+                "SELECT serial, body FROM attempts WHERE job = ? AND job_serial = ? AND number = ?"
+                " ORDER BY serial DESC LIMIT 1",
+                (job, job_serial, _storable(number)),
+            ).fetchone()
+            if row is None:
+                return None
+            return PastAttempt(job, job_serial, number, row[0], decode(row[1], type=tuple[Placement, ...]))
+
+        return self._read(query)
+
+    def _read(self, query: Callable[[Connection], T]) -> T | None:
+        def checked(connection: Connection) -> T:
+            self._header(connection)
+            return query(connection)
+
+        return self.database.read(checked)
+
+    @contextmanager
+    def _write(self) -> Iterator[tuple[Connection, Header]]:
+        with self.database.write() as connection:
+            old = self._header(connection)
+            yield connection, replace(old, id=old.id or os.urandom(16).hex(), generation=old.generation + 1)
+
+    def _header(self, connection: Connection) -> Header:
+        header = _meta(connection, "header", Header) or Header(self._cluster)
+        if header.cluster != self._cluster:
+            raise self._other_cluster(header.cluster, self._cluster)
+        return header
+
+    def _other_cluster(self, owner: str, other: str) -> ReconcilerError:
+        return ReconcilerError(
+            f"the state in {self.database.path.parent} belongs to cluster {owner!r}, not {other!r}",
+            "Give each cluster its own --state-dir, or change the Cluster's name back.",
+        )
+
+
+def check_serial(counters: Counters, based_on: int) -> None:
+    if counters.serial != based_on:
+        raise ReconcilerError(
+            f"the records changed after this step was planned (event {based_on}, now {counters.serial})",
+            "Nothing was done. Apply again.",
+        )
+
+
+def _storable(number: int) -> int:
+    return max(0, min(number, 2**63 - 1))
+
+
+def _meta(connection: Connection, name: str, kind: type[T]) -> T | None:
+    row = connection.execute("SELECT body FROM meta WHERE name = ?", (name,)).fetchone()
+    return decode(row[0], type=kind) if row else None
+
+
+def _rows(connection: Connection, table: str, kind: type[T]) -> dict[str, T]:
+    decoder = msgspec.json.Decoder(kind)
+    return {
+        name: decoder.decode(body) for name, body in connection.execute(f"SELECT name, body FROM {table}")
+    }
+
+
+def _put(connection: Connection, table: str, rows: Mapping[str, object]) -> None:
+    connection.executemany(
+        f"INSERT INTO {table} VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET body = excluded.body",
+        ((name, encode(value)) for name, value in rows.items() if value is not None),
+    )
+    gone = ((name,) for name, value in rows.items() if value is None)
+    connection.executemany(f"DELETE FROM {table} WHERE name = ?", gone)

@@ -1,0 +1,56 @@
+"""What one node should be doing. An agent gets no commands: it makes its machine match this."""
+
+from reconciler.model.jobs import Launch, Request
+from reconciler.model.policy import NO_POLICY, Policy
+from reconciler.model.records import ResetOrder
+from reconciler.model.taints import Taint
+from reconciler.model.value import Value
+
+VERSION = 1
+
+
+class NodeConfig(Value, frozen=True):
+    serial: int  # of the node's record
+    labels: dict[str, str] = {}
+    taints: tuple[Taint, ...] = ()
+    cordoned: bool = False
+    policy: Policy = NO_POLICY  # decides how a replica is given its GPUs
+    reset: ResetOrder | None = None
+
+
+class Master(Value, frozen=True):
+    """Where a gang meets."""
+
+    address: str
+    port: int = 0  # 0 in the order of rank 0, whose agent picks it
+
+
+class Start(Value, frozen=True):
+    """All that it takes to start a replica."""
+
+    launch: Launch
+    master: Master
+    job: str
+    job_serial: int
+    attempt: int  # its number within the job
+    replicas: int
+    request: Request
+    gpus: tuple[int, ...] = ()
+    instance: int | None = None
+
+
+class ReplicaOrder(Value, frozen=True):
+    serial: int  # of its attempt
+    rank: int
+    grace_period: float
+    deadline: float | None = None
+    stop: bool = False
+    start: Start | None = None  # without it, what runs is kept and nothing is started
+
+
+class Assignment(Value, frozen=True):
+    version: int
+    store: str  # a node serves one store
+    generation: int  # rises with every write to that store
+    config: NodeConfig | None = None  # None: the node isn't ours, and is left as it is
+    replicas: tuple[ReplicaOrder, ...] = ()  # leaving one out acknowledges its end
