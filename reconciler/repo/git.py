@@ -1,4 +1,4 @@
-"""Read-only questions to git. Nothing here checks out, fetches or runs a hook or filter."""
+"""Read-only questions to git. Nothing here checks out, or runs a hook or a filter."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -12,6 +12,9 @@ from reconciler.model.desired import DesiredState, Revision
 from reconciler.model.diagnostics import Diagnostic, InvalidInput
 from reconciler.model.names import counted
 from reconciler.model.value import digest
+from reconciler.repo.checks.jobs import check_jobs
+from reconciler.repo.checks.known_nodes import known_nodes
+from reconciler.repo.checks.pools import check_capacity, check_nodes, check_pools
 from reconciler.repo.cluster_name import find_cluster_name
 from reconciler.repo.documents.entries import read_entries
 from reconciler.repo.reading.files import read_files
@@ -74,6 +77,12 @@ def _resolve(inventory: Inventory) -> DesiredState | None:
         jobs=resolve_jobs(inventory, rules),
         machines=resolve_machines(inventory, rules),
     )
+    nodes = known_nodes(desired)
+    check_pools(inventory, rules, desired, nodes)
+    if inventory.sound_but_for_jobs:  # on a broken picture of the cluster, these would only mislead
+        check_nodes(inventory, desired, nodes)
+        check_capacity(inventory, desired, nodes)
+        check_jobs(inventory, desired, nodes)
     return replace(desired, content_hash=digest(desired)) if inventory.sound else None
 
 

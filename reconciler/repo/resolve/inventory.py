@@ -1,5 +1,6 @@
 """Every document of a repo by kind and name, and the problems found so far."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ from reconciler.repo.documents.job import JobSpec
 from reconciler.repo.documents.nodes import GpuPolicySpec, NodePoolSpec, NodeSpec, SimulatedNodeSpec
 from reconciler.repo.reading.source import FieldPath, Severity
 from reconciler.repo.suggest import did_you_mean
+
+_KIND = re.compile(r"""kind["']?\s*:\s*["']?(\w+)""")
 
 
 class Inventory:
@@ -38,10 +41,12 @@ class Inventory:
         }
         self._complete = complete
         self._unread: list[str] = []
+        self._faulty: set[Entry[Any]] = set()
         self._hints: dict[tuple[str, str], str | None] = {}
         for file in files:
             self.problems += file.problems
-            self._unread += file.unread
+            # Nothing refers to a Job, so a broken one hides nothing.
+            self._unread += [text for text in file.unread if set(_KIND.findall(text)) != {"Job"}]
             for entry in file.entries:
                 if entry.kind == "Job":
                     self.job_documents.append(entry)
@@ -51,6 +56,14 @@ class Inventory:
     @property
     def sound(self) -> bool:
         return self._complete and not any(each.severity == "error" for each in self.problems)
+
+    @property
+    def sound_but_for_jobs(self) -> bool:
+        entries = [entry for kind, each in self.by_kind.items() if kind != "Job" for entry in each.values()]
+        return self._complete and not any(map(self.is_faulty, entries)) and not self._unread
+
+    def is_faulty(self, entry: Entry[Any]) -> bool:
+        return bool(entry.damaged) or entry in self._faulty
 
     def declare(self, entry: Entry[Any], name: str) -> bool:
         first = self.by_kind[entry.kind].setdefault(name, entry)
@@ -64,7 +77,10 @@ class Inventory:
 
     def may_hide(self, *words: str) -> bool:
         """Whether something that failed to load may declare this. If so, its absence is not news."""
-        return not self._complete or any(all(word in text for word in words) for text in self._unread)
+        if not self._complete:
+            return True
+        patterns = [rf"(?<![\w.-]){re.escape(word)}(?![\w.-])" for word in words] if self._unread else []
+        return any(all(re.search(each, text) for each in patterns) for text in self._unread)
 
     def distrust(self, entry: Entry[Any]) -> None:
         self._unread.append(entry.document.text)
@@ -75,6 +91,7 @@ class Inventory:
         """Whether a reference holds. If not, it is reported."""
         if name in known:
             return True
+        self._faulty.add(entry)
         if (kind, name) not in self._hints:
             hidden = self.may_hide(name)
             self._hints[kind, name] = (
@@ -101,6 +118,8 @@ class Inventory:
         at_key: bool = False,
     ) -> None:
         """The path is within the spec. None is the document's name."""
+        if severity == "error":
+            self._faulty.add(entry)
         full = ("metadata", "name") if path is None else ("spec", *path)
         self.problems.append(entry.document.diagnostic(severity, full, code, message, hint, at_key))
 

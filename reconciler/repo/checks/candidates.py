@@ -1,0 +1,75 @@
+"""Every kind of node that the repo's pools could hold, as far as the repo can tell."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from reconciler.model.desired import DesiredState, Pool
+from reconciler.model.jobs import Request
+from reconciler.model.membership import is_glob, managed_labels, managed_taints
+from reconciler.model.taints import Taint
+from reconciler.model.value import MILLION
+from reconciler.repo import limits
+from reconciler.repo.checks.known_nodes import reported_labels, shows_hardware, usable_gpus
+
+
+class Size(NamedTuple):
+    cpu: int
+    memory: int
+    gpus: int
+    gpu_memory: int
+    mig_profiles: tuple[str, ...]
+
+    def replicas(self, request: Request) -> int:
+        """The most that an empty node could hold."""
+        if request.gpus > self.gpus:
+            return 0
+        each_gpu = self.mig_profiles.count(request.mig_profile) if request.mig_profile else 1
+        if request.gpu_memory or request.gpu_memory_share:
+            each_gpu = _times(
+                (self.gpu_memory, request.gpu_memory),
+                (MILLION, request.gpu_memory_share),
+                (MILLION, request.gpu_compute),
+            )
+        return _times(
+            (self.cpu, request.cpu), (self.memory, request.memory), (self.gpus * each_gpu, request.gpus)
+        )
+
+
+class Candidate(NamedTuple):
+    pool: Pool
+    labels: Mapping[str, str]
+    taints: tuple[Taint, ...]
+    size: Size | None  # None: real machines, of any number and size, that report labels of their own
+
+
+def candidates(desired: DesiredState, nodes: Mapping[str, list[str]]) -> Iterator[Candidate]:
+    simulated = desired.machines if shows_hardware(desired) else {}
+    shown = set()
+    for node, machine in simulated.items():
+        for name in nodes[node]:
+            shown.add(name)
+            pool, gpus, hardware = desired.pools[name], usable_gpus(desired, node), machine.hardware
+            gpu_memory = gpus[0].memory if gpus else 0
+            size = Size(hardware.cpu, hardware.memory, len(gpus), gpu_memory, pool.policy.mig_profiles)
+            labels = (reported_labels(desired, node) or {}) | managed_labels(desired, pool, node)
+            yield Candidate(pool, labels, managed_taints(desired, pool, node), size)
+    if simulated and desired.cluster.backend == "local":
+        return
+    unseen = {name: pool for name, pool in desired.pools.items() if name not in shown}
+    selecting = [name for name, pool in unseen.items() if pool.selector is not None]
+    for pool in unseen.values():
+        if pool.selector is not None or any(
+            is_glob(each) or each not in desired.nodes for each in pool.nodes
+        ):
+            yield Candidate(pool, managed_labels(desired, pool, ""), pool.taints, None)
+    for node in desired.nodes:
+        for name in nodes[node] or selecting:
+            if name in unseen:
+                pool = unseen[name]
+                yield Candidate(
+                    pool, managed_labels(desired, pool, node), managed_taints(desired, pool, node), None
+                )
+
+
+def _times(*pairs: tuple[int, int]) -> int:
+    return min((have // need for have, need in pairs if need), default=limits.REPLICAS)

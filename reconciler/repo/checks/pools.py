@@ -1,0 +1,141 @@
+"""Pools against the nodes that the repo shows: membership, required labels, MIG layouts and capacity."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from reconciler.model.desired import DesiredState, Pool
+from reconciler.model.hardware import DETECTED_LABELS
+from reconciler.model.membership import is_glob
+from reconciler.model.mig import layout_problem
+from reconciler.model.names import counted
+from reconciler.model.value import MILLION
+from reconciler.repo.checks.known_nodes import shows_hardware, usable_gpus
+from reconciler.repo.resolve.inventory import Inventory, place_of
+from reconciler.repo.resolve.label_rules import LabelRules
+from reconciler.repo.resolve.pools import is_template
+from reconciler.repo.resolve.projects import format_gpus
+
+NodePools = Mapping[str, list[str]]
+
+
+def check_pools(inventory: Inventory, rules: LabelRules, desired: DesiredState, nodes: NodePools) -> None:
+    _check_overlap(inventory, desired, nodes)
+    members: defaultdict[str, list[str]] = defaultdict(list)
+    for node, pools in nodes.items():
+        for name in pools:
+            members[name].append(node)
+    for name, pool in desired.pools.items():
+        if not is_template(pool) and _labels_are_known(inventory, name):
+            _check_required(inventory, rules, desired, pool, members[name])
+        if pool.policy.mig_profiles:
+            _check_mig(inventory, desired, pool, [node for node in members[name] if len(nodes[node]) == 1])
+
+
+def check_nodes(inventory: Inventory, desired: DesiredState, nodes: NodePools) -> None:
+    by_selector = any(pool.selector is not None for pool in desired.pools.values())
+    for name, settings in desired.nodes.items():
+        entry, machine = inventory.nodes[name], desired.machines.get(name)
+        if not nodes[name] and not by_selector:
+            message = f"no pool has the node {name!r}, so this has no effect"
+            inventory.warn(entry, None, "no-pool", message, "Check its name, or add it to a pool's nodes.")
+        if machine and shows_hardware(desired):
+            gpus = machine.hardware.gpus
+            present = {*range(len(gpus)), *(gpu.uuid for gpu in gpus)}
+            for gpu in settings.disabled_gpus:
+                if gpu not in present:
+                    message = f"the simulated node {name!r} has no GPU {gpu}"
+                    hint = f"It has {counted(len(gpus), 'GPU')}; indices start at 0."
+                    inventory.warn(entry, ("disabledGpus",), "no-such-gpu", message, hint)
+
+
+def check_capacity(inventory: Inventory, desired: DesiredState, nodes: NodePools) -> None:
+    if not shows_hardware(desired):
+        return
+    capacity: Counter[str] = Counter()
+    unseen = {name for name, pool in desired.pools.items() if not is_template(pool)}
+    for node in desired.machines:
+        for name in nodes[node]:
+            unseen.discard(name)
+            capacity[desired.pools[name].quota_group] += len(usable_gpus(desired, node)) * MILLION
+    unknown = {desired.pools[name].quota_group for name in unseen if desired.cluster.backend is None}
+    roots = [project for project in desired.projects.values() if not project.parent]
+    for group in {group for project in roots for group in project.quota} - unknown:
+        total = sum(project.quota.get(group, 0) for project in roots)
+        if total > capacity[group]:
+            largest = max(roots, key=lambda project: project.quota.get(group, 0))
+            message = (
+                f"quotas in the group {group!r} add up to {format_gpus(total)} GPUs,"
+                f" but its simulated nodes have {format_gpus(capacity[group])}"
+            )
+            hint = "Lower the quotas: they can't all be met at once."
+            inventory.warn(inventory.projects[largest.name], ("quota", group), "over-capacity", message, hint)
+
+
+def _check_overlap(inventory: Inventory, desired: DesiredState, nodes: NodePools) -> None:
+    shared: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for node, pools in nodes.items():
+        for other in pools[1:]:
+            shared[pools[0], other].append(node)
+    subjects = {
+        pair: f"the node {names[0]!r}" + (f" and {len(names) - 1:,} more" if names[1:] else "")
+        for pair, names in shared.items()
+    }
+    first_with: dict[object, str] = {}
+    for name, pool in desired.pools.items():
+        for rule in filter(is_glob, pool.nodes) if pool.selector is None else [pool.selector]:
+            if (first := first_with.setdefault(rule, name)) != name:
+                subjects.setdefault((first, name), "the same nodes")
+    for (first, second), subject in subjects.items():
+        message = (
+            f"the pools {second!r} and {first!r} ({place_of(inventory.pools[first])}) both match {subject}"
+        )
+        field = "nodes" if desired.pools[second].nodes else "selector"
+        hint = "A node belongs to one pool. Narrow one of them."
+        inventory.error(inventory.pools[second], (field,), "two-pools", message, hint)
+
+
+def _labels_are_known(inventory: Inventory, name: str) -> bool:
+    """False where a label may only seem missing, for an error that is already reported."""
+    seen = set()
+    while name and name not in seen and name in inventory.pools:
+        seen.add(name)
+        entry = inventory.pools[name]
+        if entry.damaged & {"labels", "extends", "selector"}:
+            return False
+        name = entry.spec.extends
+    return not name and not any("labels" in entry.damaged for entry in inventory.clusters.values())
+
+
+def _check_required(
+    inventory: Inventory, rules: LabelRules, desired: DesiredState, pool: Pool, members: list[str]
+) -> None:
+    selected = {each.key for each in pool.selector or () if not each.accepts(None)}
+    given = {*desired.cluster.labels, *pool.labels, *selected, *DETECTED_LABELS, *rules.policy_values}
+    for key, spec in rules.declared.items():
+        if not spec.required or spec.source == "agent" or key in given:
+            continue
+        lacking = [node for node in members if not _node_may_set(inventory, node, key)]
+        if (lacking or not members) and not inventory.may_hide(key, "labels"):
+            message = f"the pool {pool.name!r} does not set the required label {key!r}"
+            if len(lacking) < len(members):
+                message += f", nor does its node {lacking[0]!r}"
+            hint = "Add it to the pool's labels. If agents report it, declare it with source: agent."
+            inventory.error(inventory.pools[pool.name], ("labels",), "missing-label", message, hint)
+
+
+def _node_may_set(inventory: Inventory, node: str, key: str) -> bool:
+    entries = (inventory.nodes.get(node), inventory.machines.get(node))
+    return any(entry and (key in entry.spec.labels or "labels" in entry.damaged) for entry in entries)
+
+
+def _check_mig(inventory: Inventory, desired: DesiredState, pool: Pool, members: list[str]) -> None:
+    checked = set()
+    for node in members:
+        entry = inventory.machines.get(node)
+        if entry is None or entry in checked or entry.damaged:
+            continue
+        checked.add(entry)
+        if problem := layout_problem(desired.machines[node].hardware.gpus[:1], pool.policy.mig_profiles):
+            message = f"the simulated node {node!r} can't take the policy {pool.policy.name!r}: {problem}"
+            hint = "Use the profiles of its GPU model, or move it to another pool."
+            inventory.error(inventory.pools[pool.name], ("gpuPolicy",), "mig-layout", message, hint)

@@ -1,0 +1,179 @@
+"""Whether some pool could ever take a job. In doubt it could: a false warning fails `validate --strict`.
+
+Sets of candidates are integers, one bit each, so no job loops over nodes.
+"""
+
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cache, reduce
+from itertools import groupby
+from typing import NamedTuple
+
+from reconciler.model.desired import DesiredState
+from reconciler.model.hardware import DETECTED_LABELS
+from reconciler.model.jobs import Request, Terms
+from reconciler.model.policy import MODE_TAKEN, Policy
+from reconciler.model.selector_syntax import normalized
+from reconciler.model.selectors import Requirement, Selector
+from reconciler.model.taints import Taint, Toleration, untolerated
+from reconciler.repo.checks.candidates import Size, candidates
+from reconciler.repo.checks.contradictions import satisfiable
+from reconciler.repo.suggest import did_you_mean
+
+_NOT_SIMULATED = ("cuda-version", "driver-version")
+
+
+class Obstacle(NamedTuple):
+    field: str  # of the job's spec
+    reason: str
+    hint: str
+
+
+class Reach:
+    def __init__(
+        self,
+        desired: DesiredState,
+        nodes: Mapping[str, list[str]],
+        agent_keys: Collection[str],
+        repo_keys: Collection[str] = (),
+    ) -> None:
+        """Agents report `agent_keys`, and may report any undeclared key that is not one of `repo_keys`."""
+        self._cluster = cluster = desired.cluster
+        self._agent_keys = {*agent_keys, *_NOT_SIMULATED}
+        self._repo_keys = {*desired.label_types, *repo_keys, cluster.schedule_label, cluster.placement_label}
+        self._all = self._real = 0
+        self._labels: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._taints: Counter[tuple[Taint, ...]] = Counter()
+        self._policies: Counter[Policy] = Counter()
+        self._sizes: Counter[Size] = Counter()
+        self._groups: Counter[str] = Counter()
+        self._selectors: Counter[Selector] = Counter()
+        for index, (pool, labels, taints, size) in enumerate(candidates(desired, nodes)):
+            bit = 1 << index
+            self._all |= bit
+            for key, value in labels.items():
+                self._labels[key][value] |= bit
+            self._taints[tuple(each for each in taints if each.effect != "PreferNoSchedule")] |= bit
+            self._policies[pool.policy] |= bit
+            self._groups[pool.quota_group] |= bit
+            self._selectors[() if size else pool.selector or ()] |= bit
+            if size:
+                self._sizes[size] |= bit
+            else:
+                self._real |= bit
+        self._having = {key: _union(masks.values()) for key, masks in self._labels.items()}
+        self._matching = cache(self._match_key)
+        self._tolerating = cache(self._tolerate)
+        self._holding = cache(self._hold)
+        self.obstacle = cache(self._obstacle)
+
+    def _obstacle(self, terms: Terms) -> Obstacle | None:
+        same = (Requirement(terms.same_label, "exists"),) if terms.same_label and terms.replicas > 1 else ()
+        constraints = normalized((*self._cluster.default_constraints, *terms.constraints, *same))
+        by_key = [tuple(group) for _, group in groupby(constraints, lambda each: each.key)]
+        for group in by_key:
+            if not satisfiable(group):
+                reason = f"its constraints contradict each other: {_listed(group)}"
+                return Obstacle(
+                    "constraints", reason, "All of them must hold. For a choice, write key in (a,b)."
+                )
+        left = self._all
+        if not left:
+            return Obstacle("", "no pool has nodes", "Declare a NodePool whose nodes or selector match some.")
+        for group in by_key:
+            if not self._matching(group):
+                return Obstacle("constraints", f"no pool matches {_listed(group)}", self._values_hint(group))
+            left &= self._matching(group)
+        if not left:
+            return Obstacle(
+                "constraints", f"no pool matches all of {_listed(constraints)}", "Drop one of them."
+            )
+        return self._obstacle_among(left, terms, " that match its constraints" if constraints else "")
+
+    def _obstacle_among(self, left: int, terms: Terms, matching: str) -> Obstacle | None:
+        request = terms.request
+        left &= _union(mask for policy, mask in self._policies.items() if _takes(policy, request))
+        if not left:
+            wanted = " or ".join(schedule for schedule, mode in MODE_TAKEN.items() if mode == request.mode)
+            wanted += f" with a {request.mig_profile} instance" if request.mig_profile else ""
+            reason = f"it needs the schedule {wanted}, which none of the pools{matching} has"
+            return Obstacle("resources", reason, "Change its resources, or a pool's gpuPolicy.")
+        left &= self._real | _union(mask for mask, _ in self._holding(request))
+        if not left:
+            reason = f"it needs more than any simulated node has in the pools{matching} and could run it"
+            return Obstacle("resources", reason, "Ask for less, or spread it over replicas.")
+        tolerations = (*self._cluster.default_tolerations, *terms.tolerations)
+        if not left & self._tolerating(tolerations):
+            taints = next(
+                untolerated(each, tolerations) for each, mask in self._taints.items() if mask & left
+            )
+            reason = (
+                f"every node that would suit it has a taint that it does not tolerate, such as {taints[0]}"
+            )
+            return Obstacle("tolerations", reason, f'Add "{taints[0]}" to its tolerations.')
+        left &= self._tolerating(tolerations)
+        if terms.replicas > 1 and not left & self._real:
+            most = max(self._gang_sizes(left, terms))
+            if most < terms.replicas:
+                reason = f"the simulated nodes that suit it hold at most {most:,} of its replicas together"
+                return Obstacle("replicas", reason, "Ask for fewer replicas, or less for each.")
+        return None
+
+    def _match_key(self, group: Selector) -> int:
+        key = group[0].key
+        values = self._labels.get(key, Counter())
+        listed = next((each.values for each in group if each.operator == "in"), values)
+        found = _union(values[value] for value in listed if all(each.accepts(value) for each in group))
+        without = self._all & ~self._having.get(key, 0)
+        if all(each.accepts(None) for each in group):
+            found |= without & ~self._may_report(key)
+        for selector, mask in self._selectors.items():
+            if satisfiable([*group, *(each for each in selector if each.key == key)]):
+                found |= without & mask & self._may_report(key)
+        return found
+
+    def _may_report(self, key: str) -> int:
+        """The candidates that could turn out to have this label, though the repo doesn't show it."""
+        if key in self._agent_keys and self._cluster.backend != "local":
+            return self._all
+        if key in self._agent_keys or key in DETECTED_LABELS or key not in self._repo_keys:
+            return self._real
+        return _union(mask for each, mask in self._selectors.items() if any(term.key == key for term in each))
+
+    def _tolerate(self, tolerations: tuple[Toleration, ...]) -> int:
+        return _union(mask for taints, mask in self._taints.items() if not untolerated(taints, tolerations))
+
+    def _hold(self, request: Request) -> list[tuple[int, int]]:
+        """Sets of simulated nodes, each with the replicas that one of them holds."""
+        return [(mask, count) for size, mask in self._sizes.items() if (count := size.replicas(request))]
+
+    def _gang_sizes(self, left: int, terms: Terms) -> Iterator[int]:
+        values = self._labels.get(terms.same_label, Counter()).values()
+        unknown = self._may_report(terms.same_label) & ~self._having.get(terms.same_label, 0)
+        parts = [mask | unknown for mask in (*values, 0)] if terms.same_label else [left]
+        for group in self._groups.values():
+            for part in parts:
+                usable = left & group & part
+                yield sum((usable & mask).bit_count() * count for mask, count in self._holding(terms.request))
+
+    def _values_hint(self, group: Selector) -> str:
+        key = group[0].key
+        if key not in self._labels:
+            return did_you_mean(key, self._labels, "Set that label on a pool, or drop the constraint.")
+        values = sorted(self._labels[key])
+        return f"Nodes have {key}: {', '.join(values[:8])}{', …' if values[8:] else '.'}"
+
+
+def _takes(policy: Policy, request: Request) -> bool:
+    if request.mig_profile:
+        return request.mig_profile in policy.mig_profiles
+    return request.mode in ("none", MODE_TAKEN[policy.schedule])
+
+
+def _union(masks: Iterable[int]) -> int:
+    return reduce(operator.or_, masks, 0)
+
+
+def _listed(requirements: Selector) -> str:
+    return ", ".join(map(str, requirements))
