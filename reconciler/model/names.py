@@ -1,6 +1,7 @@
 """How names are ordered and counted in messages."""
 
 import re
+from collections.abc import Sequence
 
 _DIGITS = re.compile(r"[0-9]+")
 
@@ -17,3 +18,8 @@ def _with_length(match: re.Match[str]) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def first_few(names: Sequence[str], most: int = 3) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

@@ -40,11 +40,13 @@ class Attempt(Value, frozen=True):
     grace_period: float
     stop: StopReason | None = None
     stopped_at: float = 0.0
+    constraints: tuple[str, ...] = ()  # the job's own, as last seen; tells an edit from a change of labels
 
 
 class Claim(Value, frozen=True):
     """Room promised to a job, which starts there as soon as the room is really free."""
 
+    serial: int
     placements: tuple[Placement, ...]
     since: float
     displacing: bool = False  # jobs were stopped for it
@@ -62,10 +64,9 @@ class JobRecord(Value, frozen=True):
     serial: int  # a job that is removed and comes back gets a new one
     run_hash: str
     first_seen: int  # an epoch, so the jobs of one commit are equals
-    constraints: tuple[str, ...] = ()  # its own, as last seen; tells an edit from a change of labels
     attempts: int = 0
     retries: int = 0  # failures since its run hash changed; for a service, quick exits in a row
-    refusals: int = 0  # failed starts in a row
+    refusals: int = 0  # attempts in a row that were refused or vanished
     not_before: float | None = None
     displaced_in: int = 0  # an epoch
     outcome: Literal["succeeded", "failed"] | None = None

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
 from typing import Any, Literal
 
 from reconciler.model.label_types import UNTYPED, LabelType
@@ -60,3 +61,8 @@ Selector = tuple[Requirement, ...]
 
 def selects(selector: Iterable[Requirement], labels: Mapping[str, str]) -> bool:
     return all(requirement.matches(labels) for requirement in selector)
+
+
+@lru_cache(maxsize=4096)
+def as_texts(selector: Selector) -> tuple[str, ...]:
+    return tuple(map(str, selector))

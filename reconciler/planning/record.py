@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from reconciler.model import events as e
 from reconciler.model.jobs import project_of
 from reconciler.model.records import Attempt, Claim, Hold, JobRecord, NodeRecord, Records, ResetOrder
+from reconciler.model.selectors import as_texts
 
 _ENDS_BY_ITSELF = ("timeout", "lost", "failed")
 
@@ -49,14 +50,11 @@ def _opens_epoch(records: Records, event: e.Event) -> bool:
 
 
 def _submitted(records: Records, event: e.Submitted) -> JobRecord:
-    constraints = tuple(map(str, event.terms.constraints))
     old = records.jobs.get(event.job)
     if old is None:
-        return JobRecord(records.counters.serial, event.run_hash, records.counters.epoch, constraints)
+        return JobRecord(records.counters.serial, event.run_hash, records.counters.epoch)
     first_seen = records.counters.epoch if old.outcome else old.first_seen
-    return JobRecord(
-        old.serial, event.run_hash, first_seen, constraints, attempts=old.attempts, attempt=old.attempt
-    )
+    return JobRecord(old.serial, event.run_hash, first_seen, attempts=old.attempts, attempt=old.attempt)
 
 
 def _started(records: Records, event: e.Started, now: float) -> JobRecord:
@@ -69,6 +67,7 @@ def _started(records: Records, event: e.Started, now: float) -> JobRecord:
         event.terms.request,
         event.placements,
         event.grace_period,
+        constraints=as_texts(event.terms.constraints),
     )
     return replace(
         job, attempts=event.attempt, attempt=attempt, claim=None, hold=None, exit_code=None, message=""
@@ -78,11 +77,12 @@ def _started(records: Records, event: e.Started, now: float) -> JobRecord:
 def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
     job = records.jobs[event.job]
     match event:
-        case e.Edited():
-            attempt = job.attempt and replace(job.attempt, grace_period=event.grace_period)
-            return replace(job, constraints=event.constraints, attempt=attempt)
+        case e.Edited() if job.attempt:
+            attempt = replace(job.attempt, constraints=event.constraints, grace_period=event.grace_period)
+            return replace(job, attempt=attempt)
         case e.Claimed():
-            return replace(job, claim=Claim(event.placements, now, event.displacing), hold=None)
+            claim = Claim(records.counters.serial, event.placements, now, event.displacing)
+            return replace(job, claim=claim, hold=None)
         case e.ClaimDropped():
             return replace(job, claim=None)
         case e.Held():
@@ -110,7 +110,7 @@ def _ended(job: JobRecord, attempt: Attempt, event: e.Ended) -> JobRecord:
         message=event.message,
         ended_at=event.at,
         retries=event.retries,
-        refusals=job.refusals + 1 if event.how == "refused" else 0,
+        refusals=job.refusals + 1 if event.how in ("refused", "vanished") else 0,
         not_before=event.not_before,
     )
     if event.then == "requeue":

@@ -1,0 +1,48 @@
+"""What a plan warns of, though it calls for no action of its own."""
+
+from collections.abc import Iterator
+
+from reconciler.model.names import counted, first_few, natural_key
+from reconciler.planning.node_view import drifted_labels, unusable_gpus
+from reconciler.planning.world import World
+from reconciler.scheduling.board import Booking
+
+
+def cautions_before(world: World) -> Iterator[str]:
+    for name, report in world.reports.items():
+        if (record := world.records.nodes.get(name)) is None:
+            continue
+        for key, found in sorted(drifted_labels(report, record).items()):
+            now = "was removed" if found is None else f"was changed to {found}"
+            yield f"drift on {name}: the label {key}={record.labels[key]} {now}; it is put back"
+        if record.phase == "failed" and record.failure:
+            yield f"the last reset of {name} failed ({record.failure.message}); it is tried again"
+
+
+def cautions_after(world: World) -> Iterator[str]:
+    board = world.board
+    running = [each for each in board.bookings.values() if each.state == "running" and each.id in world.jobs]
+    found = [(each.id, caution) for each in running for caution in _about_job(world, each)]
+    yield from (caution for _, caution in sorted(found, key=lambda each: natural_key(each[0])))
+    unmanaged = [name for name, goal in world.goals.items() if not goal.pool and not goal.problem]
+    if unmanaged := [name for name in unmanaged if not world.reports[name].retired]:
+        yield f"in no pool, and left alone: {counted(len(unmanaged), 'node')} ({first_few(unmanaged)})"
+
+
+def _about_job(world: World, booking: Booking) -> Iterator[str]:
+    board, cluster, terms = world.board, world.desired.cluster, booking.job.terms
+    if not terms.preemptible and board.is_preemptible(booking):
+        yield f"{booking.id} counts as preemptible: {booking.job.project}'s jobs that aren't no longer fit its quota"
+    for requirement in terms.constraints + cluster.default_constraints:
+        matching = board.sites.labels.matching(requirement)
+        if failing := [node.name for node in booking.nodes() if not node.bit & matching]:
+            yield f"{booking.id} keeps running on {first_few(failing)}, which no longer matches `{requirement}`"
+    for node, take in booking.spots:
+        if node.empty.holds(take):
+            continue
+        causes = unusable_gpus(
+            world.reports[node.name], world.records.nodes[node.name], world.goals[node.name]
+        )
+        for gpu in node.kind.placement(node.name, take).gpus:
+            if gpu in causes:
+                yield f"{booking.id} keeps running on GPU {gpu} of {node.name}, which is {causes[gpu]}"

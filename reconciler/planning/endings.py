@@ -1,0 +1,80 @@
+"""Reads what the nodes say of a job's replicas: whether the attempt is over, how, and what follows."""
+
+from typing import Literal
+
+from reconciler.model import events as e
+from reconciler.model.jobs import Job
+from reconciler.model.records import Attempt, JobRecord, StopReason
+from reconciler.model.reports import ReplicaStatus
+
+How = Literal["succeeded", "failed", "stopped", "refused", "vanished"]
+
+_LONGEST_BACK_OFF = 300.0
+_HEALTHY_RUN = 60.0  # an attempt that lasted so long is retried at once
+
+
+def has_ended(status: ReplicaStatus | None) -> bool:
+    return status is not None and status.state != "running"
+
+
+def reason_to_stop_the_rest(statuses: list[ReplicaStatus | None]) -> StopReason | None:
+    """When one replica fails, the gang stops."""
+    for status in filter(None, statuses):
+        if status.state == "vanished":
+            return "lost"
+        if status.timed_out:
+            return "timeout"
+        if status.state == "refused" or (status.state == "exited" and status.exit_code != 0):
+            return "failed"
+    return None
+
+
+def ending(
+    job_id: str, job: Job | None, record: JobRecord, statuses: list[ReplicaStatus], now: float
+) -> e.Ended:
+    attempt = record.attempt
+    assert attempt
+    how, status = _verdict(attempt, statuses)
+    at = min(max(each.ended_at or now for each in statuses), now)
+    message = (
+        "timed out" if how == "failed" and (attempt.stop == "timeout" or status.timed_out) else status.message
+    )
+    then: Literal["finish", "retry", "requeue"] = "finish"
+    retries, delay = record.retries, 0.0
+    quick = at - attempt.started_at < _HEALTHY_RUN
+    if how == "stopped" or job is None or attempt.run_hash != record.run_hash:
+        then = "requeue"
+    elif how in ("refused", "vanished"):
+        then = "retry"
+        delay = _back_off(record.refusals) if how == "refused" or (record.refusals and quick) else 0.0
+    elif job.restart == "always":
+        then = "retry"
+        retries, delay = (retries + 1, _back_off(retries)) if quick else (0, 0.0)
+    elif how == "failed" and job.restart == "on-failure" and retries < job.max_retries:
+        then = "retry"
+        retries, delay = retries + 1, _back_off(retries) if quick else 0.0
+    # A refusal is timed from now: it may have waited unseen, and must not win the room straight back.
+    resumes = (now if how == "refused" else at) + delay
+    not_before = resumes if resumes > now else None
+    return e.Ended(job_id, record.attempts, how, then, at, status.exit_code, message, retries, not_before)
+
+
+def _verdict(attempt: Attempt, statuses: list[ReplicaStatus]) -> tuple[How, ReplicaStatus]:
+    """How the attempt ended, and the replica that shows it."""
+    own = [each for each in statuses if each.timed_out or not each.interrupted]
+    unsuccessful = [each for each in own if each.exit_code != 0 or each.timed_out]
+    if len(own) == len(statuses) and not unsuccessful:  # even if a stop was on its way
+        return "succeeded", statuses[0]
+    if attempt.stop not in (None, "timeout", "failed"):
+        return "stopped", statuses[0]
+    # The others' errors are most likely just the echo of a replica that never started, or was lost.
+    for status in unsuccessful:
+        if status.state in ("refused", "vanished"):
+            return status.state, status
+    if unsuccessful:
+        return "failed", min(unsuccessful, key=lambda each: each.ended_at or 0)
+    return "failed" if attempt.stop else "vanished", statuses[0]
+
+
+def _back_off(failures: int) -> float:
+    return min(2.0 ** min(failures, 16), _LONGEST_BACK_OFF)

@@ -1,0 +1,80 @@
+"""A plan: `step` and `predict`, repeated until rest."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from reconciler.model.desired import DesiredState
+from reconciler.model.names import natural_key
+from reconciler.model.observed import Observed
+from reconciler.model.plan import Action, Pending, Plan, Share
+from reconciler.planning.bookkeeping import is_pending
+from reconciler.planning.cautions import cautions_after, cautions_before
+from reconciler.planning.lifecycle import take_in_endings
+from reconciler.planning.obstacles import Verdicts
+from reconciler.planning.options import Options
+from reconciler.planning.predict import predict
+from reconciler.planning.step import advance, waits
+from reconciler.planning.world import World
+from reconciler.scheduling.accounts import Account
+
+
+class Forecast(NamedTuple):
+    plan: Plan
+    world: World  # once the plan is done
+
+
+def forecast(desired: DesiredState, observed: Observed, now: float) -> Forecast:
+    world = World(desired, observed, now)
+    take_in_endings(world)
+    before = {account: account.used for account in world.board.accounts.all}
+    warnings = list(cautions_before(world))
+    predict(world)
+    actions = run_to_rest(world, Options(retry_up_to=observed.records.counters.serial))
+    warnings += cautions_after(world)
+    plan = Plan(
+        observed.target,
+        now,
+        tuple(actions),
+        tuple(pending(world)),
+        tuple(waits(world)),
+        tuple(shares(world, before)),
+        tuple(warnings),
+    )
+    return Forecast(plan, world)
+
+
+def run_to_rest(world: World, options: Options) -> list[Action]:
+    done: list[Action] = []
+    while True:
+        events, actions = advance(world, options)
+        if not events:
+            return done
+        done += actions
+        predict(world, events)
+
+
+def pending(world: World) -> Iterator[Pending]:
+    verdicts, records = Verdicts(world), world.records.jobs
+    waiting = [
+        job for job_id, job in world.jobs.items() if job_id in records and is_pending(job, records[job_id])
+    ]
+    for job in sorted(waiting, key=lambda each: natural_key(each.id)):
+        yield Pending(job.id, *verdicts.of(job, records[job.id]))
+
+
+def shares(world: World, before: dict[Account, int] | None = None) -> Iterator[Share]:
+    """Departments come before their projects. A project is listed in the groups where it has a stake."""
+    fair, accounts = world.board.fair_shares(), world.board.accounts
+    listed = []
+    for account in accounts.all:
+        assert account.parent
+        if account.name != account.parent.name:  # a department's own jobs are in its sum
+            was = account.used if before is None else before[account]
+            listed.append((account, (account.quota, fair[account], was, account.used)))
+    with_stake = {account.name for account, amounts in listed if any(amounts)}
+    main_group = max(accounts.roots, key=world.board.sites.capacity)
+    for account, amounts in listed:
+        if any(amounts) or (account.name not in with_stake and account.group == main_group):
+            quota, share, earlier, after = map(world.gpus, amounts)
+            parent = account.parent.name if account.parent else ""
+            yield Share(account.name, account.group, quota, share, earlier, after, parent)

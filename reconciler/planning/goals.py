@@ -1,0 +1,88 @@
+"""What the repo wants of one node, and whether getting there takes a transition."""
+
+from dataclasses import dataclass, field
+
+from reconciler.model import mig
+from reconciler.model.desired import DesiredState, NodeSettings, Pool
+from reconciler.model.membership import NO_SETTINGS, Membership, managed_labels, managed_taints, policy_labels
+from reconciler.model.policy import NO_POLICY, Maintenance, Policy
+from reconciler.model.records import NodeRecord
+from reconciler.model.reports import NodeReport
+from reconciler.model.taints import Taint
+
+
+@dataclass(frozen=True, slots=True)
+class Goal:
+    pool: Pool | None  # None: it is in no pool, or is leaving its last
+    labels: dict[str, str] = field(default_factory=dict)
+    taints: tuple[Taint, ...] = ()
+    settings: NodeSettings = NO_SETTINGS
+    problem: str = ""  # why the node has to be left as it is
+
+    @property
+    def policy(self) -> Policy:
+        return self.pool.policy if self.pool else NO_POLICY
+
+    def maintenance_due(self, record: NodeRecord) -> Maintenance | None:
+        maintenance = self.pool.maintenance if self.pool else None
+        return maintenance if maintenance and maintenance.id != record.maintenance_id else None
+
+    def needs_transition(self, record: NodeRecord) -> bool:
+        if self.problem:
+            return False
+        if self.pool is None:
+            return bool(record.pool) or record.dirty is not None or record.policy != NO_POLICY
+        return (
+            record.dirty is not None
+            or not record.policy.same_setup(self.policy)
+            or self.maintenance_due(record) is not None
+        )
+
+    def cause(self, record: NodeRecord) -> str:
+        """Why it needs a transition."""
+        old, new = record.policy.schedule, self.policy.schedule
+        if self.pool is None:
+            return f"leaves the pool {record.pool}" if record.pool else "is in no pool"
+        if old != new:
+            return f"{old} to {new}"
+        if maintenance := self.maintenance_due(record):
+            return f"maintenance {maintenance.id}"
+        return f"new settings for {new}"
+
+
+def goal_of(
+    desired: DesiredState, membership: Membership, name: str, report: NodeReport, record: NodeRecord | None
+) -> Goal:
+    pools = [] if report.retired else membership.pools_of(name, report.own_labels())
+    if not pools:
+        return Goal(None, policy_labels(desired.cluster, NO_POLICY))
+    pool, settings = desired.pools[pools[0]], desired.nodes.get(name, NO_SETTINGS)
+    if len(pools) > 1:
+        problem = f"it matches the pools {' and '.join(pools)}; make it match one"
+    else:
+        problem = _policy_problem(desired, pool, report, record)
+    if problem:
+        return Goal(None, settings=settings, problem=problem)
+    return Goal(pool, managed_labels(desired, pool, name), managed_taints(desired, pool, name), settings)
+
+
+def found_schedule(desired: DesiredState, report: NodeReport) -> str:
+    """The policy that a node's own label claims."""
+    key = desired.cluster.schedule_label
+    return report.carried_labels.get(key) or report.labels.get(key) or "default"
+
+
+def _policy_problem(desired: DesiredState, pool: Pool, report: NodeReport, record: NodeRecord | None) -> str:
+    if record is None:
+        found = found_schedule(desired, report)
+        if found != "default" and not pool.policy.name:
+            label = f"{desired.cluster.schedule_label}={found}"
+            return f"it is labelled {label}, which we didn't set; give the pool {pool.name} a gpuPolicy"
+    elif (record.policy.schedule == "mig") != (pool.policy.schedule == "mig"):
+        if record.pool == pool.name:
+            return f"the pool {pool.name} can't change to or from mig; delete it and declare another"
+        if record.policy.schedule == "mig" and record.pool in desired.pools:
+            return f"it stays in the mig pool {record.pool} for as long as that pool exists"
+    return (
+        mig.layout_problem(report.hardware.gpus, pool.policy.mig_profiles) if pool.policy.mig_profiles else ""
+    )

@@ -1,0 +1,97 @@
+"""A node as the scheduler should see it: what it offers, and whether it takes jobs."""
+
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING
+
+from reconciler.model.policy import Rollout
+from reconciler.model.records import NodeRecord
+from reconciler.model.reports import ForeignProcess, NodeReport
+from reconciler.planning.goals import Goal
+from reconciler.scheduling.sites import Service, Site
+
+if TYPE_CHECKING:
+    from reconciler.planning.world import World
+
+
+def rollout_of(record: NodeRecord, goal: Goal) -> Rollout:
+    return goal.pool.rollout if goal.pool else record.rollout
+
+
+def foreign_processes(report: NodeReport, rollout: Rollout) -> list[ForeignProcess]:
+    """Those that take a GPU and hold a drain."""
+    return [
+        process
+        for process in report.foreign
+        if not any(
+            fnmatchcase(name, pattern)
+            for pattern in rollout.ignore_processes
+            for name in (process.name, process.name.rpartition("/")[2])
+        )
+    ]
+
+
+def unusable_gpus(report: NodeReport, record: NodeRecord, goal: Goal) -> dict[int, str]:
+    """Each GPU that takes no new jobs, with the cause."""
+    causes = {
+        process.gpu: f"used by {process.name} (pid {process.pid}), which isn't ours"
+        for process in foreign_processes(report, rollout_of(record, goal))
+    }
+    disabled = goal.settings.disabled_gpus
+    for index, gpu in enumerate(report.hardware.gpus):
+        if index in disabled or gpu.uuid in disabled:
+            causes[index] = "disabled in the repo"
+        elif gpu.fault:
+            causes[index] = f"faulty ({gpu.fault})"
+    return causes
+
+
+def drifted_labels(report: NodeReport, record: NodeRecord) -> dict[str, str | None]:
+    """The labels of ours that somebody has edited on the node, as they are found."""
+    if report.serial < record.serial or report.carried_labels == record.labels:
+        return {}
+    found = report.carried_labels
+    return {key: found.get(key) for key, value in record.labels.items() if found.get(key) != value}
+
+
+def site_of(world: "World", name: str) -> Site:
+    report, record, goal = world.reports[name], world.records.nodes.get(name), world.goals[name]
+    if record is None:
+        return Site(report.hardware)
+    service = _service(world, name, report, record, goal)
+    unusable = frozenset(unusable_gpus(report, record, goal))
+    if service == "arriving":
+        return goal_site(report, goal)._replace(unusable=unusable, service=service)
+    labels = report.own_labels() | record.labels
+    return Site(report.hardware, record.policy, record.group, labels, record.taints, unusable, service)
+
+
+def goal_site(report: NodeReport, goal: Goal) -> Site:
+    """The node once it is as the repo wants it."""
+    group = goal.pool.quota_group if goal.pool else None
+    return Site(report.hardware, goal.policy, group, report.own_labels() | goal.labels, goal.taints)
+
+
+def _service(world: "World", name: str, report: NodeReport, record: NodeRecord, goal: Goal) -> Service:
+    if not report.ready or report.retired or goal.settings.state != "active":
+        return "closed"
+    if record.cordoned:
+        return (
+            "arriving" if goal.pool and _nothing_in_the_way(world, name, report, record, goal) else "closed"
+        )
+    mending = record.drifted and report.serial < record.serial
+    if not record.pool or mending or drifted_labels(report, record):
+        return "closed"
+    if goal.needs_transition(record):
+        return "waiting" if goal.pool else "closed"
+    return "open"
+
+
+def _nothing_in_the_way(
+    world: "World", name: str, report: NodeReport, record: NodeRecord, goal: Goal
+) -> bool:
+    attempts = (world.records.jobs[job].attempt for job in world.attempts_on.get(name, ()))
+    return (
+        record.phase in ("draining", "drained", "resetting")
+        and all(attempt and attempt.stop for attempt in attempts)
+        and not foreign_processes(report, rollout_of(record, goal))
+    )

@@ -1,0 +1,180 @@
+"""Why a job is not running: what rules out each node, and the verdict in one line."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from reconciler.model.jobs import Job, Request, Terms
+from reconciler.model.names import counted, first_few
+from reconciler.model.policy import MODE_TAKEN
+from reconciler.model.quantities import format_cpu, format_duration, format_percent, format_size
+from reconciler.model.records import JobRecord
+from reconciler.model.selectors import Requirement, selects
+from reconciler.model.taints import Taint, untolerated
+from reconciler.planning.node_view import goal_site
+from reconciler.planning.world import World
+from reconciler.scheduling.placing import has_room
+from reconciler.scheduling.rooms import Kind, Room
+
+
+class Sieve(NamedTuple):
+    """One condition, and the nodes that fail it."""
+
+    cause: Requirement | Taint | str  # or "policy", "gpus", "cpu", "memory", "sameLabel", "service"
+    text: str
+    failing: int
+
+
+def describe_request(request: Request) -> str:
+    parts = [describe_gpus(request)] if request.gpus else []
+    if request.cpu:
+        parts.append(f"{format_cpu(request.cpu)} CPU")
+    if request.memory:
+        parts.append(f"{format_size(request.memory)} memory")
+    return ", ".join(parts) or "nothing"
+
+
+def describe_gpus(request: Request) -> str:
+    if request.mig_profile:
+        return f"a {request.mig_profile} instance"
+    gpus = counted(request.gpus, "GPU")
+    if request.mode == "whole":
+        return gpus
+    part = format_size(request.gpu_memory) if request.gpu_memory else format_percent(request.gpu_memory_share)
+    compute = f" and {format_percent(request.gpu_compute)} compute" if request.gpu_compute else ""
+    return f"{part}{compute} of {'a GPU' if request.gpus == 1 else 'each of ' + gpus}"
+
+
+def shortage(kind: Kind, room: Room, request: Request) -> str:
+    """The resource that one replica lacks in this room; empty where it fits."""
+    if kind.fit(room, request):
+        return ""
+    if not kind.takes_mode(request):
+        return "policy"
+    if not kind.fit(room._replace(cpu=request.cpu, memory=request.memory), request):
+        return "gpus"
+    return "cpu" if request.cpu > room.cpu else "memory"
+
+
+def lasting_sieves(world: World, terms: Terms) -> Iterator[Sieve]:
+    """What rules out nodes in pools, whatever runs on them."""
+    sites, cluster, request = world.board.sites, world.desired.cluster, terms.request
+    managed = sum(sites.groups.values())
+    for requirement in dict.fromkeys(terms.constraints + cluster.default_constraints):
+        yield Sieve(requirement, f"not `{requirement}`", managed & ~sites.labels.matching(requirement))
+    repelling = sites.labels.repelling(terms.tolerations + cluster.default_tolerations)
+    for taint in sorted(repelling, key=str):
+        if taint.effect != "PreferNoSchedule":
+            yield Sieve(taint, f"tainted `{taint}`", managed & repelling[taint])
+    if terms.same_label:
+        labelled = sum(sites.labels.values(terms.same_label).values())
+        yield Sieve("sameLabel", f"without the label `{terms.same_label}`", managed & ~labelled)
+    short = dict.fromkeys(("policy", "gpus", "cpu", "memory", ""), 0)
+    for (kind, empty), nodes in sites.empties.items():
+        short[shortage(kind, empty, request)] |= nodes & managed
+    takers = " or ".join(schedule for schedule, mode in MODE_TAKEN.items() if mode == request.mode)
+    yield Sieve("policy", f"under a GPU policy other than {takers}", short["policy"])
+    yield Sieve("gpus", f"too small for {describe_gpus(request)}", short["gpus"])
+    yield Sieve("cpu", f"too small for {format_cpu(request.cpu)} CPU", short["cpu"])
+    yield Sieve("memory", f"too small for {format_size(request.memory)} memory", short["memory"])
+    serving = (sites.open | sites.arriving) & ~(0 if terms.preemptible else sites.waiting)
+    yield Sieve("service", "out of service, or waiting for a rollout", managed & ~serving)
+
+
+class Verdict(NamedTuple):
+    reason: str
+    placeable: bool = True
+
+
+class Verdicts:
+    """Jobs with the same terms wait for the same reason, so it is worked out once."""
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._known: dict[tuple[str, Terms, bool], Verdict] = {}
+
+    def of(self, job: Job, record: JobRecord) -> Verdict:
+        world = self._world
+        if record.not_before is not None:
+            wait = format_duration(max(round(record.not_before - world.now), 1))
+            cause = record.message or f"exit code {record.exit_code}"
+            return Verdict(f"backing off for {wait} after its last attempt ({cause})")
+        if record.attempt:
+            return Verdict("waits for its last attempt to exit")
+        if record.claim:
+            nodes = first_few(list(dict.fromkeys(each.node for each in record.claim.placements)))
+            return Verdict(f"starts on {nodes} once the room promised to it is free")
+        if not world.board.matrix_room(job):
+            return Verdict(f"its matrix is at its maxParallel of {job.max_parallel}")
+        key = (job.project, job.terms, record.hold is not None)
+        if key not in self._known:
+            self._known[key] = self._judge(job, record)
+        return self._known[key]
+
+    def _judge(self, job: Job, record: JobRecord) -> Verdict:
+        board, terms = self._world.board, job.terms
+        scopes = board.sites.scopes(terms)
+        if not scopes:
+            return self._unplaceable(terms)
+        leaves = board.accounts.by_project[job.project]
+        masks = [scope.within(leaves[group].headroom(terms.preemptible)) for group, scope in scopes.items()]
+        if not any(masks):
+            return Verdict(self._bound(job, next(iter(scopes))))
+        if any(has_room(board, terms, mask) for mask in masks):
+            holders = [job_id for job_id in sorted(board.holds) if job_id != job.id]
+            return Verdict(
+                f"the free room is held for {first_few(holders)}" if holders else "starts at the next apply"
+            )
+        wanted = describe_request(terms.request)
+        if terms.replicas > 1:
+            wanted = f"{terms.replicas} replicas of {wanted}"
+        nodes = counted(sum(masks).bit_count(), "node")
+        held = "; room is being held for it" if record.hold else ""
+        return Verdict(f"no room for {wanted} on the {nodes} that it can use{held}")
+
+    def _bound(self, job: Job, group: str) -> str:
+        world = self._world
+        account = world.board.accounts.by_project[job.project][group]
+        tightest = min(account.limits, key=lambda each: each.most - each.used, default=None)
+        if tightest and (
+            job.terms.preemptible or tightest.most - tightest.used <= account.quota - account.firm
+        ):
+            used, most = world.gpus(tightest.used), world.gpus(tightest.most)
+            return f"it would take {tightest.project} past its limit: {used} of {most} GPUs are in use"
+        firm, quota = world.gpus(account.firm), world.gpus(account.quota)
+        return f"it isn't preemptible, and such jobs must stay within the quota: {firm} of {quota} GPUs are in use"
+
+    def _unplaceable(self, terms: Terms) -> Verdict:
+        sites = self._world.board.sites
+        left = sum(sites.groups.values())
+        if not left:
+            return Verdict("no node is in a pool", self._fits_a_goal(terms))
+        causes = []
+        for sieve in lasting_sieves(self._world, terms):
+            if failing := sieve.failing & left:
+                causes.append(f"{failing.bit_count():,} {sieve.text}")
+                left &= ~failing
+        placeable = bool(sites.scopes_among(terms, -1)) or self._fits_a_goal(terms)
+        if not left:
+            return Verdict(f"no node can take it: {'; '.join(causes)}", placeable)
+        one = f"one `{terms.same_label}`" if terms.same_label else "one quota group"
+        nodes = counted(left.bit_count(), "node")
+        return Verdict(
+            f"{terms.replicas} replicas don't fit within {one} of the {nodes} that it can use, even empty",
+            placeable,
+        )
+
+    def _fits_a_goal(self, terms: Terms) -> bool:
+        """Whether a node whose transition is held up could take a replica afterwards."""
+        world, cluster = self._world, self._world.desired.cluster
+        for name in world.blocked.keys() | world.budgets.waiting.keys():
+            site = goal_site(world.reports[name], world.goals[name])
+            repelling = untolerated(site.taints, terms.tolerations + cluster.default_tolerations)
+            kind = world.board.sites.kind_of(site)
+            if (
+                site.group is not None
+                and selects(terms.constraints + cluster.default_constraints, site.labels)
+                and all(taint.effect == "PreferNoSchedule" for taint in repelling)
+                and kind.fit(kind.capacity, terms.request)
+            ):
+                return True
+        return False

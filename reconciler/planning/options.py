@@ -1,0 +1,16 @@
+"""What the caller of a step decides, as opposed to the repo."""
+
+from typing import NamedTuple
+
+from reconciler.model.plan import Approval
+
+
+class Options(NamedTuple):
+    retry_up_to: int = 0  # failed resets ordered at or before this serial are tried again
+    approval: Approval | None = None  # None: any job may be stopped, and any node cordoned
+
+    def may_stop(self, job_id: str) -> bool:
+        return self.approval is None or job_id in self.approval.stops
+
+    def may_cordon(self, node: str) -> bool:
+        return self.approval is None or node in self.approval.cordons

@@ -1,0 +1,80 @@
+"""What well-behaved nodes would report: hooks succeed, stopped jobs exit, and no job ends by itself."""
+
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from reconciler.model import events as e
+from reconciler.model.desired import DesiredState
+from reconciler.model.observed import Observed
+from reconciler.model.reports import NodeReport, ReplicaStatus, ResetStatus
+from reconciler.planning.endings import has_ended
+from reconciler.planning.world import World
+
+
+def predict(world: World, events: Iterable[e.Event] | None = None) -> None:
+    """Answers these events; with None, everything that the records still wait for."""
+    if events is None:
+        jobs, nodes = list(world.records.jobs), list(world.records.nodes)
+    else:
+        jobs = [event.job for event in events if isinstance(event, e.StopOrdered)]
+        nodes = list(dict.fromkeys(event.node for event in events if isinstance(event, e.NodeEvent)))
+    for job_id in jobs:
+        if (record := world.records.jobs.get(job_id)) and record.attempt and record.attempt.stop:
+            end_attempt(world, job_id, interrupted=True)
+    for name in nodes:
+        _answer(world, name)
+
+
+def end_attempt(world: World, job_id: str, *, interrupted: bool) -> None:
+    """Its replicas exit: on our signal, or by themselves with success."""
+    attempt = world.records.jobs[job_id].attempt
+    assert attempt
+    for rank, placement in enumerate(attempt.placements):
+        report = world.reports.get(placement.node)
+        if report and report.ready and not has_ended(world.replica(placement.node, attempt.serial, rank)):
+            code = None if interrupted else 0
+            status = ReplicaStatus(attempt.serial, rank, "exited", code, interrupted, ended_at=world.now)
+            world.report_replica(job_id, placement.node, status)
+
+
+def _answer(world: World, name: str) -> None:
+    report, record = world.reports.get(name), world.records.nodes.get(name)
+    if report is None or record is None or not report.ready:
+        return
+    answer = report
+    if report.serial < record.serial:
+        answer = replace(answer, serial=record.serial, carried_labels=record.labels)
+    if record.phase == "resetting" and record.order:
+        known = report.reset
+        if not (known and known.serial == record.order.serial and known.state == "failed"):
+            answer = replace(answer, reset=ResetStatus(record.order.serial, "done", "verify"))
+    if answer is not report:
+        world.report(name, answer)
+
+
+def with_machines(observed: Observed, desired: DesiredState) -> Observed:
+    """The local back end's nodes are whatever the repo says, so they change with it."""
+    if observed.target.backend != "local" or not desired.machines:
+        return observed
+    return replace(
+        observed,
+        nodes=retire_others(
+            observed,
+            {
+                name: replace(
+                    observed.nodes.get(name) or NodeReport(machine.hardware),
+                    hardware=machine.hardware,
+                    labels=machine.labels,
+                    retired=False,
+                )
+                for name, machine in desired.machines.items()
+            },
+        ),
+    )
+
+
+def retire_others(observed: Observed, nodes: dict[str, NodeReport]) -> dict[str, NodeReport]:
+    """A machine that is no longer wanted stays until it has been drained and released."""
+    others = (name for name in observed.nodes if name not in nodes and name in observed.records.nodes)
+    return nodes | {name: replace(observed.nodes[name], retired=True) for name in others}

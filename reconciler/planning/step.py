@@ -1,0 +1,47 @@
+"""One step from what is wanted and what is observed to what should be done now.
+
+It has no clock, disk, network or randomness: the same input gives the same bytes.
+"""
+
+from math import inf
+from typing import NamedTuple
+
+from reconciler.model.desired import DesiredState
+from reconciler.model.events import Event
+from reconciler.model.observed import Observed
+from reconciler.model.plan import Action, Blocked
+from reconciler.planning.lifecycle import follow_jobs
+from reconciler.planning.options import Options
+from reconciler.planning.starts import follow_claims, follow_queue
+from reconciler.planning.transitions import follow_nodes
+from reconciler.planning.world import World
+
+
+class Step(NamedTuple):
+    events: list[Event]  # to be committed together
+    actions: list[Action]  # what they amount to; each is ready
+    waits: list[Blocked]
+    wake_at: float  # when the passing of time alone may call for another step
+
+
+def step(desired: DesiredState, observed: Observed, now: float, options: Options) -> Step:
+    world = World(desired, observed, now)
+    events, actions = advance(world, options)
+    return Step(events, actions, waits(world), world.next_wake())
+
+
+def advance(world: World, options: Options) -> tuple[list[Event], list[Action]]:
+    """Takes one step, and leaves the world as if it had been committed."""
+    world.events, world.actions, world.wake_at = [], [], inf
+    follow_jobs(world, options)
+    follow_nodes(world, options)
+    follow_claims(world)
+    follow_queue(world, options)
+    return world.events, world.actions
+
+
+def waits(world: World) -> list[Blocked]:
+    found = world.blocked | {
+        name: Blocked(name, world.budgets.why_waiting(name)) for name in world.budgets.waiting
+    }
+    return [found[name] for name in sorted(found, key=lambda each: world.board.sites.by_name[each].index)]

@@ -1,0 +1,196 @@
+"""The planner's private index of one cluster.
+
+`step` builds one from scratch. Forecasts keep theirs, and it remembers which jobs and nodes have news, so that
+a step costs what has changed rather than the size of the cluster.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from heapq import heappop, heappush
+from math import inf
+
+from msgspec.structs import replace
+
+from reconciler.model import events as e
+from reconciler.model.desired import DEFAULT_GROUP, DesiredState, Project
+from reconciler.model.jobs import Job, project_of
+from reconciler.model.membership import Membership
+from reconciler.model.names import natural_key
+from reconciler.model.observed import Observed
+from reconciler.model.plan import Action, Blocked
+from reconciler.model.records import JobRecord
+from reconciler.model.reports import NodeReport, ReplicaStatus
+from reconciler.planning.bookkeeping import sync_job
+from reconciler.planning.budget import Budgets
+from reconciler.planning.goals import Goal, goal_of
+from reconciler.planning.node_view import site_of
+from reconciler.planning.record import record
+from reconciler.scheduling.board import Board, Booking
+from reconciler.scheduling.fair_share import Amount
+from reconciler.scheduling.packing import Packer
+from reconciler.scheduling.rooms import unit_for
+
+
+class World:
+    def __init__(self, desired: DesiredState, observed: Observed, now: float) -> None:
+        self.desired = desired
+        self.jobs = dict(desired.jobs)  # a simulation adds to these, and changes the hash
+        self.content_hash = desired.content_hash
+        self.target = observed.target
+        self.now = now
+        self.records = observed.records.copy()
+        self.reports = {name: observed.nodes[name] for name in sorted(observed.nodes, key=natural_key)}
+        self.events: list[e.Event] = []  # of the step in progress
+        self.actions: list[Action] = []
+        self.blocked: dict[str, Blocked] = {}
+        self.replicas = {  # by node, then by attempt and rank
+            name: {(each.serial, each.rank): each for each in report.replicas}
+            for name, report in self.reports.items()
+        }
+        self.attempts_on: defaultdict[str, dict[str, None]] = defaultdict(dict)  # by node
+        self.claims: set[str] = set()
+        self.draining: set[str] = set()
+        self.jobs_with_news = self.jobs.keys() | self.records.jobs.keys()
+        self.nodes_with_news = set(self.reports)
+        self.wake_at = inf  # for nodes and the scheduler; jobs have alarms
+        self._alarms: list[tuple[float, str]] = []
+        self._displaced: set[str] = set()
+        self._membership = Membership(desired.pools.values())
+        self.goals = {name: self._goal(name) for name in self.reports}
+        self.budgets = Budgets(desired)
+        self.board = self._empty_board()
+        for name in self.reports:
+            self.budgets.count(name, self.reports[name], self.records.nodes.get(name), self.goals[name])
+        for job_id, job_record in self.records.jobs.items():
+            self._index(job_id, None, job_record)
+        for name in self.reports:
+            self.board.sites.update(self.board.sites.by_name[name], site_of(self, name))
+        for job_id in self.records.jobs:
+            sync_job(self, job_id)
+        self.board.accounts.restore_starts(self.records.last_starts)
+
+    def _goal(self, name: str) -> Goal:
+        return goal_of(self.desired, self._membership, name, self.reports[name], self.records.nodes.get(name))
+
+    def _empty_board(self) -> Board:
+        desired, records = self.desired, self.records
+        # A deleted project's jobs use GPUs until they have stopped.
+        running = {project_of(job_id) for job_id, each in records.jobs.items() if each.attempt}
+        projects = {name: Project(name) for name in running} | desired.projects
+        groups = {DEFAULT_GROUP}.union(
+            (pool.quota_group for pool in desired.pools.values()),
+            (node.group for node in records.nodes.values()),
+            *(project.quota for project in projects.values()),
+        )
+        unit = unit_for({gpu.memory for report in self.reports.values() for gpu in report.hardware.gpus})
+        return Board(desired.cluster, projects, groups, self.reports, unit, Packer(records.counters.mix))
+
+    def observed(self) -> Observed:
+        nodes = {
+            name: replace(report, replicas=tuple(self.replicas[name].values()))
+            for name, report in self.reports.items()
+        }
+        return Observed(self.target, self.now, nodes, self.records.copy())
+
+    def gpus(self, amount: Amount) -> float:
+        """A scheduler's amount as GPUs, for people to read. Whole numbers stay whole."""
+        gpus = round(float(amount / self.board.unit), 6)
+        return int(gpus) if gpus.is_integer() else gpus
+
+    def emit(self, event: e.Event, action: Action | None = None) -> None:
+        records = self.records
+        epoch = records.counters.epoch
+        old = records.jobs.get(event.job) if isinstance(event, e.JobEvent) else None
+        record(records, event, self.now)
+        self.events.append(event)
+        if action is not None:
+            self.actions.append(action)
+        if isinstance(event, e.JobEvent):
+            self._index(event.job, old, records.jobs.get(event.job))
+            sync_job(self, event.job)
+            self.jobs_with_news.add(event.job)
+            if (
+                isinstance(event, e.Ended) and old and old.attempt
+            ):  # its nodes take this as their cue to forget
+                for rank, placement in enumerate(old.attempt.placements):
+                    self.replicas.get(placement.node, {}).pop((old.attempt.serial, rank), None)
+        elif isinstance(event, e.NodeEvent):
+            self.nodes_with_news.add(event.node)
+        elif isinstance(event, e.MixCounted) and event.mix != self.board.ledger.packer.mix:
+            self.board.ledger.repack(Packer(event.mix))
+        if records.counters.epoch != epoch:
+            displaced, self._displaced = self._displaced, set()
+            for job_id in displaced:
+                sync_job(self, job_id)
+
+    def _index(self, job_id: str, old: JobRecord | None, new: JobRecord | None) -> None:
+        before, after = old and old.attempt, new and new.attempt
+        if before is not after:
+            for placement in before.placements if before else ():
+                self.attempts_on[placement.node].pop(job_id, None)
+                self.nodes_with_news.add(placement.node)
+            for placement in after.placements if after else ():
+                self.attempts_on[placement.node][job_id] = None
+                self.nodes_with_news.add(placement.node)
+        (self.claims.add if new and new.claim else self.claims.discard)(job_id)
+        if new and new.displaced_in == self.records.counters.epoch:
+            self._displaced.add(job_id)
+
+    def running_on(self, name: str) -> list[Booking]:
+        """The jobs on a node that haven't been told to stop."""
+        jobs = sorted(self.attempts_on.get(name, ()))
+        return [each for job in jobs if (each := self.board.bookings.get(job)) and each.state == "running"]
+
+    def refresh_node(self, name: str) -> None:
+        """Shows the scheduler and the budgets what has become of a node."""
+        board, node_record = self.board, self.records.nodes.get(name)
+        self.budgets.count(name, self.reports[name], node_record, self.goals[name])
+        is_draining = node_record is not None and node_record.phase == "draining"
+        (self.draining.add if is_draining else self.draining.discard)(name)
+        node, site = board.sites.by_name[name], site_of(self, name)
+        if site == board.sites.site(node):
+            return
+        staying: list[Booking] = []
+        stopping: list[Booking] = []
+        if board.sites.reshapes(node, site):
+            staying, stopping = list(board.on_node[node]), list(board.stopping_on.get(node, ()))
+        for booking in staying:
+            board.release(booking)
+        for booking in stopping:
+            board.drop_stopping(booking)
+        board.sites.update(node, site)
+        for booking in staying + stopping:
+            sync_job(self, booking.id)
+
+    def report(self, name: str, report: NodeReport) -> None:
+        """News from a node. Its hardware and labels are as they were."""
+        self.reports[name] = report
+        self.nodes_with_news.add(name)
+
+    def replica(self, node: str, serial: int, rank: int) -> ReplicaStatus | None:
+        return self.replicas[node].get((serial, rank))
+
+    def report_replica(self, job_id: str, node: str, status: ReplicaStatus) -> None:
+        self.replicas[node][status.serial, status.rank] = status
+        self.jobs_with_news.add(job_id)
+
+    def change_jobs(self, added: Iterable[Job], removed: Iterable[str], content_hash: str) -> None:
+        """As if a commit had added and removed these jobs."""
+        for job in added:
+            self.jobs[job.id] = job
+            self.jobs_with_news.add(job.id)
+        for job_id in removed:
+            del self.jobs[job_id]
+            self.jobs_with_news.add(job_id)
+        self.content_hash = content_hash
+
+    def set_alarm(self, job_id: str, at: float) -> None:
+        heappush(self._alarms, (at, job_id))
+
+    def next_wake(self) -> float:
+        return min(self.wake_at, self._alarms[0][0] if self._alarms else inf)
+
+    def advance_to(self, now: float) -> None:
+        self.now = now
+        while self._alarms and self._alarms[0][0] <= now:
+            self.jobs_with_news.add(heappop(self._alarms)[1])

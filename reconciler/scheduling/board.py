@@ -1,0 +1,247 @@
+"""All that the scheduler works on: nodes, accounts, the queue, and who has booked what."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from reconciler.model.desired import Cluster, Project
+from reconciler.model.jobs import Job
+from reconciler.model.records import Hold, Placement
+from reconciler.scheduling.accounts import Account, Accounts
+from reconciler.scheduling.fair_share import Amount, fair_shares
+from reconciler.scheduling.ledger import Ledger, Node, Spot
+from reconciler.scheduling.packing import Packer
+from reconciler.scheduling.queue import Lane, Queue, Ticket
+from reconciler.scheduling.rooms import Room
+from reconciler.scheduling.sites import Sites
+
+
+@dataclass(eq=False, slots=True)
+class Booking:
+    """A job's room. A `draft` is a decision of the pass in progress, and costs nothing to take back."""
+
+    id: str
+    job: Job
+    account: Account
+    spots: list[Spot]
+    state: Literal["running", "claimed", "draft", "stopping"]
+    first_seen: int
+    displaced: bool = False
+    protected: bool = False  # may not be displaced
+    started_at: float = 0.0
+    serial: int = 0  # of its attempt
+    epoch: int = 0
+    sequence: int = 0  # rises with each booking; 0 while it isn't on the board
+    charge: int = 0
+
+    def ticket(self) -> Ticket:
+        """Its old place in the queue."""
+        return Ticket.of(self.job, self.first_seen, self.displaced or self.state == "running")
+
+    def nodes(self) -> list[Node]:
+        return list(dict.fromkeys(spot.node for spot in self.spots))
+
+    def placements(self) -> tuple[Placement, ...]:
+        return tuple(node.kind.placement(node.name, take) for node, take in self.spots)
+
+    def work(self, now: float) -> float:
+        """What a stop would throw away. A job with no GPU counts for a little, so that age still orders it."""
+        if self.state != "running":
+            return -1.0
+        return max(now - self.started_at, 0.0) * (self.charge / self.spots[0].node.kind.unit + 0.001)
+
+
+class Board:
+    def __init__(
+        self,
+        cluster: Cluster,
+        projects: Mapping[str, Project],
+        groups: Iterable[str],
+        node_names: Iterable[str],
+        unit: int,
+        packer: Packer,
+    ) -> None:
+        self.unit = unit
+        self.ledger = Ledger(packer)
+        self.sites = Sites(cluster, self.ledger, node_names, unit)
+        self.accounts = Accounts(projects, groups, unit)
+        self.queue = Queue()
+        self.holds: dict[str, Hold] = {}
+        self.bookings: dict[str, Booking] = {}
+        self.drafts: dict[Booking, None] = {}  # in the order decided
+        self.on_node: defaultdict[Node, dict[Booking, list[Spot]]] = defaultdict(dict)
+        self.of_account: defaultdict[Account, dict[Booking, None]] = defaultdict(dict)  # oldest first
+        self.stopping: dict[str, Booking] = {}  # not in the ledger, though their processes still exist
+        self.stopping_on: dict[Node, dict[Booking, list[Spot]]] = {}
+        self.sequence = 0
+        self._in_matrix: Counter[str] = Counter()
+        self._present_in_matrix: Counter[str] = Counter()
+        self._excess: dict[Account, set[Booking]] = {}
+
+    def book(self, booking: Booking, *, taken: bool = False) -> None:
+        """`taken`: its spots are already off the ledger."""
+        self.sequence += 1
+        booking.sequence = self.sequence
+        booking.charge = sum(spot.take.charge for spot in booking.spots)
+        self.bookings[booking.id] = booking
+        self.of_account[booking.account][booking] = None
+        if booking.state == "draft":
+            self.drafts[booking] = None
+        for spot in booking.spots:
+            self.on_node[spot.node].setdefault(booking, []).append(spot)
+            if not taken:
+                self.ledger.take(spot)
+        self._count(booking, 1)
+
+    def release(self, booking: Booking, *, given: bool = False) -> None:
+        """`given`: its spots are already back on the ledger."""
+        booking.sequence = 0
+        del self.bookings[booking.id]
+        self.drafts.pop(booking, None)
+        del self.of_account[booking.account][booking]
+        for spot in booking.spots:
+            self.on_node[spot.node].pop(booking, None)
+            if not given:
+                self.ledger.give(spot)
+        self._count(booking, -1)
+
+    def requeue(self, booking: Booking, *, given: bool = False) -> Lane:
+        self.release(booking, given=given)
+        return self.queue.add(booking.ticket())
+
+    def move(self, booking: Booking, moves: list[tuple[Spot, Spot]]) -> None:
+        """Notes that replicas of a draft have been moved on the ledger, each from one spot to another."""
+        self._count(booking, -1)
+        for old, new in moves:
+            if old is new:
+                continue
+            booking.spots[booking.spots.index(old)] = new
+            booking.charge += new.take.charge - old.take.charge
+            self.on_node[old.node][booking].remove(old)
+            if not self.on_node[old.node][booking]:
+                del self.on_node[old.node][booking]
+            self.on_node[new.node].setdefault(booking, []).append(new)
+        self._count(booking, 1)
+
+    def _count(self, booking: Booking, sign: int) -> None:
+        booking.account.charge(sign * booking.charge)
+        if not booking.job.terms.preemptible:
+            booking.account.firm += sign * booking.charge
+            self._excess.pop(booking.account, None)
+        if booking.job.max_parallel:
+            self._in_matrix[booking.job.matrix] += sign
+        if booking.state == "running":
+            self._count_present(booking, sign)
+
+    def _count_present(self, booking: Booking, sign: int) -> None:
+        for limit in booking.account.limits:
+            limit.present += sign * booking.charge
+        if booking.job.max_parallel:
+            self._present_in_matrix[booking.job.matrix] += sign
+
+    def confirm(self, booking: Booking, state: Literal["running", "claimed"]) -> None:
+        """A draft has become a claim or a start, or a claim a start."""
+        self.drafts.pop(booking, None)
+        self._excess.pop(booking.account, None)
+        if state == "running" and booking.state != "running":
+            self._count_present(booking, 1)
+        booking.state = state
+
+    def add_stopping(self, booking: Booking) -> None:
+        booking.charge = sum(spot.take.charge for spot in booking.spots)
+        self.stopping[booking.id] = booking
+        for spot in booking.spots:
+            self.stopping_on.setdefault(spot.node, {}).setdefault(booking, []).append(spot)
+        self._count_present(booking, 1)
+
+    def drop_stopping(self, booking: Booking) -> None:
+        del self.stopping[booking.id]
+        for node in booking.nodes():
+            del self.stopping_on[node][booking]
+            if not self.stopping_on[node]:
+                del self.stopping_on[node]
+        self._count_present(booking, -1)
+
+    def matrix_room(self, job: Job, most: int = 1) -> int:
+        """How many more jobs of its matrix may run, up to `most`."""
+        return max(min(job.max_parallel - self._in_matrix[job.matrix], most), 0) if job.max_parallel else most
+
+    def matrix_is_overfull(self, job: Job) -> bool:
+        return job.max_parallel is not None and self._in_matrix[job.matrix] > job.max_parallel
+
+    def excess(self, account: Account) -> set[Booking]:
+        """The newest jobs that aren't preemptible but no longer fit the quota, and so count as preemptible."""
+        if account.firm <= account.quota:
+            return set()
+        if account not in self._excess:
+            firm = [
+                each for each in self.of_account[account] if each.charge and not each.job.terms.preemptible
+            ]
+            firm.sort(key=lambda each: (each.state != "running", each.serial, each.id))
+            excess = self._excess[account] = set()
+            over = account.firm - account.quota
+            while over > 0:
+                over -= firm[-1].charge
+                excess.add(firm.pop())
+        return self._excess[account]
+
+    def is_preemptible(self, booking: Booking) -> bool:
+        return booking.job.terms.preemptible or booking in self.excess(booking.account)
+
+    def can_start(self, booking: Booking) -> bool:
+        """Whether the room that it has booked is free at this moment: room frees only on a confirmed exit."""
+        job = booking.job
+        if booking.id in self.stopping:
+            return False
+        if job.max_parallel and self._present_in_matrix[job.matrix] >= job.max_parallel:
+            return False
+        if booking.charge and any(
+            each.present + booking.charge > each.most for each in booking.account.limits
+        ):
+            return False
+        return all(
+            node.bit & self.sites.open and (node not in self.stopping_on or self._free_now(booking, node))
+            for node in booking.nodes()
+        )
+
+    def _free_now(self, booking: Booking, node: Node) -> bool:
+        here = self.on_node[node]
+        room = node.empty
+        for other, spots in (*here.items(), *self.stopping_on[node].items()):
+            if other.state in ("running", "stopping"):
+                room = less_all(room, spots)
+        return holds_all(room, here[booking])
+
+    def fair_shares(self) -> dict[Account, Amount]:
+        """A job that could run in several groups counts as demand in each."""
+        demand = {account: account.used for account in self.accounts.all if not account.children}
+        for lane in self.queue.lanes():
+            job = lane.head().job
+            for group, scope in self.sites.scopes(job.terms).items():
+                account = self.accounts.by_project[job.project][group]
+                demand[account] += scope.smallest * self.matrix_room(job, len(lane.tickets))
+        shares: dict[Account, Amount] = {}
+        for group, root in self.accounts.roots.items():
+            shares |= fair_shares(root, self.sites.capacity(group), demand)
+        return shares
+
+
+def less_all(room: Room, spots: Iterable[Spot]) -> Room:
+    for spot in spots:
+        room = room.less(spot.take)
+    return room
+
+
+def plus_all(room: Room, spots: Iterable[Spot]) -> Room:
+    for spot in spots:
+        room = room.plus(spot.take)
+    return room
+
+
+def holds_all(room: Room, spots: Iterable[Spot]) -> bool:
+    for spot in spots:
+        if not room.holds(spot.take):
+            return False
+        room = room.less(spot.take)
+    return True

@@ -1,0 +1,133 @@
+"""The rules of reclaim and priority: whom a pending job may displace."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from math import inf
+
+from reconciler.scheduling.accounts import Account, Standing, parting
+from reconciler.scheduling.board import Board, Booking
+from reconciler.scheduling.queue import Ticket
+
+Taken = Mapping[Account, int]
+"""What the victims chosen so far would take off each account."""
+
+_MOST_SETBACKS = 3
+
+
+@dataclass(slots=True)
+class Moment:
+    """What holds for one pass of the scheduler."""
+
+    now: float
+    epoch: int
+    approved: frozenset[str] | None = None  # the only running jobs that may be stopped
+    served: set[str] = field(default_factory=set)  # jobs that got the room held for them
+    setbacks: Counter[str] = field(default_factory=Counter)
+    wake_at: float = inf
+
+
+def with_victim(taken: Taken, victim: Booking, sign: int = 1) -> Taken:
+    return {**taken, **{each: taken.get(each, 0) + sign * victim.charge for each in victim.account.path}}
+
+
+def in_stop_order(victims: Iterable[Booking]) -> list[Booking]:
+    """Smallest first, which keeps each project's standing up for longest."""
+    return sorted(victims, key=lambda victim: (victim.charge, victim.id))
+
+
+@dataclass(slots=True)
+class Claimant:
+    board: Board
+    moment: Moment
+    ticket: Ticket
+    account: Account
+    charge: int
+
+    def rivals(self) -> list[Account]:
+        """The other projects that it may reclaim from."""
+        found: list[Account] = []
+        for own in self.account.path:
+            assert own.parent
+            if own.parent.highest_child() > self._standing(own, {}):
+                siblings = (each for each in own.parent.children if each is not own)
+                found += (leaf for each in siblings if each.used > each.quota for leaf in each.leaves())
+        return [leaf for leaf in found if self.may_take_from(leaf, {})]
+
+    def _standing(self, own: Account, taken: Taken) -> Standing:
+        return own.standing(own.used - taken.get(own, 0) + self.charge)
+
+    def may_take_from(self, leaf: Account, taken: Taken, amount: int = 0) -> bool:
+        if leaf is self.account:
+            return True
+        depth = parting(self.account, leaf)
+        own, other = self.account.path[depth], leaf.path[depth]
+        standing = self._standing(own, taken)
+        beyond_quota = standing[0] > 0
+        if other.standing(other.used - taken.get(other, 0)) <= standing:
+            return False
+        if beyond_quota and self.ticket.displaced:
+            return False
+        for account in leaf.path[depth:]:
+            if account is not other and account.parent and account.parent.oversubscribed:
+                continue  # its department can't keep that guarantee
+            over = account.used - taken.get(account, 0) - account.quota
+            if over <= 0 or (beyond_quota and amount > over):
+                return False
+        return True
+
+    def may_displace(self, victim: Booking) -> bool:
+        """The conditions on the job itself, whatever the standings."""
+        moment = self.moment
+        if victim.protected or not self.board.is_preemptible(victim):
+            return False
+        if moment.setbacks[victim.id] >= _MOST_SETBACKS:  # so that a pass always ends
+            return False
+        if victim.account is self.account:
+            if victim.job.terms.priority >= self.ticket.job.terms.priority:
+                return False
+        elif victim.id in moment.served:
+            return False
+        if victim.state != "running":
+            return True
+        # Nothing has changed since it was started, so stopping it would mean that starting it was wrong.
+        if victim.epoch == moment.epoch:
+            return False
+        if (safe_until := victim.started_at + victim.account.min_runtime) > moment.now:
+            moment.wake_at = min(moment.wake_at, safe_until)
+            return not victim.account.min_runtime
+        return moment.approved is None or victim.id in moment.approved
+
+    def is_fair(self, victims: Iterable[Booking], taken: Taken) -> bool:
+        """Judges a whole set. The claimant's own victims go first, as they lower its standing."""
+        ordered = sorted(in_stop_order(victims), key=lambda victim: victim.account is not self.account)
+        own = [victim.charge for victim in ordered if victim.account is self.account]
+        for victim in ordered:
+            if not self.may_take_from(victim.account, taken, victim.charge):
+                return False
+            taken = with_victim(taken, victim)
+        grows = bool(own) and self.charge > sum(own)
+        if not grows or self._standing(self.account, taken)[0] == 0:
+            return True
+        return not self.ticket.displaced and not self._another_ranks_ahead(taken)
+
+    def _another_ranks_ahead(self, taken: Taken) -> bool:
+        board, group = self.board, self.account.group
+        for lane in board.queue.lanes():
+            job = lane.head().job
+            leaf = board.accounts.by_project[lane.project][group]
+            scope = board.sites.scopes(job.terms).get(group)
+            if leaf is self.account or scope is None or not board.matrix_room(job):
+                continue
+            if not scope.within(leaf.headroom(job.terms.preemptible)):
+                continue
+            depth = parting(self.account, leaf)
+            own, other = self.account.path[depth], leaf.path[depth]
+            theirs = other.standing(other.used - taken.get(other, 0) + scope.smallest)
+            if (theirs, other.last_start, other.name) < (
+                self._standing(own, taken),
+                own.last_start,
+                own.name,
+            ):
+                return True
+        return False

@@ -1,0 +1,254 @@
+"""Searches for the jobs to stop so that a pending one can start.
+
+The search changes nothing, and looks at each node a bounded number of times.
+"""
+
+from bisect import insort
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from typing import NamedTuple
+
+from reconciler.scheduling.accounts import Account, Limit, Standing
+from reconciler.scheduling.board import Board, Booking, less_all, plus_all
+from reconciler.scheduling.claimant import Claimant, Moment, Taken, with_victim
+from reconciler.scheduling.ledger import Node
+from reconciler.scheduling.rooms import Room
+from reconciler.scheduling.turns import Turn
+
+_NODES_COMPARED = 64
+
+Loss = tuple[int, float, int, int]
+
+
+class Displacement(NamedTuple):
+    victims: list[Booking]
+    mask: int  # where the claimant fits once they are gone
+
+
+def loss(booking: Booking, now: float) -> Loss:
+    """Lowest is displaced first: by priority, then work lost, then the latest to start."""
+    latest = booking.serial if booking.state != "draft" else booking.sequence
+    return booking.job.terms.priority, booking.work(now), booking.state != "draft", -latest
+
+
+@dataclass(slots=True)
+class _Lineup:
+    """One project's jobs on some nodes, in the order of `loss`. Released ones are dropped when they are met."""
+
+    entries: list[tuple[Loss, int, Booking]] = field(default_factory=list)
+    last_sequence: int = 0
+
+
+class Displacer:
+    def __init__(self, board: Board, moment: Moment) -> None:
+        self.board = board
+        self.moment = moment
+        self._lineups: dict[tuple[Account, int], _Lineup] = {}
+
+    def find(self, turn: Turn) -> Displacement | None:
+        """Reclaim comes first: a job displaced by priority would only go on to reclaim."""
+        terms, account = turn.ticket.job.terms, turn.account
+        lowest = next(self.lineup(account, -1), None)
+        own = [account] if lowest and lowest.job.terms.priority < terms.priority else []
+        for charge, mask in turn.scope.levels:
+            if not terms.preemptible and charge > max(account.quota - account.firm, 0):
+                break
+            claimant = Claimant(self.board, self.moment, turn.ticket, account, charge)
+            rivals = claimant.rivals()
+            for leaves in (rivals, own, rivals + own) if rivals and own else (rivals + own,):
+                if leaves and (found := self._cheapest(claimant, leaves, mask)):
+                    return found
+        return None
+
+    def _cheapest(self, claimant: Claimant, leaves: list[Account], mask: int) -> Displacement | None:
+        now = self.moment.now
+        found = [
+            Displacement(victims, domain)
+            for domain in self.board.sites.domains(claimant.ticket.job.terms, mask)
+            if (victims := _Search(self, claimant, leaves, domain).run())
+        ]
+        return min(found, key=lambda each: _total_loss(each.victims, now), default=None)
+
+    def lineup(self, leaf: Account, mask: int) -> Iterator[Booking]:
+        lineup = self._lineups.get((leaf, mask)) or self._lineups.setdefault((leaf, mask), _Lineup())
+        entries = lineup.entries
+        for booking in reversed(self.board.of_account[leaf]):
+            if booking.sequence <= lineup.last_sequence:
+                break
+            if any(spot.node.bit & mask for spot in booking.spots):
+                insort(entries, (loss(booking, self.moment.now), booking.sequence, booking))
+        lineup.last_sequence = self.board.sequence
+        return (booking for _, sequence, booking in _pruned(entries) if booking.sequence == sequence)
+
+
+def _pruned(entries: list[tuple[Loss, int, Booking]]) -> list[tuple[Loss, int, Booking]]:
+    stale = next((at for at, entry in enumerate(entries) if entry[2].sequence == entry[1]), len(entries))
+    del entries[:stale]
+    return entries
+
+
+def _total_loss(victims: Sequence[Booking], now: float) -> tuple[int, float, int]:
+    work = sum(max(victim.work(now), 0.0) for victim in victims)
+    stops = sum(victim.state == "running" for victim in victims)
+    return max(victim.job.terms.priority for victim in victims), work, stops
+
+
+class _Search:
+    """Makes room one replica at a time, always at the cost of the project of highest standing."""
+
+    def __init__(self, displacer: Displacer, claimant: Claimant, leaves: list[Account], mask: int) -> None:
+        self._displacer = displacer
+        self._board = displacer.board
+        self._now = displacer.moment.now
+        self._claimant = claimant
+        self._leaves = dict.fromkeys(leaves)
+        self._mask = mask
+        self._terms = claimant.ticket.job.terms
+        self._victims: dict[Booking, None] = {}
+        self._taken: Taken = {}
+        self._rooms: dict[Node, Room] = {}
+        self._lacking = self._terms.replicas - self._board.ledger.count(
+            self._terms.request, mask, self._terms.replicas
+        )
+
+    def run(self) -> list[Booking] | None:
+        offers = {leaf: self._offers(leaf) for leaf in self._leaves}
+        while self._lacking > 0:
+            if not offers:
+                return None
+            leaf = max(offers, key=lambda each: self._rank(each, self._taken))
+            victims = self._claimant.may_take_from(leaf, self._taken) and next(offers[leaf], None)
+            if not victims:
+                del offers[leaf]
+            for victim in victims or ():
+                self._add(victim)
+        while (limit := self._exceeded_limit()) is not None:
+            if (relief := self._relief(limit)) is None:
+                return None
+            self._add(relief)
+        for victim in self._dearest_first(list(self._victims)):
+            self._add(victim, -1)
+            if self._lacking > 0 or self._exceeded_limit():
+                self._add(victim)
+        return list(self._victims) if self._claimant.is_fair(self._victims, {}) else None
+
+    def _rank(self, leaf: Account, taken: Taken) -> tuple[bool, list[Standing], int, str]:
+        standings = [account.standing(account.used - taken.get(account, 0)) for account in leaf.path]
+        return leaf is not self._claimant.account, standings, leaf.last_start, leaf.name
+
+    def _dearest_first(self, victims: list[Booking]) -> list[Booking]:
+        victims.sort(key=lambda victim: loss(victim, self._now), reverse=True)
+        ranks = {leaf: self._rank(leaf, {}) for leaf in {victim.account for victim in victims}}
+        return sorted(victims, key=lambda victim: ranks[victim.account])
+
+    def _count(self, node: Node, room: Room) -> int:
+        return (
+            node.kind.count(room, self._terms.request, self._terms.replicas) if node.bit & self._mask else 0
+        )
+
+    def _add(self, victim: Booking, sign: int = 1) -> None:
+        if sign > 0:
+            self._victims[victim] = None
+        else:
+            del self._victims[victim]
+        self._taken = with_victim(self._taken, victim, sign)
+        for node in victim.nodes():
+            before = self._rooms.get(node, node.room)
+            after = (plus_all if sign > 0 else less_all)(before, self._board.on_node[node][victim])
+            self._rooms[node] = after
+            self._lacking -= self._count(node, after) - self._count(node, before)
+
+    def _is_candidate(self, booking: Booking) -> bool:
+        return (
+            booking.account in self._leaves
+            and booking not in self._victims
+            and self._claimant.may_displace(booking)
+        )
+
+    def _offers(self, leaf: Account) -> Iterator[list[Booking]]:
+        """Sets of victims that each make room for another replica, cheapest first."""
+        heap: list[tuple[tuple[int, tuple[int, float, int], Loss], int, Node]] = []
+
+        def consider(node: Node) -> list[Booking]:
+            if victims := self._clear(node):
+                strangers = sum(victim.account is not leaf for victim in victims)
+                dearest = max(loss(victim, self._now) for victim in victims)
+                heappush(heap, ((strangers, _total_loss(victims, self._now), dearest), node.index, node))
+            return victims
+
+        sites = self._sites(leaf)
+        while True:
+            for booking, node in sites:
+                # Every node further down the lineup costs at least this one job.
+                if consider(node) == [booking] or len(heap) >= max(_NODES_COMPARED, 2 * self._lacking):
+                    break
+            if not heap:
+                return
+            node = heappop(heap)[2]
+            if victims := self._clear(node):
+                yield victims
+                consider(node)
+
+    def _sites(self, leaf: Account) -> Iterator[tuple[Booking, Node]]:
+        seen: set[Node] = set()
+        for booking in self._displacer.lineup(leaf, self._mask):
+            fresh = [node for node in booking.nodes() if node not in seen and node.bit & self._mask]
+            if fresh and self._is_candidate(booking):
+                seen.update(fresh)
+                yield from ((booking, node) for node in fresh)
+
+    def _clear(self, node: Node) -> list[Booking]:
+        """The victims that make room for one more replica on the node; none where that can't be done."""
+        here = self._board.on_node[node]
+        start = self._rooms.get(node, node.room)
+        had = self._count(node, start)
+        candidates = sorted(filter(self._is_candidate, here), key=lambda each: loss(each, self._now))
+        everything = plus_all(start, (spot for each in candidates for spot in here[each]))
+        if self._count(node, everything) <= had:
+            return []
+        chosen, room, taken, rest = [], start, self._taken, list(candidates)
+        while self._count(node, room) <= had:
+            allowed = [
+                each for each in rest if self._claimant.may_take_from(each.account, taken, each.charge)
+            ]
+            if not allowed:
+                # Jobs that were no help may have used up what fairness allows, so start again from all.
+                chosen = self._trim(node, candidates, everything, had)
+                return chosen if self._claimant.is_fair(chosen, self._taken) else []
+            leaf = max({each.account for each in allowed}, key=lambda each: self._rank(each, taken))
+            victim = next(each for each in allowed if each.account is leaf)
+            rest.remove(victim)
+            chosen.append(victim)
+            room, taken = plus_all(room, here[victim]), with_victim(taken, victim)
+        chosen = self._trim(node, chosen, room, had)
+        alone = self._terms.replicas == 1 and not self._claimant.account.limits
+        return chosen if not alone or self._claimant.is_fair(chosen, self._taken) else []
+
+    def _trim(self, node: Node, victims: list[Booking], room: Room, had: int) -> list[Booking]:
+        needed = []
+        for victim in self._dearest_first(victims):
+            without = less_all(room, self._board.on_node[node][victim])
+            if self._count(node, without) > had:
+                room = without
+            else:
+                needed.append(victim)
+        return needed
+
+    def _exceeded_limit(self) -> Limit | None:
+        charge = self._claimant.charge
+        for account in self._claimant.account.path if charge else ():
+            for limit in account.own_limits:
+                if limit.used - self._taken.get(account, 0) + charge > limit.most:
+                    return limit
+        return None
+
+    def _relief(self, limit: Limit) -> Booking | None:
+        """A victim, on any node, that makes way under a limit."""
+        leaves = [leaf for leaf in self._leaves if limit in leaf.limits]
+        for leaf in sorted(leaves, key=lambda each: self._rank(each, self._taken), reverse=True):
+            for booking in self._displacer.lineup(leaf, -1):
+                allowed = booking.charge and self._claimant.may_take_from(leaf, self._taken, booking.charge)
+                if allowed and self._is_candidate(booking):
+                    return booking
+        return None

@@ -1,0 +1,158 @@
+"""Every node's free room, indexed so that nodes with the same room are scored once.
+
+The ledger shows the cluster as it will be once every stop is confirmed and every reset done. Decisions
+therefore don't depend on how fast jobs exit; only the moment of a start does.
+"""
+
+from bisect import insort
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from reconciler.model.jobs import Request
+from reconciler.model.taints import Taint
+from reconciler.scheduling.node_sets import lowest
+from reconciler.scheduling.packing import Cost, Packer
+from reconciler.scheduling.rooms import Kind, Room, Take
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    name: str
+    index: int
+    bit: int
+    kind: Kind
+    empty: Room  # its room with no job of ours
+    room: Room
+    group: str | None = None  # None: in no pool
+    labels: dict[str, str] = field(default_factory=dict)
+    taints: tuple[Taint, ...] = ()
+    peers: "Peers | None" = None
+
+
+class Spot(NamedTuple):
+    """One replica's place."""
+
+    node: Node
+    take: Take
+
+
+@dataclass(eq=False, slots=True)
+class Peers:
+    """Nodes of one kind with the same free room. Once it has none, it is dead for good."""
+
+    kind: Kind
+    room: Room
+    birth: int
+    mask: int = 0
+
+
+@dataclass(slots=True)
+class _Ranking:
+    """The peers that one request fits, best first."""
+
+    entries: list[tuple[Cost, str, Room, int, Peers]] = field(default_factory=list)
+    last_birth: int = 0
+
+
+@dataclass(slots=True)
+class Trial:
+    kept: bool = False
+
+
+class Ledger:
+    def __init__(self, packer: Packer) -> None:
+        self.nodes: list[Node] = []
+        self.packer = packer
+        self._peers: dict[tuple[Kind, Room], Peers] = {}  # oldest first
+        self._births = 0
+        self._rankings: dict[Request, _Ranking] = {}
+        self._journal: list[tuple[Node, Room]] | None = None
+
+    def repack(self, packer: Packer) -> None:
+        self.packer = packer
+        self._rankings.clear()
+
+    def take(self, spot: Spot) -> None:
+        self.set_room(spot.node, spot.node.room.less(spot.take))
+
+    def give(self, spot: Spot) -> None:
+        self.set_room(spot.node, spot.node.room.plus(spot.take))
+
+    def set_room(self, node: Node, room: Room) -> None:
+        if self._journal is not None:
+            self._journal.append((node, node.room))
+        node.room = room
+        if node.kind.slots_alike:
+            room = Room(room.cpu, room.memory, tuple(sorted(room.slots)))
+        if (old := node.peers) is not None:
+            if old.kind is node.kind and old.room == room:
+                return
+            old.mask ^= node.bit
+            if not old.mask:
+                del self._peers[old.kind, old.room]
+        if (peers := self._peers.get((node.kind, room))) is None:
+            self._births += 1
+            peers = self._peers[node.kind, room] = Peers(node.kind, room, self._births)
+        peers.mask |= node.bit
+        node.peers = peers
+
+    @contextmanager
+    def trial(self) -> Iterator[Trial]:
+        """Rooms go back to what they were, unless the trial is kept."""
+        outer, trial = self._journal, Trial()
+        journal: list[tuple[Node, Room]] = []
+        self._journal = journal
+        yield trial
+        self._journal = None
+        if not trial.kept:
+            for node, room in dict(reversed(journal)).items():
+                self.set_room(node, room)
+        elif outer is not None:
+            outer.extend(journal)
+        self._journal = outer
+
+    def all_peers(self) -> list[Peers]:
+        return list(self._peers.values())
+
+    def fitting(self, request: Request) -> Iterator[Peers]:
+        """The peers with room for one replica, best first."""
+        entries = self._ranked(request)
+        at = 0
+        while at < len(entries):
+            if (peers := entries[at][-1]).mask:
+                yield peers
+                at += 1
+            else:
+                del entries[at]
+
+    def best(self, request: Request, mask: int) -> Node | None:
+        for peers in self.fitting(request):
+            if found := peers.mask & mask:
+                return self.nodes[lowest(found)]
+        return None
+
+    def count(self, request: Request, mask: int, most: int) -> int:
+        """How many replicas these nodes have room for, up to `most`."""
+        total = 0
+        for peers in self.fitting(request):
+            if found := peers.mask & mask:
+                total += found.bit_count() * peers.kind.count(peers.room, request, most)
+                if total >= most:
+                    return most
+        return total
+
+    def _ranked(self, request: Request) -> list[tuple[Cost, str, Room, int, Peers]]:
+        ranking = self._rankings.get(request) or self._rankings.setdefault(request, _Ranking())
+        entries = ranking.entries
+        if len(entries) > 2 * len(self._peers):
+            entries[:] = [entry for entry in entries if entry[-1].mask]
+        for peers in reversed(self._peers.values()):
+            if peers.birth <= ranking.last_birth:
+                break
+            if fitted := peers.kind.fit(peers.room, request):
+                cost = self.packer.cost(peers.kind, peers.room, *fitted)
+                insort(entries, (cost, peers.kind.key, peers.room, peers.birth, peers))
+        ranking.last_birth = self._births
+        return entries

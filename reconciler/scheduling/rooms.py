@@ -1,0 +1,192 @@
+"""The free room on one node, and what a replica takes from it.
+
+GPU amounts are whole multiples of 1/unit of a GPU. The unit is chosen so that every request, on every GPU
+in the cluster, is such a multiple: the arithmetic is exact, and as fast as integers.
+"""
+
+from collections.abc import Iterable
+from math import lcm
+from typing import NamedTuple
+
+from reconciler.model import mig
+from reconciler.model.hardware import Hardware
+from reconciler.model.jobs import Request
+from reconciler.model.policy import MODE_TAKEN, Policy
+from reconciler.model.records import Placement
+from reconciler.model.value import MILLION
+from reconciler.scheduling.topology import best_linked, link_quality, link_table
+
+_CACHE_SIZE = 100_000
+
+
+def unit_for(gpu_sizes: Iterable[int]) -> int:
+    return lcm(MILLION, *(family.compute for family in mig.FAMILIES), *filter(None, gpu_sizes))
+
+
+class Take(NamedTuple):
+    cpu: int
+    memory: int
+    slots: tuple[tuple[int, int, int], ...]  # slot, memory, compute
+    charge: int = 0
+
+
+class Room(NamedTuple):
+    """A slot is a GPU, or under MIG an instance. Amounts go below zero where a node has shrunk."""
+
+    cpu: int
+    memory: int
+    slots: tuple[tuple[int, int], ...]  # free memory and compute
+
+    def less(self, take: Take, sign: int = 1) -> "Room":
+        slots = list(self.slots)
+        for slot, memory, compute in take.slots:
+            slots[slot] = (slots[slot][0] - sign * memory, slots[slot][1] - sign * compute)
+        return Room(self.cpu - sign * take.cpu, self.memory - sign * take.memory, tuple(slots))
+
+    def plus(self, take: Take) -> "Room":
+        return self.less(take, -1)
+
+    def holds(self, take: Take) -> bool:
+        return (
+            (not take.cpu or take.cpu <= self.cpu)
+            and (not take.memory or take.memory <= self.memory)
+            and all(
+                memory <= self.slots[slot][0] and compute <= self.slots[slot][1]
+                for slot, memory, compute in take.slots
+            )
+        )
+
+
+class Slot(NamedTuple):
+    gpu: int
+    instance: int | None
+    profile: str
+    size: int  # bytes
+    worth: int  # what the whole slot is charged
+
+
+class Kind:
+    """Nodes with the same hardware and policy, which therefore answer alike."""
+
+    def __init__(self, key: str, hardware: Hardware, policy: Policy, unit: int) -> None:
+        self.key = key
+        self.unit = unit
+        self.schedule = policy.schedule
+        self.mode = MODE_TAKEN[policy.schedule]
+        self.slots = tuple(_slots(hardware, policy, unit))
+        self.capacity = Room(hardware.cpu, hardware.memory, ((unit, unit),) * len(self.slots))
+        self.links = link_table(hardware) if policy.schedule == "topology" else None
+        self.slots_alike = self.links is None and len({slot[2:] for slot in self.slots}) <= 1
+        self._spread = policy.placement == "spread"
+        self._by_place = {(slot.gpu, slot.instance): at for at, slot in enumerate(self.slots)}
+        self._needs: dict[Request, dict[int, tuple[int, int]]] = {}
+        self._fits: dict[tuple[Request, Room], tuple[Take, Room] | None] = {}
+
+    @staticmethod
+    def key_of(hardware: Hardware, policy: Policy) -> str:
+        gpus = [(gpu.model, gpu.memory) for gpu in hardware.gpus]
+        links = hardware.links if policy.schedule == "topology" else ()
+        shape = (policy.schedule, policy.placement, policy.mig_profiles, hardware.cpu, hardware.memory)
+        return repr((*shape, gpus, links))
+
+    def takes_mode(self, request: Request) -> bool:
+        return request.mode in ("none", self.mode)
+
+    def needs(self, request: Request) -> dict[int, tuple[int, int]]:
+        """For each slot that could serve the request, the memory and compute that it would take."""
+        if (needs := self._needs.get(request)) is None:
+            needs = self._needs[request] = {
+                at: need
+                for at, slot in enumerate(self.slots)
+                if request.mode == self.mode
+                and slot.profile == request.mig_profile
+                and (need := self._need(request, slot))[0] <= self.unit
+            }
+        return needs
+
+    def _need(self, request: Request, slot: Slot) -> tuple[int, int]:
+        if request.mode in ("whole", "mig"):
+            return self.unit, self.unit
+        millionth = self.unit // MILLION
+        memory = request.gpu_memory_share * millionth or request.gpu_memory * self.unit // max(slot.size, 1)
+        return memory, request.gpu_compute * millionth
+
+    def charges(self, request: Request) -> tuple[int, int]:
+        """The least and the most that one replica could be charged here."""
+        each = sorted(self._charge(at, need) for at, need in self.needs(request).items())
+        return sum(each[: request.gpus]), sum(each[::-1][: request.gpus])
+
+    def _charge(self, slot: int, need: tuple[int, int]) -> int:
+        return min(max(need), self.unit) * self.slots[slot].worth // self.unit
+
+    def fit(self, room: Room, request: Request) -> tuple[Take, Room] | None:
+        """What one replica would take by this kind's policy, and the room left."""
+        try:
+            return self._fits[request, room]
+        except KeyError:
+            if len(self._fits) > _CACHE_SIZE:
+                self._fits.clear()
+            take = self._choose(room, request)
+            result = self._fits[request, room] = take and (take, room.less(take))
+            return result
+
+    def _choose(self, room: Room, request: Request) -> Take | None:
+        if request.cpu > max(room.cpu, 0) or request.memory > max(room.memory, 0):
+            return None
+        needs, free = self.needs(request), room.slots
+        fitting = [
+            at for at, (memory, compute) in needs.items() if memory <= free[at][0] and compute <= free[at][1]
+        ]
+        if len(fitting) < request.gpus:
+            return None
+        if self.links is not None:
+            fitting = list(best_linked(self.links, tuple(fitting), request.gpus))
+        elif self.mode in ("memory", "memory+compute"):
+            fitting.sort(key=lambda at: (min(free[at]), sum(free[at])), reverse=self._spread)
+        return self._take(request, {at: needs[at] for at in sorted(fitting[: request.gpus])})
+
+    def _take(self, request: Request, needs: dict[int, tuple[int, int]]) -> Take:
+        charge = sum(self._charge(at, need) for at, need in needs.items())
+        return Take(request.cpu, request.memory, tuple((at, *need) for at, need in needs.items()), charge)
+
+    def count(self, room: Room, request: Request, most: int) -> int:
+        """How many replicas fit, up to `most`."""
+        if not (request.gpus or request.cpu or request.memory):
+            return most
+        for count in range(most):
+            if (fitted := self.fit(room, request)) is None:
+                return count
+            room = fitted[1]
+        return most
+
+    def take_at(self, request: Request, placement: Placement) -> Take:
+        """What a replica that is already placed takes. GPUs that the node no longer has are left out."""
+        places = ((gpu, placement.instance) for gpu in placement.gpus)
+        slots = [self._by_place[place] for place in places if place in self._by_place]
+        return self._take(request, {at: self._need(request, self.slots[at]) for at in slots})
+
+    def placement(self, node: str, take: Take) -> Placement:
+        slots = [self.slots[at] for at, _, _ in take.slots]
+        return Placement(node, tuple(slot.gpu for slot in slots), slots[0].instance if slots else None)
+
+    def without(self, gpus: frozenset[int]) -> Room:
+        """An empty node's room, less these GPUs."""
+        free = tuple((0, 0) if slot.gpu in gpus else (self.unit, self.unit) for slot in self.slots)
+        return self.capacity._replace(slots=free)
+
+    def free_gpus(self, room: Room) -> int:
+        free = zip(room.slots, self.slots, strict=True)
+        return sum(max(min(each), 0) * slot.worth for each, slot in free) // self.unit
+
+    def link_quality(self, take: Take) -> tuple[int, int]:
+        return link_quality(self.links, [at for at, _, _ in take.slots]) if self.links else (0, 0)
+
+
+def _slots(hardware: Hardware, policy: Policy, unit: int) -> Iterable[Slot]:
+    for index, gpu in enumerate(hardware.gpus):
+        if policy.schedule != "mig":
+            yield Slot(index, None, "", gpu.memory, unit)
+        elif family := mig.family_of(gpu):
+            for instance, name in enumerate(policy.mig_profiles):
+                if profile := family.profiles.get(name):
+                    yield Slot(index, instance, name, gpu.memory, unit * profile.compute // family.compute)
