@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from reconciler.agent import disk
 from reconciler.agent.supervisor import files, processes
-from reconciler.agent.supervisor.watch import WAKE
+from reconciler.agent.supervisor.watch import STOP, WAKE
 from reconciler.model.value import Value
 
 
@@ -110,9 +110,7 @@ class Run:
         self.folder.mkdir(parents=True, exist_ok=True)
         files.replace(self.folder / files.CONTROL, disk.encode(control))
         self._control = control
-        if (claim := self.claim()) and (supervisor := self._supervisor(claim)):
-            with suppress(ProcessLookupError):
-                os.kill(supervisor.pid, WAKE)
+        self._signal(WAKE)
 
     def rule_out(self, end: State) -> None:
         """Gives it this end unless it has started. A supervisor still on its way then does nothing."""
@@ -126,7 +124,12 @@ class Run:
         self.rule_out(State("exited", interrupted=True))
         if self.is_running():
             old = self.control()
-            self.tell(Control(old.grace_period if grace_period is None else grace_period, old.deadline, True))
+            grace_period = old.grace_period if grace_period is None else grace_period
+            try:
+                self.tell(Control(grace_period, old.deadline, stop=True))
+            except OSError:
+                if not self._signal(STOP):
+                    raise
 
     def record_end(self, end: State) -> None:
         files.create(self.folder / files.END, disk.encode(replace(end, ended_at=time.time())))
@@ -137,6 +140,13 @@ class Run:
         disk.remove(hidden)
         self.folder.rename(hidden)
         disk.remove(hidden)
+
+    def _signal(self, number: int) -> bool:
+        if (claim := self.claim()) and (supervisor := self._supervisor(claim)):
+            with suppress(ProcessLookupError):
+                os.kill(supervisor.pid, number)
+                return True
+        return False
 
     def _ended(self, claim: Claim) -> State | None:
         self._end = self._end or claim.end or disk.load(self.folder / files.END, State)

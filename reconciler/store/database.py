@@ -134,6 +134,10 @@ class Database:
                 f"can't {verb} the state in {self.path}: {getattr(error, 'strerror', None) or error}",
                 "Check the free space and the permissions there. Running jobs carry on.",
             ) from error
+        except UnicodeEncodeError as error:
+            raise ReconcilerError(
+                f"{error.object!r} isn't valid UTF-8, so the state can't hold it"
+            ) from error
         except (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError) as error:
             raise DamagedStore(
                 f"the state in {self.path} is damaged: {error}",

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from reconciler.model.value import MILLION, Value
 CGPU_MODULE = Path("/proc/cgpu_km")
 CGPU_UNINSTALL = Path("/usr/local/cgpu-installer/uninstall.sh")
 _CGPU_TIME_SLICES = 20
+_QUIT_SECONDS = 30
 
 
 def has_cgpu() -> bool:
@@ -79,8 +81,12 @@ class Mps:
 
     def stop(self, api: Api) -> None:
         before = disk.load(self._before, _Before)
-        if self.answers() and mps.ask(str(self._folder), "quit") is None:
-            raise DeviceError("the MPS daemon didn't quit")
+        mps.ask(str(self._folder), "quit")
+        until = time.monotonic() + _QUIT_SECONDS
+        while self.answers():
+            if time.monotonic() > until:
+                raise DeviceError("the MPS daemon didn't quit")
+            time.sleep(0.1)
         for uuid, mode in before.compute_modes.items() if before else ():
             try:
                 handle = api.nvmlDeviceGetHandleByUUID(uuid)

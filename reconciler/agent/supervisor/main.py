@@ -19,6 +19,7 @@ from reconciler.agent.supervisor.tree import Tree
 from reconciler.agent.supervisor.watch import Watch
 
 _LAST_OUTPUT_SECONDS = 2.0  # a process outside the run may hold the pipe for ever
+_SPARE, _SPARE_BYTES = ".spare", 16 << 10  # given up in the end, to make room for the exit code
 
 
 def main(folder: Path) -> None:
@@ -56,6 +57,8 @@ def _run(folder: Path, spec: Json, tree: Tree, watch: Watch, output: int, log_fi
         os._exit(0)
     if reason := watch.reason_to_stop():
         return {"state": "exited", **reason}
+    with suppress(OSError):
+        (folder / _SPARE).write_bytes(os.urandom(_SPARE_BYTES))
     tree.catch_orphans()
     try:
         command = subprocess.Popen(
@@ -111,6 +114,7 @@ def _record_end(folder: Path, end: Json) -> None:
     data = files.encode(end | {"endedAt": time.time()})
     while folder.exists():
         try:
+            (folder / _SPARE).unlink(missing_ok=True)
             files.create(folder / files.END, data)
             return
         except OSError:  # a full disk: nobody else knows the exit code, so hold on to it

@@ -4,14 +4,16 @@ import os
 import select
 import signal
 import time
-from contextlib import suppress
 from pathlib import Path
 
 from reconciler.agent.supervisor import files, mps
 from reconciler.agent.supervisor.files import Json
+from reconciler.agent.supervisor.processes import Process
 from reconciler.agent.supervisor.tree import Tree
 
 WAKE = signal.SIGUSR1  # from the agent: the control file has changed
+STOP = signal.SIGUSR2  # from an agent that can't write the control file, because the disk is full
+_HANDLED = (WAKE, STOP, signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _IDLE_SECONDS = 1.0  # bounds the cost of a lost wake-up, and of a jump of the clock
 _ENDING_SECONDS = 0.05
 
@@ -22,19 +24,20 @@ class Watch:
         self._tree = tree
         self._mps_pipes = mps_pipes
         self._control: Json = {}
+        self._told_to_stop = False
         self._shutdown_at: float | None = None
         self._signals, wake = os.pipe()
         os.set_blocking(wake, False)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         # Handled rather than ignored, because the command would inherit an ignored signal.
-        for number in (WAKE, signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
-            signal.signal(number, lambda *_: None)
+        for number in _HANDLED:
+            signal.signal(number, self._note_signal)
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
     def reason_to_stop(self) -> Json:
         """The fields that it adds to the end's record; empty while the run may go on."""
         self._control = files.read(self._folder / files.CONTROL) or self._control
-        if self._control.get("stop"):
+        if self._told_to_stop or self._control.get("stop"):
             return {"interrupted": True}
         if self._time_left() <= 0:
             return {"interrupted": True, "timedOut": True}
@@ -43,13 +46,15 @@ class Watch:
     def follow_command(self) -> Json:
         while True:
             reason = self.reason_to_stop()
+            members = self._tree.members() if reason else []
             self._tree.reap()  # last of all, so that an exit which came first isn't taken for our doing
             if self._tree.exit_code is not None:
                 end = self._own_end()
-                self._end_tree()
+                if not self._tree.is_gone():
+                    self._end_tree(self._tree.members())
                 return end
             if reason:
-                self._end_tree()
+                self._end_tree(members)
                 return {"state": "exited", "exitCode": self._tree.exit_code, **reason}
             self._sleep(min(_IDLE_SECONDS, self._time_left()))
 
@@ -58,7 +63,7 @@ class Watch:
         reason: Json = {}
         while not self._tree.is_gone():
             if reason := self.reason_to_stop():
-                self._end_tree()
+                self._end_tree(self._tree.members())
                 break
             self._sleep(min(_IDLE_SECONDS / 2, self._time_left()))
         return {"state": "vanished", "message": "its supervisor was killed", **reason}
@@ -69,10 +74,7 @@ class Watch:
             return {"state": "vanished", "message": "it ended while the machine was shutting down"}
         return {"state": "exited", "exitCode": self._tree.exit_code}
 
-    def _end_tree(self) -> None:
-        if self._tree.is_gone():
-            return
-        members = self._tree.members()
+    def _end_tree(self, members: list[Process]) -> None:
         self._tree.signal(members, signal.SIGTERM)
         self._tree.signal(members, signal.SIGCONT)
         since, pause = time.monotonic(), _ENDING_SECONDS
@@ -100,6 +102,10 @@ class Watch:
 
     def _sleep(self, seconds: float) -> None:
         if select.select([self._signals], [], [], max(seconds, 0))[0]:
-            with suppress(OSError):
-                if signal.SIGTERM in os.read(self._signals, 4096):
-                    self._shutdown_at = time.monotonic()
+            os.read(self._signals, 4096)
+
+    def _note_signal(self, number: int, _frame: object) -> None:
+        if number == STOP:
+            self._told_to_stop = True
+        elif number == signal.SIGTERM:
+            self._shutdown_at = time.monotonic()

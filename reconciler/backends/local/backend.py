@@ -11,6 +11,7 @@ from reconciler.agent.replicas import KEPT_ATTEMPTS, log_folder
 from reconciler.agent.supervisor import logs
 from reconciler.backends.local import teardown
 from reconciler.backends.local.folder import StateFolder
+from reconciler.backends.local.host import check_host
 from reconciler.backends.local.lease import hold_lease
 from reconciler.backends.local.machines import known_machines
 from reconciler.backends.local.nodes import Nodes, still_present
@@ -61,6 +62,7 @@ class LocalBackend:
         _, records, machines = self._store.contents()
         machines = machines or known_machines(self._given, {}, ())
         with self._folder.explained(), closing(Nodes(self._folder, machines)) as nodes:
+            check_host(self._folder)
             reports = {name: _up_to(nodes.report(name), records.counters.serial) for name in sorted(machines)}
         placed = {
             each.node for job in records.jobs.values() if job.attempt for each in job.attempt.placements

@@ -18,16 +18,18 @@ class StateFolder:
         self.lock = path / "reconciler.lock"  # made first and removed last: it marks the other names as ours
         self.database = path / "state.db"
         self.doorbell = path / "doorbell"
+        self.host = path / "host.json"
         self.nodes = path / "nodes"
         self.work = path / "work"
         self.mps = path / "mps"
         self.folders = (self.nodes, self.work, self.mps)
+        self.contents = (self.database, self.doorbell, self.host, *self.folders)
 
     def node(self, name: str) -> Path:
         return self.nodes / safe_name(name)
 
     def holds_state(self) -> bool:
-        return any(os.path.lexists(path) for path in (self.database, self.doorbell, *self.folders))
+        return any(os.path.lexists(path) for path in self.contents)
 
     def make_private_folders(self) -> None:
         for path in self.folders:

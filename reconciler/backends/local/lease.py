@@ -73,7 +73,7 @@ def _prepare(folder: StateFolder) -> bool:
         with suppress(PermissionError):
             folder.path.chmod(0o700)
     elif folder.holds_state() and not folder.lock.exists() and stored_state(folder.path) is None:
-        names = ", ".join(path.name for path in (folder.database, folder.doorbell, *folder.folders))
+        names = ", ".join(path.name for path in folder.contents)
         raise ReconcilerError(
             f"{folder.path} isn't a state folder, and uses a name that one needs ({names})",
             "Give --state-dir a new or empty folder.",

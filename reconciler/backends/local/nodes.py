@@ -32,7 +32,7 @@ class Nodes:
     def agent(self, name: str) -> Agent:
         if name not in self.agents:
             machine = self.machines[name].machine
-            devices = self._devices[name] = devices_of(machine, self._folder)
+            devices = self._devices[name] = _devices_of(machine, self._folder)
             folder = self._folder.node(name)
             self.agents[name] = Agent(name, folder, self._folder.work, devices, self.launcher, machine.labels)
         return self.agents[name]
@@ -54,7 +54,7 @@ class Nodes:
             devices.let_go()
 
 
-def devices_of(machine: Machine, folder: StateFolder) -> Devices:
+def _devices_of(machine: Machine, folder: StateFolder) -> Devices:
     hardware = machine.hardware
     return SimulatedDevices(hardware) if hardware.simulated else RealDevices(hardware, folder.mps)
 

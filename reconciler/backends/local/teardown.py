@@ -6,10 +6,13 @@ from contextlib import suppress
 from reconciler.agent import disk
 from reconciler.agent.agent import runs_in
 from reconciler.agent.devices import DeviceError
+from reconciler.agent.gpus.real import RealDevices
 from reconciler.agent.launcher import Launcher
 from reconciler.backends.local.folder import StateFolder
-from reconciler.backends.local.nodes import devices_of
+from reconciler.backends.local.host import check_host
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.hardware import Hardware
+from reconciler.model.policy import Policy
 from reconciler.store.database import DamagedStore
 from reconciler.store.store import Contents, Store
 
@@ -21,11 +24,11 @@ def forget(folder: StateFolder, store: Store) -> None:
     contents = None
     with suppress(DamagedStore):
         contents = store.contents()  # refuses another cluster's state
+    check_host(folder)
     _stop_everything(folder)
-    if contents:
-        _restore_gpus(folder, contents)
+    _restore_gpus(folder, contents)
     store.database.delete()  # first: records with no node folders would start their jobs again
-    for path in (folder.doorbell, *folder.folders):
+    for path in folder.contents:
         disk.remove(path)
 
 
@@ -47,12 +50,15 @@ def _stop_everything(folder: StateFolder) -> None:
         time.sleep(0.02)
 
 
-def _restore_gpus(folder: StateFolder, contents: Contents) -> None:
-    """Only our own doing, the MPS daemon and MIG instances, which nothing would remember. No hook runs."""
-    for name, known in contents.machines.items():
-        if not known.machine.hardware.simulated and (node := contents.records.nodes.get(name)):
-            devices = devices_of(known.machine, folder)
-            for policy in (*(node.dirty or ()), node.policy):
-                with suppress(DeviceError):  # a broken driver must not make the state impossible to remove
-                    devices.tear_down(policy)
-            devices.let_go()
+def _restore_gpus(folder: StateFolder, contents: Contents | None) -> None:
+    """Undoes our own doing, the MPS daemon and MIG instances, which nothing would remember. No hook runs."""
+    policies = [Policy(schedule="cgpu")] if disk.entries(folder.mps) else []
+    if contents:
+        for name, node in contents.records.nodes.items():
+            if name in contents.machines and not contents.machines[name].machine.hardware.simulated:
+                policies += [each for each in (*(node.dirty or ()), node.policy) if each.schedule == "mig"]
+    devices = RealDevices(Hardware(0, 0), folder.mps)
+    for policy in policies:
+        with suppress(DeviceError):  # a broken driver must not make the state impossible to remove
+            devices.tear_down(policy)
+    devices.let_go()

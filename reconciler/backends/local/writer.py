@@ -8,6 +8,7 @@ from reconciler.agent import disk
 from reconciler.backends.fleet import Fleet
 from reconciler.backends.local.doorbell import Doorbell
 from reconciler.backends.local.folder import StateFolder
+from reconciler.backends.local.host import check_host, note_host
 from reconciler.backends.local.machines import known_machines
 from reconciler.backends.local.nodes import Nodes, still_present
 from reconciler.model.desired import Accepted, Machine
@@ -30,6 +31,7 @@ class Writer:
                 f"{folder.database} is gone, but the nodes in {folder.path} may still run jobs",
                 "Put it back, or run `reconciler down` to stop them and start afresh.",
             )
+        check_host(folder)
         self._folder = folder
         self._given = given
         self._doorbell: Doorbell | None = None
@@ -98,6 +100,7 @@ class Writer:
             return
         if self._doorbell is None:
             self._folder.make_private_folders()
+            note_host(self._folder)
             self._doorbell = Doorbell(self._folder.doorbell)
         self._stale |= self._unsynced
         waiting = self._act(nodes, self._unsynced)

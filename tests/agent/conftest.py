@@ -1,0 +1,24 @@
+import pytest
+
+from reconciler.agent.gpus import limits
+from tests.agent.node import Node
+from tests.support import fake_pynvml
+
+
+@pytest.fixture
+def node(tmp_path):
+    node = Node(tmp_path)
+    yield node
+    node.kill_all()
+
+
+@pytest.fixture
+def nvml(monkeypatch, tmp_path):
+    monkeypatch.setattr(limits, "CGPU_MODULE", tmp_path / "cgpu_km")
+    monkeypatch.setattr(limits, "CGPU_UNINSTALL", tmp_path / "uninstall.sh")
+    return fake_pynvml.install(monkeypatch)
+
+
+@pytest.fixture
+def mps(monkeypatch, tmp_path):
+    return fake_pynvml.install_mps(monkeypatch, tmp_path / "bin")

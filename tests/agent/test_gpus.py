@@ -1,0 +1,224 @@
+"""The real drivers, on a fake NVML."""
+
+import itertools
+import os
+import shutil
+import subprocess
+
+import pytest
+
+from reconciler.agent.gpus import limits
+from reconciler.agent.gpus.real import RealDevices, probe
+from reconciler.model.hardware import GIB, Gpu, Link
+from reconciler.model.jobs import Request
+from reconciler.model.policy import Policy
+from reconciler.model.records import Undo
+from tests.agent.node import order
+from tests.backends.harness import eventually
+from tests.support.fake_pynvml import FakeGpu
+
+CGPU = Policy("limited", "cgpu", compute_policy=5)
+CORE_MEM = Policy("both", "core_mem", compute_policy=3)
+MIG = Policy("split", "mig", mig_profiles=("3g.40gb", "2g.20gb", "1g.10gb", "1g.10gb"))
+HALVES = Policy("halves", "mig", mig_profiles=("3g.40gb", "3g.40gb"))
+POLICIES = [Policy(), Policy(schedule="share"), Policy(schedule="topology"), CGPU, CORE_MEM, MIG, HALVES]
+SHOW = "env | grep -E '^(CUDA_|ALIYUN_)'"
+SHARE = Request(gpus=1, gpu_memory_share=250_000, gpu_compute=300_000)
+
+
+@pytest.fixture
+def real(node, nvml):
+    node.devices = RealDevices(probe().hardware, node.root / "mps")
+    node.restart()
+    return node
+
+
+def go(node, old, new):
+    node.order_reset(new, [Undo(old)])
+    return node.reset_end()
+
+
+def variables(node, policy, serial=1, **options):
+    node.assign(order(SHOW, serial, **options), policy=policy)
+    assert node.end().state == "exited"
+    return dict(line.split("=", 1) for line in node.log(serial).splitlines())
+
+
+def test_inventory_and_versions(nvml):
+    hardware = probe().hardware
+    assert hardware.gpus == tuple(Gpu(f"GPU-{n}", "NVIDIA A100-SXM4-80GB", 80 * GIB) for n in range(2))
+    assert (hardware.cuda_version, hardware.driver_version, hardware.simulated) == (
+        "12.8",
+        "580.65.06",
+        False,
+    )
+    assert (hardware.links, nvml.opened) == ((), 0)
+
+
+def test_links_rank_nvlink_above_a_shared_pcie_switch(nvml):
+    nvml.gpus = [FakeGpu(f"GPU-{index}") for index in range(6)]
+    nvml.gpus[0].nvlinks, nvml.gpus[1].nvlinks = [1, None, 1], [0, 0]
+    nvml.gpus[2].nvlinks = nvml.gpus[3].nvlinks = ["switch"] * 12
+    nvml.gpus[4].pcie_switch = nvml.gpus[5].pcie_switch = 1
+    assert probe().hardware.links == (Link((0, 1), 100), Link((2, 3), 600), Link((4, 5), 44))
+
+
+def test_a_faulty_gpu_keeps_its_index_and_says_why(real, nvml):
+    nvml.gpus[0].lost = True
+    nvml.gpus[1].remapped_rows = (0, 1, 1, 0)
+    report = real.agent.report()
+    lost, pending = report.hardware.gpus
+    assert (report.ready, lost.uuid, lost.memory) == (True, "GPU-0", 80 * GIB)
+    assert "doesn't answer" in lost.fault and "needs a reset" in pending.fault
+
+
+def test_with_a_broken_driver_the_node_is_not_ready_and_jobs_are_still_seen(real, nvml):
+    real.assign(order("sleep 60"))
+    real.devices.let_go()
+    nvml.broken = "LIB_RM_VERSION_MISMATCH"
+    report = real.agent.report()
+    assert (report.ready, len(report.hardware.gpus), report.replicas[0].state) == (False, 2, "running")
+    nvml.broken = ""
+    assert real.agent.report().ready
+
+
+def test_foreign_processes_are_those_outside_our_replicas(real, nvml, tmp_path):
+    real.assign(order("sleep 60 & echo $!; wait"))
+    ours = int(eventually(real.log))
+    (tmp_path / "nvidia-cuda-mps-server").symlink_to(shutil.which("cat"))
+    with subprocess.Popen([tmp_path / "nvidia-cuda-mps-server"], stdin=subprocess.PIPE) as server:
+        nvml.gpus[0].processes = [ours, server.pid]
+        nvml.gpus[1].mps_processes = [ours, os.getpid()]
+        nvml.gpus[1].processes = [2**22 + 1]  # in another process namespace
+        foreign = real.agent.report().foreign
+    assert [(each.gpu, each.pid) for each in foreign] == [(1, os.getpid()), (1, 2**22 + 1)]
+    assert foreign[0].name != foreign[1].name == "unknown"
+
+
+def test_a_user_who_is_not_root_sees_processes_on_mig_instances(real, nvml):
+    go(real, Policy(), MIG)
+    nvml.root = False
+    nvml.gpus[1].instances[1].processes = [os.getpid()]
+    report = real.agent.report()
+    assert ([each.gpu for each in report.foreign], report.hardware.gpus[1].memory) == ([1], 80 * GIB)
+
+
+def test_a_to_b_to_a_restores_the_hardware(real, nvml, mps):
+    def state():
+        return [gpu.state() for gpu in nvml.gpus], (real.root / "mps" / "control").exists()
+
+    nvml.gpus[1].compute_mode = nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS  # its administrator's choice
+    at_first = state()
+    for one, other in itertools.permutations(POLICIES, 2):
+        ends = [go(real, Policy(), one)]
+        before = state()
+        ends += [go(real, one, other), go(real, other, one)]
+        assert state() == before
+        ends.append(go(real, one, Policy()))
+        assert (state(), {end.state for end in ends}) == (at_first, {"done"})
+
+
+def test_the_driver_is_closed_while_a_hook_runs(real, nvml):
+    real.agent.report()
+    assert nvml.opened == 1
+    real.order_reset(Policy(setup=("sleep", "60")))
+    assert (real.sync().reset.state, nvml.opened) == ("running", 0)
+
+
+def test_mps_limits_memory_and_compute(real, nvml, mps):
+    assert go(real, Policy(), CORE_MEM).state == "done"
+    assert {gpu.compute_mode for gpu in nvml.gpus} == {nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS}
+    expected = {
+        "CUDA_VISIBLE_DEVICES": "GPU-1",
+        "CUDA_MPS_PIPE_DIRECTORY": str(real.root / "mps"),
+        "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": "GPU-1=20480M",
+        "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": "30",
+    }
+    assert variables(real, CORE_MEM, gpus=(1,), request=SHARE).items() >= expected.items()
+
+
+def test_mps_needs_no_root(real, nvml, mps):
+    nvml.root = False
+    assert [go(real, Policy(), CGPU).state, go(real, CGPU, Policy()).state] == ["done", "done"]
+
+
+def test_no_job_starts_without_its_limits(real, mps):
+    go(real, Policy(), CGPU)
+    (real.root / "mps" / "control").unlink()
+    (mps / "broken").touch()
+    [status] = real.assign(order(SHOW, request=SHARE), policy=CGPU).replicas
+    assert (status.state, status.message) == (
+        "refused",
+        "the MPS daemon is down, and didn't start: no driver",
+    )
+    (mps / "broken").unlink()
+    assert "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT" in variables(real, CGPU, 2, request=SHARE)
+
+
+def test_an_mps_client_is_terminated_through_the_daemon_before_sigkill(real, mps):
+    go(real, Policy(), CGPU)
+    command = "trap '' TERM; echo $$; exec sleep 60"
+    real.assign(order(command, request=SHARE), policy=CGPU)
+    pid = int(eventually(real.log))
+    (mps / "clients").write_text(f"{pid}\n{os.getpid()}\n")
+    real.assign(order(command, grace=0, stop=True), policy=CGPU)
+    assert real.end().exit_code == 137
+    asked = {line for line in (mps / "commands").read_text().splitlines() if "terminate" in line}
+    assert asked == {f"terminate_client 4242 {pid}"}
+
+
+def test_a_node_that_can_enforce_no_limit_fails_verification(real, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    status = go(real, Policy(), CGPU)
+    assert (status.state, status.stage) == ("failed", "verify")
+    assert "schedule: share" in status.message
+
+
+def test_cgpu_is_used_where_loaded_and_its_uninstall_script_is_the_usual_reset(real, mps):
+    limits.CGPU_UNINSTALL.write_text(f"rmdir {limits.CGPU_MODULE}; rm $0")
+    policy = Policy("both", "core_mem", setup=("mkdir", str(limits.CGPU_MODULE)))
+    assert go(real, Policy(), policy).state == "done"
+    expected = {
+        "ALIYUN_COM_GPU_MEM_DEV": "80",
+        "ALIYUN_COM_GPU_MEM_CONTAINER": "20",
+        "ALIYUN_COM_GPU_SCHD_WEIGHT": "6",
+    }
+    assert variables(real, policy, request=SHARE).items() >= expected.items()
+    assert not (real.root / "mps" / "control").exists()
+    assert go(real, policy, Policy()).state == "done"
+    assert not limits.CGPU_MODULE.exists()
+
+
+def test_mig_instances_are_placed_and_made_again_after_a_reboot(real, nvml):
+    assert go(real, Policy(), MIG).state == "done"
+    layout = [("1g.10gb", 2, 1), ("1g.10gb", 3, 1), ("2g.20gb", 0, 2), ("3g.40gb", 4, 3)]
+    assert [gpu.layout() for gpu in nvml.gpus] == [layout, layout]
+    gpu = nvml.gpus[1]
+    gpu.instances, gpu.mig = [], [0, 0]
+    visible = variables(real, MIG, gpus=(1,), instance=1)["CUDA_VISIBLE_DEVICES"]
+    assert [each.profile[1] for each in gpu.instances if each.uuid == visible] == ["2g.20gb"]
+    assert gpu.layout() == layout
+
+
+def test_a_half_made_split_is_finished(real, nvml):
+    go(real, Policy(), MIG)
+    before = nvml.gpus[0].layout()
+    nvml.gpus[0].instances[0].compute = 0
+    assert (go(real, Policy(), MIG).state, nvml.gpus[0].layout()) == ("done", before)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"can_reset": False}, "pending"),
+        ({"mig": None}, "Not Supported"),
+        ({"name": "Tesla T4"}, "no MIG profiles"),
+    ],
+)
+def test_a_failed_split_says_why_and_can_be_reverted(real, nvml, changes, cause):
+    vars(nvml.gpus[1]).update(changes)
+    before = [gpu.state() for gpu in nvml.gpus]
+    status = go(real, Policy(), MIG)
+    assert (status.state, status.stage, cause in status.message) == ("failed", "setup", True)
+    assert go(real, MIG, Policy()).state == "done"
+    assert [gpu.state() for gpu in nvml.gpus] == before

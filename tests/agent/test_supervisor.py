@@ -1,0 +1,201 @@
+"""Real process trees, stopped, orphaned and killed."""
+
+import errno
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from reconciler.agent.launcher import Command, Launcher
+from reconciler.agent.replicas import log_folder
+from reconciler.agent.runs import Run
+from reconciler.agent.supervisor import files, logs, processes
+from tests.agent.node import order
+from tests.backends.harness import blocked_until, eventually
+
+LOOP = "while :; do sleep 0.02; done"
+DAEMON = """
+import os, signal, sys, time
+if os.fork():
+    os._exit(0)
+os.setsid()
+if "stubborn" in sys.argv:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+print("daemon", os.getpid(), flush=True)
+time.sleep(60)
+"""
+
+
+@pytest.fixture
+def daemon(tmp_path):
+    """A command that leaves a process behind, in a session of its own and with no parent."""
+    (tmp_path / "daemon.py").write_text(DAEMON)
+    return f"{sys.executable} -IS {tmp_path / 'daemon.py'}"
+
+
+def daemon_pid(node):
+    return int(eventually(lambda: node.log().endswith("\n") and node.log().split()[1:])[0])
+
+
+def kill_supervisor(run):
+    os.kill(run.claim().pid, signal.SIGKILL)
+    eventually(lambda: not run.claim().is_alive())
+
+
+def test_a_signal_is_an_exit_code_of_128_and_its_number(node):
+    node.assign(order("kill -9 $$"))
+    assert (node.end().exit_code, node.end().interrupted) == (137, False)
+
+
+def test_sigkill_follows_the_grace_period_and_reaches_every_process(node, daemon):
+    command = f"trap '' TERM; {daemon} stubborn; {LOOP}"
+    node.assign(order(command))
+    pid, asked = daemon_pid(node), time.time()
+    node.assign(order(command, grace=0.3, stop=True))
+    end = node.end()
+    assert (end.exit_code, end.interrupted, processes.find(pid)) == (137, True, None)
+    assert end.ended_at >= asked + 0.3
+
+
+def test_a_child_has_its_grace_period_after_its_shell_has_died(node):
+    command = f"""sh -c 'trap "sleep 0.2; echo saved; exit" TERM; echo up; {LOOP}'; true"""
+    node.assign(order(command))
+    node.until_logged("up")
+    node.assign(order(command, stop=True))
+    assert node.end().exit_code == 143
+    assert node.log().endswith("saved\n")
+
+
+def test_leftovers_are_ended_before_the_end_is_reported(node, daemon, tmp_path):
+    node.assign(order(f"{daemon} stubborn; {blocked_until(tmp_path / 'go')}", grace=0.2))
+    pid = daemon_pid(node)
+    (tmp_path / "go").touch()
+    end = node.end()
+    assert (end.exit_code, end.interrupted, processes.find(pid)) == (0, False, None)
+
+
+def test_a_deadline_can_be_lifted(node, tmp_path):
+    command, deadline = blocked_until(tmp_path / "go"), time.time() + 1.5
+    node.assign(order(command, deadline=deadline))
+    node.assign(order(command))
+    time.sleep(max(0, deadline + 0.1 - time.time()))
+    (tmp_path / "go").touch()
+    assert (node.end().exit_code, node.end().timed_out) == (0, False)
+
+
+def test_nothing_starts_past_its_deadline(node):
+    node.assign(order("echo ran", deadline=1.0))
+    assert (node.end().exit_code, node.end().timed_out, node.log()) == (None, True, "")
+
+
+def test_a_job_runs_and_logs_on_without_its_supervisor_and_then_has_vanished(node, tmp_path):
+    node.assign(order(f"{blocked_until(tmp_path / 'say')}; echo alive; {blocked_until(tmp_path / 'go')}"))
+    kill_supervisor(node.only_run())
+    (tmp_path / "say").touch()
+    node.until_logged("alive")
+    assert node.status().state == "running"
+    (tmp_path / "go").touch()
+    assert (node.end().state, node.end().exit_code) == ("vanished", None)
+    assert node.sync().replicas[0].ended_at
+    assert node.log() == "alive\n"
+
+
+def test_a_job_without_its_supervisor_can_still_be_stopped(node, daemon):
+    command = f"{daemon} stubborn; exec env -i sleep 60"
+    node.assign(order(command))
+    pid, run = daemon_pid(node), node.only_run()
+    main, _ = run.roots()[1]
+    kill_supervisor(run)
+    node.restart()
+    assert node.sync().replicas[0].state == "running"
+    node.assign(order(command, grace=0.1, stop=True))
+    end = node.end()
+    assert (end.state, end.interrupted, processes.find(pid), processes.find(main)) == (
+        "vanished",
+        True,
+        None,
+        None,
+    )
+
+
+def test_a_clean_exit_during_a_shutdown_is_not_a_success(node):
+    node.assign(order(f"trap 'exit 0' TERM; echo up; {LOOP}"))
+    node.until_logged("up")
+    for pid, _ in node.only_run().roots():
+        os.kill(pid, signal.SIGTERM)
+    assert node.end().state == "vanished"
+
+
+@pytest.mark.parametrize("changes", [{"started": "0"}, {"boot": "an earlier boot"}])
+def test_a_stranger_with_the_same_process_id_is_left_alone(node, changes):
+    with subprocess.Popen(["sleep", "60"]) as stranger:
+        identity = {"pid": stranger.pid, "started": processes.find(stranger.pid).started}
+        run = node.folder / "runs" / "1.0"
+        run.mkdir(parents=True)
+        for name in (files.CLAIM, files.MAIN):
+            (run / name).write_bytes(
+                files.encode(identity | {"boot": processes.boot_id(), "token": "t"} | changes)
+            )
+        node.restart()
+        [status] = node.assign(order("echo again", stop=True)).replicas
+        alive = stranger.poll() is None
+        stranger.kill()
+    assert (status.state, alive, stranger.returncode) == ("vanished", True, -signal.SIGKILL)
+
+
+def test_of_many_supervisors_for_one_run_only_one_starts_it(tmp_path):
+    launchers, run = [Launcher(tmp_path / "doorbell") for _ in range(6)], Run(tmp_path)
+    for launcher in launchers:
+        launcher.start(run, Command(("/bin/sh", "-c", "echo ran >>count"), {}, tmp_path, tmp_path))
+    for launcher in launchers:
+        launcher.settle()
+    eventually(lambda: not run.is_running())
+    assert (run.state().exit_code, (tmp_path / "count").read_text()) == (0, "ran\n")
+
+
+def test_a_supervisor_that_cannot_start_is_a_refusal(node, monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/bin/cat")
+    [status] = node.assign(order("true")).replicas
+    assert status.state == "refused"
+    assert "supervisor didn't start" in status.message
+
+
+def test_a_stop_gets_through_a_full_disk(node, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    node.assign(order("sleep 60"))
+    monkeypatch.setattr(files, "replace", full)
+    node.only_run().stop()
+    assert node.end().interrupted
+
+
+def test_a_long_log_keeps_its_beginning_and_its_end(node):
+    node.restart(segment_bytes=1000)
+    node.assign(order("seq 20000"))
+    node.end()
+    folder, whole = log_folder(node.folder, 1, 1, 0), "".join(f"{n}\n" for n in range(1, 20001)).encode()
+    assert sum(path.stat().st_size for path in folder.iterdir()) <= 1000 * logs.SEGMENTS
+    text, offset = b"", 0
+    while (piece := logs.read(folder, offset))[0]:
+        text, offset = text + piece[0], piece[1]
+    head, rest = text.split(b"\n[reconciler: ")
+    notice, tail = rest.split(b"]\n")
+    assert (head, offset) == (whole[:1000], len(whole))
+    assert whole.endswith(tail) and len(tail) > 6000
+    assert notice.startswith(f"{len(whole) - len(head) - len(tail):,} bytes".encode())
+
+
+@pytest.mark.skipif(not (os.access("/bin/ps", os.X_OK) or os.environ.get("CI")), reason="needs ps")
+def test_ps_finds_the_same_processes_as_proc(node, daemon, monkeypatch):
+    node.assign(order(f"{daemon}; exec sleep 60"))
+    pid, run = daemon_pid(node), node.only_run()
+    (main, _), token = run.roots()[1], run.claim().token
+    with monkeypatch.context() as patch:
+        patch.setattr(processes, "_has_proc", lambda: False)
+        eventually(lambda: {each.pid for each in processes.family([], [token])} == {pid, main})
+        assert processes.is_alive(pid, processes.find(pid).started)
+        assert not processes.is_alive(pid, "Thu Jan 1 00:00:00 1970")
