@@ -34,5 +34,7 @@ def _names_in(text: str) -> list[str]:
         match document.data:
             case {"kind": "Cluster", "metadata": {"name": str(name)}} if type(name) is str:
                 return [name] if re.fullmatch(_NAME, name) else []
+            case {"kind": str()}:
+                return []
     bare = _COMMENT.sub("", text)
     return _NAME_FIELD.findall(bare) if _KIND.search(bare) else []

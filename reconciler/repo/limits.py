@@ -1,6 +1,7 @@
 """Bounds far above real use, so that a runaway file is quickly refused. docs/cluster-repo.md lists them."""
 
 FILE_BYTES = 32 << 20
+DOCUMENT_CHARACTERS = 2_000_000
 NESTING = 64
 ALIAS_VALUES_IN_DOCUMENT = 100_000
 ALIAS_VALUES_IN_FILE = 1_000_000

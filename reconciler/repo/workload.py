@@ -109,12 +109,22 @@ def _parse(line: str) -> dict[str, object]:
     try:
         data = _as_text(_DECODER.decode(line), 0)
     except json.JSONDecodeError as error:
-        raise BadValue(f"invalid JSON at column {error.colno}: {error.msg}", _FORM) from None
+        raise BadValue(_cause(line.strip(), error), _FORM) from None
     except RecursionError:
         raise _too_deep() from None
     if not isinstance(data, dict):
         raise BadValue("this line is not a JSON object", _FORM)
     return data
+
+
+def _cause(line: str, error: json.JSONDecodeError) -> str:
+    if line in ("[", "{"):
+        return "this is one JSON value over many lines, not JSON Lines"
+    if line.startswith(("#", "//", "```")):
+        return "JSON Lines has no comments or Markdown fences"
+    if error.doc[: error.pos + 1].rstrip("]} \t").endswith(","):
+        return f"a comma at or before column {error.colno} has nothing after it"
+    return f"invalid JSON at column {error.colno}: {error.msg}"
 
 
 def _as_text(value: Any, depth: int) -> object:

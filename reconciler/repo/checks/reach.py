@@ -15,7 +15,7 @@ from reconciler.model.hardware import DETECTED_LABELS
 from reconciler.model.jobs import Request, Terms
 from reconciler.model.policy import MODE_TAKEN, Policy
 from reconciler.model.selector_syntax import normalized
-from reconciler.model.selectors import Requirement, Selector
+from reconciler.model.selectors import ORDERINGS, Requirement, Selector
 from reconciler.model.taints import Taint, Toleration, untolerated
 from reconciler.repo.checks.candidates import Size, candidates
 from reconciler.repo.checks.contradictions import satisfiable
@@ -122,9 +122,7 @@ class Reach:
 
     def _match_key(self, group: Selector) -> int:
         key = group[0].key
-        values = self._labels.get(key, Counter())
-        listed = next((each.values for each in group if each.operator == "in"), values)
-        found = _union(values[value] for value in listed if all(each.accepts(value) for each in group))
+        found = reduce(operator.and_, map(self._match_values, group))
         without = self._all & ~self._having.get(key, 0)
         if all(each.accepts(None) for each in group):
             found |= without & ~self._may_report(key)
@@ -132,6 +130,14 @@ class Reach:
             if satisfiable([*group, *(each for each in selector if each.key == key)]):
                 found |= without & mask & self._may_report(key)
         return found
+
+    def _match_values(self, term: Requirement) -> int:
+        """Among candidates that show the key. Only an ordering looks at each of its values."""
+        values, having = self._labels.get(term.key, Counter()), self._having.get(term.key, 0)
+        if term.operator in ORDERINGS:
+            return _union(mask for value, mask in values.items() if term.accepts(value))
+        listed = _union(values[value] for value in term.values)
+        return having & ~listed if term.operator in ("notin", "exists") else listed
 
     def _may_report(self, key: str) -> int:
         """The candidates that could turn out to have this label, though the repo doesn't show it."""

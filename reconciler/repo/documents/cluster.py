@@ -1,6 +1,7 @@
 """The documents that set cluster-wide rules. The docstrings of fields are what an editor shows."""
 
 import re
+import warnings
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
@@ -42,7 +43,8 @@ def _quota(value: Any) -> dict[str, int]:
 
 def _pattern(text: str) -> str:
     try:
-        re.compile(text)
+        with warnings.catch_warnings(action="ignore"):  # of syntax that Python may reserve one day
+            re.compile(text)
     except (re.error, OverflowError, RecursionError) as error:
         raise BadValue(
             f"{text!r} is not a regular expression: {error}", "Mend it, in single quotes."

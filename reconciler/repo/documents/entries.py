@@ -58,6 +58,7 @@ def read_entries(name: str, content: bytes) -> FileEntries:
             result.entries.append(entry)
         else:
             result.unread.append(document.text)
+        document.data = None  # the entry holds all of it, and a large repo would hold it twice
     return result
 
 

@@ -64,7 +64,7 @@ def dotted(path: FieldPath) -> str:
 
 
 def _diagnostic(details: ErrorDetails, model: type[Section], document: Document) -> Diagnostic:
-    at_key = details["loc"][-1:] == ("[key]",)
+    at_key = details["type"] == "value_error" and details["loc"][-1:] == ("[key]",)
     inner = details["loc"][:-1] if at_key else details["loc"]
     path, kind, found = ("spec", *inner), details["type"], details["input"]
     if kind == "extra_forbidden":

@@ -46,7 +46,7 @@ class Builder:
             if value in _NULLS and not event.style and event.tag is None:
                 value = Null(value)
         elif depth >= limits.NESTING:
-            raise _too_deep(event)
+            raise too_deep(event.start_mark.index)
         else:
             value = self._mapping(event, depth + 1) if kind is MappingStartEvent else self._list(depth + 1)
         if event.tag is not None and event.tag not in _CORE_TAGS:
@@ -125,7 +125,7 @@ class Builder:
         self._expanded += size
         self._expanded_in_file += size
         if depth + height > limits.NESTING:
-            raise _too_deep(event)
+            raise too_deep(event.start_mark.index)
         for count, limit, scope in (
             (self._expanded, limits.ALIAS_VALUES_IN_DOCUMENT, "document"),
             (self._expanded_in_file, limits.ALIAS_VALUES_IN_FILE, "file"),
@@ -159,6 +159,6 @@ class Builder:
             self.refusals.append(Refusal(event.start_mark.index, code, message, hint))
 
 
-def _too_deep(event: Any) -> Refusal:
+def too_deep(offset: int) -> Refusal:
     message = f"lists and maps nest deeper than the limit of {limits.NESTING}"
-    return Refusal(event.start_mark.index, "limit", message, "Check for brackets that are never closed.")
+    return Refusal(offset, "limit", message, "Check for brackets that are never closed.")

@@ -7,10 +7,13 @@ import yaml
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.repo.reading.encoding import UNDECODED
 from reconciler.repo.reading.source import LOADER, SourceFile
+from reconciler.repo.reading.yaml_builder import too_deep
 
 _CONFLICT = re.compile(r"^(?:<{7}|>{7})(?: |$)", re.MULTILINE)
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
 _TEMPLATE = re.compile(r"(?:^|[:,\[-] *)(?:\{\{|\{%)")
+_SPECIAL_SPACE = re.compile(r"^ *(?:-|[\w./-]+:)?[^\S \t]")
+_FENCE = re.compile(r"^```", re.MULTILINE)
 _UNQUOTED = re.compile(r"""[^\s,\]}]*""")
 
 
@@ -26,6 +29,9 @@ def file_problem(file: SourceFile, decoded: bool) -> Diagnostic | None:
         return file.diagnostic(
             "error", marker.start(), "merge-conflict", "this is a merge-conflict marker", hint
         )
+    if "```" in file.text and (fence := _FENCE.search(file.text)):
+        message = "this is a Markdown code fence, pasted with the YAML"
+        return file.diagnostic("error", fence.start(), "syntax", message, "Remove the ``` lines.")
     if not decoded and (offset := _undecoded_value(file.text)) is not None:
         return file.diagnostic(
             "error", offset, "encoding", "this text is not UTF-8", "Save the file as UTF-8."
@@ -51,13 +57,17 @@ def explain(file: SourceFile, base: int, error: yaml.MarkedYAMLError) -> Diagnos
     during, problem = error.context or "", error.problem or "it can't be parsed"
     if found := template_problem(file, at) or template_problem(file, context):
         return found
+    if "nesting" in problem:  # newer parsers have a limit of their own, and look ahead of ours
+        refusal = too_deep(at)
+        return file.diagnostic("error", at, refusal.code, refusal.message, refusal.hint)
     line = file.line_at(at)
     indent = line[: len(line) - len(line.lstrip())]
     if "\t" in indent or file.text[at : at + 1] == "\t":
         return file.diagnostic("error", at, "tab", "this line is indented with a tab", "Indent with spaces.")
-    if indent.strip(" "):
-        message = "this line is indented with no-break or other special spaces"
-        return file.diagnostic("error", at, "syntax", message, "Indent with plain spaces.")
+    for offset in (at, context, max(at - file.position(at)[1], 0)):  # the last is the line above
+        if _SPECIAL_SPACE.search(file.line_at(offset)):
+            message = "this line has a no-break or other special space where YAML needs a plain one"
+            return file.diagnostic("error", offset, "syntax", message, "Type the spaces again.")
     if during.endswith(("a tag", "an alias", "an anchor", "the next token")) or "tag handle" in problem:
         typed = _UNQUOTED.match(file.text, context)[0]  # type: ignore[index]
         message = f"YAML gives {typed[:1]!r} a special meaning at the start of an unquoted value"

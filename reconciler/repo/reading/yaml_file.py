@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import yaml
 
@@ -25,7 +26,7 @@ class YamlFile:
 def read_yaml(name: str, content: bytes) -> YamlFile:
     text, decoded = decode(content)
     file = SourceFile(name, text)
-    if problem := file_problem(file, decoded):
+    if problem := _oversized(file) or file_problem(file, decoded):
         return YamlFile([], [problem], [text])
     reader = _Reader(file)
     for _ in range(limits.SYNTAX_ERRORS_IN_FILE):
@@ -33,6 +34,20 @@ def read_yaml(name: str, content: bytes) -> YamlFile:
             return reader.result
     reader.result.unread.append(text[reader.start :])
     return reader.result
+
+
+def _oversized(file: SourceFile) -> Diagnostic | None:
+    """Found before parsing, which is what would take the time and the memory."""
+    if len(file.text) > limits.DOCUMENT_CHARACTERS:
+        starts = [0, *(match.start() for match in _SEPARATOR.finditer(file.text)), len(file.text)]
+        for start, end in pairwise(starts):
+            if end - start > limits.DOCUMENT_CHARACTERS:
+                message = (
+                    f"this document is longer than the limit of {limits.DOCUMENT_CHARACTERS:,} characters"
+                )
+                hint = "Split it, or list the file in .reconcilerignore."
+                return file.diagnostic("error", start, "limit", message, hint)
+    return None
 
 
 class _Reader:
