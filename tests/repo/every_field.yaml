@@ -1,0 +1,112 @@
+apiVersion: reconciler/v1
+kind: Cluster
+metadata: {name: lab}
+spec:
+  backend: local
+  labels: {region: eu}
+  jobDefaults: {constraints: [region=eu], tolerations: [spot=true]}
+  policyLabels: {schedule: example.org/schedule, placement: example.org/placement}
+---
+apiVersion: reconciler/v1
+kind: LabelSchema
+metadata: {name: hardware}
+spec:
+  unknownKeys: error
+  keyPattern: "^[a-z0-9./-]+$"
+  keys:
+    region: {description: site, required: true, schema: {anyOf: [{enum: [eu, us]}, {pattern: ^x}]}}
+    units: {type: integer, schema: {minimum: 1, multipleOf: 2}}
+    speed: {type: quantity, unit: gbps}
+    env: {type: version, source: agent}
+    legacy: {deprecated: use region}
+---
+apiVersion: reconciler/v1
+kind: GpuPolicy
+metadata: {name: isolated}
+spec:
+  schedule: core_mem
+  placement: spread
+  computePolicy: 5
+  hooks: {setup: [install], reset: [uninstall], verify: [nvidia-smi], timeout: 10m}
+---
+apiVersion: reconciler/v1
+kind: GpuPolicy
+metadata: {name: sliced}
+spec: {schedule: mig, migProfiles: [3g.40gb, 2g.20gb, 1g.10gb]}
+---
+apiVersion: reconciler/v1
+kind: NodePool
+metadata: {name: base}
+spec: {selector: gpu-count=1, gpuPolicy: sliced, labels: {units: 2}, quotaGroup: small}
+---
+apiVersion: reconciler/v1
+kind: NodePool
+metadata: {name: spot}
+spec:
+  nodes: ["gpu-*"]
+  extends: base
+  labels: {speed: 10gbps}
+  taints: ["spot=true:NoSchedule", {key: slow, effect: PreferNoSchedule}]
+  gpuPolicy: isolated
+  maintenance: {id: driver-580, run: [upgrade, "580"]}
+  rollout: {maxUnavailable: 25%, drainTimeout: 1h, onTimeout: evict, ignoreProcesses: [Xorg]}
+---
+apiVersion: reconciler/v1
+kind: Node
+metadata: {name: gpu-1}
+spec: {labels: {units: 4}, taints: [], disabledGpus: [0], state: cordoned}
+---
+apiVersion: reconciler/v1
+kind: Project
+metadata: {name: research}
+spec: {limit: {default: 4}}
+---
+apiVersion: reconciler/v1
+kind: Project
+metadata: {name: team}
+spec: {quota: {default: 2, small: 0.5}, weight: 1, limit: 8, parent: research, minRuntime: 1m, paths: [all.yaml]}
+---
+apiVersion: reconciler/v1
+kind: Job
+metadata: {name: train}
+spec:
+  project: team
+  command: [python, train.py]
+  env: {EPOCHS: 3}
+  workdir: /data
+  ports: [http]
+  resources: {gpus: 1, gpuMemory: 46%, gpuCompute: 30%, cpu: 4, memory: 16Gi}
+  replicas: 2
+  sameLabel: units
+  matrix: {LR: [0.1, 0.01]}
+  maxParallel: 1
+  constraints: ["region in (eu,us)", speed gt 1gbps]
+  matchLabels: {env: 2.1}
+  requiredLabels: [region=eu]
+  tolerations: [{key: slow, operator: Exists}]
+  priority: 1
+  preemptible: false
+  restart: on-failure
+  maxRetries: 1
+  timeout: 1h
+  gracePeriod: 30s
+  suspend: false
+  run: 2
+---
+apiVersion: reconciler/v1
+kind: SimulatedNode
+metadata: {name: gpu}
+spec:
+  count: 2
+  gpus: 2
+  gpuModel: A100
+  gpuMemory: 80Gi
+  cpu: 96
+  memory: 1Ti
+  labels: {env: 2.1}
+  gpuLinks: [{gpus: [0, 1], bandwidth: 600}]
+---
+apiVersion: reconciler/v1
+kind: SimulatedNode
+metadata: {name: small}
+spec: {gpus: 1}

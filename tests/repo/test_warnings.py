@@ -1,0 +1,113 @@
+"""Warnings are right when given, and not given where real agents could prove them wrong."""
+
+import pytest
+
+from tests.repo.helpers import doc, found, job, only, pool
+
+MACHINES = doc("SimulatedNode", "main", "count: 2", "gpus: 4", "cpu: 8")
+SCHEMA = doc("LabelSchema", "s", "unknownKeys: allow", "keys: {tier: {}, env: {source: agent}}")
+SPOT = pool("taints: [spot=true:NoSchedule]")
+SHARED = pool("gpuPolicy: p") + doc("GpuPolicy", "p", "schedule: share")
+MIG = pool("gpuPolicy: p") + doc("GpuPolicy", "p", "schedule: mig", "migProfiles: [3g.40gb, 3g.40gb]")
+RACKS = doc("Node", "main-0", "labels: {rack: a}") + doc("Node", "main-1", "labels: {rack: b}")
+
+CASES = [
+    (["constraints: [a=1, a=2]"], {}, "contradict"),
+    (["constraints: [a, '!a']"], {}, "contradict"),
+    (["constraints: [a gt 4, a lt 5]"], {}, "contradict"),
+    (["constraints: [a >= 4, a <= 4]"], {}, None),
+    (["constraints: [cuda-version gt 12.1, cuda-version lt 12.2]"], {}, None),
+    (
+        ["constraints: a=1"],
+        {"cluster": doc("Cluster", "lab", "jobDefaults: {constraints: a=2}")},
+        "contradict",
+    ),
+    (["constraints: [gpu-model=h100, anything=1, env=2]"], {"s": SCHEMA}, None),
+    (["constraints: tier=gold"], {"s": SCHEMA}, "matches tier=gold"),
+    (["constraints: tier=gold"], {"s": SCHEMA, "n": doc("Node", "main-1", "labels: {tier: gold}")}, None),
+    (["constraints: tier=gold"], {"s": SCHEMA, "b": doc("NodePool", "b", "selector: tier")}, None),
+    (["constraints: a=2"], {"pool": pool("labels: {a: 1}")}, "matches a=2"),
+    (["constraints: a=2"], {"pool": doc("NodePool", "b", "selector: a=1")}, "matches a=2"),
+    (["constraints: '!a'"], {"pool": doc("NodePool", "b", "selector: a=1")}, "matches !a"),
+    (
+        ["constraints: a=1,b=1"],
+        {"pool": pool("labels: {a: 1, b: 2}") + pool("labels: {a: 2, b: 1}", name="b")},
+        "all of",
+    ),
+    (["constraints: gpu-model=h100"], {"m": MACHINES}, "matches gpu-model=h100"),
+    (["constraints: gpu-model=h100"], {"m": MACHINES, "b": pool(name="real")}, None),
+    (
+        ["constraints: gpu-model=h100"],
+        {"m": MACHINES, "cluster": doc("Cluster", "lab", "backend: agents")},
+        None,
+    ),
+    (["constraints: [env=2, cuda-version gt 12]"], {"m": MACHINES, "s": SCHEMA}, None),
+    (["constraints: rack!=a"], {"m": MACHINES + RACKS}, None),
+    (["constraints: rack notin (a,b)"], {"m": MACHINES + RACKS}, "matches rack notin"),
+    (["constraints: '!rack'"], {"m": MACHINES + RACKS}, "matches !rack"),
+    (["constraints: gpu-count gt 4"], {"m": MACHINES}, "matches gpu-count gt 4"),
+    (["constraints: anything=1"], {"m": MACHINES}, "matches anything=1"),
+    ([], {"pool": SPOT}, "spot=true:NoSchedule"),
+    (["tolerations: [spot]"], {"pool": SPOT}, None),
+    ([], {"pool": SPOT, "cluster": doc("Cluster", "lab", "jobDefaults: {tolerations: spot}")}, None),
+    ([], {"pool": pool("taints: [spot:PreferNoSchedule]")}, None),
+    ([], {"pool": doc("NodePool", "template")}, "no pool has nodes"),
+    ([], {"pool": SHARED}, None),
+    (["resources: {gpus: 1}"], {"pool": SHARED}, "default or topology"),
+    (["resources: {gpuMemory: 1Gi}"], {}, "share or cgpu"),
+    (["resources: {gpuMemory: 81Gi}"], {"pool": SHARED, "m": MACHINES}, "more than any"),
+    (["resources: {gpuMemory: 50%}", "replicas: 16"], {"pool": SHARED, "m": MACHINES}, None),
+    (["resources: {gpuMemory: 50%}", "replicas: 17"], {"pool": SHARED, "m": MACHINES}, "at most 16"),
+    (["resources: {migProfile: 1g.10gb}"], {"pool": MIG}, "1g.10gb instance"),
+    (["resources: {migProfile: 3g.40gb}", "replicas: 16"], {"pool": MIG, "m": MACHINES}, None),
+    (["resources: {gpus: 64}"], {}, None),
+    (["resources: {gpus: 5}"], {"m": MACHINES}, "more than any"),
+    (["resources: {cpu: 9}"], {"m": MACHINES}, "more than any"),
+    (["resources: {gpus: 4}", "replicas: 2"], {"m": MACHINES}, None),
+    (
+        ["resources: {gpus: 4}", "replicas: 2"],
+        {"m": MACHINES + doc("Node", "main-0", "disabledGpus: [0]")},
+        "at most 1",
+    ),
+    (["resources: {gpus: 4}", "replicas: 2", "sameLabel: rack"], {"m": MACHINES + RACKS}, "at most 1"),
+    (["resources: {gpus: 2}", "replicas: 2", "sameLabel: rack"], {"m": MACHINES + RACKS}, None),
+    (["matrix: {A: [1, 2, 3]}", "resources: {gpus: 5}"], {"m": MACHINES}, "take team/j:"),
+]
+
+
+@pytest.mark.parametrize(("spec", "files", "reason"), CASES, ids=range(len(CASES)))
+def test_jobs_that_no_pool_could_take(repo, spec, files, reason):
+    loaded = repo(job=job(*spec), **files)
+    assert loaded.desired is not None
+    if reason is None:
+        assert loaded.diagnostics == ()
+    else:
+        assert (only(loaded).code, only(loaded).file) == ("unschedulable", "job.yaml")
+        assert reason in only(loaded).message
+
+
+def test_a_broken_pool_strands_no_job(repo):
+    loaded = repo(pool=pool("gpuPolicy: gone"), job=job("resources: {gpuMemory: 1Gi}"))
+    assert only(loaded).code == "dangling-reference"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"m": MACHINES, "p": doc("Project", "p", "quota: 8.5")}, [("over-capacity", 6)]),
+        ({"m": MACHINES, "p": doc("Project", "p", "quota: 8", "parent: team")}, []),
+        ({"m": MACHINES, "p": doc("Project", "p", "quota: 9"), "b": pool(name="real")}, []),
+        ({"p": doc("Project", "p", "quota: 9")}, []),
+        (
+            {"p": doc("Project", "p", "quota: 1") + doc("Project", "c", "quota: 2", "parent: p")},
+            [("quota-below-children", 6)],
+        ),
+        ({"n": doc("Node", "mian-1")}, [("no-pool", 4)]),
+        ({"m": MACHINES, "n": doc("Node", "main-1", "disabledGpus: [4]")}, [("no-such-gpu", 6)]),
+        ({"pool": pool("extends: t"), "t": doc("NodePool", "t", "quotaGroup: big")}, [("not-inherited", 6)]),
+    ],
+)
+def test_other_warnings(repo, files, expected):
+    loaded = repo(**files)
+    assert found(loaded) == expected
+    assert loaded.desired is not None

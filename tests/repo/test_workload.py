@@ -1,0 +1,63 @@
+import pytest
+
+from reconciler.model.diagnostics import InvalidInput
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.workload import Arrival
+from reconciler.repo.workload import load_workload
+from tests.repo.helpers import job
+
+SPEC = '"spec": {"project": "team", "command": ["train"]}'
+GOOD = f'{{"name": "a", "arrival": 0, {SPEC}}}'
+
+
+@pytest.fixture
+def play(tmp_path, repo):
+    def read(text, encoding="utf-8"):
+        (tmp_path / "w.jsonl").write_bytes(text.encode(encoding))
+        return load_workload(tmp_path / "w.jsonl", repo().require())
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_workload_job_is_the_job_that_yaml_gives(play, repo, encoding):
+    fields = (
+        '"env": {"A": 1.10, "B": true}, "timeout": null, "constraints": "cuda-version gt 12.4", "project"'
+    )
+    first = f'{{"name": "j", "arrival": 9.5, "duration": 1e3, {SPEC}}}'.replace('"project"', fields)
+    arrivals = play(f"{first}\r\n\r\n{GOOD}", encoding)
+    same = repo(
+        j=job("env: {A: 1.10, B: true}", "constraints: cuda-version gt 12.4") + job(name="a")
+    ).require()
+    assert arrivals == [Arrival(same.jobs["team/j"], 9.5, 1000), Arrival(same.jobs["team/a"], 0, None)]
+
+
+@pytest.mark.parametrize(
+    ("line", "code"),
+    [
+        (GOOD.replace('"a"', '"first"'), "duplicate-name"),
+        (GOOD[:-1], "syntax"),
+        ("[1]", "syntax"),
+        ("[" * 100_000, "syntax"),
+        (GOOD.replace('"arrival": 0', '"arrival": 0, "arrival": 1'), "syntax"),
+        (GOOD.replace("train", "\\ud800"), "syntax"),
+        (GOOD.replace("arrival", "arival"), "unknown-field"),
+        (GOOD.replace('"arrival": 0,', ""), "missing-field"),
+        (GOOD.replace("0", "-1"), "bad-value"),
+        (GOOD.replace("0", "NaN"), "bad-value"),
+        (GOOD.replace("0", "true"), "bad-value"),
+        (GOOD.replace("team", "taem"), "dangling-reference"),
+        (GOOD.replace('["train"]', "[]"), "bad-value"),
+    ],
+    ids=range(13),
+)
+def test_errors_have_a_file_and_a_line(play, line, code):
+    with pytest.raises(InvalidInput) as raised:
+        play(GOOD.replace('"a"', '"first"') + f"\n\n{line}\n")
+    (problem,) = raised.value.diagnostics
+    assert (problem.code, problem.line, problem.file[-7:]) == (code, 3, "w.jsonl")
+
+
+def test_a_missing_file(tmp_path, repo):
+    with pytest.raises(ReconcilerError, match="can't read"):
+        load_workload(tmp_path / "none", repo().require())
