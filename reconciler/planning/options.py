@@ -8,6 +8,7 @@ from reconciler.model.plan import Approval
 class Options(NamedTuple):
     retry_up_to: int = 0  # failed resets ordered at or before this serial are tried again
     approval: Approval | None = None  # None: any job may be stopped, and any node cordoned
+    no_hold_for: frozenset[str] = frozenset()  # jobs that are given up unless they start now
 
     def may_stop(self, job_id: str) -> bool:
         return self.approval is None or job_id in self.approval.stops

@@ -34,7 +34,7 @@ def follow_queue(world: World, options: Options) -> None:
     if not board.queue and not board.holds:
         return
     approved = options.approval.stops if options.approval else None
-    moment = Moment(world.now, world.records.counters.epoch, approved)
+    moment = Moment(world.now, world.records.counters.epoch, approved, no_hold_for=options.no_hold_for)
     claims = sorted(world.claims)
     outcome = schedule(board, moment, world.records.counters.serial)
     world.wake_at = min(world.wake_at, moment.wake_at)

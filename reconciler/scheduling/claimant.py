@@ -25,6 +25,7 @@ class Moment:
     served: set[str] = field(default_factory=set)  # jobs that got the room held for them
     setbacks: Counter[str] = field(default_factory=Counter)
     wake_at: float = inf
+    no_hold_for: frozenset[str] = frozenset()
 
 
 def with_victim(taken: Taken, victim: Booking, sign: int = 1) -> Taken:

@@ -159,7 +159,7 @@ class _Pass:
     def _hold(self, turn: Turn, outranked: Turn | None) -> bool:
         """Holds room for the job, if it is due. True where it took over a hold and could start in that room."""
         job_id = turn.ticket.job.id
-        if job_id in self._holds.all or not self._allowed(turn):
+        if job_id in self._holds.all or job_id in self._moment.no_hold_for or not self._allowed(turn):
             return False
         if outranked is None:
             self._shares = self._shares or self._board.fair_shares()
