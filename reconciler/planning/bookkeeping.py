@@ -1,29 +1,18 @@
-"""Keeps the scheduler's board equal to what the records say of a job."""
+"""Keeps the scheduler's board equal to what the records and the nodes say of a job."""
 
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
 
 from reconciler.model.jobs import Job, Launch, Request, Terms
-from reconciler.model.records import JobRecord, Placement
-from reconciler.scheduling.board import Booking
+from reconciler.model.records import Attempt, JobRecord, Placement, Records
+from reconciler.model.reports import NodeReport, ReplicaStatus
+from reconciler.planning.endings import has_ended
+from reconciler.scheduling.board import Board, Booking
 from reconciler.scheduling.ledger import Spot
 from reconciler.scheduling.queue import Ticket
 
-if TYPE_CHECKING:
-    from reconciler.planning.world import World
-
 REQUEUEING_STOPS = ("changed", "suspended", "drain", "taint", "lost", "reclaim", "priority")
-
-
-def wants_room(job: Job | None, record: JobRecord) -> bool:
-    """A job that is stopping and will run again queues at once, so that it keeps its place."""
-    return (
-        job is not None
-        and not job.suspend
-        and job.run_hash == record.run_hash
-        and record.outcome is None
-        and record.not_before is None
-        and (record.attempt is None or record.attempt.stop in REQUEUEING_STOPS)
-    )
 
 
 def is_pending(job: Job, record: JobRecord) -> bool:
@@ -31,81 +20,119 @@ def is_pending(job: Job, record: JobRecord) -> bool:
     return not (job.suspend or record.outcome or running)
 
 
-def sync_job(world: "World", job_id: str) -> None:
-    board = world.board
-    job, record = world.jobs.get(job_id), world.records.jobs.get(job_id)
-    attempt = record and record.attempt
-    displaced = record is not None and record.displaced_in == world.records.counters.epoch
+@dataclass(slots=True)
+class Books:
+    """Its fields are the world's own, and change under it."""
 
-    if stopping := board.stopping.get(job_id):
-        board.drop_stopping(stopping)
-    if record and attempt and attempt.stop:
-        stopping = _booking(world, job_id, record, attempt.request, attempt.placements, "stopping")
-        if stopping:
-            board.add_stopping(stopping)
+    board: Board
+    jobs: Mapping[str, Job]
+    records: Records
+    reports: Mapping[str, NodeReport]
+    replicas: Mapping[str, Mapping[tuple[int, int], ReplicaStatus]]
 
-    if record and attempt and not attempt.stop:
-        if booking := _book(world, job_id, record, attempt.request, attempt.placements, "running"):
-            booking.started_at, booking.serial, booking.epoch = (
-                attempt.started_at,
-                attempt.serial,
-                attempt.epoch,
-            )
-            booking.protected, booking.displaced = job is None, False
-    elif job and record and record.claim:
-        if booking := _book(world, job_id, record, job.terms.request, record.claim.placements, "claimed"):
+    def unconfirmed(self, attempt: Attempt) -> tuple[Placement, ...]:
+        """The replicas whose end no node has reported."""
+        return tuple(
+            placement
+            for rank, placement in enumerate(attempt.placements)
+            if placement.node in self.reports
+            and not has_ended(self.replicas[placement.node].get((attempt.serial, rank)))
+        )
+
+    def silent_nodes(self, attempt: Attempt) -> list[str]:
+        """Where a stop of this attempt couldn't be confirmed for now."""
+        if all(self.reports[each.node].ready for each in attempt.placements if each.node in self.reports):
+            return []
+        return sorted({each.node for each in self.unconfirmed(attempt) if not self.reports[each.node].ready})
+
+    def wants_room(self, job: Job | None, record: JobRecord) -> bool:
+        """A job that is stopping and will run again queues at once, so that it keeps its place."""
+        attempt = record.attempt
+        return (
+            job is not None
+            and not job.suspend
+            and job.run_hash == record.run_hash
+            and record.outcome is None
+            and record.not_before is None
+            and (attempt is None or (attempt.stop in REQUEUEING_STOPS and not self.silent_nodes(attempt)))
+        )
+
+    def sync(self, job_id: str) -> None:
+        board, job, record = self.board, self.jobs.get(job_id), self.records.jobs.get(job_id)
+        displaced = record is not None and record.displaced_in == self.records.counters.epoch
+        if stopping := board.stopping.get(job_id):
+            board.drop_stopping(stopping)
+        if not (record and self._sync_room(job_id, job, record, displaced)) and job_id in board.bookings:
+            board.release(board.bookings[job_id])
+        if job and record and not record.claim and self.wants_room(job, record):
+            board.queue.add(Ticket.of(job, record.first_seen, displaced))
+        else:
+            board.queue.discard(job_id)
+        if record and record.hold:
+            board.holds[job_id] = record.hold
+        else:
+            board.holds.pop(job_id, None)
+
+    def _sync_room(self, job_id: str, job: Job | None, record: JobRecord, displaced: bool) -> bool:
+        """Whether the job has room on the ledger."""
+        if attempt := record.attempt:
+            placements = self.unconfirmed(attempt) if attempt.stop else attempt.placements
+            silent = bool(self.silent_nodes(attempt))
+            # Nothing may count on a stop that a silent node has to confirm, so that job keeps its booking.
+            if silent or not attempt.stop:
+                if booking := self._book(job_id, record, attempt.request, placements, "running"):
+                    booking.started_at, booking.serial = attempt.started_at, attempt.serial
+                    booking.epoch, booking.protected, booking.displaced = (
+                        attempt.epoch,
+                        silent or not job,
+                        False,
+                    )
+                return booking is not None
+            if stopping := self._booking(job_id, record, attempt.request, placements, "stopping"):
+                self.board.add_stopping(stopping)
+        if not (job and record.claim):
+            return False
+        if booking := self._book(job_id, record, job.terms.request, record.claim.placements, "claimed"):
             booking.serial, booking.protected = record.claim.serial, record.claim.displacing
             booking.displaced = displaced
-    elif booking := board.bookings.get(job_id):
-        board.release(booking)
+        return booking is not None
 
-    if job and record and not record.claim and wants_room(job, record):
-        board.queue.add(Ticket.of(job, record.first_seen, displaced))
-    else:
-        board.queue.discard(job_id)
-    if record and record.hold:
-        board.holds[job_id] = record.hold
-    else:
-        board.holds.pop(job_id, None)
+    def _book(
+        self,
+        job_id: str,
+        record: JobRecord,
+        request: Request,
+        placements: tuple[Placement, ...],
+        state: Literal["running", "claimed"],
+    ) -> Booking | None:
+        board = self.board
+        if booking := board.bookings.get(job_id):
+            if booking.placements() == placements and (state == "running" or booking.state != "running"):
+                board.confirm(booking, state)
+                return booking
+            board.release(booking)
+        if booking := self._booking(job_id, record, request, placements, state):
+            board.book(booking)
+        return booking
 
-
-def _book(
-    world: "World",
-    job_id: str,
-    record: JobRecord,
-    request: Request,
-    placements: tuple[Placement, ...],
-    state: Literal["running", "claimed"],
-) -> Booking | None:
-    board = world.board
-    if booking := board.bookings.get(job_id):
-        if booking.placements() == placements and (state == "running" or booking.state != "running"):
-            board.confirm(booking, state)
-            return booking
-        board.release(booking)
-    if booking := _booking(world, job_id, record, request, placements, state):
-        board.book(booking)
-    return booking
-
-
-def _booking(
-    world: "World",
-    job_id: str,
-    record: JobRecord,
-    request: Request,
-    placements: tuple[Placement, ...],
-    state: Literal["running", "claimed", "stopping"],
-) -> Booking | None:
-    """None where none of its nodes is ours any more."""
-    nodes = world.board.sites.by_name
-    spots = [
-        Spot(node, node.kind.take_at(request, placement))
-        for placement in placements
-        if (node := nodes.get(placement.node)) and node.group is not None
-    ]
-    if not spots:
-        return None
-    project, _, name = job_id.partition("/")
-    job = world.jobs.get(job_id) or Job(project, name, Terms(request), Launch(()), record.run_hash)
-    account = world.board.accounts.by_project[project][spots[0].node.group or ""]
-    return Booking(job_id, job, account, spots, state, record.first_seen)
+    def _booking(
+        self,
+        job_id: str,
+        record: JobRecord,
+        request: Request,
+        placements: tuple[Placement, ...],
+        state: Literal["running", "claimed", "stopping"],
+    ) -> Booking | None:
+        """None where none of its nodes is ours any more."""
+        nodes = self.board.sites.by_name
+        spots = [
+            Spot(node, node.kind.take_at(request, placement))
+            for placement in placements
+            if (node := nodes.get(placement.node)) and node.group is not None
+        ]
+        if not spots:
+            return None
+        project, _, name = job_id.partition("/")
+        job = self.jobs.get(job_id) or Job(project, name, Terms(request), Launch(()), record.run_hash)
+        account = self.board.accounts.by_project[project][spots[0].node.group or ""]
+        return Booking(job_id, job, account, spots, state, record.first_seen)

@@ -5,7 +5,6 @@ from reconciler.model.jobs import Job
 from reconciler.model.records import Attempt, JobRecord, StopReason
 from reconciler.model.reports import ReplicaStatus
 from reconciler.model.selectors import as_texts, selects
-from reconciler.planning.bookkeeping import wants_room
 from reconciler.planning.endings import ending, has_ended, reason_to_stop_the_rest
 from reconciler.planning.options import Options
 from reconciler.planning.stopping import stop
@@ -75,14 +74,14 @@ def _end_if_over(world: World, job_id: str, statuses: list[ReplicaStatus | None]
 
 
 def _follow_attempt(world: World, job_id: str, job: Job | None, attempt: Attempt, options: Options) -> None:
-    if not attempt.stop and _lost_its_hardware(world, attempt):
+    lost = not attempt.stop and _lost_its_hardware(world, attempt)
+    if lost:
         stop(world, job_id, "lost")
     statuses = _statuses(world, attempt)
-    if (
-        _end_if_over(world, job_id, statuses)
-        or world.records.jobs[job_id].attempt is not attempt
-        or attempt.stop
-    ):
+    if _end_if_over(world, job_id, statuses):
+        return
+    if lost or attempt.stop:
+        world.books.sync(job_id)  # each replica's room is free once its own exit is confirmed
         return
     deadline = None if job is None or job.terms.timeout is None else attempt.started_at + job.terms.timeout
     if reason := reason_to_stop_the_rest(statuses):
@@ -132,5 +131,5 @@ def _follow_waiting(world: World, job_id: str, job: Job | None, record: JobRecor
             world.emit(e.BackOffEnded(job_id))
         else:
             world.set_alarm(job_id, record.not_before)
-    elif record.claim and not wants_room(job, record):
+    elif record.claim and not world.books.wants_room(job, record):
         world.emit(e.ClaimDropped(job_id))

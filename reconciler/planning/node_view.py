@@ -1,16 +1,12 @@
 """A node as the scheduler should see it: what it offers, and whether it takes jobs."""
 
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
 
 from reconciler.model.policy import Rollout
 from reconciler.model.records import NodeRecord
 from reconciler.model.reports import ForeignProcess, NodeReport
 from reconciler.planning.goals import Goal
 from reconciler.scheduling.sites import Service, Site
-
-if TYPE_CHECKING:
-    from reconciler.planning.world import World
 
 
 def rollout_of(record: NodeRecord, goal: Goal) -> Rollout:
@@ -53,11 +49,11 @@ def drifted_labels(report: NodeReport, record: NodeRecord) -> dict[str, str | No
     return {key: found.get(key) for key, value in record.labels.items() if found.get(key) != value}
 
 
-def site_of(world: "World", name: str) -> Site:
-    report, record, goal = world.reports[name], world.records.nodes.get(name), world.goals[name]
+def site_of(report: NodeReport, record: NodeRecord | None, goal: Goal, *, emptying: bool) -> Site:
+    """`emptying`: every job on it has been told to stop, and can be expected to."""
     if record is None:
         return Site(report.hardware)
-    service = _service(world, name, report, record, goal)
+    service = _service(report, record, goal, emptying)
     unusable = frozenset(unusable_gpus(report, record, goal))
     if service == "arriving":
         return goal_site(report, goal)._replace(unusable=unusable, service=service)
@@ -71,27 +67,16 @@ def goal_site(report: NodeReport, goal: Goal) -> Site:
     return Site(report.hardware, goal.policy, group, report.own_labels() | goal.labels, goal.taints)
 
 
-def _service(world: "World", name: str, report: NodeReport, record: NodeRecord, goal: Goal) -> Service:
+def _service(report: NodeReport, record: NodeRecord, goal: Goal, emptying: bool) -> Service:
     if not report.ready or report.retired or goal.settings.state != "active":
         return "closed"
     if record.cordoned:
-        return (
-            "arriving" if goal.pool and _nothing_in_the_way(world, name, report, record, goal) else "closed"
-        )
+        under_way = record.phase in ("draining", "drained", "resetting")
+        held_up = not emptying or foreign_processes(report, rollout_of(record, goal))
+        return "arriving" if goal.pool and under_way and not held_up else "closed"
     mending = record.drifted and report.serial < record.serial
     if not record.pool or mending or drifted_labels(report, record):
         return "closed"
     if goal.needs_transition(record):
         return "waiting" if goal.pool else "closed"
     return "open"
-
-
-def _nothing_in_the_way(
-    world: "World", name: str, report: NodeReport, record: NodeRecord, goal: Goal
-) -> bool:
-    attempts = (world.records.jobs[job].attempt for job in world.attempts_on.get(name, ()))
-    return (
-        record.phase in ("draining", "drained", "resetting")
-        and all(attempt and attempt.stop for attempt in attempts)
-        and not foreign_processes(report, rollout_of(record, goal))
-    )

@@ -99,7 +99,9 @@ class Verdicts:
             cause = record.message or f"exit code {record.exit_code}"
             return Verdict(f"backing off for {wait} after its last attempt ({cause})")
         if record.attempt:
-            return Verdict("waits for its last attempt to exit")
+            silent = world.books.silent_nodes(record.attempt)
+            where = f" on {first_few(silent)}, from which there is no word" if silent else ""
+            return Verdict(f"waits for its last attempt to exit{where}")
         if record.claim:
             nodes = first_few(list(dict.fromkeys(each.node for each in record.claim.placements)))
             return Verdict(f"starts on {nodes} once the room promised to it is free")

@@ -20,7 +20,7 @@ from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Blocked
 from reconciler.model.records import JobRecord
 from reconciler.model.reports import NodeReport, ReplicaStatus
-from reconciler.planning.bookkeeping import sync_job
+from reconciler.planning.bookkeeping import Books
 from reconciler.planning.budget import Budgets
 from reconciler.planning.goals import Goal, goal_of
 from reconciler.planning.node_view import site_of
@@ -29,6 +29,7 @@ from reconciler.scheduling.board import Board, Booking
 from reconciler.scheduling.fair_share import Amount
 from reconciler.scheduling.packing import Packer
 from reconciler.scheduling.rooms import unit_for
+from reconciler.scheduling.sites import Site
 
 
 class World:
@@ -59,18 +60,25 @@ class World:
         self.goals = {name: self._goal(name) for name in self.reports}
         self.budgets = Budgets(desired)
         self.board = self._empty_board()
+        self.books = Books(self.board, self.jobs, self.records, self.reports, self.replicas)
         for name in self.reports:
             self.budgets.count(name, self.reports[name], self.records.nodes.get(name), self.goals[name])
         for job_id, job_record in self.records.jobs.items():
             self._index(job_id, None, job_record)
         for name in self.reports:
-            self.board.sites.update(self.board.sites.by_name[name], site_of(self, name))
+            self.board.sites.update(self.board.sites.by_name[name], self._site(name))
         for job_id in self.records.jobs:
-            sync_job(self, job_id)
+            self.books.sync(job_id)
         self.board.accounts.restore_starts(self.records.last_starts)
 
     def _goal(self, name: str) -> Goal:
         return goal_of(self.desired, self._membership, name, self.reports[name], self.records.nodes.get(name))
+
+    def _site(self, name: str) -> Site:
+        record = self.records.nodes.get(name)
+        attempts = (self.records.jobs[job_id].attempt for job_id in self.attempts_on.get(name, ()))
+        emptying = all(each and each.stop and not self.books.silent_nodes(each) for each in attempts)
+        return site_of(self.reports[name], record, self.goals[name], emptying=emptying)
 
     def _empty_board(self) -> Board:
         desired, records = self.desired, self.records
@@ -107,11 +115,9 @@ class World:
             self.actions.append(action)
         if isinstance(event, e.JobEvent):
             self._index(event.job, old, records.jobs.get(event.job))
-            sync_job(self, event.job)
+            self.books.sync(event.job)
             self.jobs_with_news.add(event.job)
-            if (
-                isinstance(event, e.Ended) and old and old.attempt
-            ):  # its nodes take this as their cue to forget
+            if isinstance(event, e.Ended) and old and old.attempt:  # its nodes' cue to forget it
                 for rank, placement in enumerate(old.attempt.placements):
                     self.replicas.get(placement.node, {}).pop((old.attempt.serial, rank), None)
         elif isinstance(event, e.NodeEvent):
@@ -121,7 +127,7 @@ class World:
         if records.counters.epoch != epoch:
             displaced, self._displaced = self._displaced, set()
             for job_id in displaced:
-                sync_job(self, job_id)
+                self.books.sync(job_id)
 
     def _index(self, job_id: str, old: JobRecord | None, new: JobRecord | None) -> None:
         before, after = old and old.attempt, new and new.attempt
@@ -138,8 +144,13 @@ class World:
 
     def running_on(self, name: str) -> list[Booking]:
         """The jobs on a node that haven't been told to stop."""
-        jobs = sorted(self.attempts_on.get(name, ()))
-        return [each for job in jobs if (each := self.board.bookings.get(job)) and each.state == "running"]
+        return [
+            self.board.bookings[job_id]
+            for job_id in sorted(self.attempts_on.get(name, ()))
+            if (attempt := self.records.jobs[job_id].attempt)
+            and not attempt.stop
+            and job_id in self.board.bookings
+        ]
 
     def refresh_node(self, name: str) -> None:
         """Shows the scheduler and the budgets what has become of a node."""
@@ -147,7 +158,7 @@ class World:
         self.budgets.count(name, self.reports[name], node_record, self.goals[name])
         is_draining = node_record is not None and node_record.phase == "draining"
         (self.draining.add if is_draining else self.draining.discard)(name)
-        node, site = board.sites.by_name[name], site_of(self, name)
+        node, site = board.sites.by_name[name], self._site(name)
         if site == board.sites.site(node):
             return
         staying: list[Booking] = []
@@ -160,7 +171,7 @@ class World:
             board.drop_stopping(booking)
         board.sites.update(node, site)
         for booking in staying + stopping:
-            sync_job(self, booking.id)
+            self.books.sync(booking.id)
 
     def report(self, name: str, report: NodeReport) -> None:
         """News from a node. Its hardware and labels are as they were."""
