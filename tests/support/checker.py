@@ -1,0 +1,400 @@
+"""Replays a plan, one action at a time, and names every rule that it breaks.
+
+It imports nothing from `reconciler.scheduling` or `reconciler.planning`.
+"""
+
+import fnmatch
+from collections import Counter
+from typing import NamedTuple
+
+from tests.support.checker_cluster import MILLION, Cluster, satisfied, taint_from_text, tolerated
+from tests.support.checker_fairness import Displacement, forbidden, judge, shifted
+
+
+class Violation(NamedTuple):
+    rule: str
+    message: str
+
+
+def check_plan(desired, before, plan, after=None, replan=None):
+    """`after` is the state once the plan is done, read only for held room; `replan` is the plan from there."""
+    replay = Replay(desired, before, plan, after)
+    found = [Violation(*each) for each in replay.violations()]
+    if replan is not None and replan.actions:
+        found.append(Violation("rest", f"the next plan has {replan.actions[:4]}"))
+    return found
+
+
+def check_processes(desired, observed, actions):
+    """Whether the jobs that these actions started have room now, with jobs that are still exiting counted."""
+    started = [action.job for action in actions if _kind(action) == "start"]
+    if not started:
+        return []
+    cluster, found = Cluster(desired, observed), []
+    attempts = {job: record.attempt for job, record in observed.records.jobs.items() if record.attempt}
+    for job in [*(attempts.keys() - set(started)), *started]:
+        run = cluster.make_run(job, attempts[job].request, attempts[job].placements, 0, 0)
+        cluster.add(run)
+        for placement in run.placements if job in started else ():
+            node = cluster.nodes[placement.node]
+            if over := node.overbooked(run.request, placement):
+                found.append(Violation("booked twice", f"{job} on {node.name}: {over}"))
+            if objection := cluster.objection(desired.jobs[job], node):
+                found.append(Violation(objection[0], f"{job} on {node.name}: {objection[1]}"))
+    return found
+
+
+def _kind(action):
+    return type(action).__name__.lower()
+
+
+class Replay:
+    def __init__(self, desired, before, plan, after):
+        self.desired, self.plan, self.now = desired, plan, plan.at
+        self.records = before.records.jobs
+        self.cluster = Cluster(desired, before)
+        self.nodes = self.cluster.nodes
+        self.holds = {job: r.hold for job, r in (after or before).records.jobs.items() if r.hold}
+        holds = [*self.holds.values(), *(r.hold for r in self.records.values() if r.hold)]
+        self.held_nodes = {node for hold in holds for node in hold.nodes}
+        self.stage = {name: self._first_stage(node.record) for name, node in self.nodes.items()}
+        self.started = set()
+        self.displacements = {}
+        self.position = 0
+        self.reported = {
+            (each.serial, each.rank): "succeeded"
+            if each.exit_code == 0 and not each.interrupted
+            else each.state
+            for report in before.nodes.values()
+            for each in report.replicas
+            if each.state != "running"
+        }
+        self.finished = {job for job, record in self.records.items() if record.outcome}
+        self.undecided = set()  # ended by themselves, and may be retried now, later or never
+        self.unconfirmed = set()  # told to stop, on a silent node
+        for job, record in self.records.items():
+            if attempt := record.attempt:
+                facts = attempt.request, attempt.placements, attempt.started_at, attempt.serial
+                self.cluster.add(self.cluster.make_run(job, *facts))
+                if attempt.stop or all(self._ends(job)):
+                    self._leave(self.cluster.runs[job], attempt.stop)
+        self.last_serial = before.records.counters.serial
+        for node in self.nodes.values():
+            if node.record and node.record.phase == "resetting":
+                self._set_up(node, node.record.order.target, node.record.order.maintenance)
+            if node.wanted and not node.needs_transition:
+                self.cluster.regroup(node, node.wanted.quota_group)
+
+    @staticmethod
+    def _first_stage(record):
+        if record is None or not record.cordoned:
+            return "open"
+        return {"drained": "drained", "failed": "drained", "resetting": "drained"}.get(
+            record.phase, "cordoned"
+        )
+
+    def violations(self):
+        actions = self.plan.actions
+        for self.position, action in enumerate(actions):
+            for rule, message in getattr(self, f"_{_kind(action)}")(action):
+                yield rule, f"action {self.position}, {action}: {message}"
+            last = self.position + 1 == len(actions)
+            if _kind(action) == "start" and (last or _kind(actions[self.position + 1]) != "start"):
+                for claimant in [name for name, each in self.displacements.items() if each.run]:
+                    yield from judge(self.cluster, self.displacements.pop(claimant), self.held_nodes)
+        for claimant in self.displacements:
+            yield "wasted stop", f"jobs are stopped for {claimant}, which doesn't start"
+        yield from self._jobs_at_the_end()
+        yield from self._nodes_at_the_end()
+
+    # Jobs
+
+    def _ends(self, job):
+        """By rank, how each replica that was running before the plan has ended; None if it hasn't."""
+        attempt = self.records[job].attempt
+        return [
+            self.reported.get((attempt.serial, rank)) if each.node in self.nodes else "gone"
+            for rank, each in enumerate(attempt.placements)
+        ]
+
+    def _leave(self, run, reason):
+        self.cluster.remove(run)
+        ends = [] if run.job in self.started else self._ends(run.job)
+        placements = self.records[run.job].attempt.placements if ends else ()
+        left = [
+            p
+            for p, end in zip(placements, ends, strict=True)
+            if not end and not self.nodes[p.node].report.ready
+        ]
+        if left:
+            self.unconfirmed.add(run.job)
+            self.cluster.add(self.cluster.make_run(run.job, run.request, left, run.started_at, run.order))
+        elif (ends and all(end == "succeeded" for end in ends)) or reason in (None, "failed", "timeout"):
+            job = self.desired.jobs.get(run.job)
+            again = job and job.restart != "never" and (job.restart == "always" or set(ends) != {"succeeded"})
+            unlucky = {"refused", "vanished", "gone"}.intersection(ends)
+            (self.undecided if again or unlucky else self.finished).add(run.job)
+
+    def _waiting(self, job):
+        finished = job.id in self.finished and job.run_hash == self._last_hash(job.id)
+        return not (finished or job.suspend or job.id in self.cluster.runs)
+
+    def _last_hash(self, job):
+        return (self.records[job].attempt or self.records[job]).run_hash
+
+    def _backing_off(self, job):
+        record = self.records.get(job.id)
+        return bool(record and record.run_hash == job.run_hash and (record.not_before or 0) > self.now)
+
+    def _start(self, action):
+        cluster, job = self.cluster, self.desired.jobs.get(action.job)
+        if job is None or not self._waiting(job) or self._backing_off(job):
+            yield "life", "the job isn't waiting to start"
+            return
+        terms, request = job.terms, job.terms.request
+        nodes = [self.nodes[placement.node] for placement in action.placements]
+        if len(nodes) != terms.replicas:
+            yield "gang", f"it has {terms.replicas} replicas"
+        if len({node.group for node in nodes}) > 1:
+            yield "gang", "it spans quota groups"
+        if terms.same_label and len({node.labels.get(terms.same_label) for node in nodes}) > 1:
+            yield "gang", f"its nodes differ in {terms.same_label}"
+        run = cluster.make_run(
+            job.id, request, action.placements, self.now, self.last_serial + 1 + self.position
+        )
+        if ceiling := cluster.ceiling(job, run.group, run.charge):
+            yield "limit", f"it passes {ceiling}"
+        if abs(action.gpus - run.charge) > 0.01:
+            yield "charge", f"its charge is {run.charge}"
+        cluster.add(run)
+        self.started.add(job.id)
+        if job.id in self.displacements:
+            self.displacements[job.id].run = run
+        for node, placement in zip(nodes, action.placements, strict=True):
+            if objection := cluster.objection(job, node):
+                yield objection[0], f"{node.name}: {objection[1]}"
+            if not len(set(placement.gpus)) == len(placement.gpus) == request.gpus:
+                yield "gang", f"a replica needs {request.gpus} distinct GPUs"
+            if node.barred.intersection(placement.gpus):
+                yield "booked twice", f"{node.name}: a GPU is disabled, faulty or somebody else's"
+            if (
+                request.mig_profile
+                and not objection
+                and node.instances[placement.instance] != request.mig_profile
+            ):
+                yield "policy", "the instance has another profile"
+            if over := node.overbooked(request, placement):
+                yield "booked twice", f"{node.name}: {', '.join(over)}"
+
+    def _causes_to_stop(self, run):
+        job = self.desired.jobs.get(run.job)
+        if job is None:
+            return {"removed", "failed", "lost"}
+        nodes = [self.nodes[placement.node] for placement in run.placements]
+        tolerations = self.desired.cluster.default_tolerations + job.terms.tolerations
+        attempt = None if run.job in self.started else self.records[run.job].attempt
+        edited = [term for term in job.terms.constraints if attempt and str(term) not in attempt.constraints]
+        ends = self._ends(run.job) if attempt else []
+        causes = {
+            "suspended": job.suspend,
+            "changed": (attempt and attempt.run_hash != job.run_hash)
+            or any(not satisfied(term, self._coming_labels(node)) for term in edited for node in nodes),
+            "failed": "exited" in ends or "refused" in ends,
+            "lost": "gone" in ends or "vanished" in ends,
+            "timeout": job.terms.timeout is not None and self.now >= run.started_at + job.terms.timeout,
+            "taint": any(
+                taint[2] == "NoExecute" and not tolerated(taint, tolerations)
+                for n in nodes
+                for taint in n.taints
+            ),
+        }
+        return {cause for cause, holds in causes.items() if holds}
+
+    def _stop(self, action):
+        cluster, run = self.cluster, self.cluster.runs.get(action.job)
+        if run is None and action.reason == "lost" and "gone" in self._ends(action.job):
+            return
+        if run is None or run.job in self.unconfirmed:
+            yield "life", "the job isn't running"
+            return
+        if action.reason in ("reclaim", "priority"):
+            yield from self._displace(action, run)
+        elif action.reason == "drain":
+            draining = [node for each in run.placements if (node := self.nodes[each.node]).cordoned]
+            if not draining:
+                yield "wrong stop", "none of its nodes is cordoned"
+            elif cluster.protected(run) and not any(map(self._may_evict, draining)):
+                yield "wrong stop", "it isn't preemptible, and the drain may not evict it"
+        elif action.reason not in self._causes_to_stop(run):
+            yield "wrong stop", "that isn't so"
+        self._leave(run, action.reason)
+
+    def _may_evict(self, node):
+        since = node.record.since if node.record and node.record.phase == "draining" else self.now
+        return any(
+            r.on_timeout == "evict" and self.now >= since + r.drain_timeout for r in self._rollouts(node)
+        )
+
+    def _displace(self, action, victim):
+        cluster = self.cluster
+        if victim.job in self.started:
+            yield "wasted stop", "this plan started it"
+        if cause := forbidden(cluster, action, victim, self.now):
+            yield "unfair", cause
+        if action.claimant not in self.displacements:
+            promised = filter(None, map(self._coming_run, self.displacements))
+            open_nodes = {name for name, node in self.nodes.items() if node.in_service}
+            used = shifted(cluster, cluster.used, come=promised)
+            self.displacements[action.claimant] = Displacement(action.claimant, used, open_nodes)
+        self.displacements[action.claimant].victims.append(victim)
+
+    def _coming_run(self, job):
+        for action in self.plan.actions[self.position :]:
+            if _kind(action) == "start" and action.job == job:
+                return self.cluster.make_run(
+                    job, self.desired.jobs[job].terms.request, action.placements, 0, 0
+                )
+        return None
+
+    def _jobs_at_the_end(self):
+        reasons = {each.job: each.reason for each in self.plan.pending}
+        free_nodes = [node for name, node in self.nodes.items() if name not in self.held_nodes]
+        tried = set()
+        for job in self.desired.jobs.values():
+            if job.id in self.undecided - self.started or job.id in self.unconfirmed:
+                continue
+            if not self._waiting(job):
+                if job.id in reasons:
+                    yield "reason", f"{job.id} is listed as pending, and isn't"
+                continue
+            if not reasons.get(job.id):
+                yield "reason", f"{job.id} waits with no reason given"
+            shape = job.project, job.terms, job.matrix
+            if shape not in tried and not self._backing_off(job):
+                tried.add(shape)
+                if room := self.cluster.fits(job, free_nodes):
+                    yield "idle", f"{job.id} fits on {room[:3]}, but waits: {reasons.get(job.id)}"
+        for run in self.cluster.runs.values():
+            if run.job not in self.unconfirmed and (causes := self._causes_to_stop(run)):
+                yield "life", f"{run.job} runs on, though {causes}"
+        for holder, hold in self.holds.items():
+            if holder not in reasons or not all(self.nodes[name].in_service for name in hold.nodes):
+                yield "hold", f"{hold} is for {holder}, which can't use it"
+
+    # Nodes
+
+    def _rollouts(self, node):
+        pools = [self.desired.pools.get(node.pool), node.wanted]
+        kept = [node.record.rollout] if node.record and node.pool not in self.desired.pools else []
+        return [pool.rollout for pool in pools if pool] + kept
+
+    def _cordon(self, action):
+        node = self.nodes[action.node]
+        if node.cordoned:
+            yield "order", "it is cordoned already"
+        leaving = node.pool and not node.matches
+        if not (node.state != "active" or node.needs_transition or leaving):
+            yield "order", "nothing calls for it"
+        was_in_service = node.state == "active" and node.report.ready and (node.pool or node.report.foreign)
+        node.cordoned, self.stage[node.name] = True, "cordoned"
+        if was_in_service:
+            for pool in {node.pool, node.wanted.name if node.wanted else ""} - {""}:
+                yield from self._over_budget(pool, node)
+
+    def _over_budget(self, pool, node):
+        def pools_of(each):
+            return each.record and each.record.pool, each.wanted and each.wanted.name
+
+        members = [each for each in self.nodes.values() if pool in pools_of(each)]
+        out = [
+            each.name
+            for each in members
+            if (each.pool == pool or each is node)
+            and each.state == "active"
+            and (each.cordoned or not each.report.ready)
+        ]
+        rollout = self.desired.pools[pool].rollout if pool in self.desired.pools else node.record.rollout
+        most = rollout.max_unavailable
+        if rollout.max_unavailable_share:
+            most = max(1, len(members) * rollout.max_unavailable_share // MILLION)
+        if len(out) > most:
+            yield "budget", f"{out} of {pool} are out of service, and {most} may be"
+
+    def _drain(self, action):
+        node = self.nodes[action.node]
+        if not node.cordoned:
+            yield "order", "it isn't cordoned"
+        ignored = [pattern for rollout in self._rollouts(node) for pattern in rollout.ignore_processes]
+        foreign = [
+            p for p in node.report.foreign if not any(fnmatch.fnmatch(p.name, each) for each in ignored)
+        ]
+        if node.jobs or foreign or not node.report.ready:
+            yield "order", f"it is silent, or still has {[*node.jobs, *foreign]}"
+        self.stage[node.name] = "drained"
+
+    def _reset(self, action):
+        node = self.nodes[action.node]
+        if self.stage[node.name] != "drained":
+            yield "order", "it isn't drained"
+        if action.new != (node.wanted.policy.schedule if node.wanted else "default"):
+            yield "order", "that isn't its pool's policy"
+        self._set_up(node, node.wanted and node.wanted.policy, node.wanted and node.wanted.maintenance)
+
+    def _set_up(self, node, policy, maintenance):
+        node.policy, node.schedule, node.dirty = policy, policy.schedule if policy else "default", False
+        node.maintenance = maintenance.id if maintenance else node.maintenance
+
+    def _relabel(self, action):
+        node = self.nodes[action.node]
+        key = self.desired.cluster.schedule_label
+        if action.set.get(key, node.schedule) != node.schedule or key in action.remove:
+            yield "order", f"its policy is {node.schedule}"
+        node.set_labels = {k: v for k, v in node.set_labels.items() if k not in action.remove} | action.set
+        node.taints -= set(map(taint_from_text, action.remove_taints))
+        node.taints |= set(map(taint_from_text, action.add_taints))
+        node.pool = action.pool or ""
+        if node.wanted and not node.needs_transition:
+            self.cluster.regroup(node, node.wanted.quota_group)
+
+    def _uncordon(self, action):
+        node = self.nodes[action.node]
+        label = node.set_labels.get(self.desired.cluster.schedule_label, "default")
+        if (
+            not node.cordoned
+            or node.dirty
+            or (node.state != "active" and node.wanted)
+            or label != node.schedule
+        ):
+            yield "order", "it isn't ready to return"
+        node.cordoned, self.stage[node.name] = False, "open"
+
+    def _nodes_at_the_end(self):
+        blocked = Counter(each.node for each in self.plan.blocked if each.reason)
+        for name, node in self.nodes.items():
+            if name not in blocked and (problem := self._unfinished(node)):
+                yield "unfinished", f"{name} isn't listed as blocked, but {problem}"
+
+    def _wanted_labels(self, node):
+        cluster, pool = self.desired.cluster, node.wanted
+        labels = cluster.labels | pool.labels | (node.settings.labels if node.settings else {})
+        labels[cluster.schedule_label] = pool.policy.schedule
+        return labels | ({cluster.placement_label: pool.policy.placement} if pool.policy.placement else {})
+
+    def _coming_labels(self, node):
+        """One commit may change a node's label and a job's constraint together."""
+        at_once = node.wanted and not node.needs_transition
+        return node.own_labels | self._wanted_labels(node) if at_once else node.labels
+
+    def _unfinished(self, node):
+        pool = node.wanted
+        if len(node.matches) > 1:
+            return "it matches two pools"
+        if pool is None:
+            return "it is still ours" if node.pool or node.cordoned or node.jobs or node.taints else ""
+        stated = (*pool.taints, *(node.settings.taints if node.settings else ()))
+        taints = {(t.key, t.effect): (t.key, t.value, t.effect) for t in stated}
+        have = node.pool, node.set_labels, node.taints, node.cordoned, node.needs_transition
+        want = pool.name, self._wanted_labels(node), set(taints.values()), node.state != "active", False
+        if node.state == "drained" and node.jobs:
+            return "it still runs jobs"
+        return f"it has {have}, not {want}" if have != want else ""

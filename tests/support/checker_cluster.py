@@ -1,0 +1,336 @@
+"""The checker's own picture of a cluster: who runs where, and what would still fit.
+
+It reads the model's values but calls none of their logic, so that a mistake there can't hide itself.
+"""
+
+import fnmatch
+import math
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from fractions import Fraction
+
+MILLION = 10**6
+SI = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "p": 10**15}
+
+
+def _magnitude(text, kind):
+    if kind.name == "version":
+        if not re.fullmatch(r"v?\d+(\.\d+)*", text):
+            return None
+        return [*map(int, text.lstrip("v").split(".")), *[0] * 8][:8]
+    if kind.name == "quantity":
+        found = re.fullmatch(r"([\d.]+) ?([a-z]*)", text.lower())
+        return found and Fraction(found[1]) * SI.get((found[2] or kind.unit.lower())[:1], 1)
+    pattern = r"[+-]?\d+(\.\d+)?" if kind.name == "number" else r"[+-]?\d+"
+    return Fraction(text) if re.fullmatch(pattern, text) else None
+
+
+def satisfied(term, labels):
+    value = labels.get(term.key)
+    if term.operator in ("exists", "absent"):
+        return (value is not None) == (term.operator == "exists")
+    if term.operator in ("in", "notin"):
+        return (value in term.values) == (term.operator == "in")
+    have = None if value is None else _magnitude(value, term.type)
+    if have is None:
+        return False
+    bound = _magnitude(term.values[0], term.type)
+    return "=" in term.operator if have == bound else (have > bound) == (">" in term.operator)
+
+
+def tolerated(taint, tolerations):
+    key, value, effect = taint
+    return any(
+        (not each.key or each.key == key)
+        and (each.value is None or each.value == value)
+        and (each.effect is None or each.effect == effect)
+        for each in tolerations
+    )
+
+
+def taint_from_text(text):
+    rest, effect = text.rsplit(":", 1)
+    key, _, value = rest.partition("=")
+    return key, value, effect
+
+
+def schedules_for(request):
+    if request.mig_profile:
+        return {"mig"}
+    if request.gpu_compute:
+        return {"core_mem"}
+    if request.gpu_memory or request.gpu_memory_share:
+        return {"share", "cgpu"}
+    return {"default", "topology"} if request.gpus else None
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    job: str
+    request: object
+    placements: tuple
+    started_at: float
+    order: float  # rises with each start
+    group: str
+    charge: Fraction
+
+    @property
+    def project(self):
+        return self.job.split("/")[0]
+
+
+class Node:
+    def __init__(self, name, report, record, desired):
+        self.name, self.report, self.record = name, report, record
+        self.hardware = report.hardware
+        self.own_labels = report.hardware.detected_labels() | report.labels
+        self.settings = desired.nodes.get(name)
+        self.state = self.settings.state if self.settings else "active"
+        self.matches = [] if report.retired else [p for p in desired.pools.values() if self._is_in(p)]
+        self.wanted = self.matches[0] if len(self.matches) == 1 else None
+        self.set_labels = dict(record.labels if record else report.carried_labels)
+        self.taints = {(t.key, t.value, t.effect) for t in record.taints} if record else set()
+        self.pool = record.pool if record else ""
+        self.cordoned = bool(record and record.cordoned)
+        self.policy = record.policy if record else None  # None: known by its label alone
+        self.schedule = (
+            record.policy.schedule
+            if record
+            else self.set_labels.get(desired.cluster.schedule_label, "default")
+        )
+        self.maintenance = record.maintenance_id if record else ""
+        self.dirty = bool(record and record.dirty is not None)
+        self.group = record.group if record else "default"
+        disabled = self.settings.disabled_gpus if self.settings else ()
+        self.barred = {process.gpu for process in report.foreign} | {
+            index
+            for index, gpu in enumerate(self.hardware.gpus)
+            if gpu.fault or index in disabled or gpu.uuid in disabled
+        }
+        self.cpu = self.memory = 0
+        self.booked = Counter()  # (GPU, "memory" | "compute" | an instance) -> the fraction taken
+        self.jobs = Counter()
+
+    def _is_in(self, pool):
+        if pool.selector is not None and all(satisfied(term, self.own_labels) for term in pool.selector):
+            return True
+        return any(fnmatch.fnmatchcase(self.name, pattern) for pattern in pool.nodes)
+
+    @property
+    def labels(self):
+        return self.own_labels | self.set_labels
+
+    @property
+    def in_service(self):
+        return bool(self.pool and self.wanted and self.report.ready and self.state == "active") and not (
+            self.cordoned or self.dirty
+        )
+
+    @property
+    def needs_transition(self):
+        if self.wanted is None:
+            return False
+        goal, maintenance = self.wanted.policy, self.wanted.maintenance
+        if (
+            self.dirty
+            or self.schedule != goal.schedule
+            or (maintenance and maintenance.id != self.maintenance)
+        ):
+            return True
+        fields = ("compute_policy", "mig_profiles", "setup")
+        return bool(self.policy) and any(getattr(self.policy, f) != getattr(goal, f) for f in fields)
+
+    @property
+    def instances(self):
+        policy = self.policy or (self.wanted and self.wanted.policy)
+        return policy.mig_profiles if policy else ()
+
+    def needs(self, request, gpu, instance):
+        """What one replica takes of one GPU."""
+        if request.mig_profile:
+            return {(gpu, instance): 1}
+        memory = Fraction(request.gpu_memory, self.hardware.gpus[gpu].memory)
+        memory += Fraction(request.gpu_memory_share, MILLION)
+        return {(gpu, "memory"): memory or 1, (gpu, "compute"): Fraction(request.gpu_compute, MILLION)}
+
+    def charge(self, request, gpu):
+        if request.mig_profile:
+            slices = 4 if "a30" in self.hardware.gpus[gpu].model.lower() else 7
+            return Fraction(int(request.mig_profile.split("g")[0]), slices)
+        return max(self.needs(request, gpu, None).values())
+
+    def book(self, run, placement, sign):
+        self.cpu += sign * run.request.cpu
+        self.memory += sign * run.request.memory
+        self.jobs[run.job] += sign
+        self.jobs = +self.jobs
+        for gpu in placement.gpus:
+            for key, amount in self.needs(run.request, gpu, placement.instance).items():
+                self.booked[key] += sign * amount
+
+    def overbooked(self, request, placement):
+        """Which of the things that this replica takes are booked past their size."""
+        over = [
+            f"GPU {g} ({what})"
+            for (g, what), taken in self.booked.items()
+            if taken > 1 and g in placement.gpus
+        ]
+        over += ["CPU"] * bool(request.cpu and self.cpu > self.hardware.cpu)
+        return over + ["memory"] * bool(request.memory and self.memory > self.hardware.memory)
+
+    def room_for(self, request, most):
+        """How many more replicas fit, up to `most`."""
+        if request.cpu:
+            most = min(most, (self.hardware.cpu - self.cpu) // request.cpu)
+        if request.memory:
+            most = min(most, (self.hardware.memory - self.memory) // request.memory)
+        if most <= 0 or not request.gpus:
+            return max(most, 0)
+        gpus = [gpu for gpu in range(len(self.hardware.gpus)) if gpu not in self.barred]
+        if request.mig_profile:
+            slots = [at for at, profile in enumerate(self.instances) if profile == request.mig_profile]
+            return min(most, sum(not self.booked[gpu, at] for gpu in gpus for at in slots))
+        turns = [
+            max(
+                0,
+                min(
+                    math.floor((1 - self.booked[key]) / n)
+                    for key, n in self.needs(request, gpu, 0).items()
+                    if n
+                ),
+            )
+            for gpu in gpus
+        ]
+        most = min(most, sum(turns) // request.gpus)
+        while sum(min(each, most) for each in turns) < most * request.gpus:  # a replica's GPUs are distinct
+            most -= 1
+        return most
+
+
+class Cluster:
+    def __init__(self, desired, observed):
+        self.desired, self.records = desired, observed.records
+        self.nodes = {
+            name: Node(name, report, observed.records.nodes.get(name), desired)
+            for name, report in observed.nodes.items()
+        }
+        self.runs = {}
+        self.runs_of = defaultdict(dict)  # by project
+        self.used = Counter()  # (project or department, group)
+        self.firm = Counter()  # the same, of jobs that aren't preemptible
+        self.parallel = Counter()  # by matrix
+
+    def path(self, project):
+        """From the top department down."""
+        known = self.desired.projects.get(project)
+        return [*self.path(known.parent), project] if known and known.parent else [project]
+
+    def quota(self, project, group):
+        known = self.desired.projects.get(project)
+        return Fraction(known.quota.get(group, 0), MILLION) if known else Fraction(0)
+
+    def make_run(self, job, request, placements, started_at, order):
+        known = tuple(each for each in placements if each.node in self.nodes)
+        charge = sum(self.nodes[each.node].charge(request, gpu) for each in known for gpu in each.gpus)
+        group = self.nodes[known[0].node].group if known else "default"
+        return Run(job, request, known, started_at, order, group, Fraction(charge))
+
+    def add(self, run):
+        self.runs[run.job] = self.runs_of[run.project][run.job] = run
+        self._book(run, 1)
+
+    def remove(self, run):
+        del self.runs[run.job], self.runs_of[run.project][run.job]
+        self._book(run, -1)
+
+    def _book(self, run, sign):
+        for placement in run.placements:
+            self.nodes[placement.node].book(run, placement, sign)
+        job = self.desired.jobs.get(run.job)
+        for project in self.path(run.project):
+            self.used[project, run.group] += sign * run.charge
+            if job and not job.terms.preemptible:
+                self.firm[project, run.group] += sign * run.charge
+        if job and job.matrix:
+            self.parallel[job.matrix] += sign
+
+    def regroup(self, node, group):
+        runs = [self.runs[job] for job in node.jobs]
+        node.group = group
+        for run in runs:
+            self.remove(run)
+            self.add(self.make_run(run.job, run.request, run.placements, run.started_at, run.order))
+
+    def protected(self, run):
+        """Not preemptible, and not among the newest that an edit left beyond quota."""
+        jobs = self.desired.jobs
+        if run.job not in jobs or jobs[run.job].terms.preemptible:
+            return False
+        older = sum(
+            other.charge
+            for other in self.runs_of[run.project].values()
+            if other.group == run.group
+            and other.order < run.order
+            and other.job in jobs
+            and not jobs[other.job].terms.preemptible
+        )
+        return not run.charge or older + run.charge <= self.quota(run.project, run.group)
+
+    def objection(self, job, node):
+        """Why the job may not start on the node however empty it is, as (rule, cause); else None."""
+        cluster, terms = self.desired.cluster, job.terms
+        if not node.in_service:
+            return "cordon", "it is out of service"
+        labels = node.labels
+        for term in (*cluster.default_constraints, *terms.constraints):
+            if not satisfied(term, labels):
+                return "constraint", f"it fails {term}"
+        if terms.same_label and terms.same_label not in labels:
+            return "constraint", f"it has no {terms.same_label}"
+        tolerations = cluster.default_tolerations + terms.tolerations
+        for taint in node.taints:
+            if taint[2] != "PreferNoSchedule" and not tolerated(taint, tolerations):
+                return "taint", f"it has the taint {taint}"
+        if node.schedule not in (schedules_for(terms.request) or {node.schedule}):
+            return "policy", f"its policy is {node.schedule}"
+        if node.needs_transition and not terms.preemptible:
+            return "policy", "it waits for a transition"
+        return None
+
+    def ceiling(self, job, group, charge):
+        """Which limit another `charge` of this job would pass; empty if none."""
+        if job.max_parallel is not None and self.parallel[job.matrix] >= job.max_parallel:
+            return "maxParallel"
+        if not charge:
+            return ""
+        if not job.terms.preemptible and self.firm[job.project, group] + charge > self.quota(
+            job.project, group
+        ):
+            return "the quota for jobs that aren't preemptible"
+        for name in self.path(job.project):
+            project = self.desired.projects[name]
+            if (self.used[name, group] + charge) * MILLION > project.group_limits.get(group, math.inf):
+                return f"{name}'s limit in {group}"
+            if project.limit is not None:
+                total = sum(amount for (owner, _), amount in self.used.items() if owner == name)
+                if (total + charge) * MILLION > project.limit:
+                    return f"{name}'s limit"
+        return ""
+
+    def fits(self, job, nodes):
+        """Nodes among these that could take the whole job now; empty if there are none."""
+        terms, request = job.terms, job.terms.request
+        found = defaultdict(list)
+        for node in nodes:
+            if (room := node.room_for(request, terms.replicas)) and not self.objection(job, node):
+                dearest = max((node.charge(request, g) for g in range(len(node.hardware.gpus))), default=0)
+                domain = node.group, node.labels[terms.same_label] if terms.same_label else ""
+                found[domain] += [(dearest * request.gpus, node.name)] * room
+        for (group, _), slots in found.items():
+            chosen = sorted(slots)[: terms.replicas]
+            if len(chosen) == terms.replicas and not self.ceiling(
+                job, group, sum(cost for cost, _ in chosen)
+            ):
+                return [name for _, name in chosen]
+        return []

@@ -1,0 +1,227 @@
+"""A cluster for tests of the planner: a repo read by the real loader, and nodes that answer when told to."""
+
+import json
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from reconciler.model import events as e
+from reconciler.model.observed import Observed, Target
+from reconciler.model.plan import Start, Stop
+from reconciler.model.records import Records
+from reconciler.model.reports import ReplicaStatus, ResetStatus
+from reconciler.planning.forecast import forecast
+from reconciler.planning.options import Options
+from reconciler.planning.predict import with_machines
+from reconciler.planning.record import record
+from reconciler.planning.step import step
+from reconciler.repo.load import load
+from tests.support.checker import check_plan, check_processes
+
+_EMPTY = tempfile.TemporaryDirectory(prefix="empty-repo-")
+
+
+class Lab:
+    def __init__(self):
+        self.documents = {("Cluster", "lab"): {}}
+        self.now = 1000.0
+        self.log = []  # every event that `step` has committed
+        self._observed = Observed(Target("lab", "local", ""), self.now, {}, Records())
+        self._loaded = None
+
+    # The repo
+
+    def put(self, kind, name, **spec):
+        """Adds a document, or changes these of its fields. None removes a field."""
+        merged = self.documents.get((kind, name), {}) | spec
+        self.documents[kind, name] = {key: value for key, value in merged.items() if value is not None}
+        self._loaded = None
+        return self
+
+    def delete(self, kind, *names):
+        for name in names:
+            del self.documents[kind, name]
+        self._loaded = None
+
+    def pool(self, name="gpu", count=1, gpus=1, machine=(), **spec):
+        """Nodes NAME-0, NAME-1…, in a pool of the same name."""
+        self.put("SimulatedNode", name, count=count, gpus=gpus, **dict(machine))
+        return self.put("NodePool", name, nodes=[f"{name}-*"], **spec)
+
+    def projects(self, **quotas):
+        for name, quota in quotas.items():
+            self.put("Project", name, quota=quota)
+        return self
+
+    def job(self, job_id, gpus=1, resources=(), **spec):
+        resources = ({"gpus": gpus} if gpus else {}) | dict(resources)
+        project = job_id.partition("/")[0]
+        self.documents.pop(("Job", job_id), None)
+        return self.put("Job", job_id, project=project, command=["work"], resources=resources, **spec)
+
+    def jobs(self, project, count, first=1, **spec):
+        """a/a1, a/a2…"""
+        for number in range(first, first + count):
+            self.job(f"{project}/{project}{number}", **spec)
+        return self
+
+    def load(self):
+        if self._loaded is None:
+            lines = (
+                json.dumps(
+                    {
+                        "apiVersion": "reconciler/v1",
+                        "kind": kind,
+                        "metadata": {"name": name.rpartition("/")[2]},
+                        "spec": spec,
+                    }
+                )
+                for (kind, name), spec in self.documents.items()
+            )
+            self._loaded = load(Path(_EMPTY.name), overlay={"all.yaml": "\n---\n".join(lines).encode()})
+        return self._loaded
+
+    @property
+    def desired(self):
+        assert self.load().desired, self.load().diagnostics
+        return self.load().desired
+
+    # The planner
+
+    @property
+    def observed(self):
+        self._observed = with_machines(replace(self._observed, at=self.now), self.desired)
+        return self._observed
+
+    @observed.setter
+    def observed(self, observed):
+        self._observed = observed
+
+    @property
+    def records(self):
+        return self._observed.records
+
+    def checked_forecast(self):
+        """The plan, the state that it ends in, and the rules that it breaks."""
+        before = self.observed
+        plan, world = forecast(self.desired, before, self.now)
+        after = world.observed()
+        replan = forecast(self.desired, after, self.now).plan
+        return plan, after, check_plan(self.desired, before, plan, after, replan)
+
+    def plan(self):
+        plan, _, violations = self.checked_forecast()
+        assert not violations, violations
+        return plan
+
+    def apply(self):
+        """Every hook succeeds and every stopped job exits, at once. The plan is checked and returned."""
+        plan, self._observed, violations = self.checked_forecast()
+        assert not violations, violations
+        return plan
+
+    def step(self, **options):
+        """Takes one step from scratch and commits it. No node answers."""
+        taken = step(self.desired, self.observed, self.now, Options(**options))
+        records = self.records.copy()
+        for event in taken.events:
+            attempt = records.jobs[event.job].attempt if isinstance(event, e.Ended) else None
+            record(records, event, self.now)
+            for name in {each.node for each in attempt.placements} if attempt else ():
+                if report := self._observed.nodes.get(name):
+                    self.report(
+                        name, replicas=tuple(r for r in report.replicas if r.serial != attempt.serial)
+                    )
+        self._observed = replace(self._observed, records=records)
+        self.log += taken.events
+        violations = check_processes(self.desired, self._observed, taken.actions)
+        assert not violations, violations
+        return taken
+
+    def settle(self, failing=(), **options):
+        """Steps, with every node answering, until rest. `failing` maps nodes to the stage that fails."""
+        actions = []
+        for _ in range(1000):
+            for job_id in self.stopping():
+                self.exit(job_id, None, interrupted=True)
+            for name in self.records.nodes:
+                self.answer(name, dict(failing).get(name))
+            taken = self.step(**options)
+            actions += taken.actions
+            if not taken.events:
+                return taken._replace(actions=actions)
+        raise AssertionError(f"no rest: {self.log[-20:]}")
+
+    # The nodes
+
+    def report(self, name, **fields):
+        nodes = self.observed.nodes
+        self._observed = replace(self._observed, nodes=nodes | {name: replace(nodes[name], **fields)})
+
+    def exit(self, job_id, code=0, rank=None, state="exited", **fields):
+        """The replicas that are still running end, or only this rank. Silent nodes report nothing."""
+        attempt = self.records.jobs[job_id].attempt
+        for at, placement in enumerate(attempt.placements):
+            report = self.observed.nodes.get(placement.node)
+            if report is None or not report.ready or rank not in (None, at):
+                continue
+            if not any((each.serial, each.rank) == (attempt.serial, at) for each in report.replicas):
+                status = ReplicaStatus(attempt.serial, at, state, code, ended_at=self.now, **fields)
+                self.report(placement.node, replicas=(*report.replicas, status))
+
+    def answer(self, name, failing=None, hooks=True):
+        """The node acts on its record. With `hooks`, its reset ends: well, or at the `failing` stage."""
+        node, report = self.records.nodes[name], self.observed.nodes[name]
+        if not report.ready:
+            return
+        if report.serial < node.serial:
+            self.report(name, serial=node.serial, carried_labels=node.labels)
+        if (
+            hooks
+            and node.phase == "resetting"
+            and not (report.reset and report.reset.serial == node.order.serial)
+        ):
+            status = ResetStatus(node.order.serial, "done", "verify")
+            if failing:
+                status = ResetStatus(node.order.serial, "failed", failing, f"the {failing} hook exited 3")
+            self.report(name, reset=status)
+
+    # What runs
+
+    def running(self):
+        """Each job's nodes, by rank."""
+        return {
+            job_id: [each.node for each in job.attempt.placements]
+            for job_id, job in sorted(self.records.jobs.items())
+            if job.attempt and not job.attempt.stop
+        }
+
+    def stopping(self):
+        return [
+            job_id for job_id, job in sorted(self.records.jobs.items()) if job.attempt and job.attempt.stop
+        ]
+
+    def counts(self):
+        """Running jobs, by project."""
+        return Counter(job_id.partition("/")[0] for job_id in self.running())
+
+
+def starts(plan):
+    return [action.job for action in plan.actions if isinstance(action, Start)]
+
+
+def stops(plan):
+    return [(action.job, action.reason) for action in plan.actions if isinstance(action, Stop)]
+
+
+def reasons(plan):
+    return {each.job: each.reason for each in plan.pending}
+
+
+def story(plan):
+    """Like ["cordon gpu-0", "stop a/a1"]."""
+    return [
+        f"{type(each).__name__.lower()} {getattr(each, 'node', None) or each.job}" for each in plan.actions
+    ]

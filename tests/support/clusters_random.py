@@ -1,0 +1,238 @@
+"""Small random clusters, and the edits and accidents that happen to them."""
+
+import copy
+import os
+import random
+
+from reconciler.model.reports import ForeignProcess
+from tests.support.clusters import Lab
+
+POLICIES = {
+    "plain": {"schedule": "default"},
+    "linked": {"schedule": "topology"},
+    "shared": {"schedule": "share", "placement": "spread"},
+    "isolated": {"schedule": "cgpu", "hooks": {"setup": ["install"], "reset": ["uninstall"]}},
+    "metered": {"schedule": "core_mem"},
+    "sliced": {"schedule": "mig", "migProfiles": ["3g.40gb", "2g.20gb", "1g.10gb"]},
+}
+TAINTS = ["spot=true:NoSchedule", "slow:PreferNoSchedule", "broken:NoExecute"]
+CONSTRAINTS = ["zone=a", "zone!=a", "zone in (b,c)", "gpu-count gt 2", "gpu-mem-gb>=80", "rack", "!rack"]
+
+
+def seeds(usual):
+    """PLANNER_SEEDS=5000 runs more, and PLANNER_SEEDS=4100:4200 a range."""
+    first, _, last = os.environ.get("PLANNER_SEEDS", str(usual)).rpartition(":")
+    return range(int(first or 0), int(last))
+
+
+class RandomLab(Lab):
+    """Each seed draws how often each feature is used, so that some clusters are plain and crowded."""
+
+    def __init__(self, seed, features=None):
+        super().__init__()
+        self.chance = chance = random.Random(seed)
+        self._rates = {}
+        self._features = features
+        self._names = 0
+        self.history = []
+        for name, spec in POLICIES.items():
+            self.put("GpuPolicy", name, **spec)
+        self.modes = chance.choice(
+            [[None], [None], ["shared", "isolated"], [None, "shared"], [None, *POLICIES]]
+        )
+        self.pools = [f"p{at}" for at in range(chance.randint(1, 3))]
+        self.groups = ["default"]
+        for name in self.pools:
+            self._add_pool(name)
+        self.teams = list("abcd"[: chance.randint(2, 4)])
+        self.put("Project", "x").put("Project", "y")
+        for name in self.teams:
+            self._edit_project(name)
+        for _ in range(chance.randint(3, 12)):
+            self._add_job(chance.choice(self.teams[:2]))
+
+    def _maybe(self, feature, value):
+        if feature not in self._rates:
+            allowed = self._features is None or feature in self._features
+            self._rates[feature] = self.chance.choice((0, 0.15, 0.5)) if allowed else 0
+        return value if self.chance.random() < self._rates[feature] else None
+
+    def _pick(self, feature, *values):
+        return self._maybe(feature, self.chance.choice(values))
+
+    def _named(self, kind):
+        return [name for each, name in self.documents if each == kind]
+
+    def _node(self):
+        pool = self.chance.choice(self.pools)
+        return f"{pool}-{self.chance.randrange(self.documents['SimulatedNode', pool]['count'])}"
+
+    def _add_pool(self, name):
+        chance = self.chance
+        policy = chance.choice(self.modes)
+        machine = {"cpu": 8, "memory": "32Gi", "gpuLinks": None}
+        if policy != "sliced":
+            machine["gpuMemory"] = self._maybe("small GPUs", "48Gi")
+        group = self._maybe("groups", "other") if name != "p0" else None
+        if group and group not in self.groups:
+            self.groups.append(group)
+        self.pool(name, chance.randint(1, 3), chance.choice((1, 2, 4, 4)), machine, quotaGroup=group)
+        self.put("NodePool", name, gpuPolicy=policy)
+        self._edit_pool(name)
+
+    def _edit_pool(self, name=None):
+        rollout = {
+            "maxUnavailable": self.chance.choice((1, 1, 2, "50%")),
+            "onTimeout": self.chance.choice(("hold", "evict")),
+            "drainTimeout": "10m",
+        }
+        self.put(
+            "NodePool",
+            name or self.chance.choice(self.pools),
+            labels={"zone": self.chance.choice("abc")},
+            taints=self._pick("taints", *([each] for each in TAINTS)),
+            rollout=rollout,
+        )
+
+    def _edit_project(self, name=None):
+        chance = self.chance
+        name = name or chance.choice(self.teams)
+        quota = {group: chance.choice((0, 0.5, 1, 1, 2, 3, 4)) for group in self.groups}
+        self.put(
+            "Project",
+            name,
+            quota=quota,
+            weight=self._pick("weights", 0, 1, 3),
+            limit=self._pick("limits", 4, 5, 6, {"default": 4}),
+            parent=self._pick("departments", "x", "x", "y"),
+            minRuntime=self._maybe("minRuntime", "5m"),
+        )
+
+    def _edit_department(self):
+        spec = {"quota": self._pick("departments", 1, 2, 6), "limit": self._pick("limits", 6, 7)}
+        self.put("Project", self.chance.choice("xy"), weight=self._pick("weights", 0, 2), **spec)
+
+    def _resources(self):
+        chance = self.chance
+        policy = chance.choice([self.documents["NodePool", name].get("gpuPolicy") for name in self.pools])
+        resources = {"gpus": chance.choice((1, 1, 1, 2, 2, 3, 4))}
+        if policy == "sliced":
+            resources = {"migProfile": chance.choice(POLICIES[policy]["migProfiles"])}
+        elif policy in ("shared", "isolated", "metered"):
+            resources = {
+                "gpus": chance.choice((1, 1, 2)),
+                "gpuMemory": chance.choice(("25%", "50%", "100%", "30Gi")),
+            }
+            if policy == "metered":
+                resources["gpuCompute"] = chance.choice(("30%", "50%"))
+        if self._maybe("no GPU", chance.random() < 0.3):
+            resources = {}
+        extras = {"cpu": self._pick("cpu", 1, 3, 6), "memory": self._pick("memory", "8Gi", "20Gi")}
+        return resources | {key: value for key, value in extras.items() if value}
+
+    def _terms(self):
+        return {
+            "priority": self._pick("priorities", -1, 1, 2),
+            "preemptible": self._maybe("firm", False),
+            "constraints": self._pick("constraints", *CONSTRAINTS),
+            "tolerations": self._pick("taints", ["spot"], ["spot=true:NoSchedule", "broken"]),
+            "timeout": self._pick("timeouts", "2m", "20m"),
+            "restart": self._pick("restarts", "always", "on-failure"),
+            "suspend": self._maybe("suspend", self.chance.random() < 0.3),
+        }
+
+    def _add_job(self, project=None):
+        self._names += 1
+        project = project or self.chance.choice(self.teams)
+        spec = self._terms()
+        if replicas := self._pick("gangs", 2, 2, 3):
+            spec |= {"replicas": replicas, "sameLabel": self._pick("sameLabel", "zone", "rack")}
+        if self._maybe("matrices", self.chance.random() < 0.4):
+            spec |= {"matrix": {"N": [1, 2, 3]}, "maxParallel": self.chance.choice((1, 2))}
+        self.job(f"{project}/j{self._names}", 0, self._resources(), **spec)
+
+    def _add_jobs(self):
+        project = self.chance.choice(self.teams)
+        for _ in range(self.chance.randint(1, 4)):
+            self._add_job(project)
+
+    def _edit_job(self):
+        if jobs := self._named("Job"):
+            name = self.chance.choice(jobs)
+            change = self.chance.choice(
+                (self._terms(), {"run": self._names}, {"resources": self._resources()})
+            )
+            self.put("Job", name, **change)
+
+    def _delete_job(self):
+        if jobs := self._named("Job"):
+            self.delete("Job", self.chance.choice(jobs))
+
+    def _edit_node(self):
+        self.put(
+            "Node",
+            self._node(),
+            labels=self._pick("sameLabel", {"rack": "r1"}, {"rack": "r2"}),
+            taints=self._pick("taints", *([each] for each in TAINTS)),
+            disabledGpus=self._maybe("disabled GPUs", [0]),
+            state=self._pick("node states", "cordoned", "drained"),
+        )
+
+    def _start_a_transition(self):
+        pool = self.chance.choice(self.pools)
+        if not self._maybe("transitions", True):
+            return
+        if self.documents["NodePool", pool].get("gpuPolicy") == "sliced" or self.chance.random() < 0.4:
+            self.put("NodePool", pool, maintenance={"id": f"m{self.chance.randrange(3)}", "run": ["upgrade"]})
+        else:
+            self.put("NodePool", pool, gpuPolicy=self.chance.choice([m for m in self.modes if m != "sliced"]))
+
+    def _move_nodes(self):
+        if self._maybe("moves", True):
+            homes = {name: [] for name in self.pools}
+            for name in self.pools:
+                for at in range(self.documents["SimulatedNode", name]["count"]):
+                    home = self.chance.choice([name, name, name, *self.pools, None])
+                    homes.get(home, []).append(f"{name}-{at}")
+            for name, nodes in homes.items():
+                self.put("NodePool", name, nodes=nodes or None)
+
+    def _resize(self):
+        if self._maybe("resizing", True):
+            self.put("SimulatedNode", self.chance.choice(self.pools), count=self.chance.randint(1, 3))
+
+    def edit(self):
+        """One commit of a few changes. One that the loader refuses is taken back."""
+        edits = [self._add_jobs] * 5 + [self._edit_job, self._delete_job, self._start_a_transition] * 2
+        edits += [self._edit_project, self._edit_department, self._edit_pool, self._edit_node]
+        edits += [self._move_nodes, self._resize]
+        before = copy.deepcopy(self.documents)
+        for change in self.chance.choices(edits, k=self.chance.randint(1, 3)):
+            change()
+        if self.load().desired is None:
+            self.documents, self._loaded = before, None
+
+    def happen(self):
+        """Time passes, jobs end, and nodes have accidents."""
+        chance = self.chance
+        self.now += chance.choice((0, 1, 100, 1000))
+        for job_id in self.running():
+            if chance.random() < 0.12:
+                code, state = chance.choice([(0, "exited")] * 3 + [(1, "exited"), (None, "refused")])
+                self.exit(job_id, code, chance.choice((None, None, 0)), state)
+        for name, report in self.observed.nodes.items():
+            if chance.random() < 0.2 and name in self.records.nodes:
+                foreign = self._maybe("foreign", (ForeignProcess(0, 99, "stranger"),)) or ()
+                self.report(name, ready=not self._maybe("silence", True), foreign=foreign)
+            elif chance.random() < 0.1 and report.carried_labels and self._maybe("drift", True):
+                self.report(name, carried_labels=report.carried_labels | {"gpu.schedule": "by-hand"})
+
+    def rounds(self, count):
+        """Yields at first, and after each lot of changes."""
+        yield
+        for _ in range(count):
+            if self.chance.random() < 0.6:
+                self.happen()
+            if self.chance.random() < 0.85:
+                self.edit()
+            yield
