@@ -24,6 +24,11 @@ class Stop(_Action, frozen=True):
     gpu_hours: float  # the work of this attempt so far
     claimant: str = msgspec.field(default="", name="for")
 
+    @property
+    def is_chosen(self) -> bool:
+        """False where the job has run out of time, failed or been lost, which nobody approves."""
+        return self.reason not in ("timeout", "failed", "lost")
+
 
 class Drain(_Action, frozen=True):
     node: str
@@ -102,6 +107,10 @@ class Approval(Value, frozen=True):
     @classmethod
     def of(cls, plan: Plan) -> "Approval":
         return cls(
-            frozenset(action.job for action in plan.actions if isinstance(action, Stop)),
+            frozenset(action.job for action in plan.actions if isinstance(action, Stop) and action.is_chosen),
             frozenset(action.node for action in plan.actions if isinstance(action, Cordon)),
         )
+
+    def covers(self, plan: Plan) -> bool:
+        needed = Approval.of(plan)
+        return needed.stops <= self.stops and needed.cordons <= self.cordons

@@ -3,12 +3,14 @@
 A serial is the value of `Records.serial` after some event, so no two things ever share one.
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
 
 from reconciler.model.desired import DEFAULT_GROUP
 from reconciler.model.jobs import Request
+from reconciler.model.names import first_few
 from reconciler.model.policy import NO_POLICY, Maintenance, Policy, Rollout
 from reconciler.model.reports import ResetStatus
 from reconciler.model.taints import Taint
@@ -26,6 +28,13 @@ class Placement(Value, frozen=True):
     node: str
     gpus: tuple[int, ...]
     instance: int | None = None  # under MIG, a position in the policy's profiles
+
+
+def where(placements: Sequence[Placement]) -> str:
+    """`gpu-0[0,1]` for each replica."""
+    return first_few(
+        [each.node + (f"[{','.join(map(str, each.gpus))}]" if each.gpus else "") for each in placements]
+    )
 
 
 class Attempt(Value, frozen=True):

@@ -67,6 +67,16 @@ class Repository:
     def is_ancestor(self, older: str, newer: str) -> bool:
         return self._run("merge-base", "--is-ancestor", older, newer, ok=(0, 1))[0] == 0
 
+    def merge_base(self, one: str, other: str) -> str | None:
+        """None for unrelated commits, and where a shallow clone lacks the history."""
+        return self._run("merge-base", one, other, ok=(0, 1))[1].strip() or None
+
+    def merge_into(self, ours: Path, old: Path, theirs: Path) -> bool:
+        """Merges two edits of a file into the first. False where they conflict, or aren't text."""
+        return (
+            self._run("merge-file", "--quiet", *map(str, (ours, old, theirs)), ok=tuple(range(256)))[0] == 0
+        )
+
     def trailers(self, since: str | None, head: str) -> list[tuple[str, str]]:
         commits = (head, f"^{since}") if since else ("--max-count=1", head)
         _, text = self._run("rev-list", "--format=%(trailers:only,unfold)", *commits, "--")

@@ -1,0 +1,106 @@
+"""`apply` and `down`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reconciler.cli.options import HERE, Folder, Format, Full, Output, Revision, StateDir, Yes
+from reconciler.cli.output import Failed, show, show_json
+
+
+def apply(
+    folder: Folder = HERE,
+    yes: Yes = False,
+    wait: Annotated[
+        bool,
+        typer.Option("--wait", help="Go on until no job runs or can start, and exit with 1 if one failed."),
+    ] = False,
+    saved: Annotated[
+        Path | None,
+        typer.Option(
+            "--plan", metavar="FILE", help="Stop and cordon no more than this saved plan does, and don't ask."
+        ),
+    ] = None,
+    revision: Revision = None,
+    allow_mass_removal: Annotated[
+        bool, typer.Option("--allow-mass-removal", help="Even if it stops most jobs or releases most nodes.")
+    ] = False,
+    allow_rollback: Annotated[
+        bool, typer.Option("--allow-rollback", help="Even if the commit is an ancestor of the applied one.")
+    ] = False,
+    full: Full = False,
+    output: Output = Format.text,
+    state_dir: StateDir = None,
+) -> None:
+    """Show the plan, ask, and do it. Jobs keep running after it ends."""
+    import msgspec
+
+    from reconciler.cli.asking import ask_for_more, confirm
+    from reconciler.cli.live import follow
+    from reconciler.control.apply import ApplyRequest, begin_apply
+    from reconciler.control.cluster import Place
+    from reconciler.control.guards import Allowances
+    from reconciler.control.saved_plans import read_saved_plan
+    from reconciler.model.names import first_few
+    from reconciler.model.plan import Approval
+    from reconciler.render.plan_text import plan_text
+    from reconciler.render.progress import result_text
+
+    as_json = output == Format.json
+    saved_plan = read_saved_plan(saved) if saved else None
+    allow = Allowances(allow_mass_removal, allow_rollback)
+    with begin_apply(ApplyRequest(Place(folder, state_dir), revision, allow, wait)) as application:
+        review = application.review()
+        approval = saved_plan.approval_for(review) if saved_plan else None
+        show([*plan_text(review, full=full), ""], error=as_json)
+        application.check(review)
+        if approval is None and not yes:
+            if review.plan.actions or not application.is_accepted or not sys.stdin.isatty():
+                confirm("Apply this plan?", "apply")
+            approval = Approval.of(review.plan)
+        elif approval and not approval.covers(review.plan) and not application.is_accepted:
+            approval = ask_for_more(approval, Approval.of(review.plan))
+        loop = application.accept()
+        done = follow(loop.run(approval), len(review.plan.actions), on_stderr=as_json)
+        while approval and loop.needs_approval:
+            review = application.review()
+            show(["", *plan_text(review, full=full), ""], error=as_json)
+            approval = ask_for_more(approval, Approval.of(review.plan))
+            done += follow(loop.run(approval), len(review.plan.actions), on_stderr=as_json)
+    result = loop.result
+    assert result
+    show(result_text(result), error=as_json)
+    if as_json:
+        show_json({"actions": done} | msgspec.to_builtins(result))
+    if result.failed_nodes:
+        failed = first_few([each.node for each in result.failed_nodes])
+        hint = "Mend the hook or revert the change, and apply again."
+        show([f"error: a transition failed, and left {failed} cordoned", hint], error=True)
+    if result.failed_nodes or (wait and result.failed_jobs):
+        raise Failed
+
+
+def down(
+    folder: Folder = HERE, yes: Yes = False, output: Output = Format.text, state_dir: StateDir = None
+) -> None:
+    """Stop every job and forget the state, with the jobs' logs and working folders."""
+    from reconciler.cli.asking import confirm
+    from reconciler.control.cluster import Place
+    from reconciler.control.teardown import begin_teardown
+    from reconciler.model.names import counted
+
+    with begin_teardown(Place(folder, state_dir)) as teardown:
+        message = "There is no state to forget."
+        if teardown:
+            jobs = "every job" if teardown.running is None else counted(len(teardown.running), "job")
+            place = teardown.backend.target.location
+            if not yes:
+                confirm(f"Stop {jobs}, and delete the state, logs and working folders in {place}?", "down")
+            teardown.backend.forget()
+            message = f"Stopped {jobs}, and forgot the state in {place}."
+    if output == Format.json:
+        show_json({"stopped": teardown.running if teardown else [], "forgotten": teardown is not None})
+    else:
+        show([message])

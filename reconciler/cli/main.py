@@ -1,0 +1,76 @@
+"""The `reconciler` command. Each command imports what it needs when it runs, to keep start-up short."""
+
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from reconciler.cli import applying, checking, planning, reading
+from reconciler.cli.errors import explained
+from reconciler.cli.output import Failed, show
+
+_CHANGE, _LOOK, _WRITE = "Change the cluster", "Look at it", "Write the repo"
+
+COMMANDS: list[tuple[str, str, Callable[..., None]]] = [
+    (_CHANGE, "validate", checking.validate),
+    (_CHANGE, "plan", planning.plan),
+    (_CHANGE, "apply", applying.apply),
+    (_CHANGE, "down", applying.down),
+    (_LOOK, "status", reading.status),
+    (_LOOK, "jobs", reading.jobs),
+    (_LOOK, "logs", reading.logs),
+    (_LOOK, "explain", reading.explain),
+    (_LOOK, "nodes", reading.nodes),
+    (_LOOK, "pools", reading.pools),
+    (_LOOK, "labels", reading.labels),
+    (_LOOK, "events", reading.events),
+    (_LOOK, "snapshot", reading.snapshot),
+    (_WRITE, "schema", checking.schema),
+]
+
+_USAGE_ERROR = 2  # Typer's; ours is 1, since `plan --detailed-exitcode` means something else by 2
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        show([f"reconciler {checking.installed_version()}"])
+        raise typer.Exit
+
+
+def _top(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run a GPU cluster from a git repo."""
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode="markdown",
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_top)
+    for panel, name, command in COMMANDS:
+        app.command(name, rich_help_panel=panel)(explained(command))
+    return app
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    try:
+        build_app()(prog_name="reconciler")
+    except Failed as failure:
+        sys.exit(failure.status)
+    except SystemExit as ending:
+        sys.exit(1 if ending.code == _USAGE_ERROR else ending.code)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
+        sys.exit(1)

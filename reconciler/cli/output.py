@@ -1,0 +1,39 @@
+"""The only place that prints."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from typing import TextIO
+
+_COLOUR = re.compile(r"\x1b\[\d+m")
+
+
+class Failed(Exception):
+    """Ends the command with this exit status; what there was to say has been said."""
+
+    def __init__(self, status: int = 1) -> None:
+        self.status = status
+
+
+def is_terminal(stream: TextIO | None) -> bool:
+    return stream is not None and stream.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def show(lines: Iterable[str], *, error: bool = False) -> None:
+    stream = sys.stderr if error else sys.stdout
+    text = "".join(f"{line}\n" for line in lines)
+    stream.write(text if is_terminal(stream) and not os.environ.get("NO_COLOR") else _COLOUR.sub("", text))
+    stream.flush()
+
+
+def show_json(value: object) -> None:
+    import msgspec
+
+    data = msgspec.json.encode(value)
+    show_bytes((msgspec.json.format(data) if is_terminal(sys.stdout) else data) + b"\n")
+
+
+def show_bytes(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()

@@ -1,0 +1,72 @@
+"""Finds the back end that holds a repo's state."""
+
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from reconciler.backends.local.backend import LocalBackend
+from reconciler.backends.local.folder import default_state_dir, state_root, stored_state
+from reconciler.backends.local.machines import this_machine
+from reconciler.backends.protocol import Backend
+from reconciler.model.desired import DesiredState
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.observed import Observed, Target
+from reconciler.model.records import Records
+from reconciler.planning.predict import retire_others, with_machines
+
+
+class Place(NamedTuple):
+    """Where a command looks for the repo and for the state."""
+
+    folder: Path
+    state_dir: Path | None = None
+
+
+def backend_for(place: Place, desired: DesiredState) -> Backend:
+    name = desired.cluster.name
+    return LocalBackend(place.state_dir or default_state_dir(name), name, desired.machines)
+
+
+def locate_state(place: Place) -> tuple[str | None, Path | None]:
+    """The cluster's name and its state folder, as far as a repo that may no longer load tells them."""
+    from reconciler.repo.cluster_name import find_cluster_name
+
+    name = find_cluster_name(place.folder) if place.folder.is_dir() else None
+    return name, place.state_dir or (default_state_dir(name) if name else _last_applied_from(place.folder))
+
+
+def find_backend(place: Place) -> Backend | None:
+    """None where nothing has been applied."""
+    name, state_dir = locate_state(place)
+    stored = state_dir and stored_state(state_dir)
+    return LocalBackend(state_dir, name or stored.cluster) if state_dir and stored else None
+
+
+def _last_applied_from(folder: Path) -> Path | None:
+    found = []
+    for state_dir in sorted(state_root().iterdir()) if state_root().is_dir() else ():
+        try:
+            stored = stored_state(state_dir) if state_dir.is_dir() else None
+        except ReconcilerError:
+            continue  # another cluster's trouble
+        if stored and stored.revision and stored.revision.folder == str(folder.resolve()):
+            found.append(state_dir)
+    return found[0] if len(found) == 1 else None
+
+
+def observe_for(backend: Backend, desired: DesiredState) -> Observed:
+    """The cluster with the nodes that it will have once this desired state is accepted."""
+    observed = backend.observe()
+    simulated = all(report.hardware.simulated for report in observed.nodes.values())
+    if backend.target.backend == "local" and not desired.machines and simulated:
+        return replace(observed, nodes=retire_others(observed, dict([this_machine()])))
+    return with_machines(observed, desired)
+
+
+def empty_cluster(desired: DesiredState) -> Observed:
+    """The repo's simulated nodes, if it has any, before anything is applied."""
+    return with_machines(
+        Observed(Target(desired.cluster.name, "local", ""), time.time(), {}, Records()), desired
+    )

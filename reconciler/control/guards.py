@@ -1,0 +1,70 @@
+"""The checks between a valid repo and accepting it. Each guard has a way through of its own."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from reconciler.model.desired import Accepted, DesiredState, Revision
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.observed import Target
+from reconciler.model.review import MASS_REMOVAL_TRAILER, Review
+from reconciler.repo.git import is_ancestor, trailers_since
+
+
+class Allowances(NamedTuple):
+    mass_removal: bool = False
+    rollback: bool = False
+
+
+def check_guards(review: Review, desired: DesiredState, accepted: Accepted | None, allow: Allowances) -> None:
+    if accepted and not allow.rollback and _is_rollback(accepted, review.revision, desired):
+        raise ReconcilerError(
+            _rollback(accepted, review.revision),
+            "Pull first. To go back on purpose, commit a `git revert`, or pass --allow-rollback.",
+        )
+    if review.mass_removal and not allow.mass_removal:
+        raise ReconcilerError(
+            f"mass removal: {review.mass_removal}",
+            f"If you mean it, pass --allow-mass-removal, or give the commit the trailer `{MASS_REMOVAL_TRAILER}`.",
+        )
+
+
+def wrong_backend(desired: DesiredState, target: Target) -> str:
+    wanted = desired.cluster.backend
+    if wanted in (None, target.backend):
+        return ""
+    return f"the Cluster's backend is {wanted}, but the target is {target.backend}"
+
+
+def mass_removal_is_allowed(revision: Revision, since: str) -> bool:
+    """A trailer vouches for commits, not for edits that aren't committed."""
+    if not revision.commit or revision.modified:
+        return False
+    key, _, allowed = MASS_REMOVAL_TRAILER.partition(": ")
+    values = trailers_since(Path(revision.folder), since, revision.commit, key)
+    return allowed in (each.strip().lower() for value in values for each in value.split(","))
+
+
+def history_warnings(accepted: Accepted, revision: Revision, desired: DesiredState) -> list[str]:
+    applied = accepted.revision.commit
+    if not applied or not revision.commit or applied == revision.commit:
+        return []
+    if _is_rollback(accepted, revision, desired):
+        return [f"{_rollback(accepted, revision)}; `apply` needs --allow-rollback"]
+    if is_ancestor(Path(revision.folder), applied, revision.commit):
+        return []
+    return [f"the applied commit {applied[:8]} is not in this one's history: another branch, or a force-push"]
+
+
+def _is_rollback(accepted: Accepted, revision: Revision, desired: DesiredState) -> bool:
+    applied = accepted.revision.commit
+    if (
+        not applied
+        or revision.commit in ("", applied)
+        or desired.content_hash == accepted.desired.content_hash
+    ):
+        return False
+    return bool(is_ancestor(Path(revision.folder), revision.commit, applied))
+
+
+def _rollback(accepted: Accepted, revision: Revision) -> str:
+    return f"commit {revision.commit[:8]} is an ancestor of the applied commit {accepted.revision.commit[:8]}"

@@ -1,0 +1,158 @@
+"""Answers the read commands from the state that was last applied, whatever has become of the repo since."""
+
+from functools import cached_property
+from pathlib import Path
+
+from reconciler.backends.protocol import Backend
+from reconciler.control.cluster import Place, backend_for, empty_cluster, find_backend
+from reconciler.control.snapshots import read_snapshot
+from reconciler.model import views as v
+from reconciler.model.desired import Accepted, DesiredState
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.names import first_few
+from reconciler.model.observed import Observed
+from reconciler.model.plan import Blocked
+from reconciler.model.selector_syntax import parse_selector
+from reconciler.model.selectors import selects
+from reconciler.planning import views
+from reconciler.planning.cautions import cautions_after, cautions_before
+from reconciler.planning.explain import explain_job, explain_node
+from reconciler.planning.forecast import forecast, shares
+from reconciler.planning.lifecycle import take_in_endings
+from reconciler.planning.narration import narrate
+from reconciler.planning.options import Options
+from reconciler.planning.predict import with_machines
+from reconciler.planning.step import advance, waits
+from reconciler.planning.world import World
+from reconciler.repo.suggest import closest, did_you_mean
+
+_RECENT_EVENTS = 10
+
+
+class Reading:
+    """The cluster at one moment. Before the first `apply` it is the repo's, with nothing done yet."""
+
+    def __init__(self, place: Place, snapshot: Path | None = None) -> None:
+        self._place = place
+        self._snapshot = snapshot
+        self.backend: Backend | None = None if snapshot else find_backend(place)
+        self.accepted: Accepted | None = self.backend.accepted() if self.backend else None
+
+    @cached_property
+    def desired(self) -> DesiredState:
+        return self.accepted.desired if self.accepted else self._repo()
+
+    def _repo(self) -> DesiredState:
+        from reconciler.repo.load import load
+
+        return load(self._place.folder).require()
+
+    @cached_property
+    def observed(self) -> Observed:
+        if self._snapshot:
+            return with_machines(read_snapshot(self._snapshot, self.desired.cluster.name), self.desired)
+        if self.backend and self.accepted:
+            return self.backend.observe()
+        return backend_for(self._place, self.desired).observe()
+
+    @cached_property
+    def world(self) -> World:
+        return self._world(self.observed)
+
+    @cached_property
+    def _world_if_any(self) -> World:
+        """For what the repo can answer alone, where this machine has no nodes to offer."""
+        if self.accepted or self._snapshot or self.desired.machines:
+            return self.world
+        try:
+            return self.world
+        except ReconcilerError:
+            return self._world(empty_cluster(self.desired))
+
+    def _world(self, observed: Observed) -> World:
+        world = World(self.desired, observed, observed.at)
+        take_in_endings(world)
+        return world
+
+    def _waits(self) -> list[Blocked]:
+        world = World(self.desired, self.observed, self.observed.at)
+        advance(world, Options())
+        return waits(world) if self.accepted or self._snapshot else []
+
+    def status(self) -> v.StatusView:
+        world, accepted = self.world, self.accepted
+        return v.StatusView(
+            world.target,
+            accepted.revision if accepted else None,
+            accepted.at if accepted else None,
+            tuple(views.pool_views(world)),
+            tuple(shares(world)),
+            views.count_states(world),
+            tuple(self._waits()),
+            (*cautions_before(world), *cautions_after(world)),
+        )
+
+    def nodes(self, selector: str = "") -> list[v.NodeView]:
+        wanted = parse_selector(selector, self.desired.label_types)
+        found = (views.node_view(self.world, name) for name in self.world.reports)
+        return [node for node in found if selects(wanted, node.labels)]
+
+    def pools(self) -> list[v.PoolView]:
+        return list(views.pool_views(self._world_if_any))
+
+    def labels(self) -> list[v.LabelView]:
+        return list(views.label_views(self._world_if_any))
+
+    def jobs(self) -> list[v.JobView]:
+        return list(views.job_views(self.world, views.listed_jobs(self.world)))
+
+    def events(self, job: str = "", node: str = "", limit: int | None = None) -> list[v.EventView]:
+        if not self.accepted or not self.backend:
+            _ = self.desired  # a mistyped folder is an error, not an empty log
+            return []
+        told = list(narrate(self.backend.events(job and self.job_id(job, known=False), node)))
+        return told[-limit:] if limit else told
+
+    def job_id(self, name: str, *, known: bool = True) -> str:
+        """A job's name alone will do where only one project has it."""
+        ids = self.desired.jobs.keys() | self.observed.records.jobs.keys()
+        matching = [name] if name in ids else sorted(each for each in ids if each.partition("/")[2] == name)
+        if len(matching) > 1:
+            raise ReconcilerError(f"several jobs are named {name!r}", f"Say which: {first_few(matching, 8)}.")
+        if not matching and (known or "/" not in name):
+            raise ReconcilerError(
+                f"there is no job {name!r}", did_you_mean(name, ids, "`reconciler jobs` lists them.")
+            )
+        return matching[0] if matching else name
+
+    def explain(self, name: str) -> v.JobExplanation | v.NodeExplanation:
+        if name in self.observed.nodes:
+            reason = next((each.reason for each in self._waits() if each.node == name), "")
+            return explain_node(self.world, name, reason, tuple(self.events(node=name, limit=_RECENT_EVENTS)))
+        ids = self.desired.jobs.keys() | self.observed.records.jobs.keys()
+        if self.accepted and not any(name in (each, each.partition("/")[2]) for each in ids):
+            self._look_at_repo()
+        try:
+            job_id = self.job_id(name)
+        except ReconcilerError as error:
+            if node := closest(name, self.observed.nodes):
+                raise ReconcilerError(
+                    f"there is no job or node {name!r}", f"Did you mean {node!r}?"
+                ) from error
+            raise
+        events = tuple(self.events(job=job_id, limit=_RECENT_EVENTS))
+        if self.observed.records.counters.content_hash == self.desired.content_hash:
+            return explain_job(self.world, job_id, events, applied=True)
+        observed = with_machines(self.observed, self.desired)
+        world = forecast(self.desired, observed, observed.at).world
+        if job_id not in views.listed_jobs(world):
+            raise ReconcilerError(
+                f"{job_id} is no longer in the repo", "`reconciler plan` shows what becomes of it."
+            )
+        return explain_job(world, job_id, events, applied=False)
+
+    def _look_at_repo(self) -> None:
+        """For a job that has been written but not applied."""
+        from reconciler.repo.load import load
+
+        self.desired = load(self._place.folder).desired or self.desired

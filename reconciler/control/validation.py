@@ -1,0 +1,61 @@
+"""Loads a repo as a pull request: merged with its base, and checked against it."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from reconciler.model.desired import DesiredState
+from reconciler.model.diagnostics import Diagnostic
+from reconciler.model.errors import ReconcilerError
+from reconciler.repo.change import check_change
+from reconciler.repo.git import repository_of
+from reconciler.repo.load import Loaded, in_order, load
+from reconciler.repo.merge import catch_up
+
+
+class PullRequest(NamedTuple):
+    loaded: Loaded
+    base: DesiredState | None  # None where there is none, or it doesn't load
+    base_commit: str
+    diagnostics: tuple[Diagnostic, ...]  # the repo's and the change's
+    notes: list[str]
+
+
+def load_change(folder: Path, revision: str | None, base: str | None, *, merged: bool) -> PullRequest:
+    """`merged`: take in what the base has gained. Lines then may differ from those of the files at hand."""
+    if base is None:
+        loaded = load(folder, revision)
+        return PullRequest(loaded, None, "", loaded.diagnostics, [])
+    with repository_of(folder) as repository:
+        tip, head = repository.resolve(base), repository.resolve(revision or "HEAD")
+        if tip is None:
+            raise ReconcilerError(
+                f"the base {base!r} is not a commit in {repository.top}",
+                "Check the name. In a shallow clone, as CI makes, fetch it first.",
+            )
+        commit = tip if merged or head is None else repository.merge_base(head, tip) or tip
+    overlay = catch_up(folder, revision, base) if merged else {}
+    loaded, earlier = load(folder, revision, overlay), load(folder, commit)
+    notes = [f"this branch is behind {base}; the plan is for the two merged"] if overlay else []
+    if earlier.desired is None:
+        first = next(each for each in earlier.diagnostics if each.severity == "error")
+        where = f"{first.file}:{first.line}: " if first.file else ""
+        notes.append(
+            f"the base {base} doesn't load ({where}{first.message}), so the change from it is not known"
+        )
+        return PullRequest(loaded, None, "", loaded.diagnostics, notes)
+    return PullRequest(loaded, earlier.desired, commit, with_change(earlier.desired, loaded), notes)
+
+
+def with_change(base: DesiredState, loaded: Loaded) -> tuple[Diagnostic, ...]:
+    """Where the change and the repo itself complain of one place, the change's word is the more telling."""
+    found = check_change(base, loaded)
+    places = {(each.file, each.line, each.column) for each in found if each.code == "stranded"}
+    rest = (each for each in loaded.diagnostics if (each.file, each.line, each.column) not in places)
+    return in_order((*found, *rest))
+
+
+def validate(folder: Path, revision: str | None, base: str | None) -> tuple[Loaded, tuple[Diagnostic, ...]]:
+    change = load_change(folder, revision, base, merged=False)
+    hint = "Nothing is wrong with this change on that account."
+    notes = (Diagnostic("warning", "", 1, 1, "base", note, hint) for note in change.notes)
+    return change.loaded, (*notes, *change.diagnostics)

@@ -1,0 +1,38 @@
+"""A plan, with all that its reviewer needs beside it."""
+
+from typing import Literal
+
+from reconciler.model.desired import Revision
+from reconciler.model.plan import Plan
+from reconciler.model.value import Value
+
+MASS_REMOVAL_TRAILER = "Reconciler-Allow: mass-removal"
+
+
+class FieldChange(Value, frozen=True):
+    field: str
+    before: str  # empty where there was none, or where the value isn't shown
+    after: str
+
+
+class Change(Value, frozen=True):
+    """One thing in the repo that differs from the base."""
+
+    kind: Literal["cluster", "pool", "node", "project", "job"]
+    name: str
+    change: Literal["added", "removed", "changed"]
+    fields: tuple[FieldChange, ...]
+    disruption: str  # what it does to whatever is running; empty for nothing
+
+
+class Review(Value, frozen=True):
+    plan: Plan
+    revision: Revision
+    content_hash: str
+    source: Literal["live", "snapshot", "offline"]
+    base: str = ""  # the commit that was played first
+    changes: tuple[Change, ...] = ()  # from the base
+    stranded: tuple[str, ...] = ()  # for each job that could run before and now can run nowhere, why
+    mass_removal: str = ""  # the count and the threshold, where the guard applies and no trailer lifts it
+    has_nodes: bool = True  # False: an offline plan with no SimulatedNode, so only the changes are known
+    pools: dict[str, str] = {}  # by node, the pool that it is in or is bound for

@@ -1,0 +1,146 @@
+"""What the read commands show. These values, as JSON, are their output, so no field has a default."""
+
+from typing import Literal
+
+from reconciler.model.desired import Revision
+from reconciler.model.observed import Target
+from reconciler.model.plan import Blocked, Share
+from reconciler.model.records import Placement
+from reconciler.model.value import Value
+
+JobState = Literal["pending", "running", "stopping", "succeeded", "failed", "suspended"]
+
+
+class JobView(Value, frozen=True):
+    job: str
+    state: JobState
+    attempt: int
+    exit_code: int | None
+    placements: tuple[Placement, ...]  # a finished job's last
+    request: str
+    reason: str  # why it waits or is stopping, or how it ended
+    started_at: float | None
+    ended_at: float | None
+    ports: tuple[dict[str, int], ...]  # by rank
+
+
+class NodeView(Value, frozen=True):
+    name: str
+    pool: str | None
+    ready: bool
+    cordoned: bool
+    schedule: str
+    labels: dict[str, str]
+    taints: tuple[str, ...]
+    phase: str
+    gpus: int
+    gpus_used: float
+    gpus_unusable: dict[int, str]  # by index, the cause
+    jobs: tuple[str, ...]
+
+
+class PoolView(Value, frozen=True):
+    name: str
+    labels: tuple[str, ...]
+    taints: tuple[str, ...]
+    schedule: str
+    gpu_policy: str | None
+    quota_group: str
+    nodes: int
+    nodes_out_of_service: int
+    gpus: int
+    gpus_used: float
+
+
+class StatusView(Value, frozen=True):
+    target: Target
+    applied: Revision | None
+    applied_at: float | None
+    pools: tuple[PoolView, ...]
+    projects: tuple[Share, ...]
+    jobs: dict[JobState, int]
+    blocked: tuple[Blocked, ...]
+    warnings: tuple[str, ...]
+
+
+class LabelValueView(Value, frozen=True):
+    value: str
+    nodes: tuple[str, ...]
+    pools: tuple[str, ...]  # that set it
+
+
+class LabelView(Value, frozen=True):
+    key: str
+    type: str | None  # None: no LabelSchema declares it
+    detected: bool
+    values: tuple[LabelValueView, ...]
+    users: tuple[str, ...]  # jobs by id, `pool NAME` for a pool's selector, and `jobDefaults`
+    unused: bool
+
+
+class EventView(Value, frozen=True):
+    serial: int
+    at: float
+    type: str
+    job: str | None
+    node: str | None
+    message: str
+
+
+class RuledOut(Value, frozen=True):
+    cause: str
+    nodes: int  # that fail this, whatever else they fail
+
+
+class Standing(Value, frozen=True):
+    """A project or department in one quota group."""
+
+    name: str
+    group: str
+    used: float
+    quota: float
+    fair_share: float
+    limit: float | None
+
+
+class JobExplanation(Value, frozen=True):
+    job: JobView
+    applied: bool  # False: this is what the repo's plan would do with it
+    nodes: int
+    ruled_out: tuple[RuledOut, ...]
+    standings: tuple[Standing, ...]
+    ahead: tuple[str, ...]
+    suggestions: tuple[str, ...]  # the smallest change first
+    events: tuple[EventView, ...]
+
+
+class LabelOrigin(Value, frozen=True):
+    key: str
+    value: str
+    origin: str
+    overrides: tuple[str, ...]
+
+
+class GpuUse(Value, frozen=True):
+    job: str
+    share: float
+    profile: str | None
+
+
+class GpuView(Value, frozen=True):
+    index: int
+    uuid: str
+    model: str
+    memory: int
+    unusable: str | None
+    jobs: tuple[GpuUse, ...]
+
+
+class NodeExplanation(Value, frozen=True):
+    node: NodeView
+    reason: str  # what it waits for, or why it takes no jobs
+    hook_output: str
+    labels: tuple[LabelOrigin, ...]
+    gpus: tuple[GpuView, ...]
+    held_for: tuple[str, ...]
+    events: tuple[EventView, ...]

@@ -1,0 +1,81 @@
+"""Changes that are too large, or too wrong, to be applied without a second look."""
+
+from msgspec.structs import replace
+
+from reconciler.model.desired import DesiredState
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.membership import Membership
+from reconciler.model.observed import Observed
+from reconciler.model.plan import Plan, Stop
+from reconciler.planning.goals import goal_of
+
+_FEW_JOBS = 5
+_FEW_NODES = 1
+_REMOVING = ("removed", "changed", "suspended", "taint")
+
+
+def mass_removal(desired: DesiredState, last: DesiredState | None, observed: Observed, plan: Plan) -> str:
+    """What the revision removes, with the threshold that it passes; empty where it passes none."""
+    if desired.content_hash == (last.content_hash if last else observed.records.counters.content_hash):
+        return ""  # the verdict is made once a revision
+    found = []
+    running = {job_id for job_id in observed.records.jobs if _is_running(observed, job_id)}
+    stopped = {each.job for each in plan.actions if isinstance(each, Stop) and each.reason in _REMOVING}
+    if len(stopped & running) > max(len(running) / 2, _FEW_JOBS):
+        found.append(
+            f"stops {len(stopped & running):,} of the {len(running):,} running jobs"
+            f" (more than half, and more than {_FEW_JOBS})"
+        )
+    managed = (
+        _staying(last, observed) if last else {n for n, node in observed.records.nodes.items() if node.pool}
+    )
+    released = managed - _staying(desired, observed)
+    if len(released) > max(len(managed) / 2, _FEW_NODES):
+        found.append(
+            f"releases {len(released):,} of the {len(managed):,} managed nodes"
+            f" (more than half, and more than {_FEW_NODES})"
+        )
+    return f"this revision {' and '.join(found)}" if found else ""
+
+
+def _is_running(observed: Observed, job_id: str) -> bool:
+    attempt = observed.records.jobs[job_id].attempt
+    if attempt is None or attempt.stop:
+        return False
+    ended = {
+        replica.rank
+        for node in {placement.node for placement in attempt.placements} & observed.nodes.keys()
+        for replica in observed.nodes[node].replicas
+        if replica.serial == attempt.serial and replica.state != "running"
+    }
+    return len(ended) < len(attempt.placements)
+
+
+def _staying(desired: DesiredState, observed: Observed) -> set[str]:
+    """The managed nodes that this desired state keeps."""
+    membership, staying = Membership(desired.pools.values()), set()
+    for name, record in observed.records.nodes.items():
+        if (report := observed.nodes.get(name)) is None:
+            continue
+        if observed.target.backend == "local" and report.hardware.simulated and desired.machines:
+            machine = desired.machines.get(name)
+            report = replace(report, retired=False, labels=machine.labels) if machine else None
+        if report and ((goal := goal_of(desired, membership, name, report, record)).pool or goal.problem):
+            staying.add(name)
+    return staying
+
+
+def refuse_mig_change(desired: DesiredState, observed: Observed) -> None:
+    """For a snapshot, which has no earlier repo to compare with."""
+    for record in observed.records.nodes.values():
+        pool = desired.pools.get(record.pool)
+        if (
+            pool
+            and not record.cordoned
+            and (pool.policy.schedule == "mig") != (record.policy.schedule == "mig")
+        ):
+            raise ReconcilerError(
+                f"the pool {pool.name!r} changes from {record.policy.schedule} to {pool.policy.schedule},"
+                " but a pool never changes to or from mig",
+                "Delete the pool and declare another, with a new name.",
+            )

@@ -1,0 +1,70 @@
+"""The event log in words. It quotes no command, so that it can be shown to anyone."""
+
+from collections.abc import Iterable, Iterator
+
+from reconciler.model import events as e
+from reconciler.model.names import first_few
+from reconciler.model.records import where
+from reconciler.model.views import EventView
+
+
+def narrate(log: Iterable[e.LoggedEvent]) -> Iterator[EventView]:
+    """The planner's own book-keeping is left out."""
+    for entry in log:
+        event = entry.event
+        if told := _tell(event):
+            job = event.job if isinstance(event, e.JobEvent) else None
+            node = event.node if isinstance(event, e.NodeEvent) else None
+            yield EventView(entry.serial, entry.at, told[0], job, node, told[1])
+
+
+def _tell(event: e.Event) -> tuple[str, str] | None:
+    match event:
+        case e.RepoChanged():
+            return "revision", f"a new revision is in force (content {event.content_hash[:8]})"
+        case e.Submitted():
+            return "submit", "queued"
+        case e.Forgotten():
+            return "forget", "removed from the repo"
+        case e.Claimed():
+            return "claim", f"promised room on {where(event.placements)}"
+        case e.ClaimDropped():
+            return "unclaim", "the room promised to it was taken back"
+        case e.Held():
+            return "hold", f"room is held for it on {first_few(list(dict.fromkeys(event.nodes)))}"
+        case e.Started():
+            return "start", f"attempt {event.attempt} started on {where(event.placements)}"
+        case e.StopOrdered():
+            return "stop", f"told to stop: {event.reason}" + (
+                f", for {event.claimant}" if event.claimant else ""
+            )
+        case e.Ended():
+            return event.how, tell_ending(event)
+        case e.Cordoned():
+            return "cordon", f"cordoned: {event.cause}"
+        case e.Drained():
+            return "drain", "drained"
+        case e.ResetOrdered():
+            return (
+                "reset",
+                f"reset from {event.order.undo[-1].policy.schedule} to {event.order.target.schedule}",
+            )
+        case e.ResetEnded() if event.status.state == "failed":
+            return "failed", f"the reset failed: {event.status.message}"
+        case e.Relabelled():
+            place = f"in the pool {event.pool}" if event.pool else "in no pool"
+            return "relabel", "a drifted label was put back" if event.drifted else f"relabelled, {place}"
+        case e.Uncordoned():
+            return "uncordon", "uncordoned"
+        case e.Released():
+            return "release", "no longer managed"
+    return None
+
+
+def tell_ending(event: e.Ended) -> str:
+    how = {"refused": "could not start", "vanished": "was lost"}.get(event.how, event.how)
+    code = f" with exit code {event.exit_code}" if event.how == "failed" and event.exit_code else ""
+    cause = f" ({event.message})" if event.message else ""
+    return f"attempt {event.attempt} {how}{code}{cause}" + (
+        "; it will run again" if event.then == "retry" else ""
+    )

@@ -1,0 +1,160 @@
+"""A plan's actions, gathered as a reader wants them. The text and the Markdown both show this."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from reconciler.model.jobs import project_of
+from reconciler.model.names import counted, first_few, natural_key
+from reconciler.model.plan import Cordon, Drain, Relabel, Reset, Start, Stop, Uncordon
+from reconciler.model.review import Change, Review
+from reconciler.render.text import number
+
+_REASONS = {
+    "removed": "removed from the repo",
+    "changed": "changed",
+    "suspended": "suspended",
+    "timeout": "timed out",
+    "drain": "drain",
+    "taint": "a NoExecute taint",
+    "lost": "lost",
+    "failed": "a replica failed",
+}
+
+
+class NodeGroup(NamedTuple):
+    """Nodes of one pool to which the same happens."""
+
+    pool: str
+    nodes: list[str]
+    steps: list[str]
+    cause: str
+    details: list[str]
+    is_new: bool
+    is_drained: bool
+
+
+class Digest:
+    def __init__(self, review: Review) -> None:
+        actions = review.plan.actions
+        self.stops = [each for each in actions if isinstance(each, Stop)]
+        # A job may be stopped more than once in a rollout; only the first loses work.
+        self.first_stops = sorted(
+            {each.job: each for each in reversed(self.stops)}.values(),
+            key=lambda each: (-each.gpu_hours, natural_key(each.job)),
+        )
+        last = {each.job: each for each in actions if isinstance(each, (Start, Stop))}
+        self.started = {job: each for job, each in last.items() if isinstance(each, Start)}
+        self.starts_by_project: defaultdict[str, list[Start]] = defaultdict(list)
+        for job in sorted(self.started, key=natural_key):
+            self.starts_by_project[project_of(job)].append(self.started[job])
+        self.waiting: defaultdict[str, list[str]] = defaultdict(list)  # by reason
+        for each in review.plan.pending:
+            self.waiting[each.reason].append(each.job)
+        self._pending = {each.job: each for each in review.plan.pending}
+        self.gpu_hours = sum(each.gpu_hours for each in self.stops)
+        self.node_groups = _node_groups(review)
+        self.drained = [group for group in self.node_groups if group.is_drained and not group.is_new]
+        self.stranded = list(review.stranded)
+        self.stranded += (
+            f"{stop.job}: {waits.reason}"
+            for stop in self.first_stops
+            if (waits := self._pending.get(stop.job)) and not waits.placeable
+            and not any(f" {stop.job}:" in each for each in review.stranded)
+        )  # fmt: skip
+        self.total = self._total(review)
+
+    def why(self, stop: Stop) -> str:
+        return _REASONS.get(stop.reason) or f"{stop.reason} for {stop.claimant}"
+
+    def fate(self, stop: Stop) -> str:
+        if stop.job in self.started:
+            return f"restarts on {first_few(list(dict.fromkeys(p.node for p in self.started[stop.job].placements)))}"
+        if waits := self._pending.get(stop.job):
+            return "waits" if waits.placeable else "can run nowhere"
+        return "stays stopped"
+
+    def _total(self, review: Review) -> str:
+        plan = review.plan
+        if not review.has_nodes:
+            kinds = Counter(change.change for change in review.changes)
+            return ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no changes"
+        drained = sum(len(group.nodes) for group in self.drained)
+        others = sum(len(group.nodes) for group in self.node_groups) - drained
+        done = [
+            f"{counted(len(self.started), 'job')} to start",
+            f"{len(self.first_stops):,} to stop",
+            f"{counted(drained, 'node')} to drain",
+            f"{others:,} to update",
+        ]
+        left = [f"{counted(len(plan.pending), 'job')} waiting"] * bool(plan.pending)
+        left += [f"{counted(len(plan.blocked), 'node')} blocked"] * bool(plan.blocked)
+        return "; ".join(filter(None, (", ".join(done) if plan.actions else "no changes", ", ".join(left))))
+
+
+def _node_groups(review: Review) -> list[NodeGroup]:
+    by_node: defaultdict[str, list[Cordon | Drain | Reset | Relabel | Uncordon]] = defaultdict(list)
+    for action in review.plan.actions:
+        if not isinstance(action, (Start, Stop)):
+            by_node[action.node].append(action)
+    groups: dict[str, NodeGroup] = {}
+    for node in sorted(by_node, key=natural_key):
+        group = _describe(by_node[node], review.pools.get(node, ""))
+        groups.setdefault(repr(group), group).nodes.append(node)
+    return sorted(groups.values(), key=lambda group: natural_key(group.pool))
+
+
+def _describe(actions: Sequence[Cordon | Drain | Reset | Relabel | Uncordon], pool: str) -> NodeGroup:
+    steps, details, cause, is_new = [], [], "", False
+    for action in actions:
+        steps.append(type(action).__name__.lower())
+        if isinstance(action, Cordon):
+            cause = action.cause
+        elif isinstance(action, Reset):
+            cause = cause or f"{action.old} to {action.new}"
+        elif isinstance(action, Relabel):
+            pool, is_new = action.pool or action.old_pool or pool, is_new or action.old_pool is None
+            if action.pool != action.old_pool:
+                moved = f"moves from {action.old_pool}" if action.pool else "leaves the pool"
+                details.append(moved if action.old_pool else "joins the pool")
+            details += [f"+ {key}={value}" for key, value in action.set.items()]
+            details += [f"- {key}" for key in action.remove]
+            details += [f"+ taint {each}" for each in action.add_taints]
+            details += [f"- taint {each}" for each in action.remove_taints]
+    return NodeGroup(pool, [], steps, cause, details, is_new, "drain" in steps)
+
+
+def describe_fields(change: Change) -> list[str]:
+    told = []
+    for each in change.fields:
+        if change.change == "added":
+            told.append(f"{each.field}: {each.after}")
+        elif each.before or each.after:
+            told.append(f"{each.field}: {each.before or 'none'} -> {each.after or 'none'}")
+        else:
+            told.append(each.field)
+    return told or ["run"] * (change.change == "changed")
+
+
+def describe_target(review: Review) -> str:
+    target = review.plan.target
+    if review.source == "offline":
+        return "offline, on the repo's simulated nodes" if review.has_nodes else "offline"
+    place = (
+        f"{target.backend} back end, {target.location}" if target.location else f"{target.backend} back end"
+    )
+    return f"a snapshot of the {place}" if review.source == "snapshot" else place
+
+
+def describe_revision(review: Review) -> str:
+    revision = review.revision
+    text = (
+        f"commit {revision.commit[:8]}{', with edits' * revision.modified}"
+        if revision.commit
+        else "the folder"
+    )
+    return f"{text}, against the base {review.base[:8]}" if review.base else text
+
+
+def change_in(before: float, after: float) -> str:
+    return number(after) if number(before) == number(after) else f"{number(before)} -> {number(after)}"

@@ -1,0 +1,80 @@
+"""`explain` for the terminal."""
+
+from collections.abc import Iterator, Sequence
+
+from reconciler.model import views as v
+from reconciler.model.hardware import GIB
+from reconciler.model.names import counted, first_few
+from reconciler.model.records import where
+from reconciler.render.text import clean, indented, moment, number, section, styled, table
+from reconciler.render.views import job_note, node_state
+
+
+def explanation_text(explanation: v.JobExplanation | v.NodeExplanation) -> Iterator[str]:
+    return _job(explanation) if isinstance(explanation, v.JobExplanation) else _node(explanation)
+
+
+def _job(explanation: v.JobExplanation) -> Iterator[str]:
+    job = explanation.job
+    verb = "is" if explanation.applied else "is not applied yet. It would be"
+    place = f" on {where(job.placements)}" if job.placements else ""
+    note = f": {job_note(job)}" if job_note(job) else ""
+    yield styled(f"{job.job} {verb} {job.state}{place}", "bold") + clean(note)
+    yield clean(f"It asks for {job.request}.")
+    ruled_out = ((f"{each.nodes:,}", each.cause) for each in explanation.ruled_out)
+    yield from section(f"Of {counted(explanation.nodes, 'node')}", table((), ruled_out, "  "))
+    yield from section("Standing", map(_standing, explanation.standings))
+    ahead = explanation.ahead
+    yield from section(
+        f"{counted(len(ahead), 'job')} ahead of it", [f"  {first_few(ahead, 8)}"] if ahead else []
+    )
+    yield from section(
+        "What would let it run", (f"  - {clean(each)}" for each in explanation.suggestions), "green"
+    )
+    yield from _events(explanation.events)
+
+
+def _standing(standing: v.Standing) -> str:
+    over = standing.used - standing.quota
+    limit = "" if standing.limit is None else f", limit {number(standing.limit)}"
+    return (
+        f"  {standing.name} uses {number(standing.used)} GPUs in {standing.group},"
+        f" {f'{number(over)} over' if over > 0 else 'within'} its quota of {number(standing.quota)}"
+        f" (fair share {number(standing.fair_share)}{limit})"
+    )
+
+
+def _node(explanation: v.NodeExplanation) -> Iterator[str]:
+    node = explanation.node
+    pool = f"in the pool {node.pool}" if node.pool else "in no pool"
+    yield (
+        styled(f"{node.name} is {node_state(node)}", "bold")
+        + f", {pool}, with the schedule {clean(node.schedule)}"
+    )
+    if explanation.reason:
+        yield clean(explanation.reason)
+    yield from indented(explanation.hook_output)
+    if explanation.held_for:
+        yield f"Room is held on it for {first_few(explanation.held_for)}."
+    gpus = (
+        (each.index, each.model, f"{round(each.memory / GIB)}Gi", _use(each)) for each in explanation.gpus
+    )
+    yield from section("GPUs", table((), gpus, "  "))
+    on_gpus = {use.job for gpu in explanation.gpus for use in gpu.jobs}
+    yield from section("Jobs with no GPU", (f"  {job}" for job in node.jobs if job not in on_gpus))
+    labels = (
+        (f"{each.key}={each.value}", each.origin + "".join(f"; overrides {one}" for one in each.overrides))
+        for each in explanation.labels
+    )
+    yield from section("Labels", table((), labels, "  "))
+    yield from section("Taints", (f"  {clean(each)}" for each in node.taints))
+    yield from _events(explanation.events)
+
+
+def _use(gpu: v.GpuView) -> str:
+    jobs = [f"{each.job} ({each.profile or f'{number(100 * each.share, 1)}%'})" for each in gpu.jobs]
+    return ", ".join(filter(None, (*jobs, gpu.unusable))) or "free"
+
+
+def _events(events: Sequence[v.EventView]) -> Iterator[str]:
+    return section("Events", table((), ((moment(each.at), each.message) for each in events), "  "))

@@ -1,0 +1,142 @@
+"""A plan for the terminal: what is disrupted first, and a large one summarised."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from reconciler.model.jobs import project_of
+from reconciler.model.names import counted, first_few
+from reconciler.model.plan import Blocked, Share
+from reconciler.model.records import where
+from reconciler.model.review import MASS_REMOVAL_TRAILER, Change, Review
+from reconciler.render.digest import Digest, change_in, describe_fields, describe_revision, describe_target
+from reconciler.render.text import clean, gpus, number, section, styled, table
+
+_MOST_LINES = 25
+_MOST_NAMES = 4
+_SIGNS = {"added": styled("+", "green"), "removed": styled("-", "red"), "changed": styled("~", "yellow")}
+
+
+def plan_text(review: Review, *, full: bool = False) -> Iterator[str]:
+    digest, plan = Digest(review), review.plan
+    most = None if full else _MOST_LINES
+    yield styled(f"Plan for {plan.target.cluster}", "bold") + clean(f" ({describe_target(review)})")
+    yield styled(f"from {describe_revision(review)}", "dim")
+    yield from section("Disruptions", _disruptions(review, digest, most), "red")
+    yield from section("Jobs that can no longer run anywhere", bullets(digest.stranded, most), "red")
+    yield from section("Changes in the repo", _changes(review.changes, most))
+    yield from section("Nodes", _nodes(digest, most))
+    yield from section("Jobs to start", _starts(digest, most))
+    yield from section("GPUs by project", shares_table(plan.projects, most) if plan.actions else ())
+    yield from section("Waiting", waiting(digest.waiting, most))
+    yield from section("Blocked", blocked(plan.blocked, most), "yellow")
+    yield from section("Warnings", bullets(plan.warnings, most), "yellow")
+    yield from ("", styled(f"Plan: {digest.total}.", "bold"))
+
+
+def _more(total: int, most: int | None, noun: str, indent: str = "  ") -> Iterator[str]:
+    if most is not None and total > most:
+        yield styled(f"{indent}... and {counted(total - most, f'more {noun}')}; --full shows all", "dim")
+
+
+def bullets(lines: Sequence[str], most: int | None) -> Iterator[str]:
+    yield from (f"  ! {clean(line)}" for line in lines[:most])
+    yield from _more(len(lines), most, "line")
+
+
+def _disruptions(review: Review, digest: Digest, most: int | None) -> Iterator[str]:
+    if review.mass_removal:
+        yield styled(f"  Mass removal: {review.mass_removal}.", "red")
+        yield f"  It needs --allow-mass-removal, or the commit trailer `{MASS_REMOVAL_TRAILER}`."
+    if stops := digest.first_stops:
+        yield f"  {counted(len(stops), 'job')} stopped, with {number(digest.gpu_hours, 1)} GPU-hours of work so far"
+        rows = (
+            (each.job, gpus(each.gpus), digest.why(each), f"then {digest.fate(each)}")
+            for each in stops[:most]
+        )
+        yield from table((), rows, f"  {_SIGNS['removed']} ")
+        yield from _more(len(stops), most, "job", "    ")
+        if most is not None and len(stops) > most:
+            counts = Counter(project_of(each.job) for each in stops).most_common()
+            yield clean(f"    by project: {first_few([f'{name} {count:,}' for name, count in counts], 12)}")
+    for group in digest.drained[:most]:
+        nodes = first_few(group.nodes, _MOST_NAMES if most else len(group.nodes))
+        cause = f": {group.cause}" if group.cause else ""
+        yield clean(
+            f"  {counted(len(group.nodes), 'node')} of {group.pool or 'no pool'} drained{cause} ({nodes})"
+        )
+    yield from _more(len(digest.drained), most, "group")
+    if not review.has_nodes:
+        yield from bullets(
+            [f"{each.kind} {each.name}: {each.disruption}" for each in review.changes if each.disruption],
+            most,
+        )
+
+
+def _changes(changes: Sequence[Change], most: int | None) -> Iterator[str]:
+    for kind, group in groupby(changes, key=lambda change: change.kind):
+        listed = list(group)
+        for change in listed[:most]:
+            fields = "; ".join(describe_fields(change))
+            yield f"  {_SIGNS[change.change]} {kind} {clean(change.name)}" + clean(
+                f"  ({fields})" if fields else ""
+            )
+        yield from _more(len(listed), most, kind)
+
+
+def _nodes(digest: Digest, most: int | None) -> Iterator[str]:
+    for pool, groups in groupby(digest.node_groups[:most], key=lambda group: group.pool):
+        yield f"  pool {pool}" if pool else "  in no pool"
+        for group in groups:
+            nodes = first_few(group.nodes, _MOST_NAMES if most else len(group.nodes))
+            cause = f" ({group.cause})" if group.cause else ""
+            sign = _SIGNS["added" if group.is_new else "changed"]
+            yield f"    {sign} " + clean(f"{nodes}: {', '.join(group.steps)}{cause}")
+            if group.details:
+                yield styled(f"        {'  '.join(group.details)}", "dim")
+    yield from _more(len(digest.node_groups), most, "group")
+
+
+def _starts(digest: Digest, most: int | None) -> Iterator[str]:
+    projects = list(digest.starts_by_project.items())
+    each_at_most = None if most is None or len(digest.started) <= 2 * most else 2 * most // len(projects)
+    for project, starts in projects[:most]:
+        yield f"  project {project}: {counted(len(starts), 'job')}, {gpus(sum(each.gpus for each in starts))}"
+        rows = ((each.job, gpus(each.gpus), f"on {where(each.placements)}") for each in starts[:each_at_most])
+        yield from table((), rows, f"    {_SIGNS['added']} ")
+        yield from _more(len(starts), each_at_most or None, "job", "      ")
+    yield from _more(len(projects), most, "project")
+
+
+def shares_table(shares: Sequence[Share], most: int | None) -> Iterator[str]:
+    shown = shares
+    if most is not None and len(shares) > most:
+        shown = sorted(shares, key=lambda each: -abs(each.after - each.before))[:most]
+    rows = [
+        (
+            f"{each.name} (in {each.parent})" if each.parent else each.name,
+            each.group,
+            number(each.quota),
+            number(each.fair_share),
+            change_in(each.before, each.after),
+        )
+        for each in shown
+    ]
+    if rows:
+        yield from table(("PROJECT", "GROUP", "QUOTA", "FAIR SHARE", "IN USE"), rows, "  ")
+    yield from _more(len(shares), most, "row")
+
+
+def waiting(by_reason: dict[str, list[str]], most: int | None) -> Iterator[str]:
+    for reason, jobs in sorted(by_reason.items(), key=lambda each: -len(each[1]))[:most]:
+        yield clean(f"  {first_few(jobs, _MOST_NAMES if most else len(jobs))}: {reason}")
+    yield from _more(len(by_reason), most, "reason")
+
+
+def blocked(nodes: Sequence[Blocked], most: int | None) -> Iterator[str]:
+    by_reason: dict[str, list[str]] = {}
+    for each in nodes:
+        by_reason.setdefault(each.reason, []).append(each.node)
+    for reason, names in list(by_reason.items())[:most]:
+        yield clean(f"  {first_few(names, _MOST_NAMES if most else len(names))}: {reason}")
+    yield from _more(len(by_reason), most, "reason")

@@ -1,0 +1,71 @@
+"""What `apply` prints as it goes, and when it is done."""
+
+from collections.abc import Iterator
+
+from reconciler.model.events import Ended
+from reconciler.model.names import counted, first_few
+from reconciler.model.plan import Action, Cordon, Relabel, Reset, Start, Stop
+from reconciler.model.progress import NodeFailure, Result, Tally
+from reconciler.model.records import where
+from reconciler.planning.narration import tell_ending
+from reconciler.render.plan_text import blocked, waiting
+from reconciler.render.text import Style, clean, indented, section, styled
+from reconciler.render.views import job_counts
+
+_MOST_LINES = 10
+
+
+def progress_lines(progress: Action | Ended | NodeFailure) -> Iterator[str]:
+    if isinstance(progress, NodeFailure):
+        yield _line("failed", "red", f"{progress.node}: {progress.message}")
+        yield from indented(progress.output)
+    elif isinstance(progress, Ended):
+        if progress.how == "succeeded" and progress.then == "finish":
+            yield _line("succeeded", "green", progress.job)
+        else:
+            style: Style = "red" if progress.then == "finish" else "yellow"
+            yield _line(
+                "failed" if progress.how == "failed" else "ended",
+                style,
+                f"{progress.job}: {tell_ending(progress)}",
+            )
+    elif isinstance(progress, Start):
+        yield _line("start", "green", f"{progress.job} on {where(progress.placements)}")
+    elif isinstance(progress, Stop):
+        claimant = f" for {progress.claimant}" if progress.claimant else ""
+        yield _line("stop", "red", f"{progress.job} ({progress.reason}{claimant})")
+    else:
+        yield _line(type(progress).__name__.lower(), "yellow", progress.node + _detail(progress))
+
+
+def _detail(action: Action) -> str:
+    if isinstance(action, Cordon):
+        return f" ({action.cause})"
+    if isinstance(action, Reset):
+        return f" ({action.old} to {action.new}{f', maintenance {action.maintenance}' if action.maintenance else ''})"
+    if isinstance(action, Relabel) and action.pool != action.old_pool:
+        return f" (joins {action.pool})" if action.pool else f" (leaves {action.old_pool})"
+    return ""
+
+
+def _line(verb: str, style: Style, text: str) -> str:
+    return f"{styled(f'{verb:<9}', style)} {clean(text)}"
+
+
+def tally_line(tally: Tally) -> str:
+    jobs = f"{tally.running:,} running, {tally.stopping:,} stopping, {tally.pending:,} pending"
+    return clean(f"{jobs}; {tally.waits[0].node} {tally.waits[0].reason}") if tally.waits else jobs
+
+
+def result_text(result: Result) -> Iterator[str]:
+    by_reason: dict[str, list[str]] = {}
+    for each in result.pending:
+        by_reason.setdefault(each.reason, []).append(each.job)
+    yield from section("Waiting", waiting(by_reason, _MOST_LINES))
+    yield from section("Blocked", blocked(result.blocked, _MOST_LINES), "yellow")
+    failed = [f"  {first_few(result.failed_jobs, _MOST_LINES)}; see `reconciler logs JOB`"] * bool(
+        result.failed_jobs
+    )
+    yield from section("Failed jobs", failed, "red")
+    unfinished = f" {counted(len(result.blocked), 'node')} blocked." if result.blocked else ""
+    yield from ("", styled(f"Applied. Jobs: {job_counts(result.jobs)}.{unfinished}", "bold"))

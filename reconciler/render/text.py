@@ -1,0 +1,50 @@
+"""Building blocks of terminal output. Users' text passes through `clean`, so it can't steer the terminal."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, TypeVar
+
+T = TypeVar("T")
+Style = Literal["bold", "dim", "red", "green", "yellow"]
+
+_CODES: dict[Style, int] = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
+
+
+def clean(text: str) -> str:
+    return text if text.isprintable() else "".join(each if each.isprintable() else "\ufffd" for each in text)
+
+
+def styled(text: str, style: Style) -> str:
+    """The printer strips the colour again where there is no terminal."""
+    return f"\x1b[{_CODES[style]}m{clean(text)}\x1b[0m"
+
+
+def number(value: float, places: int = 2) -> str:
+    return f"{value:,.{places}f}".rstrip("0").rstrip(".")
+
+
+def gpus(amount: float) -> str:
+    return f"{number(amount)} GPU{'' if amount == 1 else 's'}"
+
+
+def moment(at: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> Iterator[str]:
+    """With an empty header, only aligned columns."""
+    cells = [[clean(str(cell)) for cell in row] for row in ([header, *rows] if header else rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for at, row in enumerate(cells):
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
+        yield indent + (styled(line, "dim") if header and at == 0 else line)
+
+
+def section(title: str, lines: Iterable[str], style: Style = "bold") -> Iterator[str]:
+    """Nothing where there are no lines."""
+    if body := list(lines):
+        yield from ("", styled(title, style), *body)
+
+
+def indented(output: str, indent: str = "    | ") -> Iterator[str]:
+    return (indent + clean(line.expandtabs()) for line in output.splitlines())

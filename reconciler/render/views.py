@@ -1,0 +1,118 @@
+"""The read commands' tables."""
+
+from collections.abc import Iterator, Sequence
+
+from reconciler.model import views as v
+from reconciler.model.names import counted, first_few
+from reconciler.model.records import where
+from reconciler.render.plan_text import blocked, bullets, shares_table
+from reconciler.render.text import clean, moment, number, section, styled, table
+
+
+def status_text(status: v.StatusView) -> Iterator[str]:
+    target, applied = status.target, status.applied
+    yield styled(f"Cluster {target.cluster}", "bold") + clean(
+        f" ({target.backend} back end, {target.location})"
+    )
+    if applied is None or status.applied_at is None:
+        yield "Nothing has been applied yet."
+    else:
+        source = (
+            f"commit {applied.commit[:8]}{', with edits,' * applied.modified}"
+            if applied.commit
+            else applied.folder
+        )
+        yield clean(f"Applied {source} at {moment(status.applied_at)}.")
+    yield f"Jobs: {job_counts(status.jobs)}."
+    yield from section("Pools", (f"  {line}" for line in _pools(status.pools, labels=False)))
+    yield from section("GPUs by project", shares_table(status.projects, None))
+    yield from section("Nodes in transition", blocked(status.blocked, None), "yellow")
+    yield from section("Warnings", bullets(status.warnings, None), "yellow")
+
+
+def job_counts(counts: dict[v.JobState, int]) -> str:
+    return ", ".join(f"{count:,} {state}" for state, count in counts.items() if count) or "none"
+
+
+def pools_text(pools: Sequence[v.PoolView]) -> Iterator[str]:
+    yield from _pools(pools, labels=True) if pools else ["No pools."]
+
+
+def _pools(pools: Sequence[v.PoolView], *, labels: bool) -> Iterator[str]:
+    columns = None if labels else -2
+    rows = [
+        (
+            each.name,
+            each.schedule,
+            each.quota_group,
+            f"{each.nodes - each.nodes_out_of_service}/{each.nodes}",
+            f"{number(each.gpus_used)}/{each.gpus:,}",
+            ",".join(each.labels),
+            ",".join(each.taints),
+        )[:columns]
+        for each in pools
+    ]
+    if rows:
+        yield from table(
+            ("POOL", "SCHEDULE", "GROUP", "NODES UP", "GPUS USED", "LABELS", "TAINTS")[:columns], rows
+        )
+
+
+def node_state(node: v.NodeView) -> str:
+    states = ["ready" if node.ready else "not ready"] + ["cordoned"] * node.cordoned
+    return ", ".join(states + [node.phase] * (node.phase != "steady"))
+
+
+def nodes_text(nodes: Sequence[v.NodeView]) -> Iterator[str]:
+    rows = [
+        (
+            each.name,
+            each.pool or "-",
+            node_state(each),
+            each.schedule,
+            each.labels.get("gpu-model", "-"),
+            f"{number(each.gpus_used)}/{each.gpus}"
+            + (f" ({len(each.gpus_unusable)} unusable)" if each.gpus_unusable else ""),
+            len(each.jobs),
+            ",".join(each.taints),
+        )
+        for each in nodes
+    ]
+    header = ("NODE", "POOL", "STATE", "SCHEDULE", "GPU", "GPUS USED", "JOBS", "TAINTS")
+    yield from table(header, rows) if rows else ["No nodes."]
+
+
+def job_note(job: v.JobView) -> str:
+    ports = [
+        f"{name} at {placement.node}:{port}"
+        for placement, own in zip(job.placements, job.ports, strict=False)
+        for name, port in own.items()
+    ]
+    code = [f"exit code {job.exit_code}"] * (job.state == "failed" and bool(job.exit_code))
+    return "; ".join(filter(None, (*code, job.reason, first_few(ports))))
+
+
+def jobs_text(jobs: Sequence[v.JobView]) -> Iterator[str]:
+    rows = [
+        (each.job, each.state, each.attempt, each.request, where(each.placements) or "-", job_note(each))
+        for each in jobs
+    ]
+    yield from table(("JOB", "STATE", "ATTEMPT", "ASKS FOR", "ON", "NOTE"), rows) if rows else ["No jobs."]
+
+
+def labels_text(labels: Sequence[v.LabelView]) -> Iterator[str]:
+    rows = [
+        (
+            each.key,
+            (each.type or "undeclared") + ", detected" * each.detected,
+            first_few([f"{one.value} ({counted(len(one.nodes), 'node')})" for one in each.values], 6) or "-",
+            first_few(each.users) or "unused",
+        )
+        for each in labels
+    ]
+    yield from table(("KEY", "TYPE", "VALUES", "USED BY"), rows) if rows else ["No labels."]
+
+
+def events_text(events: Sequence[v.EventView]) -> Iterator[str]:
+    rows = [(moment(each.at), each.job or each.node or "cluster", each.message) for each in events]
+    yield from table(("TIME", "SUBJECT", "EVENT"), rows) if rows else ["No events."]
