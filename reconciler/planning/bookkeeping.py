@@ -8,6 +8,7 @@ from reconciler.model.jobs import Job, Launch, Request, Terms
 from reconciler.model.records import Attempt, JobRecord, Placement, Records
 from reconciler.model.reports import NodeReport, ReplicaStatus
 from reconciler.planning.endings import has_ended
+from reconciler.planning.placeholders import is_placeholder
 from reconciler.scheduling.board import Board, Booking
 from reconciler.scheduling.ledger import Spot
 from reconciler.scheduling.queue import Ticket
@@ -51,6 +52,7 @@ class Books:
         return (
             job is not None
             and not job.suspend
+            and not is_placeholder(job.launch.command)
             and job.run_hash == record.run_hash
             and record.outcome is None
             and record.not_before is None

@@ -9,6 +9,7 @@ from reconciler.model.policy import NO_POLICY, Maintenance, Policy
 from reconciler.model.records import NodeRecord
 from reconciler.model.reports import NodeReport
 from reconciler.model.taints import Taint
+from reconciler.planning.placeholders import is_placeholder, placeholder_hooks
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +61,7 @@ def goal_of(
     if len(pools) > 1:
         problem = f"it matches the pools {' and '.join(pools)}; make it match one"
     else:
-        problem = _policy_problem(desired, pool, report, record)
+        problem = _policy_problem(desired, pool, report, record) or _placeholder_problem(pool, record)
     if problem:
         return Goal(None, settings=settings, problem=problem)
     return Goal(pool, managed_labels(desired, pool, name), managed_taints(desired, pool, name), settings)
@@ -70,6 +71,16 @@ def found_schedule(desired: DesiredState, report: NodeReport) -> str:
     """The policy that a node's own label claims."""
     key = desired.cluster.schedule_label
     return report.carried_labels.get(key) or report.labels.get(key) or "default"
+
+
+def _placeholder_problem(pool: Pool, record: NodeRecord | None) -> str:
+    """Adopting a node records its policy's hooks, and a transition runs them."""
+    goal, hooks = Goal(pool), placeholder_hooks(pool.policy)
+    if hooks and (record is None or goal.needs_transition(record)):
+        return f"the {hooks[0]} hook of the policy {pool.policy.name} is a placeholder; fill it in"
+    if (maintenance := goal.maintenance_due(record or NodeRecord())) and is_placeholder(maintenance.run):
+        return f"the command of the maintenance {maintenance.id} is a placeholder; fill it in"
+    return ""
 
 
 def _policy_problem(desired: DesiredState, pool: Pool, report: NodeReport, record: NodeRecord | None) -> str:

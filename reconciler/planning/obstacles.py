@@ -11,6 +11,7 @@ from reconciler.model.records import JobRecord
 from reconciler.model.selectors import Requirement, selects
 from reconciler.model.taints import Taint, untolerated
 from reconciler.planning.node_view import goal_site
+from reconciler.planning.placeholders import is_placeholder
 from reconciler.planning.world import World
 from reconciler.scheduling.placing import has_room
 from reconciler.scheduling.rooms import Kind, Room
@@ -94,6 +95,8 @@ class Verdicts:
 
     def of(self, job: Job, record: JobRecord) -> Verdict:
         world = self._world
+        if is_placeholder(job.launch.command):
+            return Verdict("its command is a placeholder; fill it in from the original job")
         if record.not_before is not None:
             wait = format_duration(max(round(record.not_before - world.now), 1))
             cause = record.message or f"exit code {record.exit_code}"

@@ -6,6 +6,7 @@ from reconciler.model.desired import DesiredState
 from reconciler.model.policy import Policy, same_hook
 from reconciler.model.records import NodeRecord, ResetOrder, Undo
 from reconciler.planning.goals import Goal
+from reconciler.planning.placeholders import with_recorded_hooks
 
 
 def reset_order(record: NodeRecord, goal: Goal, serial: int) -> ResetOrder:
@@ -19,7 +20,11 @@ def reset_order(record: NodeRecord, goal: Goal, serial: int) -> ResetOrder:
 
 
 def with_current_hooks(policy: Policy, record: NodeRecord, goal: Goal, desired: DesiredState) -> Policy:
-    """A recorded policy, with the hooks that git now has for it."""
+    """A recorded policy, with the hooks that git now has for it, placeholders aside."""
+    return with_recorded_hooks(_as_in_git(policy, record, goal, desired), policy)
+
+
+def _as_in_git(policy: Policy, record: NodeRecord, goal: Goal, desired: DesiredState) -> Policy:
     if goal.pool and policy.same_setup(goal.policy) and not goal.needs_transition(record):
         return goal.policy
     current = desired.policies.get(policy.name)

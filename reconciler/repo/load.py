@@ -14,6 +14,7 @@ from reconciler.model.names import counted
 from reconciler.model.value import digest
 from reconciler.repo.checks.jobs import check_jobs
 from reconciler.repo.checks.known_nodes import known_nodes
+from reconciler.repo.checks.placeholders import check_placeholders
 from reconciler.repo.checks.pools import check_capacity, check_nodes, check_pools
 from reconciler.repo.cluster_name import find_cluster_name
 from reconciler.repo.documents.entries import read_entries
@@ -79,6 +80,7 @@ def _resolve(inventory: Inventory) -> DesiredState | None:
     )
     nodes = known_nodes(desired)
     check_pools(inventory, rules, desired, nodes)
+    check_placeholders(inventory)
     if inventory.sound_but_for_jobs:  # on a broken picture of the cluster, these would only mislead
         check_nodes(inventory, desired, nodes)
         check_capacity(inventory, desired, nodes)

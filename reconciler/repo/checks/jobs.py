@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from reconciler.model.desired import DesiredState
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.jobs import Job
+from reconciler.planning.placeholders import is_placeholder
 from reconciler.repo.checks.reach import Obstacle, Reach
 from reconciler.repo.resolve.inventory import Inventory
 
@@ -14,6 +15,8 @@ def check_jobs(inventory: Inventory, desired: DesiredState, nodes: Mapping[str, 
         return
     reach = Reach(desired, nodes, agent_keys(inventory))
     for job in one_for_each_document(desired):
+        if is_placeholder(job.launch.command):
+            continue  # it has a warning of its own, and never starts
         if not inventory.is_faulty(inventory.jobs[job.id]) and (obstacle := reach.obstacle(job.terms)):
             inventory.problems.append(warning(inventory, job, obstacle, "unschedulable", "could ever"))
 

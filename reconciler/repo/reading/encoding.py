@@ -14,7 +14,7 @@ _MARKS = (
 
 def decode(content: bytes) -> tuple[str, bool]:
     """Text with plain line ends, and whether every byte was understood; the rest are UNDECODED."""
-    encoding = _encoding_of(content)
+    encoding = encoding_of(content)
     try:
         text, whole = content.decode(encoding), True
     except UnicodeDecodeError:
@@ -25,7 +25,7 @@ def decode(content: bytes) -> tuple[str, bool]:
     return text.lstrip("\ufeff").replace("\n\ufeff", "\n").removesuffix("\x1a"), whole
 
 
-def _encoding_of(content: bytes) -> str:
+def encoding_of(content: bytes) -> str:
     for mark, encoding in _MARKS:
         if content.startswith(mark):
             return encoding

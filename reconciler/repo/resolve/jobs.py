@@ -10,6 +10,7 @@ from reconciler.model.jobs import Job, Launch, Request, Terms, run_hash
 from reconciler.model.selector_syntax import normalized
 from reconciler.model.selectors import Selector
 from reconciler.model.taints import Toleration
+from reconciler.planning.placeholders import is_placeholder
 from reconciler.repo import limits
 from reconciler.repo.documents.entries import Entry
 from reconciler.repo.documents.job import JobSpec, Resources
@@ -58,7 +59,7 @@ class JobResolver:
             name=entry.name,
             terms=terms,
             launch=launch,
-            run_hash=run_hash(launch, terms.request, spec.replicas, spec.run),
+            run_hash=_imported_hash(launch) or run_hash(launch, terms.request, spec.replicas, spec.run),
             restart=spec.restart,
             max_retries=3 if spec.max_retries is None else spec.max_retries,
             grace_period=spec.grace_period,
@@ -176,19 +177,29 @@ class JobResolver:
         return False
 
 
+def _imported_hash(launch: Launch) -> str:
+    """A placeholder carries the run hash of the job that it stands for."""
+    return launch.command[1] if len(launch.command) == 2 and is_placeholder(launch.command) else ""
+
+
 def _check_path(inventory: Inventory, entry: Entry[JobSpec]) -> None:
     project = inventory.projects.get(entry.spec.project)
     if project is None or project.spec.paths is None or "project" in entry.damaged:
         return
-    file = entry.document.file.name.split("/")
-    if not any(
-        _is_under(file, [part for part in path.split("/") if part not in ("", ".")])
-        for path in project.spec.paths
-    ):
+    if not may_declare(project.spec.paths, entry.document.file.name):
         message = f"jobs of {project.name!r} may be declared only in {', '.join(project.spec.paths)}"
         inventory.error(
             entry, ("project",), "outside-paths", message, "Move the job there, or change its project."
         )
+
+
+def may_declare(paths: Iterable[str], file: str) -> bool:
+    """Whether a project with these `paths` may have jobs in this file."""
+    return any(_is_under(file.split("/"), path_parts(path)) for path in paths)
+
+
+def path_parts(path: str) -> list[str]:
+    return [part for part in path.split("/") if part not in ("", ".")]
 
 
 def _is_under(file: list[str], pattern: list[str]) -> bool:
