@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli import applying, checking, planning, reading
+from reconciler.cli import applying, checking, planning, reading, starting
 from reconciler.cli.errors import explained
 from reconciler.cli.output import Failed, show
 
@@ -28,7 +28,9 @@ COMMANDS: list[tuple[str, str, Callable[..., None]]] = [
     (_LOOK, "labels", reading.labels),
     (_LOOK, "events", reading.events),
     (_LOOK, "snapshot", reading.snapshot),
+    (_WRITE, "init", starting.init),
     (_WRITE, "schema", checking.schema),
+    (_WRITE, "comment", starting.comment),
 ]
 
 _USAGE_ERROR = 2  # Typer's; ours is 1, since `plan --detailed-exitcode` means something else by 2

@@ -74,10 +74,14 @@ class Reading:
         take_in_endings(world)
         return world
 
-    def _waits(self) -> list[Blocked]:
+    @cached_property
+    def _stepped(self) -> World:
         world = World(self.desired, self.observed, self.observed.at)
         advance(world, Options())
-        return waits(world) if self.accepted or self._snapshot else []
+        return world
+
+    def _waits(self) -> list[Blocked]:
+        return waits(self._stepped) if self.accepted or self._snapshot else []
 
     def status(self) -> v.StatusView:
         world, accepted = self.world, self.accepted
@@ -104,7 +108,7 @@ class Reading:
         return list(views.label_views(self._world_if_any))
 
     def jobs(self) -> list[v.JobView]:
-        return list(views.job_views(self.world, views.listed_jobs(self.world)))
+        return list(views.job_views(self.world, views.listed_jobs(self.world), self._stepped))
 
     def events(self, job: str = "", node: str = "", limit: int | None = None) -> list[v.EventView]:
         if not self.accepted or not self.backend:
@@ -142,14 +146,14 @@ class Reading:
             raise
         events = tuple(self.events(job=job_id, limit=_RECENT_EVENTS))
         if self.observed.records.counters.content_hash == self.desired.content_hash:
-            return explain_job(self.world, job_id, events, applied=True)
+            return explain_job(self.world, self._stepped, job_id, events, applied=True)
         observed = with_machines(self.observed, self.desired)
         world = forecast(self.desired, observed, observed.at).world
         if job_id not in views.listed_jobs(world):
             raise ReconcilerError(
                 f"{job_id} is no longer in the repo", "`reconciler plan` shows what becomes of it."
             )
-        return explain_job(world, job_id, events, applied=False)
+        return explain_job(world, world, job_id, events, applied=False)
 
     def _look_at_repo(self) -> None:
         """For a job that has been written but not applied."""

@@ -9,6 +9,7 @@ from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.protocol import Backend
 from reconciler.control.cluster import Place, locate_state
 from reconciler.model.errors import ReconcilerError
+from reconciler.planning.guards import running_jobs
 
 
 class Teardown(NamedTuple):
@@ -40,5 +41,5 @@ def begin_teardown(place: Place) -> Iterator[Teardown | None]:
     with backend.lease():
         running = None
         with suppress(ReconcilerError):
-            running = sorted(job_id for job_id, job in backend.observe().records.jobs.items() if job.attempt)
+            running = sorted(running_jobs(backend.observe()))
         yield Teardown(backend, running)

@@ -23,10 +23,13 @@ from reconciler.scheduling.accounts import parting
 from reconciler.scheduling.queue import Order
 
 
-def explain_job(world: World, job_id: str, events: tuple[EventView, ...], *, applied: bool) -> JobExplanation:
+def explain_job(
+    present: World, world: World, job_id: str, events: tuple[EventView, ...], *, applied: bool
+) -> JobExplanation:
+    """`world` is the present one step on."""
     job, record = world.jobs.get(job_id), world.records.jobs.get(job_id)
-    view = next(job_views(world, [job_id]))
-    waiting = job if view.state == "pending" else None
+    view = next(job_views(present, [job_id], world))
+    waiting = job if view.state == "pending" and not (record and record.attempt) else None
     queued = waiting if not (record and (record.claim or record.not_before)) else None
     suggestions = remedies(world, queued) if queued else []
     if view.state == "suspended":

@@ -19,7 +19,7 @@ def mass_removal(desired: DesiredState, last: DesiredState | None, observed: Obs
     if desired.content_hash == (last.content_hash if last else observed.records.counters.content_hash):
         return ""  # the verdict is made once a revision
     found = []
-    running = {job_id for job_id in observed.records.jobs if _is_running(observed, job_id)}
+    running = running_jobs(observed)
     stopped = {each.job for each in plan.actions if isinstance(each, Stop) and each.reason in _REMOVING}
     if len(stopped & running) > max(len(running) / 2, _FEW_JOBS):
         found.append(
@@ -36,6 +36,11 @@ def mass_removal(desired: DesiredState, last: DesiredState | None, observed: Obs
             f" (more than half, and more than {_FEW_NODES})"
         )
     return f"this revision {' and '.join(found)}" if found else ""
+
+
+def running_jobs(observed: Observed) -> set[str]:
+    """Those that haven't been told to stop, and haven't ended unnoticed."""
+    return {job_id for job_id in observed.records.jobs if _is_running(observed, job_id)}
 
 
 def _is_running(observed: Observed, job_id: str) -> bool:

@@ -160,7 +160,12 @@ class _Mover:
         return None
 
     def _may_cordon(self) -> bool:
-        if not (allowed := self._options.may_cordon(self._name)):
+        drains = self._goal.needs_transition(self._record) or self._goal.settings.state == "drained"
+        stops = self._world.running_on(self._name) if drains and self._options.approval else ()
+        allowed = self._options.may_cordon(self._name) and all(
+            self._options.may_stop(each.id) for each in stops
+        )
+        if not allowed:
             self._block("cordoning it has not been approved")
         return allowed
 

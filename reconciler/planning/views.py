@@ -37,8 +37,9 @@ def count_states(world: World) -> dict[JobState, int]:
     return {state: counts[state] for state in _STATES}
 
 
-def job_views(world: World, job_ids: Iterable[str]) -> Iterator[JobView]:
-    verdicts = Verdicts(world)
+def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[JobView]:
+    """`stepped` is the world one step on, in which room that has just come free is given out."""
+    verdicts = Verdicts(stepped)
     for job_id in sorted(job_ids, key=natural_key):
         job = world.jobs.get(job_id)
         record = world.records.jobs.get(job_id) or JobRecord(0, job.run_hash if job else "", 0)
@@ -46,7 +47,8 @@ def job_views(world: World, job_ids: Iterable[str]) -> Iterator[JobView]:
         finished = state in ("succeeded", "failed")
         reason = record.message if finished else (attempt and attempt.stop) or ""
         if job and state == "pending":
-            reason = verdicts.of(job, record).reason
+            then = stepped.records.jobs.get(job_id, record)
+            reason = "starts at the next apply" if then.attempt else verdicts.of(job, then).reason
         placements = attempt.placements if attempt else record.last_placements if finished else ()
         statuses = [
             world.replica(each.node, attempt.serial, rank)
