@@ -1,0 +1,1 @@
+"""The starter repo that `init` writes, and the comment that its CI posts."""

@@ -1,0 +1,134 @@
+"""The comments of the pull or merge request that a CI job runs for, found from the job's environment."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from http.client import HTTPException
+from itertools import count
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.error import HTTPError
+from urllib.parse import quote
+from urllib.request import HTTPRedirectHandler, Request, build_opener
+
+import msgspec
+
+from reconciler.model.errors import ReconcilerError
+
+T = TypeVar("T")
+
+_PAGE = 100
+_TIMEOUT = 30
+_ACTIONS_BOT = "github-actions[bot]"  # its token may not ask who it is
+_IN_CI = "Run this in a pull request's workflow or a merge request's pipeline, as `init` writes them."
+
+
+class Forbidden(ReconcilerError):
+    """The token may not do this."""
+
+
+class Account(msgspec.Struct):
+    login: str = ""  # GitHub's word
+    username: str = ""  # GitLab's
+
+
+class Comment(msgspec.Struct):
+    id: int
+    body: str | None = None
+    user: Account | None = None
+    author: Account | None = None
+
+
+class _NoRedirects(HTTPRedirectHandler):
+    def redirect_request(self, *arguments: Any, **options: Any) -> None:
+        """urllib would take the token along, to any host."""
+
+
+@dataclass(frozen=True, repr=False)
+class Thread:
+    api: str
+    token: str
+    path: str  # of its comments
+    edit_path: str  # before a comment's id
+    edit_method: str
+    me: Account | None  # None: ask
+    from_fork: bool = False
+
+    def own_comments(self) -> Iterator[Comment]:
+        me = self.me or self._call("GET", "/user", Account)
+        for page in count(1):
+            comments = self._call("GET", f"{self.path}?per_page={_PAGE}&page={page}", list[Comment])
+            yield from (each for each in comments if (each.user or each.author) == me)
+            if len(comments) < _PAGE:
+                return
+
+    def add(self, body: str) -> None:
+        self._call("POST", self.path, Comment, body)
+
+    def edit(self, comment: Comment, body: str) -> None:
+        self._call(self.edit_method, f"{self.edit_path}/{comment.id}", Comment, body)
+
+    def _call(self, method: str, path: str, shape: type[T], body: str | None = None) -> T:
+        url = self.api.rstrip("/") + path
+        headers = {
+            "Authorization": f"Bearer {self.token}",
+            "Accept": "application/json",
+            "Content-Type": "application/json",
+            "User-Agent": "reconciler",
+        }
+        data = None if body is None else json.dumps({"body": body}).encode()
+        try:
+            request = Request(url, data, headers, method=method)
+            with build_opener(_NoRedirects).open(request, timeout=_TIMEOUT) as answer:
+                return msgspec.json.decode(answer.read(), type=shape)
+        except HTTPError as error:
+            kind = Forbidden if error.code == 403 else ReconcilerError
+            hint = "Check that the token may write comments." if error.code < 500 else "Run the job again."
+            raise kind(f"{method} {url} answered {error.code} {error.reason}", hint) from error
+        except (OSError, HTTPException, ValueError, msgspec.DecodeError) as error:
+            raise ReconcilerError(f"{method} {url} failed: {error}", "Run the job again.") from error
+
+
+def thread_of(env: Mapping[str, str]) -> Thread:
+    if not env.get("GITLAB_CI"):
+        return _on_github(env)
+    project, number = (
+        quote(_variable(env, f"CI_MERGE_REQUEST_{each}"), safe="") for each in ("PROJECT_ID", "IID")
+    )
+    notes = f"/projects/{project}/merge_requests/{number}/notes"
+    return Thread(
+        _api(env, "CI_API_V4_URL"), _variable(env, "RECONCILER_GITLAB_TOKEN"), notes, notes, "PUT", None
+    )
+
+
+def _on_github(env: Mapping[str, str]) -> Thread:
+    event, repository = Path(_variable(env, "GITHUB_EVENT_PATH", ".+")), _variable(env, "GITHUB_REPOSITORY")
+    try:
+        request = json.loads(event.read_bytes())["pull_request"]
+        number = int(request["number"])
+        from_fork = (request["head"]["repo"] or {}).get("full_name") != repository  # null: a deleted fork
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ReconcilerError(f"{event} describes no pull request", _IN_CI) from error
+    issues = f"/repos/{quote(repository)}/issues"
+    return Thread(
+        _api(env, "GITHUB_API_URL"),
+        _variable(env, "GITHUB_TOKEN"),
+        f"{issues}/{number}/comments",
+        f"{issues}/comments",
+        "PATCH",
+        Account(login=_ACTIONS_BOT),
+        from_fork,
+    )
+
+
+def _api(env: Mapping[str, str], name: str) -> str:
+    return _variable(env, name, "https?://[!-~]+")
+
+
+def _variable(env: Mapping[str, str], name: str, pattern: str = "[!-~]+") -> str:
+    """The value may be a token, so no message shows it."""
+    value = env.get(name, "").strip()
+    if not re.fullmatch(pattern, value):
+        raise ReconcilerError(f"the variable {name} is {'malformed' if value else 'not set'}", _IN_CI)
+    return value

@@ -1,0 +1,59 @@
+# Validates each pull request, and keeps one comment on it with its plan. It uses no secrets.
+name: "reconciler @NAME@"
+
+on: pull_request
+
+permissions:
+  contents: read
+  pull-requests: write  # for the comment; a fork's token is read-only all the same
+
+concurrency:  # an older run must not overwrite a newer plan
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+env:
+  # What pip installs: git+https://HOST/PATH@COMMIT, or a wheel's URL or path.
+  INSTALL_FROM: @INSTALL_FROM@
+  CLUSTER_DIR: @FOLDER@
+
+jobs:
+  plan:
+    name: "plan @NAME@"
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          fetch-depth: 0  # the base branch, and the commits' trailers
+          persist-credentials: false
+
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+
+      - name: Install
+        id: install
+        run: python -m pip install --quiet -- "${INSTALL_FROM:?set it in this workflow}"
+
+      - name: Validate
+        run: reconciler validate "$CLUSTER_DIR" --base "origin/$GITHUB_BASE_REF" -o github
+
+      # These run for an invalid repo too, so that its errors replace the last plan.
+      - name: Plan
+        if: ${{ !cancelled() && steps.install.outcome == 'success' }}
+        shell: bash
+        run: |
+          cluster=(--offline)
+          if [ -f "$CLUSTER_DIR/snapshot.json" ]; then cluster=(--observed "$CLUSTER_DIR/snapshot.json"); fi
+          reconciler plan "$CLUSTER_DIR" --base "origin/$GITHUB_BASE_REF" "${cluster[@]}" -o markdown |
+            tee "$RUNNER_TEMP/plan.md" >> "$GITHUB_STEP_SUMMARY"
+
+      - name: Comment
+        if: ${{ !cancelled() && steps.install.outcome == 'success' }}
+        env:
+          GITHUB_TOKEN: ${{ github.token }}
+        run: |
+          # A pull request that leaves the cluster alone gets no new comment.
+          new=--create
+          if git --literal-pathspecs diff --quiet "origin/$GITHUB_BASE_REF...HEAD" -- "$CLUSTER_DIR"; then new=--no-create; fi
+          reconciler comment "$RUNNER_TEMP/plan.md" --key "@NAME@" "$new"

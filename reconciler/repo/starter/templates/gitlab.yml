@@ -1,0 +1,42 @@
+# Validates each merge request, and links its plan there. For a comment as well, set the masked CI/CD
+# variable RECONCILER_GITLAB_TOKEN to a project access token (role Reporter, scope api).
+"reconciler @NAME@":
+  image: python:3.11
+  interruptible: true
+  rules:
+    - if: $CI_PIPELINE_SOURCE == "merge_request_event"
+  variables:
+    # What pip installs: git+https://HOST/PATH@COMMIT, or a wheel's URL or path.
+    INSTALL_FROM:
+      value: @INSTALL_FROM@
+      expand: false
+    CLUSTER_DIR:
+      value: @FOLDER@
+      expand: false
+    GIT_DEPTH: "0"  # the base, and the commits' trailers
+  script:
+    - python -m pip install --quiet -- "${INSTALL_FROM:?set it in this pipeline}"
+    - |
+      # A fork's own copy of the target branch may be old, so there the base is where the branch left it.
+      base=${CI_MERGE_REQUEST_TARGET_BRANCH_SHA:-$CI_MERGE_REQUEST_DIFF_BASE_SHA}
+      if [ "$CI_PROJECT_ID" = "$CI_MERGE_REQUEST_PROJECT_ID" ]; then
+        base=origin/$CI_MERGE_REQUEST_TARGET_BRANCH_NAME
+        git fetch --quiet origin "+refs/heads/$CI_MERGE_REQUEST_TARGET_BRANCH_NAME:refs/remotes/$base"
+      fi
+    - |
+      # An invalid repo goes on to the comment, so that its errors replace the last plan.
+      status=0
+      reconciler validate "$CLUSTER_DIR" --base "$base" || status=1
+      cluster=(--offline)
+      if [ -f "$CLUSTER_DIR/snapshot.json" ]; then cluster=(--observed "$CLUSTER_DIR/snapshot.json"); fi
+      reconciler plan "$CLUSTER_DIR" --base "$base" "${cluster[@]}" -o markdown > reconciler-plan.md || status=1
+    - |
+      # A merge request that leaves the cluster alone gets no new comment.
+      new=--create
+      if git --literal-pathspecs diff --quiet "$base...HEAD" -- "$CLUSTER_DIR"; then new=--no-create; fi
+      if [ -n "${RECONCILER_GITLAB_TOKEN:-}" ]; then reconciler comment reconciler-plan.md --key "@NAME@" "$new"; fi
+    - exit "$status"
+  artifacts:
+    when: always
+    expose_as: plan
+    paths: [reconciler-plan.md]
