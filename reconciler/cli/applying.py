@@ -44,7 +44,6 @@ def apply(
     from reconciler.control.guards import Allowances
     from reconciler.control.saved_plans import read_saved_plan
     from reconciler.model.names import first_few
-    from reconciler.model.plan import Approval
     from reconciler.render.plan_text import plan_text
     from reconciler.render.progress import result_text
 
@@ -59,15 +58,15 @@ def apply(
         if approval is None and not yes:
             if review.plan.actions or not application.is_accepted or not sys.stdin.isatty():
                 confirm("Apply this plan?", "apply")
-            approval = Approval.of(review.plan)
-        elif approval and not approval.covers(review.plan) and not application.is_accepted:
-            approval = ask_for_more(approval, Approval.of(review.plan))
+            approval = review.plan.disruption()
+        elif approval and not approval.covers(review.plan.disruption()) and not application.is_accepted:
+            approval = ask_for_more(approval, review.plan.disruption())
         loop = application.accept()
         done = follow(loop.run(approval), len(review.plan.actions), on_stderr=as_json)
         while approval and loop.needs_approval:
             review = application.review()
             show(["", *plan_text(review, full=full), ""], error=as_json)
-            approval = ask_for_more(approval, Approval.of(review.plan))
+            approval = ask_for_more(approval, review.plan.disruption())
             done += follow(loop.run(approval), len(review.plan.actions), on_stderr=as_json)
     result = loop.result
     assert result

@@ -2,9 +2,9 @@
 
 import sys
 
+from reconciler.model.approval import Approval
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.names import first_few
-from reconciler.model.plan import Approval
 
 
 def ask_for_more(approved: Approval, needed: Approval) -> Approval:

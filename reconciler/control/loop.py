@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 from reconciler.backends.protocol import Backend
 from reconciler.model import events as e
+from reconciler.model.approval import Approval
 from reconciler.model.desired import DesiredState
 from reconciler.model.observed import Observed
-from reconciler.model.plan import Approval
 from reconciler.model.progress import NodeFailure, Progress, Result, Tally
 from reconciler.planning.forecast import forecast, pending
 from reconciler.planning.options import Options
@@ -59,7 +59,7 @@ class Loop:
     def _exceeds(self, approval: Approval, observed: Observed) -> bool:
         if any(node.phase == "failed" for node in observed.records.nodes.values()):
             return False  # a forecast would take the retry for granted
-        return not approval.covers(forecast(self._desired, observed, observed.at).plan)
+        return not approval.covers(forecast(self._desired, observed, observed.at).plan.disruption())
 
     def _is_worth_waiting(self, world: World) -> bool:
         if any(each.deadline and 0 < each.deadline - world.now <= _NEAR_DEADLINE for each in waits(world)):

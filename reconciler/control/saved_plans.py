@@ -5,9 +5,9 @@ from pathlib import Path
 import msgspec
 
 from reconciler.control.files import read_versioned, write_json
+from reconciler.model.approval import Approval
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.observed import Target
-from reconciler.model.plan import Approval
 from reconciler.model.review import Review
 
 FORMAT_VERSION = 1
@@ -41,7 +41,7 @@ class SavedPlan(msgspec.Struct, rename="camel"):
 
 
 def save_plan(path: Path, review: Review) -> None:
-    approval, target = Approval.of(review.plan), review.plan.target
+    approval, target = review.plan.disruption(), review.plan.target
     stops, cordons = sorted(approval.stops), sorted(approval.cordons)
     write_json(
         path,

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from reconciler.model.approval import Approval
+from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.hardware import Hardware
 from reconciler.model.jobs import Job
 from reconciler.model.label_types import LabelType
@@ -93,3 +95,15 @@ class Accepted(Value, frozen=True):
     desired: DesiredState
     revision: Revision
     at: float
+    approval: Approval | None = None  # binds `serve` until the approved plan is done
+
+
+class Attempted(Value, frozen=True):
+    """The last revision that `serve` looked at, and its verdict."""
+
+    revision: Revision
+    at: float
+    content_hash: str = ""  # empty where it didn't load
+    refusal: str = ""  # empty where it was accepted
+    diagnostics: tuple[Diagnostic, ...] = ()
+    warnings: tuple[str, ...] = ()

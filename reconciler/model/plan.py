@@ -2,6 +2,7 @@
 
 import msgspec
 
+from reconciler.model.approval import Approval
 from reconciler.model.observed import Target
 from reconciler.model.records import Placement, StopReason
 from reconciler.model.value import Value
@@ -97,20 +98,9 @@ class Plan(Value, frozen=True):
     projects: tuple[Share, ...]
     warnings: tuple[str, ...]
 
-
-class Approval(Value, frozen=True):
-    """The disruption that somebody agreed to."""
-
-    stops: frozenset[str]
-    cordons: frozenset[str]
-
-    @classmethod
-    def of(cls, plan: Plan) -> "Approval":
-        return cls(
-            frozenset(action.job for action in plan.actions if isinstance(action, Stop) and action.is_chosen),
-            frozenset(action.node for action in plan.actions if isinstance(action, Cordon)),
+    def disruption(self) -> Approval:
+        """What approving it approves."""
+        return Approval(
+            frozenset(each.job for each in self.actions if isinstance(each, Stop) and each.is_chosen),
+            frozenset(each.node for each in self.actions if isinstance(each, Cordon)),
         )
-
-    def covers(self, plan: Plan) -> bool:
-        needed = Approval.of(plan)
-        return needed.stops <= self.stops and needed.cordons <= self.cordons

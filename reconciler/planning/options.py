@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from reconciler.model.plan import Approval
+from reconciler.model.approval import Approval
 
 
 class Options(NamedTuple):

@@ -1,0 +1,11 @@
+"""The disruption that somebody agreed to."""
+
+from reconciler.model.value import Value
+
+
+class Approval(Value, frozen=True):
+    stops: frozenset[str]  # jobs
+    cordons: frozenset[str]  # nodes
+
+    def covers(self, needed: "Approval") -> bool:
+        return needed.stops <= self.stops and needed.cordons <= self.cordons

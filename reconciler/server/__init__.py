@@ -1,0 +1,1 @@
+"""`reconciler serve`: the HTTP API for people and for agents."""
