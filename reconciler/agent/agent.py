@@ -16,6 +16,7 @@ from reconciler.agent.launcher import Launcher
 from reconciler.agent.replicas import RUNS, Replicas
 from reconciler.agent.resets import HOOKS, Resets
 from reconciler.agent.runs import Run
+from reconciler.agent.settings import AgentSettings
 from reconciler.agent.supervisor import files
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.policy import NO_POLICY
@@ -49,7 +50,10 @@ class Agent:
         devices: Devices,
         launcher: Launcher,
         labels: Mapping[str, str] = {},
+        settings: AgentSettings | None = None,
     ) -> None:
+        """With no `settings`, jobs are the caller's own: they get its user and its environment."""
+        self._settings = settings
         self._name = name
         self._folder = folder
         self._devices = devices

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from reconciler.model.desired import Accepted
 from reconciler.model.events import Event, JobEvent, LoggedEvent, NodeEvent, Started
+from reconciler.model.jobs import Job
 from reconciler.model.records import Attempt, JobRecord, NodeRecord
 from reconciler.planning.record import record
 from reconciler.store.store import KnownMachine, PastAttempt, Store, check_serial
@@ -15,9 +16,13 @@ from reconciler.wire.assignment import VERSION, Assignment, Master, NodeConfig, 
 MasterLookup = Callable[[str, int], Master]
 """From a node and an attempt's serial, that node's address and the port that its rank 0 reports, or 0."""
 
+SecretLookup = Callable[[str, str], str | None]
+"""From a project and a secret's name, its value, or None where it isn't set."""
+
 
 class Fleet:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, secrets: SecretLookup = lambda project, name: None) -> None:
+        self._secrets = secrets
         self._store = store
         self.header, self.records, self.machines = store.contents()
         self.accepted = store.accepted()
@@ -76,7 +81,7 @@ class Fleet:
         start = None
         if wanted and wanted.run_hash == attempt.run_hash and attempt.stop is None:
             master = master_of(attempt.placements[0].node, attempt.serial)
-            if rank == 0 or master.port:
+            if rank == 0 or (master.port and (job.commit or not wanted.launch.source)):
                 start = Start(
                     launch=wanted.launch,
                     master=master if rank else Master(master.address),
@@ -87,11 +92,23 @@ class Fleet:
                     request=attempt.request,
                     gpus=attempt.placements[rank].gpus,
                     instance=attempt.placements[rank].instance,
+                    run_as=self._run_as(wanted),
+                    commit=job.commit,
+                    secrets=self._secrets_of(wanted),
                 )
         deadline = None if timeout is None else attempt.started_at + timeout
         return ReplicaOrder(
             attempt.serial, rank, attempt.grace_period, deadline, attempt.stop is not None, start
         )
+
+    def _run_as(self, job: Job) -> str:
+        project = self.accepted.desired.projects.get(job.project) if self.accepted else None
+        return project.run_as if project else ""
+
+    def _secrets_of(self, job: Job) -> dict[str, str]:
+        """One that isn't set is left out, and the agent refuses the start."""
+        found = {variable: self._secrets(job.project, name) for variable, name in job.launch.secrets.items()}
+        return {variable: value for variable, value in found.items() if value is not None}
 
     def _nodes_of(self, job: str) -> list[str]:
         found = self.records.jobs.get(job)

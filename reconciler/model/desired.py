@@ -58,6 +58,7 @@ class Project(Value, frozen=True):
     limit: int | None = None  # over all groups
     group_limits: dict[str, int] = {}
     min_runtime: float = 0.0  # where it states none, its parent's
+    run_as: str = ""  # the Unix user of its jobs on agents
 
 
 class Machine(Value, frozen=True):

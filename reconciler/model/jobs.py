@@ -43,13 +43,28 @@ class Terms(Value, frozen=True, cache_hash=True):
     timeout: float | None = None
 
 
+class Mount(Value, frozen=True):
+    source: str  # on the node
+    target: str  # in the container
+    read_only: bool = False
+
+
+class Source(Value, frozen=True):
+    repo: str
+    ref: str = "HEAD"
+
+
 class Launch(Value, frozen=True):
     """What a replica runs. It never reaches a snapshot, a plan or an event."""
 
-    command: tuple[str, ...]  # a string in the repo is ("sh", "-c", string)
+    command: tuple[str, ...]  # a string in the repo is ("sh", "-c", string); empty: the image's own
     env: dict[str, str] = {}
     workdir: str = ""
     ports: tuple[str, ...] = ()
+    image: str = ""
+    mounts: tuple[Mount, ...] = ()
+    source: Source | None = None
+    secrets: dict[str, str] = {}  # by variable, the name of one of its project's secrets
 
 
 class Job(Value, frozen=True):

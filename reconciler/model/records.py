@@ -86,6 +86,7 @@ class JobRecord(Value, frozen=True):
     attempt: Attempt | None = None
     claim: Claim | None = None
     hold: Hold | None = None
+    commit: str = ""  # its `source` is pinned to this for as long as the run hash lasts
 
 
 class Undo(Value, frozen=True):

@@ -25,6 +25,7 @@ class ReplicaStatus(Value, frozen=True):
     message: str = ""
     master_port: int = 0  # rank 0 picks it
     ports: dict[str, int] = {}
+    commit: str = ""  # what its `source` resolved to
 
 
 class ResetStatus(Value, frozen=True):

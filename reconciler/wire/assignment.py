@@ -37,6 +37,18 @@ class Start(Value, frozen=True):
     request: Request
     gpus: tuple[int, ...] = ()
     instance: int | None = None
+    run_as: str = ""
+    commit: str = ""  # of `launch.source`; empty until rank 0 has resolved it
+    secrets: dict[str, str] = {}  # by variable, the values that are set. Never write these to disk
+
+    def __rich_repr__(self) -> list[tuple[str, object]]:  # type: ignore[override]
+        hidden = dict.fromkeys(self.secrets, "<secret>")
+        return [
+            (name, hidden if name == "secrets" else getattr(self, name)) for name in self.__struct_fields__
+        ]
+
+    def __repr__(self) -> str:
+        return f"Start({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"
 
 
 class ReplicaOrder(Value, frozen=True):
