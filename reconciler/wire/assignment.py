@@ -41,7 +41,7 @@ class Start(Value, frozen=True):
     commit: str = ""  # of `launch.source`; empty until rank 0 has resolved it
     secrets: dict[str, str] = {}  # by variable, the values that are set. Never write these to disk
 
-    def __rich_repr__(self) -> list[tuple[str, object]]:  # type: ignore[override]
+    def __rich_repr__(self) -> list[tuple[str, object]]:
         hidden = dict.fromkeys(self.secrets, "<secret>")
         return [
             (name, hidden if name == "secrets" else getattr(self, name)) for name in self.__struct_fields__
