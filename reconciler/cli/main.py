@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli import applying, checking, planning, reading, starting
+from reconciler.cli import applying, checking, editing, importing, planning, reading, replay, starting
 from reconciler.cli.errors import explained
 from reconciler.cli.output import Failed, show
 
@@ -28,7 +28,13 @@ COMMANDS: list[tuple[str, str, Callable[..., None]]] = [
     (_LOOK, "labels", reading.labels),
     (_LOOK, "events", reading.events),
     (_LOOK, "snapshot", reading.snapshot),
+    (_LOOK, "history", replay.history),
+    (_LOOK, "simulate", replay.simulate),
     (_WRITE, "init", starting.init),
+    (_WRITE, "import", importing.import_repo),
+    (_WRITE, "submit", editing.submit),
+    (_WRITE, "delete", editing.delete),
+    (_WRITE, "prune", editing.prune),
     (_WRITE, "schema", checking.schema),
     (_WRITE, "comment", starting.comment),
 ]

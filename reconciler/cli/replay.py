@@ -1,0 +1,81 @@
+"""`simulate` and `history`."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reconciler.cli.options import HERE, Folder, Format, Output, StateDir
+from reconciler.cli.output import is_terminal, show, show_json
+from reconciler.model.errors import ReconcilerError
+
+
+def simulate(
+    workload: Annotated[
+        Path,
+        typer.Option("--workload", metavar="FILE", help="Jobs and their arrivals, as `history` writes them."),
+    ],
+    folder: Folder = HERE,
+    no_queue: Annotated[
+        bool, typer.Option("--no-queue", help="Drop a job that can't start on arrival.")
+    ] = False,
+    snapshot: Annotated[
+        Path | None,
+        typer.Option(
+            "--observed", metavar="FILE", help="Use this snapshot's nodes instead of the SimulatedNodes."
+        ),
+    ] = None,
+    output: Output = Format.text,
+) -> None:
+    """Play a workload through the real planner, in virtual time. It runs and changes nothing.
+
+    The nodes start empty and set up. The repo's own Jobs are not played.
+    """
+    from reconciler.control.replay import play_workload
+    from reconciler.render.simulation import simulation_text
+
+    with _progress_bar() as on_progress:
+        played = play_workload(folder, workload, snapshot, queue=not no_queue, on_progress=on_progress)
+    if output == Format.json:
+        show_json(played)
+    else:
+        show(simulation_text(played))
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
+    if not is_terminal(sys.stderr):
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
+        task = bar.add_task("Simulating", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def history(
+    folder: Folder = HERE,
+    since: Annotated[
+        str | None, typer.Option("--since", metavar="DURATION", help="Only so far back, like 30d.")
+    ] = None,
+    state_dir: StateDir = None,
+) -> None:
+    """Print the cluster's jobs as a workload for `simulate`. It holds no commands, env or secrets."""
+    from reconciler.control.cluster import Place
+    from reconciler.control.replay import read_history
+    from reconciler.model.quantities import parse_duration
+    from reconciler.render.simulation import history_notes
+    from reconciler.render.workload import workload_line
+
+    try:
+        seconds = None if since is None else parse_duration(since)
+    except ReconcilerError as error:
+        raise ReconcilerError(f"--since: {error.message}", error.hint) from error
+    found = read_history(Place(folder, state_dir), seconds)
+    show(map(workload_line, found.arrivals))
+    show(history_notes(found), error=True)

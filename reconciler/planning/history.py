@@ -1,0 +1,143 @@
+"""Turns the event log into a workload, so that what the cluster really ran can be played against another repo.
+
+A run is one job from its submission until it finishes, or is changed, suspended or removed. A simulation starts
+a displaced job's duration again, so a duration here is the running time that no displacement cut short.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import inf
+
+from msgspec.structs import replace
+
+from reconciler.model import events as e
+from reconciler.model.desired import DesiredState
+from reconciler.model.jobs import Job, Launch, Terms, project_of, run_hash
+from reconciler.model.simulation import History
+from reconciler.model.workload import Arrival
+
+_STAND_IN = Launch(("true",))
+_LONGEST_NAME = 128
+
+Span = tuple[float, float]
+
+
+@dataclass(slots=True)
+class _Run:
+    job: str
+    run_hash: str
+    terms: Terms
+    arrived: float
+    grace_period: float = 30.0
+    stretches: list[list[Span]] = field(default_factory=lambda: [[]])  # attempts, parted by displacements
+    running_since: float | None = None
+    closed: float = inf
+    finished: bool = False
+
+
+def history(events: Iterable[e.LoggedEvent], desired: DesiredState, since: float = -inf) -> History:
+    """`desired` is the accepted state. A run that was under way at `since` arrives then, with what was left."""
+    kept: list[tuple[_Run, Job | None, list[Span] | None]] = []
+    withdrawn, orphaned = 0, Counter[str]()
+    for run in _runs(events):
+        current = desired.jobs.get(run.job)
+        current = current if current and current.run_hash == run.run_hash else None
+        is_open = run.closed == inf and not (current and current.suspend)
+        if run.closed <= since:
+            continue
+        spans = None if is_open else _spans(run, since)
+        if project_of(run.job) not in desired.projects:
+            orphaned[project_of(run.job)] += 1
+        elif spans == []:
+            withdrawn += 1
+        else:
+            kept.append((run, current, spans))
+    origin = max(min((run.arrived for run, _, _ in kept), default=0.0), since)
+    ids = _distinct([run.job for run, _, _ in kept])
+    arrivals = [
+        _arrival(job_id, run, current, spans, max(run.arrived - origin, 0.0))
+        for job_id, (run, current, spans) in zip(ids, kept, strict=True)
+    ]
+    return History(arrivals, withdrawn, dict(orphaned))
+
+
+def _runs(events: Iterable[e.LoggedEvent]) -> list[_Run]:
+    runs: list[_Run] = []
+    latest: dict[str, _Run] = {}
+    running: dict[str, _Run] = {}  # a changed job's old attempt ends after its new run has arrived
+    for logged in events:
+        event, at = logged.event, logged.at
+        if not isinstance(event, e.JobEvent):
+            continue
+        run = latest.get(event.job)
+        match event:
+            case e.Submitted():
+                if run:
+                    run.closed = min(run.closed, at)
+                run = latest[event.job] = _Run(event.job, event.run_hash, event.terms, at)
+                runs.append(run)
+            case e.Started():
+                if run is None or run.closed < inf:  # it was resumed, or the log begins after its submission
+                    run = latest[event.job] = _Run(event.job, run.run_hash if run else "", event.terms, at)
+                    runs.append(run)
+                run.terms, run.grace_period, run.running_since = event.terms, event.grace_period, at
+                running[event.job] = run
+            case e.StopOrdered(reason="removed" | "suspended") | e.Forgotten() if run:
+                run.closed = min(run.closed, at)
+            case e.Ended() if event.job in running:
+                _end_attempt(running.pop(event.job), event)
+    return runs
+
+
+def _end_attempt(run: _Run, event: e.Ended) -> None:
+    assert run.running_since is not None
+    span = run.running_since, max(event.at, run.running_since)
+    run.running_since = None
+    if event.how != "refused":
+        run.stretches[-1].append(span)
+    if event.then == "finish":
+        run.closed, run.finished = span[1], True
+    elif event.how in ("stopped", "vanished"):
+        run.stretches.append([])
+
+
+def _spans(run: _Run, since: float) -> list[Span]:
+    """The attempts that make up a closed run's duration. Of one that never finished, we know only its longest go."""
+    stretches = [list(each) for each in run.stretches]
+    if run.running_since is not None and run.closed < inf:  # it is still stopping
+        stretches[-1].append((run.running_since, max(run.closed, run.running_since)))
+    stretches = [[(max(start, since), end) for start, end in each if end >= since] for each in stretches]
+    return stretches[-1] if run.finished else max(stretches, key=lambda each: (_length(each), len(each)))
+
+
+def _length(spans: list[Span]) -> float:
+    return round(sum(end - start for start, end in spans), 3)
+
+
+def _arrival(job_id: str, run: _Run, current: Job | None, spans: list[Span] | None, at: float) -> Arrival:
+    """The log doesn't say which jobs are services; the accepted state does, of those that it still has."""
+    is_service = current is not None and current.restart == "always"
+    terms, duration = run.terms, None if spans is None else _length(spans)
+    if spans and len(spans) > 1 and not is_service and _length(spans) > (terms.timeout or inf):
+        terms = replace(terms, timeout=None)  # its retries are played as one attempt
+    project, _, name = job_id.partition("/")
+    hashed = run_hash(_STAND_IN, terms.request, terms.replicas, 1)
+    job = Job(project, name, terms, _STAND_IN, hashed, "always" if is_service else "never")
+    return Arrival(replace(job, grace_period=run.grace_period), round(at, 3), duration)
+
+
+def _distinct(job_ids: list[str]) -> list[str]:
+    """A job's second run is `NAME.2`, or the next number that no other job has."""
+    taken, runs, found = set(job_ids), Counter[str](), []
+    for job_id in job_ids:
+        project, _, name = job_id.partition("/")
+        runs[job_id] += 1
+        free = job_id
+        while runs[job_id] > 1 and free in taken:
+            runs[job_id] += free != job_id
+            suffix = f".{runs[job_id]}"
+            free = f"{project}/{name[: _LONGEST_NAME - len(suffix)]}{suffix}"
+        taken.add(free)
+        found.append(free)
+    return found
