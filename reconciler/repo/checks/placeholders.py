@@ -17,7 +17,7 @@ def check_placeholders(inventory: Inventory) -> None:
             inventory.warn(entry, path, "placeholder", message, f"Fill it in from the original {original}.")
 
     for job in inventory.job_documents:
-        effect = f"{job.name!r} keeps running if it is, but never starts"
+        effect = f"{job.name!r} is left running but never starts"
         check(job, ("command",), job.spec.command, effect, "Job: copy the whole spec, or the job restarts")
     for policy in inventory.policies.values():
         for hook in ("setup", "reset", "verify") if policy.spec.hooks else ():

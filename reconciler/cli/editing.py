@@ -1,0 +1,155 @@
+"""`submit`, `delete` and `prune`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from reconciler.cli.errors import path_prefix
+from reconciler.cli.options import HERE, Folder, FolderOption, Format, Output, StateDir
+from reconciler.cli.output import show, show_json
+
+if TYPE_CHECKING:
+    from reconciler.control.editing import Edited
+
+Commit = Annotated[bool, typer.Option("--commit", help="Commit the files that this changes, and no others.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")]
+_Text = str | None
+_Texts = list[str] | None
+
+
+def _flag(names: str, value: str, text: str) -> Any:
+    return typer.Option(*names.split(), metavar=value, help=text, show_default=False)
+
+
+def submit(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The job's name within its project.")],
+    project: Annotated[str, _flag("-p --project", "PROJECT", "The project whose quota it uses.")],
+    command: Annotated[
+        _Texts,
+        typer.Argument(metavar="[-- COMMAND]", help="What to run. One argument with spaces is run by sh -c."),
+    ] = None,
+    gpus: Annotated[_Text, _flag("-g --gpus", "N", "GPUs for each replica. By default, none.")] = None,
+    gpu_memory: Annotated[_Text, _flag("--gpu-memory", "SIZE", "A share of each GPU: 8Gi or 46%.")] = None,
+    gpu_compute: Annotated[_Text, _flag("--gpu-compute", "PERCENT", "A share of its compute.")] = None,
+    mig_profile: Annotated[_Text, _flag("--mig-profile", "PROFILE", "A MIG instance: 1g.10gb.")] = None,
+    cpu: Annotated[_Text, _flag("--cpu", "CORES", "Like 4, 0.5 or 500m.")] = None,
+    memory: Annotated[_Text, _flag("--memory", "SIZE", "Main memory, like 16Gi.")] = None,
+    replicas: Annotated[_Text, _flag("--replicas", "N", "The size of the gang.")] = None,
+    image: Annotated[_Text, _flag("-i --image", "IMAGE", "The container to run in.")] = None,
+    env: Annotated[_Texts, _flag("-e --env", "K=V", "A variable. May be repeated.")] = None,
+    workdir: Annotated[_Text, _flag("--workdir", "PATH", "The folder on the node to run in.")] = None,
+    match_labels: Annotated[_Texts, _flag("--match-labels", "SELECTOR", "Like env=pytorch.")] = None,
+    constraints: Annotated[_Texts, _flag("--constraints", "SELECTOR", "May be repeated.")] = None,
+    tolerate: Annotated[_Texts, _flag("--tolerate", "TAINT", "Like spot=true. May be repeated.")] = None,
+    priority: Annotated[_Text, _flag("--priority", "N", "Within its project, higher first.")] = None,
+    firm: Annotated[bool, typer.Option("--no-preemptible", help="Never displace it.")] = False,
+    restart: Annotated[_Text, _flag("--restart", "WHEN", "never, on-failure or always.")] = None,
+    timeout: Annotated[_Text, _flag("--timeout", "TIME", "For each attempt, like 1h30m.")] = None,
+    file: Annotated[_Text, _flag("--file", "PATH", "The file in the repo to add it to.")] = None,
+    folder: FolderOption = HERE,
+    commit: Commit = False,
+    output: Output = Format.text,
+) -> None:
+    """Write a job's YAML, once it is known to be valid."""
+    from reconciler.control import editing
+    from reconciler.repo.writing.job_flags import JobFlags
+
+    job = JobFlags(
+        name=name,
+        project=project,
+        command=command or (),
+        image=image,
+        env=env or (),
+        workdir=workdir,
+        gpus=gpus,
+        gpu_memory=gpu_memory,
+        gpu_compute=gpu_compute,
+        mig_profile=mig_profile,
+        cpu=cpu,
+        memory=memory,
+        replicas=replicas,
+        constraints=constraints or (),
+        match_labels=match_labels or (),
+        tolerations=tolerate or (),
+        priority=priority,
+        preemptible=not firm,
+        restart=restart,
+        timeout=timeout,
+    )
+    edited = editing.submit(folder, job, file, commit=commit)
+    _report(edited, folder, output, "added", "It starts once the repo is applied.")
+
+
+def delete(
+    jobs: Annotated[
+        list[str], typer.Argument(metavar="JOB...", help="PROJECT/NAME, a unique name, or a quoted glob.")
+    ],
+    folder: FolderOption = HERE,
+    commit: Commit = False,
+    dry_run: DryRun = False,
+    output: Output = Format.text,
+    state_dir: StateDir = None,
+) -> None:
+    """Remove jobs' YAML. The rest of each file stays as it is."""
+    from reconciler.control import editing
+    from reconciler.control.cluster import Place
+
+    edited = editing.delete(Place(folder, state_dir), jobs, commit=commit, dry_run=dry_run)
+    _report(edited, folder, output, "deleted", "What is running stops once the repo is applied.", dry_run)
+
+
+def prune(
+    older_than: Annotated[str, _flag("--older-than", "TIME", "How long ago they finished, like 7d.")],
+    folder: Folder = HERE,
+    commit: Commit = False,
+    dry_run: DryRun = False,
+    output: Output = Format.text,
+    state_dir: StateDir = None,
+) -> None:
+    """Remove the YAML of jobs that finished some time ago."""
+    from reconciler.control import editing
+    from reconciler.control.cluster import Place
+    from reconciler.model.errors import BadValue, ReconcilerError
+    from reconciler.model.quantities import parse_duration
+
+    try:
+        age = parse_duration(older_than)
+    except BadValue as error:
+        raise ReconcilerError(f"--older-than: {error.message}", error.hint) from error
+    edited = editing.prune(Place(folder, state_dir), age, commit=commit, dry_run=dry_run)
+    closing = "" if edited.jobs else f"No job in the repo finished more than {older_than} ago."
+    _report(edited, folder, output, "pruned", closing, dry_run)
+
+
+def show_warnings(warnings: tuple[str, ...]) -> None:
+    from reconciler.render.text import clean, styled
+
+    show((f"{styled('warning', 'yellow')}: {clean(each)}" for each in warnings), error=True)
+
+
+def _report(
+    edited: "Edited", folder: Path, output: Format, done: str, closing: str, dry_run: bool = False
+) -> None:
+    from reconciler.model.review import MASS_REMOVAL_TRAILER
+    from reconciler.render.text import clean
+
+    def lines() -> Iterator[str]:
+        prefix = path_prefix(folder, Path.cwd())
+        yield from (f"{'would have ' if dry_run else ''}{done} {job}" for job in edited.jobs)
+        if dry_run and edited.jobs:
+            return
+        yield from (f"wrote {prefix}{name}" for name in edited.written)
+        yield from (f"removed {prefix}{name}" for name in edited.removed)
+        if edited.commit:
+            trailer = f", with the trailer `{MASS_REMOVAL_TRAILER}`" if edited.mass_removal else ""
+            yield f"committed {edited.commit[:8]}{trailer}"
+        if closing:
+            yield closing
+
+    if output == Format.json:
+        show_json(edited)
+    else:
+        show_warnings(edited.warnings)
+        show(map(clean, lines()))

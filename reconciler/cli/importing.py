@@ -1,0 +1,65 @@
+"""`import`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reconciler.cli.editing import show_warnings
+from reconciler.cli.errors import path_prefix
+from reconciler.cli.options import HERE, Format, Output
+from reconciler.cli.output import show, show_json
+from reconciler.model.errors import ReconcilerError
+
+
+def import_repo(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="SOURCE",
+            help="A snapshot, `kubectl get nodes -o yaml` or `-o json`, or a listing of pools."
+            " A file, or `-` for standard input.",
+        ),
+    ],
+    folder: Annotated[
+        Path | None, typer.Argument(metavar="[DIR]", help="Where to write the repo. By default, here.")
+    ] = None,
+    directory: Annotated[
+        Path | None, typer.Option("-C", "--directory", metavar="DIR", help="The same as DIR.")
+    ] = None,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--name", metavar="NAME", help="The cluster's. By default, the source's or the folder's."
+        ),
+    ] = None,
+    output: Output = Format.text,
+) -> None:
+    """Write a cluster repo from what exists. No file is overwritten."""
+    from reconciler.control import importing
+    from reconciler.model.names import counted
+    from reconciler.render.text import clean
+
+    if folder and directory and folder != directory:
+        raise ReconcilerError(f"both {folder} and -C {directory} say where to write", "Give one of them.")
+    folder = folder or directory or HERE
+    imported = importing.import_repo(
+        "standard input" if source == "-" else source, _read(source), folder, name
+    )
+    if output == Format.json:
+        show_json(imported)
+        return
+    show_warnings(imported.warnings)
+    sizes = (imported.pools, "pool"), (imported.nodes, "node"), (imported.jobs, "running job")
+    show(clean(f"wrote {path_prefix(folder, Path.cwd())}{each}") for each in imported.written)
+    show([f"Imported {imported.cluster}: {', '.join(counted(*each) for each in sizes)}."])
+
+
+def _read(source: str) -> bytes:
+    try:
+        return sys.stdin.buffer.read() if source == "-" else Path(source).read_bytes()
+    except OSError as error:
+        raise ReconcilerError(
+            f"can't read {source}: {error.strerror}", "Give a file, or - for standard input."
+        ) from error

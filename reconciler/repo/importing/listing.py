@@ -1,0 +1,126 @@
+"""A survey of a listing of pools. It names no nodes, so a simulated one stands in for each pool's."""
+
+from msgspec.structs import replace
+
+from reconciler.model.desired import DEFAULT_GROUP, Machine
+from reconciler.model.hardware import Gpu, Hardware
+from reconciler.model.names import first_few
+from reconciler.model.policy import NO_POLICY, Policy
+from reconciler.model.taints import merge_taints
+from reconciler.repo import limits
+from reconciler.repo.importing.source import Part
+from reconciler.repo.importing.survey import (
+    OUR_KEYS,
+    FoundPool,
+    Survey,
+    as_name,
+    is_kubernetes_own,
+    known_schedule,
+    plain_policy,
+    policy_keys,
+    policy_keys_showing,
+)
+
+
+def is_listing(part: Part) -> bool:
+    return isinstance(part.value, list) or (part.has("data") and not part.has("kind"))
+
+
+def survey_listing(part: Part, name: str | None) -> Survey:
+    survey = Survey()
+    if part.has("data"):
+        cluster = _chosen(part["data"], name)
+        survey.cluster, part = cluster["name"].text(), cluster["nodepools"]
+    pools = part.items()
+    if not pools:
+        raise part.error("it lists no pools")
+    labels = [_labels(pool["labels"]) for pool in pools]
+    survey.keys = policy_keys(labels)
+    if survey.keys == OUR_KEYS:  # our own listing also shows a cluster's custom keys
+        survey.keys = policy_keys_showing(
+            (each, pool["schedule"].text(), placement)
+            for pool, each in zip(pools, labels, strict=True)
+            if pool["gpuPolicy"].text()
+            for placement in _placements(pool["schedule"].text())
+        )
+    for pool, each in zip(pools, labels, strict=True):
+        found = _pool(survey, pool, each)
+        if any(found.name == other.name for other in survey.pools):
+            raise pool.error(f"the pool {found.name!r} is listed twice")
+        survey.pools.append(found)
+        _add_stand_in(survey, found, pool)
+    survey.remark(
+        "the listing names no nodes, so each pool has a simulated stand-in. Put the real ones in its"
+        " `nodes` before you apply: a managed node that is in no pool is drained"
+    )
+    if any(pool.policy.name for pool in survey.pools):
+        survey.remark("the listing shows no hooks or computePolicy; copy those from the original GpuPolicies")
+    return survey
+
+
+def _placements(schedule: str) -> tuple[str | None, ...]:
+    known = known_schedule(schedule)
+    return ("binpack", "spread") if known and plain_policy(known, None).placement else (None,)
+
+
+def _chosen(data: Part, name: str | None) -> Part:
+    clusters = [each["properties"] for each in data.items()]
+    names = [each["name"].text() for each in clusters]
+    if not clusters:
+        raise data.error("it lists no cluster")
+    if len(clusters) > 1 and name not in names:
+        raise data.error("it lists several clusters", f"Choose one with --name: {first_few(names, 8)}.")
+    return clusters[names.index(name) if name in names else 0]
+
+
+def _labels(part: Part) -> dict[str, str]:
+    if isinstance(part.value, dict):
+        return part.texts()
+    labels: dict[str, str] = {}
+    for item in part.items():
+        key, equals, value = item.text().partition("=")
+        if not equals:
+            raise item.error(f"{key!r} is not key=value")
+        if labels.setdefault(key.strip(), value) != value:
+            raise item.error(f"the label {key!r} has two values")
+    return labels
+
+
+def _pool(survey: Survey, pool: Part, labels: dict[str, str]) -> FoundPool:
+    name = pool["name"].text()
+    if not name or not (pool.has("labels") or pool.has("taints")) or pool.has("cordoned"):
+        raise pool.error(
+            "this is not a pool, with a name, labels and taints", "List pools, not nodes or jobs."
+        )
+    if as_name(name, "pool") != name:
+        survey.remark("pools with names that aren't valid here are renamed", name)
+    policy, taints = _policy(survey, pool, labels), [each.taint() for each in pool["taints"].items()]
+    if not pool.has("schedule"):  # in our own listing, they are all the repo's
+        labels = {key: value for key, value in labels.items() if not is_kubernetes_own(key)}
+        taints = [taint for taint in taints if not is_kubernetes_own(taint.key)]
+    group = as_name(pool["quotaGroup"].text(), DEFAULT_GROUP)
+    return FoundPool(name, policy, [], survey.settable(labels), merge_taints(taints), group)
+
+
+def _add_stand_in(survey: Survey, found: FoundPool, pool: Part) -> None:
+    """Only our own listing counts a pool's nodes and GPUs. One with no nodes stays so."""
+    counts = [pool[key].value for key in ("nodes", "gpus")]
+    nodes, gpus = (
+        int(each) if isinstance(each, str) and each.isdecimal() and len(each) < 10 else 1 for each in counts
+    )
+    if nodes:
+        found.stand_in = as_name(f"stand-in-{found.name}", "", survey.machines)
+        cards = (Gpu("", "unknown", 0),) * min(-(-gpus // nodes), limits.GPUS_IN_NODE)
+        survey.machines[found.stand_in] = Machine(Hardware(0, 0, cards))
+
+
+def _policy(survey: Survey, pool: Part, labels: dict[str, str]) -> Policy:
+    stated = labels.get(survey.keys[0]) or (pool["gpuPolicy"].text() and pool["schedule"].text())
+    schedule = known_schedule(stated)
+    if schedule is None or schedule == "mig":
+        if stated:
+            text = f"the listing doesn't say enough about the schedule {stated}, so write a GpuPolicy for"
+            survey.remark(text, pool["name"].text())
+        return NO_POLICY
+    policy = plain_policy(schedule, labels.get(survey.keys[1]))
+    return replace(policy, name=pool["gpuPolicy"].text() or policy.name)

@@ -1,0 +1,125 @@
+"""A snapshot's running jobs as placeholders, with what each needs to be left running."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from decimal import Decimal
+from fractions import Fraction
+
+from reconciler.model import mig
+from reconciler.model.desired import DEFAULT_GROUP
+from reconciler.model.errors import BadValue
+from reconciler.model.hardware import DETECTED_LABELS
+from reconciler.model.jobs import Request, project_of
+from reconciler.model.names import natural_key
+from reconciler.model.observed import Observed
+from reconciler.model.quantities import format_cpu, format_duration, format_percent, format_size
+from reconciler.model.records import Attempt
+from reconciler.model.selector_syntax import parse_selector
+from reconciler.model.value import MILLION
+from reconciler.planning.placeholders import PLACEHOLDER
+from reconciler.repo.documents.job import JobSpec
+from reconciler.repo.importing.survey import Survey
+from reconciler.repo.writing.yaml_text import Document, as_number, document, section
+
+_HUNDREDTHS = 100
+
+
+def survey_jobs(survey: Survey, observed: Observed) -> None:
+    """One that is displaced couldn't start again, so none is preemptible, and each quota is what is in use."""
+    used: defaultdict[str, defaultdict[str, Fraction]] = defaultdict(lambda: defaultdict(Fraction))
+    for job_id in sorted(observed.records.jobs, key=natural_key):
+        record, project = observed.records.jobs[job_id], project_of(job_id)
+        amounts = used[project]
+        if record.attempt and not record.attempt.stop:
+            survey.jobs.setdefault(project, []).append(_job(survey, observed, job_id, record.attempt))
+            for group, amount in _charges(observed, record.attempt):
+                amounts[group] += amount
+        elif record.outcome:
+            survey.remark("finished jobs are left out, and run again if added after an apply", job_id)
+        else:
+            survey.remark("jobs that aren't running are left out", job_id)
+    spare = _capacity(survey, observed)
+    for project, amounts in used.items():
+        quota = {}
+        for group, amount in sorted(amounts.items()):
+            if hundredths := min(math.ceil(amount * _HUNDREDTHS), spare[group]):
+                spare[group] -= hundredths
+                quota[group] = Decimal(hundredths) / _HUNDREDTHS
+        stated = quota[DEFAULT_GROUP] if list(quota) == [DEFAULT_GROUP] else quota
+        survey.projects.append(document("Project", project, {"quota": stated}))
+    if used:
+        survey.remark("a snapshot has no quotas, so each project's is what it uses now")
+
+
+def _job(survey: Survey, observed: Observed, job_id: str, attempt: Attempt) -> Document:
+    project, _, name = job_id.partition("/")
+    nodes = [observed.records.nodes.get(each.node) for each in attempt.placements]
+    constraints = [text for text in attempt.constraints if _needs_no_schema(text)]
+    if len(constraints) < len(attempt.constraints):
+        survey.remark("constraints that need a LabelSchema's types are left out", job_id)
+    usual_grace = attempt.grace_period == JobSpec.model_fields["grace_period"].default
+    spec = {
+        "project": project,
+        "command": [PLACEHOLDER, attempt.run_hash],
+        "resources": _resources(attempt.request),
+        "replicas": len(attempt.placements) if len(attempt.placements) > 1 else None,
+        "constraints": constraints,
+        "tolerations": sorted({str(taint) for node in nodes if node for taint in node.taints}),
+        "preemptible": False,
+        "gracePeriod": None if usual_grace else format_duration(attempt.grace_period),
+    }
+    return document("Job", name, spec)
+
+
+def _needs_no_schema(constraint: str) -> bool:
+    try:
+        parse_selector(constraint, DETECTED_LABELS)
+    except BadValue:
+        return False
+    return True
+
+
+def _resources(request: Request) -> dict[str, object]:
+    share = format_percent(request.gpu_memory_share) if request.gpu_memory_share else None
+    return section(
+        {
+            "gpus": None if request.mig_profile else request.gpus or None,
+            "gpuMemory": size_text(request.gpu_memory) or share,
+            "gpuCompute": format_percent(request.gpu_compute) if request.gpu_compute else None,
+            "migProfile": request.mig_profile or None,
+            "cpu": as_number(format_cpu(request.cpu)) or None,
+            "memory": size_text(request.memory),
+        }
+    )
+
+
+def size_text(size: int) -> str | None:
+    """None for zero. The loader takes a small number with no unit for a slip."""
+    text = format_size(size)
+    return (f"{text}B" if text.isdigit() else text) if size else None
+
+
+def _charges(observed: Observed, attempt: Attempt) -> Iterator[tuple[str, Fraction]]:
+    """GPUs, with the quota group that they count in."""
+    request = attempt.request
+    for placement in attempt.placements:
+        record, report = observed.records.nodes.get(placement.node), observed.nodes.get(placement.node)
+        if record is None or report is None:
+            continue
+        for gpu in (each for index, each in enumerate(report.hardware.gpus) if index in placement.gpus):
+            family = mig.family_of(gpu)
+            if family and request.mig_profile in family.profiles:
+                yield record.group, Fraction(family.profiles[request.mig_profile].compute, family.compute)
+            else:
+                share = Fraction(max(request.gpu_memory_share, request.gpu_compute), MILLION)
+                yield record.group, max(share, Fraction(request.gpu_memory, gpu.memory or 1)) or Fraction(1)
+
+
+def _capacity(survey: Survey, observed: Observed) -> Counter[str]:
+    """In hundredths of a GPU. Rounding quotas up must not take them past it."""
+    capacity: Counter[str] = Counter()
+    for pool in survey.pools:
+        reports = (observed.nodes.get(node.name) for node in pool.nodes)
+        capacity[pool.group] += sum(len(each.hardware.gpus) for each in reports if each) * _HUNDREDTHS
+    return capacity

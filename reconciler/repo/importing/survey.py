@@ -1,0 +1,136 @@
+"""What was found in a source, whatever its format."""
+
+import re
+from collections import Counter
+from collections.abc import Container, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from reconciler.model.desired import DEFAULT_GROUP, Cluster, Machine
+from reconciler.model.errors import BadValue
+from reconciler.model.hardware import DETECTED_LABELS
+from reconciler.model.label_types import UNTYPED
+from reconciler.model.names import first_few, natural_key
+from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, MODE_TAKEN, NO_POLICY, Policy, Rollout, Schedule
+from reconciler.model.selector_syntax import check_key
+from reconciler.model.taints import Taint
+from reconciler.repo.documents.fields import LONGEST_NAME
+from reconciler.repo.resolve.value_schema import typed_value
+from reconciler.repo.writing.yaml_text import Document
+
+OUR_KEYS = Cluster("").schedule_label, Cluster("").placement_label
+ACK_KEYS = "ack.node.gpu.schedule", "ack.node.gpu.placement"
+
+_KUBERNETES_DOMAIN = re.compile(r"(?:[^/]*\.)?(?:kubernetes|k8s)\.io/")
+_AUTOSCALER_TAINTS = ("ToBeDeletedByClusterAutoscaler", "DeletionCandidateOfClusterAutoscaler")
+
+
+@dataclass
+class FoundNode:
+    name: str
+    labels: dict[str, str]
+    taints: tuple[Taint, ...]
+    state: str | None = None
+
+
+@dataclass
+class FoundPool:
+    name: str  # made valid and unique as it is written
+    policy: Policy = NO_POLICY
+    nodes: list[FoundNode] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)  # where its nodes aren't known
+    taints: tuple[Taint, ...] = ()
+    group: str = DEFAULT_GROUP
+    rollout: Rollout = field(default_factory=Rollout)
+    maintenance_id: str = ""
+    stand_in: str = ""  # a simulated node, in place of those that aren't known
+
+
+@dataclass
+class Survey:
+    cluster: str = ""
+    keys: tuple[str, str] = OUR_KEYS  # of the schedule and placement labels
+    pools: list[FoundPool] = field(default_factory=list)
+    machines: dict[str, Machine] = field(default_factory=dict)
+    projects: list[Document] = field(default_factory=list)
+    jobs: dict[str, list[Document]] = field(default_factory=dict)  # by project
+    remarks: dict[str, dict[str, None]] = field(default_factory=dict)
+
+    def remark(self, text: str, subject: str = "") -> None:
+        """Something that the user should know. Equal remarks are told once, with their subjects."""
+        self.remarks.setdefault(text, {})[subject] = None
+
+    def warnings(self) -> list[str]:
+        return [
+            f"{text}: {first_few(sorted(subjects, key=natural_key), 5)}" if any(subjects) else text
+            for text, subjects in self.remarks.items()
+        ]
+
+    def settable(self, labels: Mapping[str, str]) -> dict[str, str]:
+        """The labels that a pool may set."""
+        kept = {}
+        for key, value in sorted(labels.items()):
+            if key in self.keys:
+                continue
+            if _is_valid(key, value):
+                kept[key] = value
+            else:
+                self.remark("labels that aren't valid here are left out", f"{key}={value}")
+        return kept
+
+
+def _is_valid(key: str, value: str) -> bool:
+    try:
+        check_key(key)
+    except BadValue:
+        return False
+    return value.isprintable() and typed_value(value, DETECTED_LABELS.get(key, UNTYPED)) is not None
+
+
+def is_kubernetes_own(key: str) -> bool:
+    """Of a label or a taint that Kubernetes sets and takes away by itself."""
+    return bool(_KUBERNETES_DOMAIN.match(key)) or key in _AUTOSCALER_TAINTS
+
+
+def known_schedule(text: str) -> Schedule | None:
+    return next((each for each in MODE_TAKEN if each == text), None)
+
+
+def plain_policy(schedule: Schedule, placement: str | None, mig_profiles: tuple[str, ...] = ()) -> Policy:
+    """The policy that a node's labels stand for."""
+    spreads, shares = placement == "spread", MODE_TAKEN[schedule].startswith("memory")
+    return Policy(
+        name=f"{schedule}-spread" if shares and spreads else schedule,
+        schedule=schedule,
+        placement=("spread" if spreads else "binpack") if shares else None,
+        compute_policy=DEFAULT_COMPUTE_POLICY.get(schedule),
+        mig_profiles=mig_profiles,
+    )
+
+
+def policy_keys(labels: Iterable[Mapping[str, str]]) -> tuple[str, str]:
+    return ACK_KEYS if any(key in each for each in labels for key in ACK_KEYS) else OUR_KEYS
+
+
+def policy_keys_showing(shown: Iterable[tuple[Mapping[str, str], str, str | None]]) -> tuple[str, str]:
+    """Given labels of ours with the schedule and placement that they show, the keys that show them."""
+    votes: tuple[Counter[str], Counter[str]] = Counter(), Counter()
+    for labels, *values in shown:
+        for counter, value in zip(votes, values, strict=True):
+            counter.update(key for key in labels if labels[key] == value)
+
+    def likeliest(at: int, word: str, otherwise: str) -> str:
+        usual = OUR_KEYS[at], ACK_KEYS[at]
+        return max(votes[at], key=lambda key: (votes[at][key], key in usual, word in key), default=otherwise)
+
+    schedule = likeliest(0, "sched", OUR_KEYS[0])
+    return schedule, likeliest(1, "place", ACK_KEYS[1] if schedule == ACK_KEYS[0] else OUR_KEYS[1])
+
+
+def as_name(text: str, otherwise: str, taken: Container[str] = ()) -> str:
+    """The nearest valid name that is free."""
+    name = stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", text).lstrip("_.-")[:LONGEST_NAME] or otherwise
+    number = 1
+    while name in taken:
+        number += 1
+        name = f"{stem[: LONGEST_NAME - 8]}-{number}"
+    return name

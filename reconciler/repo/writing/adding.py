@@ -1,0 +1,88 @@
+"""Finds a place for a new job that its project allows and the loader reads, and checks the job there."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from reconciler.model.diagnostics import Diagnostic
+from reconciler.model.errors import ReconcilerError
+from reconciler.repo.load import Loaded, invalid
+from reconciler.repo.reading.source import Document
+from reconciler.repo.resolve.jobs import may_declare, path_parts
+from reconciler.repo.writing.edits import Edit, check_rest_is_kept, id_of, try_out
+from reconciler.repo.writing.files import FileChange, content_of
+from reconciler.repo.writing.job_flags import JobFlags, in_terms_of_flags
+from reconciler.repo.writing.splicing import appended
+from reconciler.repo.writing.yaml_text import to_yaml
+
+_SUFFIXES = (".yaml", ".yml")
+_ONE_OF = re.compile(r"\[([^!\]])[^\]]*\]")
+
+
+def add_job(folder: Path, loaded: Loaded, job: JobFlags, file: str | None) -> tuple[Edit, list[str]]:
+    """The edit, and the warnings about the new job."""
+    text = to_yaml([job.document()])
+    loaded.require()
+    if place := loaded.locate("Job", job.id):
+        raise ReconcilerError(
+            f"the job {job.id} already exists, at {place.file}:{place.line}",
+            "Choose another name, or edit it there; raising its `run` runs a finished job again.",
+        )
+    names = _places(loaded, job, file)
+    for name in names:
+        content = content_of(folder, name)
+        change = FileChange(content, text.encode() if content is None else appended(name, content, text))
+        edit = try_out(folder, {name: change})
+        if written := next(
+            (e.document for e in edit.after.inventory.job_documents if id_of(e) == job.id), None
+        ):
+            check_rest_is_kept(name, change, [job.id])
+            return edit, _warnings(edit.after, written)
+        if edit.after.desired is None:
+            raise invalid("with this job, the cluster repo", edit.after.diagnostics)
+    raise ReconcilerError(
+        f"a job in {names[0]} would never be read",
+        "With --file, name a .yaml file that is neither hidden nor in .reconcilerignore.",
+    )
+
+
+def _warnings(after: Loaded, written: Document) -> list[str]:
+    def is_about_it(each: Diagnostic) -> bool:
+        return each.file == written.file.name and each.line >= written.location().line
+
+    errors = [each for each in after.diagnostics if each.severity == "error"]
+    if not all(map(is_about_it, errors)):
+        raise invalid("with this job, the cluster repo", after.diagnostics)
+    told = [in_terms_of_flags(each, written) for each in errors or after.diagnostics if is_about_it(each)]
+    lines = [f"{message}. {hint}".strip() for message, hint in told]
+    if len(errors) == 1:
+        raise ReconcilerError(*told[0])
+    if errors:
+        raise ReconcilerError("\n  ".join((f"the job has {len(errors)} errors", *lines)))
+    return lines
+
+
+def _places(loaded: Loaded, job: JobFlags, file: str | None) -> list[str]:
+    project = loaded.inventory.projects.get(job.project)
+    paths = project.spec.paths if project else None
+    usual = f"jobs/{job.project}/{job.name}.yaml"
+    if paths is None:
+        return [Path(file).as_posix() if file else usual]
+    candidates = [Path(file).as_posix()] if file else [usual, *_examples(paths, job)]
+    if allowed := [name for name in dict.fromkeys(candidates) if may_declare(paths, name)]:
+        return allowed
+    raise ReconcilerError(
+        f"jobs of {job.project!r} may be declared only in {', '.join(paths)}", "Name such a file with --file."
+    )
+
+
+def _examples(paths: Sequence[str], job: JobFlags) -> Iterator[str]:
+    """A file for each folder, file or glob."""
+    for path in paths:
+        parts = [_ONE_OF.sub(r"\1", part).replace("?", "_") for part in path_parts(path) if part != "**"]
+        if parts and (parts[-1].lower().endswith(_SUFFIXES) or (parts[-1] == "*" and path[-1] != "/")):
+            last = parts.pop().replace("*", job.name, 1).replace("*", "")
+        else:
+            last = job.name
+        folders = [job.project if part == "*" else part.replace("*", "") for part in parts]
+        yield "/".join((*folders, last if last.lower().endswith(_SUFFIXES) else f"{last}.yaml"))

@@ -1,0 +1,82 @@
+"""Finds Job documents by what a user typed, and takes them out of their files."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.membership import is_glob
+from reconciler.model.names import first_few, natural_key
+from reconciler.repo.load import Loaded, invalid
+from reconciler.repo.reading.encoding import decode
+from reconciler.repo.reading.source import Document
+from reconciler.repo.suggest import did_you_mean
+from reconciler.repo.writing.edits import Edit, check_rest_is_kept, id_of, try_out
+from reconciler.repo.writing.files import FileChange, changed_meanwhile, content_of
+from reconciler.repo.writing.splicing import without
+
+
+def find_documents(loaded: Loaded, patterns: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The ids of the documents, and a warning of each matrix that stays though a glob matches its jobs."""
+    documents = {id_of(entry) for entry in loaded.inventory.job_documents}
+    matrices = {job: id_of(entry) for job, entry in loaded.inventory.jobs.items() if job not in documents}
+    found: set[str] = set()
+    passed_over: set[str] = set()
+    for pattern in patterns:
+        matching, members = _matching(pattern, documents), _matching(pattern, matrices)
+        if len(matching) > 1 and not is_glob(pattern):
+            raise ReconcilerError(
+                f"several jobs are named {pattern!r}", f"Say which: {first_few(matching, 8)}."
+            )
+        if not matching and members:
+            matrix = matrices[members[0]]
+            raise ReconcilerError(
+                f"{members[0]} is one job of the matrix {matrix}",
+                f"Delete all of them with `reconciler delete {matrix}`, or take a value out of its matrix.",
+            )
+        if not matching:
+            raise _no_match(loaded, pattern, documents)
+        found.update(matching)
+        passed_over.update(matrices[member] for member in members)
+    warnings = [
+        f"the matrix {matrix} stays: a matrix is deleted by its own name, not by those of its jobs"
+        for matrix in sorted(passed_over - found)
+    ]
+    return sorted(found, key=natural_key), warnings
+
+
+def _matching(pattern: str, ids: Collection[str]) -> list[str]:
+    if "/" in pattern and not is_glob(pattern):
+        return [pattern] if pattern in ids else []
+    whole = pattern if "/" in pattern else f"*/{pattern}"
+    return sorted((each for each in ids if fnmatchcase(each, whole)), key=natural_key)
+
+
+def _no_match(loaded: Loaded, pattern: str, ids: Collection[str]) -> ReconcilerError:
+    if loaded.desired is None:  # the job may be in what couldn't be read
+        return invalid(f"no job matches {pattern!r}, and the cluster repo", loaded.diagnostics)
+    known = ids if "/" in pattern else {each.partition("/")[2] for each in ids}
+    return ReconcilerError(
+        f"no job matches {pattern!r}", did_you_mean(pattern, known, "Nothing was deleted.")
+    )
+
+
+def remove_documents(folder: Path, loaded: Loaded, ids: Iterable[str]) -> Edit:
+    """The repo may have errors before, so that a broken job can be deleted, but none after."""
+    wanted = set(ids)
+    by_file: defaultdict[str, list[Document]] = defaultdict(list)
+    for entry in loaded.inventory.job_documents:
+        if id_of(entry) in wanted:
+            by_file[entry.document.file.name].append(entry.document)
+    changes = {}
+    for name, documents in sorted(by_file.items()):
+        content = content_of(folder, name)
+        if content is None or decode(content)[0] != documents[0].file.text:
+            raise changed_meanwhile(name)
+        changes[name] = FileChange(content, without(name, content, documents))
+        check_rest_is_kept(name, changes[name], wanted)
+    edit = try_out(folder, changes)
+    if edit.after.desired is None:  # shown as the files are now, at the lines that they have now
+        raise invalid("the cluster repo", (edit.after if loaded.desired else loaded).diagnostics)
+    return edit
