@@ -1,0 +1,138 @@
+"""The way to a server, with every failure as a message."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import httpx
+import msgspec
+
+from reconciler.client.trust import PinningTransport, is_distrust
+from reconciler.model.errors import ReconcilerError
+from reconciler.wire.addresses import is_loopback
+from reconciler.wire.tokens import Token
+from reconciler.wire.versions import decode
+
+T = TypeVar("T")
+
+_TIMEOUT = httpx.Timeout(60, connect=10)
+_IS_IT_OURS = "Check that the address is that of `reconciler serve`."
+
+
+class Unavailable(ReconcilerError):
+    """It may pass: try again. The request may or may not have had its effect."""
+
+
+class Refused(ReconcilerError):
+    """The server said no. `body` is the whole of its answer."""
+
+    def __init__(self, status: int, message: str, hint: str = "", body: bytes = b"") -> None:
+        super().__init__(message, hint)
+        self.status = status
+        self.body = body
+
+
+class _Problem(msgspec.Struct):
+    error: str
+    hint: str = ""
+
+
+def connect(url: str, token: str | None) -> httpx.Client:
+    """Sends nothing yet. No proxy or .netrc from the environment is used, and no redirect is followed."""
+    address = check_url(url)
+    if not token:
+        raise ReconcilerError(
+            f"the server at {address} needs a token",
+            "Set RECONCILER_TOKEN. An administrator makes one with `reconciler token create`.",
+        )
+    parsed = Token.parse(token)
+    return httpx.Client(
+        base_url=address,
+        headers={"Authorization": f"Bearer {parsed.text}"},
+        transport=PinningTransport(parsed.pin),
+        timeout=_TIMEOUT,
+        trust_env=False,
+    )
+
+
+def check_url(url: str) -> httpx.URL:
+    try:
+        address = httpx.URL(url.strip())
+        address.host.encode("idna")
+    except (httpx.InvalidURL, UnicodeError):
+        address = httpx.URL()
+    is_plain = not (address.userinfo or address.query or address.fragment or "%" in address.host)
+    if not (
+        address.scheme in ("http", "https") and address.host and is_plain and (address.port or 1) < 65536
+    ):
+        raise ReconcilerError(
+            "the server's address isn't one that can be used", "Write it like https://head.example.org:8443."
+        )
+    if address.scheme == "http" and not is_loopback(address.host):
+        raise ReconcilerError(
+            f"plain HTTP to {address.host} would show the token to the network",
+            f"Use {address.copy_with(scheme='https')}: a server speaks TLS wherever it isn't on loopback.",
+        )
+    return address
+
+
+def call(client: httpx.Client, method: str, path: str, **options: Any) -> httpx.Response:
+    """A successful answer. The options are those of `httpx.Client.request`; `message` is a body to encode."""
+    with stream(client, method, path, **options) as response:
+        response.read()
+        return response
+
+
+@contextmanager
+def stream(
+    client: httpx.Client, method: str, path: str, message: msgspec.Struct | None = None, **options: Any
+) -> Iterator[httpx.Response]:
+    """As `call`, for an answer that is read as it comes."""
+    if message is not None:
+        options |= {"content": msgspec.json.encode(message), "headers": {"Content-Type": "application/json"}}
+    try:
+        with client.stream(method, path, **options) as response:
+            if not response.is_success:
+                raise _refusal(client, response)
+            yield response
+    except httpx.RequestError as error:
+        raise _failure(client, error) from error
+
+
+def decoded(response: httpx.Response, kind: type[T], known: int) -> T:
+    try:
+        return decode(response.content, kind, known, "the server's answer")
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ReconcilerError(f"can't read the server's answer: {error}", _IS_IT_OURS) from None
+
+
+def _refusal(client: httpx.Client, response: httpx.Response) -> ReconcilerError:
+    status, body = response.status_code, response.read()
+    try:
+        problem = msgspec.json.decode(body, type=_Problem)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        hint = "Redirects aren't followed: give the final address." if 300 <= status < 400 else _IS_IT_OURS
+        problem = _Problem(f"{_where(client)} answered {status} {response.reason_phrase}", hint)
+    if status >= 500 or status in (408, 429):
+        return Unavailable(problem.error, problem.hint)
+    return Refused(status, problem.error, problem.hint, body)
+
+
+def _failure(client: httpx.Client, error: httpx.RequestError) -> ReconcilerError:
+    if is_distrust(error):
+        return ReconcilerError(
+            f"the certificate of {_where(client)} is neither the one that the token pins, "
+            "nor one that this system trusts for that name",
+            "The token wasn't sent. Use one made by this server, or name your own authority in SSL_CERT_FILE.",
+        )
+    cause = (
+        "it didn't answer in time" if isinstance(error, httpx.TimeoutException) else str(error).rstrip(".")
+    )
+    return Unavailable(
+        f"can't reach {_where(client)}: {cause or 'the connection broke'}",
+        "Check that `reconciler serve` is running, and that the address is the one it printed, http or https.",
+    )
+
+
+def _where(client: httpx.Client) -> str:
+    return str(client.base_url).rstrip("/")

@@ -1,0 +1,59 @@
+"""Which server a token may be sent to: the one whose certificate it pins, or one that the system trusts.
+
+Both are settled in the handshake of each connection, before a byte of the request is written.
+"""
+
+import hashlib
+import ssl
+from functools import cached_property
+
+import httpx
+
+
+class PinningTransport(httpx.BaseTransport):
+    def __init__(self, pin: str) -> None:
+        self._pinned = httpx.HTTPTransport(verify=_pinned_context(pin))
+        self._uses_pin = bool(pin)  # which was tried with success last
+
+    @cached_property
+    def _public(self) -> httpx.HTTPTransport:
+        return httpx.HTTPTransport(verify=ssl.create_default_context())
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        uses_pin = self._uses_pin
+        try:
+            return self._transport(uses_pin).handle_request(request)
+        except httpx.ConnectError as error:
+            if not is_distrust(error):
+                raise
+        response = self._transport(not uses_pin).handle_request(request)
+        self._uses_pin = not uses_pin
+        return response
+
+    def close(self) -> None:
+        self._pinned.close()
+        if "_public" in vars(self):
+            self._public.close()
+
+    def _transport(self, uses_pin: bool) -> httpx.HTTPTransport:
+        return self._pinned if uses_pin else self._public
+
+
+def is_distrust(error: BaseException | None) -> bool:
+    while error and not isinstance(error, ssl.SSLCertVerificationError):
+        error = error.__cause__ or error.__context__
+    return error is not None
+
+
+def _pinned_context(pin: str) -> ssl.SSLContext:
+    class PinnedSocket(ssl.SSLSocket):
+        def do_handshake(self, block: bool = False) -> None:
+            super().do_handshake(block)  # in which the server proves that it has the certificate's key
+            if hashlib.sha256(self.getpeercert(binary_form=True) or b"").hexdigest() != pin:
+                raise ssl.SSLCertVerificationError("it isn't the certificate that the token pins")
+
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    context.sslsocket_class = PinnedSocket
+    return context

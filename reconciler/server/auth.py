@@ -1,0 +1,71 @@
+"""Who is asking, and whether they may."""
+
+from collections.abc import Callable
+from typing import Annotated
+
+from fastapi import Depends, FastAPI, Request
+from fastapi.responses import JSONResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+
+from reconciler.model.errors import ReconcilerError
+from reconciler.store.access import Access
+from reconciler.wire.access import Grant
+from reconciler.wire.tokens import Role, Token
+
+_BEARER = HTTPBearer(auto_error=False, description="What `reconciler token create` printed.")
+_NEW_TOKEN = "An administrator makes a token with `reconciler token create`."
+
+
+class Refusal(Exception):
+    """An answer with this status, and the body that every error has."""
+
+    def __init__(self, status: int, message: str, hint: str = "") -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.hint = hint
+
+    def response(self) -> JSONResponse:
+        headers = {"WWW-Authenticate": "Bearer"} if self.status == 401 else None
+        return JSONResponse({"error": self.message, "hint": self.hint}, self.status, headers)
+
+
+def handle_refusals(app: FastAPI) -> None:
+    @app.exception_handler(Refusal)
+    async def answer(request: Request, refusal: Refusal) -> JSONResponse:
+        return refusal.response()
+
+
+def require(role: Role) -> Callable[..., Grant]:
+    """A dependency, as in `Depends(require("read"))`, whose value is the caller's grant."""
+
+    def check(
+        request: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
+    ) -> Grant:
+        return authorize(request.app.state.access, bearer.credentials if bearer else "", role)
+
+    return check
+
+
+def authorize(access: Access, token: str, role: Role) -> Grant:
+    if not token:
+        raise Refusal(401, "this needs a token", f"Set RECONCILER_TOKEN. {_NEW_TOKEN}")
+    try:
+        parsed = Token.parse(token)
+    except ReconcilerError as error:
+        raise Refusal(401, error.message, error.hint) from None
+    try:
+        grant = access.find(parsed)
+    except ReconcilerError as error:  # its message has a path, and the caller is still a stranger
+        hint = "Run `reconciler token list` on the server to see why."
+        raise Refusal(503, "the server can't read its tokens", hint) from error
+    if grant is None:
+        hint = f"{_NEW_TOKEN} It must be given the server's own state folder."
+        raise Refusal(401, "the server doesn't know this token", hint)
+    what = f"the credential of node {grant.name}" if grant.role == "node" else f"the token {grant.id}"
+    if (state := grant.state(access.clock())) != "valid":
+        raise Refusal(401, f"{what} {'has expired' if state == 'expired' else 'was revoked'}", _NEW_TOKEN)
+    if grant.role != role and (grant.role, role) != ("admin", "read"):
+        hint = "Only `reconciler agent run` calls this." if role == "node" else _NEW_TOKEN
+        raise Refusal(403, f"this needs the role {role}, and {what} has the role {grant.role}", hint)
+    return grant

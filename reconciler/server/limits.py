@@ -1,0 +1,82 @@
+"""Bounds the body of every request. FastAPI reads a body before it checks the token, so this goes first."""
+
+import asyncio
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from reconciler.model.quantities import format_size
+from reconciler.server.auth import Refusal, authorize
+from reconciler.wire.tokens import Role
+
+SMALL = 64 << 10
+
+
+class Allowance(NamedTuple):
+    size: int
+    role: Role | None  # who may send more than SMALL; None where the body itself is signed
+
+
+class BodyLimit:
+    """`app.add_middleware(BodyLimit, larger={path: Allowance(…)})`. A path covers all that is below it."""
+
+    def __init__(self, app: ASGIApp, larger: Mapping[str, Allowance] = {}, patience: float = 60) -> None:
+        self._app = app
+        self._larger = sorted(larger.items(), key=lambda item: -len(item[0]))
+        self._patience = patience  # for each piece of a body
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        try:
+            unread = [await self._read(scope, receive)]
+        except Refusal as refusal:
+            await refusal.response()(scope, receive, send)
+            return
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        if unread[0]["type"] == "http.request":
+            await self._app(scope, replay, send)
+
+    async def _read(self, scope: Scope, receive: Receive) -> Message:
+        """The whole body as one message, or the news that the caller has gone."""
+        declared = Headers(scope=scope).get("content-length", "")
+        limit = await self._admit(scope, int(declared) if declared.isdecimal() else 0, SMALL)
+        body = bytearray()
+        while True:
+            try:
+                async with asyncio.timeout(self._patience):
+                    message = await receive()
+            except TimeoutError:
+                raise Refusal(408, "the request's body stopped arriving", "Try again.") from None
+            if message["type"] != "http.request":
+                return message
+            body += message.get("body", b"")
+            limit = await self._admit(scope, len(body), limit)
+            if not message.get("more_body"):
+                return {"type": "http.request", "body": bytes(body)}
+
+    async def _admit(self, scope: Scope, size: int, limit: int) -> int:
+        """The limit from here on."""
+        if size <= limit:
+            return limit
+        allowance = self._allowance(scope["path"])
+        if allowance.role:
+            scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
+            token = token if scheme.lower() == "bearer" else ""
+            await run_in_threadpool(authorize, scope["app"].state.access, token, allowance.role)
+        if size > allowance.size:
+            raise Refusal(
+                413, f"the request is over its limit of {format_size(allowance.size)}", "Send less."
+            )
+        return allowance.size
+
+    def _allowance(self, path: str) -> Allowance:
+        covering = (each for top, each in self._larger if f"{path}/".startswith(f"{top.rstrip('/')}/"))
+        return next(covering, Allowance(SMALL, None))

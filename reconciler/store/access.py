@@ -1,0 +1,164 @@
+"""What can't live in git: who may talk to a server, and the values of projects' secrets."""
+
+import hmac
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from reconciler.model.errors import ReconcilerError
+from reconciler.store.access_file import AccessFile
+from reconciler.wire.access import LARGEST_SECRET, Grant, SecretEntry, TokenRole
+from reconciler.wire.join import check_node_name
+from reconciler.wire.tokens import Token
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
+_GRANT = "id, role, name, created_at, expires_at, revoked_at"
+_ADD_GRANT = "INSERT INTO grants VALUES (?, ?, ?, ?, ?, NULL, ?)"
+
+
+class AlreadyJoined(ReconcilerError):
+    pass
+
+
+class Access:
+    """Any thread or process may hold one. Making one, and reading, create nothing."""
+
+    def __init__(self, state_dir: Path, clock: Callable[[], float] = time.time) -> None:
+        self.state_dir = state_dir
+        self.path = state_dir / "access.db"
+        self.clock = clock
+        self._file = AccessFile(self.path)
+
+    def create_token(
+        self, role: TokenRole, name: str = "", lifetime: float | None = None, pin: str = ""
+    ) -> str:
+        """The only time that its text exists here."""
+        if name:
+            check_name(name, "token")
+        if lifetime is not None and not 0 < lifetime < 1e10:
+            raise ReconcilerError("a token's lifetime must be above zero and under 300 years")
+        token, now = Token.generate(pin), self.clock()
+        expires_at = None if lifetime is None else now + lifetime
+        with self._file.write() as connection:
+            connection.execute(_ADD_GRANT, (token.id, role, name, now, expires_at, token.digest))
+        return token.text
+
+    def find(self, token: Token) -> Grant | None:
+        """Whether it is valid or not: see `Grant.state`."""
+        for digest, *fields in self._file.rows(f"SELECT digest, {_GRANT} FROM grants WHERE id = ?", token.id):
+            if hmac.compare_digest(digest, token.digest):
+                return Grant(*fields)
+        return None
+
+    def grants(self) -> list[Grant]:
+        return [Grant(*row) for row in self._file.rows(f"SELECT {_GRANT} FROM grants ORDER BY rowid")]
+
+    def revoke(self, which: str) -> Grant:
+        """By id, or by a name that only one has. Revoking twice is harmless."""
+        grants = self.grants()
+        found = [each for each in grants if each.id == which] or [
+            each for each in grants if which and each.name == which
+        ]
+        found = [each for each in found if each.revoked_at is None] or found[-1:]
+        if not found:
+            raise ReconcilerError(
+                f"no token or node has the id or name {which!r}", "See `reconciler token list`."
+            )
+        if len(found) > 1:
+            ids = ", ".join(f"{each.id} ({each.role})" for each in found)
+            raise ReconcilerError(f"{len(found)} tokens are named {which!r}", f"Give one of the ids: {ids}.")
+        with self._file.write() as connection:
+            connection.execute(
+                "UPDATE grants SET revoked_at = coalesce(revoked_at, ?) WHERE id = ?",
+                (self.clock(), found[0].id),
+            )
+            return Grant(
+                *connection.execute(f"SELECT {_GRANT} FROM grants WHERE id = ?", (found[0].id,)).fetchone()
+            )
+
+    def join(self, node: str, credential_id: str, digest: str) -> None:
+        """Safe to repeat with the same credential, until that is revoked."""
+        check_node_name(node)
+        with self._file.write() as connection:
+            holder = connection.execute(
+                "SELECT id, digest FROM grants WHERE role = 'node' AND revoked_at IS NULL AND name = ?",
+                (node,),
+            ).fetchone()
+            if holder == (credential_id, digest):
+                return
+            if holder:
+                raise AlreadyJoined(
+                    f"a node named {node} has already joined",
+                    f"Give this one another --name. If it replaces that one: `reconciler token revoke {node}`.",
+                )
+            if connection.execute("SELECT 1 FROM grants WHERE id = ?", (credential_id,)).fetchone():
+                raise AlreadyJoined(
+                    "this credential was revoked, or is another node's", "Start the agent with a new token."
+                )
+            connection.execute(_ADD_GRANT, (credential_id, "node", node, self.clock(), None, digest))
+
+    def secret(self, project: str, name: str) -> str | None:
+        rows = self._file.rows("SELECT value FROM secrets WHERE project = ? AND name = ?", project, name)
+        return str(rows[0][0]) if rows else None
+
+    def secrets(self) -> list[SecretEntry]:
+        rows = self._file.rows("SELECT project, name, updated_at FROM secrets ORDER BY project, name")
+        return [SecretEntry(*row) for row in rows]
+
+    def set_secret(self, project: str, name: str, value: str) -> None:
+        check_name(project, "project")
+        check_name(name, "secret")
+        check_secret(value.encode(errors="surrogatepass"))
+        with self._file.write() as connection:
+            connection.execute(
+                "REPLACE INTO secrets VALUES (?, ?, ?, ?)", (project, name, value, self.clock())
+            )
+
+    def delete_secret(self, project: str, name: str) -> None:
+        if self.secret(project, name) is None:
+            raise ReconcilerError(f"there is no secret {project}/{name}", "See `reconciler secret list`.")
+        with self._file.write() as connection:
+            connection.execute("DELETE FROM secrets WHERE project = ? AND name = ?", (project, name))
+
+    def copy_to(self, target: Path) -> None:
+        """A consistent, private copy of the file, while others use it."""
+        self._file.copy_to(target)
+
+
+def check_name(name: str, what: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise ReconcilerError(
+            f"{name[:120]!r} is not a valid name for a {what}",
+            "Use up to 100 letters, digits, '-', '_' and '.', starting with a letter or digit.",
+        )
+
+
+def check_secret(value: bytes) -> str:
+    """The value as text, if an environment variable can hold it."""
+    if not value:
+        raise ReconcilerError("the secret's value is empty", "Pipe it in, or give --from-file.")
+    if len(value) > LARGEST_SECRET:
+        raise ReconcilerError(
+            f"the secret's value is over {LARGEST_SECRET >> 10} KiB",
+            "Jobs get it as an environment variable.",
+        )
+    text = value.decode(errors="replace")
+    if "\0" in text or text.encode() != value:
+        raise ReconcilerError("the secret's value isn't UTF-8 text", "Encode it first, as with `base64`.")
+    return text
+
+
+def default_server_dir() -> Path:
+    """Beside the clusters' own folders, whose names never start with a dot."""
+    return state_root() / ".server"
+
+
+def state_root() -> Path:
+    """It holds every default state folder."""
+    given = Path(os.environ.get("XDG_STATE_HOME", ""))
+    try:
+        return (given if given.is_absolute() else Path.home() / ".local" / "state") / "reconciler"
+    except RuntimeError as error:
+        raise ReconcilerError("can't find your home folder", "Give --state-dir.") from error

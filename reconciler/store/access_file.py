@@ -1,0 +1,99 @@
+"""`access.db`: its format, its transactions, and its failures as messages.
+
+Each call opens the file anew, so that any thread or process may make one and sees every earlier write. It has
+no write-ahead log, so reading needs no write: tokens are still checked on a full disk.
+"""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from reconciler.model.errors import ReconcilerError
+from reconciler.wire.versions import check_version
+
+VERSION = 1
+_APPLICATION_ID = 0x52434E41
+_BUSY_SECONDS = 30
+_SCHEMA = (
+    "CREATE TABLE grants (id TEXT PRIMARY KEY, role TEXT NOT NULL, name TEXT NOT NULL,"
+    " created_at REAL NOT NULL, expires_at REAL, revoked_at REAL, digest TEXT NOT NULL)",
+    "CREATE UNIQUE INDEX joined ON grants (name) WHERE role = 'node' AND revoked_at IS NULL",
+    "CREATE TABLE secrets (project TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL,"
+    " updated_at REAL NOT NULL, PRIMARY KEY (project, name))",
+    f"PRAGMA application_id = {_APPLICATION_ID}",
+    f"PRAGMA user_version = {VERSION}",
+)
+
+
+class AccessFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        """It creates no file."""
+        with self._explained("read"):
+            if not self.path.exists():
+                return []
+            with closing(self._connect()) as connection:
+                return connection.execute(query, values).fetchall() if self._has_schema(connection) else []
+
+    @contextmanager
+    def write(self) -> Iterator[sqlite3.Connection]:
+        """One transaction, on disk when it returns."""
+        with self._explained("write"):
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _create_private(self.path)
+            with closing(self._connect()) as connection:
+                for setting in ("synchronous = EXTRA", "fullfsync = ON", "secure_delete = ON"):
+                    connection.execute(f"PRAGMA {setting}")
+                connection.execute("BEGIN IMMEDIATE")
+                if not self._has_schema(connection):
+                    for statement in _SCHEMA:
+                        connection.execute(statement)
+                yield connection
+                connection.commit()
+
+    def copy_to(self, target: Path) -> None:
+        with self._explained("copy"):
+            _create_private(target)
+            if self.path.exists():
+                with closing(self._connect()) as source, closing(sqlite3.connect(target)) as copy:
+                    source.backup(copy)
+
+    def _connect(self) -> sqlite3.Connection:
+        uri = f"{self.path.absolute().as_uri()}?mode=rw"
+        return sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None)
+
+    def _has_schema(self, connection: sqlite3.Connection) -> bool:
+        if not connection.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall():
+            return False
+        if connection.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
+            raise ReconcilerError(f"{self.path} is another program's database", "Use another state folder.")
+        check_version(connection.execute("PRAGMA user_version").fetchone()[0], VERSION, str(self.path))
+        return True
+
+    @contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.OperationalError) as error:
+            raise ReconcilerError(
+                f"can't {verb} the tokens and secrets in {self.path}: "
+                f"{getattr(error, 'strerror', None) or error}",
+                "Check the free space and the permissions there.",
+            ) from error
+        except UnicodeEncodeError:
+            raise ReconcilerError("a name or value isn't valid UTF-8") from None
+        except sqlite3.DatabaseError as error:
+            raise ReconcilerError(f"{self.path} is damaged: {error}", "Restore it from a backup.") from error
+
+
+def _create_private(path: Path) -> None:
+    # Never opens a file that is there: closing it would drop the locks that other threads hold through SQLite.
+    try:
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
+    except FileExistsError:
+        return

@@ -1,0 +1,11 @@
+"""Where both ends allow plain HTTP."""
+
+import ipaddress
+
+
+def is_loopback(host: str) -> bool:
+    """No name but `localhost` counts: what another resolves to may change."""
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

@@ -1,0 +1,101 @@
+import sqlite3
+import stat
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from reconciler.backends.local.folder import default_state_dir
+from reconciler.model.errors import ReconcilerError
+from reconciler.store.access import Access, AlreadyJoined, default_server_dir
+from reconciler.wire.tokens import Token
+
+
+@pytest.fixture
+def access(tmp_path):
+    return Access(tmp_path / "state")
+
+
+def test_reading_creates_nothing(access):
+    assert (access.grants(), access.secrets(), access.secret("a", "b")) == ([], [], None)
+    assert access.find(Token.generate()) is None
+    assert not access.state_dir.exists()
+
+
+def test_a_token_is_stored_only_as_a_hash_in_a_private_file(access):
+    token = Token.parse(access.create_token("read", "ci", pin="ab" * 32))
+    assert (access.find(token).role, token.pin) == ("read", "ab" * 32)
+    assert access.find(Token(token.id, "0" * 40)) is None
+    assert token.secret.encode() not in access.path.read_bytes()
+    assert token.secret not in repr(token)
+    assert [stat.S_IMODE(path.stat().st_mode) for path in (access.state_dir, access.path)] == [0o700, 0o600]
+
+
+def test_expiry_and_revocation_are_seen_by_another_holder(tmp_path):
+    token = Token.parse(Access(tmp_path, lambda: 100).create_token("admin", "ci", 60))
+    other = Access(tmp_path)
+    assert [other.find(token).state(now) for now in (159, 160)] == ["valid", "expired"]
+    assert Access(tmp_path).revoke("ci") == Access(tmp_path).revoke(token.id)
+    assert other.find(token).state(101) == "revoked"
+
+
+@pytest.mark.parametrize("which", ["ci", "", "nobody"])
+def test_revoking_never_guesses(access, which):
+    for name in ("ci", "ci", ""):
+        access.create_token("read", name)
+    with pytest.raises(ReconcilerError):
+        access.revoke(which)
+    assert not any(grant.revoked_at for grant in access.grants())
+
+
+def test_a_name_is_held_until_it_is_revoked_and_a_revoked_credential_stays_so(access):
+    first, second = Token.generate(), Token.generate()
+    for _ in range(2):
+        access.join("gpu-0", first.id, first.digest)
+    for node, credential in (("gpu-0", second), ("gpu-1", first)):
+        with pytest.raises(AlreadyJoined):
+            access.join(node, credential.id, credential.digest)
+    access.revoke("gpu-0")
+    with pytest.raises(AlreadyJoined, match="revoked"):
+        access.join("gpu-0", first.id, first.digest)
+    access.join("gpu-0", second.id, second.digest)
+    assert access.revoke("gpu-0").id == second.id
+
+
+def test_many_write_at_once_from_nothing(access):
+    with ThreadPoolExecutor(8) as pool:
+        tokens = list(pool.map(lambda _: Access(access.state_dir).create_token("agent"), range(24)))
+    assert {grant.id for grant in access.grants()} == {Token.parse(token).id for token in tokens}
+
+
+def test_a_secret_belongs_to_its_project_and_leaves_no_trace(access, tmp_path):
+    access.set_secret("team-a", "hf", "the first value")
+    access.set_secret("team-a", "hf", "zwölf\nlines")
+    assert (access.secret("team-a", "hf"), access.secret("team-b", "hf")) == ("zwölf\nlines", None)
+    access.copy_to(tmp_path / "access.db")
+    access.delete_secret("team-a", "hf")
+    assert Access(tmp_path).secret("team-a", "hf") == "zwölf\nlines"
+    assert not any(text in access.path.read_bytes() for text in (b"first value", b"lines"))
+
+
+@pytest.mark.parametrize("value", ["", "a\0b", "\udcff", "x" * 70_000], ids=range(4))
+def test_a_value_that_no_variable_can_hold_is_refused(access, value):
+    with pytest.raises(ReconcilerError, match="secret's value"):
+        access.set_secret("team-a", "hf", value)
+
+
+def test_a_newer_or_damaged_file_is_refused(access):
+    access.create_token("read")
+    with closing(sqlite3.connect(access.path)) as connection:
+        connection.execute("PRAGMA user_version = 2")
+    with pytest.raises(ReconcilerError, match="format version 2"):
+        access.create_token("read")
+    access.path.write_bytes(b"junk" * 500)
+    with pytest.raises(ReconcilerError, match="damaged"):
+        access.grants()
+
+
+def test_the_default_folder_is_beside_the_clusters_and_none_of_them(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    assert default_server_dir().parent == default_state_dir(".server").parent
+    assert default_server_dir() != default_state_dir(".server")
