@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli.options import HERE, Folder, Format, Full, Output, Revision, StateDir, Yes
+from reconciler.cli.options import HERE, Folder, FolderOption, Format, Full, Output, Revision, Yes
 from reconciler.cli.output import Failed, show, show_json
+from reconciler.cli.targets import Where
 
 
 def apply(
@@ -32,15 +33,15 @@ def apply(
     ] = False,
     full: Full = False,
     output: Output = Format.text,
-    state_dir: StateDir = None,
+    *,
+    where: Where,
 ) -> None:
     """Show the plan, ask, and do it. Jobs keep running after it ends."""
     import msgspec
 
     from reconciler.cli.asking import ask_for_more, confirm
     from reconciler.cli.live import follow
-    from reconciler.control.apply import ApplyRequest, begin_apply
-    from reconciler.control.cluster import Place
+    from reconciler.control.apply import begin_apply
     from reconciler.control.guards import Allowances
     from reconciler.control.saved_plans import read_saved_plan
     from reconciler.model.names import first_few
@@ -50,7 +51,7 @@ def apply(
     as_json = output == Format.json
     saved_plan = read_saved_plan(saved) if saved else None
     allow = Allowances(allow_mass_removal, allow_rollback)
-    with begin_apply(ApplyRequest(Place(folder, state_dir), revision, allow, wait)) as application:
+    with begin_apply(where.service(folder), folder, revision, allow) as application:
         review = application.review()
         approval = saved_plan.approval_for(review) if saved_plan else None
         show([*plan_text(review, full=full), ""], error=as_json)
@@ -61,15 +62,17 @@ def apply(
             approval = review.plan.disruption()
         elif approval and not approval.covers(review.plan.disruption()) and not application.is_accepted:
             approval = ask_for_more(approval, review.plan.disruption())
-        loop = application.accept()
-        done = follow(loop.run(approval), len(review.plan.actions), on_stderr=as_json)
-        while approval and loop.needs_approval:
+        done, result = follow(
+            application.run(approval, wait=wait), len(review.plan.actions), on_stderr=as_json
+        )
+        while approval and result.needs_approval:
             review = application.review()
             show(["", *plan_text(review, full=full), ""], error=as_json)
             approval = ask_for_more(approval, review.plan.disruption())
-            done += follow(loop.run(approval), len(review.plan.actions), on_stderr=as_json)
-    result = loop.result
-    assert result
+            more, result = follow(
+                application.run(approval, wait=wait), len(review.plan.actions), on_stderr=as_json
+            )
+            done += more
     show(result_text(result), error=as_json)
     if as_json:
         show_json({"actions": done} | msgspec.to_builtins(result))
@@ -81,16 +84,13 @@ def apply(
         raise Failed
 
 
-def down(
-    folder: Folder = HERE, yes: Yes = False, output: Output = Format.text, state_dir: StateDir = None
-) -> None:
+def down(folder: Folder = HERE, yes: Yes = False, output: Output = Format.text, *, where: Where) -> None:
     """Stop every job and forget the state, with the jobs' logs and working folders."""
     from reconciler.cli.asking import confirm
-    from reconciler.control.cluster import Place
     from reconciler.control.teardown import begin_teardown
     from reconciler.model.names import counted
 
-    with begin_teardown(Place(folder, state_dir)) as teardown:
+    with begin_teardown(where.local_place(folder, "down")) as teardown:
         message = "There is no state to forget."
         if teardown:
             jobs = "every job" if teardown.running is None else counted(len(teardown.running), "job")
@@ -103,3 +103,25 @@ def down(
         show_json({"stopped": teardown.running if teardown else [], "forgotten": teardown is not None})
     else:
         show([message])
+
+
+Node = Annotated[str, typer.Argument(metavar="NODE")]
+
+
+def cordon(node: Node, folder: FolderOption = HERE, output: Output = Format.text, *, where: Where) -> None:
+    """Give a node no new jobs, at once and without a pull request. Those that it runs go on."""
+    where.service(folder).set_cordon(node, cordoned=True)
+    _show_cordon(node, output, cordoned=True)
+
+
+def uncordon(node: Node, folder: FolderOption = HERE, output: Output = Format.text, *, where: Where) -> None:
+    """Lift a `cordon`. A transition, or the node's `state` in the repo, may still keep it out of service."""
+    where.service(folder).set_cordon(node, cordoned=False)
+    _show_cordon(node, output, cordoned=False)
+
+
+def _show_cordon(node: str, output: Format, *, cordoned: bool) -> None:
+    if output == Format.json:
+        show_json({"node": node, "cordoned": cordoned})
+    else:
+        show([f"{node} is cordoned." if cordoned else f"Your cordon of {node} is lifted."])

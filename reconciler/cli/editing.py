@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from reconciler.cli.errors import path_prefix
-from reconciler.cli.options import HERE, Folder, FolderOption, Format, Output, StateDir
+from reconciler.cli.options import HERE, Folder, FolderOption, Format, Output
 from reconciler.cli.output import show, show_json
+from reconciler.cli.targets import Where
 
 if TYPE_CHECKING:
     from reconciler.control.editing import Edited
@@ -90,13 +91,13 @@ def delete(
     commit: Commit = False,
     dry_run: DryRun = False,
     output: Output = Format.text,
-    state_dir: StateDir = None,
+    *,
+    where: Where,
 ) -> None:
     """Remove jobs' YAML. The rest of each file stays as it is."""
     from reconciler.control import editing
-    from reconciler.control.cluster import Place
 
-    edited = editing.delete(Place(folder, state_dir), jobs, commit=commit, dry_run=dry_run)
+    edited = editing.delete(where.service(folder), folder, jobs, commit=commit, dry_run=dry_run)
     _report(edited, folder, output, "deleted", "What is running stops once the repo is applied.", dry_run)
 
 
@@ -106,11 +107,11 @@ def prune(
     commit: Commit = False,
     dry_run: DryRun = False,
     output: Output = Format.text,
-    state_dir: StateDir = None,
+    *,
+    where: Where,
 ) -> None:
     """Remove the YAML of jobs that finished some time ago."""
     from reconciler.control import editing
-    from reconciler.control.cluster import Place
     from reconciler.model.errors import BadValue, ReconcilerError
     from reconciler.model.quantities import parse_duration
 
@@ -118,7 +119,7 @@ def prune(
         age = parse_duration(older_than)
     except BadValue as error:
         raise ReconcilerError(f"--older-than: {error.message}", error.hint) from error
-    edited = editing.prune(Place(folder, state_dir), age, commit=commit, dry_run=dry_run)
+    edited = editing.prune(where.service(folder), folder, age, commit=commit, dry_run=dry_run)
     closing = "" if edited.jobs else f"No job in the repo finished more than {older_than} ago."
     _report(edited, folder, output, "pruned", closing, dry_run)
 

@@ -1,49 +1,62 @@
 """Shows `apply` at work: plain lines everywhere, and under them a live line on a terminal."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from reconciler.cli.output import is_terminal, show
 from reconciler.model.plan import Action
-from reconciler.model.progress import Progress, Tally
-from reconciler.render.progress import progress_lines, tally_line
-from reconciler.render.text import clean, styled
+from reconciler.model.progress import Progress, Result, Tally
+from reconciler.render.progress import progress_lines, tally_line, wait_line
+
+Display = Callable[[Progress, str], None]
+"""Shows a piece of progress, given how far the plan has come."""
 
 
-def follow(progress: Iterable[Progress], planned: int, *, on_stderr: bool) -> list[Action]:
-    """Returns the actions that were taken."""
-    if is_terminal(sys.stderr if on_stderr else sys.stdout):
-        return _follow_live(progress, planned, on_stderr)
+def follow(
+    progress: Iterable[Progress | Result], planned: int, *, on_stderr: bool
+) -> tuple[list[Action], Result]:
+    """Returns the actions that were taken, and the result."""
     done: list[Action] = []
+    with (_live if is_terminal(sys.stderr if on_stderr else sys.stdout) else plain)(on_stderr) as display:
+        for each in progress:
+            if isinstance(each, Result):
+                return done, each
+            if isinstance(each, Action):
+                done.append(each)
+            display(each, f"{len(done):,} of {planned:,} actions; " if len(done) < planned else "")
+    raise AssertionError("progress ends with a result")
+
+
+@contextmanager
+def plain(on_stderr: bool) -> Iterator[Display]:
     told: set[tuple[str, float | None]] = set()
-    for each in progress:
-        if isinstance(each, Tally):
-            # A log should say why nothing happens, once for each wait that has a deadline.
-            waits = [wait for wait in each.waits if wait.deadline and (wait.node, wait.deadline) not in told]
-            told.update((wait.node, wait.deadline) for wait in waits)
-            show(
-                (f"{styled('waiting  ', 'dim')} {clean(f'{w.node}: {w.reason}')}" for w in waits),
-                error=on_stderr,
-            )
+
+    def display(progress: Progress, _: str) -> None:
+        nonlocal told
+        if isinstance(progress, Tally):  # a log should say why nothing happens, once for each deadline
+            waits = {(each.node, each.deadline): each for each in progress.waits if each.deadline}
+            show((wait_line(wait) for key, wait in waits.items() if key not in told), error=on_stderr)
+            told = set(waits)
         else:
-            show(progress_lines(each), error=on_stderr)
-            done += [each] if isinstance(each, Action) else []
-    return done
+            show(progress_lines(progress), error=on_stderr)
+
+    yield display
 
 
-def _follow_live(progress: Iterable[Progress], planned: int, on_stderr: bool) -> list[Action]:
+@contextmanager
+def _live(on_stderr: bool) -> Iterator[Display]:
     from rich.console import Console
     from rich.text import Text
 
     console = Console(stderr=on_stderr, highlight=False)
-    done: list[Action] = []
+
+    def display(progress: Progress, so_far: str) -> None:
+        if isinstance(progress, Tally):
+            status.update(Text(so_far + tally_line(progress), no_wrap=True, overflow="ellipsis"))
+        else:
+            for line in progress_lines(progress):
+                console.print(Text.from_ansi(line), soft_wrap=True)
+
     with console.status("starting") as status:
-        for each in progress:
-            if isinstance(each, Tally):
-                steps = f"{len(done):,} of {planned:,} actions; " if len(done) < planned else ""
-                status.update(Text(steps + tally_line(each), no_wrap=True, overflow="ellipsis"))
-            else:
-                for line in progress_lines(each):
-                    console.print(Text.from_ansi(line), soft_wrap=True)
-                done += [each] if isinstance(each, Action) else []
-    return done
+        yield display

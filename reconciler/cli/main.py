@@ -8,9 +8,20 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli import applying, checking, editing, importing, planning, reading, replay, starting
+from reconciler.cli import (
+    applying,
+    checking,
+    editing,
+    importing,
+    planning,
+    reading,
+    replay,
+    serving,
+    starting,
+)
 from reconciler.cli.errors import explained
 from reconciler.cli.output import Failed, show
+from reconciler.cli.targets import targeted
 
 _CHANGE, _LOOK, _WRITE = "Change the cluster", "Look at it", "Write the repo"
 
@@ -18,6 +29,9 @@ COMMANDS: list[tuple[str, str, Callable[..., None]]] = [
     (_CHANGE, "validate", checking.validate),
     (_CHANGE, "plan", planning.plan),
     (_CHANGE, "apply", applying.apply),
+    (_CHANGE, "serve", serving.serve),
+    (_CHANGE, "cordon", applying.cordon),
+    (_CHANGE, "uncordon", applying.uncordon),
     (_CHANGE, "down", applying.down),
     (_LOOK, "status", reading.status),
     (_LOOK, "jobs", reading.jobs),
@@ -65,7 +79,7 @@ def build_app() -> typer.Typer:
     )
     app.callback()(_top)
     for panel, name, command in COMMANDS:
-        app.command(name, rich_help_panel=panel)(explained(command))
+        app.command(name, rich_help_panel=panel)(explained(targeted(command)))
     return app
 
 

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli.options import HERE, Folder, Full, Revision, Snapshot, StateDir
+from reconciler.cli.options import HERE, Folder, Full, Revision, Snapshot
 from reconciler.cli.output import Failed, show, show_bytes, show_json
+from reconciler.cli.targets import Where
 from reconciler.model.errors import ReconcilerError
 
 _HAS_ACTIONS = 2
@@ -47,10 +48,10 @@ def plan(
     ] = False,
     full: Full = False,
     output: Annotated[PlanFormat, typer.Option("-o", "--output", help="What to print.")] = PlanFormat.text,
-    state_dir: StateDir = None,
+    *,
+    where: Where,
 ) -> None:
     """Show what `apply` would do. It changes nothing."""
-    from reconciler.control.cluster import Place
     from reconciler.control.files import write_json
     from reconciler.control.plans import PlanRequest, make_plan
     from reconciler.control.saved_plans import save_plan
@@ -64,7 +65,7 @@ def plan(
         raise ReconcilerError(
             "an offline plan can't be saved, as it has no target", "Use --observed with a snapshot."
         )
-    review, world = make_plan(PlanRequest(Place(folder, state_dir), revision, base, snapshot, offline))
+    review, world = make_plan(where.service(folder), PlanRequest(folder, revision, base, snapshot, offline))
     if after:
         write_json(after, snapshot_of(world.observed()))
     if out:

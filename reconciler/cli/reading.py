@@ -1,25 +1,15 @@
 """The commands that only look. They answer from the applied state, even where the repo no longer loads."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import Annotated, TypeVar
 
 import typer
 
-from reconciler.cli.options import HERE, Folder, FolderOption, Format, Output, Snapshot, StateDir
+from reconciler.cli.options import HERE, Folder, FolderOption, Format, Output, Snapshot
 from reconciler.cli.output import show, show_bytes, show_json
-
-if TYPE_CHECKING:
-    from reconciler.control.reading import Reading
+from reconciler.cli.targets import Where
 
 T = TypeVar("T")
-
-
-def open_reading(folder: Path, state_dir: Path | None, snapshot: Path | None = None) -> "Reading":
-    from reconciler.control.cluster import Place
-    from reconciler.control.reading import Reading
-
-    return Reading(Place(folder, state_dir), snapshot)
 
 
 def _present(value: T, output: Format, as_text: Callable[[T], Iterable[str]]) -> None:
@@ -30,21 +20,21 @@ def _present(value: T, output: Format, as_text: Callable[[T], Iterable[str]]) ->
 
 
 def status(
-    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, state_dir: StateDir = None
+    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
 ) -> None:
     """Show the applied revision, the pools, each project's share, and rollouts in progress."""
     from reconciler.render.views import status_text
 
-    _present(open_reading(folder, state_dir, snapshot).status(), output, status_text)
+    _present(where.reading(folder, snapshot).status(), output, status_text)
 
 
 def jobs(
-    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, state_dir: StateDir = None
+    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
 ) -> None:
     """List the jobs, where they run, and why they wait."""
     from reconciler.render.views import jobs_text
 
-    _present(open_reading(folder, state_dir, snapshot).jobs(), output, jobs_text)
+    _present(where.reading(folder, snapshot).jobs(), output, jobs_text)
 
 
 def nodes(
@@ -54,30 +44,31 @@ def nodes(
     ] = "",
     output: Output = Format.text,
     snapshot: Snapshot = None,
-    state_dir: StateDir = None,
+    *,
+    where: Where,
 ) -> None:
     """List the nodes."""
     from reconciler.render.views import nodes_text
 
-    _present(open_reading(folder, state_dir, snapshot).nodes(selector), output, nodes_text)
+    _present(where.reading(folder, snapshot).nodes(selector), output, nodes_text)
 
 
 def pools(
-    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, state_dir: StateDir = None
+    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
 ) -> None:
     """List the node pools."""
     from reconciler.render.views import pools_text
 
-    _present(open_reading(folder, state_dir, snapshot).pools(), output, pools_text)
+    _present(where.reading(folder, snapshot).pools(), output, pools_text)
 
 
 def labels(
-    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, state_dir: StateDir = None
+    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
 ) -> None:
     """List each label key with its values, its nodes and who uses it."""
     from reconciler.render.views import labels_text
 
-    _present(open_reading(folder, state_dir, snapshot).labels(), output, labels_text)
+    _present(where.reading(folder, snapshot).labels(), output, labels_text)
 
 
 def events(
@@ -88,23 +79,23 @@ def events(
         int | None, typer.Option("-n", "--limit", min=1, help="Only the newest so many.")
     ] = None,
     output: Output = Format.text,
-    state_dir: StateDir = None,
+    *,
+    where: Where,
 ) -> None:
     """List what has happened, oldest first."""
     from reconciler.render.views import events_text
 
-    _present(open_reading(folder, state_dir).events(job, node, limit), output, events_text)
+    _present(where.reading(folder).events(job, node, limit), output, events_text)
 
 
 def snapshot(
     folder: Folder = HERE,
     output: Annotated[Format, typer.Option("-o", "--output", help="It is JSON either way.")] = Format.json,
-    state_dir: StateDir = None,
+    *,
+    where: Where,
 ) -> None:
     """Print the cluster's state as JSON, for `plan --observed`. It holds no commands, env or secrets."""
-    from reconciler.control.snapshots import snapshot_of
-
-    show_json(snapshot_of(open_reading(folder, state_dir).observed))
+    show_json(where.reading(folder).snapshot())
 
 
 def logs(
@@ -117,12 +108,13 @@ def logs(
         int | None, typer.Option("--attempt", min=1, metavar="N", help="By default, the latest.")
     ] = None,
     folder: FolderOption = HERE,
-    state_dir: StateDir = None,
+    *,
+    where: Where,
 ) -> None:
     """Print a job's output."""
     from reconciler.control.logs import read_logs
 
-    for chunk in read_logs(open_reading(folder, state_dir), job, attempt, replica, follow=follow):
+    for chunk in read_logs(where.reading(folder), job, attempt, replica, follow=follow):
         show_bytes(chunk)
 
 
@@ -133,9 +125,10 @@ def explain(
     folder: FolderOption = HERE,
     output: Output = Format.text,
     snapshot: Snapshot = None,
-    state_dir: StateDir = None,
+    *,
+    where: Where,
 ) -> None:
     """Say why a job or a node is where it is, and the smallest change that would help."""
     from reconciler.render.explanations import explanation_text
 
-    _present(open_reading(folder, state_dir, snapshot).explain(name), output, explanation_text)
+    _present(where.reading(folder, snapshot).explain(name), output, explanation_text)

@@ -8,8 +8,9 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli.options import HERE, Folder, Format, Output, StateDir
+from reconciler.cli.options import HERE, Folder, Format, Output
 from reconciler.cli.output import is_terminal, show, show_json
+from reconciler.cli.targets import Where
 from reconciler.model.errors import ReconcilerError
 
 
@@ -63,10 +64,10 @@ def history(
     since: Annotated[
         str | None, typer.Option("--since", metavar="DURATION", help="Only so far back, like 30d.")
     ] = None,
-    state_dir: StateDir = None,
+    *,
+    where: Where,
 ) -> None:
     """Print the cluster's jobs as a workload for `simulate`. It holds no commands, env or secrets."""
-    from reconciler.control.cluster import Place
     from reconciler.control.replay import read_history
     from reconciler.model.quantities import parse_duration
     from reconciler.render.simulation import history_notes
@@ -76,6 +77,6 @@ def history(
         seconds = None if since is None else parse_duration(since)
     except ReconcilerError as error:
         raise ReconcilerError(f"--since: {error.message}", error.hint) from error
-    found = read_history(Place(folder, state_dir), seconds)
+    found = read_history(where.reading(folder), seconds)
     show(map(workload_line, found.arrivals))
     show(history_notes(found), error=True)

@@ -6,8 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from reconciler.control.cluster import Place, find_backend, observe_for
-from reconciler.control.reading import Reading
+from reconciler.control.service import Service
 from reconciler.model.desired import DesiredState
 from reconciler.model.names import counted, natural_key
 from reconciler.model.observed import Observed, Target
@@ -17,6 +16,8 @@ from reconciler.model.review import MASS_REMOVAL_TRAILER
 from reconciler.model.value import Value
 from reconciler.planning.forecast import forecast
 from reconciler.planning.guards import mass_removal
+from reconciler.planning.lifecycle import take_in_endings
+from reconciler.planning.world import World
 from reconciler.repo.load import Loaded, collector_paused, load
 from reconciler.repo.writing.adding import add_job
 from reconciler.repo.writing.committing import Committer
@@ -51,8 +52,10 @@ def submit(folder: Path, job: JobFlags, file: str | None = None, *, commit: bool
     return _edited([job.id], edit, warnings, committer.write_and_commit(f"Submit {job.id}"))
 
 
-def delete(place: Place, patterns: Sequence[str], *, commit: bool = False, dry_run: bool = False) -> Edited:
-    folder, loaded = place.folder, load(place.folder)
+def delete(
+    service: Service, folder: Path, patterns: Sequence[str], *, commit: bool = False, dry_run: bool = False
+) -> Edited:
+    loaded = load(folder)
     ids, warnings = find_documents(loaded, patterns)
     edit = remove_documents(folder, loaded, ids)
     committer = Committer(folder, edit.changes) if commit else None
@@ -62,15 +65,22 @@ def delete(place: Place, patterns: Sequence[str], *, commit: bool = False, dry_r
         write_changes(folder, edit.changes)
         return _edited(ids, edit, warnings)
     message = _message("Delete", ids)
-    if needed := _needs_trailer(place, loaded, edit, set(ids)):
+    if needed := _needs_trailer(service, folder, loaded, edit, set(ids)):
         message += f"\n\n{MASS_REMOVAL_TRAILER}"
     return _edited(ids, edit, warnings, committer.write_and_commit(message), needed)
 
 
-def prune(place: Place, age: float, *, commit: bool = False, dry_run: bool = False) -> Edited:
-    folder, loaded = place.folder, load(place.folder)
-    desired, reading = loaded.require(), Reading(place)
-    ids = _finished(desired, reading.world.records, reading.observed.at - age) if reading.accepted else []
+def prune(
+    service: Service, folder: Path, age: float, *, commit: bool = False, dry_run: bool = False
+) -> Edited:
+    loaded = load(folder)
+    desired, reading = loaded.require(), service.reading()
+    ids = []
+    if reading.accepted:
+        observed = reading.snapshot().observed()
+        world = World(reading.desired, observed, observed.at)
+        take_in_endings(world)
+        ids = _finished(desired, world.records, observed.at - age)
     warnings = (
         [] if reading.accepted else ["nothing has been applied from here, so no job is known to have run"]
     )
@@ -107,18 +117,17 @@ def _as_committed(folder: Path, loaded: Loaded, edit: Edit) -> DesiredState | No
     return load(folder, "HEAD", overlay_of(edit.changes)).desired
 
 
-def _needs_trailer(place: Place, loaded: Loaded, edit: Edit, ids: set[str]) -> bool:
+def _needs_trailer(service: Service, folder: Path, loaded: Loaded, edit: Edit, ids: set[str]) -> bool:
     """A trailer lifts the guard for earlier commits too, so one that only they need is not ours to give."""
-    after = _as_committed(place.folder, loaded, edit) or edit.after.require()
-    before = load(place.folder, "HEAD").desired if loaded.revision.modified else loaded.desired
-    backend = find_backend(place)
-    accepted = backend.accepted() if backend else None
-    if backend is None or accepted is None:
+    after = _as_committed(folder, loaded, edit) or edit.after.require()
+    before = load(folder, "HEAD").desired if loaded.revision.modified else loaded.desired
+    accepted = service.reading().accepted
+    if accepted is None:
         earlier = before or loaded.desired
         return earlier is not None and _is_mass_if_all_run(earlier, ids)
 
     def is_mass(desired: DesiredState) -> bool:
-        observed = observe_for(backend, desired)
+        observed = service.state(desired).observed
         with collector_paused():
             plan = forecast(desired, observed, observed.at).plan
         return bool(mass_removal(desired, accepted.desired, observed, plan))

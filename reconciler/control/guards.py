@@ -21,11 +21,21 @@ def check_guards(review: Review, desired: DesiredState, accepted: Accepted | Non
             _rollback(accepted, review.revision),
             "Pull first. To go back on purpose, commit a `git revert`, or pass --allow-rollback.",
         )
-    if review.mass_removal and not allow.mass_removal:
+    if not allow.mass_removal:
+        refuse_mass_removal(review.mass_removal)
+
+
+def refuse_mass_removal(removal: str) -> None:
+    if removal:
         raise ReconcilerError(
-            f"mass removal: {review.mass_removal}",
-            f"If you mean it, pass --allow-mass-removal, or give the commit the trailer `{MASS_REMOVAL_TRAILER}`.",
+            f"mass removal: {removal}",
+            f"If you mean it, apply with --allow-mass-removal, or give a commit the trailer `{MASS_REMOVAL_TRAILER}`.",
         )
+
+
+def refuse_wrong_backend(desired: DesiredState, target: Target) -> None:
+    if refusal := wrong_backend(desired, target):
+        raise ReconcilerError(refusal, "Apply it to that back end, or change `spec.backend` of the Cluster.")
 
 
 def wrong_backend(desired: DesiredState, target: Target) -> str:
@@ -44,11 +54,14 @@ def mass_removal_is_allowed(revision: Revision, since: str) -> bool:
     return allowed in (each.strip().lower() for value in values for each in value.split(","))
 
 
-def history_warnings(accepted: Accepted, revision: Revision, desired: DesiredState) -> list[str]:
+def history_warnings(
+    accepted: Accepted, revision: Revision, desired: DesiredState, *, followed: bool = False
+) -> list[str]:
+    """A followed branch is the truth, even where it was wound back."""
     applied = accepted.revision.commit
     if not applied or not revision.commit or applied == revision.commit:
         return []
-    if _is_rollback(accepted, revision, desired):
+    if not followed and _is_rollback(accepted, revision, desired):
         return [f"{_rollback(accepted, revision)}; `apply` needs --allow-rollback"]
     if is_ancestor(Path(revision.folder), applied, revision.commit):
         return []

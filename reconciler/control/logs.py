@@ -4,43 +4,45 @@ import time
 from collections.abc import Iterator
 
 from reconciler.backends.protocol import Backend
-from reconciler.control.reading import Reading
+from reconciler.control.service import Readings
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Started
 from reconciler.model.observed import Observed
+from reconciler.model.views import LogPage
 
-_POLL = 0.2
+_POLL = 0.25
 
 
 def read_logs(
-    reading: Reading, name: str, attempt: int | None, rank: int, *, follow: bool
+    reading: Readings, job: str, attempt: int | None, rank: int, *, follow: bool
 ) -> Iterator[bytes]:
     """With `follow`, it waits for a pending job to start, and ends when the replica does."""
-    job_id, backend = reading.job_id(name, known=False), reading.backend
-    if backend is None or reading.accepted is None:
-        raise ReconcilerError(
-            f"{job_id} has not started: nothing has been applied", "Run `reconciler apply`."
-        )
-    number, offset = attempt or _latest_attempt(backend, job_id), 0
-    while not number and follow and job_id in backend.observe().records.jobs:
-        time.sleep(_POLL)
-        number = _latest_attempt(backend, job_id)
-    if not number:
-        reading.job_id(job_id)
-        raise ReconcilerError(f"{job_id} has not started", f"`reconciler explain {job_id}` says why.")
+    offset = 0
     while True:
-        may_grow = follow and _is_running(backend.observe(), job_id, number, rank)
-        while chunk := backend.read_log(job_id, number, rank, offset):
-            offset = chunk.next_offset
-            yield bytes(chunk)
-        if not may_grow:
+        page = reading.log_page(job, attempt, rank, offset)
+        attempt, offset = page.attempt or None, page.next_offset
+        if page.data:
+            yield page.data
+        elif follow and page.may_grow:
+            time.sleep(_POLL)
+        elif page.attempt:
             return
-        time.sleep(_POLL)
+        else:
+            raise ReconcilerError(f"{job} has not started", f"`reconciler explain {job}` says why.")
 
 
-def _latest_attempt(backend: Backend, job_id: str) -> int:
-    if record := backend.observe().records.jobs.get(job_id):
-        return record.attempts
+def log_page(backend: Backend, job_id: str, attempt: int | None, rank: int, offset: int) -> LogPage:
+    observed = backend.observe()  # first, so that a replica seen to have ended has written all that it will
+    record = observed.records.jobs.get(job_id)
+    number = attempt or (record.attempts if record else _last_attempt(backend, job_id))
+    if not number:
+        return LogPage(0, b"", 0, record is not None)
+    chunk = backend.read_log(job_id, number, rank, offset)
+    return LogPage(number, bytes(chunk), chunk.next_offset, _is_running(observed, job_id, number, rank))
+
+
+def _last_attempt(backend: Backend, job_id: str) -> int:
+    """Of a job that has been removed."""
     starts = [each.event.attempt for each in backend.events(job_id) if isinstance(each.event, Started)]
     return starts[-1] if starts else 0
 

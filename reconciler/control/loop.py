@@ -7,68 +7,67 @@ from reconciler.backends.protocol import Backend
 from reconciler.model import events as e
 from reconciler.model.approval import Approval
 from reconciler.model.desired import DesiredState
-from reconciler.model.observed import Observed
-from reconciler.model.progress import NodeFailure, Progress, Result, Tally
+from reconciler.model.progress import NodeFailure, Progress, Rest, Result, Tally
 from reconciler.planning.forecast import forecast, pending
 from reconciler.planning.options import Options
 from reconciler.planning.step import advance, waits
 from reconciler.planning.views import count_states, job_state
 from reconciler.planning.world import World
 
-_LONGEST_SLEEP = 5.0
+_LONGEST_SLEEP = 30.0
 _NEAR_DEADLINE = 30.0  # a drain that times out so soon is seen through
 _MOST_REFUSALS = 3  # after so many failed starts in a row, `--wait` no longer waits for a job
 
 
-class Loop:
-    def __init__(self, backend: Backend, desired: DesiredState, *, wait: bool) -> None:
-        self._backend = backend
-        self._desired = desired
-        self._wait = wait
-        self._retry_up_to = backend.observe().records.counters.serial
-        self.result: Result | None = None
-        self.needs_approval = False
+def run_to_rest(
+    backend: Backend, desired: DesiredState, options: Options, *, wait: bool
+) -> Iterator[Progress | Result]:
+    """Until there is nothing more to do, or nothing more that has been approved. The result comes last."""
+    backend.wait(0)
+    while True:
+        world, progress = take_step(backend, desired, options)
+        yield from progress
+        if world.events:
+            continue
+        if not work_is_under_way(world):
+            rest = rest_of(world, options.approval)
+            if rest.ends_apply(wait=wait):
+                yield rest.result
+                return
+        sleep(backend, world)
 
-    def run(self, approval: Approval | None) -> Iterator[Progress]:
-        """Until there is nothing more to do, or nothing more that has been approved."""
-        options, checked = Options(self._retry_up_to, approval), -1
-        self._backend.wait(0)
-        while True:
-            observed = self._backend.observe()
-            world = World(self._desired, observed, observed.at)
-            events, actions = advance(world, options)
-            if events:
-                self._backend.commit(events, observed.at, observed.records.counters.serial)
-                yield from _news(events)
-                yield from actions
-            counts = count_states(world)
-            yield Tally(counts["running"], counts["stopping"], counts["pending"], tuple(waits(world)))
-            if events:
-                continue
-            if not _work_is_under_way(world):
-                serial = observed.records.counters.serial
-                self.needs_approval = (
-                    approval is not None and serial != checked and self._exceeds(approval, observed)
-                )
-                checked = serial
-                if self.needs_approval or not self._is_worth_waiting(world):
-                    self.result = _result(world)
-                    return
-            self._backend.wait(min(max(world.next_wake() - time.time(), 0.0), _LONGEST_SLEEP))
 
-    def _exceeds(self, approval: Approval, observed: Observed) -> bool:
-        if any(node.phase == "failed" for node in observed.records.nodes.values()):
-            return False  # a forecast would take the retry for granted
-        return not approval.covers(forecast(self._desired, observed, observed.at).plan.disruption())
+def take_step(backend: Backend, desired: DesiredState, options: Options) -> tuple[World, list[Progress]]:
+    observed = backend.observe()
+    world = World(desired, observed, observed.at)
+    events, actions = advance(world, options)
+    if events:
+        backend.commit(events, observed.at, observed.records.counters.serial)
+    counts = count_states(world)
+    tally = Tally(counts["running"], counts["stopping"], counts["pending"], tuple(waits(world)))
+    return world, [*_news(events), *actions, tally]
 
-    def _is_worth_waiting(self, world: World) -> bool:
-        if any(each.deadline and 0 < each.deadline - world.now <= _NEAR_DEADLINE for each in waits(world)):
-            return True
-        return self._wait and any(
+
+def sleep(backend: Backend, world: World) -> None:
+    backend.wait(min(max(world.next_wake() - time.time(), 0.0), _LONGEST_SLEEP))
+
+
+def rest_of(world: World, approval: Approval | None) -> Rest:
+    return Rest(
+        _result(world, approval is not None and exceeds(world, approval)),
+        any(each.deadline and 0 < each.deadline - world.now <= _NEAR_DEADLINE for each in waits(world)),
+        any(
             record.attempt
             or (record.not_before and record.refusals < _MOST_REFUSALS and not world.jobs[job_id].suspend)
             for job_id, record in world.records.jobs.items()
-        )
+        ),
+    )
+
+
+def exceeds(world: World, approval: Approval) -> bool:
+    if any(node.phase == "failed" for node in world.records.nodes.values()):
+        return False  # a forecast would take the retry for granted
+    return not approval.covers(forecast(world.desired, world.observed(), world.now).plan.disruption())
 
 
 def _news(events: list[e.Event]) -> Iterator[Progress]:
@@ -79,7 +78,7 @@ def _news(events: list[e.Event]) -> Iterator[Progress]:
             yield NodeFailure(event.node, event.status.message, event.status.output)
 
 
-def _work_is_under_way(world: World) -> bool:
+def work_is_under_way(world: World) -> bool:
     """Whether a node that can answer has yet to finish something that it was told to do."""
     for name, node in world.records.nodes.items():
         report = world.reports.get(name)
@@ -95,7 +94,7 @@ def _work_is_under_way(world: World) -> bool:
     return False
 
 
-def _result(world: World) -> Result:
+def _result(world: World, needs_approval: bool) -> Result:
     failed_nodes = tuple(
         NodeFailure(name, node.failure.message, node.failure.output)
         for name, node in world.records.nodes.items()
@@ -107,5 +106,10 @@ def _result(world: World) -> Result:
         if job_state(world.jobs.get(job_id), record) == "failed" or record.refusals >= _MOST_REFUSALS
     )
     return Result(
-        count_states(world), tuple(pending(world)), tuple(waits(world)), failed_nodes, tuple(failed_jobs)
+        count_states(world),
+        tuple(pending(world)),
+        tuple(waits(world)),
+        failed_nodes,
+        tuple(failed_jobs),
+        needs_approval,
     )

@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from reconciler.control.cluster import Place, backend_for, empty_cluster, observe_for
+from reconciler.control.cluster import empty_cluster
 from reconciler.control.guards import history_warnings, mass_removal_is_allowed, wrong_backend
+from reconciler.control.service import Service
 from reconciler.control.snapshots import read_snapshot
 from reconciler.control.validation import PullRequest, load_change, with_change
 from reconciler.model.desired import Accepted, DesiredState
@@ -23,7 +24,7 @@ from reconciler.repo.load import collector_paused, invalid
 
 
 class PlanRequest(NamedTuple):
-    place: Place
+    folder: Path
     revision: str | None = None
     base: str | None = None
     snapshot: Path | None = None
@@ -35,23 +36,22 @@ class Planned(NamedTuple):
     after: World
 
 
-def make_plan(request: PlanRequest) -> Planned:
-    change = load_change(request.place.folder, request.revision, request.base, merged=True)
+def make_plan(service: Service, request: PlanRequest) -> Planned:
+    change = load_change(request.folder, request.revision, request.base, merged=True)
     desired = refuse_errors(change)
     if request.offline:
         return review_change(change, empty_cluster(desired), None, "offline")
     if request.snapshot:
         return review_change(change, read_snapshot(request.snapshot, desired.cluster.name), None, "snapshot")
-    backend = backend_for(request.place, desired)
-    return review_change(change, observe_for(backend, desired), backend.accepted(), "live")
+    return review_change(change, *service.state(desired), "live")
 
 
 def refuse_errors(change: PullRequest) -> DesiredState:
-    _refuse(change.diagnostics)
+    refuse(change.diagnostics)
     return change.loaded.require()
 
 
-def _refuse(diagnostics: tuple[Diagnostic, ...]) -> None:
+def refuse(diagnostics: tuple[Diagnostic, ...]) -> None:
     if any(each.severity == "error" for each in diagnostics):
         raise invalid("the cluster repo", diagnostics)
 
@@ -65,7 +65,7 @@ def review_change(
     desired, revision, base = change.loaded.require(), change.loaded.revision, change.base
     last = base or (accepted.desired if accepted else None)
     diagnostics = with_change(last, change.loaded) if last and not base else change.diagnostics
-    _refuse(diagnostics)
+    refuse(diagnostics)
     with collector_paused():
         if base:
             observed = forecast(base, with_machines(observed, base), observed.at).world.observed()

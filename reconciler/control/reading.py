@@ -5,10 +5,12 @@ from pathlib import Path
 
 from reconciler.backends.protocol import Backend
 from reconciler.control.cluster import Place, backend_for, empty_cluster, find_backend
-from reconciler.control.snapshots import read_snapshot
+from reconciler.control.logs import log_page
+from reconciler.control.snapshots import Snapshot, read_snapshot, snapshot_of
 from reconciler.model import views as v
-from reconciler.model.desired import Accepted, DesiredState
+from reconciler.model.desired import Accepted, Cluster, DesiredState
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.events import LoggedEvent, NodeEvent
 from reconciler.model.names import first_few
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Blocked
@@ -32,10 +34,13 @@ _RECENT_EVENTS = 10
 class Reading:
     """The cluster at one moment. Before the first `apply` it is the repo's, with nothing done yet."""
 
-    def __init__(self, place: Place, snapshot: Path | None = None) -> None:
+    def __init__(
+        self, place: Place | None, snapshot: Path | None = None, backend: Backend | None = None
+    ) -> None:
+        """With no place there is no repo to fall back on, as in a server."""
         self._place = place
         self._snapshot = snapshot
-        self.backend: Backend | None = None if snapshot else find_backend(place)
+        self.backend = backend or (find_backend(place) if place and not snapshot else None)
         self.accepted: Accepted | None = self.backend.accepted() if self.backend else None
 
     @cached_property
@@ -45,14 +50,17 @@ class Reading:
     def _repo(self) -> DesiredState:
         from reconciler.repo.load import load
 
+        if self._place is None:
+            return DesiredState(Cluster(self.observed.target.cluster), "")
         return load(self._place.folder).require()
 
     @cached_property
     def observed(self) -> Observed:
         if self._snapshot:
             return with_machines(read_snapshot(self._snapshot, self.desired.cluster.name), self.desired)
-        if self.backend and self.accepted:
+        if self.backend and (self.accepted or not self._place):
             return self.backend.observe()
+        assert self._place
         return backend_for(self._place, self.desired).observe()
 
     @cached_property
@@ -94,7 +102,29 @@ class Reading:
             views.count_states(world),
             tuple(self._waits()),
             (*cautions_before(world), *cautions_after(world)),
+            None,
+            None,
+            None,
         )
+
+    def snapshot(self) -> Snapshot:
+        return snapshot_of(self.observed)
+
+    def job_events(self) -> list[LoggedEvent]:
+        """Those that tell the history of jobs. A node's would hold its hooks."""
+        log = self.backend.events() if self.backend and self.accepted else []
+        return [each for each in log if not isinstance(each.event, NodeEvent)]
+
+    def log_page(self, name: str, attempt: int | None, rank: int, offset: int) -> v.LogPage:
+        job_id = self.job_id(name, known=False)
+        if self.backend is None or self.accepted is None:
+            raise ReconcilerError(
+                f"{job_id} has not started: nothing has been applied", "Run `reconciler apply`."
+            )
+        page = log_page(self.backend, job_id, attempt, rank, offset)
+        if not page.attempt:
+            self.job_id(job_id)  # it may be a typing error
+        return page
 
     def nodes(self, selector: str = "") -> list[v.NodeView]:
         wanted = parse_selector(selector, self.desired.label_types)
@@ -159,4 +189,5 @@ class Reading:
         """For a job that has been written but not applied."""
         from reconciler.repo.load import load
 
-        self.desired = load(self._place.folder).desired or self.desired
+        if self._place:
+            self.desired = load(self._place.folder).desired or self.desired

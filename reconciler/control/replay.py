@@ -5,8 +5,8 @@ from collections.abc import Callable
 from math import inf
 from pathlib import Path
 
-from reconciler.control.cluster import Place, empty_cluster
-from reconciler.control.reading import Reading
+from reconciler.control.cluster import empty_cluster
+from reconciler.control.service import Readings
 from reconciler.control.snapshots import read_snapshot
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.simulation import History, Simulation
@@ -39,8 +39,6 @@ def play_workload(
     )
 
 
-def read_history(place: Place, seconds: float | None = None) -> History:
+def read_history(reading: Readings, seconds: float | None = None) -> History:
     """Of the last so many seconds, or of all time."""
-    reading = Reading(place)
-    events = reading.backend.events() if reading.backend and reading.accepted else []
-    return history(events, reading.desired, -inf if seconds is None else time.time() - seconds)
+    return history(reading.job_events(), reading.desired, -inf if seconds is None else time.time() - seconds)

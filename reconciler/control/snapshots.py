@@ -6,9 +6,11 @@ import msgspec
 from msgspec.structs import replace
 
 from reconciler.control.files import read_versioned
+from reconciler.model.desired import Accepted
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.jobs import Launch
 from reconciler.model.observed import Observed, Target
-from reconciler.model.policy import Policy, redact
+from reconciler.model.policy import Maintenance, Policy, redact
 from reconciler.model.records import NodeRecord, Records, ResetOrder
 from reconciler.model.reports import NodeReport, ResetStatus
 
@@ -24,6 +26,9 @@ class Snapshot(msgspec.Struct, rename="camel"):
     at: float
     nodes: dict[str, NodeReport]
     records: Records
+
+    def observed(self) -> Observed:
+        return Observed(self.target, self.at, self.nodes, self.records)
 
 
 def snapshot_of(observed: Observed) -> Snapshot:
@@ -52,7 +57,25 @@ def read_snapshot(path: Path, cluster: str | None = None) -> Observed:
         )
     if problem := _inconsistency(snapshot):
         raise ReconcilerError(f"{path} is damaged: {problem}", _HINT)
-    return Observed(snapshot.target, snapshot.at, snapshot.nodes, snapshot.records)
+    return snapshot.observed()
+
+
+def shareable_state(accepted: Accepted) -> Accepted:
+    """The applied repo for a reader: enough to plan against, with no command or env."""
+    desired = accepted.desired
+    pools = {
+        name: replace(
+            pool, policy=_shareable_policy(pool.policy), maintenance=_shareable_maintenance(pool.maintenance)
+        )
+        for name, pool in desired.pools.items()
+    }
+    policies = {name: _shareable_policy(policy) for name, policy in desired.policies.items()}
+    jobs = {name: replace(job, launch=Launch(())) for name, job in desired.jobs.items()}
+    return replace(accepted, desired=replace(desired, pools=pools, policies=policies, jobs=jobs))
+
+
+def _shareable_maintenance(maintenance: Maintenance | None) -> Maintenance | None:
+    return maintenance and replace(maintenance, run=redact(maintenance.run))
 
 
 def _inconsistency(snapshot: Snapshot) -> str:
@@ -81,7 +104,7 @@ def _shareable_order(order: ResetOrder) -> ResetOrder:
         order,
         undo=tuple(replace(each, policy=_shareable_policy(each.policy)) for each in order.undo),
         target=_shareable_policy(order.target),
-        maintenance=order.maintenance and replace(order.maintenance, run=redact(order.maintenance.run)),
+        maintenance=_shareable_maintenance(order.maintenance),
     )
 
 

@@ -6,13 +6,13 @@ from reconciler.model.value import Value
 from reconciler.model.views import JobState
 
 
-class NodeFailure(Value, frozen=True):
+class NodeFailure(Value, frozen=True, tag_field="type", tag="failure"):
     node: str
     message: str
     output: str
 
 
-class Tally(Value, frozen=True):
+class Tally(Value, frozen=True, tag_field="type", tag="tally"):
     """How things stand after a step."""
 
     running: int
@@ -29,6 +29,18 @@ class Result(Value, frozen=True):
     blocked: tuple[Blocked, ...]
     failed_nodes: tuple[NodeFailure, ...]
     failed_jobs: tuple[str, ...]  # those that can't be started too
+    needs_approval: bool = False  # more has to be stopped or cordoned than was approved
+
+
+class Rest(Value, frozen=True):
+    """No step is due and no node is at work."""
+
+    result: Result
+    deadline_is_near: bool  # a drain is about to time out, which is worth seeing through
+    jobs_go_on: bool  # some are running, or will be tried again
+
+    def ends_apply(self, *, wait: bool) -> bool:
+        return self.result.needs_approval or not (self.deadline_is_near or (wait and self.jobs_go_on))
 
 
 Progress = Action | Ended | NodeFailure | Tally

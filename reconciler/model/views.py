@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from reconciler.model.desired import Revision
+from reconciler.model.desired import Attempted, Revision
 from reconciler.model.observed import Target
 from reconciler.model.plan import Blocked, Share
 from reconciler.model.records import Placement
@@ -61,6 +61,9 @@ class StatusView(Value, frozen=True):
     jobs: dict[JobState, int]
     blocked: tuple[Blocked, ...]
     warnings: tuple[str, ...]
+    follows: str | None  # the repo that a server follows
+    attempted: Attempted | None
+    trouble: str | None  # why the server can't fetch that repo, or can't act
 
 
 class LabelValueView(Value, frozen=True):
@@ -87,6 +90,13 @@ class EventView(Value, frozen=True):
     message: str
 
 
+class LogPage(Value, frozen=True):
+    attempt: int  # 0: the job is pending, and has never started
+    data: bytes  # empty at the end
+    next_offset: int
+    may_grow: bool
+
+
 class RuledOut(Value, frozen=True):
     cause: str
     nodes: int  # that fail this, whatever else they fail
@@ -103,7 +113,7 @@ class Standing(Value, frozen=True):
     limit: float | None
 
 
-class JobExplanation(Value, frozen=True):
+class JobExplanation(Value, frozen=True, tag_field="kind", tag="job"):
     job: JobView
     applied: bool  # False: this is what the repo's plan would do with it
     nodes: int
@@ -136,7 +146,7 @@ class GpuView(Value, frozen=True):
     jobs: tuple[GpuUse, ...]
 
 
-class NodeExplanation(Value, frozen=True):
+class NodeExplanation(Value, frozen=True, tag_field="kind", tag="node"):
     node: NodeView
     reason: str  # what it waits for, or why it takes no jobs
     hook_output: str

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from reconciler.model.events import Ended
 from reconciler.model.names import counted, first_few
-from reconciler.model.plan import Action, Cordon, Relabel, Reset, Start, Stop
+from reconciler.model.plan import Action, Blocked, Cordon, Relabel, Reset, Start, Stop
 from reconciler.model.progress import NodeFailure, Result, Tally
 from reconciler.model.records import where
 from reconciler.planning.narration import tell_ending
@@ -50,6 +50,10 @@ def _detail(action: Action) -> str:
 
 def _line(verb: str, style: Style, text: str) -> str:
     return f"{styled(f'{verb:<9}', style)} {clean(text)}"
+
+
+def wait_line(wait: Blocked) -> str:
+    return _line("waiting", "dim", f"{wait.node}: {wait.reason}")
 
 
 def tally_line(tally: Tally) -> str:

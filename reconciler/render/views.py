@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from reconciler.model import views as v
 from reconciler.model.names import counted, first_few
 from reconciler.model.records import where
+from reconciler.render.diagnostics import diagnostics_text
 from reconciler.render.plan_text import blocked, bullets, shares_table
 from reconciler.render.text import clean, moment, number, section, styled, table
 
@@ -23,6 +24,16 @@ def status_text(status: v.StatusView) -> Iterator[str]:
             else applied.folder
         )
         yield clean(f"Applied {source} at {moment(status.applied_at)}.")
+    if status.follows:
+        yield clean(f"It follows {status.follows}.")
+    if status.trouble:
+        yield styled(status.trouble, "red")
+    if (attempted := status.attempted) and attempted.refusal:
+        commit = (
+            f"Commit {attempted.revision.commit[:8]}" if attempted.revision.commit else "The latest change"
+        )
+        yield styled(f"{commit} was not applied: {attempted.refusal}", "red")
+        yield from diagnostics_text([each for each in attempted.diagnostics if each.severity == "error"][:20])
     yield f"Jobs: {job_counts(status.jobs)}."
     yield from section("Pools", (f"  {line}" for line in _pools(status.pools, labels=False)))
     yield from section("GPUs by project", shares_table(status.projects, None))

@@ -18,7 +18,7 @@ from reconciler.repo.checks.placeholders import check_placeholders
 from reconciler.repo.checks.pools import check_capacity, check_nodes, check_pools
 from reconciler.repo.cluster_name import find_cluster_name
 from reconciler.repo.documents.entries import read_entries
-from reconciler.repo.reading.files import read_files
+from reconciler.repo.reading.files import Files, read_files
 from reconciler.repo.reading.source import Location
 from reconciler.repo.resolve.cluster import resolve_cluster
 from reconciler.repo.resolve.inventory import Inventory
@@ -37,6 +37,7 @@ class Loaded:
     diagnostics: tuple[Diagnostic, ...]
     revision: Revision
     inventory: Inventory = field(repr=False, compare=False)
+    files: Mapping[str, bytes] = field(repr=False, compare=False)
 
     def locate(self, kind: str, name: str) -> Location | None:
         """A Job's name is its id. Matrix jobs and simulated nodes are at the document they came from."""
@@ -55,12 +56,16 @@ def load(
     folder: Path, revision: str | None = None, overlay: Mapping[str, bytes | None] | None = None
 ) -> Loaded:
     """With a revision, reads the folder as of that commit. The overlay writes or (None) deletes files."""
-    files = read_files(folder, revision, overlay or {})
+    return load_files(read_files(folder, revision, overlay or {}))
+
+
+def load_files(files: Files) -> Loaded:
     complete = not any(each.severity == "error" for each in files.problems)
     with collector_paused():
         inventory = Inventory((read_entries(*file) for file in files.contents.items()), complete)
         desired = _resolve(inventory)
-    return Loaded(desired, in_order([*files.problems, *inventory.problems]), files.revision, inventory)
+    diagnostics = in_order([*files.problems, *inventory.problems])
+    return Loaded(desired, diagnostics, files.revision, inventory, files.contents)
 
 
 def _resolve(inventory: Inventory) -> DesiredState | None:

@@ -1,0 +1,121 @@
+"""Keeps offering the controller what a git branch or a folder holds. A failure to read it causes no action."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Protocol
+
+from reconciler.model.errors import ReconcilerError
+from reconciler.repo.git import work_tree_of
+from reconciler.repo.load import Loaded, load, load_files
+from reconciler.repo.mirror import Mirror
+from reconciler.repo.reading.files import Files, read_files
+
+_QUIET_SECONDS = 0.5
+_log = logging.getLogger("reconciler")
+
+
+class Source(Protocol):
+    name: str
+
+    def read(self) -> Loaded | None:
+        """None where it is known to be as it was when it was last taken."""
+        ...
+
+    def taken(self) -> None: ...
+
+
+class Branch:
+    def __init__(self, mirror: Mirror, path: str) -> None:
+        self.name = f"{mirror.name}, folder {path}" if path else mirror.name
+        self._mirror = mirror
+        self._path = path
+        self._read = self._taken = ""
+
+    def read(self) -> Loaded | None:
+        self._read = self._mirror.fetch()
+        return None if self._read == self._taken else load(self._mirror.top / self._path, self._read)
+
+    def taken(self) -> None:
+        self._taken = self._read
+
+
+class Folder:
+    def __init__(self, folder: Path, stopping: threading.Event) -> None:
+        self.name = str(folder.resolve())
+        self._folder = folder
+        self._stopping = stopping
+        self._read: Files | None = None
+        self._taken: Files | None = None
+
+    def read(self) -> Loaded | None:
+        """Waits until it has stopped changing: a half-done checkout would look like jobs that were removed."""
+        files = read_files(self._folder, None, {})
+        while files != self._taken and not self._stopping.wait(_QUIET_SECONDS):
+            earlier, files = files, read_files(self._folder, None, {})
+            if files == earlier:
+                self._refuse_while_git_works()
+                self._read = files
+                return load_files(files)
+        return None
+
+    def _refuse_while_git_works(self) -> None:
+        top = work_tree_of(self._folder)
+        for name in ("index.lock", "rebase-merge", "rebase-apply") if top else ():
+            if top and (top / ".git" / name).exists():
+                raise ReconcilerError(
+                    f"git is at work in {top} (.git/{name} exists)", "It is read when that is over."
+                )
+
+    def taken(self) -> None:
+        self._taken = self._read
+
+    def watch(self, ignored: Path, nudge: Callable[[], None]) -> None:
+        from watchfiles import watch
+
+        def matters(_: object, path: str) -> bool:
+            return not Path(path).is_relative_to(ignored) and "/.git/objects/" not in path
+
+        while not self._stopping.is_set():
+            with suppress(OSError, RuntimeError):  # polling carries on without it
+                for _ in watch(self._folder.resolve(), watch_filter=matters, stop_event=self._stopping):
+                    nudge()
+            self._stopping.wait(1)
+
+
+class Follower:
+    def __init__(
+        self, source: Source, interval: float, offer: Callable[[Loaded], None], stopping: threading.Event
+    ) -> None:
+        self._source = source
+        self._interval = interval
+        self._offer = offer
+        self._stopping = stopping
+        self._news = threading.Event()
+        self.trouble = ""
+
+    def nudge(self) -> None:
+        self._news.set()
+
+    def run(self) -> None:
+        while not self._stopping.is_set():
+            self._news.clear()
+            trouble = self._look()
+            if trouble and trouble != self.trouble:
+                _log.error(trouble)
+            self.trouble = trouble
+            self._news.wait(min(self._interval, 5) if trouble else self._interval)
+
+    def _look(self) -> str:
+        try:
+            if loaded := self._source.read():
+                self._offer(loaded)
+                self._source.taken()
+        except ReconcilerError as error:
+            return f"can't follow {self._source.name}: {error.message}"
+        except Exception as error:
+            _log.exception("following failed")
+            return f"can't follow {self._source.name}: {error!r}"
+        return ""

@@ -1,0 +1,193 @@
+"""The loop of `serve`. Its thread is the back end's only writer; other threads hand it their writes."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from reconciler.backends.protocol import Backend
+from reconciler.control.accepting import Candidate
+from reconciler.control.guards import history_warnings, mass_removal_is_allowed
+from reconciler.control.local import commit_cordon
+from reconciler.control.loop import exceeds, rest_of, sleep, take_step, work_is_under_way
+from reconciler.control.service import Offer
+from reconciler.model.desired import Accepted, Attempted
+from reconciler.model.diagnostics import InvalidInput
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.progress import Progress, Rest
+from reconciler.planning.options import Options
+from reconciler.planning.world import World
+from reconciler.repo.load import Loaded
+from reconciler.wire.api import ProgressPage, Receipt
+
+T = TypeVar("T")
+
+_KEPT_PROGRESS = 100_000
+_PAUSE_AFTER_TROUBLE = 2.0
+_log = logging.getLogger("reconciler")
+
+
+class Controller:
+    def __init__(self, backend: Backend, follows: str, tell: Callable[[Progress], None]) -> None:
+        """The caller holds the back end's lease. `follows` names the repo that it follows, if any."""
+        self._backend = backend
+        self.follows = follows
+        self._tell = tell
+        self._writes: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+        self._stopping = threading.Event()
+        self._retry_up_to = 0
+        self._lock = threading.Lock()  # over what follows
+        self._progress: deque[Progress] = deque(maxlen=_KEPT_PROGRESS)
+        self._cursor = 0
+        self._resting: World | None = None
+        self._rest: Rest | None = None
+        self.accepted = backend.accepted()
+        self.attempted = backend.attempted()
+        self.trouble = ""
+        self.needs_approval = False
+
+    def run(self) -> None:
+        """Until `stop`. Nothing ends it sooner: jobs need a server that keeps trying."""
+        while not self._stopping.is_set():
+            try:
+                self._do_writes()
+                self._pass()
+            except ReconcilerError as error:
+                self._be_troubled(f"{error.message}. {error.hint}".strip())
+            except Exception as error:
+                _log.exception("the loop failed")
+                self._be_troubled(f"the loop failed: {error!r}")
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._backend.interrupt()
+
+    def _be_troubled(self, trouble: str) -> None:
+        if trouble != self.trouble:
+            _log.error(trouble)
+        self.trouble = trouble
+        self._stopping.wait(_PAUSE_AFTER_TROUBLE)
+
+    def _pass(self) -> None:
+        backend, accepted = self._backend, self.accepted
+        if accepted is None:
+            backend.wait(60)
+            return
+        options = Options(self._retry_up_to, accepted.approval, back_off=True)
+        world, progress = take_step(backend, accepted.desired, options)
+        self.trouble = ""
+        at_rest = not world.events and not work_is_under_way(world)
+        if at_rest and accepted.approval:
+            self.needs_approval = exceeds(world, accepted.approval)
+            if not self.needs_approval and not world.blocked:  # the approved plan is done
+                self._accept(replace(accepted, approval=None), accepted.desired.content_hash)
+        with self._lock:
+            self._progress += progress
+            self._cursor += len(progress)
+            self._resting, self._rest = world if at_rest else None, None
+        for each in progress:
+            self._tell(each)
+        if not world.events:
+            sleep(backend, world)
+
+    def progress(self, cursor: int) -> ProgressPage:
+        with self._lock:
+            if self._resting and not self._rest:
+                rest = rest_of(self._resting, None)
+                self._rest = replace(rest, result=replace(rest.result, needs_approval=self.needs_approval))
+            missed = min(max(self._cursor - cursor, 0), len(self._progress))
+            items = tuple(self._progress[at] for at in range(-missed, 0))
+            content_hash = self.accepted.desired.content_hash if self.accepted else ""
+            return ProgressPage(self._cursor, items, content_hash, self._rest, self.trouble)
+
+    def _write(self, write: Callable[[], T]) -> T:
+        done: Future[T] = Future()
+        self._writes.put((write, done))
+        self._backend.interrupt()
+        return done.result()
+
+    def _do_writes(self) -> None:
+        while not self._writes.empty():
+            write, done = self._writes.get()
+            try:
+                done.set_result(write())
+            except Exception as error:
+                done.set_exception(error)
+
+    def _accept(self, accepted: Accepted, replacing: str) -> None:
+        self._backend.accept(accepted, replacing)
+        with self._lock:
+            self.accepted, self.needs_approval = accepted, False
+            self._resting = self._rest = None
+
+    def set_cordon(self, node: str, *, cordoned: bool) -> None:
+        self._write(partial(commit_cordon, self._backend, node, cordoned=cordoned))
+
+    def apply(self, offer: Offer) -> Receipt:
+        """For `apply --server`."""
+        return self._write(partial(self._apply, offer))
+
+    def _apply(self, offer: Offer) -> Receipt:
+        desired, revision, approval = offer.loaded.require(), offer.loaded.revision, offer.approval
+        if self.follows:
+            # The followed revision may be applied by hand, to retry a failure or to get it past a guard.
+            if not self.attempted or self.attempted.content_hash != desired.content_hash:
+                raise ReconcilerError(
+                    f"the server follows {self.follows}, and this is not what that holds now",
+                    "Commit the change there instead.",
+                )
+            revision, approval = self.attempted.revision, None
+        Candidate(self._backend, offer.loaded).check(allow_mass_removal=offer.allow_mass_removal)
+        self._accept(Accepted(desired, revision, time.time(), approval), offer.replacing)
+        self._retry_up_to = self._backend.observe().records.counters.serial
+        self._note(Attempted(revision, time.time(), desired.content_hash))
+        return Receipt(desired.content_hash, self._cursor)
+
+    def offer(self, loaded: Loaded) -> None:
+        """For what the followed repo holds now. A revision that is refused leaves the last good one in force."""
+        self._write(partial(self._consider, loaded))
+
+    def _consider(self, loaded: Loaded) -> None:
+        revision, now = loaded.revision, time.time()
+        attempt = Attempted(revision, now, loaded.desired.content_hash if loaded.desired else "")
+        before = self.attempted
+        # The verdict is made once a revision: a mass removal mustn't slip through when fewer jobs run.
+        if (
+            before
+            and attempt.content_hash
+            and (before.revision, before.content_hash) == (revision, attempt.content_hash)
+        ):
+            return
+        candidate = Candidate(self._backend, loaded)
+        last = candidate.last
+        allowed = mass_removal_is_allowed(revision, last.revision.commit if last else "")
+        try:
+            desired = candidate.check(allow_mass_removal=allowed)
+        except ReconcilerError as error:
+            diagnostics = error.diagnostics if isinstance(error, InvalidInput) else ()
+            attempt = replace(
+                attempt, refusal=f"{error.message}. {error.hint}".strip(), diagnostics=diagnostics
+            )
+        else:
+            warnings = tuple(history_warnings(last, revision, desired, followed=True)) if last else ()
+            self._accept(Accepted(desired, revision, now), candidate.replacing)
+            attempt = replace(attempt, diagnostics=loaded.diagnostics, warnings=warnings)
+        if before is None or replace(before, at=now) != attempt:
+            self._note(attempt)
+
+    def _note(self, attempt: Attempted) -> None:
+        self._backend.note_attempt(attempt)
+        self.attempted = attempt
+        name = f"commit {attempt.revision.commit[:8]}" if attempt.revision.commit else "the repo"
+        _log.info(f"{name} was refused: {attempt.refusal}" if attempt.refusal else f"{name} is applied")
+        for each in attempt.diagnostics[:20]:
+            _log.info(f"{each.file}:{each.line}: {each.severity}: {each.message}")
+        for warning in attempt.warnings:
+            _log.warning(warning)

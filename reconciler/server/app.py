@@ -1,0 +1,73 @@
+"""The HTTP application: its routes, and errors that all have one shape."""
+
+import logging
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from reconciler.backends.agents.backend import AgentsBackend
+from reconciler.model.diagnostics import InvalidInput
+from reconciler.model.errors import ReconcilerError
+from reconciler.server import access_routes, agent_routes, cluster_routes, openapi, webhook
+from reconciler.server.auth import Refusal, handle_refusals, require
+from reconciler.server.bodies import answer
+from reconciler.server.limits import Allowance, BodyLimit
+from reconciler.server.parts import Parts
+from reconciler.store.access import Access
+from reconciler.wire.api import PREFIX, VERSION, Failure
+
+_LARGEST_REPO = 256 << 20
+_log = logging.getLogger("reconciler")
+
+
+def build_app(parts: Parts, access: Access, agents: AgentsBackend | None) -> FastAPI:
+    app = FastAPI(title="reconciler", version=str(VERSION), openapi_url=None, redirect_slashes=False)
+    app.state.parts, app.state.access, app.state.agents = parts, access, agents
+    larger = {
+        f"{PREFIX}/apply": Allowance(_LARGEST_REPO, "admin"),
+        webhook.PATH: Allowance(webhook.LARGEST, None),
+    }
+    app.add_middleware(BodyLimit, larger=larger | agent_routes.LARGER)
+    for router in (cluster_routes.reading, cluster_routes.writing, access_routes.router, webhook.router):
+        app.include_router(router)
+    if agents:
+        app.include_router(agent_routes.router)
+
+    @app.get("/healthz", tags=["health"])
+    async def health() -> Response:
+        """The only route that anyone may call. It is 503 while the loop can't act."""
+        if parts.controller.trouble:
+            raise Refusal(503, "the server can't act", "`reconciler status` says why.")
+        return answer({"status": "ok"})
+
+    @app.get("/openapi.json", include_in_schema=False, dependencies=[Depends(require("read"))])
+    def description() -> Response:
+        return openapi.document(app)
+
+    handle_refusals(app)
+    for kind in (ReconcilerError, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _failure)
+    return app
+
+
+async def _failure(request: Request, error: Exception) -> Response:
+    status = 400
+    if isinstance(error, ReconcilerError):
+        failure = Failure(
+            error.message, error.hint, error.diagnostics if isinstance(error, InvalidInput) else ()
+        )
+    elif isinstance(error, RequestValidationError):
+        causes = "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())
+        failure = Failure(f"the request isn't valid ({causes})", "See /openapi.json.")
+    elif isinstance(error, HTTPException):
+        status, failure = (
+            error.status_code,
+            Failure(f"{error.detail}: {request.url.path}", "See /openapi.json."),
+        )
+    else:
+        _log.error(f"{request.method} {request.url.path} failed", exc_info=error)
+        status, failure = 500, Failure("the server failed", "Its log has the cause.")
+    response = answer(failure)
+    response.status_code = status
+    return response

@@ -1,0 +1,130 @@
+"""Puts a server together: the back end and its lease, the loop, the follower, and HTTP."""
+
+import logging
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import uvicorn
+
+from reconciler.backends.agents.backend import AgentsBackend
+from reconciler.backends.local import LocalBackend, default_state_dir, stored_state
+from reconciler.backends.protocol import Backend
+from reconciler.control.following import Branch, Folder, Follower
+from reconciler.control.serving import Controller
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.progress import Progress
+from reconciler.repo.cluster_name import find_cluster_name
+from reconciler.repo.mirror import Mirror
+from reconciler.server.app import build_app
+from reconciler.server.parts import Parts
+from reconciler.server.tls import listen_settings
+from reconciler.store.access import Access, default_server_dir
+
+_log = logging.getLogger("reconciler")
+
+
+class Settings(NamedTuple):
+    folder: Path | None
+    git: str | None
+    branch: str
+    path: str
+    interval: float
+    local: bool
+    listen: str
+    tls: bool
+    cert: Path | None
+    key: Path | None
+    webhook_secret: str
+    state_dir: Path | None
+
+
+def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
+    """Until SIGINT or SIGTERM. Jobs go on."""
+    state_dir, stopping = _state_dir(settings).resolve(), threading.Event()
+    host, port = _address(settings.listen)
+    source: Branch | Folder | None = Folder(settings.folder, stopping) if settings.folder else None
+    if settings.git:
+        source = Branch(Mirror(state_dir / "mirror", settings.git, settings.branch), settings.path)
+    stored, access = stored_state(state_dir), Access(state_dir)
+    cluster = stored.cluster if stored else ""
+    agents = None if settings.local else AgentsBackend(state_dir, cluster, secrets=access.secret)
+    backend: Backend = agents or LocalBackend(state_dir, cluster)
+    with backend.lease(), _bound(host, port) as listener:
+        tls = listen_settings(state_dir, host, settings.cert, settings.key, settings.tls)
+        controller = Controller(backend, source.name if source else "", tell)
+        follower = Follower(source, settings.interval, controller.offer, stopping) if source else None
+
+        def reader() -> Backend:
+            """The local back end's writer belongs to the loop's thread, so readers go to the disk."""
+            return agents or LocalBackend(state_dir, backend.target.cluster)
+
+        app = build_app(Parts(controller, follower, reader, settings.webhook_secret), access, agents)
+        config = uvicorn.Config(
+            app,
+            ssl_certfile=tls.cert,
+            ssl_keyfile=tls.key,
+            log_level="critical",
+            lifespan="off",
+            proxy_headers=False,
+            server_header=False,
+            timeout_graceful_shutdown=1,
+            timeout_keep_alive=30,
+        )
+        loop = _thread(controller.run)
+        watcher = None
+        if follower:
+            _thread(follower.run)
+            if isinstance(source, Folder):
+                watcher = _thread(lambda: source.watch(state_dir, follower.nudge))
+        shown = f"[{host}]" if ":" in host else host
+        _log.info(f"listening on {tls.scheme}://{shown}:{listener.getsockname()[1]}")
+        _log.info(f"the state is in {state_dir}" + (f"; following {source.name}" if source else ""))
+        server = uvicorn.Server(config)
+        for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has stopped
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        try:
+            server.run([listener])
+        finally:
+            stopping.set()
+            controller.stop()
+            for thread in filter(None, (loop, watcher)):
+                thread.join()
+
+
+def _state_dir(settings: Settings) -> Path:
+    """With --local and a folder, the one that `apply` uses, so that the server takes over its jobs."""
+    if settings.state_dir:
+        return settings.state_dir
+    name = find_cluster_name(settings.folder) if settings.local and settings.folder else None
+    return default_state_dir(name) if name else default_server_dir()
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not host or not (port.isascii() and port.isdecimal() and len(port) <= 5 and int(port) < 1 << 16):
+        raise ReconcilerError(
+            f"can't listen on {text!r}", "Write it like 127.0.0.1:8640, or 0.0.0.0:8640 for all."
+        )
+    return host.strip("[]"), int(port)
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, UnicodeError, TypeError) as error:
+        raise ReconcilerError(
+            f"can't listen on {host}:{port}: {error}", "Choose another with --listen."
+        ) from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+def _thread(work: Callable[[], None]) -> threading.Thread:
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,39 @@
+"""Bodies of the users' API that aren't plain views. The API's version is in its paths."""
+
+from reconciler.model.approval import Approval
+from reconciler.model.desired import Revision
+from reconciler.model.diagnostics import Diagnostic
+from reconciler.model.progress import Progress, Rest
+from reconciler.model.value import Value
+
+VERSION = 1
+PREFIX = f"/api/v{VERSION}"
+
+
+class Submission(Value, frozen=True):
+    """The repo's files travel as they are, so that the server checks them with its own loader."""
+
+    files: dict[str, bytes]
+    revision: Revision
+    replacing: str  # the content hash of the applied state that the plan was made against
+    allow_mass_removal: bool = False
+    approval: Approval | None = None
+
+
+class Receipt(Value, frozen=True):
+    content_hash: str
+    cursor: int  # where its progress begins
+
+
+class ProgressPage(Value, frozen=True):
+    cursor: int
+    items: tuple[Progress, ...]
+    content_hash: str  # of the applied state
+    rest: Rest | None
+    trouble: str  # why the server can't act
+
+
+class Failure(Value, frozen=True):
+    error: str
+    hint: str
+    diagnostics: tuple[Diagnostic, ...] = ()
