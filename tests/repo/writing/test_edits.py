@@ -6,6 +6,7 @@ import pytest
 
 from reconciler.control import editing
 from reconciler.control.cluster import Place
+from reconciler.control.local import LocalService
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.load import load
 from reconciler.repo.writing.files import FileChange, write_changes
@@ -32,7 +33,7 @@ def text_of(name, command="[work]"):
 
 
 def delete(lab, *patterns):
-    return editing.delete(Place(lab.repo, lab.state), patterns)
+    return editing.delete(LocalService(Place(lab.repo, lab.state)), lab.repo, patterns)
 
 
 def submit(lab, name="new", file=None, **flags):
