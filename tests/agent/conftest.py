@@ -16,6 +16,7 @@ def node(tmp_path):
 def nvml(monkeypatch, tmp_path):
     monkeypatch.setattr(limits, "CGPU_MODULE", tmp_path / "cgpu_km")
     monkeypatch.setattr(limits, "CGPU_UNINSTALL", tmp_path / "uninstall.sh")
+    monkeypatch.setattr("reconciler.agent.gpus.nvml.PCI_DEVICES", tmp_path / "pci")
     return fake_pynvml.install(monkeypatch)
 
 

@@ -22,4 +22,4 @@ def test_each_name_that_the_agent_uses_is_real_and_each_function_is_faked():
     source = "".join(path.read_text() for path in Path(gpus.__file__).parent.glob("*.py"))
     used = set(re.findall(r"\b(?:api|pynvml)\.(\w+)", source))
     assert [name for name in used if not hasattr(pynvml, name)] == []
-    assert {name for name in used if name.startswith("nvml")} == set(FAKED)
+    assert {name for name in used if inspect.isfunction(getattr(pynvml, name))} == set(FAKED)

@@ -4,10 +4,12 @@ import itertools
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 from reconciler.agent.gpus import limits
+from reconciler.agent.gpus.machine import MachineDevices
 from reconciler.agent.gpus.real import RealDevices, probe
 from reconciler.model.hardware import GIB, Gpu, Link
 from reconciler.model.jobs import Request
@@ -80,6 +82,90 @@ def test_with_a_broken_driver_the_node_is_not_ready_and_jobs_are_still_seen(real
     assert (report.ready, len(report.hardware.gpus), report.replicas[0].state) == (False, 2, "running")
     nvml.broken = ""
     assert real.agent.report().ready
+
+
+def faults(node):
+    return [gpu.fault.partition(";")[0] for gpu in node.agent.report().hardware.gpus]
+
+
+def restart(node):
+    node.devices.let_go()
+    node.devices = MachineDevices(node.root)
+    node.restart()
+
+
+def test_an_xid_outlasts_the_agent_until_its_file_is_deleted(real, nvml):
+    assert faults(real) == ["", ""]
+    for xid in (13, 31, 43, 45, 68, 109):
+        nvml.gpus[0].raise_xid(xid)
+    nvml.gpus[1].raise_xid(48)
+    assert faults(real) == ["", "it reported XID 48"]
+    restart(real)
+    assert (nvml.event_sets, faults(real)) == (0, ["", "it reported XID 48"])
+    Path(real.agent.report().hardware.gpus[1].fault.partition("delete ")[2]).unlink()
+    assert faults(real) == ["", ""]
+
+
+def test_an_xid_is_heard_from_a_lost_gpu_and_as_the_driver_closes(real, nvml):
+    faults(real)
+    nvml.gpus[0].raise_xid(79)
+    nvml.gpus[0].lost = True
+    real.devices.let_go()
+    nvml.gpus[0].lost = False
+    faults(real)
+    nvml.gpus[1].raise_xid(74)
+    assert faults(real) == ["it reported XID 79", "it reported XID 74"]
+
+
+def test_a_gpu_without_xid_events_leaves_the_others_watched(real, nvml):
+    nvml.gpus[0].event_types = nvml.nvmlEventTypeClock
+    faults(real)
+    nvml.gpus[1].raise_xid(48)
+    assert faults(real) == ["", "it reported XID 48"]
+
+
+@pytest.mark.parametrize(
+    ("error", "card", "ready"),
+    [
+        ("", False, True),
+        ("LIBRARY_NOT_FOUND", False, True),
+        ("LIBRARY_NOT_FOUND", True, True),
+        ("DRIVER_NOT_LOADED", False, True),
+        ("DRIVER_NOT_LOADED", True, False),
+        ("LIB_RM_VERSION_MISMATCH", False, False),
+    ],
+)
+def test_a_new_machine_is_a_cpu_node_unless_its_driver_is_broken(node, nvml, tmp_path, error, card, ready):
+    nvml.gpus, nvml.broken = [], error
+    device = tmp_path / "pci" / "0000:01:00.0"
+    device.mkdir(parents=True)
+    (device / "vendor").write_text("0x10de\n" if card else "0x8086\n")
+    (device / "class").write_text("0x030200\n")
+    restart(node)
+    report = node.agent.report()
+    assert (report.ready, report.hardware.gpus, report.hardware.cpu >= 1000) == (ready, (), True)
+
+
+def test_a_cpu_node_runs_jobs_gets_out_of_a_gpu_policy_and_notices_a_new_driver(node, nvml):
+    nvml.broken = "LIBRARY_NOT_FOUND"
+    restart(node)
+    assert variables(node, Policy(), gpus=(), request=Request())["CUDA_VISIBLE_DEVICES"] == ""
+    assert [go(node, Policy(), CGPU).state, go(node, CGPU, Policy()).state] == ["failed", "done"]
+    nvml.broken = ""
+    assert faults(node) == ["", ""]
+
+
+@pytest.mark.parametrize("error", ["", "LIBRARY_NOT_FOUND", "DRIVER_NOT_LOADED"])
+def test_a_machine_that_had_gpus_never_becomes_a_cpu_node(node, nvml, error):
+    restart(node)
+    node.agent.report()
+    nvml.gpus, nvml.broken = [], error
+    restart(node)
+    report = node.agent.report()
+    assert (report.ready, len(report.hardware.gpus)) == (False, 2)
+    (node.root / "gpus.json").unlink()
+    restart(node)
+    assert node.agent.report().ready
 
 
 def test_foreign_processes_are_those_outside_our_replicas(real, nvml, tmp_path):
@@ -178,12 +264,8 @@ def test_cgpu_is_used_where_loaded_and_its_uninstall_script_is_the_usual_reset(r
     limits.CGPU_UNINSTALL.write_text(f"rmdir {limits.CGPU_MODULE}; rm $0")
     policy = Policy("both", "core_mem", setup=("mkdir", str(limits.CGPU_MODULE)))
     assert go(real, Policy(), policy).state == "done"
-    expected = {
-        "ALIYUN_COM_GPU_MEM_DEV": "80",
-        "ALIYUN_COM_GPU_MEM_CONTAINER": "20",
-        "ALIYUN_COM_GPU_SCHD_WEIGHT": "6",
-    }
-    assert variables(real, policy, request=SHARE).items() >= expected.items()
+    [bare] = real.assign(order(SHOW, request=SHARE), policy=policy).replicas
+    assert (bare.state, "give the job an image" in bare.message) == ("refused", True)
     assert not (real.root / "mps" / "control").exists()
     assert go(real, policy, Policy()).state == "done"
     assert not limits.CGPU_MODULE.exists()

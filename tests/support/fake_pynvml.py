@@ -58,6 +58,15 @@ class FakeGpu:
     nvlinks: list = field(default_factory=list)  # each a peer's index, "switch", or None where it is down
     pcie_switch: int | None = None
     lost: bool = False
+    event_types: int = real.nvmlEventTypeXidCriticalError | real.nvmlEventTypeClock
+    listeners: list = field(default_factory=list)
+
+    def raise_xid(self, xid):
+        """Only those who have registered by now hear of it."""
+        for listener in self.listeners:
+            listener.append(
+                real.c_nvmlEventData_t(eventType=real.nvmlEventTypeXidCriticalError, eventData=xid)
+            )
 
     def layout(self):
         return sorted((each.profile[1], each.start, each.compute) for each in self.instances)
@@ -76,12 +85,13 @@ class FakeNvml:
     def __init__(self, gpus):
         self.gpus = gpus
         self.opened = 0
+        self.event_sets = 0
         self.broken = ""  # the error that opening it gives
         self.root = True
         self.driver = "580.65.06"
 
     def __getattr__(self, name):
-        if name.startswith(("NVML", "c_nvml")):
+        if name.startswith(("NVML", "c_nvml", "nvmlEventType")):
             return getattr(real, name)
         raise AttributeError(name)
 
@@ -129,6 +139,30 @@ class FakeNvml:
     def nvmlShutdown(self):
         self._open()
         self.opened -= 1
+        for gpu in () if self.opened else self.gpus:
+            gpu.listeners.clear()
+
+    def nvmlDeviceGetSupportedEventTypes(self, handle):
+        return self._open(handle).event_types
+
+    def nvmlEventSetCreate(self):
+        self._open()
+        self.event_sets += 1
+        return []
+
+    def nvmlEventSetFree(self, eventSet):
+        self._open()
+        self.event_sets -= 1
+
+    def nvmlDeviceRegisterEvents(self, handle, eventTypes, eventSet):
+        if eventTypes & ~self._open(handle).event_types:
+            fail("NOT_SUPPORTED")
+        if eventTypes & real.nvmlEventTypeXidCriticalError:
+            handle.listeners.append(eventSet)
+
+    def nvmlEventSetWait_v2(self, eventSet, timeoutms):
+        self._open()
+        return eventSet.pop(0) if eventSet else fail("TIMEOUT")
 
     def nvmlSystemGetDriverVersion(self):
         self._open()

@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import combinations
 
+from msgspec.structs import replace
+
 from reconciler.agent.gpus.nvml import Api, Handle, optional
 from reconciler.model.hardware import Gpu, Hardware, Link
 
@@ -16,10 +18,16 @@ _PCIE_BANDWIDTH = {0: 48, 10: 44, 20: 40, 30: 36, 40: 34}  # by common ancestor;
 _SWITCH = "switch"
 
 
-def read_hardware(api: Api, known: Hardware | None) -> Hardware:
-    """A GPU that no longer answers keeps its place, with a fault, so that the others keep their indices."""
+def without_gpus() -> Hardware:
     import psutil
 
+    machine = platform.machine().lower()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return Hardware(cores * 1000, psutil.virtual_memory().total, arch=_ARCHES.get(machine, machine))
+
+
+def read_hardware(api: Api, known: Hardware | None) -> Hardware:
+    """A GPU that no longer answers keeps its place, with a fault, so that the others keep their indices."""
     earlier = known.gpus if known else ()
     gpus, handles = [], {}
     for index in range(api.nvmlDeviceGetCount()):
@@ -31,14 +39,10 @@ def read_hardware(api: Api, known: Hardware | None) -> Hardware:
         except api.NVMLError as error:
             gpus.append(Gpu(before.uuid, before.model, before.memory, f"{SILENT}: {error}"))
     cuda = optional(api, api.nvmlSystemGetCudaDriverVersion)
-    machine = platform.machine().lower()
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Hardware(
-        cpu=cores * 1000,
-        memory=psutil.virtual_memory().total,
+    return replace(
+        without_gpus(),
         gpus=tuple(gpus),
         links=_read_links(api, handles),
-        arch=_ARCHES.get(machine, machine),
         cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else "",
         driver_version=api.nvmlSystemGetDriverVersion(),
     )

@@ -1,9 +1,11 @@
 """Limits on shared GPUs: by Alibaba's cGPU kernel module where it is loaded, else by CUDA MPS."""
 
+import os
 import shutil
 import subprocess
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from reconciler.agent import disk
@@ -17,6 +19,7 @@ from reconciler.model.value import MILLION, Value
 
 CGPU_MODULE = Path("/proc/cgpu_km")
 CGPU_UNINSTALL = Path("/usr/local/cgpu-installer/uninstall.sh")
+CGPU_LIMIT = "ALIYUN_COM_GPU_MEM_CONTAINER"
 _CGPU_TIME_SLICES = 20
 _QUIT_SECONDS = 30
 
@@ -29,7 +32,7 @@ def cgpu_environment(gpus: Sequence[Gpu], request: Request) -> dict[str, str]:
     """cGPU counts in whole GiB."""
     env = {
         "ALIYUN_COM_GPU_MEM_DEV": str(round(gpus[0].memory / GIB)),
-        "ALIYUN_COM_GPU_MEM_CONTAINER": str(max(1, _memory(gpus[0], request) // GIB)),
+        CGPU_LIMIT: str(max(1, _memory(gpus[0], request) // GIB)),
     }
     if request.gpu_compute:
         env["ALIYUN_COM_GPU_SCHD_WEIGHT"] = str(max(1, request.gpu_compute * _CGPU_TIME_SLICES // MILLION))
@@ -54,6 +57,9 @@ class Mps:
     def answers(self) -> bool:
         return self._folder.exists() and mps.ask(str(self._folder), "get_server_list") is not None
 
+    def was_started(self) -> bool:
+        return self._before.exists()
+
     def is_installed(self) -> bool:
         return shutil.which(mps.CONTROL) is not None
 
@@ -76,8 +82,14 @@ class Mps:
             files.replace(self._before, disk.encode(_Before(known)), durable=True)
         for handle in handles.values():  # keeps other users out; only root may, and limits hold without it
             optional(api, api.nvmlDeviceSetComputeMode, handle, api.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
-        if not self.answers():
-            self._start_daemon(gpus)
+        if self.answers():
+            return
+        if os.geteuid() == 0:  # its jobs may be several users', and a server otherwise serves one at a time
+            self._folder.chmod(0o711)
+            with suppress(DeviceError):  # older drivers don't know the option
+                self._start_daemon(gpus, "-multiuser-server")
+                return
+        self._start_daemon(gpus)
 
     def stop(self, api: Api) -> None:
         before = disk.load(self._before, _Before)
@@ -103,7 +115,7 @@ class Mps:
             env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(max(1, request.gpu_compute * 100 // MILLION))
         return env
 
-    def _start_daemon(self, gpus: Sequence[Gpu]) -> None:
+    def _start_daemon(self, gpus: Sequence[Gpu], *options: str) -> None:
         env = inherited_environment() | {
             mps.PIPES: str(self._folder),
             "CUDA_MPS_LOG_DIRECTORY": str(self._folder),
@@ -113,7 +125,7 @@ class Mps:
         try:
             with log.open("wb") as output:
                 subprocess.run(
-                    [mps.CONTROL, "-d"],
+                    [mps.CONTROL, "-d", *options],
                     env=env,
                     stdin=subprocess.DEVNULL,
                     stdout=output,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from reconciler.agent.devices import DeviceError
@@ -9,12 +10,20 @@ from reconciler.agent.devices import DeviceError
 Api = Any  # the pynvml module, which has no types
 Handle = Any
 
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
+
+
+class NoDriver(DeviceError):
+    """NVML isn't installed, or has nothing to drive."""
+
 
 class Nvml:
     """It stays open between uses: without persistence mode, opening it takes seconds."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_closing: Callable[[Api], None] = lambda api: None) -> None:
         self._api: Api = None
+        self._before_closing = before_closing
 
     @contextmanager
     def use(self, purpose: str) -> Iterator[Api]:
@@ -27,13 +36,26 @@ class Nvml:
             yield pynvml
         except (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError) as error:
             self.close()
-            raise DeviceError(f"NVML can't {purpose}: {error}") from error
+            absent = isinstance(error, pynvml.NVMLError_LibraryNotFound) or (
+                isinstance(error, pynvml.NVMLError_DriverNotLoaded) and not _has_a_card()
+            )
+            raise (NoDriver if absent else DeviceError)(f"NVML can't {purpose}: {error}") from error
 
     def close(self) -> None:
         api, self._api = self._api, None
         if api is not None:
+            self._before_closing(api)
             with suppress(api.NVMLError):
                 api.nvmlShutdown()
+
+
+def _has_a_card() -> bool:
+    for device in PCI_DEVICES.glob("*"):
+        with suppress(OSError):
+            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
+            if vendor.startswith(_NVIDIA) and kind.startswith(_DISPLAY_CLASS):
+                return True
+    return False
 
 
 def optional(api: Api, query: Callable[..., Any], *arguments: object) -> Any:

@@ -6,8 +6,9 @@ from pathlib import Path
 from reconciler.agent.devices import DeviceError, Inspection, gpu_uuids
 from reconciler.agent.gpus import limits, mig
 from reconciler.agent.gpus.foreign import foreign_processes
+from reconciler.agent.gpus.health import Health
 from reconciler.agent.gpus.inventory import SILENT, read_hardware
-from reconciler.agent.gpus.nvml import Nvml
+from reconciler.agent.gpus.nvml import NoDriver, Nvml
 from reconciler.agent.runs import Run
 from reconciler.model.hardware import Gpu, Hardware
 from reconciler.model.policy import Hook, Policy
@@ -29,15 +30,19 @@ def probe() -> Inspection:
 
 class RealDevices:
     def __init__(self, last_seen: Hardware, mps_folder: Path) -> None:
+        """Bad GPUs are noted in `faults`, beside the MPS folder."""
         self.hardware = last_seen
-        self._nvml = Nvml()
+        self._health = Health(mps_folder.with_name("faults"))
+        self._nvml = Nvml(self._health.stop_listening)
         self._mps = limits.Mps(mps_folder)
 
     def inspect(self, ours: Sequence[Run]) -> Inspection:
         """With a broken driver the node is not ready; its jobs are still reported, and can be stopped."""
         try:
-            with self._nvml.use("list the GPUs") as api:
-                self.hardware = read_hardware(api, self.hardware)
+            self._read()
+            if not self.hardware.gpus:
+                return Inspection(self.hardware)
+            with self._nvml.use("list the GPUs' processes") as api:
                 return Inspection(self.hardware, foreign_processes(api, self.hardware, ours))
         except DeviceError:
             return Inspection(self.hardware, ready=False)
@@ -51,7 +56,7 @@ class RealDevices:
         return ()
 
     def tear_down(self, policy: Policy) -> None:
-        if policy.schedule in _LIMITED:
+        if policy.schedule in _LIMITED and (self._mps.was_started() or self._gpus()):
             with self._nvml.use("restore the compute mode") as api:
                 self._mps.stop(api)
         elif policy.schedule == "mig":
@@ -85,6 +90,10 @@ class RealDevices:
         if start.instance is not None:
             uuids = [self._instance_uuid(gpu, policy, start.instance) for gpu in gpus]
         elif gpus and policy.schedule in _LIMITED and limits.has_cgpu():
+            if not start.launch.image:
+                raise DeviceError(
+                    "this node's limits are cGPU's, which hold only containers; give the job an image"
+                )
             env = limits.cgpu_environment(gpus, start.request)
         elif gpus and policy.schedule in _LIMITED:
             if not self._mps.answers():  # CUDA would run with no limits and no error
@@ -94,9 +103,23 @@ class RealDevices:
 
     def _gpus(self) -> list[Gpu]:
         """Read afresh, since a hook may have changed the driver. Those that don't answer are left alone."""
-        with self._nvml.use("list the GPUs") as api:
-            self.hardware = read_hardware(api, self.hardware)
+        self._read()
         return [gpu for gpu in self.hardware.gpus if not gpu.fault.startswith(SILENT)]
+
+    def _read(self) -> None:
+        """Having no GPU is an error only on a machine that had some."""
+        try:
+            with self._nvml.use("list the GPUs") as api:
+                found = read_hardware(api, self.hardware)
+                self._health.listen(api, found)
+        except NoDriver:
+            if self.hardware.gpus:
+                raise
+            return
+        if self.hardware.gpus and not found.gpus:
+            self._nvml.close()  # it looks for GPUs only as it opens
+            raise DeviceError("NVML no longer lists any GPU")
+        self.hardware = self._health.with_faults(found)
 
     def _start_mps(self) -> None:
         gpus = self._gpus()

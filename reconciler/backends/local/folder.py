@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reconciler.agent.disk import safe_name
-from reconciler.model.desired import Revision
+from reconciler.model.desired import BackendKind, Revision
 from reconciler.model.errors import ReconcilerError
 from reconciler.store.store import read_header
 
@@ -23,7 +23,7 @@ class StateFolder:
         self.work = path / "work"
         self.mps = path / "mps"
         self.folders = (self.nodes, self.work, self.mps)
-        self.contents = (self.database, self.doorbell, self.host, *self.folders)
+        self.contents = (self.database, self.doorbell, self.host, path / "faults", *self.folders)
 
     def node(self, name: str) -> Path:
         return self.nodes / safe_name(name)
@@ -47,8 +47,9 @@ class StateFolder:
 
 
 class StoredState(NamedTuple):
-    cluster: str
+    cluster: str  # empty where no revision was ever accepted
     revision: Revision | None  # the accepted one
+    backend: BackendKind  # the kind that made it
 
 
 def default_state_dir(cluster: str) -> Path:
@@ -67,4 +68,4 @@ def state_root() -> Path:
 def stored_state(state_dir: Path) -> StoredState | None:
     """Only reads. None where the folder holds no state."""
     header = read_header(StateFolder(state_dir).database)
-    return StoredState(header.cluster, header.revision) if header else None
+    return StoredState(header.cluster, header.revision, header.backend) if header else None
