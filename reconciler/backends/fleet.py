@@ -3,9 +3,10 @@
 It doesn't know where the agents are. Whoever holds it carries assignments to them and reports back.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
-from reconciler.model.desired import Accepted
+from reconciler.model.desired import Accepted, Attempted
 from reconciler.model.events import Event, JobEvent, LoggedEvent, NodeEvent, Started
 from reconciler.model.jobs import Job
 from reconciler.model.records import Attempt, JobRecord, NodeRecord
@@ -21,7 +22,14 @@ SecretLookup = Callable[[str, str], str | None]
 
 
 class Fleet:
-    def __init__(self, store: Store, secrets: SecretLookup = lambda project, name: None) -> None:
+    def __init__(
+        self,
+        store: Store,
+        secrets: SecretLookup = lambda project, name: None,
+        guard: AbstractContextManager[object] | None = None,
+    ) -> None:
+        """`guard` is held while what is in memory changes, and never while the disk is written."""
+        self._guard = guard or nullcontext()
         self._secrets = secrets
         self._store = store
         self.header, self.records, self.machines = store.contents()
@@ -36,8 +44,20 @@ class Fleet:
             for name in machines.keys() | self.machines.keys()
             if machines.get(name) != self.machines.get(name)
         }
-        self.header = self._store.accept(accepted, replacing, dict(sorted(changed.items())))
-        self.accepted, self.machines = accepted, dict(machines)
+        header = self._store.accept(accepted, replacing, dict(sorted(changed.items())))
+        with self._guard:
+            self.header, self.accepted, self.machines = header, accepted, dict(machines)
+
+    def note(
+        self,
+        machines: Mapping[str, KnownMachine] = {},
+        attempted: Attempted | None = None,
+        *,
+        recovered: bool = False,
+    ) -> None:
+        header = self._store.note(machines, attempted, recovered=recovered)
+        with self._guard:
+            self.header, self.machines = header, self.machines | dict(machines)
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> set[str]:
         """Returns the nodes whose assignment may have changed."""
@@ -52,19 +72,36 @@ class Fleet:
             if isinstance(event, Started):
                 job_serial = after.jobs[event.job].serial
                 attempts.append(PastAttempt(event.job, job_serial, event.attempt, serial, event.placements))
-        self.header = self._store.commit(based_on, after, logged, attempts)
+        header = self._store.commit(based_on, after, logged, attempts)
         jobs = {event.job for event in events if isinstance(event, JobEvent)}
         touched = {event.node for event in events if isinstance(event, NodeEvent)}
-        for job in jobs:
-            touched.update(self._unindex(job))
-        self.records = after
-        for job in jobs:
-            touched.update(self._index(job))
+        with self._guard:
+            for job in jobs:
+                touched.update(self._unindex(job))
+            self.header, self.records = header, after
+            for job in jobs:
+                touched.update(self._index(job))
         return touched
 
-    def assignment(self, node: str, master_of: MasterLookup) -> Assignment:
+    def replicas_on(self, node: str) -> list[tuple[Attempt, int]]:
+        return [
+            (attempt, rank)
+            for name, ranks in self.ranks.get(node, {}).items()
+            if (attempt := self.records.jobs[name].attempt)
+            for rank in ranks
+        ]
+
+    def gang_mates(self, node: str) -> set[str]:
+        """The other nodes of the gangs whose rank 0 is here."""
+        led = (attempt for attempt, rank in self.replicas_on(node) if rank == 0)
+        return {each.node for attempt in led for each in attempt.placements} - {node}
+
+    def assignment(
+        self, node: str, master_of: MasterLookup, known: Container[tuple[int, int]] = ()
+    ) -> Assignment:
+        """`known` are the replicas that the node has reported, by serial and rank. They need no start."""
         orders = [
-            self._order(name, job, job.attempt, rank, master_of)
+            self._order(name, job, job.attempt, rank, master_of, (job.attempt.serial, rank) in known)
             for name, ranks in self.ranks.get(node, {}).items()
             if (job := self.records.jobs[name]).attempt
             for rank in ranks
@@ -74,12 +111,14 @@ class Fleet:
         return Assignment(VERSION, self.header.id, self.header.generation, config, tuple(orders))
 
     def _order(
-        self, name: str, job: JobRecord, attempt: Attempt, rank: int, master_of: MasterLookup
+        self, name: str, job: JobRecord, attempt: Attempt, rank: int, master_of: MasterLookup, is_known: bool
     ) -> ReplicaOrder:
         wanted = self.accepted.desired.jobs.get(name) if self.accepted else None
         timeout = wanted.terms.timeout if wanted else None
         start = None
-        if wanted and wanted.run_hash == attempt.run_hash and attempt.stop is None:
+        # An attempt from before a restore may have run and been cleared away since.
+        may_start = not is_known and attempt.stop is None and attempt.serial >= self.header.floor
+        if wanted and wanted.run_hash == attempt.run_hash and may_start:
             master = master_of(attempt.placements[0].node, attempt.serial)
             if rank == 0 or (master.port and (job.commit or not wanted.launch.source)):
                 start = Start(

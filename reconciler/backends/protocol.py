@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from reconciler.model.desired import Accepted
+from reconciler.model.desired import Accepted, Attempted
 from reconciler.model.events import Event, LoggedEvent
 from reconciler.model.observed import Observed, Target
 from reconciler.wire.logs import LogChunk
@@ -17,7 +17,8 @@ from reconciler.wire.logs import LogChunk
 class Backend(Protocol):
     """Every failure that a user can mend is a ReconcilerError.
 
-    Stored state belongs to one cluster name, and refuses another.
+    Stored state belongs to one cluster name, and refuses another. Opened with the name "", a back end takes
+    the stored name, or else that of the first `accept`; `target` follows.
     """
 
     @property
@@ -26,7 +27,7 @@ class Backend(Protocol):
     def lease(self) -> AbstractContextManager[None]:
         """Makes the caller the only writer, or fails and names the holder. It lapses when its holder dies.
 
-        `accept`, `commit`, `wait` and `forget` need it.
+        `accept`, `note_attempt`, `commit`, `wait` and `forget` need it.
         """
         ...
 
@@ -34,6 +35,12 @@ class Backend(Protocol):
 
     def accept(self, accepted: Accepted, replacing: str) -> None:
         """Stores a desired state, if the stored one has the content hash `replacing` ("" for none)."""
+        ...
+
+    def attempted(self) -> Attempted | None: ...
+
+    def note_attempt(self, attempted: Attempted) -> None:
+        """Stores the last revision that was looked at, and its verdict. It changes nothing else."""
         ...
 
     def observe(self) -> Observed:
@@ -51,6 +58,10 @@ class Backend(Protocol):
         """Makes every node match its assignment, and returns when there may be news or at the timeout."""
         ...
 
+    def interrupt(self) -> None:
+        """From any thread: makes the `wait` in progress return, or else the next one."""
+        ...
+
     def events(
         self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
     ) -> list[LoggedEvent]:
@@ -65,5 +76,5 @@ class Backend(Protocol):
         ...
 
     def forget(self) -> None:
-        """Stops every job and hook, waits until they are gone, and deletes the state."""
+        """Stops every job and hook, waits until they are gone, and deletes the state. A server's refuses."""
         ...

@@ -10,6 +10,7 @@ import typer
 
 from reconciler.cli import (
     applying,
+    backups,
     checking,
     editing,
     importing,
@@ -32,6 +33,8 @@ COMMANDS: list[tuple[str, str, Callable[..., None]]] = [
     (_CHANGE, "serve", serving.serve),
     (_CHANGE, "cordon", applying.cordon),
     (_CHANGE, "uncordon", applying.uncordon),
+    (_CHANGE, "backup", backups.backup),
+    (_CHANGE, "restore", backups.restore),
     (_CHANGE, "down", applying.down),
     (_LOOK, "status", reading.status),
     (_LOOK, "jobs", reading.jobs),

@@ -149,6 +149,24 @@ class Released(NodeEvent, frozen=True):
     """It has left its last pool, and is no longer ours."""
 
 
+class Lost(NodeEvent, frozen=True):
+    """It has been silent for its pool's `lostAfter`."""
+
+    silence: float
+
+
+class Returned(NodeEvent, frozen=True):
+    """A lost node is back, and the old copies of its jobs are gone."""
+
+
+class OperatorCordoned(NodeEvent, frozen=True):
+    """By `reconciler cordon`. It has no bearing on our own cordon, and only `uncordon` lifts it."""
+
+
+class OperatorUncordoned(NodeEvent, frozen=True):
+    pass
+
+
 Event = (
     RepoChanged
     | MixCounted
@@ -173,6 +191,10 @@ Event = (
     | Relabelled
     | Uncordoned
     | Released
+    | Lost
+    | Returned
+    | OperatorCordoned
+    | OperatorUncordoned
 )
 
 

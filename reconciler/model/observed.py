@@ -19,3 +19,4 @@ class Observed(Value, frozen=True):
     at: float
     nodes: dict[str, NodeReport]
     records: Records
+    paused: str = ""  # why no job may be placed and no node moved yet: the back end doesn't know enough

@@ -56,6 +56,7 @@ class Rollout(Value, frozen=True):
     drain_timeout: float = 3600.0
     on_timeout: Literal["hold", "evict"] = "hold"
     ignore_processes: tuple[str, ...] = ()  # names or globs
+    lost_after: float | None = 300.0  # the pool's `lostAfter`, here so that it outlives the pool; None: never
 
 
 def redact(hook: Hook) -> Hook:

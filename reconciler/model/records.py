@@ -119,6 +119,8 @@ class NodeRecord(Value, frozen=True):
     since: float = 0.0  # when the phase began
     order: ResetOrder | None = None  # while resetting, and after a failure
     failure: ResetStatus | None = None
+    failures: int = 0  # resets in a row
+    lost: bool = False  # from when its jobs were given up until it is back with none of them left
 
 
 class Counters(Value, frozen=True):
@@ -127,6 +129,7 @@ class Counters(Value, frozen=True):
     content_hash: str = ""
     jobs_since_mix: int = 0
     mix: tuple[tuple[Request, int], ...] = ()  # the commonest requests, counted; packing leaves room for them
+    operator_cordons: tuple[str, ...] = ()  # not in the nodes' records: one in no pool has none
 
 
 class Records(msgspec.Struct, rename="camel"):

@@ -55,6 +55,10 @@ class NodeReport(Value, frozen=True):
     replicas: tuple[ReplicaStatus, ...] = ()
     foreign: tuple[ForeignProcess, ...] = ()
     reset: ResetStatus | None = None
+    problem: str = ""  # why it isn't ready, where that is known
+    silent_since: float | None = (
+        None  # set by the back end: when it was last heard, once that is too long ago
+    )
 
     def own_labels(self) -> dict[str, str]:
         """What a pool's selector sees."""

@@ -15,6 +15,13 @@ Rank = tuple[bool, bool, float, int, int]
 """Whether its drain would have to wait; whether it is busy; the work lost; its jobs; its position."""
 
 
+def _is_out(report: NodeReport, record: NodeRecord | None) -> bool:
+    if record and record.lost:
+        # A maintenance command that keeps machines from coming back must not go through the whole pool.
+        return record.phase == "resetting" and bool(record.order and record.order.maintenance)
+    return not report.ready or bool(record and record.cordoned)
+
+
 class Budgets:
     """A node that moves between pools counts in both, and needs the budget of both."""
 
@@ -36,7 +43,7 @@ class Budgets:
             self._rollouts.setdefault(record.pool, record.rollout)
             pools.add(record.pool)
         self._pools_of[name] = tuple(sorted(pools))
-        is_out = goal.settings.state == "active" and (not report.ready or bool(record and record.cordoned))
+        is_out = goal.is_active and _is_out(report, record)
         for pool in pools:
             self._sizes[pool] += 1
             if is_out:

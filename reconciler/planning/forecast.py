@@ -28,6 +28,9 @@ def forecast(desired: DesiredState, observed: Observed, now: float) -> Forecast:
     take_in_endings(world)
     before = {account: account.used for account in world.board.accounts.all}
     warnings = list(cautions_before(world))
+    if world.paused:
+        warnings.append(f"nothing starts yet, and this plan may change: {world.paused}")
+        world.paused = ""
     predict(world)
     actions = run_to_rest(world, Options(retry_up_to=observed.records.counters.serial))
     warnings += cautions_after(world)

@@ -19,6 +19,12 @@ class Goal:
     taints: tuple[Taint, ...] = ()
     settings: NodeSettings = NO_SETTINGS
     problem: str = ""  # why the node has to be left as it is
+    operator_cordon: bool = False
+
+    @property
+    def is_active(self) -> bool:
+        """False where the repo or an administrator has taken it out of service."""
+        return self.settings.state == "active" and not self.operator_cordon
 
     @property
     def policy(self) -> Policy:

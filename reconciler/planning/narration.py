@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from reconciler.model import events as e
 from reconciler.model.names import first_few
+from reconciler.model.quantities import format_duration
 from reconciler.model.records import where
 from reconciler.model.views import EventView
 
@@ -56,6 +57,14 @@ def _tell(event: e.Event) -> tuple[str, str] | None:
             return "relabel", "a drifted label was put back" if event.drifted else f"relabelled, {place}"
         case e.Uncordoned():
             return "uncordon", "uncordoned"
+        case e.OperatorCordoned():
+            return "cordon", "cordoned by an administrator"
+        case e.OperatorUncordoned():
+            return "uncordon", "an administrator's cordon was lifted"
+        case e.Lost():
+            return "lost", f"lost, after {format_duration(round(event.silence))} of silence"
+        case e.Returned():
+            return "return", "back, with no old copy of a job left"
         case e.Released():
             return "release", "no longer managed"
     return None

@@ -68,15 +68,17 @@ def goal_site(report: NodeReport, goal: Goal) -> Site:
 
 
 def _service(report: NodeReport, record: NodeRecord, goal: Goal, emptying: bool) -> Service:
-    if not report.ready or report.retired or goal.settings.state != "active":
+    if not report.ready or report.retired or record.lost or not goal.is_active:
         return "closed"
     if record.cordoned:
         under_way = record.phase in ("draining", "drained", "resetting")
         held_up = not emptying or foreign_processes(report, rollout_of(record, goal))
         return "arriving" if goal.pool and under_way and not held_up else "closed"
     mending = record.drifted and report.serial < record.serial
-    if not record.pool or mending or drifted_labels(report, record):
+    if not record.pool:
         return "closed"
+    if mending or drifted_labels(report, record):  # back in a moment, so no job is displaced for want of it
+        return "arriving" if goal.pool and not goal.needs_transition(record) else "closed"
     if goal.needs_transition(record):
         return "waiting" if goal.pool else "closed"
     return "open"

@@ -105,6 +105,8 @@ class Verdicts:
             silent = world.books.silent_nodes(record.attempt)
             where = f" on {first_few(silent)}, from which there is no word" if silent else ""
             return Verdict(f"waits for its last attempt to exit{where}")
+        if world.paused:
+            return Verdict(f"nothing starts yet: {world.paused}")
         if record.claim:
             nodes = first_few(list(dict.fromkeys(each.node for each in record.claim.placements)))
             return Verdict(f"starts on {nodes} once the room promised to it is free")

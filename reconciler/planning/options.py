@@ -1,14 +1,24 @@
 """What the caller of a step decides, as opposed to the repo."""
 
+from math import inf
 from typing import NamedTuple
 
 from reconciler.model.approval import Approval
+from reconciler.model.records import NodeRecord
+
+_FIRST_RETRY = 30.0
+_LONGEST_RETRY = 1800.0
 
 
 class Options(NamedTuple):
     retry_up_to: int = 0  # failed resets ordered at or before this serial are tried again
     approval: Approval | None = None  # None: any job may be stopped, and any node cordoned
     no_hold_for: frozenset[str] = frozenset()  # jobs that are given up unless they start now
+    back_off: bool = False  # a failed reset is tried again by itself, at ever longer intervals
+
+    def retry_at(self, failed: NodeRecord) -> float:
+        delay = min(_FIRST_RETRY * 2.0 ** min(failed.failures - 1, 16), _LONGEST_RETRY)
+        return failed.since + delay if self.back_off else inf
 
     def may_stop(self, job_id: str) -> bool:
         return self.approval is None or job_id in self.approval.stops

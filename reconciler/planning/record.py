@@ -28,6 +28,10 @@ def record(records: Records, event: e.Event, now: float) -> None:
         records.jobs[event.job] = _changed_job(records, event, now)
     elif isinstance(event, e.Released):
         del records.nodes[event.node]
+    elif isinstance(event, (e.OperatorCordoned, e.OperatorUncordoned)):
+        others = set(counters.operator_cordons) - {event.node}
+        cordons = others | {event.node} if isinstance(event, e.OperatorCordoned) else others
+        records.counters = replace(records.counters, operator_cordons=tuple(sorted(cordons)))
     elif isinstance(event, e.NodeEvent):
         node = records.nodes.get(event.node) or NodeRecord()
         records.nodes[event.node] = _changed_node(node, event, records.counters.serial, now)
@@ -46,7 +50,7 @@ def _opens_epoch(records: Records, event: e.Event) -> bool:
         return event.reason in _ENDS_BY_ITSELF
     if isinstance(event, e.Noted):
         return event.node not in records.nodes
-    return isinstance(event, (e.RepoChanged, e.BackOffEnded))
+    return isinstance(event, (e.RepoChanged, e.BackOffEnded, e.Returned, e.OperatorUncordoned))
 
 
 def _submitted(records: Records, event: e.Submitted) -> JobRecord:
@@ -150,6 +154,10 @@ def _changed_node(node: NodeRecord, event: e.NodeEvent, serial: int, now: float)
             )
         case e.Uncordoned():
             return replace(node, serial=serial, cordoned=False, phase="steady", since=now)
+        case e.Lost():
+            return replace(node, serial=serial, lost=True)
+        case e.Returned():
+            return replace(node, lost=False)
     raise AssertionError(f"{event} doesn't apply to {node}")
 
 
@@ -157,9 +165,15 @@ def _reset_ended(node: NodeRecord, order: ResetOrder, event: e.ResetEnded) -> No
     if event.status.state == "done":
         maintenance_id = order.maintenance.id if order.maintenance else node.maintenance_id
         return replace(
-            node, phase="drained", policy=order.target, dirty=None, maintenance_id=maintenance_id, order=None
+            node,
+            phase="drained",
+            policy=order.target,
+            dirty=None,
+            maintenance_id=maintenance_id,
+            order=None,
+            failures=0,
         )
     dirty = node.dirty
     if event.status.stage in ("reset", "maintenance"):  # the target's set-up never began
         dirty = tuple(undo.policy for undo in order.undo[:-1])
-    return replace(node, phase="failed", failure=event.status, dirty=dirty)
+    return replace(node, phase="failed", failure=event.status, failures=node.failures + 1, dirty=dirty)

@@ -41,9 +41,14 @@ def _as_in_git(policy: Policy, record: NodeRecord, goal: Goal, desired: DesiredS
     return policy
 
 
-def is_same_order(one: ResetOrder, other: ResetOrder) -> bool:
-    return (one.target, one.maintenance, one.undo[-1].policy) == (
-        other.target,
-        other.maintenance,
-        other.undo[-1].policy,
+def is_mended(record: NodeRecord, goal: Goal) -> bool:
+    """Whether another try of a failed reset would run something else."""
+    assert record.order and record.failure
+    tried, fresh = record.order, reset_order(record, goal, 0)
+    # After a later stage the next order also undoes the half-done set-up, which is no news.
+    compared = slice(None) if record.failure.stage == "reset" else slice(-1, None)
+    return (tried.target, tried.maintenance, [each.policy for each in tried.undo[compared]]) != (
+        fresh.target,
+        fresh.maintenance,
+        [each.policy for each in fresh.undo[compared]],
     )

@@ -11,6 +11,7 @@ from reconciler.model.events import Event
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Blocked
 from reconciler.planning.lifecycle import follow_jobs
+from reconciler.planning.losses import absences, follow_losses
 from reconciler.planning.options import Options
 from reconciler.planning.starts import follow_claims, follow_queue
 from reconciler.planning.transitions import follow_nodes
@@ -33,7 +34,10 @@ def step(desired: DesiredState, observed: Observed, now: float, options: Options
 def advance(world: World, options: Options) -> tuple[list[Event], list[Action]]:
     """Takes one step, and leaves the world as if it had been committed."""
     world.events, world.actions, world.wake_at = [], [], inf
+    follow_losses(world)
     follow_jobs(world, options)
+    if world.paused:
+        return world.events, world.actions
     follow_nodes(world, options)
     follow_claims(world)
     follow_queue(world, options)
@@ -44,4 +48,5 @@ def waits(world: World) -> list[Blocked]:
     found = world.blocked | {
         name: Blocked(name, world.budgets.why_waiting(name)) for name in world.budgets.waiting
     }
+    found |= absences(world)
     return [found[name] for name in sorted(found, key=lambda each: world.board.sites.by_name[each].index)]

@@ -6,6 +6,7 @@ Every move follows from the node's record and report alone, so a run may be cut 
 from heapq import heapify, heappop, heappush
 
 from reconciler.model import events as e
+from reconciler.model.names import first_few
 from reconciler.model.plan import Blocked, Cordon, Drain, Reset, Uncordon
 from reconciler.model.policy import MODE_TAKEN, NO_POLICY, Policy
 from reconciler.model.records import NodeRecord
@@ -16,7 +17,7 @@ from reconciler.planning.goals import found_schedule
 from reconciler.planning.node_view import foreign_processes, rollout_of
 from reconciler.planning.options import Options
 from reconciler.planning.relabelling import evict_untolerating, relabel
-from reconciler.planning.resets import is_same_order, reset_order, with_current_hooks
+from reconciler.planning.resets import is_mended, reset_order, with_current_hooks
 from reconciler.planning.world import World
 
 
@@ -148,16 +149,24 @@ class _Mover:
     def _leave_service(self, record: NodeRecord) -> Rank | None:
         world, goal = self._world, self._goal
         foreign = foreign_processes(self._report, rollout_of(record, goal))
-        if not self._report.ready:  # were silent nodes cordoned, they might all come back to a drain at once
+        # Were silent nodes cordoned, they might all come back to a drain at once.
+        if record.lost or not self._report.ready:
             self._block("the node is not ready")
-        elif goal.settings.state != "active" or not (record.pool or foreign):
+        elif not goal.is_active or not (record.pool or foreign):
             self.cordon()
+        elif promised := self._promised():
+            self._block(f"waits for {first_few(promised)} to start, as other jobs were stopped for it")
         elif self._may_cordon():
             running = world.running_on(self._name)
             would_wait = bool(foreign) or any(not each.job.terms.preemptible for each in running)
             work = sum(each.work(world.now) for each in running)
             return would_wait, bool(running), work, len(running), world.board.sites.by_name[self._name].index
         return None
+
+    def _promised(self) -> list[str]:
+        board = self._world.board
+        here = board.on_node[board.sites.by_name[self._name]]
+        return sorted(each.id for each in here if each.state == "claimed" and each.protected)
 
     def _may_cordon(self) -> bool:
         drains = self._goal.needs_transition(self._record) or self._goal.settings.state == "drained"
@@ -179,9 +188,12 @@ class _Mover:
 
     def _retry(self, record: NodeRecord) -> None:
         assert record.order and record.failure
-        mended = not is_same_order(record.order, reset_order(record, self._goal, 0))
-        if mended or record.order.serial <= self._options.retry_up_to:
-            self._world.emit(e.DrainBegan(self._name))
+        world, options, due = self._world, self._options, self._options.retry_at(record)
+        if is_mended(record, self._goal) or record.order.serial <= options.retry_up_to or due <= world.now:
+            world.emit(e.DrainBegan(self._name))
+        elif options.back_off:
+            world.wake_at = min(world.wake_at, due)
+            world.blocked[self._name] = Blocked(self._name, f"failed: {record.failure.message}", due)
         else:
             self._block(f"failed: {record.failure.message}")
 

@@ -4,6 +4,7 @@
 a step costs what has changed rather than the size of the cluster.
 """
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
 from heapq import heappop, heappush
@@ -39,6 +40,7 @@ class World:
         self.content_hash = desired.content_hash
         self.target = observed.target
         self.now = now
+        self.paused = observed.paused
         self.records = observed.records.copy()
         self.reports = {name: observed.nodes[name] for name in sorted(observed.nodes, key=natural_key)}
         self.events: list[e.Event] = []  # of the step in progress
@@ -57,6 +59,12 @@ class World:
         self._alarms: list[tuple[float, str]] = []
         self._displaced: set[str] = set()
         self._membership = Membership(desired.pools.values())
+        self._operator_cordons = set(self.records.counters.operator_cordons)
+        self.absent = [  # those that may be lost, or may be back
+            name
+            for name, report in self.reports.items()
+            if report.silent_since is not None or ((node := self.records.nodes.get(name)) and node.lost)
+        ]
         self.goals = {name: self._goal(name) for name in self.reports}
         self.budgets = Budgets(desired)
         self.board = self._empty_board()
@@ -72,7 +80,8 @@ class World:
         self.board.accounts.restore_starts(self.records.last_starts)
 
     def _goal(self, name: str) -> Goal:
-        return goal_of(self.desired, self._membership, name, self.reports[name], self.records.nodes.get(name))
+        goal = goal_of(self.desired, self._membership, name, self.reports[name], self.records.nodes.get(name))
+        return dataclasses.replace(goal, operator_cordon=True) if name in self._operator_cordons else goal
 
     def _site(self, name: str) -> Site:
         record = self.records.nodes.get(name)
@@ -98,7 +107,7 @@ class World:
             name: replace(report, replicas=tuple(self.replicas[name].values()))
             for name, report in self.reports.items()
         }
-        return Observed(self.target, self.now, nodes, self.records.copy())
+        return Observed(self.target, self.now, nodes, self.records.copy(), self.paused)
 
     def gpus(self, amount: Amount) -> float:
         """A scheduler's amount as GPUs, for people to read. Whole numbers stay whole."""
@@ -138,6 +147,10 @@ class World:
             for placement in after.placements if after else ():
                 self.attempts_on[placement.node][job_id] = None
                 self.nodes_with_news.add(placement.node)
+        promises = old and old.claim, new and new.claim
+        if promises[0] is not promises[1]:
+            for claim in filter(None, promises):
+                self.nodes_with_news.update(each.node for each in claim.placements if claim.displacing)
         (self.claims.add if new and new.claim else self.claims.discard)(job_id)
         if new and new.displaced_in == self.records.counters.epoch:
             self._displaced.add(job_id)

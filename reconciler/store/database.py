@@ -141,7 +141,8 @@ class Database:
         except (sqlite3.DatabaseError, msgspec.DecodeError, UnicodeDecodeError) as error:
             raise DamagedStore(
                 f"the state in {self.path} is damaged: {error}",
-                "Running jobs carry on. `reconciler down` stops them and starts afresh.",
+                "Running jobs carry on. `reconciler restore` puts a backup in its place. On the local back end,"
+                " `reconciler down` stops them and starts afresh.",
             ) from error
 
 

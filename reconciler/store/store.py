@@ -11,7 +11,7 @@ import msgspec
 from msgspec.json import decode, encode
 from msgspec.structs import replace
 
-from reconciler.model.desired import Accepted, Machine, Revision
+from reconciler.model.desired import Accepted, Attempted, BackendKind, Machine, Revision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import JobEvent, LoggedEvent, NodeEvent, Started
 from reconciler.model.jobs import project_of
@@ -21,13 +21,18 @@ from reconciler.store.database import Database
 
 T = TypeVar("T")
 
+_SMALLEST_LEAP = 10**9
+
 
 class Header(Value, frozen=True):
-    cluster: str
+    cluster: str  # empty until the first revision is accepted
     id: str = ""  # random; empty until the first write
     generation: int = 0  # counts the writes
     content_hash: str = ""
     revision: Revision | None = None
+    backend: BackendKind = "local"  # the kind that made it
+    floor: int = 0  # where serials and generations went on after the last restore
+    recovering: bool = False  # restored, and jobs that began after the backup may still run
 
 
 class KnownMachine(Value, frozen=True):
@@ -55,9 +60,13 @@ def read_header(path: Path) -> Header | None:
 
 
 class Store:
-    def __init__(self, path: Path, cluster: str) -> None:
+    def __init__(self, path: Path, cluster: str, backend: BackendKind = "local") -> None:
+        """With `cluster` empty, it opens any cluster's state."""
         self.database = Database(path)
-        self._cluster = cluster
+        self._new = Header(cluster, backend=backend)
+
+    def header(self) -> Header:
+        return self._read(self._header) or self._new
 
     def contents(self) -> Contents:
         def query(connection: Connection) -> Contents:
@@ -69,21 +78,43 @@ class Store:
             )
             return Contents(self._header(connection), records, _rows(connection, "machines", KnownMachine))
 
-        return self._read(query) or Contents(Header(self._cluster), Records(), {})
+        return self._read(query) or Contents(self._new, Records(), {})
 
     def accepted(self) -> Accepted | None:
         return self._read(lambda connection: _meta(connection, "accepted", Accepted))
+
+    def attempted(self) -> Attempted | None:
+        return self._read(lambda connection: _meta(connection, "attempted", Attempted))
+
+    def note(
+        self, machines: Mapping[str, KnownMachine], attempted: Attempted | None, *, recovered: bool
+    ) -> Header:
+        """What no assignment depends on."""
+        with self._write() as (connection, header):
+            header = replace(header, recovering=header.recovering and not recovered)
+            _put(connection, "meta", {"header": header} | ({"attempted": attempted} if attempted else {}))
+            _put(connection, "machines", machines)
+        return header
+
+    def leap(self, floor: int) -> None:
+        """For a restored copy: carries on above every serial and generation that the original may have used."""
+        with self._write() as (connection, header):
+            counters = _meta(connection, "counters", Counters) or Counters()
+            floor = max(floor, counters.serial + _SMALLEST_LEAP, header.generation + _SMALLEST_LEAP)
+            header = replace(header, generation=floor, floor=floor, recovering=True)
+            _put(connection, "meta", {"header": header, "counters": replace(counters, serial=floor)})
 
     def accept(
         self, accepted: Accepted, replacing: str, machines: Mapping[str, KnownMachine | None]
     ) -> Header:
         """`machines` holds only those that change; None removes one."""
-        if accepted.desired.cluster.name != self._cluster:
-            raise self._other_cluster(self._cluster, accepted.desired.cluster.name)
+        name, content_hash = accepted.desired.cluster.name, accepted.desired.content_hash
+        if (owner := self.header().cluster) not in ("", name):
+            raise self._other_cluster(owner, name)
         with self._write() as (connection, header):
             if header.content_hash != replacing:
                 raise ReconcilerError("another revision was accepted meanwhile", "Plan and apply again.")
-            header = replace(header, content_hash=accepted.desired.content_hash, revision=accepted.revision)
+            header = replace(header, cluster=name, content_hash=content_hash, revision=accepted.revision)
             _put(connection, "meta", {"header": header, "accepted": accepted})
             _put(connection, "machines", machines)
         return header
@@ -165,10 +196,18 @@ class Store:
             yield connection, replace(old, id=old.id or os.urandom(16).hex(), generation=old.generation + 1)
 
     def _header(self, connection: Connection) -> Header:
-        header = _meta(connection, "header", Header) or Header(self._cluster)
-        if header.cluster != self._cluster:
-            raise self._other_cluster(header.cluster, self._cluster)
-        return header
+        header, cluster = _meta(connection, "header", Header) or self._new, self._new.cluster
+        if header.backend != self._new.backend:
+            raise ReconcilerError(
+                f"the state in {self.database.path.parent} belongs to the {header.backend} back end,"
+                f" not the {self._new.backend} one",
+                "Reach it with --server, or give another --state-dir."
+                if header.backend == "agents"
+                else "Serve it with --local, or give another --state-dir.",
+            )
+        if cluster and header.cluster not in ("", cluster):
+            raise self._other_cluster(header.cluster, cluster)
+        return header if header.cluster else replace(header, cluster=cluster)
 
     def _other_cluster(self, owner: str, other: str) -> ReconcilerError:
         return ReconcilerError(

@@ -48,6 +48,7 @@ spec:
   labels: {speed: 10gbps}
   taints: ["spot=true:NoSchedule", {key: slow, effect: PreferNoSchedule}]
   gpuPolicy: isolated
+  lostAfter: never
   maintenance: {id: driver-580, run: [upgrade, "580"]}
   rollout: {maxUnavailable: 25%, drainTimeout: 1h, onTimeout: evict, ignoreProcesses: [Xorg]}
 ---

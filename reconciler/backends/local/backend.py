@@ -1,5 +1,6 @@
 """The back-end protocol on one machine. Without the lease, every call reads the state folder afresh."""
 
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -7,19 +8,20 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from reconciler.agent.replicas import KEPT_ATTEMPTS, log_folder
+from reconciler.agent.replicas import log_folder
 from reconciler.agent.supervisor import logs
-from reconciler.backends.local import teardown
+from reconciler.backends.fleet import SecretLookup
+from reconciler.backends.local import doorbell, teardown
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.host import check_host
 from reconciler.backends.local.lease import hold_lease
 from reconciler.backends.local.machines import known_machines
 from reconciler.backends.local.nodes import Nodes, still_present
 from reconciler.backends.local.writer import Writer
-from reconciler.model.desired import Accepted, Machine
+from reconciler.backends.past import check_still_kept, find_attempt
+from reconciler.model.desired import Accepted, Attempted, Machine
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
-from reconciler.model.names import counted
 from reconciler.model.observed import Observed, Target
 from reconciler.model.reports import NodeReport
 from reconciler.store.store import Store
@@ -27,14 +29,29 @@ from reconciler.wire.logs import LogChunk
 
 
 class LocalBackend:
-    def __init__(self, state_dir: Path, cluster: str, machines: Mapping[str, Machine] = {}) -> None:
+    def __init__(
+        self,
+        state_dir: Path,
+        cluster: str,
+        machines: Mapping[str, Machine] = {},
+        secrets: SecretLookup = lambda project, name: None,
+    ) -> None:
         """`machines` are the nodes until a desired state has been accepted."""
         self._folder = StateFolder(state_dir.resolve())
-        self.target = Target(cluster, "local", str(self._folder.path))
+        self._cluster = cluster
+        self._secrets = secrets
         self._store = Store(self._folder.database, cluster)
+        self._reader = Store(self._folder.database, cluster)  # a connection for each call, so for any thread
+        self._interrupted = threading.Event()
         self._given = machines
         self._leased = False
         self._writer: Writer | None = None
+
+    @property
+    def target(self) -> Target:
+        writer = self._writer
+        cluster = self._cluster or (writer.fleet.header if writer else self._reader.header()).cluster
+        return Target(cluster, "local", str(self._folder.path))
 
     @contextmanager
     def lease(self) -> Iterator[None]:
@@ -53,11 +70,20 @@ class LocalBackend:
         with self._writing() as writer:
             writer.accept(accepted, replacing)
 
+    def attempted(self) -> Attempted | None:
+        return self._reader.attempted()
+
+    def note_attempt(self, attempted: Attempted) -> None:
+        with self._writing() as writer:
+            writer.fleet.note(attempted=attempted)
+
     def observe(self) -> Observed:
         if self._leased:
             with self._writing() as writer:
                 reports = writer.reports()
-                return Observed(self.target, time.time(), reports, writer.fleet.records.copy())
+                return Observed(
+                    self.target, time.time(), reports, writer.fleet.records.copy(), writer.pause()
+                )
         # Records first: a writer may go on meanwhile, and reports that are newer than them do no harm.
         _, records, machines = self._store.contents()
         machines = machines or known_machines(self._given, {}, ())
@@ -75,31 +101,23 @@ class LocalBackend:
 
     def wait(self, timeout: float) -> None:
         with self._writing() as writer:
-            writer.wait(timeout)
+            writer.wait(timeout, self._interrupted)
+
+    def interrupt(self) -> None:
+        self._interrupted.set()
+        doorbell.ring(self._folder.doorbell)
 
     def events(
         self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
     ) -> list[LoggedEvent]:
-        return self._store.events(job, node, after, limit)
+        return self._reader.events(job, node, after, limit)
 
     def read_log(self, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
-        past = self._store.attempt(job, attempt)
-        if past is None:
-            raise ReconcilerError(
-                f"{job} has no attempt {attempt}", "`reconciler jobs` shows each job's latest."
-            )
-        if not 0 <= rank < len(past.placements):
-            raise ReconcilerError(
-                f"attempt {attempt} of {job} has no replica {rank}",
-                f"It has {counted(len(past.placements), 'replica')}, numbered from 0.",
-            )
+        past = find_attempt(self._reader, job, attempt, rank)
         folder = log_folder(self._folder.node(past.placements[rank].node), past.job_serial, past.serial, rank)
         with self._folder.explained():
-            if not folder.exists() and self._store.attempt(job, attempt + KEPT_ATTEMPTS):
-                raise ReconcilerError(
-                    f"the output of attempt {attempt} of {job} is no longer kept",
-                    f"A node keeps that of a job's last {KEPT_ATTEMPTS} attempts.",
-                )
+            if not folder.exists():
+                check_still_kept(self._reader, past)
             return LogChunk(*logs.read(folder, max(offset, 0)))
 
     def forget(self) -> None:
@@ -112,7 +130,7 @@ class LocalBackend:
     def _writing(self) -> Iterator[Writer]:
         self._require_lease()
         with self._folder.explained():
-            self._writer = self._writer or Writer(self._folder, self._store, self._given)
+            self._writer = self._writer or Writer(self._folder, self._store, self._given, self._secrets)
             yield self._writer
 
     def _require_lease(self) -> None:

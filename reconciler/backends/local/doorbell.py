@@ -6,6 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 
 
+def ring(path: Path) -> None:
+    """Does nothing where nobody listens."""
+    with suppress(OSError):
+        pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
+        try:
+            os.write(pipe, b"!")
+        finally:
+            os.close(pipe)
+
+
 class Doorbell:
     def __init__(self, path: Path) -> None:
         with suppress(FileExistsError):

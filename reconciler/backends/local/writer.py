@@ -1,16 +1,18 @@
 """What the holder of the lease does: store intent, carry assignments to the agents, and wait for news."""
 
+import threading
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle, islice
 
 from reconciler.agent import disk
-from reconciler.backends.fleet import Fleet
+from reconciler.backends.fleet import Fleet, SecretLookup
 from reconciler.backends.local.doorbell import Doorbell
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.host import check_host, note_host
 from reconciler.backends.local.machines import known_machines
 from reconciler.backends.local.nodes import Nodes, still_present
+from reconciler.backends.recovery import accounted, has_old_copies, recovery_notice
 from reconciler.model.desired import Accepted, Machine
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event
@@ -24,8 +26,10 @@ _ADDRESS = "127.0.0.1"
 
 
 class Writer:
-    def __init__(self, folder: StateFolder, store: Store, given: Mapping[str, Machine]) -> None:
-        self.fleet = Fleet(store)
+    def __init__(
+        self, folder: StateFolder, store: Store, given: Mapping[str, Machine], secrets: SecretLookup
+    ) -> None:
+        self.fleet = Fleet(store, secrets)
         if not self.fleet.header.id and disk.entries(folder.nodes):
             raise ReconcilerError(
                 f"{folder.database} is gone, but the nodes in {folder.path} may still run jobs",
@@ -66,20 +70,33 @@ class Writer:
 
     def reports(self) -> dict[str, NodeReport]:
         self._refresh()
-        return still_present(self._reports, self.fleet.records.nodes, self.fleet.ranks)
+        reports = still_present(self._reports, self.fleet.records.nodes, self.fleet.ranks)
+        if self.fleet.header.floor:
+            return {name: accounted(self.fleet, name, report, None) for name, report in reports.items()}
+        return reports
 
-    def wait(self, timeout: float) -> None:
+    def pause(self) -> str:
+        """Why nothing may be placed yet, going by the last reports."""
+        if not self.fleet.header.recovering:
+            return ""
+        reports = self._reports.items()
+        return recovery_notice([name for name, each in reports if has_old_copies(self.fleet, name, each)])
+
+    def wait(self, timeout: float, interrupted: threading.Event) -> None:
         until = time.monotonic() + timeout
         while True:
             self._nodes()
             self._sync(self._busy)
             left = until - time.monotonic()
-            if self._refresh() or left <= 0:
+            if self._refresh() or left <= 0 or interrupted.is_set():
+                interrupted.clear()
+                if self.fleet.header.recovering and not self.pause():
+                    self.fleet.note(recovered=True)
                 return
             if self._doorbell:
                 self._doorbell.sleep(min(left, _TICK_SECONDS))
             else:
-                time.sleep(min(left, _TICK_SECONDS))
+                interrupted.wait(min(left, _TICK_SECONDS))
 
     def _nodes(self) -> Nodes:
         if self._loaded is None:

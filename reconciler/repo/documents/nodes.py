@@ -9,7 +9,7 @@ from reconciler.model.desired import DEFAULT_GROUP
 from reconciler.model.errors import BadValue
 from reconciler.model.hardware import GIB
 from reconciler.model.policy import Schedule
-from reconciler.model.quantities import parse_percent
+from reconciler.model.quantities import parse_duration, parse_percent
 from reconciler.model.value import MILLION
 from reconciler.repo import limits
 from reconciler.repo.documents.fields import (
@@ -47,6 +47,18 @@ def _budget(text: str) -> tuple[int, int]:
     return 1, share
 
 
+def _patience(text: str) -> float | None:
+    if text == "never":
+        return None
+    try:
+        seconds = parse_duration(text)
+    except BadValue:
+        seconds = 0
+    if not seconds:
+        raise BadValue(f"{text!r} is not a time to wait", "Write a duration above zero, like 5m, or never.")
+    return seconds
+
+
 def _gpu(value: Any) -> int | str:
     if isinstance(value, str) and _GPU_UUID.fullmatch(value):
         return str(value)
@@ -54,6 +66,7 @@ def _gpu(value: Any) -> int | str:
 
 
 _Budget = Annotated[tuple[int, int], from_text(_budget, "a number"), WithJsonSchema(NUMERIC_SCHEMA)]
+_Patience = Annotated[float | None, from_text(_patience, "a duration"), WithJsonSchema({"type": "string"})]
 
 
 class Hooks(Section):
@@ -105,8 +118,6 @@ class RolloutSection(Section):
 class NodePoolSpec(Section):
     """Nodes that share labels, taints and a GPU policy."""
 
-    unsupported = ("lostAfter",)
-
     nodes: Lines = []
     """Names or globs. A pool with neither nodes nor a selector is a template."""
     selector: SelectorsOrMap | None = None
@@ -121,6 +132,8 @@ class NodePoolSpec(Section):
     """The name of a GpuPolicy. Default: whole GPUs."""
     quota_group: Name = DEFAULT_GROUP
     """The group that its GPUs count in, for quotas and fairness. Default: default."""
+    lost_after: _Patience = 300.0
+    """How long a node may be silent before its jobs run elsewhere, or never. Default: 5m."""
     maintenance: MaintenanceSection | None = None
     """A command to roll through the pool."""
     rollout: RolloutSection | None = None

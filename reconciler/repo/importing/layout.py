@@ -94,10 +94,17 @@ def _pool(
         "taints": list(map(str, taints)),
         "gpuPolicy": policy,
         "quotaGroup": None if pool.group == DEFAULT_GROUP else pool.group,
+        "lostAfter": _lost_after(pool.rollout.lost_after),
         "maintenance": {"id": pool.maintenance_id, "run": [PLACEHOLDER]} if pool.maintenance_id else None,
         "rollout": _rollout(pool.rollout),
     }
     return document("NodePool", name, spec)
+
+
+def _lost_after(seconds: float | None) -> str | None:
+    if seconds == Rollout().lost_after:
+        return None
+    return "never" if seconds is None else format_duration(seconds)
 
 
 def _rollout(rollout: Rollout) -> dict[str, object]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from reconciler.model.desired import DEFAULT_GROUP, NodeSettings, Pool
+from reconciler.model.desired import NodeSettings, Pool
 from reconciler.model.membership import is_glob
 from reconciler.model.policy import NO_POLICY, Maintenance, Policy, Rollout
 from reconciler.model.selector_syntax import normalized
@@ -85,13 +85,15 @@ def _pool(
         maintenance=Maintenance(spec.maintenance.id, tuple(spec.maintenance.run))
         if spec.maintenance
         else None,
-        rollout=_rollout(spec.rollout) if spec.rollout else Rollout(),
+        rollout=_rollout(spec.rollout, spec.lost_after),
     )
 
 
-def _rollout(spec: RolloutSection) -> Rollout:
+def _rollout(spec: RolloutSection | None, lost_after: float | None) -> Rollout:
+    if spec is None:
+        return Rollout(lost_after=lost_after)
     ignored = tuple(sorted(set(spec.ignore_processes)))
-    return Rollout(*spec.max_unavailable, spec.drain_timeout, spec.on_timeout, ignored)
+    return Rollout(*spec.max_unavailable, spec.drain_timeout, spec.on_timeout, ignored, lost_after)
 
 
 def _check_nodes(inventory: Inventory, entry: Entry[NodePoolSpec]) -> None:
@@ -122,9 +124,9 @@ def _check_not_inherited(inventory: Inventory, entry: Entry[NodePoolSpec], base:
     if base.spec.nodes or base.spec.selector is not None or base.damaged or entry.damaged:
         return
     for field, attribute in zip(NodePoolSpec.field_names(), NodePoolSpec.model_fields, strict=True):
-        if field in ("gpuPolicy", "quotaGroup", "maintenance", "rollout"):
-            value = getattr(base.spec, attribute)
-            if value and value != DEFAULT_GROUP and attribute not in entry.spec.model_fields_set:
+        if field in ("gpuPolicy", "quotaGroup", "lostAfter", "maintenance", "rollout"):
+            is_set = getattr(base.spec, attribute) != NodePoolSpec.model_fields[attribute].default
+            if is_set and attribute not in entry.spec.model_fields_set:
                 message = (
                     f"{field} of the template {base.name!r} is not inherited: only labels and taints are"
                 )

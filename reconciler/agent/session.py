@@ -1,0 +1,141 @@
+"""A remote agent's half of the sync, with no transport: send `request()`, and `receive` what comes back."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from reconciler.agent.agent import Agent, runs_in
+from reconciler.agent.launcher import Launcher
+from reconciler.agent.replicas import log_folder
+from reconciler.agent.supervisor import logs
+from reconciler.model.errors import ReconcilerError
+from reconciler.wire import sync
+from reconciler.wire.assignment import Assignment
+from reconciler.wire.sync import LogAnswer, LogRequest, SyncReply, SyncRequest
+from reconciler.wire.versions import check_version
+
+_JITTER = 1.0  # seconds; a smaller change in the gap between the two clocks moves no deadline
+
+
+class Session:
+    """Thread-safe. `folder` is the agent's own, and `address` is where a gang's other replicas reach it."""
+
+    def __init__(
+        self,
+        agent: Agent,
+        launcher: Launcher,
+        folder: Path,
+        address: str = "127.0.0.1",
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.address = address
+        self.problem: ReconcilerError | None = None  # why the last assignment couldn't be followed
+        self._agent = agent
+        self._launcher = launcher
+        self._folder = folder
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._id = os.urandom(12).hex()
+        self._sequence = 0
+        self._reply: SyncReply | None = None
+        self._followed = ("", 0)  # a store, and its generation
+        self._ahead = 0.0  # of the server's clock
+        self._running: dict[Path, bool] = {}  # each replica and hook, at the last request
+        self._unsaid = True
+
+    def request(self) -> SyncRequest:
+        """A fresh report. A reset goes on to its next step here, also while the server is away."""
+        with self._lock:
+            self._running, reply = self._running_now(), self._reply
+            if reply and reply.assignment and self._agent.is_busy and not self.problem:
+                self._act(_without_starts(reply.assignment))
+            report = self._agent.report()
+            replicas = tuple(
+                replace(each, ended_at=each.ended_at and each.ended_at - self._ahead)
+                for each in report.replicas
+            )
+            report = replace(report, replicas=replicas, address=self.address)
+            if self.problem:
+                report = replace(report, ready=False, problem=self.problem.message)
+            self._sequence += 1
+            self._unsaid = False
+            ticket, seen, asked = (reply.ticket, reply.tag, reply.logs) if reply else ("", "", ())
+            answers = tuple(map(self._answer, asked[: sync.LOGS_AT_ONCE]))
+            return SyncRequest(
+                sync.VERSION, self._id, self._sequence, report, ticket, seen, *self._followed, answers
+            )
+
+    def receive(self, reply: SyncReply) -> None:
+        """Acts on it unless it is late. Trouble on the node isn't raised: it is in `problem`, and reported."""
+        check_version(reply.version, sync.VERSION, "the server's reply")
+        with self._lock:
+            if reply.session != self._id or (self._reply and _age(reply) < _age(self._reply)):
+                return
+            ahead = self._clock() - reply.now  # delay only adds to it, so no deadline comes early
+            if self._reply is None or abs(ahead - self._ahead) > _JITTER:
+                self._ahead = ahead
+            self._reply = reply
+            self._unsaid |= reply.is_news
+            if assignment := reply.assignment:
+                self._act(_without_starts(assignment) if self._has_old_copies(assignment) else assignment)
+
+    def has_news(self) -> bool:
+        """Whether a request should go before the next heartbeat. It reads a few files, and no GPU."""
+        with self._lock:
+            return self._unsaid or self._running_now() != self._running
+
+    def _running_now(self) -> dict[Path, bool]:
+        return {run.folder: run.is_running() for run in runs_in(self._folder)}
+
+    def _has_old_copies(self, assignment: Assignment) -> bool:
+        """Replicas that the server has given up on still hold GPUs, which it may think are free."""
+        if not any(order.start for order in assignment.replicas):
+            return False
+        wanted = {(order.serial, order.rank) for order in assignment.replicas}
+        return any(
+            each.state == "running" and (each.serial, each.rank) not in wanted
+            for each in self._agent.report().replicas
+        )
+
+    def _act(self, assignment: Assignment) -> None:
+        orders = tuple(
+            order if order.deadline is None else replace(order, deadline=order.deadline + self._ahead)
+            for order in assignment.replicas
+        )
+        try:
+            try:
+                self._agent.act(replace(assignment, replicas=orders))
+            finally:
+                self._launcher.settle()
+        except ReconcilerError as error:
+            self.problem = error
+        except OSError as error:
+            self.problem = ReconcilerError(
+                f"its agent can't write {error.filename or self._folder}: {error.strerror or error}",
+                "Check the free space and the permissions there. Running jobs carry on.",
+            )
+        else:
+            self.problem, self._followed = None, (assignment.store, assignment.generation)
+
+    def _answer(self, asked: LogRequest) -> LogAnswer:
+        folder = log_folder(self._folder, asked.job_serial, asked.serial, asked.rank)
+        try:
+            data, next_offset = logs.read(folder, asked.offset)
+            if len(data) > sync.LOG_BYTES:
+                data, next_offset = data[: sync.LOG_BYTES], asked.offset + sync.LOG_BYTES
+            return LogAnswer(asked.id, data, next_offset, missing=not folder.exists())
+        except (OSError, ValueError, OverflowError) as error:
+            return LogAnswer(asked.id, error=str(error))
+
+
+def _age(reply: SyncReply) -> tuple[int, int]:
+    """A request that is repeated gets several replies."""
+    return reply.sequence, reply.assignment.generation if reply.assignment else 0
+
+
+def _without_starts(assignment: Assignment) -> Assignment:
+    return replace(assignment, replicas=tuple(replace(order, start=None) for order in assignment.replicas))

@@ -1,0 +1,178 @@
+"""A state folder as one file, taken while a server writes, and put back so that its nodes accept it."""
+
+import gzip
+import io
+import os
+import re
+import shutil
+import sqlite3
+import tarfile
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import msgspec
+
+from reconciler.backends.local.folder import StateFolder
+from reconciler.backends.local.lease import hold_lease
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.value import Value
+from reconciler.store.store import Store, read_header
+from reconciler.wire.versions import decode
+
+VERSION = 1
+_MANIFEST = "reconciler-backup.json"
+_MEMBER = re.compile(r"[^/]+\.db|tls/[^/]+")
+# A restored store goes on from the time multiplied by this, which no earlier restore of it can have reached.
+_SERIALS_A_SECOND = 100_000
+
+
+class Manifest(Value, frozen=True):
+    version: int
+    cluster: str
+    at: float
+    files: tuple[str, ...]
+
+
+def backup(state_dir: Path, dest_file: Path) -> Manifest:
+    """The file appears whole or not at all, and only its owner can read it: it holds every secret."""
+    folder = state_dir.resolve()
+    databases = sorted(path for path in folder.glob("*.db") if path.is_file())
+    if not databases:
+        raise ReconcilerError(f"{folder} holds no state", "Give the server's --state-dir.")
+    keys = sorted(path for path in folder.glob("tls/*") if path.is_file())
+    dest_file = dest_file.resolve()
+    if dest_file.is_relative_to(folder) or (dest_file.exists() and not _is_backup(dest_file)):
+        raise ReconcilerError(
+            f"a backup can't be written to {dest_file}",
+            "Name a new file or an older backup, outside the state folder.",
+        )
+    header = read_header(StateFolder(folder).database)
+    names = tuple(str(path.relative_to(folder)) for path in databases + keys)
+    manifest = Manifest(VERSION, header.cluster if header else "", time.time(), names)
+    with _explained(f"back up {folder} to {dest_file}"), _scratch(dest_file.parent) as scratch:
+        draft = scratch / "archive"
+        with open(draft, "wb", opener=_private) as file:
+            with tarfile.open(fileobj=file, mode="w:gz", compresslevel=3, dereference=True) as archive:
+                _add_manifest(archive, manifest)
+                for path in databases:
+                    archive.add(_copy_database(path, scratch / path.name), path.name)
+                for path in keys:
+                    archive.add(path, f"tls/{path.name}")
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(dest_file)
+        _sync(dest_file.parent)
+    return manifest
+
+
+def restore(file: Path, state_dir: Path, clock: Callable[[], float] = time.time) -> Manifest:
+    """It overwrites nothing."""
+    folder = StateFolder(state_dir.resolve())
+    with hold_lease(folder), _explained(f"restore {file}"), _scratch(folder.path) as scratch:
+        taken = sorted(
+            path.name for pattern in ("*.db", "*.db-*", "tls") for path in folder.path.glob(pattern)
+        )
+        if taken:
+            raise ReconcilerError(
+                f"{folder.path} already holds state ({', '.join(taken)})",
+                "Move that out of the folder, or restore into a new one.",
+            )
+        manifest = _unpack(file, scratch)
+        database = StateFolder(scratch).database
+        if header := read_header(database):
+            store = Store(database, header.cluster, header.backend)
+            with closing(store.database):
+                store.contents()
+                store.leap(int(clock() * _SERIALS_A_SECOND))
+        for path in sorted(scratch.iterdir(), key=lambda path: path == database):  # the records come last
+            path.rename(folder.path / path.name)
+        _sync(folder.path)
+    return manifest
+
+
+def _copy_database(source: Path, target: Path) -> Path:
+    """In one step, which is one consistent view and keeps no writer of the records waiting."""
+    os.close(_private(str(target), os.O_CREAT | os.O_WRONLY))
+    with (
+        closing(sqlite3.connect(f"{source.as_uri()}?mode=rw", uri=True, timeout=30)) as original,
+        closing(sqlite3.connect(target)) as copy,
+    ):
+        original.backup(copy)
+        if (verdict := copy.execute("PRAGMA quick_check").fetchone()[0]) != "ok":
+            raise ReconcilerError(f"{source} is damaged: {verdict}", "Keep your last backup.")
+    return target
+
+
+def _add_manifest(archive: tarfile.TarFile, manifest: Manifest) -> None:
+    body, member = msgspec.json.encode(manifest), tarfile.TarInfo(_MANIFEST)
+    member.size, member.mode, member.mtime = len(body), 0o600, int(manifest.at)
+    archive.addfile(member, io.BytesIO(body))
+
+
+def _is_backup(file: Path) -> bool:
+    try:
+        with tarfile.open(file, "r:gz") as archive:
+            first = archive.next()
+            return first is not None and first.name == _MANIFEST
+    except (OSError, tarfile.TarError, EOFError, zlib.error):
+        return False
+
+
+def _unpack(file: Path, into: Path) -> Manifest:
+    with tarfile.open(file, "r:gz") as archive:
+        manifest = decode(_member(archive, _MANIFEST).read(), Manifest, VERSION, str(file))
+        for name in manifest.files:
+            if not _MEMBER.fullmatch(name):
+                raise tarfile.TarError(f"it lists {name!r}")
+            (into / name).parent.mkdir(mode=0o700, exist_ok=True)
+            with open(into / name, "xb", opener=_private) as target:
+                shutil.copyfileobj(_member(archive, name), target)
+                target.flush()
+                os.fsync(target.fileno())
+        while archive.fileobj.read(1 << 20):  # gzip checks its sum only at the very end
+            pass
+    return manifest
+
+
+def _member(archive: tarfile.TarFile, name: str) -> io.BufferedReader:
+    member = next((each for each in archive.getmembers() if each.name == name and each.isfile()), None)
+    if member is None:
+        raise tarfile.TarError(f"it has no {name}")
+    return tarfile.ExFileObject(archive, member)
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
+def _sync(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _scratch(parent: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix=".reconciler-", dir=parent) as name:
+        yield Path(name)
+
+
+@contextmanager
+def _explained(task: str) -> Iterator[None]:
+    try:
+        yield
+    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError) as error:
+        raise ReconcilerError(
+            f"can't {task}: it is damaged, or not a backup ({error})", "`reconciler backup FILE` writes one."
+        ) from error
+    except (OSError, sqlite3.Error) as error:
+        raise ReconcilerError(
+            f"can't {task}: {getattr(error, 'strerror', None) or error}",
+            "Check the path, the free space and the permissions.",
+        ) from error

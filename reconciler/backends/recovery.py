@@ -1,0 +1,46 @@
+"""Squares a node's report with the records where one side has forgotten: a restored store, or a wiped node."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from reconciler.backends.fleet import Fleet
+from reconciler.model.names import first_few, natural_key
+from reconciler.model.reports import NodeReport, ReplicaStatus
+
+_RESTORED = "it ended after the backup that the state was restored from"
+_WIPED = "its node has no record of it any more"
+
+
+def accounted(fleet: Fleet, node: str, report: NodeReport, earlier: NodeReport | None) -> NodeReport:
+    """Of replicas that aren't this node's only the live ones stay, and none that it once had goes missing."""
+    found = {(each.serial, each.rank): each for each in report.replicas}
+    before = {(each.serial, each.rank): each for each in earlier.replicas} if earlier else {}
+    kept = {key: each for key, each in found.items() if each.state == "running"}
+    for attempt, rank in fleet.replicas_on(node):
+        key, is_restored = (attempt.serial, rank), attempt.serial < fleet.header.floor
+        status = found.get(key)
+        if status is None and key in before:
+            status = before[key] if before[key].state != "running" else _vanished(key, _WIPED)
+        stopped_since = status and status.interrupted and not (status.timed_out or attempt.stop)
+        if is_restored and (status is None or stopped_since):
+            status = _vanished(key, _RESTORED)
+        if status:
+            kept[key] = status
+    return replace(report, replicas=tuple(kept[key] for key in sorted(kept)))
+
+
+def has_old_copies(fleet: Fleet, node: str, report: NodeReport) -> bool:
+    ours = {(attempt.serial, rank) for attempt, rank in fleet.replicas_on(node)}
+    return any(each.state == "running" and (each.serial, each.rank) not in ours for each in report.replicas)
+
+
+def recovery_notice(nodes: Collection[str]) -> str:
+    if not nodes:
+        return ""
+    names = first_few(sorted(nodes, key=natural_key))
+    return f"the state was restored from a backup, and jobs that began after it may still run on {names}"
+
+
+def _vanished(key: tuple[int, int], message: str) -> ReplicaStatus:
+    return ReplicaStatus(*key, "vanished", message=message)
