@@ -75,9 +75,11 @@ class Board:
         self.stopping: dict[str, Booking] = {}  # not in the ledger, though their processes still exist
         self.stopping_on: dict[Node, dict[Booking, list[Spot]]] = {}
         self.sequence = 0
+        self.priorities: defaultdict[Account, Counter[int]] = defaultdict(Counter)  # of each leaf's bookings
         self._in_matrix: Counter[str] = Counter()
         self._present_in_matrix: Counter[str] = Counter()
         self._excess: dict[Account, set[Booking]] = {}
+        self._shares: tuple[object, dict[Account, Amount]] = None, {}
 
     def book(self, booking: Booking, *, taken: bool = False) -> None:
         """`taken`: its spots are already off the ledger."""
@@ -126,6 +128,10 @@ class Board:
 
     def _count(self, booking: Booking, sign: int) -> None:
         booking.account.charge(sign * booking.charge)
+        priorities, priority = self.priorities[booking.account], booking.job.terms.priority
+        priorities[priority] += sign
+        if not priorities[priority]:
+            del priorities[priority]
         if not booking.job.terms.preemptible:
             booking.account.firm += sign * booking.charge
             self._excess.pop(booking.account, None)
@@ -221,9 +227,15 @@ class Board:
             for group, scope in self.sites.scopes(job.terms).items():
                 account = self.accounts.by_project[job.project][group]
                 demand[account] += scope.smallest * self.matrix_room(job, len(lane.tickets))
+        capacities = [self.sites.capacity(group) for group in self.accounts.roots]
+        elsewhere = [limit.used - each.used for each in self.accounts.all for limit in each.own_limits]
+        inputs = (capacities, list(demand.values()), elsewhere)
+        if self._shares[0] == inputs:  # starts and stops move demand about, but seldom change it
+            return self._shares[1]
         shares: dict[Account, Amount] = {}
-        for group, root in self.accounts.roots.items():
-            shares |= fair_shares(root, self.sites.capacity(group), demand)
+        for root, capacity in zip(self.accounts.roots.values(), capacities, strict=True):
+            shares |= fair_shares(root, capacity, demand)
+        self._shares = inputs, shares
         return shares
 
 

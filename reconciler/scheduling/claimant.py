@@ -27,6 +27,19 @@ class Moment:
     wake_at: float = inf
     no_hold_for: frozenset[str] = frozenset()
 
+    def shields(self, booking: Booking) -> bool:
+        """Whether this is a running job that no claimant may displace for the rest of the pass."""
+        if booking.state != "running":
+            return False
+        # Nothing has changed since it was started, so stopping it would mean that starting it was wrong.
+        if booking.protected or booking.epoch == self.epoch:
+            return True
+        min_runtime = booking.account.min_runtime
+        if min_runtime and (safe_until := booking.started_at + min_runtime) > self.now:
+            self.wake_at = min(self.wake_at, safe_until)
+            return True
+        return self.approved is not None and booking.id not in self.approved
+
 
 def with_victim(taken: Taken, victim: Booking, sign: int = 1) -> Taken:
     return {**taken, **{each: taken.get(each, 0) + sign * victim.charge for each in victim.account.path}}
@@ -89,15 +102,7 @@ class Claimant:
                 return False
         elif victim.id in moment.served:
             return False
-        if victim.state != "running":
-            return True
-        # Nothing has changed since it was started, so stopping it would mean that starting it was wrong.
-        if victim.epoch == moment.epoch:
-            return False
-        if (safe_until := victim.started_at + victim.account.min_runtime) > moment.now:
-            moment.wake_at = min(moment.wake_at, safe_until)
-            return not victim.account.min_runtime
-        return moment.approved is None or victim.id in moment.approved
+        return not moment.shields(victim)
 
     def is_fair(self, victims: Iterable[Booking], taken: Taken) -> bool:
         """Judges a whole set. The claimant's own victims go first, as they lower its standing."""

@@ -17,6 +17,8 @@ from reconciler.scheduling.rooms import Room
 from reconciler.scheduling.turns import Turn
 
 _NODES_COMPARED = 64
+_NODES_COMPARED_IN_BULK = 2
+_BULK = 100  # displacements in one pass; where so many jobs go, it matters less which go first
 
 Loss = tuple[int, float, int, int]
 
@@ -34,7 +36,7 @@ def loss(booking: Booking, now: float) -> Loss:
 
 @dataclass(slots=True)
 class _Lineup:
-    """One project's jobs on some nodes, in the order of `loss`. Released ones are dropped when they are met."""
+    """One project's possible victims on some nodes, in the order of `loss`. Released ones go when met."""
 
     entries: list[tuple[Loss, int, Booking]] = field(default_factory=list)
     last_sequence: int = 0
@@ -44,20 +46,22 @@ class Displacer:
     def __init__(self, board: Board, moment: Moment) -> None:
         self.board = board
         self.moment = moment
+        self.successes = 0
         self._lineups: dict[tuple[Account, int], _Lineup] = {}
 
     def find(self, turn: Turn) -> Displacement | None:
         """Reclaim comes first: a job displaced by priority would only go on to reclaim."""
         terms, account = turn.ticket.job.terms, turn.account
-        lowest = next(self.lineup(account, -1), None)
-        own = [account] if lowest and lowest.job.terms.priority < terms.priority else []
+        lowest = min(self.board.priorities[account], default=terms.priority)
+        own = [account] if lowest < terms.priority else []
         for charge, mask in turn.scope.levels:
             if not terms.preemptible and charge > max(account.quota - account.firm, 0):
                 break
             claimant = Claimant(self.board, self.moment, turn.ticket, account, charge)
-            rivals = claimant.rivals()
+            rivals = [leaf for leaf in claimant.rivals() if next(self.lineup(leaf, -1), None)]
             for leaves in (rivals, own, rivals + own) if rivals and own else (rivals + own,):
                 if leaves and (found := self._cheapest(claimant, leaves, mask)):
+                    self.successes += 1
                     return found
         return None
 
@@ -70,13 +74,22 @@ class Displacer:
         ]
         return min(found, key=lambda each: _total_loss(each.victims, now), default=None)
 
+    def _is_exposed(self, booking: Booking) -> bool:
+        firm = booking.state == "running" and not self.board.is_preemptible(booking)
+        return not (firm or self.moment.shields(booking))
+
+    def stop_no_more(self) -> None:
+        """For the rest of the pass only drafts and claims are displaced."""
+        self.moment.approved = frozenset()
+        self._lineups.clear()
+
     def lineup(self, leaf: Account, mask: int) -> Iterator[Booking]:
         lineup = self._lineups.get((leaf, mask)) or self._lineups.setdefault((leaf, mask), _Lineup())
         entries = lineup.entries
         for booking in reversed(self.board.of_account[leaf]):
             if booking.sequence <= lineup.last_sequence:
                 break
-            if any(spot.node.bit & mask for spot in booking.spots):
+            if any(spot.node.bit & mask for spot in booking.spots) and self._is_exposed(booking):
                 insort(entries, (loss(booking, self.moment.now), booking.sequence, booking))
         lineup.last_sequence = self.board.sequence
         return (booking for _, sequence, booking in _pruned(entries) if booking.sequence == sequence)
@@ -115,13 +128,13 @@ class _Search:
     def run(self) -> list[Booking] | None:
         offers = {leaf: self._offers(leaf) for leaf in self._leaves}
         while self._lacking > 0:
-            if not offers:
-                return None
-            leaf = max(offers, key=lambda each: self._rank(each, self._taken))
-            victims = self._claimant.may_take_from(leaf, self._taken) and next(offers[leaf], None)
-            if not victims:
+            for leaf in sorted(offers, key=lambda each: self._rank(each, self._taken), reverse=True):
+                if victims := self._claimant.may_take_from(leaf, self._taken) and next(offers[leaf], None):
+                    break
                 del offers[leaf]
-            for victim in victims or ():
+            else:
+                return None
+            for victim in victims:
                 self._add(victim)
         while (limit := self._exceeded_limit()) is not None:
             if (relief := self._relief(limit)) is None:
@@ -178,10 +191,11 @@ class _Search:
             return victims
 
         sites = self._sites(leaf)
+        compared = _NODES_COMPARED if self._displacer.successes < _BULK else _NODES_COMPARED_IN_BULK
         while True:
             for booking, node in sites:
                 # Every node further down the lineup costs at least this one job.
-                if consider(node) == [booking] or len(heap) >= max(_NODES_COMPARED, 2 * self._lacking):
+                if consider(node) == [booking] or len(heap) >= max(compared, 2 * self._lacking):
                     break
             if not heap:
                 return

@@ -15,6 +15,9 @@ from reconciler.scheduling.sparing import Stops
 from reconciler.scheduling.turns import Turn, Turns
 
 _MOST_STOPS_SPARED_AT_ONCE = 32  # beyond this they wait for the round's end, as each look costs as many steps
+_MOST_STOPS_REVIEWED = (
+    2000  # each round reviews them all, so beyond this further stops wait for the next pass
+)
 
 
 class Outcome(NamedTuple):
@@ -42,7 +45,7 @@ class _Pass:
         self._shares: dict[Account, Amount] | None = None
 
     def run(self) -> Outcome:
-        first = True
+        first, reviewed = True, 0
         while True:
             before = self._board.sequence
             self._turns = self._shares = None
@@ -50,7 +53,9 @@ class _Pass:
             self._round()
             if not self._stops.review() and self._board.sequence == before:
                 break
-            first = False
+            first, reviewed = False, reviewed + len(self._stops)
+            if reviewed > _MOST_STOPS_REVIEWED:
+                self._displacer.stop_no_more()
         self._holds.lift(self._holds.all)
         return Outcome(self._stops.victims_of, self._holds.all)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from reconciler.scheduling.accounts import Limit
-from reconciler.scheduling.board import Board, Booking
+from reconciler.scheduling.board import Board, Booking, less_all, plus_all
 from reconciler.scheduling.claimant import Claimant, Moment, Taken, with_victim
 from reconciler.scheduling.holds import Holds
 from reconciler.scheduling.ledger import Spot
@@ -53,7 +53,7 @@ class Stops:
     def spare(self, victims: list[Booking] | None = None) -> bool:
         now, changed = self._moment.now, False
         candidates = sorted(victims or self._claimant_of, key=lambda each: (-each.work(now), each.id))
-        while spared := [each for each in candidates if each in self._claimant_of and self._spare(each)]:
+        while spared := {each for each in candidates if each in self._claimant_of and self._spare(each)}:
             changed = True
             orphans = [each for each, claimant in self._claimant_of.items() if not claimant.sequence]
             candidates = list(dict.fromkeys(each for each in candidates + orphans if each not in spared))
@@ -76,6 +76,8 @@ class Stops:
         """Puts the victim back if every claimant can do without its room. Other drafts give way to it."""
         board, claimant = self._board, self._claimant_of[victim]
         again = board.bookings.get(victim.id)
+        if again is None and self._is_plainly_needed(victim, claimant):
+            return False
         cancelled = [again] if again else []
         needed_by = self._make_way_under_bounds(victim, cancelled)
         moves: dict[Booking, list[tuple[Spot, Spot]]] = {}
@@ -97,6 +99,17 @@ class Stops:
         board.book(victim, taken=True)
         self._holds.refit(victim.nodes())
         return True
+
+    def _is_plainly_needed(self, victim: Booking, claimant: Booking) -> bool:
+        """The usual case, which needs no trial: they can't share the node, and there is no other room."""
+        board, node, terms = self._board, victim.spots[0].node, claimant.job.terms
+        here = board.on_node[node]
+        if len(victim.spots) > 1 or claimant not in here:
+            return False
+        drafted = (spot for booking, spots in here.items() if booking.state == "draft" for spot in spots)
+        room = less_all(plus_all(node.room, drafted), victim.spots)
+        others = board.sites.scopes(terms)[claimant.account.group].mask & ~node.bit
+        return not node.kind.fit(room, terms.request) and board.ledger.best(terms.request, others) is None
 
     def _make_way_under_bounds(self, victim: Booking, cancelled: list[Booking]) -> Booking | None:
         """Returns the claimant that needs the victim's part of a limit, or its place in a matrix."""
