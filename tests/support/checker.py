@@ -3,7 +3,6 @@
 It imports nothing from `reconciler.scheduling` or `reconciler.planning`.
 """
 
-import fnmatch
 from collections import Counter
 from typing import NamedTuple
 
@@ -32,8 +31,13 @@ def check_processes(desired, observed, actions):
         return []
     cluster, found = Cluster(desired, observed), []
     attempts = {job: record.attempt for job, record in observed.records.jobs.items() if record.attempt}
+    ended = {
+        (r.serial, r.rank) for node in observed.nodes.values() for r in node.replicas if r.state != "running"
+    }
     for job in [*(attempts.keys() - set(started)), *started]:
-        run = cluster.make_run(job, attempts[job].request, attempts[job].placements, 0, 0)
+        attempt = attempts[job]
+        alive = [each for rank, each in enumerate(attempt.placements) if (attempt.serial, rank) not in ended]
+        run = cluster.make_run(job, attempt.request, alive, 0, 0)
         cluster.add(run)
         for placement in run.placements if job in started else ():
             node = cluster.nodes[placement.node]
@@ -100,8 +104,7 @@ class Replay:
                 yield rule, f"action {self.position}, {action}: {message}"
             last = self.position + 1 == len(actions)
             if _kind(action) == "start" and (last or _kind(actions[self.position + 1]) != "start"):
-                for claimant in [name for name, each in self.displacements.items() if each.run]:
-                    yield from judge(self.cluster, self.displacements.pop(claimant), self.held_nodes)
+                yield from self._judge_displacements()
         for claimant in self.displacements:
             yield "wasted stop", f"jobs are stopped for {claimant}, which doesn't start"
         yield from self._jobs_at_the_end()
@@ -248,6 +251,21 @@ class Replay:
             self.displacements[action.claimant] = Displacement(action.claimant, used, open_nodes)
         self.displacements[action.claimant].victims.append(victim)
 
+    def _judge_displacements(self):
+        claimants = set(self.displacements)
+        if done := [name for name, each in self.displacements.items() if each.run]:
+            later = {
+                action.job: None
+                for action in self.plan.actions[self.position + 1 :]
+                if _kind(action) == "start"
+                and any(self.nodes[each.node].cordoned for each in action.placements)
+            }
+            awaited = [self._coming_run(job) for job in later if job not in self.cluster.runs]
+            for name in done:
+                yield from judge(
+                    self.cluster, self.displacements.pop(name), self.held_nodes, claimants, awaited
+                )
+
     def _coming_run(self, job):
         for action in self.plan.actions[self.position :]:
             if _kind(action) == "start" and action.job == job:
@@ -295,7 +313,7 @@ class Replay:
         leaving = node.pool and not node.matches
         if not (node.state != "active" or node.needs_transition or leaving):
             yield "order", "nothing calls for it"
-        was_in_service = node.state == "active" and node.report.ready and (node.pool or node.report.foreign)
+        was_in_service = node.state == "active" and node.report.ready and (node.pool or node.foreign)
         node.cordoned, self.stage[node.name] = True, "cordoned"
         if was_in_service:
             for pool in {node.pool, node.wanted.name if node.wanted else ""} - {""}:
@@ -324,12 +342,8 @@ class Replay:
         node = self.nodes[action.node]
         if not node.cordoned:
             yield "order", "it isn't cordoned"
-        ignored = [pattern for rollout in self._rollouts(node) for pattern in rollout.ignore_processes]
-        foreign = [
-            p for p in node.report.foreign if not any(fnmatch.fnmatch(p.name, each) for each in ignored)
-        ]
-        if node.jobs or foreign or not node.report.ready:
-            yield "order", f"it is silent, or still has {[*node.jobs, *foreign]}"
+        if node.jobs or node.foreign or not node.report.ready:
+            yield "order", f"it is silent, or still has {[*node.jobs, *node.foreign]}"
         self.stage[node.name] = "drained"
 
     def _reset(self, action):

@@ -103,7 +103,14 @@ class Node:
         self.dirty = bool(record and record.dirty is not None)
         self.group = record.group if record else "default"
         disabled = self.settings.disabled_gpus if self.settings else ()
-        self.barred = {process.gpu for process in report.foreign} | {
+        rules = self.wanted or record
+        ignored = rules.rollout.ignore_processes if rules else ()
+        self.foreign = [
+            process
+            for process in report.foreign
+            if not any(fnmatch.filter((process.name, process.name.split("/")[-1]), each) for each in ignored)
+        ]
+        self.barred = {process.gpu for process in self.foreign} | {
             index
             for index, gpu in enumerate(self.hardware.gpus)
             if gpu.fault or index in disabled or gpu.uuid in disabled
@@ -202,10 +209,13 @@ class Node:
             )
             for gpu in gpus
         ]
-        most = min(most, sum(turns) // request.gpus)
-        while sum(min(each, most) for each in turns) < most * request.gpus:  # a replica's GPUs are distinct
-            most -= 1
-        return most
+        if request.gpus == 1:
+            return min(most, sum(turns))
+        count = 0  # a replica's GPUs are distinct, and binpack gives it the fullest
+        while count < most and len(turns := sorted(filter(None, turns))) >= request.gpus:
+            turns = [each - (at < request.gpus) for at, each in enumerate(turns)]
+            count += 1
+        return count
 
 
 class Cluster:

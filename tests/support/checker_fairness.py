@@ -1,7 +1,7 @@
 """The checker's reading of the rules of reclaim and priority, and of "no wasted stop"."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 from tests.support.checker_cluster import MILLION
@@ -76,11 +76,16 @@ def forbidden(cluster, stop, victim, now):
     return ""
 
 
-def judge(cluster, displacement, held_nodes):
-    """Yields (rule, message), once the claimant and the jobs that start beside it are running."""
+def judge(cluster, displacement, held_nodes, claimants, awaited):
+    """Yields (rule, message), once the claimant and the jobs that start beside it are running.
+
+    A plan doesn't say when each choice was made, so it is enough that the standings allow it at one of three
+    moments: at the stop, now, or with the `awaited` runs, which start on nodes that are still being reset.
+    """
     run, job = cluster.runs[displacement.claimant], cluster.desired.jobs[displacement.claimant]
     victims = displacement.victims
-    views = displacement.used, shifted(cluster, cluster.used, [run], victims)
+    undone = shifted(cluster, cluster.used, [run], victims)
+    views = displacement.used, undone, shifted(cluster, undone, come=awaited)
     causes = [unfair(cluster, run, victims, used) for used in views]
     if all(causes):
         yield "unfair", f"{run.job} displaces {[victim.job for victim in victims]}, but {causes[0]}"
@@ -88,14 +93,16 @@ def judge(cluster, displacement, held_nodes):
     nodes = [cluster.nodes[name] for name in displacement.open_nodes - held_nodes]
     for victim in victims:
         again = cluster.runs.get(victim.job)
-        if again:
+        # Where it took its new room from a third job, sparing it would spare that one too.
+        back = replace(victim, job=f"{victim.job}'") if again and again.job in claimants else victim
+        if again and back is victim:
             cluster.remove(again)
-        cluster.add(victim)
+        cluster.add(back)
         others = [each for each in victims if each is not victim]
         room = cluster.fits(job, nodes)
         if room and not any(unfair(cluster, run, others, used) for used in views):
             yield "wasted stop", f"{run.job} would fit on {room[:3]} with {victim.job} spared"
-        cluster.remove(victim)
-        if again:
+        cluster.remove(back)
+        if again and back is victim:
             cluster.add(again)
     cluster.add(run)

@@ -1,0 +1,85 @@
+"""Room is held for a large job, so that small ones can't starve it."""
+
+import pytest
+
+from tests.support.clusters import Lab, reasons, starts
+
+
+def crowded(**spec):
+    """Four jobs of `a`, within its quota, fill a node for which b/big then waits."""
+    lab = Lab().pool(gpus=4).projects(a=4, b=4).jobs("a", 4, **spec)
+    lab.apply()
+    lab.job("b/big", 4).apply()
+    return lab
+
+
+def test_under_an_endless_stream_of_small_jobs_a_gang_starts_in_bounded_time():
+    lab = Lab().pool(count=2, gpus=4).projects(a=8, b=8).jobs("a", 12)
+    lab.apply()
+    lab.job("b/gang", 4, replicas=2).apply()
+    for ended in range(1, 9):
+        assert "b/gang" not in lab.running()
+        lab.now += 60
+        lab.exit(f"a/a{ended}")
+        lab.jobs("a", 1, first=12 + ended).apply()
+    assert list(lab.running()) == ["b/gang"]
+
+
+def test_a_job_that_waits_behind_a_hold_is_told_so():
+    lab = crowded()
+    lab.exit("a/a1")
+    assert reasons(lab.job("a/next").plan()) == {
+        "a/next": "the free room is held for b/big",
+        "b/big": "no room for 4 GPUs on the 1 node that it can use; room is being held for it",
+    }
+
+
+@pytest.mark.parametrize(("timeout", "started"), [("10m", ["a/short"]), ("2h", []), (None, [])])
+def test_held_room_is_lent_to_a_job_whose_timeout_ends_in_time(timeout, started):
+    lab = crowded(timeout="1h")
+    lab.exit("a/a1")
+    assert starts(lab.job("a/short", timeout=timeout).plan()) == started
+
+
+def test_held_room_is_not_lent_where_nobody_knows_when_the_holder_could_start():
+    lab = crowded()
+    lab.exit("a/a1")
+    assert not starts(lab.job("a/short", timeout="1s").plan())
+
+
+def test_the_older_hold_is_served_first():
+    lab = crowded()
+    lab.projects(aa=100).job("aa/big", 4).apply()
+    for number in range(1, 5):
+        lab.exit(f"a/a{number}")
+        lab.apply()
+    assert list(lab.running()) == ["b/big"]
+
+
+def test_nothing_is_held_behind_a_service_that_cant_be_displaced():
+    lab = crowded(restart="always")
+    assert lab.records.jobs["b/big"].hold is None
+
+
+def test_nothing_is_held_for_a_project_at_its_fair_share():
+    lab = Lab().pool(gpus=4).projects(a=2, b=2).jobs("a", 3).jobs("b", 2)
+    lab.apply()
+    assert not any(job.hold for job in lab.job("b/big", 4).records.jobs.values())
+    lab.apply()
+    assert not any(job.hold for job in lab.records.jobs.values())
+
+
+@pytest.mark.parametrize("how", ["cordoned", "silent", "deleted", "suspended"])
+def test_a_hold_ends_with_its_job_or_its_node(how):
+    lab = crowded()
+    assert lab.records.jobs["b/big"].hold.nodes == ("gpu-0",)
+    if how == "cordoned":
+        lab.put("Node", "gpu-0", state="cordoned")
+    elif how == "silent":
+        lab.report("gpu-0", ready=False)
+    elif how == "deleted":
+        lab.delete("Job", "b/big")
+    else:
+        lab.put("Job", "b/big", suspend=True)
+    lab.apply()
+    assert not any(job.hold for job in lab.records.jobs.values())
