@@ -33,7 +33,9 @@ def _show_error(error: ReconcilerError, output: str, folder: Path | None) -> Non
     from reconciler.render.text import clean, styled
 
     diagnostics = error.diagnostics if isinstance(error, InvalidInput) else ()
-    in_repo = folder is not None and all((folder / each.file).exists() for each in diagnostics)
+    in_repo = folder is not None and all(
+        not Path(each.file).is_absolute() and os.path.lexists(folder / each.file) for each in diagnostics
+    )
     show(
         diagnostics_text(diagnostics, path_prefix(folder, Path.cwd()) if folder and in_repo else ""),
         error=True,
