@@ -147,7 +147,7 @@ class World:
             for placement in after.placements if after else ():
                 self.attempts_on[placement.node][job_id] = None
                 self.nodes_with_news.add(placement.node)
-        promises = old and old.claim, new and new.claim
+        promises = old.claim if old else None, new.claim if new else None
         if promises[0] is not promises[1]:
             for claim in filter(None, promises):
                 self.nodes_with_news.update(each.node for each in claim.placements if claim.displacing)
