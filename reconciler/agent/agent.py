@@ -11,9 +11,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from reconciler.agent import disk
+from reconciler.agent.commands import Commands
 from reconciler.agent.devices import Devices, Inspection
 from reconciler.agent.launcher import Launcher
-from reconciler.agent.replicas import RUNS, Replicas
+from reconciler.agent.replicas import LOGS, RUNS, Replicas
 from reconciler.agent.resets import HOOKS, Resets
 from reconciler.agent.runs import Run
 from reconciler.agent.settings import AgentSettings
@@ -62,7 +63,9 @@ class Agent:
         # First, so that all else in a report is at least as new as its serial.
         self._memory = disk.load(folder / "node.json", _Memory) or _Memory()
         self._last: Assignment | None = None
-        self._replicas = Replicas(name, folder, work, devices, launcher)
+        self._replicas = Replicas(
+            folder, Commands(name, folder, work, devices, launcher.ports, settings), launcher
+        )
         self._resets = Resets(name, folder, devices, launcher)
 
     @property
@@ -124,6 +127,8 @@ class Agent:
         content = replace(assignment, generation=0)
         if relabel or (content != self._last and (assignment.replicas or self.is_busy)):
             self._folder.mkdir(parents=True, exist_ok=True)
+            for private in (RUNS, HOOKS, LOGS) if self._settings else ():  # jobs may be other users'
+                (self._folder / private).mkdir(mode=0o700, exist_ok=True)
             if config and relabel:
                 text = json.dumps({"version": files.VERSION, "labels": config.labels}, indent=2)
                 files.replace(self._labels_file, f"{text}\n".encode(), durable)

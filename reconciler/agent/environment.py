@@ -1,17 +1,42 @@
 """The variables that replicas and hooks are given."""
 
+import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 
 from reconciler.agent.launcher import inherited_environment
+from reconciler.agent.settings import AgentSettings
+from reconciler.agent.users import User
 from reconciler.model.policy import Policy
 from reconciler.wire.assignment import Start
 
+_HARMLESS = ("PATH", "LD_LIBRARY_PATH", "LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ", "CUDA_HOME")
+
+
+def inherited_by_job(settings: AgentSettings | None, user: User, own_folder: Path) -> dict[str, str]:
+    """An agent's environment may hold credentials, so its jobs get only what is listed."""
+    ours = inherited_environment()
+    if settings is None:
+        return ours
+    home = str(own_folder)
+    with suppress(OSError):
+        if user.home and Path(user.home).stat().st_uid == user.uid:
+            home = user.home
+    passed = {name: ours[name] for name in (*_HARMLESS, *settings.pass_env) if name in ours}
+    return {"PATH": os.defpath, "HOME": home, "USER": user.name, "LOGNAME": user.name} | passed
+
 
 def for_replica(
-    node: str, start: Start, rank: int, master_port: int, ports: Mapping[str, int]
+    node: str,
+    start: Start,
+    rank: int,
+    master_port: int,
+    ports: Mapping[str, int],
+    inherited: Mapping[str, str],
 ) -> dict[str, str]:
-    """Later wins: the user's own, our defaults, the job's `env`, and what the job must be able to trust."""
+    """Later wins: what it inherits, our defaults, its `env` and secrets, and what it must be able to trust."""
     gang = {
         "NODE_RANK": str(rank),
         "NNODES": str(start.replicas),
@@ -23,9 +48,10 @@ def for_replica(
     torchrun["PET_NPROC_PER_NODE"] = str(len(start.gpus) or 1)
     return {
         "PYTHONUNBUFFERED": "1",
-        **inherited_environment(),
+        **inherited,
         **torchrun,
         **start.launch.env,
+        **start.secrets,
         **gang,
         **{f"PORT_{re.sub(r'[^A-Z0-9]', '_', name.upper())}": str(port) for name, port in ports.items()},
         "RECONCILER_JOB": start.job,

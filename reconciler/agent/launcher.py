@@ -15,7 +15,6 @@ from reconciler.agent.ports import Ports
 from reconciler.agent.runs import RUNNING, Run, State
 from reconciler.agent.supervisor import logs
 from reconciler.agent.supervisor.files import Json
-from reconciler.agent.supervisor.mps import PIPES
 
 _SCRIPT = Path(__file__).parent / "supervisor" / "start.py"
 _AT_ONCE = 16
@@ -29,6 +28,15 @@ class Command(NamedTuple):
     logs: Path
     master_port: int = 0
     ports: Mapping[str, int] = {}
+    mps_pipes: str = ""
+    secret_names: Sequence[str] = ()  # the variables whose values no message may quote
+    user: Json | None = None  # None: the agent's own
+    source: Json | None = None
+    runtime: str = ""
+    container: Json | None = None  # with it, `env` and `workdir` are those of the checkout
+
+    def __repr__(self) -> str:
+        return f"Command({self.arguments!r}, ...)"
 
 
 def inherited_environment() -> dict[str, str]:
@@ -56,8 +64,14 @@ class Launcher:
             "segmentBytes": self._segment_bytes,
             "masterPort": command.master_port,
             "ports": dict(command.ports),
+            "mpsPipes": command.mps_pipes,
+            "secretNames": list(command.secret_names),
+            "user": command.user,
+            "source": command.source,
+            "runtime": command.runtime,
+            "container": command.container,
         }
-        self._spawn(run, spec | {"token": os.urandom(16).hex(), "mpsPipes": command.env.get(PIPES, "")})
+        self._spawn(run, spec | {"token": os.urandom(16).hex()})
 
     def look_after(self, run: Run) -> None:
         """Where a supervisor was killed, gives the processes a new one, or records that they are gone."""
@@ -65,8 +79,9 @@ class Launcher:
         if claim is None or not run.is_unsupervised() or self._is_starting(run):
             return
         state = run.state()
-        if state == RUNNING:
-            self._spawn(run, {"token": claim.token, "mpsPipes": claim.mps_pipes})
+        if state == RUNNING or claim.runtime:  # after a reboot, a container is still to be removed
+            known = {"token": claim.token, "mpsPipes": claim.mps_pipes, "runtime": claim.runtime}
+            self._spawn(run, known | {"rebooted": run.rebooted()})
         elif state is not None:
             run.record_end(state)
 

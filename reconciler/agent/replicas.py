@@ -1,35 +1,34 @@
 """The replicas of one node: each is started at most once, and its end is kept until it is acknowledged."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from msgspec.structs import asdict
 
-from reconciler.agent import disk, environment
-from reconciler.agent.devices import DeviceError, Devices
-from reconciler.agent.launcher import Command, Launcher
-from reconciler.agent.runs import Control, Run, State
+from reconciler.agent import disk
+from reconciler.agent.commands import Commands
+from reconciler.agent.devices import DeviceError
+from reconciler.agent.launcher import Launcher
+from reconciler.agent.runs import Control, Refusal, Run, State
 from reconciler.model.policy import Policy
 from reconciler.model.reports import ReplicaStatus
 from reconciler.wire.assignment import ReplicaOrder, Start
 
 RUNS = "runs"
+LOGS = "logs"
 KEPT_ATTEMPTS = 20  # whose logs a node keeps for each job; a service may restart for ever
 
 Key = tuple[int, int]  # the attempt's serial, and the rank
 
 
 def log_folder(node_folder: Path, job_serial: int, attempt_serial: int, rank: int) -> Path:
-    return node_folder / "logs" / str(job_serial) / str(attempt_serial) / str(rank)
+    return node_folder / LOGS / str(job_serial) / str(attempt_serial) / str(rank)
 
 
 class Replicas:
-    def __init__(self, node: str, folder: Path, work: Path, devices: Devices, launcher: Launcher) -> None:
-        self._node = node
+    def __init__(self, folder: Path, commands: Commands, launcher: Launcher) -> None:
         self._folder = folder
-        self._work = work
-        self._devices = devices
+        self._commands = commands
         self._launcher = launcher
         self.runs: dict[Key, Run] = {}
         for path in disk.entries(folder / RUNS):
@@ -40,7 +39,9 @@ class Replicas:
 
     def statuses(self) -> tuple[ReplicaStatus, ...]:
         return tuple(
-            ReplicaStatus(*key, **asdict(state), master_port=claim.master_port, ports=claim.ports)
+            ReplicaStatus(
+                *key, **asdict(state), master_port=claim.master_port, ports=claim.ports, commit=run.commit()
+            )
             for key, run in sorted(self.runs.items())
             if (claim := run.claim()) and (state := run.state())
         )
@@ -77,32 +78,17 @@ class Replicas:
         else:
             run.tell(Control(order.grace_period, order.deadline))
             if order.start and run.claim() is None:
-                try:
-                    self._launcher.start(run, self._command(order, order.start, policy))
-                except (DeviceError, OSError) as error:
-                    run.rule_out(State("refused", message=str(error)))
+                self._start(run, order, order.start, policy)
         self._launcher.look_after(run)
 
-    def _command(self, order: ReplicaOrder, start: Start, policy: Policy) -> Command:
-        gpus = self._devices.environment(policy, start)
-        workdir = self._workdir(start)
+    def _start(self, run: Run, order: ReplicaOrder, start: Start, policy: Policy) -> None:
         logs = log_folder(self._folder, start.job_serial, order.serial, order.rank)
-        _prune(logs.parents[1])
-        master_port = start.master.port or self._launcher.ports.pick()
-        ports = {name: self._launcher.ports.pick() for name in start.launch.ports}
-        env = environment.for_replica(self._node, start, order.rank, master_port, ports)
-        reported_port = master_port if order.rank == 0 else 0
-        return Command(
-            start.launch.command, env | gpus | {"PWD": str(workdir)}, workdir, logs, reported_port, ports
-        )
-
-    def _workdir(self, start: Start) -> Path:
-        project, _, name = start.job.partition("/")
-        own = self._work / disk.safe_name(project) / f"{disk.safe_name(name)}.{start.job_serial}"
-        given = Path(os.path.expanduser(start.launch.workdir))  # noqa: PTH111  # Path's raises for an unknown user
-        if not given.is_absolute():
-            own.mkdir(parents=True, exist_ok=True)
-        return own / given
+        try:
+            command = self._commands.for_replica(start, order.rank, policy, logs)
+            _prune(logs.parents[1])
+            self._launcher.start(run, command)
+        except (Refusal, DeviceError, OSError) as error:
+            run.rule_out(State("refused", message=str(error)))
 
 
 def _ports_of(run: Run) -> list[int]:

@@ -14,6 +14,10 @@ from reconciler.agent.supervisor.watch import STOP, WAKE
 from reconciler.model.value import Value
 
 
+class Refusal(Exception):
+    """A replica can't start here, for a cause that may pass. Its text goes into the node's report."""
+
+
 class State(Value, frozen=True):
     state: Literal["running", "exited", "refused", "vanished"]
     exit_code: int | None = None
@@ -39,7 +43,12 @@ class Claim(Identity, frozen=True):
     mps_pipes: str = ""
     master_port: int = 0
     ports: dict[str, int] = {}
+    runtime: str = ""  # the program that runs its container
     end: State | None = None
+
+
+class _Source(Value, frozen=True):
+    commit: str = ""
 
 
 class Control(Value, frozen=True):
@@ -57,6 +66,7 @@ class Run:
         self._claim: Claim | None = None
         self._end: State | None = None
         self._control: Control | None = None
+        self._source: _Source | None = None
 
     def claim(self) -> Claim | None:
         """None until it has been started or ruled out."""
@@ -73,12 +83,18 @@ class Run:
             return RUNNING
         if end := self._ended(claim):  # read again: it may have ended just now
             return end
-        if not self.rebooted() and processes.family(self.roots(), [claim.token]):
+        # Only its runtime can say that a container is gone, and the next supervisor asks it.
+        has_container = claim.runtime and self.folder.exists()
+        if not self.rebooted() and (has_container or processes.family(self.roots(), [claim.token])):
             return RUNNING
         if (end := self._ended(claim)) or not self.folder.exists():
             return end
         cause = "the machine restarted" if self.rebooted() else "its supervisor was killed"
         return State("vanished", message=cause)
+
+    def commit(self) -> str:
+        self._source = self._source or disk.load(self.folder / files.SOURCE, _Source)
+        return self._source.commit if self._source else ""
 
     def is_running(self) -> bool:
         return self.state() == RUNNING

@@ -75,6 +75,12 @@ class Started(JobEvent, frozen=True):
     gpus: float  # its charge
 
 
+class Pinned(JobEvent, frozen=True):
+    """Rank 0 has checked out the job's `source`. The other ranks, and later attempts, get the same."""
+
+    commit: str
+
+
 class StopOrdered(JobEvent, frozen=True):
     reason: StopReason
     claimant: str = ""
@@ -178,6 +184,7 @@ Event = (
     | Held
     | HoldDropped
     | Started
+    | Pinned
     | StopOrdered
     | Ended
     | BackOffEnded

@@ -150,6 +150,7 @@ def _project(project: Project) -> Fields:
         | by_group("limit", project.group_limits)
         | {
             "parent": project.parent,
+            "runAs": project.run_as,
             "minRuntime": format_duration(project.min_runtime) if project.min_runtime else "",
         }
     )

@@ -78,6 +78,9 @@ def _follow_attempt(world: World, job_id: str, job: Job | None, attempt: Attempt
     if lost:
         stop(world, job_id, "lost")
     statuses = _statuses(world, attempt)
+    record, first = world.records.jobs[job_id], statuses[0]
+    if first and first.commit and not record.commit and attempt.run_hash == record.run_hash:
+        world.emit(e.Pinned(job_id, first.commit))
     if _end_if_over(world, job_id, statuses):
         return
     if lost or attempt.stop:

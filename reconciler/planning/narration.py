@@ -35,6 +35,8 @@ def _tell(event: e.Event) -> tuple[str, str] | None:
             return "hold", f"room is held for it on {first_few(list(dict.fromkeys(event.nodes)))}"
         case e.Started():
             return "start", f"attempt {event.attempt} started on {where(event.placements)}"
+        case e.Pinned():
+            return "pin", f"its source is pinned to commit {event.commit}"
         case e.StopOrdered():
             return "stop", f"told to stop: {event.reason}" + (
                 f", for {event.claimant}" if event.claimant else ""

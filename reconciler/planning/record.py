@@ -94,6 +94,8 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
             return replace(job, hold=Hold(serial, event.group, event.nodes))
         case e.HoldDropped():
             return replace(job, hold=None)
+        case e.Pinned():
+            return replace(job, commit=event.commit)
         case e.BackOffEnded():
             return replace(job, not_before=None)
         case e.StopOrdered() if job.attempt:

@@ -47,8 +47,6 @@ class _Generator(GenerateJsonSchema):
     def model_schema(self, schema: Any) -> Schema:
         generated = super().model_schema(schema)
         generated.pop("title", None)
-        if names := schema["cls"].unsupported:  # allowed as null, but not offered by an editor
-            generated["patternProperties"] = {f"^({'|'.join(names)})$": {"type": "null"}}
         return generated
 
     def sort(self, value: Any, parent_key: str | None = None) -> Any:

@@ -1,5 +1,7 @@
 """`submit`, `delete` and `prune`, with real git and real jobs."""
 
+import json
+
 import pytest
 
 from reconciler.control import editing
@@ -23,6 +25,11 @@ def place(lab, monkeypatch):
 
 def submit(lab, name="new", file=None):
     return editing.submit(lab.repo, JobFlags(name, "team-a", ["work"]), file, commit=True)
+
+
+def submit_json(lab, *arguments, status=0):
+    done = lab.run("submit", *arguments, "-p", "team-a", "-o", "json", "--", "true", status=status)
+    return json.loads(done.stdout)
 
 
 def has_trailer(lab):
@@ -54,14 +61,9 @@ def test_every_flag_has_its_effect(lab):
     assert found.launch.command == ("run", "-g", "1")
 
 
-def test_the_loader_decides_on_an_image(lab):
-    lab.write("probe", job("probe", image="busybox"))
-    accepted = load(lab.repo).desired is not None
-    lab.remove("probe")
-    answer = lab.json(
-        "submit", "a", "-p", "team-a", "-i", "busybox", "--", "true", status=0 if accepted else 1
-    )
-    assert accepted or answer["error"] == "-i/--image is not supported yet"
+def test_an_image_is_submitted(lab):
+    submit_json(lab, "a", "-i", "busybox")
+    assert load(lab.repo).desired.jobs["team-a/a"].launch.image == "busybox"
 
 
 def test_a_commit_holds_only_our_files(lab):
@@ -72,7 +74,7 @@ def test_a_commit_holds_only_our_files(lab):
     (lab.repo / "staged.txt").write_text("mine")
     lab.git("add", "staged.txt")
     status = lab.git("status", "--porcelain")
-    answer = lab.json("submit", "new", "-p", "team-a", "--commit", "--", "true")
+    answer = submit_json(lab, "new", "--commit")
     assert (answer["commit"], answer["warnings"]) == (lab.git("rev-parse", "HEAD"), [])
     assert lab.git("show", "--name-status", "--format=%s") == "Submit team-a/new\n\nA\tjobs/team-a/new.yaml"
     assert "would have deleted team-a/a" in lab.run("delete", "a", "--commit", "--dry-run").stdout

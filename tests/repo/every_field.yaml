@@ -65,7 +65,7 @@ spec: {limit: {default: 4}}
 apiVersion: reconciler/v1
 kind: Project
 metadata: {name: team}
-spec: {quota: {default: 2, small: 0.5}, weight: 1, limit: 8, parent: research, minRuntime: 1m, paths: [all.yaml]}
+spec: {quota: {default: 2, small: 0.5}, weight: 1, limit: 8, parent: research, minRuntime: 1m, paths: [all.yaml], runAs: team}
 ---
 apiVersion: reconciler/v1
 kind: Job
@@ -74,6 +74,9 @@ spec:
   project: team
   command: [python, train.py]
   env: {EPOCHS: 3}
+  secrets: {TOKEN: hub}
+  image: example.org/train:1
+  mounts: [{source: /mnt/data, target: /data, readOnly: true}]
   workdir: /data
   ports: [http]
   resources: {gpus: 1, gpuMemory: 46%, gpuCompute: 30%, cpu: 4, memory: 16Gi}
@@ -93,6 +96,11 @@ spec:
   gracePeriod: 30s
   suspend: false
   run: 2
+---
+apiVersion: reconciler/v1
+kind: Job
+metadata: {name: from-git}
+spec: {project: team, command: make, source: {repo: "https://example.org/code.git", ref: main}}
 ---
 apiVersion: reconciler/v1
 kind: SimulatedNode

@@ -44,6 +44,7 @@ def test_the_example_passes_the_schema_that_it_names(path):
         pool("labels: {spot: true}", "taints: [a:NoSchedule]", "rollout: {maxUnavailable: 25%}", name="b"),
         doc("Project", "p", "quota: {default: 0.5}", "limit: 8"),
         doc("Node", "main-1"),
+        doc("Job", "j", "project: team", "image: app:1", "mounts: [{source: /a, target: /b, readOnly: yes}]"),
         doc("LabelSchema", "s", "keys: {a: , b: {deprecated: true, schema: {enum: [1]}}}"),
     ],
 )
@@ -57,7 +58,7 @@ def test_what_loads_passes(repo, text):
     [
         doc("Project", "p", "qouta: 1"),
         job("resources: {gpu: 1}"),
-        job("image: ubuntu"),
+        job("mounts: [{source: /a}]"),
         job("restart: sometimes"),
         job("replicas: 1.5"),
         job() + "status: {}\n",

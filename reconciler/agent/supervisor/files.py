@@ -9,7 +9,8 @@ VERSION = 1
 
 CLAIM = "claim.json"  # made at most once: by a supervisor, or by an agent that rules the start out
 CONTROL = "control.json"  # from the agent: stop, grace period, deadline
-MAIN = "main.json"  # the command's own process
+MAIN = "main.json"  # the command's own process, or that of the step before it
+SOURCE = "source.json"  # the commit that was checked out
 HEIR = "heir.json"  # the supervisor that took over from a killed one
 END = "end.json"  # how it ended; written once none of its processes is left
 

@@ -1,13 +1,13 @@
 """How a supervisor starts: it detaches, claims its run, starts the command, and in the end records the end.
 
-Standard error stays open until the command has started; that is what the agent waits for.
+Standard error stays open until the command, or a slow step before it, has started; that is what the agent waits for.
 """
 
 import json
 import os
+import re
 import select
 import signal
-import subprocess
 import sys
 import time
 from contextlib import suppress
@@ -15,6 +15,8 @@ from pathlib import Path
 
 from reconciler.agent.supervisor import files, logs, processes
 from reconciler.agent.supervisor.files import Json
+from reconciler.agent.supervisor.launch import launch
+from reconciler.agent.supervisor.steps import Failed, Steps, Stopped
 from reconciler.agent.supervisor.tree import Tree
 from reconciler.agent.supervisor.watch import Watch
 
@@ -29,7 +31,7 @@ def main(folder: Path) -> None:
         os._exit(0)
     tree = Tree(spec["token"])
     watch = Watch(folder, tree, spec["mpsPipes"])
-    end = _run(folder, spec, tree, watch, *pipes) if pipes else _take_over(folder, tree, watch)
+    end = _run(folder, spec, tree, watch, *pipes) if pipes else _take_over(folder, spec, tree, watch)
     _record_end(folder, end)
     _ring(spec["doorbell"])
     os._exit(0)
@@ -52,62 +54,54 @@ def _start_log_keeper(folder: Path, segment_bytes: int) -> tuple[int, int]:
 
 
 def _run(folder: Path, spec: Json, tree: Tree, watch: Watch, output: int, log_finished: int) -> Json:
-    claim = _identity(os.getpid()) | {key: spec[key] for key in ("token", "mpsPipes", "masterPort", "ports")}
-    if not files.create(folder / files.CLAIM, files.encode(claim)):
+    claimed = {key: spec[key] for key in ("token", "mpsPipes", "masterPort", "ports", "runtime")}
+    if not files.create(folder / files.CLAIM, files.encode(processes.identity(os.getpid()) | claimed)):
         os._exit(0)
     if reason := watch.reason_to_stop():
         return {"state": "exited", **reason}
     with suppress(OSError):
         (folder / _SPARE).write_bytes(os.urandom(_SPARE_BYTES))
-    tree.catch_orphans()
-    try:
-        command = subprocess.Popen(
-            spec["command"],
-            env=spec["env"] | {processes.MARKER: spec["token"]},
-            cwd=spec["workdir"],
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            process_group=0,
-        )
-    except (OSError, ValueError) as error:
-        end = _failed_start(error, spec)
-        os.write(output, f"reconciler: {end['message']}\n".encode(errors="replace"))
-    else:
-        identity = _identity(command.pid)
-        tree.remember(command.pid, identity["started"])
+    steps, cause_is_logged = Steps(folder, tree, watch, output), False
+    if spec["user"]:
         with suppress(OSError):
-            files.replace(folder / files.MAIN, files.encode(identity))
-        _detach()
-        end = watch.follow_command()
+            os.fchown(output, spec["user"]["uid"], -1)  # or the job couldn't open /dev/stdout
+    try:
+        end = launch(folder, spec, tree, watch, steps, _detach, lambda: _ring(spec["doorbell"]))
+    except Stopped as stopped:
+        end = stopped.end
+    except Failed as failure:
+        end, cause_is_logged = {"state": "refused", "message": failure.message}, failure.logged
     os.close(output)
     select.select([log_finished], [], [], _LAST_OUTPUT_SECONDS)
+    if cause_is_logged:
+        end["message"] += f": {_logged_cause(spec)}"
     return end
 
 
-def _failed_start(error: Exception, spec: Json) -> Json:
-    cause = getattr(error, "strerror", None) or str(error)
-    if isinstance(error, BlockingIOError):
-        return {"state": "refused", "message": f"can't start another process: {cause}"}
-    if getattr(error, "filename", None) == spec["workdir"] != spec["command"][0]:
-        message = f"can't enter the working folder {spec['workdir']!r}: {cause}"
-    else:
-        message = f"can't run {spec['command'][0]!r}: {cause}"
-    code = 127 if isinstance(error, FileNotFoundError) else 126
-    return {"state": "exited", "exitCode": code, "message": message}
+def _logged_cause(spec: Json) -> str:
+    """It goes into events, which more people can read than logs."""
+    text = logs.tail(Path(spec["logs"]), logs.CHUNK_BYTES)
+    secrets = {line.strip() for name in spec["secretNames"] for line in spec["env"][name].splitlines()}
+    for secret in sorted(secrets - {""}, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    lines = re.sub(r"://[^/@\s]*@", "://***@", text).strip().splitlines() or ["it gave no cause"]
+    return next((line for line in lines if line.lower().startswith(("fatal", "error"))), lines[-1])[:500]
 
 
-def _take_over(folder: Path, tree: Tree, watch: Watch) -> Json:
-    files.replace(folder / files.HEIR, files.encode(_identity(os.getpid())))
-    if command := files.read(folder / files.MAIN):
+def _take_over(folder: Path, spec: Json, tree: Tree, watch: Watch) -> Json:
+    files.replace(folder / files.HEIR, files.encode(processes.identity(os.getpid())))
+    if (command := files.read(folder / files.MAIN)) and not spec["rebooted"]:
         tree.remember(command["pid"], command["started"])
     _detach()
-    return watch.follow_orphans()
+    if not spec["runtime"]:
+        return watch.follow_orphans()
+    from reconciler.agent.supervisor.container import Container
 
-
-def _identity(pid: int) -> Json:
-    process = processes.find(pid)
-    return {"pid": pid, "started": process.started if process else "", "boot": processes.boot_id()}
+    container = Container(spec["runtime"], spec["token"], tree, watch)
+    if not spec["rebooted"]:
+        return container.follow()
+    container.remove()
+    return {"state": "vanished", "message": "the machine restarted"}
 
 
 def _record_end(folder: Path, end: Json) -> None:

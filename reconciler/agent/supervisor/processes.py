@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 MARKER = "RECONCILER_RUN"  # in the environment of a run's processes; finds those that have lost their parent
 PROC = Path("/proc")
@@ -41,6 +41,11 @@ def find(pid: int) -> Process | None:
     if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):  # a zombie's other threads may still run
         return None
     return Process(pid, fields[19].decode(), int(fields[1]), int(fields[2]))
+
+
+def identity(pid: int) -> dict[str, Any]:
+    process = find(pid)
+    return {"pid": pid, "started": process.started if process else "", "boot": boot_id()}
 
 
 def is_alive(pid: int, started: str) -> bool:

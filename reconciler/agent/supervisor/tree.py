@@ -16,6 +16,7 @@ class Tree:
         self._known: set[tuple[int, str]] = set()
         self._self: Process | None = None  # set where every process of the run stays our descendant
         self.main = 0  # also the id of the command's process group
+        self._main_started = ""
         self.exit_code: int | None = None
 
     def catch_orphans(self) -> None:
@@ -28,8 +29,12 @@ class Tree:
                     self._self = processes.find(os.getpid())
 
     def remember(self, pid: int, started: str) -> None:
-        self.main = pid
+        self.main, self._main_started, self.exit_code = pid, started, None
         self._known.add((pid, started))
+
+    def main_is_alive(self) -> bool:
+        self.reap()
+        return processes.is_alive(self.main, self._main_started)
 
     def reap(self) -> bool:
         """Collects ended children, and says whether any is left."""

@@ -49,14 +49,13 @@ class Watch:
             members = self._tree.members() if reason else []
             self._tree.reap()  # last of all, so that an exit which came first isn't taken for our doing
             if self._tree.exit_code is not None:
-                end = self._own_end()
-                if not self._tree.is_gone():
-                    self._end_tree(self._tree.members())
+                end = self.own_end(self._tree.exit_code)
+                self.end_leftovers()
                 return end
             if reason:
                 self._end_tree(members)
                 return {"state": "exited", "exitCode": self._tree.exit_code, **reason}
-            self._sleep(min(_IDLE_SECONDS, self._time_left()))
+            self.idle()
 
     def follow_orphans(self) -> Json:
         """After the first supervisor was killed. Nobody can learn the exit code now."""
@@ -68,11 +67,18 @@ class Watch:
             self._sleep(min(_IDLE_SECONDS / 2, self._time_left()))
         return {"state": "vanished", "message": "its supervisor was killed", **reason}
 
-    def _own_end(self) -> Json:
+    def idle(self) -> None:
+        self._sleep(min(_IDLE_SECONDS, self._time_left()))
+
+    def end_leftovers(self) -> None:
+        if not self._tree.is_gone():
+            self._end_tree(self._tree.members())
+
+    def own_end(self, exit_code: int) -> Json:
         # A shutdown sends SIGTERM to everything. A job that then saves its work and exits 0 isn't finished.
-        if self._shutdown_at is not None and time.monotonic() - self._shutdown_at <= max(self._grace(), 90):
+        if self._shutdown_at is not None and time.monotonic() - self._shutdown_at <= max(self.grace(), 90):
             return {"state": "vanished", "message": "it ended while the machine was shutting down"}
-        return {"state": "exited", "exitCode": self._tree.exit_code}
+        return {"state": "exited", "exitCode": exit_code}
 
     def _end_tree(self, members: list[Process]) -> None:
         self._tree.signal(members, signal.SIGTERM)
@@ -80,20 +86,21 @@ class Watch:
         since, pause = time.monotonic(), _ENDING_SECONDS
         while not self._tree.is_gone():
             self.reason_to_stop()  # the grace period may be edited
-            left = since + self._grace() - time.monotonic()
+            left = since + self.grace() - time.monotonic()
             if left <= 0:
-                self._kill()
+                self.kill()
             self._sleep(min(pause, left) if left > 0 else pause)
             pause = min(pause * 1.5, _IDLE_SECONDS)
 
-    def _kill(self) -> None:
-        members = self._tree.members()
-        if self._mps_pipes:
-            mps.terminate_clients(self._mps_pipes, (each.pid for each in members))
-            members = self._tree.members()
-        self._tree.signal(members, signal.SIGKILL)
+    def kill(self) -> None:
+        self.end_mps_clients()
+        self._tree.signal(self._tree.members(), signal.SIGKILL)
 
-    def _grace(self) -> float:
+    def end_mps_clients(self) -> None:
+        if self._mps_pipes:
+            mps.terminate_clients(self._mps_pipes, (each.pid for each in self._tree.members()))
+
+    def grace(self) -> float:
         return float(self._control.get("gracePeriod", 30))
 
     def _time_left(self) -> float:

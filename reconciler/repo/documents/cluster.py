@@ -24,6 +24,7 @@ from reconciler.repo.documents.fields import (
     check_name,
     parse_amount,
 )
+from reconciler.repo.documents.launch import UnixUser
 from reconciler.repo.documents.placement import Selectors, Tolerations
 from reconciler.repo.reading.source import Null
 
@@ -137,8 +138,6 @@ class LabelSchemaSpec(Section):
 class ProjectSpec(Section):
     """A team's claim on the cluster."""
 
-    unsupported = ("runAs",)
-
     quota: Annotated[dict[str, int], PlainValidator(_quota), _AMOUNTS] = {}
     """Guaranteed GPUs in the group default, or by group. Default: 0, or its children's sum."""
     weight: Amount | None = None
@@ -151,3 +150,5 @@ class ProjectSpec(Section):
     """Reclaim and priority don't displace its jobs sooner. Default: its parent's, or 0s."""
     paths: Annotated[Lines, AfterValidator(_paths)] | None = None
     """The only folders, files or globs that may declare its jobs."""
+    run_as: UnixUser = ""
+    """The Unix user of its jobs on agents. Default: the agent's default user."""

@@ -87,9 +87,6 @@ def _diagnostic(details: ErrorDetails, model: type[Section], document: Document)
 
 def _extra(model: type[Section], inner: FieldPath, document: Document) -> Diagnostic:
     section, path, key = _section_at(model, inner[:-1]), ("spec", *inner), inner[-1]
-    if key in section.unsupported:
-        message, hint = f"{dotted(path)} is not supported yet", "Remove it, or set it to null."
-        return document.diagnostic("error", path, "unsupported", message, hint, at_key=True)
     if home := _home_below(section, str(key)):
         message, hint = f"unknown field {key!r} in {dotted(path[:-1])}", f"It belongs under {home}."
         return document.diagnostic("error", path, "unknown-field", message, hint, at_key=True)
@@ -101,8 +98,6 @@ def _meant(model: type[Section], path: FieldPath) -> FieldPath:
     key, section = str(path[-1]), _section_at(model, path[:-1])
     if key in model.field_names():
         return (key,)
-    if key == "image":  # with which a command will be optional
-        return ("command",)
     match = _home_below(section, key) or closest(key, section.field_names())
     return (*path[:-1], match) if match else ()
 

@@ -36,7 +36,6 @@ class Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", alias_generator=to_camel, defer_build=True, use_attribute_docstrings=True
     )
-    unsupported: ClassVar[tuple[str, ...]] = ()  # names kept for features to come
     stand_ins: ClassVar[dict[str, str]] = {}  # for required fields, so that the rest can still be checked
 
     @model_validator(mode="before")
@@ -44,7 +43,7 @@ class Section(BaseModel):
     def _drop_nulls(cls, data: Any) -> Any:
         if type(data) is not dict or Null not in map(type, data.values()):
             return data
-        known = {*cls.field_names(), *cls.unsupported}
+        known = set(cls.field_names())
         return {key: value for key, value in data.items() if type(value) is not Null or key not in known}
 
     @classmethod

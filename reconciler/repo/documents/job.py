@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, WithJsonSchema
 
 from reconciler.model.errors import BadValue
 from reconciler.model.mig import FAMILIES
@@ -35,6 +35,7 @@ from reconciler.repo.documents.fields import (
     parse_whole,
     whole,
 )
+from reconciler.repo.documents.launch import Image, MountSpec, SourceSpec
 from reconciler.repo.documents.placement import Selectors, SelectorsOrMap, Tolerations
 from reconciler.repo.suggest import did_you_mean
 
@@ -146,17 +147,27 @@ class Resources(Section):
 class JobSpec(Section):
     """A command to run. Its id is PROJECT/NAME."""
 
-    unsupported = ("secrets", "image", "mounts", "source")
+    model_config = ConfigDict(
+        json_schema_extra={"anyOf": [{"required": ["command"]}, {"required": ["image"]}]}
+    )
     stand_ins = {"project": "PROJECT", "command": "true"}
 
     project: Name
     """The Project whose quota it uses."""
-    command: _Command
-    """A list is run as it is; a string by sh -c."""
+    command: _Command | None = None
+    """A list is run as it is; a string by sh -c. With an image, the default is the image's own."""
     env: dict[Variable, Argument] | None = None
     """Environment variables. Values keep the text that was typed."""
+    secrets: dict[Variable, Name] | None = None
+    """By variable, the name of one of its project's secrets. The value is never in git."""
+    image: Image = ""
+    """The container image to run in."""
+    mounts: list[MountSpec] | None = None
+    """Paths on the node that its container can use."""
+    source: SourceSpec | None = None
+    """A git repository to check out as its working folder."""
     workdir: Argument = ""
-    """The folder on the node to run in. Default: one of its own."""
+    """The folder to run in, on the node or in its container. Default: one of its own."""
     ports: _Ports | None = None
     """Names of ports. For http, a free port is put in $PORT_HTTP."""
     resources: Resources | None = None

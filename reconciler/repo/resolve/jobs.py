@@ -17,6 +17,7 @@ from reconciler.repo.documents.job import JobSpec, Resources
 from reconciler.repo.reading.source import FieldPath
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.label_rules import LabelRules
+from reconciler.repo.resolve.launch import resolve_launch
 from reconciler.repo.resolve.matrix import combinations
 
 _NOTHING = Request()
@@ -47,9 +48,8 @@ class JobResolver:
     def resolve(self, entry: Entry[JobSpec]) -> list[Job]:
         spec, inventory = entry.spec, self._inventory
         terms = self._terms_of(entry)
-        env = dict(sorted(spec.env.items())) if spec.env else {}
-        launch = Launch(tuple(spec.command), env, spec.workdir, tuple(sorted(spec.ports or ())))
-        if spec.ports or spec.matrix or spec.max_retries is not None or spec.max_parallel:
+        launch = resolve_launch(inventory, entry)
+        if spec.ports or spec.secrets or spec.matrix or spec.max_retries is not None or spec.max_parallel:
             self._check_fields(entry)
         if "project" in entry.damaged:
             return []
@@ -130,6 +130,7 @@ class JobResolver:
         claims: list[tuple[FieldPath, str, str]] = [
             (("matrix", key), key, "the matrix") for key in spec.matrix or ()
         ]
+        claims += [(("secrets", key), key, "secrets") for key in spec.secrets or ()]
         claims += [
             (("ports", index), f"PORT_{port.upper().replace('-', '_')}", f"the port {port}")
             for index, port in enumerate(spec.ports or ())
@@ -157,6 +158,8 @@ class JobResolver:
     def _within_limits(self, entry: Entry[JobSpec], launch: Launch, matrix: Mapping[str, list[str]]) -> bool:
         count = math.prod(map(len, matrix.values()))
         texts = [*launch.command, *launch.env, *launch.env.values(), *matrix, launch.workdir, *launch.ports]
+        texts += [launch.image, *launch.secrets, *launch.secrets.values()]
+        texts += map(str, (*launch.mounts, launch.source or ""))
         texts += [max(values, key=len) for values in matrix.values()]
         size = count * sum(len(text) + 16 for text in texts)
         if count > limits.MATRIX_JOBS:

@@ -38,6 +38,7 @@ def resolve_projects(inventory: Inventory, pools: Mapping[str, Pool]) -> dict[st
             limit=spec.limit if isinstance(spec.limit, int) else None,
             group_limits=dict(sorted(spec.limit.items())) if isinstance(spec.limit, dict) else {},
             min_runtime=inherited if spec.min_runtime is None else spec.min_runtime,
+            run_as=spec.run_as,
         )
     return dict(sorted(projects.items()))
 

@@ -1,0 +1,163 @@
+"""What Podman or Docker is told, so that a container gets what its job asked for and nothing more."""
+
+import os
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
+
+from reconciler.agent.gpus.limits import CGPU_LIMIT
+from reconciler.agent.runs import Refusal
+from reconciler.agent.settings import AgentSettings
+from reconciler.agent.supervisor.files import Json
+from reconciler.agent.supervisor.mps import PIPES
+from reconciler.agent.users import User
+from reconciler.model.hardware import Hardware
+from reconciler.model.jobs import Mount
+from reconciler.wire.assignment import Start
+
+OWN_FOLDER = "/job"
+
+# Podman reads an image with one of these prefixes from the node's disk, as the agent's user.
+_ON_DISK = re.compile(
+    r"(atomic|containers-storage|dir|docker-(archive|daemon)|oci(-archive)?|ostree|sif|tarball):"
+)
+_VARIABLE = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+_LONGEST_LINE = 60_000  # of an env file, in bytes
+_STEERS_THE_CLIENT = re.compile(
+    r"(_|LD_|DYLD_|GLIBC_|GCONV_|MALLOC_|BASH|DOCKER|CONTAINER|PODMAN|BUILDAH|STORAGE_|REGISTR|XDG_|SSL_|SSH_|"
+    r"DBUS_|OTEL_|CI_DESIRED_).*|.*(PATH|_PROXY)|HOME|TMPDIR|ENV|GO(DEBUG|GC|MAXPROCS|MEMLIMIT|TRACEBACK)",
+    re.IGNORECASE,
+)
+
+
+def find_runtime(settings: AgentSettings | None, gpu_env: Mapping[str, str]) -> Path:
+    choice = settings.container_runtime if settings else "auto"
+    if choice == "none":
+        raise Refusal("it has an image, and this agent is set to run no containers")
+    names = ["podman", "docker"] if choice == "auto" else [choice]
+    if CGPU_LIMIT in gpu_env:  # cGPU hooks into Docker's NVIDIA runtime, which Podman doesn't use
+        if "docker" not in names:
+            raise Refusal("this node's limits are cGPU's, which need Docker, and its agent is set to Podman")
+        names = ["docker"]
+    for name in names:
+        if found := shutil.which(name):
+            return Path(found).absolute()
+    raise Refusal(f"it has an image, and the node has no {' or '.join(names)}")
+
+
+def checked_mounts(
+    mounts: Sequence[Mount], settings: AgentSettings | None, ours: Sequence[Path]
+) -> list[Mount]:
+    """With links resolved. `ours` are the agent's folders, in which no job may mount anything."""
+    checked = []
+    for mount in mounts:
+        source = Path(os.path.realpath(mount.source))
+        if settings and not any(
+            source.is_relative_to(os.path.realpath(top)) for top in settings.allowed_mounts
+        ):
+            allowed = ", ".join(settings.allowed_mounts) or "none"
+            raise Refusal(
+                f"can't mount {mount.source}: it is outside the paths that this agent allows ({allowed})"
+            )
+        if settings and any(source.is_relative_to(os.path.realpath(folder)) for folder in ours):
+            raise Refusal(f"can't mount {mount.source}: it belongs to the agent")
+        if not source.exists():
+            raise Refusal(f"can't mount {mount.source}: the node has no such path")
+        checked.append(Mount(str(source), mount.target, mount.read_only))
+    return checked
+
+
+def container_spec(
+    runtime: Path,
+    start: Start,
+    user: User,
+    hardware: Hardware,
+    own: Path,
+    mounts: Sequence[Mount],
+    env: Mapping[str, str],
+    gpu_env: Mapping[str, str],
+) -> Json:
+    launch, is_podman = start.launch, runtime.name == "podman"
+    if _ON_DISK.match(launch.image):
+        raise Refusal(f"the image {launch.image} names a file on the node; name one in a registry")
+    gpus = "" if hardware.simulated else gpu_env["CUDA_VISIBLE_DEVICES"]
+    options = [
+        "--pull=never",
+        "--init",
+        "--log-driver=none",
+        "--network=host",
+        f"--label=reconciler.job={start.job}",
+    ]
+    if is_podman:
+        options += ["--http-proxy=false", "--sdnotify=ignore", "--security-opt=label=disable"]
+    options += _user_options(user, is_podman) + _gpu_options(gpus, is_podman)
+    if all(PurePosixPath(mount.target) != PurePosixPath(OWN_FOLDER) for mount in mounts):
+        mounts = [Mount(str(own), OWN_FOLDER), *mounts]
+    if pipes := gpu_env.get(PIPES):
+        mounts = [*mounts, Mount(os.path.realpath(pipes), pipes)]
+    # The default of 64 MiB is too little for a data loader; MPS needs the daemon's own.
+    options.append("--ipc=host" if pipes else f"--shm-size={start.request.memory or hardware.memory // 2}")
+    options += map(_mount_option, mounts)
+    if launch.command or launch.workdir or launch.source:
+        options.append(f"--workdir={PurePosixPath(OWN_FOLDER, launch.workdir)}")
+    if launch.command:
+        options.append("--entrypoint=")
+    # An image may say `all`, and a job must not choose.
+    forced = {"NVIDIA_VISIBLE_DEVICES": gpus if gpus and not is_podman else "void"}
+    home = {"HOME": OWN_FOLDER, "USER": user.name} if user.uid else {}
+    lines, through_client = _split({**home, **env, **gpu_env, **forced})
+    return {
+        "image": launch.image,
+        "command": launch.command,
+        "options": options + [f"--env={name}" for name in through_client],
+        "limits": _limits(start),
+        "mountSources": [mount.source for mount in mounts],
+        "envFile": lines,
+        "clientEnv": through_client,
+    }
+
+
+def _user_options(user: User, is_podman: bool) -> list[str]:
+    options = [f"--user={user.uid}:{user.gid}"]
+    if is_podman and os.geteuid() != 0:
+        options.append("--userns=keep-id")
+    else:
+        options += [f"--group-add={group}" for group in user.groups if group != user.gid]
+    return [*options, "--cap-drop=ALL", "--security-opt=no-new-privileges"] if user.uid else options
+
+
+def _gpu_options(gpus: str, is_podman: bool) -> list[str]:
+    if not gpus:
+        return []
+    if is_podman:
+        return [f"--device=nvidia.com/gpu={each}" for each in gpus.split(",")]
+    return [f'--gpus="device={gpus}"']
+
+
+def _mount_option(mount: Mount) -> str:
+    """Both runtimes read it as one line of CSV."""
+    fields = ["type=bind", f"source={mount.source}", f"target={mount.target}"]
+    fields += ["readonly=true"] if mount.read_only else []
+    return "--mount=" + ",".join('"' + field.replace('"', '""') + '"' for field in fields)
+
+
+def _limits(start: Start) -> dict[str, str]:
+    cores = min(max(start.request.cpu, 10) / 1000, os.cpu_count() or 1)  # the range that Docker takes
+    cpu = {"cpu": f"--cpus={cores:g}"} if start.request.cpu else {}
+    return cpu | ({"memory": f"--memory={start.request.memory}"} if start.request.memory else {})
+
+
+def _split(env: Mapping[str, str]) -> tuple[str, dict[str, str]]:
+    """An env file, which goes through a pipe, and the values that only the client's own environment can carry."""
+    lines, through_client = "", {}
+    for name, value in env.items():
+        if not _VARIABLE.fullmatch(name):
+            raise Refusal(f"{name!r} can't be the name of a variable in a container")
+        if not re.search(r"[\n\r\0]", value) and len(os.fsencode(name + value)) < _LONGEST_LINE:
+            lines += f"{name}={value}\n"
+        elif _STEERS_THE_CLIENT.fullmatch(name):
+            raise Refusal(f"in a container, {name} must be a single line of under {_LONGEST_LINE:,} bytes")
+        else:
+            through_client[name] = value
+    return lines, through_client

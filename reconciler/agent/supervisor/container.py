@@ -1,0 +1,161 @@
+"""One container, from the pull to its removal. The runtime's client is only a pipe for its output.
+
+A container outlives that client, so whether it runs and how it ended are always asked of the runtime.
+"""
+
+import json
+import os
+import subprocess
+import time
+from contextlib import suppress
+
+from reconciler.agent.supervisor.files import Json
+from reconciler.agent.supervisor.processes import MARKER
+from reconciler.agent.supervisor.steps import Failed, Steps, Stopped
+from reconciler.agent.supervisor.tree import Tree
+from reconciler.agent.supervisor.watch import Watch
+
+_ALIVE = ("running", "paused", "stopping", "restarting")
+_OVER = ("exited", "stopped", "dead", "removing")
+_ANSWER_SECONDS = 60.0
+_POLL_SECONDS = 1.0
+_LAST_OUTPUT_SECONDS = 2.0
+
+
+class Container:
+    def __init__(self, runtime: str, token: str, tree: Tree, watch: Watch) -> None:
+        self._runtime = runtime
+        self._token = token
+        self._name = f"reconciler-{token}"
+        self._tree = tree
+        self._watch = watch
+        self._state: Json = {}  # as last heard; empty where there is no such container
+        self._silent_since: float | None = None
+
+    def run(self, spec: Json, steps: Steps) -> Json:
+        try:
+            self._create(spec, steps)
+            steps.check()
+            for source in spec["mountSources"]:  # again, since a pull leaves time to swap in a link
+                if os.path.realpath(source) != source:
+                    raise Failed(f"can't mount {source}: it has become a link")
+            steps.start([self._runtime, "start", "--attach", self._name], os.environ)
+        except OSError as error:
+            self.remove()
+            raise Failed(f"can't start its container: {error}") from error
+        except (Failed, Stopped):
+            self.remove()
+            raise
+        end = self.follow(steps)
+        if not self._has_started() and self._state and not end.get("interrupted"):
+            raise Failed("can't start its container", logged=True)
+        return end
+
+    def follow(self, steps: Steps | None = None) -> Json:
+        """Until it is gone. A supervisor that takes over has no `steps`, and gets no more of its output."""
+        reason = self._wait(steps)
+        if reason and not self._stop():
+            reason = {}
+        until = time.monotonic() + _LAST_OUTPUT_SECONDS
+        while self._has_started() and self._tree.main_is_alive() and time.monotonic() < until:
+            time.sleep(0.02)
+        self._watch.end_leftovers()
+        self.remove()
+        code = self._state.get("ExitCode", -1) if self._state.get("Status") in _OVER else -1
+        if reason:
+            return {"state": "exited", "exitCode": code if code >= 0 else None, **reason}
+        if code < 0:
+            return {"state": "vanished", "message": "its container is gone, and left no exit code"}
+        starved = {"message": "it ran out of memory"} if code and self._state.get("OOMKilled") else {}
+        return starved | self._watch.own_end(code)
+
+    def remove(self) -> None:
+        self._ask("rm", "--force", "--volumes", self._name)
+
+    def _create(self, spec: Json, steps: Steps) -> None:
+        runtime, image = self._runtime, spec["image"]
+        if self._ask("image", "inspect", "--format={{.Id}}", "--", image) is None:
+            steps.say(f"pulling {image}")
+            steps.run(f"pull {image}", [runtime, "pull", "--quiet", "--", image], os.environ)
+        options = [f"--name={self._name}", *spec["options"], *self._limits(spec["limits"], steps)]
+        steps.run(
+            "create its container",
+            [runtime, "create", *options, "--env-file=/dev/stdin", "--", image, *spec["command"]],
+            os.environ | spec["clientEnv"],
+            os.fsencode(f"{spec['envFile']}{MARKER}={self._token}\n"),
+        )
+
+    def _limits(self, wanted: dict[str, str], steps: Steps) -> list[str]:
+        """Without root, or on some kernels, a runtime can't limit everything, and fails if it is asked to."""
+        if not wanted:
+            return []
+        info = self._ask_json("info", "--format={{json .}}") or {}
+        able = {"cpu": info.get("CpuCfsQuota"), "memory": info.get("MemoryLimit")}  # Docker's
+        able |= dict.fromkeys(info.get("host", {}).get("cgroupControllers") or (), True)  # Podman's
+        if unable := [kind for kind in wanted if not able.get(kind)]:
+            steps.say(f"{self._runtime} can't limit {' or '.join(unable)} here")
+        return [option for kind, option in wanted.items() if able.get(kind)]
+
+    def _wait(self, steps: Steps | None) -> Json:
+        """Returns the reason to stop it; none once it has ended."""
+        while not (reason := self._watch.reason_to_stop()):
+            if self._tree.main_is_alive():
+                self._watch.idle()
+                continue
+            if not self._is_alive():
+                break
+            if steps and self._silent_since is None:
+                with suppress(OSError):
+                    steps.start(
+                        [self._runtime, "attach", "--no-stdin", "--sig-proxy=false", self._name], os.environ
+                    )
+            time.sleep(_POLL_SECONDS)
+        return reason
+
+    def _stop(self) -> bool:
+        """False where it had ended by itself."""
+        since, pause, signalled, tried = time.monotonic(), 0.05, False, False
+        while self._is_alive():
+            tried = True
+            signalled = signalled or self._ask("kill", "--signal=TERM", self._name) is not None
+            self._watch.reason_to_stop()  # the grace period may be edited
+            left = since + self._watch.grace() - time.monotonic()
+            if left <= 0:
+                self._watch.end_mps_clients()
+                if self._ask("kill", "--signal=KILL", self._name) is None:
+                    self._watch.kill()
+            time.sleep(min(pause, left) if left > 0 else pause)
+            pause = min(pause * 1.5, _POLL_SECONDS)
+        return tried or not self._has_started()
+
+    def _has_started(self) -> bool:
+        return self._state.get("Status") in _ALIVE + _OVER
+
+    def _is_alive(self) -> bool:
+        """While the runtime doesn't answer, it lives for a time, and for as long as any process of it does."""
+        state = self._ask_json("container", "inspect", "--format={{json .State}}", self._name)
+        if state is None and self._ask("ps", "--all", "--quiet", f"--filter=name={self._name}") != "":
+            self._silent_since = self._silent_since or time.monotonic()
+            return time.monotonic() - self._silent_since < _ANSWER_SECONDS or bool(self._tree.members())
+        self._state, self._silent_since = state or {}, None
+        return self._state.get("Status") in _ALIVE
+
+    def _ask_json(self, *arguments: str) -> Json | None:
+        with suppress(ValueError):
+            answer = json.loads(self._ask(*arguments) or "")
+            return answer if isinstance(answer, dict) else None
+        return None
+
+    def _ask(self, *arguments: str) -> str | None:
+        """None where it fails."""
+        try:
+            done = subprocess.run(
+                [self._runtime, *arguments],
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                timeout=_ANSWER_SECONDS,
+                check=False,
+            )
+        except (OSError, subprocess.TimeoutExpired):
+            return None
+        return None if done.returncode else done.stdout.decode(errors="replace").strip()

@@ -1,0 +1,75 @@
+"""What a Job asks of its machine: an image, mounts and a source; and the user that its Project runs it as."""
+
+import posixpath
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from reconciler.model.errors import BadValue
+from reconciler.repo.documents.fields import Boolean, Line, Section, check_argument
+
+_NOT_IN_A_REF = re.compile(r"[\s:~^?*\[\\]|\.\.|@\{")
+_HELPER = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*::")
+
+
+def _image(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9\[][A-Za-z0-9_.:/@\[\]-]{0,999}", name):
+        raise BadValue(
+            f"{name!r} is not the name of an image", "Write it like registry.example.org/team/app:1.2."
+        )
+    return name
+
+
+def _absolute(path: str) -> str:
+    if not path.startswith("/"):
+        raise BadValue(f"{path!r} is not an absolute path", "Start it with /.")
+    return check_argument(path)
+
+
+def _target(path: str) -> str:
+    path = posixpath.normpath("/" + _absolute(path).lstrip("/"))
+    if path == "/":
+        raise BadValue("a mount at / would hide the image", "Choose a folder, like /data.")
+    return path
+
+
+def _repo(address: str) -> str:
+    if _HELPER.match(address) or address.startswith("-") or not (address.startswith("/") or ":" in address):
+        hint = "Write an https, ssh, git or file URL, USER@HOST:PATH, or an absolute path on the node."
+        raise BadValue(f"{address!r} is not an address that a node can fetch", hint)
+    return check_argument(address)
+
+
+def _ref(name: str) -> str:
+    if not name or _NOT_IN_A_REF.search(name):
+        raise BadValue(f"{name!r} can't be the name of a git ref", "Write a branch, a tag or a commit.")
+    return check_argument(name)
+
+
+def _user(name: str) -> str:
+    if name.isdecimal() or not re.fullmatch(r"\w[\w.@\\-]{0,254}\$?", name):
+        raise BadValue(
+            f"{name!r} is not the name of a Unix user", "Write a name that `id NAME` finds on the nodes."
+        )
+    return name
+
+
+Image = Annotated[str, AfterValidator(_image)]
+UnixUser = Annotated[str, AfterValidator(_user)]
+
+
+class MountSpec(Section):
+    source: Annotated[Line, AfterValidator(_absolute)]
+    """A folder or file on the node."""
+    target: Annotated[Line, AfterValidator(_target)]
+    """Where it appears in the container."""
+    read_only: Boolean = False
+    """Default: false."""
+
+
+class SourceSpec(Section):
+    repo: Annotated[Line, AfterValidator(_repo)]
+    """The address of a git repository."""
+    ref: Annotated[Line, AfterValidator(_ref)] = "HEAD"
+    """A branch, tag or commit, pinned when the job first starts. Default: the repository's default branch."""
