@@ -12,7 +12,7 @@ from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.model.taint_syntax import parse_taint
 from reconciler.model.taints import Taint
 from reconciler.repo.reading.encoding import UNDECODED, decode
-from reconciler.repo.reading.source import LOADER, Null, SourceFile
+from reconciler.repo.reading.source import LOADER, Null, SourceFile, printable
 from reconciler.repo.reading.yaml_builder import Builder, Refusal
 from reconciler.repo.reading.yaml_errors import explain, file_problem
 
@@ -33,7 +33,9 @@ class Part:
     value: object
 
     def error(self, message: str, hint: str = _AGAIN) -> ReconcilerError:
-        return ReconcilerError(": ".join(filter(None, (self.source, self.path, message))), hint)
+        return ReconcilerError(
+            printable(": ".join(filter(None, (self.source, self.path, message)))), printable(hint)
+        )
 
     @property
     def is_missing(self) -> bool:
@@ -81,7 +83,7 @@ def read_source(name: str, content: bytes) -> list[Part]:
     """Each document, or each of several JSON values in a row."""
     text, whole = decode(content)
     file = SourceFile(name, text)
-    values = _json_or_yaml(file, whole) if text.lstrip().startswith(("{", "[")) else _yaml(file, whole)
+    values = _json_or_yaml(file, whole) if text.lstrip().startswith(("{", "[", "//")) else _yaml(file, whole)
     parts = [Part(name, "", value) for value in values]
     if not (parts := [part for part in parts if not part.is_missing]):
         raise ReconcilerError(f"{name} is empty", SOURCES)
@@ -97,9 +99,11 @@ def _json_or_yaml(file: SourceFile, whole: bool) -> list[object]:
     except RecursionError as error:
         raise ReconcilerError(f"{file.name} nests too deeply", SOURCES) from error
     except json.JSONDecodeError as error:
-        if not re.match(r'[\s\[{]*"', file.text):  # YAML in brackets, whose keys have no quotes
+        if not re.match(r'[\s\[{]*(?:"|//)', file.text):  # YAML in brackets, whose keys have no quotes
             return list(_yaml(file, whole))
         cause = "it ends too early" if error.pos >= len(file.text.rstrip()) else error.msg
+        if file.text.startswith("//", error.pos):
+            cause = "it can't have comments"
         raise ReconcilerError(f"{file.name}:{error.lineno}: invalid JSON: {cause}", _AGAIN) from error
 
 

@@ -1,6 +1,7 @@
 """What was found in a source, whatever its format."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, MODE_TAKEN, NO_POLIC
 from reconciler.model.selector_syntax import check_key
 from reconciler.model.taints import Taint
 from reconciler.repo.documents.fields import LONGEST_NAME
+from reconciler.repo.reading.source import printable
 from reconciler.repo.resolve.value_schema import typed_value
 from reconciler.repo.writing.yaml_text import Document
 
@@ -57,7 +59,7 @@ class Survey:
 
     def remark(self, text: str, subject: str = "") -> None:
         """Something that the user should know. Equal remarks are told once, with their subjects."""
-        self.remarks.setdefault(text, {})[subject] = None
+        self.remarks.setdefault(printable(text), {})[printable(subject)] = None
 
     def warnings(self) -> list[str]:
         return [
@@ -128,7 +130,8 @@ def policy_keys_showing(shown: Iterable[tuple[Mapping[str, str], str, str | None
 
 def as_name(text: str, otherwise: str, taken: Container[str] = ()) -> str:
     """The nearest valid name that is free."""
-    name = stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", text).lstrip("_.-")[:LONGEST_NAME] or otherwise
+    bare = "".join(each for each in unicodedata.normalize("NFKD", text) if not unicodedata.combining(each))
+    name = stem = re.sub(r"[^A-Za-z0-9_.-]+", "-", bare).lstrip("_.-")[:LONGEST_NAME] or otherwise
     number = 1
     while name in taken:
         number += 1

@@ -8,9 +8,11 @@ from reconciler.control.snapshots import read_snapshot, snapshot_of
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.hardware import Hardware
 from reconciler.model.policy import redact
+from reconciler.planning.cordons import set_cordon
 from reconciler.planning.forecast import forecast
 from reconciler.planning.guards import refuse_mig_change
 from reconciler.planning.predict import with_machines
+from reconciler.planning.record import record
 from reconciler.repo.load import load
 from tests.support.clusters import Lab, reasons, starts, story
 from tests.support.clusters_random import RandomLab, seeds
@@ -51,6 +53,7 @@ def cluster():
     lab.pool(
         "big", 3, 2, labels={"tier": "default", "speed": "200gbps"}, maintenance={"id": "1.10", "run": ["up"]}
     )
+    lab.put("NodePool", "big", lostAfter="never").put("NodePool", "iso", lostAfter="1h")
     lab.put("Node", "big-2", labels={"tier": "no"}, taints=["slow:PreferNoSchedule"], state="drained")
     lab.job("a/gang", 2, replicas=2, constraints=["speed gt 10gbps", "site=007"], gracePeriod="5m")
     lab.job("b/part", 1, {"gpuMemory": "30Gi", "cpu": "0.5"}, tolerations=["evict"])
@@ -77,6 +80,16 @@ def test_a_cluster_at_rest_is_left_exactly_as_it_is(cluster, tmp_path):
             job.terms.request,
             job.grace_period,
         )
+
+
+def test_a_cordon_by_hand_is_neither_lifted_nor_written(cluster, tmp_path):
+    for event in set_cordon(cluster.observed, "big-0", True):
+        record(cluster.records, event, cluster.now)
+    cluster.settle()
+    desired = imported(cluster.observed, tmp_path)
+    plan, world = planned(desired, cluster.observed)
+    assert ("big-0" in desired.nodes, plan.actions) == (False, ())
+    assert world.records.counters.operator_cordons == ("big-0",)
 
 
 def test_going_back_to_the_originals_restarts_nothing(cluster, tmp_path):

@@ -1,0 +1,50 @@
+"""`import`, from the output of the other commands."""
+
+import json
+import shutil
+import subprocess
+
+from tests.support.cli import PROJECT, doc, job
+
+
+def test_a_running_cluster_is_taken_over_and_handed_back(lab):
+    log = lab.top / "hooks.log"
+    hooks = {name: ["sh", "-c", f"echo {name} >> '{log}'"] for name in ("setup", "reset")}
+    pool = doc("NodePool", "main", nodes=["gpu-*"], gpuPolicy="linked", taints=["spot=true:NoExecute"])
+    lab.write("pools", doc("GpuPolicy", "linked", schedule="topology", hooks=hooks), pool)
+    lab.write("jobs", job("train", tolerations=["spot"], env={"TOKEN": "hunter2"}))
+    lab.apply()
+    ran, out = log.read_text(), lab.top / "out"
+    importing = lab.start("import", "-", "-C", out, "-o", "json", stdin=subprocess.PIPE)
+    answer = json.loads(importing.communicate(lab.run("snapshot").stdout)[0])
+    assert (answer["cluster"], answer["pools"], answer["nodes"], answer["jobs"]) == ("lab", 1, 2, 1)
+    assert {each["code"] for each in lab.json("validate", out)["diagnostics"]} == {"placeholder"}
+    for repo in (out, lab.repo):
+        assert lab.json("plan", repo)["actions"] == []
+        lab.apply(repo)
+    train = lab.jobs()["team-a/train"]
+    assert (train["state"], train["attempt"], log.read_text()) == ("running", 1, ran)
+
+
+def test_our_listing_of_pools_comes_back_the_same(lab):
+    lab.write("cluster", doc("Cluster", "lab", policyLabels={"schedule": "x/mode", "placement": "x/fill"}))
+    spec = {"labels": {"id": "007"}, "taints": ["a:NoSchedule"], "gpuPolicy": "iso", "quotaGroup": "big"}
+    policy = doc("GpuPolicy", "iso", schedule="cgpu", placement="spread")
+    lab.write("pools", policy, doc("NodePool", "main", nodes=["gpu-*"], **spec), doc("NodePool", "base"))
+    lab.write("projects")
+    pools, source, out = lab.json("pools"), lab.top / "pools.json", lab.top / "out"
+    source.write_text(json.dumps(pools))
+    assert "names no nodes" in lab.run("import", source, out).stderr
+    lab.run("validate", "--strict", out)
+    assert lab.json("plan", out)["blocked"] == []
+    assert lab.json("pools", out) == [pools[0], pools[1] | {"nodes": 1, "gpus": 2}]
+
+
+def test_the_source_may_lie_in_the_folder(lab):
+    for path in lab.repo.iterdir():
+        path.unlink()
+    shutil.copy(PROJECT / "tests/repo/importing/nodes.yaml", lab.repo)
+    assert "Imported prod: 2 pools, 4 nodes" in lab.run("import", "nodes.yaml", "--name", "prod").stdout
+    lab.run("validate", "--strict")
+    assert {each["type"] for each in lab.json("plan")["actions"]} == {"relabel"}
+    assert "nothing is overwritten" in lab.run("import", "nodes.yaml", status=1).stderr
