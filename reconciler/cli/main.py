@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 
 from reconciler.cli import (
+    access,
+    agent,
     applying,
     backups,
     checking,
@@ -56,6 +58,12 @@ COMMANDS: list[tuple[str, str, Callable[..., None]]] = [
     (_WRITE, "comment", starting.comment),
 ]
 
+GROUPS: list[tuple[str, str, dict[str, Callable[..., None]]]] = [
+    ("agent", "Make this machine a node of a server's cluster.", {"run": agent.run}),
+    ("token", "Say who may use a server, and which machines may join it.", access.TOKEN),
+    ("secret", "Keep the values that jobs get as `secrets`.", access.SECRET),
+]
+
 _USAGE_ERROR = 2  # Typer's; ours is 1, since `plan --detailed-exitcode` means something else by 2
 
 
@@ -83,6 +91,11 @@ def build_app() -> typer.Typer:
     app.callback()(_top)
     for panel, name, command in COMMANDS:
         app.command(name, rich_help_panel=panel)(explained(targeted(command)))
+    for name, summary, commands in GROUPS:
+        group = typer.Typer(no_args_is_help=True, help=summary)
+        for verb, command in commands.items():
+            group.command(verb)(explained(targeted(command)))
+        app.add_typer(group, name=name, rich_help_panel="Machines and access")
     return app
 
 

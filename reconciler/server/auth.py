@@ -1,6 +1,6 @@
 """Who is asking, and whether they may."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, Request
@@ -45,6 +45,11 @@ def require(role: Role) -> Callable[..., Grant]:
         return authorize(request.app.state.access, bearer.credentials if bearer else "", role)
 
     return check
+
+
+def bearer_token(headers: Mapping[str, str]) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token if scheme.lower() == "bearer" else ""
 
 
 def authorize(access: Access, token: str, role: Role) -> Grant:

@@ -9,7 +9,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from reconciler.model.quantities import format_size
-from reconciler.server.auth import Refusal, authorize
+from reconciler.server.auth import Refusal, authorize, bearer_token
 from reconciler.wire.tokens import Role
 
 SMALL = 64 << 10
@@ -68,8 +68,7 @@ class BodyLimit:
             return limit
         allowance = self._allowance(scope["path"])
         if allowance.role:
-            scheme, _, token = Headers(scope=scope).get("authorization", "").partition(" ")
-            token = token if scheme.lower() == "bearer" else ""
+            token = bearer_token(Headers(scope=scope))
             await run_in_threadpool(authorize, scope["app"].state.access, token, allowance.role)
         if size > allowance.size:
             raise Refusal(

@@ -22,6 +22,10 @@ class AlreadyJoined(ReconcilerError):
     pass
 
 
+class RevokedCredential(ReconcilerError):
+    pass
+
+
 class Access:
     """Any thread or process may hold one. Making one, and reading, create nothing."""
 
@@ -94,8 +98,9 @@ class Access:
                     f"Give this one another --name. If it replaces that one: `reconciler token revoke {node}`.",
                 )
             if connection.execute("SELECT 1 FROM grants WHERE id = ?", (credential_id,)).fetchone():
-                raise AlreadyJoined(
-                    "this credential was revoked, or is another node's", "Start the agent with a new token."
+                raise RevokedCredential(
+                    f"the credential of node {node} was revoked, or is another node's",
+                    "To join again, start the agent with a new token.",
                 )
             connection.execute(_ADD_GRANT, (credential_id, "node", node, self.clock(), None, digest))
 

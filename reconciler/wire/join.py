@@ -27,8 +27,12 @@ class Join(Value, frozen=True):
     digest: Annotated[str, Meta(pattern=rf"^{SHA256_PATTERN}\Z")]
 
 
+def is_node_name(name: str) -> bool:
+    return _NODE_NAME.fullmatch(name) is not None
+
+
 def check_node_name(name: str) -> str:
-    if not _NODE_NAME.fullmatch(name):
+    if not is_node_name(name):
         raise ReconcilerError(
             f"{name[:300]!r} is not a valid node name",
             "Give --name up to 253 letters, digits, '-', '_' and '.', starting with a letter or digit.",

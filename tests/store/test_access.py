@@ -7,7 +7,7 @@ import pytest
 
 from reconciler.backends.local.folder import default_state_dir
 from reconciler.model.errors import ReconcilerError
-from reconciler.store.access import Access, AlreadyJoined, default_server_dir
+from reconciler.store.access import Access, AlreadyJoined, RevokedCredential, default_server_dir
 from reconciler.wire.tokens import Token
 
 
@@ -52,11 +52,12 @@ def test_a_name_is_held_until_it_is_revoked_and_a_revoked_credential_stays_so(ac
     first, second = Token.generate(), Token.generate()
     for _ in range(2):
         access.join("gpu-0", first.id, first.digest)
-    for node, credential in (("gpu-0", second), ("gpu-1", first)):
-        with pytest.raises(AlreadyJoined):
-            access.join(node, credential.id, credential.digest)
+    with pytest.raises(AlreadyJoined):
+        access.join("gpu-0", second.id, second.digest)
+    with pytest.raises(RevokedCredential):
+        access.join("gpu-1", first.id, first.digest)
     access.revoke("gpu-0")
-    with pytest.raises(AlreadyJoined, match="revoked"):
+    with pytest.raises(RevokedCredential, match="revoked"):
         access.join("gpu-0", first.id, first.digest)
     access.join("gpu-0", second.id, second.digest)
     assert access.revoke("gpu-0").id == second.id

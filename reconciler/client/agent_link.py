@@ -1,0 +1,89 @@
+"""An agent's requests to its server: the sync, and joining when the server doesn't know its credential."""
+
+import threading
+from typing import NamedTuple
+
+import httpx
+from msgspec.structs import replace
+
+from reconciler.client.connection import Refused, call, check_url, connect, decoded, stream
+from reconciler.client.identity import AgentFolder, Identity
+from reconciler.model.errors import ReconcilerError
+from reconciler.wire import join
+from reconciler.wire.sync import VERSION, SyncReply, SyncRequest
+from reconciler.wire.tokens import Token
+
+_TIMEOUT = httpx.Timeout(30, connect=5)
+_UNKNOWN_TOKEN = "-"
+
+
+class Answer(NamedTuple):
+    reply: SyncReply
+    own_address: str  # this end of the connection
+
+
+class Link:
+    """Any thread may call `sync`. The credential is on disk before the server hears of it."""
+
+    def __init__(self, url: str, folder: AgentFolder, identity: Identity, token: Token | None) -> None:
+        self.url = str(check_url(url)).rstrip("/")
+        self._folder = folder
+        self._token = token
+        self._joining = threading.Lock()
+        credential = Token.parse(identity.credential)
+        pin = (token and token.pin) or credential.pin
+        self._has_new_pin = pin != credential.pin  # it is stored once it has worked
+        self._use(replace(identity, credential=Token(credential.id, credential.secret, pin).text))
+
+    def sync(self, request: SyncRequest) -> Answer:
+        try:
+            return self._sync(request)
+        except Refused as refusal:
+            if refusal.status != 401:
+                raise
+            if self._token is None:
+                hint = (
+                    "Give --token one from `reconciler token create --role agent`. Its jobs are left running."
+                )
+                raise ReconcilerError(
+                    f"the server doesn't accept node {self._identity.node}: {refusal.message}", hint
+                ) from None
+            with self._joining:
+                self._join(self._token)
+            return self._sync(request)
+
+    def _use(self, identity: Identity) -> None:
+        self._identity, self._client = identity, connect(self.url, identity.credential)
+
+    def _sync(self, request: SyncRequest) -> Answer:
+        with stream(self._client, "POST", join.SYNC_PATH, request, timeout=_TIMEOUT) as response:
+            own_address = response.extensions["network_stream"].get_extra_info("client_addr")[0]
+            response.read()
+        reply = decoded(response, SyncReply, VERSION)
+        with self._joining:
+            if not self._identity.joined_with:  # killed between the server's write and its own
+                self._remember(self._token.id if self._token else _UNKNOWN_TOKEN)
+            elif self._has_new_pin:
+                self._remember(self._identity.joined_with)
+        return Answer(reply, own_address)
+
+    def _join(self, token: Token) -> None:
+        try:
+            self._register(token)
+        except Refused as refusal:
+            # A revocation would mean nothing if the token left in a config file undid it.
+            if refusal.status != 410 or token.id == self._identity.joined_with:
+                raise
+            self._use(self._folder.new_identity(self._identity.node, token.pin))
+            self._register(token)
+        self._remember(token.id)
+
+    def _register(self, token: Token) -> None:
+        credential = Token.parse(self._identity.credential)
+        asked = join.Join(join.VERSION, self._identity.node, credential.id, credential.digest)
+        with connect(self.url, token.text) as client:
+            call(client, "POST", join.JOIN_PATH, message=asked, timeout=_TIMEOUT)
+
+    def _remember(self, token_id: str) -> None:
+        self._identity = self._folder.save(self._identity, joined_with=token_id)
+        self._has_new_pin = False

@@ -1,0 +1,97 @@
+"""Puts an agent together: its folder and identity, its machine, and the loop."""
+
+import logging
+import os
+import signal
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from reconciler.agent.agent import Agent
+from reconciler.agent.devices import Devices, SimulatedDevices
+from reconciler.agent.gpus.machine import MachineDevices
+from reconciler.agent.launcher import Launcher
+from reconciler.agent.session import Session
+from reconciler.agent.settings import AgentSettings
+from reconciler.client.agent_link import Link
+from reconciler.client.agent_loop import AgentLoop
+from reconciler.client.connection import check_url
+from reconciler.client.identity import AgentFolder, Identity, default_agent_dir
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.hardware import Hardware
+from reconciler.model.names import counted
+from reconciler.wire.join import check_node_name
+from reconciler.wire.tokens import Token
+
+_log = logging.getLogger("reconciler")
+
+
+class AgentOptions(NamedTuple):
+    server: str
+    token: Token | None
+    state_dir: Path | None
+    name: str | None
+    labels: Mapping[str, str]
+    simulated: Hardware | None
+    address: str | None
+    settings: AgentSettings
+
+
+def run_agent(options: AgentOptions) -> None:
+    """Until SIGINT or SIGTERM. Jobs go on."""
+    check_url(options.server)
+    if options.name is not None:
+        check_node_name(options.name)
+    if options.token:
+        _drop_from_environment(options.token.secret)
+    path = options.state_dir or default_agent_dir(options.name if options.simulated else None)
+    folder = AgentFolder(path.resolve())
+    if options.token is None and folder.identity() is None:
+        raise ReconcilerError(
+            f"this machine hasn't joined a server yet: {folder.path} holds no credential",
+            "Give --token one from `reconciler token create --role agent`.",
+        )
+    with folder.locked():
+        identity = _identity(folder, options)
+        link = Link(options.server, folder, identity, options.token)
+        with folder.explained():
+            devices: Devices = (
+                SimulatedDevices(options.simulated) if options.simulated else MachineDevices(folder.path)
+            )
+            launcher = Launcher(folder.doorbell)
+            agent = Agent(
+                identity.node, folder.node, folder.work, devices, launcher, options.labels, options.settings
+            )
+            session = Session(agent, launcher, folder.node, options.address or "127.0.0.1")
+            loop = AgentLoop(session, link, folder.doorbell, finds_address=not options.address)
+            gpus = counted(len(agent.report().hardware.gpus), "simulated GPU" if options.simulated else "GPU")
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: loop.stop())
+        _log.info(f"node {identity.node} has {gpus}; its state is in {folder.path}")
+        try:
+            loop.run()
+        finally:
+            launcher.settle()
+            devices.let_go()
+        _log.info("stopped; jobs carry on")
+
+
+def _identity(folder: AgentFolder, options: AgentOptions) -> Identity:
+    """A node keeps its first name: under a new one it would be a second node with the same GPUs."""
+    known = folder.identity()
+    if known and options.name in (None, known.node):
+        return known
+    if options.token is None or (known and known.joined_with):
+        raise ReconcilerError(
+            f"{folder.path} belongs to node {known and known.node}, not to {options.name}",
+            "Leave out --name, or give a token and another --state-dir.",
+        )
+    name = check_node_name(options.name or socket.gethostname().lower())
+    return folder.new_identity(name, options.token.pin)
+
+
+def _drop_from_environment(secret: str) -> None:
+    """Whatever the variable that held the token is called, no job or hook inherits it."""
+    for name in [name for name, value in os.environ.items() if secret in value]:
+        del os.environ[name]
