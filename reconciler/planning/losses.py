@@ -57,9 +57,10 @@ def _give_up_jobs(world: World, name: str) -> None:
         ]
         if ranks and not attempt.stop:
             stop(world, job_id, "lost")
+        # The others of a gang often crash long before the node counts as lost. That is no failure of the job.
+        as_ordered, message = attempt.stop != "failed", f"its node {name} was lost"
         for rank in ranks:
-            message = f"its node {name} was lost"
-            status = ReplicaStatus(attempt.serial, rank, "vanished", interrupted=True, message=message)
+            status = ReplicaStatus(attempt.serial, rank, "vanished", interrupted=as_ordered, message=message)
             world.report_replica(job_id, name, status)
 
 
