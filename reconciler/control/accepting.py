@@ -18,7 +18,7 @@ class Candidate:
         self._loaded = loaded
         self._target = backend.target
         self.last = backend.accepted()
-        self._observed = observe_for(backend, loaded.desired) if loaded.desired else None
+        self._observed = observe_for(backend, loaded.desired) if loaded.desired and self.last else None
 
     @property
     def replacing(self) -> str:

@@ -13,6 +13,7 @@ from reconciler.control.service import Offer, State
 from reconciler.model.desired import Accepted, DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.progress import Progress, Result
+from reconciler.planning.cordons import set_cordon
 from reconciler.planning.options import Options
 
 
@@ -44,8 +45,6 @@ class LocalService:
 
 
 def commit_cordon(backend: Backend, node: str, *, cordoned: bool) -> None:
-    from reconciler.planning.cordons import set_cordon
-
     observed = backend.observe()
     backend.commit(set_cordon(observed, node, cordoned), observed.at, observed.records.counters.serial)
 

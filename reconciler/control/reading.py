@@ -1,5 +1,6 @@
 """Answers the read commands from the state that was last applied, whatever has become of the repo since."""
 
+import time
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from reconciler.model.events import LoggedEvent, NodeEvent
 from reconciler.model.names import first_few
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Blocked
+from reconciler.model.records import Records
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.selectors import selects
 from reconciler.planning import views
@@ -58,6 +60,8 @@ class Reading:
     def observed(self) -> Observed:
         if self._snapshot:
             return with_machines(read_snapshot(self._snapshot, self.desired.cluster.name), self.desired)
+        if self.backend and not self._place and not self.accepted and self.backend.target.backend == "local":
+            return Observed(self.backend.target, time.time(), {}, Records())  # the repo will say which nodes
         if self.backend and (self.accepted or not self._place):
             return self.backend.observe()
         assert self._place

@@ -78,7 +78,7 @@ class Controller:
     def _pass(self) -> None:
         backend, accepted = self._backend, self.accepted
         if accepted is None:
-            backend.wait(60)
+            self._stopping.wait(0.05)  # a local back end has no nodes to wait on yet
             return
         options = Options(self._retry_up_to, accepted.approval, back_off=True)
         world, progress = take_step(backend, accepted.desired, options)
