@@ -1,3 +1,6 @@
+import tempfile
+from pathlib import Path
+
 import pytest
 
 from reconciler.agent.gpus import limits
@@ -23,3 +26,13 @@ def nvml(monkeypatch, tmp_path):
 @pytest.fixture
 def mps(monkeypatch, tmp_path):
     return fake_pynvml.install_mps(monkeypatch, tmp_path / "bin")
+
+
+@pytest.fixture
+def open_node():
+    """In a folder that every user can enter, which `tmp_path` is not."""
+    with tempfile.TemporaryDirectory() as name:
+        node = Node(Path(name).resolve())
+        node.root.chmod(0o755)
+        yield node
+        node.kill_all()

@@ -1,11 +1,17 @@
 """One agent on a temporary folder, given assignments by hand."""
 
 import json
+import os
+import signal
+
+import pytest
+from msgspec.structs import replace
 
 from reconciler.agent.agent import Agent, runs_in
 from reconciler.agent.devices import SimulatedDevices
 from reconciler.agent.launcher import Launcher
 from reconciler.agent.replicas import log_folder
+from reconciler.agent.settings import AgentSettings
 from reconciler.agent.supervisor import logs
 from reconciler.model.jobs import Launch, Request
 from reconciler.model.policy import NO_POLICY
@@ -14,10 +20,13 @@ from reconciler.wire.assignment import VERSION, Assignment, Master, NodeConfig, 
 from tests.backends.harness import eventually, machines
 
 ONE_GPU = Request(gpus=1)
+as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can run jobs as other users")
 
 
-def order(command, serial=1, *, grace=5.0, deadline=None, stop=False, env=None, ports=(), **given):
+def order(command, serial=1, *, grace=5.0, deadline=None, stop=False, env=None, ports=(), asks=None, **given):
+    """`asks` are more fields of the Launch, and `given` of the Start."""
     launch = Launch(("sh", "-c", command) if isinstance(command, str) else command, env or {}, ports=ports)
+    launch = replace(launch, **asks or {})
     fields = {"job": "p/a", "job_serial": 1, "attempt": 1, "replicas": 1, "request": ONE_GPU, "gpus": (0,)}
     start = Start(launch, Master("127.0.0.1"), **(fields | given))
     return ReplicaOrder(serial, 0, grace, deadline, stop, start)
@@ -30,11 +39,30 @@ class Node:
         self.devices = SimulatedDevices(machines("n0")["n0"].hardware)
         self.assignment = Assignment(VERSION, "store", 0)
         self.serial = 0
+        self.settings = None
         self.restart()
 
     def restart(self, **options):
         self.launcher = Launcher(self.root / "doorbell", **options)
-        self.agent = Agent("n0", self.folder, self.root / "work", self.devices, self.launcher)
+        self.agent = Agent(
+            "n0", self.folder, self.root / "work", self.devices, self.launcher, {}, self.settings
+        )
+
+    def allow(self, **settings):
+        """Makes it an agent of a server, rather than of the local back end."""
+        self.settings = AgentSettings(**settings)
+        self.restart()
+
+    def run(self, command, **options):
+        """One more attempt: its end, and its output."""
+        self.serial += 1
+        self.assign(order(command, self.serial, **options))
+        return self.end(), self.log(self.serial)
+
+    def kill_supervisor(self):
+        claim = self.only_run().claim()
+        os.kill(claim.pid, signal.SIGKILL)
+        eventually(lambda: not claim.is_alive())
 
     def assign(self, *orders, policy=NO_POLICY, reset=None):
         config = NodeConfig(self.serial, policy=policy, reset=reset)

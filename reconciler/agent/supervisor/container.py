@@ -13,7 +13,7 @@ from reconciler.agent.supervisor.files import Json
 from reconciler.agent.supervisor.processes import MARKER
 from reconciler.agent.supervisor.steps import Failed, Steps, Stopped
 from reconciler.agent.supervisor.tree import Tree
-from reconciler.agent.supervisor.watch import Watch
+from reconciler.agent.supervisor.watch import SHUT_DOWN, Watch
 
 _ALIVE = ("running", "paused", "stopping", "restarting")
 _OVER = ("exited", "stopped", "dead", "removing")
@@ -67,7 +67,7 @@ class Container:
         if code < 0:
             return {"state": "vanished", "message": "its container is gone, and left no exit code"}
         starved = {"message": "it ran out of memory"} if code and self._state.get("OOMKilled") else {}
-        return starved | self._watch.own_end(code)
+        return SHUT_DOWN if _is_shutting_down() else starved | self._watch.own_end(code)
 
     def remove(self) -> None:
         self._ask("rm", "--force", "--volumes", self._name)
@@ -148,14 +148,20 @@ class Container:
 
     def _ask(self, *arguments: str) -> str | None:
         """None where it fails."""
-        try:
-            done = subprocess.run(
-                [self._runtime, *arguments],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=_ANSWER_SECONDS,
-                check=False,
-            )
-        except (OSError, subprocess.TimeoutExpired):
-            return None
-        return None if done.returncode else done.stdout.decode(errors="replace").strip()
+        code, said = _call(self._runtime, *arguments)
+        return None if code else said
+
+
+def _is_shutting_down() -> bool:
+    """systemd stops a container's own scope long before it signals the supervisor."""
+    return _call("systemctl", "is-system-running")[1] == "stopping"
+
+
+def _call(*arguments: str) -> tuple[int, str]:
+    try:
+        done = subprocess.run(
+            arguments, stdin=subprocess.DEVNULL, capture_output=True, timeout=_ANSWER_SECONDS, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return -1, ""
+    return done.returncode, done.stdout.decode(errors="replace").strip()

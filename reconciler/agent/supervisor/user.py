@@ -16,14 +16,12 @@ def become(user: Json, workdir: str) -> None:
     os.setgroups(user["groups"])
     os.setgid(user["gid"])
     closed = {path: wall for path in user["reveal"] if (wall := _first_closed(Path(path), user["uid"]))}
-    try:
-        _reveal(closed)
-    except OSError as error:
-        walls = ", ".join(map(str, set(closed.values())))
+    if closed and not _reveal(closed):
+        wall = next(iter(closed.values()))
         advice = (
-            f"{user['name']} can't pass through {walls}, so only relative paths work in the working folder"
+            f"{user['name']} can't pass through {wall}, and the agent can't mount: only relative paths work"
         )
-        os.write(2, f"reconciler: {advice} ({error.strerror})\n".encode(errors="replace"))
+        os.write(2, f"reconciler: {advice}\n".encode(errors="replace"))
     own = user["folder"]
     os.chdir(own)
     os.setuid(user["uid"])
@@ -69,28 +67,32 @@ def _first_closed(path: Path, uid: int) -> Path | None:
         os.seteuid(0)
 
 
-def _reveal(closed: dict[str, Path]) -> None:
+def _reveal(closed: dict[str, Path]) -> bool:
     """For this process tree alone, each closed folder becomes an open one that holds only the job's paths.
 
     Most programs turn relative paths into absolute ones, so it isn't enough to start inside the folder.
+    False where root may not mount, as in a container.
     """
-    if not closed:
-        return
     if sys.platform != "linux":
-        raise OSError(0, "it takes Linux to hide them")
+        return False
     import ctypes
 
     libc = ctypes.CDLL(None, use_errno=True)
 
     def check(result: int) -> None:
         if result:
-            raise OSError(ctypes.get_errno(), f"can't mount: {os.strerror(ctypes.get_errno())}")
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
     def mount(source: str, target: str | Path, flags: int, kind: bytes = b"", options: bytes = b"") -> None:
         check(libc.mount(os.fsencode(source), os.fsencode(target), kind, ctypes.c_ulong(flags), options))
 
-    check(libc.unshare(_CLONE_NEWNS))
-    mount("none", "/", _MS_REC | _MS_SLAVE)  # the machine's later mounts still arrive, and ours never leave
+    try:
+        check(libc.unshare(_CLONE_NEWNS))
+        mount(
+            "none", "/", _MS_REC | _MS_SLAVE
+        )  # the machine's later mounts still arrive, and ours never leave
+    except OSError:
+        return False
     opened = {path: os.open(path, os.O_RDONLY | os.O_DIRECTORY) for path in closed}
     for wall in set(closed.values()):
         mount("tmpfs", wall, 0, b"tmpfs", b"mode=0755,size=1m")
@@ -99,3 +101,4 @@ def _reveal(closed: dict[str, Path]) -> None:
         Path(path).mkdir(parents=True, exist_ok=True)
         mount(f"/proc/self/fd/{descriptor}", path, _MS_BIND | _MS_REC)
     os.umask(mask)
+    return True

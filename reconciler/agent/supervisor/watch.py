@@ -13,6 +13,7 @@ from reconciler.agent.supervisor.tree import Tree
 
 WAKE = signal.SIGUSR1  # from the agent: the control file has changed
 STOP = signal.SIGUSR2  # from an agent that can't write the control file, because the disk is full
+SHUT_DOWN: Json = {"state": "vanished", "message": "it ended while the machine was shutting down"}
 _HANDLED = (WAKE, STOP, signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT)
 _IDLE_SECONDS = 1.0  # bounds the cost of a lost wake-up, and of a jump of the clock
 _ENDING_SECONDS = 0.05
@@ -77,7 +78,7 @@ class Watch:
     def own_end(self, exit_code: int) -> Json:
         # A shutdown sends SIGTERM to everything. A job that then saves its work and exits 0 isn't finished.
         if self._shutdown_at is not None and time.monotonic() - self._shutdown_at <= max(self.grace(), 90):
-            return {"state": "vanished", "message": "it ended while the machine was shutting down"}
+            return SHUT_DOWN
         return {"state": "exited", "exitCode": exit_code}
 
     def _end_tree(self, members: list[Process]) -> None:

@@ -24,6 +24,7 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
 from reconciler.model.observed import Observed, Target
 from reconciler.model.reports import NodeReport
+from reconciler.store.access import Access
 from reconciler.store.store import Store
 from reconciler.wire.logs import LogChunk
 
@@ -34,12 +35,12 @@ class LocalBackend:
         state_dir: Path,
         cluster: str,
         machines: Mapping[str, Machine] = {},
-        secrets: SecretLookup = lambda project, name: None,
+        secrets: SecretLookup | None = None,
     ) -> None:
         """`machines` are the nodes until a desired state has been accepted."""
         self._folder = StateFolder(state_dir.resolve())
         self._cluster = cluster
-        self._secrets = secrets
+        self._secrets = secrets or Access(self._folder.path).secret
         self._store = Store(self._folder.database, cluster)
         self._reader = Store(self._folder.database, cluster)  # a connection for each call, so for any thread
         self._interrupted = threading.Event()
