@@ -78,20 +78,20 @@ class Books:
     def _sync_room(self, job_id: str, job: Job | None, record: JobRecord, displaced: bool) -> bool:
         """Whether the job has room on the ledger."""
         if attempt := record.attempt:
-            placements = self.unconfirmed(attempt) if attempt.stop else attempt.placements
-            silent = bool(self.silent_nodes(attempt))
-            # Nothing may count on a stop that a silent node has to confirm, so that job keeps its booking.
-            if silent or not attempt.stop:
-                if booking := self._book(job_id, record, attempt.request, placements, "running"):
+            silent = self.silent_nodes(attempt)
+            staying = attempt.placements
+            if attempt.stop:  # nothing may count on an exit that a silent node has to confirm
+                alive = self.unconfirmed(attempt)
+                staying = tuple(each for each in alive if each.node in silent)
+                leaving = tuple(each for each in alive if each.node not in silent)
+                if stopping := self._booking(job_id, record, attempt.request, leaving, "stopping"):
+                    self.board.add_stopping(stopping)
+            if staying:
+                if booking := self._book(job_id, record, attempt.request, staying, "running"):
                     booking.started_at, booking.serial = attempt.started_at, attempt.serial
-                    booking.epoch, booking.protected, booking.displaced = (
-                        attempt.epoch,
-                        silent or not job,
-                        False,
-                    )
+                    booking.epoch, booking.displaced = attempt.epoch, False
+                    booking.protected = bool(silent) or job is None
                 return booking is not None
-            if stopping := self._booking(job_id, record, attempt.request, placements, "stopping"):
-                self.board.add_stopping(stopping)
         if not (job and record.claim):
             return False
         if booking := self._book(job_id, record, job.terms.request, record.claim.placements, "claimed"):

@@ -8,7 +8,7 @@ from reconciler.scheduling.board import Board, Booking, less_all, plus_all
 from reconciler.scheduling.claimant import Claimant, Moment, Taken, with_victim
 from reconciler.scheduling.holds import Holds
 from reconciler.scheduling.ledger import Spot
-from reconciler.scheduling.placing import Placer
+from reconciler.scheduling.placing import Placer, has_room
 
 
 class Stops:
@@ -44,7 +44,9 @@ class Stops:
         """Whether anything was taken back."""
         changed = self.spare()
         for claimant in reversed(list(self.victims_of)):
-            if claimant in self.victims_of and not self._still_fair(claimant):
+            if claimant in self.victims_of and (
+                self._fits_elsewhere(claimant) or not self._still_fair(claimant)
+            ):
                 self._board.requeue(claimant)
                 self.spare(self.victims_of[claimant])
                 changed = True
@@ -58,6 +60,17 @@ class Stops:
             orphans = [each for each, claimant in self._claimant_of.items() if not claimant.sequence]
             candidates = list(dict.fromkeys(each for each in candidates + orphans if each not in spared))
         return changed
+
+    def _fits_elsewhere(self, claimant: Booking) -> bool:
+        """Whether room has come free for all of it, as in another group, where sparing wouldn't move it."""
+        board, job = self._board, claimant.job
+        cleared = {node for victim in self.victims_of[claimant] for node in victim.nodes()}
+        others = ~sum(node.bit for node in cleared)
+        leaves = board.accounts.by_project[job.project]
+        return any(
+            has_room(board, job.terms, scope.within(leaves[group].headroom(job.terms.preemptible)) & others)
+            for group, scope in board.sites.scopes(job.terms).items()
+        )
 
     def _still_fair(self, booking: Booking) -> bool:
         """Judges the displacement as if it were the last decision of the pass."""

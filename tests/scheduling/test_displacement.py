@@ -184,3 +184,18 @@ def test_a_stop_that_nobody_approved_is_not_made():
         "stop a/old",
         "start b/new",
     ]
+
+
+def test_a_gang_that_stops_with_a_silent_replica_still_gives_up_its_other_room():
+    lab = applied(applied(Lab().pool(count=3).projects(a=3).job("a/gang", replicas=2)).job("a/low"))
+    lab.report("gpu-1", ready=False)
+    lab.delete("Job", "a/gang")
+    assert story(lab.job("a/high", priority=1).plan()) == ["stop a/gang", "start a/high"]
+
+
+def test_no_job_is_displaced_where_sparing_another_frees_room_in_another_group():
+    """b/first displaces a/one, which moves to `other`; b/second displaces a/two, which makes room for both."""
+    lab = Lab().pool(gpus=3).put("Project", "a", quota=0).put("Project", "b", quota={"default": 2})
+    applied(applied(lab.job("a/two", 2, priority=1)).job("a/one")).pool("other", quotaGroup="other")
+    lab.put("Project", "a", quota={"other": 1}).job("b/first", preemptible=False).job("b/second")
+    assert stops(lab.plan()) == [("a/one", "reclaim")]
