@@ -56,7 +56,8 @@ class AgentFolder:
                     "Give the agent a --state-dir of its own.",
                 )
             self.path.mkdir(mode=0o711, parents=True, exist_ok=True)  # other users' jobs work below it
-            self._private.mkdir(mode=0o700, exist_ok=True)
+            for private in (self._private, self.node):  # the second holds every project's logs
+                private.mkdir(mode=0o700, exist_ok=True)
             descriptor = os.open(self._private / "lock", os.O_CREAT | os.O_RDWR, 0o600)
         try:
             with self.explained():

@@ -6,7 +6,6 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from reconciler.model.desired import Cluster, Machine
-from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.model.names import first_few
 from reconciler.model.selector_syntax import check_key
@@ -18,7 +17,6 @@ from reconciler.repo.reading.source import Null, printable
 from reconciler.repo.reading.yaml_file import read_yaml
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.label_rules import LabelRules
-from reconciler.repo.resolve.machines import _uuid as simulated_uuid
 from reconciler.repo.resolve.machines import resolve_machines
 
 Setting = str | bool | Path | list[str] | dict[str, str]
@@ -81,21 +79,23 @@ def read_simulated(path: Path, name: str | None) -> tuple[str, Machine]:
     """The node of that name, else one like the file's only SimulatedNode. Other kinds are ignored."""
     shown = printable(str(path))
     inventory = Inventory([read_entries(shown, _content(path))])
-    machines = resolve_machines(inventory, LabelRules(inventory, Cluster("")))
-    errors: list[Diagnostic] = [each for each in inventory.problems if each.severity == "error"]
+    rules = LabelRules(inventory, Cluster(""))
+    machines = resolve_machines(inventory, rules)
+    errors = [each for each in inventory.problems if each.severity == "error"]
     if errors:
         raise invalid(shown, in_order(errors))
     if not machines:
         raise ReconcilerError(f"{shown} has no SimulatedNode", "Add one, with `spec: {gpus: 8}` or the like.")
-    first, machine = next(iter(machines.items()))
     if name is None and len(machines) == 1:
-        return first, machine
+        return next(iter(machines.items()))
     if name is None or (name not in machines and len(inventory.simulated) > 1):
         hint = f"Choose one with --name: {first_few(list(machines))}."
         raise ReconcilerError(f"{shown} has several nodes", hint)
-    machine = machines.get(name, machine)
-    gpus = tuple(replace(gpu, uuid=simulated_uuid(name, at)) for at, gpu in enumerate(machine.hardware.gpus))
-    return name, replace(machine, hardware=replace(machine.hardware, gpus=gpus))
+    if name not in machines:  # its GPUs' UUIDs follow from its name
+        [entry] = inventory.simulated.values()
+        entry.spec.count, inventory.simulated = None, {name: entry}
+        machines = resolve_machines(inventory, rules)
+    return name, machines[name]
 
 
 def _content(path: Path) -> bytes:
@@ -114,7 +114,7 @@ def _setting(kind: type, value: object, folder: Path) -> Setting:
         return [_text(each) for each in (value if isinstance(value, list) else [value])]
     if kind is bool:
         return parse_boolean(_text(value))
-    return folder / Path(_text(value)).expanduser() if kind is Path else _text(value)
+    return folder / _text(value) if kind is Path else _text(value)
 
 
 def _text(value: object) -> str:
