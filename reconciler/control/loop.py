@@ -84,6 +84,10 @@ def work_is_under_way(world: World) -> bool:
         report = world.reports.get(name)
         if report and report.ready and (report.serial < node.serial or node.phase == "resetting"):
             return True
+        if report and report.ready and node.phase == "draining":
+            in_time = world.now < node.since + node.rollout.drain_timeout
+            if in_time and any(not guest.obstacle for guest in report.guests):
+                return True
     for job in world.records.jobs.values():
         for rank, placement in enumerate(job.attempt.placements) if job.attempt else ():
             report = world.reports.get(placement.node)

@@ -16,6 +16,11 @@ BackendKind = Literal["local", "agents", "kubernetes"]
 DEFAULT_GROUP = "default"
 
 
+class KubernetesSettings(Value, frozen=True):
+    resources: Literal["nvidia", "ack"] = "nvidia"  # whose names for GPUs the Pods ask by
+    hook_image: str = ""  # empty: the back end's own choice
+
+
 class Cluster(Value, frozen=True):
     name: str
     backend: BackendKind | None = None
@@ -24,6 +29,7 @@ class Cluster(Value, frozen=True):
     default_tolerations: tuple[Toleration, ...] = ()
     schedule_label: str = "gpu.schedule"
     placement_label: str = "gpu.placement"
+    kubernetes: KubernetesSettings | None = None
 
 
 class Pool(Value, frozen=True):

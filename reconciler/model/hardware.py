@@ -47,6 +47,7 @@ class Hardware(Value, frozen=True):
     cuda_version: str = ""
     driver_version: str = ""
     simulated: bool = False
+    gpu_parts: int = 0  # a shared GPU's memory is handed out in so many equal parts; 0: in any amount
 
     def detected_labels(self) -> dict[str, str]:
         labels = {

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from reconciler.model.hardware import Hardware
+from reconciler.model.taints import Taint
 from reconciler.model.value import Value
 
 ResetStage = Literal["reset", "maintenance", "setup", "verify"]
@@ -26,6 +27,7 @@ class ReplicaStatus(Value, frozen=True):
     master_port: int = 0  # rank 0 picks it
     ports: dict[str, int] = {}
     commit: str = ""  # what its `source` resolved to
+    fixed_deadline: float | None = None  # it is stopped then, even if its job's timeout is raised
 
 
 class ResetStatus(Value, frozen=True):
@@ -40,8 +42,18 @@ class ForeignProcess(Value, frozen=True):
     """A GPU process that isn't ours."""
 
     gpu: int
-    pid: int
+    pid: int  # 0 where it isn't known
     name: str
+
+
+class Guest(Value, frozen=True):
+    """Somebody else's work, which takes room, and which the node asks to leave once it is draining."""
+
+    name: str
+    gpus: tuple[int, ...] = ()
+    cpu: int = 0
+    memory: int = 0
+    obstacle: str = ""  # why it hasn't left, though it was asked to
 
 
 class NodeReport(Value, frozen=True):
@@ -59,6 +71,11 @@ class NodeReport(Value, frozen=True):
     silent_since: float | None = (
         None  # set by the back end: when it was last heard, once that is too long ago
     )
+    taints: tuple[Taint, ...] = ()  # other people's
+    cordoned: bool = False  # by somebody else, who alone lifts that
+    guests: tuple[Guest, ...] = ()
+    reserved_cpu: int = 0  # taken for good, by the system and by work that no drain moves
+    reserved_memory: int = 0
 
     def own_labels(self) -> dict[str, str]:
         """What a pool's selector sees."""

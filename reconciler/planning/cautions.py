@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from reconciler.model.names import counted, first_few, natural_key
+from reconciler.model.observed import Observed
 from reconciler.planning.node_view import drifted_labels, unusable_gpus
 from reconciler.planning.world import World
 from reconciler.scheduling.board import Booking
@@ -27,6 +28,12 @@ def cautions_after(world: World) -> Iterator[str]:
     unmanaged = [name for name, goal in world.goals.items() if not goal.pool and not goal.problem]
     if unmanaged := [name for name in unmanaged if not world.reports[name].retired]:
         yield f"in no pool, and left alone: {counted(len(unmanaged), 'node')} ({first_few(unmanaged)})"
+
+
+def evictions(before: Observed, after: World) -> Iterator[str]:
+    for name, report in after.reports.items():
+        if gone := [each.name for each in before.nodes[name].guests if each not in report.guests]:
+            yield f"draining {name} evicts work that isn't ours: {first_few(gone)}"
 
 
 def _about_job(world: World, booking: Booking) -> Iterator[str]:

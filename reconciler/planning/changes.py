@@ -67,6 +67,8 @@ def _gpus(millionths: int | None) -> str:
 def _cluster(cluster: Cluster) -> Fields:
     return _labels(cluster.labels) | {
         "backend": cluster.backend or "",
+        "kubernetes resources": cluster.kubernetes.resources if cluster.kubernetes else "",
+        "kubernetes hook image": cluster.kubernetes.hook_image if cluster.kubernetes else "",
         "default constraints": _listed(cluster.default_constraints),
         "default tolerations": _listed(cluster.default_tolerations),
         "policy labels": f"{cluster.schedule_label}, {cluster.placement_label}",

@@ -4,7 +4,7 @@ from reconciler.model.names import counted, first_few
 from reconciler.model.plan import Blocked
 from reconciler.model.quantities import format_duration
 from reconciler.model.records import NodeRecord
-from reconciler.planning.node_view import foreign_processes, rollout_of
+from reconciler.planning.node_view import describe, foreign_processes, rollout_of
 from reconciler.planning.options import Options
 from reconciler.planning.stopping import stop
 from reconciler.planning.world import World
@@ -17,6 +17,7 @@ def is_empty(world: World, name: str, record: NodeRecord) -> bool:
         report.ready
         and report.serial >= record.serial
         and not world.attempts_on.get(name)
+        and not report.guests
         and all(replica.state != "running" for replica in world.replicas[name].values())
         and not foreign_processes(report, rollout_of(record, world.goals[name]))
     )
@@ -33,9 +34,13 @@ def press_drain(world: World, name: str, record: NodeRecord, options: Options) -
     firm = [each.id for each in running if not world.board.is_preemptible(each)]
     evicting = rollout.on_timeout == "evict"
     if foreign := foreign_processes(report, rollout):
-        processes = first_few([f"{each.name}, pid {each.pid}" for each in foreign])
+        processes = first_few(list(dict.fromkeys(map(describe, foreign))))
         cause = f"GPU processes that aren't ours ({processes})"
         then = "we never signal those; end them, or list them in ignoreProcesses"
+    elif report.guests:
+        held = [f"{each.name}: {each.obstacle}" for each in report.guests if each.obstacle]
+        cause = f"work that isn't ours ({first_few(held or [each.name for each in report.guests])})"
+        then = "we go on asking it to leave, and never force it"
     elif firm and not (timed_out and evicting):
         cause = f"jobs that aren't preemptible ({first_few(firm)})"
         then = "they are evicted" if evicting else "it holds until they end"

@@ -122,6 +122,8 @@ def explain_node(world: World, name: str, reason: str, events: tuple[EventView, 
         reason = "it is in no pool, so it is left alone and gets no jobs"
     elif not reason and goal.settings.state != "active":
         reason = f"its state in the repo is {goal.settings.state}"
+    if not reason and goal.foreign_cordon:
+        reason = "somebody else has cordoned it, and only they lift that"
     if goal.operator_cordon:
         cordon = f"an administrator has cordoned it, which `reconciler uncordon {name}` undoes"
         reason = f"{reason}; {cordon}" if reason else cordon

@@ -8,7 +8,7 @@ from reconciler.model.names import natural_key
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Pending, Plan, Share
 from reconciler.planning.bookkeeping import is_pending
-from reconciler.planning.cautions import cautions_after, cautions_before
+from reconciler.planning.cautions import cautions_after, cautions_before, evictions
 from reconciler.planning.lifecycle import take_in_endings
 from reconciler.planning.obstacles import Verdicts
 from reconciler.planning.options import Options
@@ -34,6 +34,7 @@ def forecast(desired: DesiredState, observed: Observed, now: float) -> Forecast:
     predict(world)
     actions = run_to_rest(world, Options(retry_up_to=observed.records.counters.serial))
     warnings += cautions_after(world)
+    warnings += evictions(observed, world)
     plan = Plan(
         observed.target,
         now,

@@ -20,11 +20,12 @@ class Goal:
     settings: NodeSettings = NO_SETTINGS
     problem: str = ""  # why the node has to be left as it is
     operator_cordon: bool = False
+    foreign_cordon: bool = False
 
     @property
     def is_active(self) -> bool:
         """False where the repo or an administrator has taken it out of service."""
-        return self.settings.state == "active" and not self.operator_cordon
+        return self.settings.state == "active" and not self.operator_cordon and not self.foreign_cordon
 
     @property
     def policy(self) -> Policy:
@@ -70,7 +71,8 @@ def goal_of(
         problem = _policy_problem(desired, pool, report, record) or _placeholder_problem(pool, record)
     if problem:
         return Goal(None, settings=settings, problem=problem)
-    return Goal(pool, managed_labels(desired, pool, name), managed_taints(desired, pool, name), settings)
+    labels, taints = managed_labels(desired, pool, name), managed_taints(desired, pool, name)
+    return Goal(pool, labels, taints, settings, foreign_cordon=report.cordoned)
 
 
 def found_schedule(desired: DesiredState, report: NodeReport) -> str:

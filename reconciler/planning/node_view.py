@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from reconciler.model.policy import Rollout
 from reconciler.model.records import NodeRecord
 from reconciler.model.reports import ForeignProcess, NodeReport
+from reconciler.model.taints import Taint, merge_taints
 from reconciler.planning.goals import Goal
 from reconciler.scheduling.sites import Service, Site
 
@@ -26,12 +27,18 @@ def foreign_processes(report: NodeReport, rollout: Rollout) -> list[ForeignProce
     ]
 
 
+def describe(process: ForeignProcess) -> str:
+    return f"{process.name}, pid {process.pid}" if process.pid else process.name
+
+
 def unusable_gpus(report: NodeReport, record: NodeRecord, goal: Goal) -> dict[int, str]:
     """Each GPU that takes no new jobs, with the cause."""
     causes = {
-        process.gpu: f"used by {process.name} (pid {process.pid}), which isn't ours"
+        process.gpu: f"used by {process.name}{f' (pid {process.pid})' if process.pid else ''}, which isn't ours"
         for process in foreign_processes(report, rollout_of(record, goal))
     }
+    for guest in report.guests:
+        causes |= dict.fromkeys(guest.gpus, f"used by {guest.name}, which isn't ours")
     disabled = goal.settings.disabled_gpus
     for index, gpu in enumerate(report.hardware.gpus):
         if index in disabled or gpu.uuid in disabled:
@@ -55,16 +62,25 @@ def site_of(report: NodeReport, record: NodeRecord | None, goal: Goal, *, emptyi
         return Site(report.hardware)
     service = _service(report, record, goal, emptying)
     unusable = frozenset(unusable_gpus(report, record, goal))
+    taken = (
+        report.reserved_cpu + sum(guest.cpu for guest in report.guests),
+        report.reserved_memory + sum(guest.memory for guest in report.guests),
+    )
     if service == "arriving":
-        return goal_site(report, goal)._replace(unusable=unusable, service=service)
-    labels = report.own_labels() | record.labels
-    return Site(report.hardware, record.policy, record.group, labels, record.taints, unusable, service)
+        return goal_site(report, goal)._replace(unusable=unusable, service=service, taken=taken)
+    labels, taints = report.own_labels() | record.labels, all_taints(report, record.taints)
+    return Site(report.hardware, record.policy, record.group, labels, taints, unusable, service, taken)
+
+
+def all_taints(report: NodeReport, ours: tuple[Taint, ...]) -> tuple[Taint, ...]:
+    return merge_taints(report.taints, ours) if report.taints else ours
 
 
 def goal_site(report: NodeReport, goal: Goal) -> Site:
     """The node once it is as the repo wants it."""
     group = goal.pool.quota_group if goal.pool else None
-    return Site(report.hardware, goal.policy, group, report.own_labels() | goal.labels, goal.taints)
+    labels, taints = report.own_labels() | goal.labels, all_taints(report, goal.taints)
+    return Site(report.hardware, goal.policy, group, labels, taints)
 
 
 def _service(report: NodeReport, record: NodeRecord, goal: Goal, emptying: bool) -> Service:
@@ -72,7 +88,7 @@ def _service(report: NodeReport, record: NodeRecord, goal: Goal, emptying: bool)
         return "closed"
     if record.cordoned:
         under_way = record.phase in ("draining", "drained", "resetting")
-        held_up = not emptying or foreign_processes(report, rollout_of(record, goal))
+        held_up = not emptying or report.guests or foreign_processes(report, rollout_of(record, goal))
         return "arriving" if goal.pool and under_way and not held_up else "closed"
     mending = record.drifted and report.serial < record.serial
     if not record.pool:

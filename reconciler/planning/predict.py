@@ -45,6 +45,8 @@ def _answer(world: World, name: str) -> None:
     answer = report
     if report.serial < record.serial:
         answer = replace(answer, serial=record.serial, carried_labels=record.labels)
+    if record.phase == "draining" and any(not guest.obstacle for guest in report.guests):
+        answer = replace(answer, guests=tuple(guest for guest in report.guests if guest.obstacle))
     if record.phase == "resetting" and record.order:
         known = report.reset
         if not (known and known.serial == record.order.serial and known.state == "failed"):

@@ -10,7 +10,7 @@ from reconciler.model.names import natural_key
 from reconciler.model.records import JobRecord
 from reconciler.model.views import JobState, JobView, LabelValueView, LabelView, NodeView, PoolView
 from reconciler.planning.goals import found_schedule
-from reconciler.planning.node_view import unusable_gpus
+from reconciler.planning.node_view import all_taints, unusable_gpus
 from reconciler.planning.obstacles import Verdicts, describe_request
 from reconciler.planning.world import World
 
@@ -83,10 +83,10 @@ def node_view(world: World, name: str) -> NodeView:
         name,
         (record.pool or None) if record else None,
         report.ready,
-        bool(record and record.cordoned) or world.goals[name].operator_cordon,
+        bool(record and record.cordoned) or world.goals[name].operator_cordon or report.cordoned,
         record.policy.schedule if record else found_schedule(world.desired, report),
         dict(sorted((report.own_labels() | ours).items())),
-        tuple(map(str, record.taints)) if record else (),
+        tuple(map(str, all_taints(report, record.taints if record else ()))),
         ("lost" if record.lost else record.phase) if record else "unmanaged",
         len(report.hardware.gpus),
         world.gpus(used),

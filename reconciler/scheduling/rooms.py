@@ -77,6 +77,7 @@ class Kind:
         self.capacity = Room(hardware.cpu, hardware.memory, ((unit, unit),) * len(self.slots))
         self.links = link_table(hardware) if policy.schedule == "topology" else None
         self.slots_alike = self.links is None and len({slot[2:] for slot in self.slots}) <= 1
+        self._parts = hardware.gpu_parts
         self._spread = policy.placement == "spread"
         self._by_place = {(slot.gpu, slot.instance): at for at, slot in enumerate(self.slots)}
         self._needs: dict[Request, dict[int, tuple[int, int]]] = {}
@@ -87,7 +88,7 @@ class Kind:
         gpus = [(gpu.model, gpu.memory) for gpu in hardware.gpus]
         links = hardware.links if policy.schedule == "topology" else ()
         shape = (policy.schedule, policy.placement, policy.mig_profiles, hardware.cpu, hardware.memory)
-        return repr((*shape, gpus, links))
+        return repr((*shape, gpus, links, hardware.gpu_parts))
 
     def takes_mode(self, request: Request) -> bool:
         return request.mode in ("none", self.mode)
@@ -109,6 +110,8 @@ class Kind:
             return self.unit, self.unit
         millionth = self.unit // MILLION
         memory = request.gpu_memory_share * millionth or request.gpu_memory * self.unit // max(slot.size, 1)
+        if self._parts:
+            memory = -(-memory * self._parts // self.unit) * self.unit // self._parts
         return memory, request.gpu_compute * millionth
 
     def charges(self, request: Request) -> tuple[int, int]:
@@ -169,10 +172,10 @@ class Kind:
         slots = [self.slots[at] for at, _, _ in take.slots]
         return Placement(node, tuple(slot.gpu for slot in slots), slots[0].instance if slots else None)
 
-    def without(self, gpus: frozenset[int]) -> Room:
-        """An empty node's room, less these GPUs."""
+    def without(self, gpus: frozenset[int], cpu: int = 0, memory: int = 0) -> Room:
+        """An empty node's room, less these GPUs, and so much CPU and memory."""
         free = tuple((0, 0) if slot.gpu in gpus else (self.unit, self.unit) for slot in self.slots)
-        return self.capacity._replace(slots=free)
+        return Room(self.capacity.cpu - cpu, self.capacity.memory - memory, free)
 
     def free_gpus(self, room: Room) -> int:
         free = zip(room.slots, self.slots, strict=True)

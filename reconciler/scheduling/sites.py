@@ -26,6 +26,7 @@ class Site(NamedTuple):
     taints: tuple[Taint, ...] = ()
     unusable: frozenset[int] = frozenset()  # GPUs
     service: Service = "closed"
+    taken: tuple[int, int] = (0, 0)  # the CPU and memory that others have
 
 
 class Scope(NamedTuple):
@@ -75,13 +76,13 @@ class Sites:
     def reshapes(self, node: Node, site: Site) -> bool:
         """Whether the node's bookings have to be taken off before it becomes this site."""
         old = self._sites.get(node)
-        return old is None or (old[:3], old.unusable) != (site[:3], site.unusable)
+        return old is None or (old[:3], old.unusable, old.taken) != (site[:3], site.unusable, site.taken)
 
     def update(self, node: Node, site: Site) -> None:
         if self.reshapes(node, site):
             old = (node.kind, node.empty) if node in self._sites else None
             node.kind = self.kind_of(site)
-            node.empty = node.kind.without(site.unusable)
+            node.empty = node.kind.without(site.unusable, *site.taken)
             self._ledger.set_room(node, node.empty)
             self.empties.move(node.bit, old, (node.kind, node.empty))
             self.groups.move(node.bit, node.group, site.group)

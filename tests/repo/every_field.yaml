@@ -6,6 +6,7 @@ spec:
   labels: {region: eu}
   jobDefaults: {constraints: [region=eu], tolerations: [spot=true]}
   policyLabels: {schedule: example.org/schedule, placement: example.org/placement}
+  kubernetes: {resources: ack, hookImage: example.org/busybox}
 ---
 apiVersion: reconciler/v1
 kind: LabelSchema

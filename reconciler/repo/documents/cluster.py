@@ -84,6 +84,13 @@ class PolicyLabels(Section):
     """The label that shows a node's placement. Default: gpu.placement."""
 
 
+class KubernetesSpec(Section):
+    resources: Literal["nvidia", "ack"] = "nvidia"
+    """Whose resource names Pods ask for GPUs by: NVIDIA's device plugin or Alibaba's ACK. Default: nvidia."""
+    hook_image: Text = ""
+    """The image of the Pods that run hooks. It needs nsenter. Default: busybox."""
+
+
 class ClusterSpec(Section):
     """The cluster itself. A repo has exactly one, and stored state belongs to its name."""
 
@@ -95,6 +102,8 @@ class ClusterSpec(Section):
     """What is added to every job."""
     policy_labels: PolicyLabels | None = None
     """The keys of the labels that a GpuPolicy sets."""
+    kubernetes: KubernetesSpec | None = None
+    """Settings of the Kubernetes back end. The others ignore them."""
 
 
 class KeySpec(Section):

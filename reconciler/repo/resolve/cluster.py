@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from reconciler.model.desired import Cluster
+from reconciler.model.desired import Cluster, KubernetesSettings
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.hardware import DETECTED_LABELS
 from reconciler.model.selector_syntax import normalized
@@ -27,6 +27,8 @@ def resolve_cluster(inventory: Inventory) -> tuple[Cluster, LabelRules]:
         inventory.report("error", other, None, "duplicate-name", message, "Give each cluster its own folder.")
     spec = entry.spec
     cluster = Cluster(entry.name, spec.backend, dict(sorted(spec.labels.items())))
+    if settings := spec.kubernetes:
+        cluster = replace(cluster, kubernetes=KubernetesSettings(settings.resources, settings.hook_image))
     if "policyLabels" in entry.damaged:
         inventory.distrust(entry)
     if keys := spec.policy_labels:
