@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from reconciler.backends.local.backend import LocalBackend
-from reconciler.backends.local.folder import default_state_dir, state_root, stored_state
+from reconciler.backends.local.folder import default_state_dir, stored_state
 from reconciler.backends.local.machines import this_machine
 from reconciler.backends.protocol import Backend
 from reconciler.model.desired import DesiredState
@@ -15,6 +15,7 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.observed import Observed, Target
 from reconciler.model.records import Records
 from reconciler.planning.predict import retire_others, with_machines
+from reconciler.store.access import state_root
 
 
 class Place(NamedTuple):

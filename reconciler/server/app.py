@@ -28,7 +28,7 @@ def build_app(parts: Parts, access: Access, agents: AgentsBackend | None) -> Fas
         f"{PREFIX}/apply": Allowance(_LARGEST_REPO, "admin"),
         webhook.PATH: Allowance(webhook.LARGEST, None),
     }
-    app.add_middleware(BodyLimit, larger=larger | agent_routes.LARGER)
+    app.add_middleware(BodyLimit, larger=larger | agent_routes.LARGER | access_routes.LARGER)
     for router in (cluster_routes.reading, cluster_routes.writing, access_routes.router, webhook.router):
         app.include_router(router)
     if agents:

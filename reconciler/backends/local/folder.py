@@ -9,6 +9,7 @@ from typing import NamedTuple
 from reconciler.agent.disk import safe_name
 from reconciler.model.desired import BackendKind, Revision
 from reconciler.model.errors import ReconcilerError
+from reconciler.store.access import state_root
 from reconciler.store.store import read_header
 
 
@@ -54,15 +55,6 @@ class StoredState(NamedTuple):
 
 def default_state_dir(cluster: str) -> Path:
     return state_root() / safe_name(cluster)
-
-
-def state_root() -> Path:
-    """It holds the default state folder of each cluster."""
-    given = Path(os.environ.get("XDG_STATE_HOME", ""))
-    try:
-        return (given if given.is_absolute() else Path.home() / ".local" / "state") / "reconciler"
-    except RuntimeError as error:
-        raise ReconcilerError("can't find your home folder", "Give --state-dir.") from error
 
 
 def stored_state(state_dir: Path) -> StoredState | None:
