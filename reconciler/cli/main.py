@@ -21,6 +21,7 @@ from reconciler.cli import (
     replay,
     serving,
     starting,
+    usage,
 )
 from reconciler.cli.errors import explained
 from reconciler.cli.output import Failed, show
@@ -46,6 +47,7 @@ COMMANDS: list[tuple[str, str, Callable[..., None]]] = [
     (_LOOK, "pools", reading.pools),
     (_LOOK, "labels", reading.labels),
     (_LOOK, "events", reading.events),
+    (_LOOK, "usage", usage.usage),
     (_LOOK, "snapshot", reading.snapshot),
     (_LOOK, "history", replay.history),
     (_LOOK, "simulate", replay.simulate),

@@ -18,8 +18,10 @@ from reconciler.model.desired import Accepted, Cluster, DesiredState
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import LoggedEvent
+from reconciler.model.gpu_map import Overview
 from reconciler.model.observed import Target
 from reconciler.model.progress import Progress, Result
+from reconciler.model.usage import Usage
 from reconciler.planning.predict import with_machines
 from reconciler.wire.api import PREFIX, Failure, ProgressPage, Receipt, Submission
 from reconciler.wire.versions import check_version
@@ -75,6 +77,14 @@ class RemoteService:
 
     def job_events(self) -> list[LoggedEvent]:
         return list(self._get("job-events", list[LoggedEvent]))
+
+    def usage(self, seconds: float) -> Usage:
+        found: Usage = self._get("usage", Usage, seconds=seconds)
+        return found
+
+    def overview(self) -> Overview:
+        found: Overview = self._get("overview", Overview)
+        return replace(found, status=replace(found.status, target=self._here(found.status.target)))
 
     def explain(self, name: str) -> v.JobExplanation | v.NodeExplanation:
         found: v.JobExplanation | v.NodeExplanation = self._get(

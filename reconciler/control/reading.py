@@ -1,6 +1,7 @@
 """Answers the read commands from the state that was last applied, whatever has become of the repo since."""
 
 import time
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
@@ -12,21 +13,26 @@ from reconciler.model import views as v
 from reconciler.model.desired import Accepted, Cluster, DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import LoggedEvent, NodeEvent
+from reconciler.model.gpu_map import Overview
 from reconciler.model.names import first_few
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Blocked
 from reconciler.model.records import Records
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.selectors import selects
+from reconciler.model.usage import Usage
 from reconciler.planning import views
 from reconciler.planning.cautions import cautions_after, cautions_before
 from reconciler.planning.explain import explain_job, explain_node
 from reconciler.planning.forecast import forecast, shares
+from reconciler.planning.gpu_map import gpu_map
 from reconciler.planning.lifecycle import take_in_endings
 from reconciler.planning.narration import narrate
 from reconciler.planning.options import Options
 from reconciler.planning.predict import with_machines
 from reconciler.planning.step import advance, waits
+from reconciler.planning.timeline import Timeline
+from reconciler.planning.usage import usage
 from reconciler.planning.world import World
 from reconciler.repo.suggest import closest, did_you_mean
 
@@ -119,6 +125,25 @@ class Reading:
         log = self.backend.events() if self.backend and self.accepted else []
         return [each for each in log if not isinstance(each.event, NodeEvent)]
 
+    def usage(self, seconds: float) -> Usage:
+        """Of the last so many seconds."""
+        timeline, now = Timeline(), self._world_if_any.now
+        timeline.feed(self.log_after(0))
+        return usage(timeline, now - seconds, now, self._world_if_any.events)
+
+    def log_after(self, serial: int) -> list[LoggedEvent]:
+        """Up to this reading's moment."""
+        if not (self.backend and self.accepted):
+            return []
+        last = self.observed.records.counters.serial
+        return [each for each in self.backend.events(after=serial) if each.serial <= last]
+
+    def overview(self) -> Overview:
+        return Overview(self.status(), tuple(gpu_map(self.world)))
+
+    def job_views(self, job_ids: Iterable[str]) -> Iterator[v.JobView]:
+        return views.job_views(self.world, job_ids, self._stepped)
+
     def log_page(self, name: str, attempt: int | None, rank: int, offset: int) -> v.LogPage:
         job_id = self.job_id(name, known=False)
         if self.backend is None or self.accepted is None:
@@ -142,7 +167,7 @@ class Reading:
         return list(views.label_views(self._world_if_any))
 
     def jobs(self) -> list[v.JobView]:
-        return list(views.job_views(self.world, views.listed_jobs(self.world), self._stepped))
+        return list(self.job_views(views.listed_jobs(self.world)))
 
     def events(self, job: str = "", node: str = "", limit: int | None = None) -> list[v.EventView]:
         if not self.accepted or not self.backend:

@@ -9,8 +9,10 @@ from reconciler.model import views as v
 from reconciler.model.approval import Approval
 from reconciler.model.desired import Accepted, DesiredState
 from reconciler.model.events import LoggedEvent
+from reconciler.model.gpu_map import Overview
 from reconciler.model.observed import Observed
 from reconciler.model.progress import Progress, Result
+from reconciler.model.usage import Usage
 
 if TYPE_CHECKING:
     from reconciler.repo.load import Loaded
@@ -54,6 +56,10 @@ class Readings(Protocol):
     def events(self, job: str = "", node: str = "", limit: int | None = None) -> list[v.EventView]: ...
 
     def job_events(self) -> list[LoggedEvent]: ...
+
+    def usage(self, seconds: float) -> Usage: ...
+
+    def overview(self) -> Overview: ...
 
     def explain(self, name: str) -> v.JobExplanation | v.NodeExplanation: ...
 

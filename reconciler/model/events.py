@@ -18,8 +18,19 @@ class _Event(Value, frozen=True, tag_field="type", tag=True):
     """A class's name is its stored tag, so it can't be renamed."""
 
 
+class Entitlement(Value, frozen=True):
+    """A project's place among the others."""
+
+    quota: dict[str, int] = {}  # millionths of a GPU, by group
+    parent: str = ""
+
+
 class RepoChanged(_Event, frozen=True):
+    """It holds what `usage` has to know of a revision that is long gone."""
+
     content_hash: str
+    projects: dict[str, Entitlement] | None = None  # None: as they were
+    suspended: tuple[str, ...] = ()
 
 
 class MixCounted(_Event, frozen=True):

@@ -14,7 +14,7 @@ from reconciler.scheduling.packing import count_mix
 
 def follow_jobs(world: World, options: Options) -> None:
     if world.content_hash != world.records.counters.content_hash:
-        world.emit(e.RepoChanged(world.content_hash))
+        world.emit(_repo_changed(world))
     arrivals = []
     for job_id in sorted(world.jobs_with_news):
         if job := _follow(world, job_id, options):
@@ -25,6 +25,16 @@ def follow_jobs(world: World, options: Options) -> None:
     # Counting in ever larger strides keeps packing's scores valid for long.
     if world.records.counters.jobs_since_mix > len(world.records.jobs) // 4:
         world.emit(e.MixCounted(count_mix(job.terms.request for job in world.jobs.values())))
+
+
+def _repo_changed(world: World) -> e.RepoChanged:
+    desired = world.desired
+    projects = {
+        name: e.Entitlement(dict(sorted(project.quota.items())), project.parent)
+        for name, project in sorted(desired.projects.items())
+    }
+    suspended = sorted(job_id for job_id, job in desired.jobs.items() if job.suspend)
+    return e.RepoChanged(world.content_hash, projects, tuple(suspended))
 
 
 def take_in_endings(world: World) -> None:

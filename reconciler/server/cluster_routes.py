@@ -10,6 +10,7 @@ from reconciler.control.snapshots import Snapshot, shareable_state
 from reconciler.model import views as v
 from reconciler.model.desired import Accepted
 from reconciler.model.events import LoggedEvent
+from reconciler.model.usage import Usage
 from reconciler.repo.load import load_files
 from reconciler.repo.reading.files import Files
 from reconciler.server.auth import require
@@ -59,6 +60,12 @@ def events(parts: Served, job: str = "", node: str = "", limit: Positive = None)
 def job_events(parts: Served) -> Response:
     """The jobs' event log as it is stored."""
     return answer(parts.reading().job_events())
+
+
+@reading.get("/usage", openapi_extra=described(Usage))
+def usage(parts: Served, seconds: Annotated[float, Query(ge=0, le=2**62)] = 30 * 86400) -> Response:
+    """Of the last so many seconds."""
+    return answer(parts.reading().usage(seconds))
 
 
 @reading.get("/explain", openapi_extra=described(v.JobExplanation | v.NodeExplanation))

@@ -1,0 +1,54 @@
+"""What `usage` reports. These values, as JSON, are its output, so no field has a default."""
+
+from reconciler.model.value import Value
+
+
+class Use(Value, frozen=True):
+    """A project in one quota group; a department's projects are summed. All amounts but the peak are GPU-hours."""
+
+    project: str
+    group: str
+    parent: str | None
+    gpu_hours: float
+    within_quota: float
+    over_quota: float
+    quota_hours: float  # what it was guaranteed
+    peak_gpus: float
+
+
+class Waits(Value, frozen=True):
+    """A project's spells in the queue, in seconds, as far as they lie in the period."""
+
+    project: str
+    waits: int
+    still_waiting: int
+    median: float
+    longest: float
+    total: float
+
+
+class Displacement(Value, frozen=True):
+    at: float
+    job: str
+    claimant: str
+    reason: str
+    group: str
+    gpus: float
+    gpu_hours: float  # what the attempt had used when it was told to stop
+
+
+class QuotaChange(Value, frozen=True):
+    at: float
+    project: str
+    group: str
+    old: float
+    new: float
+
+
+class Usage(Value, frozen=True):
+    since: float  # no earlier than the cluster's first event
+    until: float
+    projects: tuple[Use, ...]
+    waits: tuple[Waits, ...]
+    displacements: tuple[Displacement, ...]
+    quota_changes: tuple[QuotaChange, ...]

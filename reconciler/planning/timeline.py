@@ -1,0 +1,131 @@
+"""The event log as stretches of time: who held GPUs, who waited, and under which quotas.
+
+It can be fed bit by bit, so a server reads each event once.
+"""
+
+from collections.abc import Iterable, Iterator
+from math import inf
+from typing import NamedTuple
+
+from reconciler.model import events as e
+from reconciler.model.jobs import project_of
+from reconciler.model.usage import Displacement
+from reconciler.model.value import MILLION
+
+HOUR = 3600.0
+
+
+class Holding(NamedTuple):
+    project: str
+    group: str
+    amount: int  # millionths of a GPU
+    start: float
+    end: float = inf
+
+
+class Wait(NamedTuple):
+    project: str
+    start: float
+    end: float
+    started: bool  # False: it was withdrawn, or still waits
+
+
+class Era(NamedTuple):
+    start: float
+    shares: dict[str, e.Entitlement]
+
+
+class _Attempt(NamedTuple):
+    holding: Holding
+    began: float
+    node: str  # of rank 0, whose quota group is the job's
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self.serial = 0
+        self.began = inf
+        self.eras: list[Era] = []
+        self.held: list[Holding] = []  # those that are over, like the waits
+        self.waits: list[Wait] = []
+        self.displacements: list[Displacement] = []
+        self.queued: dict[str, float] = {}  # by job, since when
+        self._running: dict[str, _Attempt] = {}
+        self._groups: dict[str, str] = {}
+        self._unfinished: set[str] = set()
+        self._suspended: frozenset[str] = frozenset()
+
+    def feed(self, log: Iterable[e.LoggedEvent]) -> None:
+        for logged in log:
+            self.serial, self.began = logged.serial, min(self.began, logged.at)
+            self._take(logged.event, logged.at)
+
+    def holdings(self, unnoticed: Iterable[e.Event] = ()) -> Iterator[Holding]:
+        """`unnoticed` are endings that the nodes report and the log doesn't have yet."""
+        ends = {each.job: each.at for each in unnoticed if isinstance(each, e.Ended)}
+        yield from self.held
+        for job, attempt in self._running.items():
+            yield attempt.holding._replace(end=ends[job]) if job in ends else attempt.holding
+
+    def all_waits(self) -> Iterator[Wait]:
+        yield from self.waits
+        yield from (Wait(project_of(job), since, inf, False) for job, since in self.queued.items())
+
+    def forget(self, before: float) -> None:
+        self.held = [each for each in self.held if each.end >= before]
+        self.waits = [each for each in self.waits if each.end >= before]
+        self.displacements = [each for each in self.displacements if each.at >= before]
+
+    def _take(self, event: e.Event, at: float) -> None:
+        match event:
+            case e.Started():
+                self._leave_queue(event.job, at, started=True)
+                holding = Holding(project_of(event.job), event.group, round(event.gpus * MILLION), at)
+                self._running[event.job] = _Attempt(holding, at, event.placements[0].node)
+            case e.Ended() if attempt := self._running.pop(event.job, None):
+                end = max(event.at, attempt.began)
+                self.held.append(attempt.holding._replace(end=end))
+                if event.then == "finish":
+                    self._unfinished.discard(event.job)
+                self._join_queue(event.job, end)
+            case e.Submitted():
+                self._unfinished.add(event.job)
+                self._join_queue(event.job, at)
+            case e.Forgotten() | e.StopOrdered(reason="removed"):
+                self._unfinished.discard(event.job)
+                self._leave_queue(event.job, at)
+            case e.StopOrdered() if event.claimant and (attempt := self._running.get(event.job)):
+                group, gpus = attempt.holding.group, attempt.holding.amount / MILLION
+                work = round(gpus * max(at - attempt.began, 0) / HOUR, 9)
+                self.displacements.append(
+                    Displacement(at, event.job, event.claimant, event.reason, group, gpus, work)
+                )
+            case e.Noted():
+                if self._groups.setdefault(event.node, event.group) != event.group:
+                    self._regroup(event.node, event.group, at)
+            case e.RepoChanged():
+                self._change_repo(event, at)
+
+    def _join_queue(self, job: str, at: float) -> None:
+        if job in self._unfinished and job not in self._suspended and job not in self._running:
+            self.queued.setdefault(job, at)
+
+    def _leave_queue(self, job: str, at: float, *, started: bool = False) -> None:
+        if (since := self.queued.pop(job, None)) is not None:
+            self.waits.append(Wait(project_of(job), since, max(at, since), started))
+
+    def _regroup(self, node: str, group: str, at: float) -> None:
+        self._groups[node] = group
+        for job, attempt in self._running.items():
+            if attempt.node == node and attempt.holding.group != group:
+                self.held.append(attempt.holding._replace(end=at))
+                self._running[job] = attempt._replace(holding=attempt.holding._replace(group=group, start=at))
+
+    def _change_repo(self, event: e.RepoChanged, at: float) -> None:
+        if event.projects is not None and (not self.eras or self.eras[-1].shares != event.projects):
+            self.eras.append(Era(at, event.projects))
+        earlier, self._suspended = self._suspended, frozenset(event.suspended)
+        for job in sorted(self._suspended - earlier):
+            self._leave_queue(job, at)
+        for job in sorted(earlier - self._suspended):
+            self._join_queue(job, at)

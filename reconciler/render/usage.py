@@ -1,0 +1,92 @@
+"""`usage` as tables, and as CSV."""
+
+import csv
+import io
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.structs import astuple, fields
+
+from reconciler.model.jobs import project_of
+from reconciler.model.quantities import format_duration
+from reconciler.model.usage import Displacement, QuotaChange, Usage, Use, Waits
+from reconciler.render.text import clean, moment, number, section, table
+
+_TABLES: dict[str, type[Struct]] = {
+    "projects": Use,
+    "waits": Waits,
+    "displacements": Displacement,
+    "quota-changes": QuotaChange,
+}
+
+
+def usage_text(usage: Usage) -> Iterator[str]:
+    if not (usage.projects or usage.waits):
+        yield "Nothing has run or waited in this period."
+        return
+    yield f"From {moment(usage.since)} to {moment(usage.until)}."
+    depths: dict[str | None, int] = {}
+    for use in usage.projects:
+        depths[use.project] = depths.get(use.parent, -1) + 1
+    uses = [
+        (
+            "  " * depths[each.project] + each.project,
+            each.group,
+            *map(_hours, (each.gpu_hours, each.within_quota, each.over_quota, each.quota_hours)),
+            number(each.peak_gpus),
+        )
+        for each in usage.projects
+    ]
+    header = ("PROJECT", "GROUP", "USED", "WITHIN QUOTA", "OVER QUOTA", "GUARANTEED", "PEAK GPUS")
+    yield from section("GPU-hours", table(header, uses, "  ") if uses else ())
+    waits = [
+        (each.project, each.waits, *map(_time, (each.median, each.longest, each.total)), each.still_waiting)
+        for each in usage.waits
+    ]
+    columns = ("PROJECT", "WAITS", "MEDIAN", "LONGEST", "TOTAL", "STILL WAITING")
+    yield from section("Time in the queue", table(columns, waits, "  ") if waits else ())
+    yield from section("Who displaced whom", _displacements(usage))
+    changes = [
+        (moment(each.at), each.project, each.group, number(each.old), number(each.new))
+        for each in usage.quota_changes
+    ]
+    yield from section(
+        "Quota changes", table(("TIME", "PROJECT", "GROUP", "FROM", "TO"), changes, "  ") if changes else ()
+    )
+
+
+def _displacements(usage: Usage) -> Iterator[str]:
+    pairs: defaultdict[tuple[str, str, str], list[float]] = defaultdict(list)
+    for each in usage.displacements:
+        pairs[project_of(each.claimant), project_of(each.job), each.reason].append(each.gpu_hours)
+    if rows := [(*key, len(hours), _hours(sum(hours))) for key, hours in sorted(pairs.items())]:
+        yield from table(("PROJECT", "DISPLACED", "BY", "JOBS", "GPU-HOURS INTERRUPTED"), rows, "  ")
+
+
+def _hours(hours: float) -> str:
+    return "<0.01" if 0 < hours < 0.005 else number(hours)
+
+
+def _time(seconds: float) -> str:
+    return format_duration(round(seconds) if seconds < 3600 else round(seconds / 60) * 60)
+
+
+def usage_csv(usage: Usage, which: str) -> str:
+    """The columns are the JSON's fields. Times are in UTC."""
+    names = [field.encode_name for field in fields(_TABLES[which])]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(names)
+    for row in getattr(usage, which.replace("-", "_")):
+        writer.writerow(map(_cell, names, astuple(row)))
+    return text.getvalue()
+
+
+def _cell(name: str, value: object) -> object:
+    if isinstance(value, str):  # a spreadsheet would run these as formulas
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + clean(value)
+    if isinstance(value, float) and name == "at":
+        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(value))
+    return f"{value:.9f}".rstrip("0").rstrip(".") if isinstance(value, float) else value
