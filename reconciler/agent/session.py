@@ -75,9 +75,7 @@ class Session:
         with self._lock:
             if reply.session != self._id or (self._reply and _age(reply) < _age(self._reply)):
                 return
-            ahead = self._clock() - reply.now  # delay only adds to it, so no deadline comes early
-            if self._reply is None or abs(ahead - self._ahead) > _JITTER:
-                self._ahead = ahead
+            self._follow_clock(reply)
             self._reply = reply
             self._unsaid |= reply.is_news
             if assignment := reply.assignment:
@@ -87,6 +85,11 @@ class Session:
         """Whether a request should go before the next heartbeat. It reads a few files, and no GPU."""
         with self._lock:
             return self._unsaid or self._running_now() != self._running
+
+    def _follow_clock(self, reply: SyncReply) -> None:
+        ahead = self._clock() - reply.now  # delay only adds to it, so no deadline comes early
+        if self._reply is None or abs(ahead - self._ahead) > _JITTER:
+            self._ahead = ahead
 
     def _running_now(self) -> dict[Path, bool]:
         return {run.folder: run.is_running() for run in runs_in(self._folder)}

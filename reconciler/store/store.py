@@ -21,8 +21,6 @@ from reconciler.store.database import Database
 
 T = TypeVar("T")
 
-_SMALLEST_LEAP = 10**9
-
 
 class Header(Value, frozen=True):
     cluster: str  # empty until the first revision is accepted
@@ -100,7 +98,8 @@ class Store:
         """For a restored copy: carries on above every serial and generation that the original may have used."""
         with self._write() as (connection, header):
             counters = _meta(connection, "counters", Counters) or Counters()
-            floor = max(floor, counters.serial + _SMALLEST_LEAP, header.generation + _SMALLEST_LEAP)
+            if floor <= max(counters.serial, header.generation):
+                raise ReconcilerError("this machine's clock is behind the backup", "Set it, and try again.")
             header = replace(header, generation=floor, floor=floor, recovering=True)
             _put(connection, "meta", {"header": header, "counters": replace(counters, serial=floor)})
 

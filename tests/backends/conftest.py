@@ -1,7 +1,10 @@
+from contextlib import closing
+
 import pytest
 
 from reconciler.backends.local import LocalBackend
 from tests.backends.harness import Driver, machines
+from tests.backends.remote import Fleet, Rig
 
 
 @pytest.fixture
@@ -22,7 +25,13 @@ def local(state):
         backend.forget()
 
 
-@pytest.fixture(params=["local"])
+@pytest.fixture
+def agents(state, tmp_path):
+    with closing(Fleet(state, tmp_path / "machines")) as fleet:
+        yield fleet.connect
+
+
+@pytest.fixture(params=["local", "agents"])
 def connect(request):
     """The contract suite runs against each fixture that is named here. Its nodes are n0 and n1."""
     return request.getfixturevalue(request.param)
@@ -33,3 +42,11 @@ def driver(connect):
     backend = connect()
     with backend.lease():
         yield Driver(backend)
+
+
+@pytest.fixture
+def rig(tmp_path):
+    yield (rig := Rig(tmp_path))
+    rig.stop_server()
+    for node in rig.nodes:
+        node.end_everything()

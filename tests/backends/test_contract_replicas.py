@@ -166,6 +166,7 @@ def test_logs_are_kept_by_attempt_and_belong_to_the_latest_job_of_that_id(driver
             driver.backend.read_log(name, attempt, rank, 0)
 
 
+@pytest.mark.parametrize("connect", ["local"], indirect=True)  # a server's state can't be forgotten
 def test_forget_lets_jobs_save_and_leaves_a_new_cluster(connect, driver, tmp_path):
     a = job(
         "a", f"trap 'sleep 0.1; touch {tmp_path}/saved; exit' TERM; echo up; while :; do sleep 0.02; done"

@@ -1,14 +1,16 @@
 """What every back end promises about its lease, its accepted state, its records and its history."""
 
 import os
+import threading
 
 import pytest
 
 from reconciler.model import events as e
+from reconciler.model.desired import Attempted, Revision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.records import Records
 from reconciler.planning.record import record
-from tests.backends.harness import Driver, accepted, job
+from tests.backends.harness import PATIENCE, Driver, accepted, job
 
 
 def test_a_new_cluster_has_nodes_and_no_records(connect):
@@ -34,6 +36,7 @@ def test_a_second_writer_is_told_who_holds_the_lease(connect):
     [
         lambda backend: backend.accept(accepted(), ""),
         lambda backend: backend.commit([e.RepoChanged("x")], 0.0, 0),
+        lambda backend: backend.note_attempt(Attempted(Revision("/repo"), 1.0)),
         lambda backend: backend.wait(0),
         lambda backend: backend.forget(),
     ],
@@ -69,6 +72,35 @@ def test_state_refuses_another_cluster(connect):
     with pytest.raises(ReconcilerError, match="'lab', not 'other'"), other.lease():
         other.forget()
     assert backend.accepted() == accepted()
+
+
+def test_the_first_accept_names_a_cluster_that_was_opened_without_one(connect):
+    backend, refused = connect(""), Attempted(Revision("/repo"), 1.0, refusal="it doesn't load")
+    with backend.lease():
+        assert (backend.target.cluster, backend.attempted()) == ("", None)
+        backend.note_attempt(refused)
+        assert (backend.target.cluster, backend.accepted()) == ("", None)
+        Driver(backend).accept()
+        assert backend.target.cluster == backend.observe().target.cluster == "lab"
+        with pytest.raises(ReconcilerError, match="'lab', not 'other'"):
+            Driver(backend).accept(cluster="other")
+    assert (connect("").target.cluster, connect().attempted()) == ("lab", refused)
+
+
+def test_an_interrupt_ends_the_wait_in_progress_or_the_next(driver):
+    driver.accept()
+    driver.commit(e.Relabelled("n0", "pool", {}, ()))
+    driver.until(lambda: driver.report().serial == 1)
+    driver.backend.wait(0)
+    waiter = threading.Thread(target=driver.backend.wait, args=(600,), daemon=True)
+    waiter.start()
+    waiter.join(0.1)
+    assert waiter.is_alive()
+    driver.backend.interrupt()
+    waiter.join(PATIENCE)
+    assert not waiter.is_alive()
+    driver.backend.interrupt()
+    driver.backend.wait(600)
 
 
 def test_stored_records_are_those_that_record_gives(connect, driver):

@@ -1,0 +1,200 @@
+"""A machine with the real agent on it. Only its processes are made up: no supervisor is ever spawned."""
+
+import errno
+import os
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from reconciler.agent import environment, resets, runs
+from reconciler.agent.agent import Agent
+from reconciler.agent.devices import Inspection, SimulatedDevices
+from reconciler.agent.launcher import Launcher
+from reconciler.agent.session import Session
+from reconciler.agent.supervisor import files, processes
+from reconciler.model.hardware import GIB, Gpu, Hardware
+from reconciler.model.reports import ForeignProcess
+from reconciler.store.database import Database
+
+
+class Crash(BaseException):
+    """SIGKILL: nothing catches it."""
+
+
+@dataclass
+class Process:
+    node: str
+    folder: Path
+    pid: int
+    started: str
+    command: list
+    env: dict
+    ends_at: float
+    code: int
+    reason: dict | None = None  # why it was signalled
+
+    @property
+    def is_job(self):
+        return self.command[0] == "work"
+
+    @property
+    def serial(self):
+        return int(self.folder.name.partition(".")[0])
+
+    @property
+    def job(self):
+        return self.env["RECONCILER_JOB"]
+
+    @property
+    def gpus(self):
+        return self.env["CUDA_VISIBLE_DEVICES"].split(",")
+
+
+class Devices(SimulatedDevices):
+    foreign = ()
+
+    def inspect(self, ours):
+        return Inspection(self.hardware, self.foreign)
+
+
+class Spawner(Launcher):
+    def __init__(self, machine):
+        super().__init__(machine.folder / "doorbell")
+        self.ports.pick = lambda: 20_000
+        self._machine = machine
+
+    def _spawn(self, run, spec):
+        self._machine.world.write("spawn", lambda: self._machine.spawn(run.folder, spec))
+
+
+class Machine:
+    def __init__(self, world, name, skew):
+        self.world, self.name, self.skew = world, name, skew
+        self.folder = world.folder / name
+        gpus = tuple(Gpu(f"GPU-{name}-{index}", "A100", 80 * GIB) for index in range(2))
+        self.devices = Devices(Hardware(64_000, 512 * GIB, gpus, simulated=True))
+        self.boots = 0
+        self.processes = {}  # by id, which is used again as soon as it is free
+        self.installed = set()  # the policies whose setup hook has left something behind
+        self.maintained = set()
+        self.failing = ""  # a hook
+        self.session = None
+        self.down_until = self.cut_off_until = self.full_until = 0
+
+    def clock(self):
+        return self.world.now + self.skew
+
+    def start_agent(self):
+        launcher = Spawner(self)
+        agent = Agent(self.name, self.folder, self.folder / "work", self.devices, launcher)
+        self.session = Session(agent, launcher, self.folder, self.name, self.clock)
+
+    def kill_agent(self, seconds):
+        self.session, self.down_until = None, self.world.now + seconds
+
+    def reboot(self, seconds):
+        # Nobody can tell a maintenance command's own reboot from a power cut in the middle of it.
+        self.maintained |= {
+            each.command[1] for each in self.processes.values() if each.command[0] == "maintenance"
+        }
+        self.boots += 1
+        self.processes.clear()
+        self.devices.foreign = ()
+        self.kill_agent(seconds)
+
+    def occupy(self, gpu):
+        self.devices.foreign = (ForeignProcess(gpu, 7, "intruder"),)
+
+    def spawn(self, folder, spec):
+        """What a supervisor does before it detaches."""
+        pid = min(set(range(1, len(self.processes) + 2)) - self.processes.keys())
+        claim = {"pid": pid, "started": spec["token"], "boot": self.boot, "masterPort": spec["masterPort"]}
+        if (folder / files.CLAIM).exists():
+            return
+        (folder / files.CLAIM).write_bytes(files.encode(claim))
+        command = spec["command"]
+        seconds, code = (float(command[1]), int(command[2])) if command[0] == "work" else (0, 0)
+        code = 3 if command[0] == self.failing else code
+        process = Process(
+            self.name, folder, pid, spec["token"], command, spec["env"], self.world.now + seconds, code
+        )
+        self.world.rules.process_starts(self, process)
+        self.processes[pid] = process
+        if command[0] == "setup":
+            self.installed.add(command[1])
+
+    @property
+    def boot(self):
+        return f"{self.name}-{self.boots}"
+
+    def run_processes(self):
+        """What their supervisors do afterwards."""
+        for process in list(self.processes.values()):
+            if process.ends_at <= self.world.now:
+                self._end(process)
+            elif not process.reason:
+                control = files.read(process.folder / files.CONTROL)
+                if control.get("stop"):
+                    self._signal(process, {"interrupted": True}, control)
+                elif control.get("deadline", float("inf")) <= self.clock():
+                    self._signal(process, {"interrupted": True, "timedOut": True}, control)
+
+    def _signal(self, process, reason, control):
+        self.world.rules.process_is_signalled(process, "timedOut" in reason)
+        process.reason, process.code = reason, self.world.random.choice([0, 143])  # 0: it saved its work
+        process.ends_at = self.world.now + self.world.random.choice([0, 0, control.get("gracePeriod", 30)])
+
+    def _end(self, process):
+        kind, subject = process.command[:2]
+        if kind == "reset":
+            self.installed.discard(subject)
+        if kind == "maintenance" and not process.code:
+            self.reboot(self.world.random.choice([4, 12, 28]))
+        elif self.processes.pop(process.pid, None):
+            end = {"state": "exited", "exitCode": process.code, "endedAt": self.clock()}
+            (process.folder / files.END).write_bytes(files.encode(end | (process.reason or {})))
+            self.world.rules.process_ends(process)
+
+    def is_alive(self, pid, started):
+        return pid in self.processes and self.processes[pid].started == started
+
+
+@contextmanager
+def boundaries(world):
+    """Gives the agent's code the processes and the clock of `world.here`, and passes each write to `world`."""
+
+    def mortal(real):
+        def write(*arguments, **options):
+            if world.here.full_until > world.now:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return world.write("agent", lambda: real(*arguments, **options))
+
+        return write
+
+    @contextmanager
+    def transaction(database, real=Database.write):
+        with real(database) as connection:
+            yield connection
+            world.write("server", connection.commit)
+
+    clock = SimpleNamespace(time=lambda: world.here.clock())
+    replacements = [
+        (processes, "boot_id", lambda: world.here.boot),
+        (processes, "is_alive", lambda pid, started: world.here.is_alive(pid, started)),
+        (processes, "family", lambda known, tokens=(): []),
+        (runs.Run, "_signal", lambda run, number: False),
+        (runs, "time", clock),
+        (resets, "time", clock),
+        (environment, "inherited_environment", dict),
+        (os, "fsync", lambda descriptor: None),
+        (files, "replace", mortal(files.replace)),
+        (files, "create", mortal(files.create)),
+        (runs.Run, "remove", mortal(runs.Run.remove)),
+        (Database, "write", transaction),
+    ]
+    with ExitStack() as stack:
+        for owner, name, replacement in replacements:
+            stack.enter_context(patch.object(owner, name, replacement))
+        yield

@@ -1,0 +1,106 @@
+"""A small cluster repo that changes at random. A job's command says how long it runs, and how it exits."""
+
+from math import inf
+
+from reconciler.model.desired import Accepted, Cluster, DesiredState, NodeSettings, Pool, Project, Revision
+from reconciler.model.jobs import Job, Launch, Request, Terms, run_hash
+from reconciler.model.policy import Maintenance, Policy, Rollout
+from reconciler.model.value import MILLION, digest
+
+POLICIES = {
+    name: Policy(name, schedule, placement, setup=("setup", name), reset=("reset", name), verify=verify)
+    for name, schedule, placement, verify in [
+        ("whole", "default", None, ()),
+        ("linked", "topology", None, ("verify", "linked")),
+        ("shared", "share", "binpack", ()),
+    ]
+}
+
+
+class Repo:
+    def __init__(self, random, nodes):
+        self.random, self.nodes = random, nodes
+        self.policies = [random.choice(["whole", "whole", "shared"])]  # the last is in force
+        self.maintenance = ""
+        self.states = {}
+        self.lost_after = random.choice([16, 16, 28, None])
+        self.max_unavailable = random.choice([1, 1, 2])
+        self.jobs = {}
+        self.runs = 0
+        for _ in range(random.randint(3, 5)):
+            self.put_job()
+        self.commit()
+
+    @property
+    def policy(self):
+        return POLICIES[self.policies[-1]]
+
+    def put_job(self):
+        """A new job, or a change to one."""
+        choice = self.random.choice
+        self.runs += 1
+        shares = (self.policy.schedule == "share") != (self.random.random() < 0.1)
+        request = Request(1, gpu_memory_share=MILLION // 2) if shares else Request(choice([1, 1, 2]))
+        seconds = choice([4, 12, 20, inf, inf])
+        launch = Launch(("work", str(seconds), choice("0003"), str(self.runs)))
+        terms = Terms(
+            request,
+            replicas=choice([1, 1, 2]),
+            priority=choice([0, 0, 1]),
+            preemptible=self.random.random() < 0.8,
+            timeout=choice([None, None, None, 20]),
+        )
+        job = Job(
+            choice("ab"),
+            f"j{self.random.randrange(3)}",
+            terms,
+            launch,
+            run_hash(launch, request, terms.replicas, 1),
+            restart=choice(["never", "never", "on-failure"]),
+            max_retries=1,
+            grace_period=8,
+        )
+        self.jobs[job.id] = job
+
+    def change_jobs(self):
+        if self.jobs and self.random.random() < 0.3:
+            del self.jobs[self.random.choice(sorted(self.jobs))]
+        else:
+            self.put_job()
+        self.commit()
+
+    def change_nodes(self):
+        match self.random.choice(["policy", "policy", "revert", "revert", "maintenance", "state"]):
+            case "revert" if len(self.policies) > 1:
+                self.policies.pop()
+            case "policy" | "revert":
+                self.policies.append(self.random.choice(sorted(POLICIES.keys() - {self.policies[-1]})))
+            case "maintenance":
+                self.maintenance += "m"
+            case "state":
+                state = self.random.choice(["active", "cordoned", "drained"])
+                self.states[self.random.choice(self.nodes)] = state
+        self.commit()
+
+    def commit(self):
+        pool = Pool(
+            "gpu",
+            ("n*",),
+            policy=self.policy,
+            maintenance=(
+                self.maintenance and Maintenance(self.maintenance, ("maintenance", self.maintenance))
+            )
+            or None,
+            rollout=Rollout(self.max_unavailable, 0, 12, "evict", lost_after=self.lost_after),
+        )
+        nodes = {name: NodeSettings(state=state) for name, state in self.states.items()}
+        desired = DesiredState(
+            Cluster("lab"),
+            digest((pool, nodes, self.jobs)),
+            policies=POLICIES,
+            pools={"gpu": pool},
+            nodes=nodes,
+            projects={name: Project(name, quota={"default": MILLION}) for name in "ab"},
+            jobs=dict(self.jobs),
+        )
+        self.accepted = Accepted(desired, Revision("/repo"), 0)

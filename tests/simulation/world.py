@@ -1,0 +1,337 @@
+"""A server and its agents on a virtual clock, joined by a network that loses, repeats and delays messages.
+
+python -m tests.simulation.world FIRST_SEED COUNT
+"""
+
+import shutil
+import sqlite3
+import sys
+import tempfile
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from random import Random
+
+from msgspec.json import decode, encode
+
+from reconciler.backends.agents import AgentsBackend
+from reconciler.backends.backups import backup, restore
+from reconciler.model.errors import ReconcilerError
+from reconciler.planning.cordons import set_cordon
+from reconciler.planning.options import Options
+from reconciler.planning.step import step
+from reconciler.wire.sync import SyncReply, SyncRequest
+from tests.simulation.machines import Crash, Machine, boundaries
+from tests.simulation.repo import Repo
+from tests.simulation.rules import Rules, require
+
+TICK = 4
+STORMY_TICKS = 14
+PATIENCE = 400  # ticks, for a cluster that is left alone to come to rest
+_IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
+
+
+class World:
+    def __init__(self, seed, folder):
+        self.random = random = Random(seed)
+        self.folder, self.state = folder, folder / "state"
+        self.now = self.server_started = 1_800_000_000.0
+        names = [f"n{number}" for number in range(random.choice([2, 2, 3]))]
+        self.machines = {name: Machine(self, name, random.choice([0, -5000, 86_400])) for name in names}
+        self.here = None  # the machine whose agent is running
+        self.repo = Repo(random, names)
+        self.rules = Rules(self)
+        self.backend = self.in_force = self.observed = None
+        self.lease = ExitStack()
+        self.down_until = self.full_until = 0
+        self.checked = 0  # the last event that the rules have seen
+        self.in_flight = []
+        self.noise = self.crash_rate = 0.0
+        self.writes = 0  # each counts twice: just before, and just after
+        self.crash_at = None
+        self.has_backup = False
+        self.rested_at, self.wake_at = None, 0
+        self.sequences = Counter()  # by session, the highest that reached a server
+        self.tries_restores = False
+
+    def live_jobs(self):
+        return [
+            each for machine in self.machines.values() for each in machine.processes.values() if each.is_job
+        ]
+
+    def write(self, side, act):
+        if side == "server" and self.full_until > self.now:
+            raise sqlite3.OperationalError("database or disk is full")
+        self._may_crash(side)
+        result = act()
+        self._may_crash(side)
+        return result
+
+    def _may_crash(self, side):
+        self.writes += 1
+        if self.writes == self.crash_at or (self.crash_rate and self.random.random() < self.crash_rate):
+            self.rules.seen[f"crash: {side}"] += 1
+            raise Crash
+
+    def tick(self):
+        """Returns whether the planner did anything."""
+        self.now += TICK
+        due = [each for each in self.in_flight if each[0] <= self.now]
+        self.in_flight = [each for each in self.in_flight if each[0] > self.now]
+        for _, machine, kind, body in due:
+            self._deliver(machine, kind, body)
+        for machine in self.machines.values():
+            machine.run_processes()
+            self._sync(machine)
+        return self._serve()
+
+    # The agents and the network
+
+    @contextmanager
+    def _on(self, machine):
+        self.here = machine
+        try:
+            yield
+        except Crash:
+            machine.kill_agent(self.random.choice([0, 0, 8]))
+
+    def _sync(self, machine):
+        """A heartbeat, and at once another where the reply to it was news."""
+        for is_first in (True, False):
+            request = None
+            with self._on(machine):
+                if machine.session is None and machine.down_until <= self.now:
+                    machine.start_agent()
+                if machine.session and (is_first or machine.session.has_news()):
+                    request = machine.session.request()
+            if request:
+                self._send(machine, SyncRequest, encode(request))
+
+    def _send(self, machine, kind, body):
+        fate = self.random.random() / self.noise if self.noise else 3
+        if 1 <= fate < 3:
+            self.in_flight.append((self.now + self.random.choice([1, 4, 8, 24]), machine, kind, body))
+        if fate >= 2:  # so it is lost, late, repeated or just delivered
+            self._deliver(machine, kind, body, is_fresh=True)
+
+    def _deliver(self, machine, kind, body, is_fresh=False):
+        if machine.cut_off_until > self.now:
+            return
+        message = decode(body, type=kind)
+        if kind is SyncReply:
+            with self._on(machine):
+                if machine.session:
+                    machine.session.receive(message)
+        elif self.backend:
+            reply = self.backend.sync(machine.name, message)
+            is_newest = message.sequence > self.sequences[message.session]
+            self.sequences[message.session] = max(message.sequence, self.sequences[message.session])
+            if is_newest and is_fresh and message.ticket == reply.ticket:
+                self.rules.in_touch[machine.name] = self.now
+            self._send(machine, SyncReply, encode(reply))
+
+    # The server
+
+    @contextmanager
+    def _server(self):
+        try:
+            yield
+        except Crash:
+            self.kill_server(self.random.choice([0, 0, 8]))
+        except ReconcilerError as error:
+            require("disk is full" in error.message, f"the server fails only for its disk: {error.message}")
+            self.rules.seen["full disk"] += 1
+
+    def kill_server(self, seconds):
+        if self.backend:
+            self.lease.close()
+            self._read_events()
+        self.backend, self.down_until = None, self.now + seconds
+
+    def _read_events(self):
+        for logged in self.backend.events(after=self.checked):
+            self.rules.stored(logged)
+            self.checked = logged.serial
+
+    def _serve(self):
+        if self.backend is None:
+            if self.down_until > self.now:
+                return True
+            self.backend, self.server_started = AgentsBackend(self.state, "", lambda: self.now), self.now
+            self.lease.enter_context(self.backend.lease())
+        backend, did_something = self.backend, False
+        with self._server():
+            wanted, stored = self.repo.accepted, backend.accepted()
+            if stored != wanted:
+                backend.accept(wanted, stored.desired.content_hash if stored else "")
+            self.in_force = wanted
+            for _ in range(50):
+                self.observed = observed = backend.observe()
+                if (sight := _sight(wanted, observed)) == self.rested_at and self.now < self.wake_at:
+                    backend.wait(0)
+                    return bool(observed.paused)
+                taken = step(wanted.desired, observed, observed.at, Options(back_off=True))
+                self.rules.after_step(observed, taken)
+                if not taken.events:
+                    self.rested_at, self.wake_at = sight, taken.wake_at
+                    backend.wait(0)
+                    return did_something or bool(observed.paused)
+                backend.commit(taken.events, observed.at, observed.records.counters.serial)
+                self._read_events()
+                did_something = True
+            require(False, "the planner comes to rest between two reports")
+        return True
+
+    def toggle_cordon(self, node):
+        if self.backend and node in (observed := self.backend.observe()).nodes:
+            with self._server():
+                events = set_cordon(observed, node, node not in self.rules.operator_cordons)
+                self.backend.commit(events, self.now, observed.records.counters.serial)
+                self._read_events()
+
+    def back_up(self):
+        """Only with no transition to come: a restored store doesn't know of one that followed its backup."""
+        records = self.observed.records.nodes if self.observed else {}
+        if len(records) == len(self.machines) and self._is_set_up(records):
+            backup(self.state, self.folder / "backup")
+            self.has_backup = True
+
+    def _is_set_up(self, records):
+        repo = self.repo
+        stored = self.backend and self.backend.observe().records.nodes == records
+        return stored and all(
+            (each.policy, each.maintenance_id, each.dirty) == (repo.policy, repo.maintenance, None)
+            and each.pool
+            for each in records.values()
+        )
+
+    def lose_the_disk(self):
+        self.kill_server(self.random.choice([0, 8]))
+        shutil.rmtree(self.state)
+        rate, self.crash_rate, self.full_until = self.crash_rate, 0, 0
+        restore(self.folder / "backup", self.state, lambda: self.now)
+        self.crash_rate = rate
+        records = AgentsBackend(self.state, "").observe().records
+        self.checked = records.counters.serial
+        self.rules.went_back_to(records)
+        self.rules.seen["restore"] += 1
+
+    # The weather
+
+    def strike(self):
+        random, now = self.random, self.now
+        machine, seconds = random.choice(list(self.machines.values())), random.choice([4, 12, 24, 32])
+        match random.choice([*_FAULTS, *(["backup"] * 6 if self.tries_restores else ["nodes"] * 3)]):
+            case "jobs":
+                self.repo.change_jobs()
+            case "nodes":
+                self.repo.change_nodes()
+            case "partition":
+                machine.cut_off_until = now + seconds
+            case "reboot":
+                machine.reboot(seconds)
+            case "agent":
+                machine.kill_agent(random.choice([0, seconds]))
+            case "server":
+                self.kill_server(random.choice([0, seconds]))
+            case "disk":
+                random.choice([self, machine]).full_until = now + min(seconds, 12)
+            case "hook":
+                machine.failing = random.choice(["", "setup", "reset", "verify", "maintenance"])
+            case "cordon":
+                self.toggle_cordon(machine.name)
+            case "intruder" if machine.devices.foreign:
+                machine.devices.foreign = ()
+            case "intruder" if machine.name not in self.rules.cordoned:
+                machine.occupy(random.randrange(2))
+            case "backup" if self.has_backup and random.random() < 0.5:
+                self.lose_the_disk()
+            case "backup":
+                self.back_up()
+
+    def storm(self):
+        random = self.random
+        self.tries_restores = random.random() < 0.25
+        if self.tries_restores or random.random() < 0.7:  # else the storm hits the nodes' first set-up
+            self.run_until(self.live_jobs, 12)
+        self.noise, self.crash_rate = random.choice([0, 0.05, 0.15]), random.choice([0, 0.01, 0.04])
+        for _ in range(STORMY_TICKS):
+            if random.random() < 0.85:
+                self.strike()
+            self.tick()
+        self.noise = self.crash_rate = 0
+        for machine in self.machines.values():
+            machine.failing, machine.devices.foreign = "", ()
+
+    def run_until(self, condition, ticks):
+        for _ in range(ticks):
+            self.tick()
+            if condition():
+                break
+
+    def come_to_rest(self):
+        problem = "the planner never stopped"
+        for _ in range(PATIENCE):
+            if (
+                not self.tick()
+                and not (problem := self.rules.unfinished(self.observed))
+                and not self.in_flight
+            ):
+                return
+        require(False, f"the cluster comes to rest: {problem}")
+
+
+_FAULTS = [
+    *["jobs"] * 4,
+    *["partition"] * 3,
+    "reboot",
+    "agent",
+    "server",
+    "disk",
+    "hook",
+    "cordon",
+    "intruder",
+]
+
+
+def _sight(accepted, observed):
+    """Like a server, the simulation plans again only when this changes, or when the planner asked to be woken."""
+    return accepted.desired.content_hash, observed.nodes, observed.records.counters.serial, observed.paused
+
+
+@contextmanager
+def simulated(seed):
+    with tempfile.TemporaryDirectory(prefix="reconciler-simulation-", dir=_IN_MEMORY) as folder:
+        world = World(seed, Path(folder))
+        with boundaries(world), world.lease:
+            yield world
+
+
+def simulate(seed):
+    """Returns a count of what happened."""
+    with simulated(seed) as world:
+        try:
+            world.storm()
+            world.come_to_rest()
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+        return world.rules.seen
+
+
+def main(first, count):
+    seen, failed = Counter(), 0
+    for seed in range(first, first + count):
+        try:
+            seen += simulate(seed)
+        except Exception as error:
+            failed += 1
+            print(f"seed {seed}: {error!r}", flush=True)
+        if (seed + 1 - first) % 500 == 0:
+            print(f"{seed + 1 - first} seeds so far", flush=True)
+    print(f"{count} seeds, {failed} failed: {dict(sorted(seen.items()))}")
+    return bool(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))
