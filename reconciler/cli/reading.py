@@ -8,6 +8,7 @@ import typer
 from reconciler.cli.options import HERE, Folder, FolderOption, Format, Output, Snapshot
 from reconciler.cli.output import show, show_bytes, show_json
 from reconciler.cli.targets import Where
+from reconciler.model.errors import ReconcilerError
 
 T = TypeVar("T")
 
@@ -20,12 +21,27 @@ def _present(value: T, output: Format, as_text: Callable[[T], Iterable[str]]) ->
 
 
 def status(
-    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
+    folder: Folder = HERE,
+    output: Output = Format.text,
+    snapshot: Snapshot = None,
+    watch: Annotated[
+        bool, typer.Option("-w", "--watch", help="Draw the GPUs and each project's share, until Ctrl-C.")
+    ] = False,
+    *,
+    where: Where,
 ) -> None:
     """Show the applied revision, the pools, each project's share, and rollouts in progress."""
     from reconciler.render.views import status_text
 
-    _present(where.reading(folder, snapshot).status(), output, status_text)
+    if not watch:
+        _present(where.reading(folder, snapshot).status(), output, status_text)
+        return
+    if output == Format.json or snapshot:
+        raise ReconcilerError("--watch goes with neither `-o json` nor --observed", "Leave one of them out.")
+    from reconciler.cli import watching
+
+    service = where.service(folder)
+    watching.watch(lambda: service.reading().overview())
 
 
 def jobs(

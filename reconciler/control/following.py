@@ -95,6 +95,7 @@ class Follower:
         self._stopping = stopping
         self._news = threading.Event()
         self.trouble = ""
+        self.failures = 0
 
     def nudge(self) -> None:
         self._news.set()
@@ -106,6 +107,7 @@ class Follower:
             if trouble and trouble != self.trouble:
                 _log.error(trouble)
             self.trouble = trouble
+            self.failures += bool(trouble)
             self._news.wait(min(self._interval, 5) if trouble else self._interval)
 
     def _look(self) -> str:

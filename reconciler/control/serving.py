@@ -18,6 +18,7 @@ from reconciler.control.guards import history_warnings, mass_removal_is_allowed
 from reconciler.control.local import commit_cordon
 from reconciler.control.loop import exceeds, rest_of, sleep, take_step, work_is_under_way
 from reconciler.control.service import Offer
+from reconciler.control.vitals import Vitals
 from reconciler.model.desired import Accepted, Attempted
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
@@ -52,6 +53,7 @@ class Controller:
         self.attempted = backend.attempted()
         self.trouble = ""
         self.needs_approval = False
+        self.vitals = Vitals()
 
     def run(self) -> None:
         """Until `stop`. Nothing ends it sooner: jobs need a server that keeps trying."""
@@ -73,6 +75,7 @@ class Controller:
         if trouble != self.trouble:
             _log.error(trouble)
         self.trouble = trouble
+        self.vitals.failures += 1
         self._stopping.wait(_PAUSE_AFTER_TROUBLE)
 
     def _pass(self) -> None:
@@ -81,7 +84,8 @@ class Controller:
             self._stopping.wait(0.05)  # a local back end has no nodes to wait on yet
             return
         options = Options(self._retry_up_to, accepted.approval, back_off=True)
-        world, progress = take_step(backend, accepted.desired, options)
+        with self.vitals.step():
+            world, progress = take_step(backend, accepted.desired, options)
         self.trouble = ""
         at_rest = not world.events and not work_is_under_way(world)
         if at_rest and accepted.approval:
@@ -185,6 +189,7 @@ class Controller:
     def _note(self, attempt: Attempted) -> None:
         self._backend.note_attempt(attempt)
         self.attempted = attempt
+        self.vitals.refusals += bool(attempt.refusal)
         name = f"commit {attempt.revision.commit[:8]}" if attempt.revision.commit else "the repo"
         _log.info(f"{name} was refused: {attempt.refusal}" if attempt.refusal else f"{name} is applied")
         for each in attempt.diagnostics[:20]:

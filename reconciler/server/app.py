@@ -9,10 +9,12 @@ from starlette.exceptions import HTTPException
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
-from reconciler.server import access_routes, agent_routes, cluster_routes, openapi, webhook
+from reconciler.server import access_routes, agent_routes, cluster_routes, openapi, watch_routes, webhook
 from reconciler.server.auth import Refusal, handle_refusals, require
 from reconciler.server.bodies import answer
+from reconciler.server.dashboard.pages import add_dashboard
 from reconciler.server.limits import Allowance, BodyLimit
+from reconciler.server.lookout import Lookout
 from reconciler.server.parts import Parts
 from reconciler.store.access import Access
 from reconciler.wire.api import PREFIX, VERSION, Failure
@@ -31,12 +33,15 @@ def build_app(parts: Parts, access: Access, agents: AgentsBackend | None) -> Fas
     app.add_middleware(BodyLimit, larger=larger | agent_routes.LARGER | access_routes.LARGER)
     for router in (cluster_routes.reading, cluster_routes.writing, access_routes.router, webhook.router):
         app.include_router(router)
+    app.state.lookout = Lookout(parts.reading)
+    app.include_router(watch_routes.router)
+    add_dashboard(app)
     if agents:
         app.include_router(agent_routes.router)
 
     @app.get("/healthz", tags=["health"])
     async def health() -> Response:
-        """The only route that anyone may call. It is 503 while the loop can't act."""
+        """Anyone may call it. It is 503 while the loop can't act."""
         if parts.controller.trouble:
             raise Refusal(503, "the server can't act", "`reconciler status` says why.")
         return answer({"status": "ok"})

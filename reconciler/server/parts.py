@@ -23,7 +23,11 @@ class Parts(NamedTuple):
         return Reading(None, backend=self.reader())
 
     def status(self, reading: Reading) -> StatusView:
-        controller, status = self.controller, reading.status()
+        return self.with_news(reading.status())
+
+    def with_news(self, status: StatusView) -> StatusView:
+        """Adds what only the server knows."""
+        controller = self.controller
         troubles = (controller.trouble, self.follower.trouble if self.follower else "")
         warnings = [*(controller.attempted.warnings if controller.attempted else ()), *status.warnings]
         if controller.needs_approval:

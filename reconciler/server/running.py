@@ -20,9 +20,11 @@ from reconciler.model.progress import Progress
 from reconciler.repo.cluster_name import find_cluster_name
 from reconciler.repo.mirror import Mirror
 from reconciler.server.app import build_app
+from reconciler.server.dashboard.sessions import sign_in_link
 from reconciler.server.parts import Parts
 from reconciler.server.tls import listen_settings
 from reconciler.store.access import Access, default_server_dir
+from reconciler.wire.addresses import is_loopback
 
 _log = logging.getLogger("reconciler")
 
@@ -81,7 +83,11 @@ def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
             if isinstance(source, Folder):
                 watcher = _thread(lambda: source.watch(state_dir, follower.nudge))
         shown = f"[{host}]" if ":" in host else host
-        _log.info(f"listening on {tls.scheme}://{shown}:{listener.getsockname()[1]}")
+        address = f"{tls.scheme}://{shown}:{listener.getsockname()[1]}"
+        link = sign_in_link(access, address) if is_loopback(host) else None
+        _log.info(f"listening on {address}")
+        if link:
+            _log.info(f"the dashboard is at {link}")
         _log.info(f"the state is in {state_dir}" + (f"; following {source.name}" if source else ""))
         server = uvicorn.Server(config)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has stopped

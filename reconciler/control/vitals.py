@@ -1,0 +1,32 @@
+"""How a server's loop has fared since it started."""
+
+import time
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+
+class Histogram:
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def add(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+
+class Vitals:
+    def __init__(self) -> None:
+        self.steps = Histogram((0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30))
+        self.last_step = 0.0
+        self.failures = 0
+        self.refusals = 0
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.steps.add(time.monotonic() - began)
+        self.last_step = time.time()

@@ -1,0 +1,105 @@
+"""The shapes of the GPU map: a labelled cell for each GPU, or on a large cluster a dot."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from reconciler.model.gpu_map import MappedNode, Piece, condition, project_tags
+from reconciler.model.jobs import project_of
+from reconciler.model.names import counted, first_few
+from reconciler.server.dashboard.rendering import number
+
+BLOCK = 50  # nodes
+_COLOURS = 10
+_CELL = 44
+_NARROWEST_TAGGED = 11
+_PITCH = 4
+
+
+class Palette:
+    """Colours repeat, so one project can be picked out, and the rest are then grey."""
+
+    def __init__(self, projects: Iterable[str], picked: str = "") -> None:
+        self.tags = project_tags(projects)
+        self.picked = picked if picked in self.tags else ""
+        self._colours = {
+            name: f"c{at % _COLOURS}" if self.picked in ("", name) else "other"
+            for at, name in enumerate(self.tags)
+        }
+
+    def colour(self, project: str) -> str:
+        return self._colours.get(project, "other")
+
+
+class Slice(NamedTuple):
+    piece: Piece
+    x: float
+    width: float
+    colour: str
+    tag: str
+    title: str
+
+
+def _laid_out(pieces: Sequence[Piece], width: float) -> Iterator[tuple[Piece, float, float]]:
+    """Where memory and compute are both booked, the shares may add up to more than one."""
+    scale, x = width / max(sum(each.share for each in pieces), 1), 0.0
+    for piece in pieces:
+        yield piece, round(x, 2), round(piece.share * scale, 2)
+        x += piece.share * scale
+
+
+def slices(pieces: Sequence[Piece], palette: Palette) -> Iterator[Slice]:
+    for piece, x, width in _laid_out(pieces, _CELL):
+        part = piece.profile or ("" if piece.share == 1 else f"{piece.share:.0%} of it")
+        title = ", ".join(filter(None, (piece.job or "free", part, "stopping" * piece.stopping)))
+        project = project_of(piece.job or "")
+        tag = palette.tags.get(project, "")
+        fits = width >= _NARROWEST_TAGGED + 5 * (len(tag) - 1)
+        yield Slice(piece, x, width, palette.colour(project) if piece.job else "free", tag * fits, title)
+
+
+class Block(NamedTuple):
+    """Some nodes side by side, each a column of dots. All dots of one colour are one path."""
+
+    first: str
+    last: str
+    height: int
+    paths: dict[str, str]  # by class, in the order of painting
+    summary: str
+
+
+def blocks(nodes: Sequence[MappedNode], palette: Palette) -> Iterator[Block]:
+    rows = max((len(each.gpus) for each in nodes), default=0) or 1
+    for start in range(0, len(nodes), BLOCK):
+        yield _block(nodes[start : start + BLOCK], rows, palette)
+
+
+def _block(nodes: Sequence[MappedNode], rows: int, palette: Palette) -> Block:
+    paths: defaultdict[str, list[str]] = defaultdict(list, free=[])
+    marks: defaultdict[str, list[str]] = defaultdict(list)
+    used: defaultdict[str, float] = defaultdict(float)
+    out: Counter[str] = Counter()
+    for column, each in enumerate(nodes):
+        left, foot = column * _PITCH, rows * _PITCH
+        for row, pieces in enumerate(each.gpus):
+            y = row * _PITCH
+            if row in each.node.gpus_unusable:
+                marks["unusable"].append(f"M{left} {y}h3")
+            elif len(pieces) != 1 or pieces[0].share < 1:
+                paths["free"].append(f"M{left} {y}h3")
+            for piece, x, width in _laid_out(pieces, _PITCH - 1):
+                if piece.job:
+                    project = project_of(piece.job)
+                    used[project] += piece.share
+                    paths[palette.colour(project)].append(f"M{left + x:g} {y}h{width:g}")
+        if state := condition(each.node):
+            out[state] += 1
+            if state in ("lost", "not ready", "failed"):
+                marks["gone"].append(f"M{left + 1.5} -2v{foot}m-2.5 2l5 5m0 -5l-5 5")
+            else:
+                marks["closed"].append(f"M{left + 1.5} -2v{foot}m0 2l2.5 5h-5z")
+    tenants = [f"{name} {number(used[name])}" for name in sorted(used, key=lambda name: -used[name])]
+    summary = [f"GPUs used: {first_few(tenants, 6) or 'none'}"]
+    summary += (f"{counted(count, 'node')} {state}" for state, count in out.items())
+    joined = {name: "".join(parts) for name, parts in (paths | marks).items() if parts}
+    return Block(nodes[0].node.name, nodes[-1].node.name, rows * _PITCH + 10, joined, "; ".join(summary))

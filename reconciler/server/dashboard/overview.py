@@ -1,0 +1,127 @@
+"""What the front page shows."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from reconciler.model.gpu_map import MappedNode, condition
+from reconciler.model.jobs import project_of
+from reconciler.model.plan import Blocked, Share
+from reconciler.model.views import EventView, NodeView, PoolView
+from reconciler.planning.narration import narrate
+from reconciler.server.dashboard.drawing import Palette, blocks, slices
+from reconciler.server.lookout import Sight
+
+_MOST_IN_DETAIL = 64  # nodes
+_MOST_IN_LARGE_DOTS = 1000
+_RECENT_EVENTS = 10
+
+
+class PoolMap(NamedTuple):
+    name: str  # empty for the nodes that are in none
+    view: PoolView | None
+    nodes: list[MappedNode]
+    out: Counter[str]  # nodes that take no jobs, by condition
+
+
+class Rollout(NamedTuple):
+    pool: str
+    schedule: str
+    nodes: int
+    done: int
+    under_way: list[tuple[NodeView, Blocked | None]]
+    waiting: dict[str, list[str]]  # by cause
+
+
+class Bar(NamedTuple):
+    share: Share
+    depth: int
+    full: float  # the GPUs that its whole width stands for
+
+
+def palette_of(sight: Sight, picked: str = "") -> Palette:
+    world = sight.reading.world
+    return Palette({*world.desired.projects, *map(project_of, world.board.stopping)}, picked)
+
+
+def pool_maps(sight: Sight) -> list[PoolMap]:
+    views: dict[str, PoolView | None] = {each.name: each for each in sight.overview.status.pools}
+    members: defaultdict[str, list[MappedNode]] = defaultdict(list)
+    for name, each in sight.nodes.items():
+        joining = sight.reading.world.goals[name].pool
+        members[each.node.pool or (joining.name if joining else "")].append(each)
+    return [
+        PoolMap(name, views.get(name), members[name], _out(members[name] if name else []))
+        for name in views | dict.fromkeys(members)
+        if members[name]
+    ]
+
+
+def _out(nodes: list[MappedNode]) -> Counter[str]:
+    return Counter(filter(None, (condition(each.node) for each in nodes)))
+
+
+def overview(sight: Sight, project: str) -> dict[str, object]:
+    pools, palette = pool_maps(sight), palette_of(sight, project)
+    managed = [each.node for pool in pools if pool.name for each in pool.nodes]
+    rollouts = list(_rollouts(sight, pools))
+    told = {node.name for each in rollouts for node, _ in each.under_way}
+    told.update(name for each in rollouts for names in each.waiting.values() for name in names)
+    return {
+        "palette": palette,
+        "pools": pools,
+        "detailed": len(sight.nodes) <= _MOST_IN_DETAIL,
+        "zoom": 2 if len(sight.nodes) <= _MOST_IN_LARGE_DOTS else 1,
+        "slices": slices,
+        "blocks": blocks,
+        "gpus": sum(each.gpus for each in managed),
+        "gpus_used": sum(each.gpus_used for each in managed),
+        "nodes": len(managed),
+        "nodes_out": sum(pool.out.total() for pool in pools),
+        "bars": _bars(sight),
+        "rollouts": rollouts,
+        "blocked": [each for each in sight.overview.status.blocked if each.node not in told],
+        "events": _recent(sight),
+    }
+
+
+def _bars(sight: Sight) -> dict[str, list[Bar]]:
+    """By quota group. The bars of one group have one scale."""
+    groups: defaultdict[str, list[Share]] = defaultdict(list)
+    for share in sight.overview.status.projects:
+        groups[share.group].append(share)
+    found: defaultdict[str, list[Bar]] = defaultdict(list)
+    for group, shares in groups.items():
+        full = max(max(each.after, each.quota, each.fair_share) for each in shares) * 1.04 or 1
+        depths: dict[str, int] = {}
+        for share in shares:
+            depths[share.name] = depths.get(share.parent, -1) + 1
+            found[group].append(Bar(share, depths[share.name], full))
+    return found
+
+
+def _rollouts(sight: Sight, pools: list[PoolMap]) -> Iterator[Rollout]:
+    world, blocked = sight.reading.world, {each.node: each for each in sight.overview.status.blocked}
+    for pool in pools:
+        under_way: list[tuple[NodeView, Blocked | None]] = []
+        waiting: defaultdict[str, list[str]] = defaultdict(list)
+        for node in (each.node for each in pool.nodes):
+            record, goal, wait = (
+                world.records.nodes.get(node.name),
+                world.goals[node.name],
+                blocked.get(node.name),
+            )
+            if record and goal.needs_transition(record) and (record.cordoned or record.phase != "steady"):
+                under_way.append((node, wait))
+            elif record and goal.needs_transition(record):
+                waiting[wait.reason if wait else "it is next"].append(node.name)
+        if left := len(under_way) + sum(map(len, waiting.values())):
+            schedule = pool.view.schedule if pool.view else "default"
+            under_way.sort(key=lambda each: each[0].phase != "failed")
+            yield Rollout(pool.name, schedule, len(pool.nodes), len(pool.nodes) - left, under_way, waiting)
+
+
+def _recent(sight: Sight) -> list[EventView]:
+    backend = sight.reading.backend
+    log = backend.events(limit=10 * _RECENT_EVENTS) if backend else []
+    return list(narrate(log))[::-1][:_RECENT_EVENTS]

@@ -1,0 +1,88 @@
+"""Templates to answers. Everything is escaped, and the browser is told to load nothing from elsewhere."""
+
+import gzip
+import hashlib
+import time
+from importlib.resources import files
+from typing import NamedTuple
+from urllib.parse import quote, urlencode
+
+from fastapi import Request, Response
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from reconciler.model.gpu_map import condition
+from reconciler.model.jobs import project_of
+from reconciler.model.names import counted
+from reconciler.model.quantities import format_duration
+
+HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self';"
+    " connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-store",
+}
+_TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+
+
+class Document(NamedTuple):
+    packed: bytes
+    tag: str
+    media_type: str
+
+
+def _document(body: bytes, media_type: str) -> Document:
+    return Document(gzip.compress(body, 3), f'W/"{hashlib.sha256(body).hexdigest()[:24]}"', media_type)
+
+
+STATIC = {
+    each.name: _document(each.read_bytes(), _TYPES[kind])
+    for each in files("reconciler.server.dashboard").joinpath("static").iterdir()
+    if (kind := each.name.rpartition(".")[2]) in _TYPES
+}
+
+
+def render(template: str, /, **values: object) -> Document:
+    return _document(_TEMPLATES.get_template(template).render(values).encode(errors="replace"), "text/html")
+
+
+def send(request: Request, document: Document, status: int = 200, cache: str = "no-store") -> Response:
+    headers = HEADERS | {"ETag": document.tag, "Vary": "Accept-Encoding", "Cache-Control": cache}
+    if status == 200 and request.headers.get("if-none-match") == document.tag:
+        return Response(status_code=304, headers=headers)
+    if "gzip" in request.headers.get("accept-encoding", ""):
+        return Response(document.packed, status, headers | {"Content-Encoding": "gzip"}, document.media_type)
+    return Response(gzip.decompress(document.packed), status, headers, document.media_type)
+
+
+def link(path: str, /, **query: object) -> str:
+    given = urlencode({key: value for key, value in query.items() if value})
+    return quote(path) + (f"?{given}" if given else "")
+
+
+def number(value: float) -> str:
+    return "<0.01" if 0 < value < 0.005 else f"{value:,.2f}".rstrip("0").rstrip(".")
+
+
+def _duration(seconds: float) -> str:
+    return format_duration(round(seconds) if seconds < 3600 else round(seconds / 60) * 60)
+
+
+def _utc(at: float) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at))
+
+
+def _sentence(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+_TEMPLATES = Environment(
+    loader=PackageLoader("reconciler.server.dashboard"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    auto_reload=False,
+)
+_TEMPLATES.globals.update(link=link, counted=counted, condition=condition, project_of=project_of)
+_TEMPLATES.filters.update(number=number, duration=_duration, utc=_utc, sentence=_sentence)

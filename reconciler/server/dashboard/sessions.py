@@ -1,0 +1,62 @@
+"""Who is signed in. A cookie is a random name for a token, and only the pages know such names."""
+
+import secrets
+import threading
+from contextlib import suppress
+
+from fastapi import Request
+
+from reconciler.model.errors import ReconcilerError
+from reconciler.server.auth import Refusal, authorize, bearer_token
+from reconciler.store.access import Access
+
+_LINK_TOKEN = "dashboard-link"
+_LINK_LIFETIME = 24 * 3600
+_MOST_FOR_A_TOKEN = 1000
+
+
+class Sessions:
+    """They last no longer than the server, or than their token, which is checked on every request."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        self._lock = threading.Lock()
+        self._tokens: dict[str, str] = {}
+        self._of_grant: dict[str, list[str]] = {}
+
+    def open(self, token: str) -> str:
+        grant, name = authorize(self._access, token, "read"), secrets.token_urlsafe(32)
+        with self._lock:
+            self._tokens[name] = token
+            names = self._of_grant.setdefault(grant.id, [])
+            names.append(name)
+            if len(names) > _MOST_FOR_A_TOKEN:
+                self._tokens.pop(names.pop(0), None)
+        return name
+
+    def close(self, request: Request) -> None:
+        self._tokens.pop(request.cookies.get(cookie_name(request), ""), None)
+
+    def check(self, request: Request) -> None:
+        token = bearer_token(request.headers) or self._tokens.get(
+            request.cookies.get(cookie_name(request), "")
+        )
+        if not token:
+            raise Refusal(401, "")
+        authorize(self._access, token, "read")
+
+
+def cookie_name(request: Request) -> str:
+    """A browser shares cookies between a host's ports, where several servers may listen."""
+    _, port = request.scope.get("server") or ("", 0)
+    return f"reconciler-{port}"
+
+
+def sign_in_link(access: Access, address: str) -> str:
+    """With a read token of its own, which replaces the last start's. Without one, it leads to the form."""
+    with suppress(ReconcilerError):
+        for grant in access.grants():
+            if (grant.name, grant.role, grant.revoked_at) == (_LINK_TOKEN, "read", None):
+                access.revoke(grant.id)
+        return f"{address}/sign-in?token={access.create_token('read', _LINK_TOKEN, _LINK_LIFETIME)}"
+    return f"{address}/"

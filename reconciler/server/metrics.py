@@ -1,0 +1,139 @@
+"""The cluster as Prometheus metrics. No series is for one job or one node, so their number stays small."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from reconciler.control.vitals import Histogram
+from reconciler.model.gpu_map import condition
+from reconciler.model.jobs import project_of
+from reconciler.planning.views import job_state, listed_jobs
+from reconciler.server.lookout import Sight
+from reconciler.server.parts import Parts
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_PHASES = ("ready", "cordoned", "draining", "drained", "resetting", "failed", "not_ready", "lost")
+
+Series = Mapping[tuple[str, ...], float]
+
+
+class _Fixed(Collector):
+    def __init__(self, metrics: Iterable[Metric]) -> None:
+        self._metrics = list(metrics)
+
+    def collect(self) -> list[Metric]:
+        return self._metrics
+
+
+def exposition(sight: Sight, parts: Parts) -> bytes:
+    cluster = sight.once("metrics", lambda: [*_projects(sight), *_jobs(sight), *_nodes(sight)])
+    registry = CollectorRegistry()
+    registry.register(_Fixed([*cluster, *_server(parts)]))
+    return generate_latest(registry)
+
+
+def _gauge(name: str, meaning: str, labels: Sequence[str], series: Series) -> Metric:
+    metric = GaugeMetricFamily(f"reconciler_{name}", meaning, labels=labels)
+    for values, value in sorted(series.items()):
+        metric.add_metric(values, value)
+    return metric
+
+
+def _counter(name: str, meaning: str, labels: Sequence[str], series: Series) -> Metric:
+    metric = CounterMetricFamily(f"reconciler_{name}", meaning, labels=labels)
+    for values, value in sorted(series.items()):
+        metric.add_metric(values, value)
+    return metric
+
+
+def _histogram(
+    name: str, meaning: str, labels: Sequence[str], series: Mapping[tuple[str, ...], Histogram]
+) -> Metric:
+    metric = HistogramMetricFamily(f"reconciler_{name}", meaning, labels=labels)
+    for values, each in sorted(series.items()):
+        bounds = [*(str(float(bound)) for bound in each.bounds), "+Inf"]
+        metric.add_metric(values, list(zip(bounds, accumulate(each.counts), strict=True)), each.sum)
+    return metric
+
+
+def _projects(sight: Sight) -> Iterator[Metric]:
+    shares = {(each.name, each.group, each.parent): each for each in sight.overview.status.projects}
+    for name, field, meaning in (
+        ("used", "after", "GPUs booked by a project, or by all of a department."),
+        ("quota", "quota", "GPUs guaranteed to a project."),
+        ("fair_share", "fair_share", "GPUs that a project would have in a fair split of present demand."),
+    ):
+        series: Series = {key: getattr(each, field) for key, each in shares.items()}
+        yield _gauge(f"project_{name}_gpus", meaning, ("project", "group", "parent"), series)
+
+
+def _jobs(sight: Sight) -> Iterator[Metric]:
+    """A series is there from the start, at zero, or `increase` would miss its first rise."""
+    world, past = sight.reading.world, sight.past()
+    projects = world.desired.projects
+    states: Counter[tuple[str, ...]] = Counter(
+        {(name, state): 0 for name in projects for state in sight.overview.status.jobs}
+    )
+    for job in listed_jobs(world):
+        states[project_of(job), job_state(world.jobs.get(job), world.records.jobs.get(job))] += 1
+    yield _gauge("jobs", "Jobs by state. Those pending are the queue.", ("project", "state"), states)
+    oldest: dict[tuple[str, ...], float] = {(name,): 0.0 for name in projects}
+    for job, since in past.timeline.queued.items():
+        key = (project_of(job),)
+        oldest[key] = max(oldest.get(key, 0.0), sight.at - since)
+    yield _gauge("oldest_wait_seconds", "The longest that a pending job has waited.", ("project",), oldest)
+    waits: dict[tuple[str, ...], Histogram] = {(name,): past.waited[name] for name in projects}
+    yield _histogram("wait_seconds", "Time in the queue before each start.", ("project",), waits)
+    displaced: Series = {
+        (name, reason): past.displaced[name, reason]
+        for name in projects
+        for reason in ("reclaim", "priority")
+    }
+    yield _counter(
+        "displacements", "Jobs stopped to make room for another.", ("project", "reason"), displaced
+    )
+
+
+def _nodes(sight: Sight) -> Iterator[Metric]:
+    pools = sight.overview.status.pools
+    phases: Counter[tuple[str, ...]] = Counter({(pool.name, phase): 0 for pool in pools for phase in _PHASES})
+    unusable: Counter[tuple[str, ...]] = Counter({(pool.name,): 0 for pool in pools})
+    for node in (each.node for each in sight.overview.nodes):
+        phases[node.pool or "", condition(node).replace(" ", "_") or "ready"] += 1
+        unusable[node.pool or "",] += len(node.gpus_unusable)
+    yield _gauge("nodes", "Nodes by phase.", ("pool", "phase"), phases)
+    yield _gauge("pool_gpus", "GPUs in a pool.", ("pool",), {(x.name,): x.gpus for x in pools})
+    yield _gauge("pool_used_gpus", "GPUs that jobs hold.", ("pool",), {(x.name,): x.gpus_used for x in pools})
+    yield _gauge(
+        "pool_unusable_gpus", "GPUs that are faulty, disabled or taken by others.", ("pool",), unusable
+    )
+
+
+def _server(parts: Parts) -> Iterator[Metric]:
+    controller, follower, vitals = parts.controller, parts.follower, parts.controller.vitals
+    yield _histogram("loop_seconds", "Time to observe, decide and commit once.", (), {(): vitals.steps})
+    if vitals.last_step:
+        yield _gauge(
+            "loop_timestamp_seconds", "When the loop last finished a pass.", (), {(): vitals.last_step}
+        )
+    if accepted := controller.accepted:
+        yield _gauge(
+            "applied_timestamp_seconds", "When the revision in force was applied.", (), {(): accepted.at}
+        )
+    errors: Series = {
+        ("fetch",): follower.failures if follower else 0,
+        ("revision",): vitals.refusals,
+        ("loop",): vitals.failures,
+    }
+    yield _counter("sync_errors", "Failed fetches, refused revisions and failed passes.", ("stage",), errors)
+    failing: Series = {
+        ("fetch",): bool(follower and follower.trouble),
+        ("revision",): bool(controller.attempted and controller.attempted.refusal),
+        ("loop",): bool(controller.trouble),
+    }
+    yield _gauge("sync_failing", "1 while the latest try at this stage has failed.", ("stage",), failing)
