@@ -8,7 +8,7 @@ demo: .venv/.installed
 	$(BIN)/reconciler apply examples/cluster-repo --yes --wait --state-dir .venv/demo-state
 
 test: .venv/.installed-dev
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist loadgroup
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -136,6 +136,11 @@ SECRET: dict[str, Callable[..., None]] = {"set": set_secret, "list": list_secret
 
 
 def _access(where: Where) -> "Access | RemoteAccess":
+    if cluster := where.cluster():
+        from reconciler.backends.kubernetes.access import ClusterAccess
+        from reconciler.server.tls import fingerprint
+
+        return ClusterAccess(cluster.api(), fingerprint)
     if where.server:
         from reconciler.client.access import RemoteAccess
 

@@ -10,18 +10,19 @@ from reconciler.cli.editing import show_warnings
 from reconciler.cli.errors import path_prefix
 from reconciler.cli.options import HERE, Format, Output
 from reconciler.cli.output import show, show_json
+from reconciler.cli.targets import Context, Namespace, OnKubernetes, chosen_cluster
 from reconciler.model.errors import ReconcilerError
 
 
 def import_repo(
     source: Annotated[
-        str,
+        str | None,
         typer.Argument(
-            metavar="SOURCE",
+            metavar="[SOURCE]",
             help="A snapshot, `kubectl get nodes -o yaml` or `-o json`, or a listing of pools."
-            " A file, or `-` for standard input.",
+            " A file, or `-` for standard input. Leave it out with --kubernetes.",
         ),
-    ],
+    ] = None,
     folder: Annotated[
         Path | None, typer.Argument(metavar="[DIR]", help="Where to write the repo. By default, here.")
     ] = None,
@@ -34,6 +35,9 @@ def import_repo(
             "--name", metavar="NAME", help="The cluster's. By default, the source's or the folder's."
         ),
     ] = None,
+    kubernetes: OnKubernetes = False,
+    context: Context = None,
+    namespace: Namespace = None,
     output: Output = Format.text,
 ) -> None:
     """Write a cluster repo from what exists. No file is overwritten."""
@@ -41,12 +45,22 @@ def import_repo(
     from reconciler.model.names import counted
     from reconciler.render.text import clean
 
+    if cluster := chosen_cluster(kubernetes, context, namespace):
+        if folder:
+            raise ReconcilerError("--kubernetes is the source", "Give only the folder to write to.")
+        source, folder = None, Path(source) if source else None
     if folder and directory and folder != directory:
         raise ReconcilerError(f"both {folder} and -C {directory} say where to write", "Give one of them.")
     folder = folder or directory or HERE
-    imported = importing.import_repo(
-        "standard input" if source == "-" else source, _read(source), folder, name
-    )
+    if cluster:
+        from reconciler.backends.kubernetes.listing import node_list
+
+        source, content = "the cluster", node_list(cluster.api())
+    elif source is None:
+        raise ReconcilerError("there is nothing to import from", "Give a SOURCE, or --kubernetes.")
+    else:
+        source, content = "standard input" if source == "-" else source, _read(source)
+    imported = importing.import_repo(source, content, folder, name)
     if output == Format.json:
         show_json(imported)
         return

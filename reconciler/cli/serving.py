@@ -7,6 +7,7 @@ import typer
 
 from reconciler.cli.options import StateDir
 from reconciler.cli.output import show
+from reconciler.cli.targets import Context, Namespace, OnKubernetes, chosen_cluster
 from reconciler.model.errors import ReconcilerError
 
 
@@ -30,6 +31,9 @@ def serve(
     local: Annotated[
         bool, typer.Option("--local", help="Run jobs on this machine, as `apply` does, instead of on agents.")
     ] = False,
+    kubernetes: OnKubernetes = False,
+    context: Context = None,
+    namespace: Namespace = None,
     listen: Annotated[
         str, typer.Option("--listen", metavar="HOST:PORT", help="Port 0 picks a free one.")
     ] = "127.0.0.1:8640",
@@ -63,6 +67,11 @@ def serve(
     from reconciler.render.text import clean
     from reconciler.server.running import Settings, run_server
 
+    cluster = chosen_cluster(kubernetes, context, namespace)
+    if cluster and local:
+        raise ReconcilerError(
+            "jobs run on this machine or on Kubernetes, not both", "Leave out one of the flags."
+        )
     if folder and git:
         raise ReconcilerError("a server follows a folder or a git repository, not both")
     if not git and (branch or path or webhook_secret):
@@ -85,4 +94,4 @@ def serve(
         folder, git, branch or "main", path, seconds, local, listen, tls, cert, key, webhook_secret, state_dir
     )
     with plain(False) as display:
-        run_server(settings, lambda progress: display(progress, ""))
+        run_server(settings._replace(kubernetes=cluster), lambda progress: display(progress, ""))

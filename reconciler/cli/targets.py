@@ -12,7 +12,7 @@ from reconciler.cli.options import StateDir
 from reconciler.model.errors import ReconcilerError
 
 if TYPE_CHECKING:
-    from reconciler.control.cluster import Place
+    from reconciler.control.cluster import Kubernetes, Place
     from reconciler.control.service import Readings, Service
 
 Server = Annotated[
@@ -30,21 +30,55 @@ Token = Annotated[
         help="For --server; better set in the environment.",
     ),
 ]
+OnKubernetes = Annotated[
+    bool, typer.Option("--kubernetes", help="Work on the Kubernetes cluster of KUBECONFIG, or of this Pod.")
+]
+Context = Annotated[
+    str | None,
+    typer.Option("--context", metavar="NAME", help="For --kubernetes; by default the current one."),
+]
+Namespace = Annotated[
+    str | None,
+    typer.Option(
+        "--namespace", metavar="NAME", help="For --kubernetes; by default the context's, or else reconciler."
+    ),
+]
+
+
+def chosen_cluster(kubernetes: bool, context: str | None, namespace: str | None) -> "Kubernetes | None":
+    if not kubernetes:
+        if context or namespace:
+            raise ReconcilerError("--context and --namespace go with --kubernetes", "Give --kubernetes too.")
+        return None
+    from reconciler.control.cluster import Kubernetes
+
+    return Kubernetes(context, namespace)
 
 
 class Where(NamedTuple):
     state_dir: StateDir = None
     server: Server = None
     token: Token = None
+    kubernetes: OnKubernetes = False
+    context: Context = None
+    namespace: Namespace = None
+
+    def cluster(self) -> "Kubernetes | None":
+        if self.kubernetes and self.server:
+            hint = "Give one of them, and mind RECONCILER_SERVER."
+            raise ReconcilerError("--kubernetes and --server each say where the cluster is", hint)
+        return chosen_cluster(self.kubernetes, self.context, self.namespace)
 
     def service(self, folder: Path) -> "Service":
+        cluster = self.cluster()
         if self.server:
             from reconciler.client.service import RemoteService
 
             return RemoteService(self.server, self.token or "")
+        from reconciler.control.cluster import Place
         from reconciler.control.local import LocalService
 
-        return LocalService(self.local_place(folder, ""))
+        return LocalService(Place(folder, self.state_dir, cluster))
 
     def reading(self, folder: Path, snapshot: Path | None = None) -> "Readings":
         if snapshot is None:
@@ -57,8 +91,8 @@ class Where(NamedTuple):
     def local_place(self, folder: Path, command: str) -> "Place":
         from reconciler.control.cluster import Place
 
-        if self.server:
-            hint = "Leave out --server, and unset RECONCILER_SERVER."
+        if self.cluster() or self.server:
+            hint = "Leave out --server and --kubernetes, and unset RECONCILER_SERVER."
             raise ReconcilerError(f"`{command}` is for the local back end only", hint)
         return Place(folder, self.state_dir)
 

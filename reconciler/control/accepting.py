@@ -2,7 +2,7 @@
 
 from reconciler.backends.protocol import Backend
 from reconciler.control.cluster import observe_for
-from reconciler.control.guards import refuse_mass_removal, refuse_wrong_backend
+from reconciler.control.guards import refuse_mass_removal, refuse_unsupported, refuse_wrong_backend
 from reconciler.control.plans import refuse
 from reconciler.control.validation import with_change
 from reconciler.model.desired import DesiredState
@@ -27,6 +27,8 @@ class Candidate:
     def check(self, *, allow_mass_removal: bool) -> DesiredState:
         desired, last, observed = self._loaded.require(), self.last, self._observed
         refuse_wrong_backend(desired, self._target)
+        if observed:
+            refuse_unsupported(desired, observed)
         if last and observed and desired.content_hash != self.replacing:
             refuse(with_change(last.desired, self._loaded))
             if not allow_mass_removal:

@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
@@ -10,12 +10,33 @@ from reconciler.backends.local.backend import LocalBackend
 from reconciler.backends.local.folder import default_state_dir, stored_state
 from reconciler.backends.local.machines import this_machine
 from reconciler.backends.protocol import Backend
-from reconciler.model.desired import DesiredState
+from reconciler.model.desired import Cluster, DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.observed import Observed, Target
 from reconciler.model.records import Records
 from reconciler.planning.predict import retire_others, with_machines
 from reconciler.store.access import state_root
+
+if TYPE_CHECKING:
+    from reconciler.backends.kubernetes.api import Api
+
+
+class Kubernetes(NamedTuple):
+    """Which cluster of the kubeconfig, and where in it the state is."""
+
+    context: str | None = None
+    namespace: str | None = None
+
+    def api(self) -> "Api":
+        from reconciler.backends.kubernetes.api import Api
+        from reconciler.backends.kubernetes.credentials import Credentials
+
+        return Api(Credentials(self.context), self.namespace)
+
+    def backend(self, name: str, planned: Cluster | None = None) -> Backend:
+        from reconciler.backends.kubernetes.backend import KubernetesBackend
+
+        return KubernetesBackend(self.api(), name, planned)
 
 
 class Place(NamedTuple):
@@ -23,10 +44,13 @@ class Place(NamedTuple):
 
     folder: Path
     state_dir: Path | None = None
+    kubernetes: Kubernetes | None = None
 
 
 def backend_for(place: Place, desired: DesiredState) -> Backend:
     name = desired.cluster.name
+    if place.kubernetes:
+        return place.kubernetes.backend(name, desired.cluster)
     return LocalBackend(place.state_dir or default_state_dir(name), name, desired.machines)
 
 
@@ -40,6 +64,11 @@ def locate_state(place: Place) -> tuple[str | None, Path | None]:
 
 def find_backend(place: Place) -> Backend | None:
     """None where nothing has been applied."""
+    if place.kubernetes:
+        from reconciler.repo.cluster_name import find_cluster_name
+
+        backend = place.kubernetes.backend((place.folder.is_dir() and find_cluster_name(place.folder)) or "")
+        return backend if backend.accepted() else None
     name, state_dir = locate_state(place)
     stored = state_dir and stored_state(state_dir)
     return LocalBackend(state_dir, name or stored.cluster) if state_dir and stored else None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from reconciler.model.desired import Accepted, DesiredState, Revision
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.observed import Target
+from reconciler.model.observed import Observed, Target
 from reconciler.model.review import MASS_REMOVAL_TRAILER, Review
 from reconciler.repo.git import is_ancestor, trailers_since
 
@@ -36,6 +36,13 @@ def refuse_mass_removal(removal: str) -> None:
 def refuse_wrong_backend(desired: DesiredState, target: Target) -> None:
     if refusal := wrong_backend(desired, target):
         raise ReconcilerError(refusal, "Apply it to that back end, or change `spec.backend` of the Cluster.")
+
+
+def refuse_unsupported(desired: DesiredState, observed: Observed) -> None:
+    if observed.target.backend == "kubernetes":
+        from reconciler.backends.kubernetes import limits
+
+        limits.refuse_unsupported(desired, observed)
 
 
 def wrong_backend(desired: DesiredState, target: Target) -> str:

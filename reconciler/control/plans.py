@@ -7,7 +7,12 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from reconciler.control.cluster import empty_cluster
-from reconciler.control.guards import history_warnings, mass_removal_is_allowed, wrong_backend
+from reconciler.control.guards import (
+    history_warnings,
+    mass_removal_is_allowed,
+    refuse_unsupported,
+    wrong_backend,
+)
 from reconciler.control.service import Service
 from reconciler.control.snapshots import read_snapshot
 from reconciler.control.validation import PullRequest, load_change, with_change
@@ -66,6 +71,7 @@ def review_change(
     last = base or (accepted.desired if accepted else None)
     diagnostics = with_change(last, change.loaded) if last and not base else change.diagnostics
     refuse(diagnostics)
+    refuse_unsupported(desired, observed)
     with collector_paused():
         if base:
             observed = forecast(base, with_machines(observed, base), observed.at).world.observed()

@@ -5,6 +5,7 @@ import signal
 import socket
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import uvicorn
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.local import LocalBackend, default_state_dir, stored_state
 from reconciler.backends.protocol import Backend
+from reconciler.control.cluster import Kubernetes
 from reconciler.control.following import Branch, Folder, Follower
 from reconciler.control.serving import Controller
 from reconciler.model.errors import ReconcilerError
@@ -21,6 +23,7 @@ from reconciler.repo.cluster_name import find_cluster_name
 from reconciler.repo.mirror import Mirror
 from reconciler.server.app import build_app
 from reconciler.server.dashboard.sessions import sign_in_link
+from reconciler.server.election import Replica
 from reconciler.server.parts import Parts
 from reconciler.server.tls import listen_settings
 from reconciler.store.access import Access, default_server_dir
@@ -42,27 +45,36 @@ class Settings(NamedTuple):
     key: Path | None
     webhook_secret: str
     state_dir: Path | None
+    kubernetes: Kubernetes | None = None
 
 
 def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
     """Until SIGINT or SIGTERM. Jobs go on."""
-    state_dir, stopping = _state_dir(settings).resolve(), threading.Event()
+    replica = Replica(settings.kubernetes.api()) if settings.kubernetes else None
+    state_dir = replica.access.state_dir if replica else _state_dir(settings).resolve()
+    stopping = threading.Event()
     host, port = _address(settings.listen)
     source: Branch | Folder | None = Folder(settings.folder, stopping) if settings.folder else None
     if settings.git:
         source = Branch(Mirror(state_dir / "mirror", settings.git, settings.branch), settings.path)
-    stored, access = stored_state(state_dir), Access(state_dir)
+    stored, access = stored_state(state_dir), replica.access if replica else Access(state_dir)
     cluster = stored.cluster if stored else ""
-    agents = None if settings.local else AgentsBackend(state_dir, cluster, secrets=access.secret)
-    backend: Backend = agents or LocalBackend(state_dir, cluster)
-    with backend.lease(), _bound(host, port) as listener:
+    agents = None if settings.local or replica else AgentsBackend(state_dir, cluster, secrets=access.secret)
+    shared = replica.backend if replica else agents
+    backend: Backend = shared or LocalBackend(state_dir, cluster)
+    with ExitStack() as stack:
+        if not replica:
+            stack.enter_context(backend.lease())
+        listener = stack.enter_context(_bound(host, port))
         tls = listen_settings(state_dir, host, settings.cert, settings.key, settings.tls)
+        if replica and not replica.wait_to_lead(stack, listener, tls):
+            return
         controller = Controller(backend, source.name if source else "", tell)
         follower = Follower(source, settings.interval, controller.offer, stopping) if source else None
 
         def reader() -> Backend:
             """The local back end's writer belongs to the loop's thread, so readers go to the disk."""
-            return agents or LocalBackend(state_dir, backend.target.cluster)
+            return shared or LocalBackend(state_dir, backend.target.cluster)
 
         app = build_app(Parts(controller, follower, reader, settings.webhook_secret), access, agents)
         config = uvicorn.Config(
@@ -88,10 +100,13 @@ def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
         _log.info(f"listening on {address}")
         if link:
             _log.info(f"the dashboard is at {link}")
-        _log.info(f"the state is in {state_dir}" + (f"; following {source.name}" if source else ""))
+        home = backend.target.location if replica else state_dir
+        _log.info(f"the state is in {home}" + (f"; following {source.name}" if source else ""))
         server = uvicorn.Server(config)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has stopped
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        if replica:
+            _thread(lambda: replica.end_when_deposed(server, stopping))
         try:
             server.run([listener])
         finally:
@@ -99,6 +114,8 @@ def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
             controller.stop()
             for thread in filter(None, (loop, watcher)):
                 thread.join()
+        if replica:
+            replica.check_not_deposed()
 
 
 def _state_dir(settings: Settings) -> Path:

@@ -17,7 +17,7 @@ from reconciler.wire.versions import check_version
 VERSION = 1
 _APPLICATION_ID = 0x52434E41
 _BUSY_SECONDS = 30
-_SCHEMA = (
+SCHEMA = (
     "CREATE TABLE grants (id TEXT PRIMARY KEY, role TEXT NOT NULL, name TEXT NOT NULL,"
     " created_at REAL NOT NULL, expires_at REAL, revoked_at REAL, digest TEXT NOT NULL)",
     "CREATE UNIQUE INDEX joined ON grants (name) WHERE role = 'node' AND revoked_at IS NULL",
@@ -51,7 +51,7 @@ class AccessFile:
                     connection.execute(f"PRAGMA {setting}")
                 connection.execute("BEGIN IMMEDIATE")
                 if not self._has_schema(connection):
-                    for statement in _SCHEMA:
+                    for statement in SCHEMA:
                         connection.execute(statement)
                 yield connection
                 connection.commit()

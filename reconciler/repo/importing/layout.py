@@ -11,12 +11,13 @@ from reconciler.model.taints import Taint, merge_taints
 from reconciler.planning.placeholders import PLACEHOLDER
 from reconciler.repo.documents.fields import LONGEST_NAME
 from reconciler.repo.importing.running_jobs import size_text
-from reconciler.repo.importing.survey import OUR_KEYS, FoundPool, Survey, as_name
+from reconciler.repo.importing.survey import ACK_KEYS, OUR_KEYS, FoundPool, Survey, as_name
 from reconciler.repo.writing.yaml_text import Document, as_number, document, section, to_yaml
 
 
 def files_of(survey: Survey, cluster: str) -> dict[str, bytes]:
     keys = dict(zip(("schedule", "placement"), survey.keys, strict=True)) if survey.keys != OUR_KEYS else None
+    on_ack = {"resources": "ack"} if survey.keys == ACK_KEYS else None
     policies = _policy_names(survey.pools)
     pools: list[Document] = []
     exceptions: list[Document] = []
@@ -25,7 +26,7 @@ def files_of(survey: Survey, cluster: str) -> dict[str, bytes]:
         pools.append(_pool(name, pool, labels, taints, policies.get(pool.policy)))
         exceptions += _exceptions(pool, labels, taints)
     files = {
-        "cluster.yaml": [document("Cluster", cluster, {"policyLabels": keys})],
+        "cluster.yaml": [document("Cluster", cluster, {"policyLabels": keys, "kubernetes": on_ack})],
         "policies.yaml": [_policy(name, policy) for policy, name in policies.items()],
         "pools.yaml": pools,
         "node-exceptions.yaml": exceptions,

@@ -1,0 +1,45 @@
+# All that reconciler may do. Its tests run with these roles and no others.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: reconciler, namespace: reconciler}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: reconciler}
+rules:
+  # Labels, taints and our cordon.
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+  # Other people's Pods take room, and a drain evicts them.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: reconciler}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: reconciler}
+subjects: [{kind: ServiceAccount, name: reconciler, namespace: reconciler}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: reconciler, namespace: reconciler}
+rules:
+  # Jobs and hooks.
+  - {apiGroups: [""], resources: [pods], verbs: [get, create, patch, delete]}
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  # The names by which a gang's replicas find each other.
+  - {apiGroups: [""], resources: [services], verbs: [create]}
+  # The state.
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, delete]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [reconciler-state], verbs: [update]}
+  # The server's tokens and certificate. Kubernetes can't limit `create` to one name.
+  - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [reconciler-access], verbs: [get, update]}
+  # The one writer.
+  - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+  - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [reconciler], verbs: [get, update]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: reconciler, namespace: reconciler}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: reconciler}
+subjects: [{kind: ServiceAccount, name: reconciler, namespace: reconciler}]

@@ -1,0 +1,106 @@
+"""A server's tokens and certificate, in one Secret, so that every replica has the same."""
+
+import sqlite3
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any, NoReturn
+
+from reconciler.backends.kubernetes.api import Api, ApiError
+from reconciler.backends.kubernetes.names import ACCESS, project_secret
+from reconciler.backends.kubernetes.objects import Secret
+from reconciler.model.errors import ReconcilerError
+from reconciler.store.access import Access
+from reconciler.store.access_file import SCHEMA, AccessFile
+
+_DATABASE = "access.db"
+_TRUSTED_FOR = 1.0  # or a stranger's every request would become one of ours
+
+
+class _Shelf:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._last: tuple[float, Secret | None] = (-_TRUSTED_FOR, None)
+
+    def read(self, *, fresh: bool) -> Secret | None:
+        if fresh or time.monotonic() > self._last[0] + _TRUSTED_FOR:
+            self._last = (time.monotonic(), self._api.get(self._api.path("secrets", ACCESS), Secret))
+        return self._last[1]
+
+    def write(self, old: Secret | None, files: dict[str, bytes]) -> bool:
+        """False where somebody else wrote first."""
+        body = {
+            "metadata": {"name": ACCESS, "resourceVersion": old.metadata.resource_version if old else ""},
+            "data": (old.data if old else {}) | files,
+        }
+        path = self._api.path("secrets", ACCESS if old else "")
+        try:
+            self._last = (time.monotonic(), self._api.call("PUT" if old else "POST", path, Secret, body))
+        except ApiError as error:
+            if error.code != 409:
+                raise
+            return False
+        return True
+
+
+class _ShelvedFile(AccessFile):
+    def __init__(self, shelf: _Shelf) -> None:
+        super().__init__(Path(ACCESS, _DATABASE))
+        self._shelf = shelf
+
+    @contextmanager
+    def _opened(self, secret: Secret | None) -> Iterator[sqlite3.Connection]:
+        with self._explained("use"), closing(sqlite3.connect(":memory:", isolation_level=None)) as connection:
+            if secret and _DATABASE in secret.data:
+                connection.deserialize(secret.data[_DATABASE])
+            if not self._has_schema(connection):
+                for statement in SCHEMA:
+                    connection.execute(statement)
+            yield connection
+
+    def rows(self, query: str, *values: object) -> list[Any]:
+        with self._opened(self._shelf.read(fresh=False)) as connection:
+            return connection.execute(query, values).fetchall()
+
+    @contextmanager
+    def write(self) -> Iterator[sqlite3.Connection]:
+        secret = self._shelf.read(fresh=True)
+        with self._opened(secret) as connection:
+            yield connection
+            if not self._shelf.write(secret, {_DATABASE: connection.serialize()}):
+                raise ReconcilerError("somebody else changed the tokens meanwhile", "Try again.")
+
+
+class ClusterAccess(Access):
+    """Its state folder is scratch space, which goes when the process does."""
+
+    def __init__(self, api: Api, make_certificate: Callable[[Path], object]) -> None:
+        """`make_certificate` fills `tls/` in the state folder that it is given."""
+        self._scratch = tempfile.TemporaryDirectory(prefix="reconciler-")
+        super().__init__(Path(self._scratch.name))
+        self._namespace, shelf = api.namespace, _Shelf(api)
+        self._file, folder = _ShelvedFile(shelf), self.state_dir / "tls"
+        while not (secret := shelf.read(fresh=True)) or not any(key.endswith(".pem") for key in secret.data):
+            make_certificate(self.state_dir)
+            shelf.write(secret, {path.name: path.read_bytes() for path in folder.iterdir()})
+        folder.mkdir(exist_ok=True)
+        for name in secret.data.keys() - {_DATABASE}:
+            (folder / name).write_bytes(secret.data[name])
+
+    def secrets(self) -> NoReturn:
+        self._refuse("PROJECT", "NAME")
+
+    def set_secret(self, project: str, name: str, value: str) -> NoReturn:
+        self._refuse(project, name)
+
+    def delete_secret(self, project: str, name: str) -> NoReturn:
+        self._refuse(project, name)
+
+    def _refuse(self, project: str, name: str) -> NoReturn:
+        secret = project_secret(project)
+        raise ReconcilerError(
+            f"on Kubernetes a project's secrets are the keys of the Secret {secret}, which we never read",
+            f"Use `kubectl -n {self._namespace} create secret generic {secret} --from-file={name}=FILE`.",
+        )

@@ -1,0 +1,177 @@
+"""Requests to the API server: retries, paged lists, and failures as messages."""
+
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from urllib.parse import urlencode
+
+import msgspec
+
+from reconciler.backends.kubernetes.credentials import Credentials
+from reconciler.backends.kubernetes.objects import Object, Status
+from reconciler.model.errors import ReconcilerError
+
+if TYPE_CHECKING:
+    from urllib3 import BaseHTTPResponse
+
+T = TypeVar("T", bound=Object)
+Query = Mapping[str, str | int]
+
+NODES = "/api/v1/nodes"
+ALL_PODS = "/api/v1/pods"
+PAGE = 1000
+_PAUSES = (0.2, 1.0)
+_HINTS = {
+    401: "Log in again, and check the context.",
+    403: "The roles in deploy/kubernetes/rbac.yaml have all that is needed.",
+}
+
+
+class ApiError(ReconcilerError):
+    """The server's refusal."""
+
+    def __init__(self, what: str, code: int, body: bytes) -> None:
+        try:
+            status = msgspec.json.decode(body, type=Status)
+        except msgspec.DecodeError:
+            status = Status(message=body[:200].decode(errors="replace").strip())
+        self.code = code
+        self.reason = status.message or f"status {code}"
+        self.causes = [each.message for each in status.details.causes] if status.details else []
+        super().__init__(f"Kubernetes refused to {what}: {self.reason}", _HINTS.get(code, ""))
+
+
+class _Cursor(msgspec.Struct, rename="camel"):
+    resource_version: str = ""
+    token: str = msgspec.field(default="", name="continue")
+
+
+class _Page(msgspec.Struct, Generic[T]):
+    metadata: _Cursor
+    items: list[T] | None = None
+
+
+@cache
+def _page_decoder(kind: Any) -> "msgspec.json.Decoder[Any]":
+    return msgspec.json.Decoder(_Page[kind])
+
+
+class Api:
+    """Any thread may use it. Every write of ours names the version that it changes, so it is safe to repeat."""
+
+    def __init__(self, credentials: Credentials, namespace: str | None = None) -> None:
+        self._credentials = credentials
+        self.server = credentials.server
+        self.namespace = namespace or credentials.namespace
+        if not re.fullmatch("[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", self.namespace):
+            raise ReconcilerError(
+                f"{self.namespace!r} can't be a namespace", "Use up to 63 lower-case letters, digits and '-'."
+            )
+
+    def path(self, resource: str, name: str = "") -> str:
+        """Of objects in our namespace."""
+        group = "/apis/coordination.k8s.io/v1" if resource == "leases" else "/api/v1"
+        return f"{group}/namespaces/{self.namespace}/{resource}" + (f"/{name}" if name else "")
+
+    def get(self, path: str, kind: type[T]) -> T | None:
+        try:
+            return self.call("GET", path, kind)
+        except ApiError as error:
+            if error.code != 404:
+                raise
+            return None
+
+    def call(self, method: str, path: str, kind: type[T], body: object = None, timeout: float = 60) -> T:
+        """A PATCH is a JSON merge patch."""
+        data = self.send(method, path, body, timeout=timeout)
+        with self.explained():
+            return msgspec.json.decode(data, type=kind)
+
+    def delete(self, path: str, uid: str = "", grace: int | None = None) -> None:
+        """It is no error if it's gone, or if another object has taken its name."""
+        options = {"preconditions": {"uid": uid} if uid else None, "gracePeriodSeconds": grace}
+        try:
+            self.send("DELETE", path, options)
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
+
+    def list(self, path: str, kind: type[T], query: Query) -> tuple[list[T], str]:
+        """All of it, as of one moment, and that moment's version."""
+        items: list[T] = []
+        token, restarts = "", 0
+        while True:
+            try:
+                data = self.send("GET", path, query={**query, "limit": PAGE, "continue": token})
+            except ApiError as error:
+                if error.code != 410 or restarts == 3:
+                    raise
+                items, token, restarts = [], "", restarts + 1
+                continue
+            with self.explained():
+                page = _page_decoder(kind).decode(data)
+            items += page.items or ()
+            if not (token := page.metadata.token):
+                return items, page.metadata.resource_version
+
+    def send(
+        self, method: str, path: str, body: object = None, query: Query | None = None, timeout: float = 60
+    ) -> bytes:
+        # To an eviction, 429 and 500 are answers about disruption budgets.
+        for pause in () if path.endswith("/eviction") else _PAUSES:
+            try:
+                return self.open(method, path, body, query, timeout).data
+            except ApiError as error:
+                if error.code == 401:
+                    self._credentials.renew()
+                elif error.code != 429 and error.code < 500:
+                    raise
+            except Unreachable:
+                pass
+            time.sleep(pause)
+        return self.open(method, path, body, query, timeout).data
+
+    def open(
+        self, method: str, path: str, body: object, query: Query | None, timeout: float, stream: bool = False
+    ) -> "BaseHTTPResponse":
+        import urllib3
+
+        kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        headers = self._credentials.headers() | {"Content-Type": kind, "User-Agent": "gpu-reconciler"}
+        with self.explained():
+            response = self._credentials.pool.request(
+                method,
+                self.server + path + (f"?{urlencode(query)}" if query else ""),
+                body=None if body is None else msgspec.json.encode(body),
+                headers=headers if stream else headers | {"Accept-Encoding": "gzip"},
+                timeout=urllib3.Timeout(connect=min(timeout, 10), read=timeout),
+                retries=False,
+                preload_content=not stream,
+            )
+            if response.status >= 300:
+                raise ApiError(f"{method} {path}", response.status, response.data)
+        return response
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        import urllib3
+
+        try:
+            yield
+        except (urllib3.exceptions.HTTPError, OSError) as error:
+            raise Unreachable(
+                f"can't reach Kubernetes at {self.server}: {error.__cause__ or error}",
+                "Check the context and the network. Jobs keep running.",
+            ) from error
+        except msgspec.DecodeError as error:
+            raise ReconcilerError(
+                f"the answer of {self.server} is not what Kubernetes would give: {error}",
+                "Check the context.",
+            ) from error
+
+
+class Unreachable(ReconcilerError):
+    pass

@@ -1,0 +1,153 @@
+"""The back end's protocol, over a cluster's API. One thread writes; any may read."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from reconciler.backends.kubernetes.api import Api
+from reconciler.backends.kubernetes.lease import Election
+from reconciler.backends.kubernetes.logs import Logs
+from reconciler.backends.kubernetes.matching import Matcher
+from reconciler.backends.kubernetes.reports import reports
+from reconciler.backends.kubernetes.state import Contents, State
+from reconciler.backends.kubernetes.view import View
+from reconciler.model.desired import Accepted, Attempted, Cluster
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.events import Event, JobEvent, LoggedEvent, NodeEvent
+from reconciler.model.observed import Observed, Target
+from reconciler.wire.logs import LogChunk
+
+
+class KubernetesBackend:
+    def __init__(
+        self, api: Api, cluster: str = "", planned: Cluster | None = None, *, standing: bool = False
+    ) -> None:
+        """`planned` is the Cluster about to be accepted. A `standing` writer is a server, which another follows."""
+        self.api = api
+        self._cluster = cluster
+        self._planned = planned
+        self._standing = standing
+        self._state = State(api)
+        self.election = Election(api, self.interrupt)
+        self._view = View(api, self.election.check)
+        self._matcher = Matcher(self._view, self._state)
+        self._logs = Logs(api)
+        self._has_matched = False
+
+    @property
+    def target(self) -> Target:
+        name = self._cluster or self._contents().head.cluster
+        return Target(name, "kubernetes", f"{self.api.server}, namespace {self.api.namespace}")
+
+    def _contents(self) -> Contents:
+        contents = self._state.read()
+        self._refuse_another(contents.head.cluster, self._cluster)
+        return contents
+
+    def _refuse_another(self, ours: str, asked: str) -> None:
+        if ours and asked and ours != asked:
+            raise ReconcilerError(
+                f"the state in the namespace {self.api.namespace} belongs to the cluster {ours!r}, not {asked!r}",
+                "Check the context, or give another --namespace.",
+            )
+
+    @contextmanager
+    def lease(self) -> Iterator[None]:
+        self._contents()
+        self.election.acquire(patient=self._standing)
+        try:
+            self._state.take_over(self.election.identity)
+            self._view.refresh(watch=True)
+            self._has_matched = False
+            yield
+        finally:
+            try:
+                if (
+                    self._has_matched
+                    and not self._standing
+                    and self.election.is_held
+                    and self._state.is_own()
+                ):
+                    self._matcher.leave()
+            finally:
+                self._state.step_down()
+                self.election.release()
+
+    def close(self) -> None:
+        """Ends its watches."""
+        self._view.close()
+
+    def accepted(self) -> Accepted | None:
+        return self._contents().accepted
+
+    def accept(self, accepted: Accepted, replacing: str) -> None:
+        self.election.check()
+        self._refuse_another(self.target.cluster, accepted.desired.cluster.name)
+        self._state.accept(accepted, replacing)
+
+    def attempted(self) -> Attempted | None:
+        self._contents()
+        return self._state.attempted()
+
+    def note_attempt(self, attempted: Attempted) -> None:
+        self.election.check()
+        self._state.note_attempt(attempted)
+
+    def observe(self) -> Observed:
+        state = self._contents()  # first, so that every Pod that it knows of is in the list
+        self._view.refresh(watch=False)
+        cluster = self._planned or (state.accepted.desired.cluster if state.accepted else Cluster(""))
+        now = time.time()
+        nodes = reports(self._view, state, self._view.scene(state.head.store), cluster, now)
+        return Observed(self.target, now, nodes, state.records.copy())
+
+    def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
+        self.election.check()
+        self._state.commit(events, now, based_on)
+        self._try_to_match()
+
+    def wait(self, timeout: float) -> None:
+        self.election.check()
+        if timeout <= 0:  # a write that keeps failing mustn't keep the caller from the step that mends it
+            self._try_to_match()
+        else:
+            timeout = min(timeout, self._match() - time.time())
+        self._view.news.wait(max(timeout, 0))
+        self._view.news.clear()
+
+    def _try_to_match(self) -> None:
+        with suppress(ReconcilerError):  # the next `wait` tries again, and says what is wrong
+            self._match()
+
+    def _match(self) -> float:
+        self._has_matched = True
+        return self._matcher.match()
+
+    def interrupt(self) -> None:
+        self._view.news.set()
+
+    def events(
+        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
+    ) -> list[LoggedEvent]:
+        self._contents()
+        found = [
+            each
+            for each in self._state.events(after)
+            if (not job or (isinstance(each.event, JobEvent) and each.event.job == job))
+            and (not node or (isinstance(each.event, NodeEvent) and each.event.node == node))
+        ]
+        return found if limit is None else found[max(len(found) - limit, 0) :]
+
+    def read_log(self, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
+        return self._logs.read(self._contents(), job, attempt, rank, offset)
+
+    def forget(self) -> None:
+        self.election.check()
+        if self._standing:
+            raise ReconcilerError(
+                "a server doesn't forget its cluster", "Remove the jobs and pools from the repo."
+            )
+        while not self._matcher.remove_pods():
+            self._view.news.wait(1)
+            self._view.news.clear()
+        self._state.clear()

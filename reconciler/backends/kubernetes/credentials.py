@@ -1,0 +1,89 @@
+"""Finds the cluster and who we are there, by the official client's reading of a kubeconfig or a Pod's account."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from reconciler.backends.kubernetes.names import DEFAULT_NAMESPACE
+from reconciler.model.errors import ReconcilerError
+
+_ACCOUNT_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+_CONNECTIONS = 16
+_HINT = "Check that `kubectl get nodes` works with the same KUBECONFIG and context."
+
+
+class Credentials:
+    def __init__(self, context: str | None = None, kubeconfig: str | None = None) -> None:
+        self._context = context
+        self._files = kubeconfig or os.environ.get("KUBECONFIG") or ""
+        self._lock = threading.Lock()
+        self.renew()
+
+    def renew(self) -> None:
+        """Reads them afresh, which runs a credential plugin again."""
+        try:
+            from kubernetes.client import Configuration
+            from kubernetes.client.rest import RESTClientObject
+        except ImportError as error:
+            raise ReconcilerError(
+                "--kubernetes needs the Kubernetes client, which is not installed",
+                "Install it with `pip install 'gpu-reconciler[kubernetes]'`.",
+            ) from error
+        settings: Any = Configuration()
+        with self._lock, _explained():
+            self.namespace = self._load(settings) or DEFAULT_NAMESPACE
+            settings.connection_pool_maxsize = _CONNECTIONS
+            self._settings, self.pool = settings, RESTClientObject(settings).pool_manager
+        self.server: str = settings.host.rstrip("/")
+
+    def _load(self, settings: Any) -> str:
+        """Returns the namespace that comes with them, if any."""
+        import kubernetes.config
+
+        config: Any = kubernetes.config
+        files = self._files or str(Path("~/.kube/config").expanduser())
+        if not any(Path(each).expanduser().exists() for each in files.split(os.pathsep) if each):
+            if self._files or self._context or "KUBERNETES_SERVICE_HOST" not in os.environ:
+                raise ReconcilerError(f"there is no kubeconfig at {files}", "Set KUBECONFIG to its path.")
+            config.load_incluster_config(settings)
+            return _ACCOUNT_NAMESPACE.read_text().strip()
+        merged = config.kube_config.KubeConfigMerger(files).config
+        if merged is None:
+            raise ReconcilerError(f"the kubeconfig at {files} is empty", _HINT)
+        loader = config.kube_config.KubeConfigLoader(merged, self._context, config_base_path=None)
+        loader.load_and_set(settings)
+        return str(loader.current_context["context"].get("namespace") or "")
+
+    def headers(self) -> dict[str, str]:
+        """A token that has expired is replaced."""
+        with self._lock, _explained():
+            return {each["key"]: each["value"] for each in self._settings.auth_settings().values()}
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    """The client only logs the failure of a credential plugin, and would go on as nobody."""
+    complaints: list[str] = []
+
+    def catch(record: logging.LogRecord) -> bool:
+        complaints.append(record.getMessage())
+        return False
+
+    root, silence = logging.getLogger(), logging.NullHandler()
+    root.addFilter(catch)
+    root.addHandler(silence)  # or its first message would set up logging for the whole process
+    try:
+        yield
+    except ReconcilerError:
+        raise
+    except Exception as error:  # a malformed kubeconfig raises errors of any kind
+        raise ReconcilerError(f"can't use the kubeconfig: {error}", _HINT) from error
+    finally:
+        root.removeFilter(catch)
+        root.removeHandler(silence)
+    if complaints:
+        raise ReconcilerError(f"the kubeconfig's credential plugin failed: {complaints[0]}", _HINT)

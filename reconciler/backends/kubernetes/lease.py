@@ -1,0 +1,123 @@
+"""Elects the one writer through a Lease. That alone fences nobody out: the state's own versions do."""
+
+import os
+import secrets
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from reconciler.backends.kubernetes.api import Api, ApiError
+from reconciler.backends.kubernetes.names import LEADER_LABEL, LEASE
+from reconciler.backends.kubernetes.objects import Lease, Object, seconds
+from reconciler.model.errors import ReconcilerError
+
+_DURATION = 15
+_TRUSTED_FOR = 10.0  # after a renewal was sent; the rest of the duration lets our last write land
+_RENEW_EVERY = 2.0
+
+
+class LeaseHeld(ReconcilerError):
+    def __init__(self, holder: str) -> None:
+        super().__init__(
+            f"{holder} holds the lease, and is the only writer",
+            f"If that is `serve`, use --server or commit the change. If it died, the lease lapses in {_DURATION}s.",
+        )
+
+
+class Election:
+    def __init__(self, api: Api, on_loss: Callable[[], None]) -> None:
+        self._api = api
+        self._on_loss = on_loss
+        self.identity = f"{socket.gethostname()} (pid {os.getpid()}, {secrets.token_hex(3)})"
+        self._path = api.path("leases", LEASE)
+        self._held_until = 0.0
+        self._seen = ("", 0.0)  # the version of somebody else's lease, and since when we know it
+        self._resigned = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def is_held(self) -> bool:
+        return time.monotonic() < self._held_until
+
+    def check(self) -> None:
+        if not self.is_held:
+            raise ReconcilerError(
+                "this process doesn't hold the lease, so it may not write", "Jobs keep running. Run it again."
+            )
+
+    def acquire(self, *, patient: bool) -> None:
+        """A patient candidate, which tries again and again, trusts no other machine's clock."""
+        lease, began = self._api.get(self._path, Lease), time.monotonic()
+        if lease and lease.spec.holder_identity and not self._has_lapsed(lease, patient):
+            raise LeaseHeld(lease.spec.holder_identity)
+        try:
+            self._write(lease, self.identity)
+        except ApiError as error:
+            if error.code == 409:
+                raise LeaseHeld("another process") from error
+            if error.code == 404:
+                name = self._api.namespace
+                hint = f"Run `kubectl create namespace {name}`, or give another with --namespace."
+                raise ReconcilerError(f"the cluster has no namespace {name}", hint) from error
+            raise
+        self._held_until = began + _TRUSTED_FOR
+        self._resigned.clear()
+        self._thread = threading.Thread(target=self._renew, daemon=True)
+        self._thread.start()
+
+    def _has_lapsed(self, lease: Lease, patient: bool) -> bool:
+        if self._seen[0] != lease.metadata.resource_version:
+            self._seen = (lease.metadata.resource_version, time.monotonic())
+        age = (
+            time.monotonic() - self._seen[1]
+            if patient
+            else time.time() - (seconds(lease.spec.renew_time) or 0)
+        )
+        return lease.spec.holder_identity == self.identity or age > lease.spec.lease_duration_seconds
+
+    def release(self) -> None:
+        self._resigned.set()
+        if self._thread:
+            self._thread.join()
+        self._held_until = 0.0
+        with suppress(ReconcilerError):  # then it lapses
+            lease = self._api.get(self._path, Lease)
+            if lease and lease.spec.holder_identity == self.identity:
+                self._write(lease, "")
+
+    def _renew(self) -> None:
+        while not self._resigned.wait(_RENEW_EVERY):
+            began = time.monotonic()
+            with suppress(ReconcilerError):
+                lease = self._api.call("GET", self._path, Lease, timeout=3)
+                if lease.spec.holder_identity != self.identity:
+                    self._held_until = 0.0
+                elif self.is_held:
+                    self._write(lease, self.identity)
+                    self._held_until = began + _TRUSTED_FOR
+            if not self.is_held:
+                self._on_loss()
+                return
+
+    def _write(self, old: Lease | None, holder: str) -> None:
+        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+        body = {
+            "metadata": {"name": LEASE, "resourceVersion": old.metadata.resource_version if old else ""},
+            "spec": {"holderIdentity": holder, "leaseDurationSeconds": _DURATION, "renewTime": now},
+        }
+        method, path = ("PUT", self._path) if old else ("POST", self._api.path("leases"))
+        self._api.call(method, path, Lease, body, timeout=3)
+
+
+def point_service_at(api: Api, leader: str) -> None:
+    """The Service picks the leader's Pod by a label, so that the other replicas can be ready too."""
+    labelled, _ = api.list(api.path("pods"), Object, {"labelSelector": LEADER_LABEL})
+    for name, value in [*((pod.name, None) for pod in labelled if pod.name != leader), (leader, "true")]:
+        try:
+            api.send("PATCH", api.path("pods", name), {"metadata": {"labels": {LEADER_LABEL: value}}})
+        except ApiError as error:
+            if error.code != 404 or value:
+                raise

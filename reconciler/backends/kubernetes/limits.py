@@ -1,0 +1,95 @@
+"""What a repo may ask that Kubernetes can't do. It needs no client, so a snapshot or a server's view will do."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from math import inf
+
+from reconciler.model.desired import DesiredState, KubernetesSettings
+from reconciler.model.errors import BadValue, ReconcilerError
+from reconciler.model.jobs import Job
+from reconciler.model.names import first_few, natural_key
+from reconciler.model.observed import Observed
+from reconciler.model.selector_syntax import check_value
+from reconciler.model.value import MILLION
+
+_SECRET_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
+_ONLY_ACK = (
+    "NVIDIA's device plugin can't limit compute; on ACK, give the Cluster `kubernetes: {resources: ack}`"
+)
+_ROUNDING = 2.0  # a Pod's times are whole seconds
+
+
+def refuse_unsupported(desired: DesiredState, observed: Observed) -> None:
+    subjects: defaultdict[str, list[str]] = defaultdict(list)
+    for subject, problem in _problems(desired, observed):
+        subjects[problem].append(subject)
+    if subjects:
+        lines = (
+            f"  {first_few(sorted(each, key=natural_key))}: {problem}" for problem, each in subjects.items()
+        )
+        raise ReconcilerError(
+            "\n".join(["Kubernetes can't do what the repo asks", *lines]), "Nothing was changed."
+        )
+
+
+def _problems(desired: DesiredState, observed: Observed) -> Iterator[tuple[str, str]]:
+    is_ack = (desired.cluster.kubernetes or KubernetesSettings()).resources == "ack"
+    labelled = [("the Cluster", desired.cluster.labels)]
+    for name, pool in desired.pools.items():
+        labelled.append((f"the pool {name}", pool.labels))
+        if pool.policy.schedule == "core_mem" and not is_ack:
+            yield f"the pool {name}", _ONLY_ACK
+    for name, node in desired.nodes.items():
+        labelled.append((f"the node {name}", node.labels))
+        if node.disabled_gpus:
+            yield (
+                f"the node {name}",
+                "the cluster picks the GPUs, so `disabledGpus` can't hold; cordon the node",
+            )
+    for subject, labels in labelled:
+        for key, value in labels.items():
+            try:
+                check_value(value)
+            except BadValue as error:
+                yield subject, f"the label {key} can't be {value!r}. {error.hint}"
+    for name, project in desired.projects.items():
+        if project.run_as:
+            yield f"the project {name}", "a Pod runs as its image's user, so `runAs` can't hold"
+    for job in desired.jobs.values():
+        yield from ((job.id, problem) for problem in _of_job(job, is_ack))
+        if _outlasts_its_pod(job, observed):
+            yield (
+                job.id,
+                "a running Pod's deadline can't be put off; keep `timeout`, or raise `run` to start anew",
+            )
+
+
+def _of_job(job: Job, is_ack: bool) -> Iterator[str]:
+    launch, request = job.launch, job.terms.request
+    if not launch.image:
+        yield "a Pod needs an `image`"
+    if launch.source:
+        yield "`source` isn't checked out in a Pod; put the code in the image, or clone it in the command"
+    if launch.secrets and not _SECRET_NAME.fullmatch(job.project):
+        yield "`secrets` need a project whose name a Secret can have: lower-case letters, digits and '-'"
+    if request.gpu_compute and not is_ack:
+        yield _ONLY_ACK
+    elif request.gpu_compute % (MILLION // 20):
+        yield "ACK takes `gpuCompute` in steps of 5%"
+    elif request.mode == "memory" and request.gpus > 1 and not is_ack:
+        yield "NVIDIA's device plugin can't promise slices of distinct GPUs; with `gpuMemory`, ask for one"
+
+
+def _outlasts_its_pod(job: Job, observed: Observed) -> bool:
+    record = observed.records.jobs.get(job.id)
+    attempt = record.attempt if record else None
+    if attempt is None or attempt.stop or attempt.run_hash != job.run_hash or job.suspend:
+        return False
+    wanted = inf if job.terms.timeout is None else attempt.started_at + job.terms.timeout
+    return any(
+        status.serial == attempt.serial and wanted > (status.fixed_deadline or inf) + _ROUNDING
+        for placement in attempt.placements
+        if placement.node in observed.nodes
+        for status in observed.nodes[placement.node].replicas
+    )

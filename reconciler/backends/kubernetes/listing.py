@@ -1,0 +1,23 @@
+"""The Nodes as `import` wants them. Our own cordon is left out, or it would become a pool's taint."""
+
+import msgspec
+
+from reconciler.backends.kubernetes.api import NODES, Api
+from reconciler.backends.kubernetes.names import CORDON
+from reconciler.backends.kubernetes.objects import Node
+
+
+def node_list(api: Api) -> bytes:
+    """Like `kubectl get nodes -o json`."""
+    items = [
+        {
+            "metadata": {"name": node.name, "labels": node.metadata.labels},
+            "spec": {
+                "unschedulable": node.spec.unschedulable,
+                "taints": [each for each in node.spec.taints if each.key != CORDON.key],
+            },
+            "status": {"capacity": node.status.capacity},
+        }
+        for node in api.list(NODES, Node, {})[0]
+    ]
+    return msgspec.json.encode({"apiVersion": "v1", "kind": "NodeList", "items": items})

@@ -1,0 +1,72 @@
+"""A replica's output, from the log of its Pod."""
+
+from reconciler.backends.kubernetes import names, statuses
+from reconciler.backends.kubernetes.api import Api, ApiError, Query
+from reconciler.backends.kubernetes.marks import pod_mark
+from reconciler.backends.kubernetes.objects import Pod
+from reconciler.backends.kubernetes.replicas import KEPT_ATTEMPTS
+from reconciler.backends.kubernetes.state import Contents
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.names import counted
+from reconciler.wire.logs import LogChunk
+
+_PIECE = 16 << 20  # more than a kubelet keeps by default
+
+
+class Logs:
+    def __init__(self, api: Api) -> None:
+        self._api = api
+        self._at_end: tuple[str, int, bytes] | None = None  # a Pod's UID, its log's length and its last line
+
+    def read(self, state: Contents, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
+        pod = self._find(state, job, attempt, rank)
+        if pod is None or pod.status.phase == "Pending":
+            return LogChunk(b"", offset)
+        if cause := statuses.cannot_run(pod):
+            data = f"{cause}\n".encode()[offset:]
+            return LogChunk(data, offset + len(data))
+        # A log can't be read from an offset, so whoever follows one first asks whether it has grown.
+        last_line = self._log(pod, {"tailLines": 1, "timestamps": "true"})
+        if self._at_end == (pod.metadata.uid, offset, last_line):
+            return LogChunk(b"", offset)
+        data = self._log(pod, {"limitBytes": offset + _PIECE})
+        if len(data) < offset + _PIECE:
+            self._at_end = (pod.metadata.uid, len(data), last_line)
+        is_rotated = len(data) < offset
+        return LogChunk(data if is_rotated else data[offset:], len(data))
+
+    def _log(self, pod: Pod, query: Query) -> bytes:
+        path = self._api.path("pods", pod.name) + "/log"
+        try:
+            return self._api.send("GET", path, query={"container": names.CONTAINER, **query})
+        except ApiError as error:
+            if error.code == 400:  # its container never started
+                return b""
+            raise
+
+    def _find(self, state: Contents, job: str, attempt: int, rank: int) -> Pod | None:
+        """None for a replica of the current attempt that has no Pod."""
+        selector = {"labelSelector": f"{names.JOB_LABEL}={names.job_label(job)}"}
+        pods = [(pod_mark(pod), pod) for pod in self._api.list(self._api.path("pods"), Pod, selector)[0]]
+        pods = [(mark, pod) for mark, pod in pods if (mark.store, mark.job) == (state.head.store, job)]
+        record = state.records.jobs.get(job)
+        serial = record.serial if record else max((mark.job_serial for mark, _ in pods), default=0)
+        pods = [(mark, pod) for mark, pod in pods if (mark.job_serial, mark.attempt) == (serial, attempt)]
+        current = record.attempt if record and record.attempts == attempt else None
+        replicas = len(current.placements) if current else pods[0][0].replicas if pods else 0
+        if not replicas and not (record and 0 < attempt <= record.attempts):
+            raise ReconcilerError(
+                f"{job} has no attempt {attempt}", "`reconciler jobs` shows each job's latest."
+            )
+        if replicas and not 0 <= rank < replicas:
+            raise ReconcilerError(
+                f"attempt {attempt} of {job} has no replica {rank}",
+                f"It has {counted(replicas, 'replica')}, numbered from 0.",
+            )
+        found = next((pod for mark, pod in pods if mark.rank == rank), None)
+        if found is None and not current:
+            raise ReconcilerError(
+                f"attempt {attempt} of {job} has no output: its Pod is gone, or never started",
+                f"The Pods of a job's last {KEPT_ATTEMPTS} attempts are kept, unless somebody deletes them.",
+            )
+        return found

@@ -1,0 +1,44 @@
+"""What our objects, labels and annotations are called. All of it is stored in clusters: none may change."""
+
+import re
+
+from reconciler.model.taints import Taint
+from reconciler.model.value import digest
+
+DEFAULT_NAMESPACE = "reconciler"
+LEASE = "reconciler"
+HEAD = "reconciler-state"
+ACCESS = "reconciler-access"
+GANG_SERVICE = "reconciler-gangs"
+
+PREFIX = "gpu-reconciler/"
+NAMESPACE_LABEL = f"{PREFIX}namespace"  # on our Pods
+JOB_LABEL = f"{PREFIX}job"
+BLOB_LABEL = f"{PREFIX}blob"
+LEADER_LABEL = f"{PREFIX}leader"
+MARK = f"{PREFIX}mark"  # the annotation that says what of a Node or a Pod is ours
+FINALIZER = f"{PREFIX}outcome"
+CORDON = Taint(f"{PREFIX}cordon", "", "NoSchedule")
+
+CONTAINER = "main"
+
+
+def job_label(job: str) -> str:
+    return f"{_slug(job, 50)}-{digest(job)[:10]}"
+
+
+def replica_pod(job: str, store: str, serial: int, rank: int) -> str:
+    """Always the same for one replica, so that two writers can't both start it. It is a host name too."""
+    return f"{_slug(job, 32)}-{store[:5]}-{serial}-{rank}"
+
+
+def hook_pod(node: str, store: str, serial: int, step: int, tries: int) -> str:
+    return f"hook-{_slug(node, 28)}-{store[:5]}-{serial}-{step}-{tries}"
+
+
+def project_secret(project: str) -> str:
+    return f"reconciler-project-{project}"
+
+
+def _slug(text: str, longest: int) -> str:
+    return re.sub("[^a-z0-9]+", "-", text.lower())[:longest].strip("-")

@@ -1,0 +1,216 @@
+"""The few fields of Kubernetes' objects that we read.
+
+Leaving out the rest is what makes a large list fast and small, and keeps heartbeats from counting as news.
+"""
+
+import math
+import re
+from datetime import datetime
+from decimal import Decimal
+from functools import lru_cache
+
+import msgspec
+
+_QUANTITY = re.compile(r"([+-]?[0-9.]+(?:[eE][+-]?[0-9]{1,2})?)([numkMGTPE]|[KMGTPE]i)?")
+_SCALES = {prefix: Decimal(1000) ** (at - 3) for at, prefix in enumerate("num kMGTPE")} | {
+    f"{prefix}i": Decimal(1024) ** at for at, prefix in enumerate("KMGTPE", 1)
+}
+
+
+@lru_cache(maxsize=16384)
+def quantity(text: str, scale: int = 1) -> int:
+    """Rounded up, as Kubernetes does. What isn't a quantity is zero."""
+    try:
+        match = _QUANTITY.fullmatch(text)
+        return math.ceil(Decimal(match[1]) * _SCALES[match[2] or " "] * scale) if match else 0
+    except ArithmeticError:
+        return 0
+
+
+def seconds(moment: datetime | None) -> float | None:
+    return moment.timestamp() if moment else None
+
+
+class Part(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
+    pass
+
+
+class Owner(Part, frozen=True):
+    kind: str = ""
+
+
+class Metadata(Part, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+    deletion_grace_period_seconds: int | None = None
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    finalizers: tuple[str, ...] = ()
+    owner_references: tuple[Owner, ...] = ()
+
+
+class Object(Part, frozen=True):
+    metadata: Metadata
+
+    @property
+    def name(self) -> str:
+        return self.metadata.name
+
+
+class Condition(Part, frozen=True):
+    type: str
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+    last_transition_time: datetime | None = None
+
+
+class NodeTaint(Part, frozen=True):
+    key: str
+    effect: str
+    value: str = ""
+    time_added: str | None = None
+
+
+class NodeSpec(Part, frozen=True):
+    unschedulable: bool = False
+    taints: tuple[NodeTaint, ...] = ()
+
+
+class NodeInfo(Part, frozen=True):
+    boot_id: str = msgspec.field(default="", name="bootID")
+
+
+class NodeStatus(Part, frozen=True):
+    capacity: dict[str, str] = {}
+    allocatable: dict[str, str] = {}
+    conditions: tuple[Condition, ...] = ()
+    node_info: NodeInfo = msgspec.field(default_factory=NodeInfo)
+
+
+class Node(Object, frozen=True):
+    spec: NodeSpec = msgspec.field(default_factory=NodeSpec)
+    status: NodeStatus = msgspec.field(default_factory=NodeStatus)
+
+    @property
+    def readiness(self) -> Condition:
+        found = (each for each in self.status.conditions if each.type == "Ready")
+        return next(found, None) or Condition("Ready", message="its kubelet has not reported")
+
+    @property
+    def is_ready(self) -> bool:
+        return self.readiness.status == "True"
+
+
+class Resources(Part, frozen=True):
+    requests: dict[str, str] = {}
+
+
+class Container(Part, frozen=True):
+    resources: Resources = msgspec.field(default_factory=Resources)
+    restart_policy: str = ""
+
+
+class PodToleration(Part, frozen=True):
+    key: str = ""
+    operator: str = "Equal"
+    value: str = ""
+    effect: str = ""
+    toleration_seconds: int | None = None
+
+
+class GuestSpec(Part, frozen=True):
+    node_name: str = ""
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    overhead: dict[str, str] = {}
+    resources: Resources | None = None
+
+
+class GuestPod(Object, frozen=True):
+    """Somebody else's."""
+
+    spec: GuestSpec
+
+
+class Waiting(Part, frozen=True):
+    reason: str = ""
+    message: str = ""
+
+
+class Terminated(Part, frozen=True):
+    exit_code: int = 0
+    reason: str = ""
+    message: str = ""
+    finished_at: datetime | None = None
+
+
+class ContainerState(Part, frozen=True):
+    waiting: Waiting | None = None
+    terminated: Terminated | None = None
+
+
+class ContainerStatus(Part, frozen=True):
+    name: str = ""
+    state: ContainerState = msgspec.field(default_factory=ContainerState)
+
+
+class PodStatus(Part, frozen=True):
+    phase: str = "Pending"
+    reason: str = ""
+    message: str = ""
+    start_time: datetime | None = None
+    conditions: tuple[Condition, ...] = ()
+    container_statuses: tuple[ContainerStatus, ...] = ()
+
+
+class PodSpec(GuestSpec, frozen=True):
+    active_deadline_seconds: int | None = None
+    termination_grace_period_seconds: int = 30
+    tolerations: tuple[PodToleration, ...] = ()
+
+
+class Pod(Object, frozen=True):
+    """One of ours."""
+
+    spec: PodSpec
+    status: PodStatus = msgspec.field(default_factory=PodStatus)
+
+
+class ConfigMap(Object, frozen=True):
+    data: dict[str, str] = {}
+    binary_data: dict[str, bytes] = {}
+
+
+class Secret(Object, frozen=True):
+    data: dict[str, bytes] = {}
+
+
+class LeaseSpec(Part, frozen=True):
+    holder_identity: str = ""
+    lease_duration_seconds: int = 0
+    renew_time: datetime | None = None
+
+
+class Lease(Object, frozen=True):
+    spec: LeaseSpec = msgspec.field(default_factory=LeaseSpec)
+
+
+class Cause(Part, frozen=True):
+    message: str = ""
+
+
+class Details(Part, frozen=True):
+    causes: tuple[Cause, ...] = ()
+
+
+class Status(Part, frozen=True):
+    """The body of an error."""
+
+    code: int = 0
+    message: str = ""
+    details: Details | None = None

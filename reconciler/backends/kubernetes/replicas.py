@@ -1,0 +1,218 @@
+"""Makes our Pods match the records' attempts. Each replica is started at most once.
+
+A finalizer keeps a Pod, and so its exit status, until its end is in the records. After that it stays only for
+its log.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from reconciler.backends.kubernetes import names, pod_specs, statuses
+from reconciler.backends.kubernetes.api import ApiError
+from reconciler.backends.kubernetes.marks import annotation, pod_mark
+from reconciler.backends.kubernetes.objects import Pod, seconds
+from reconciler.backends.kubernetes.state import Contents, Launches
+from reconciler.backends.kubernetes.view import Scene, View
+from reconciler.model.jobs import Job
+from reconciler.model.records import Attempt, JobRecord
+from reconciler.model.reports import ReplicaStatus
+
+KEPT_ATTEMPTS = 3
+KEPT_AFTER_REMOVAL = 24 * 3600.0
+
+Write = Callable[[], object]
+
+
+class Replica(NamedTuple):
+    name: str  # of its Pod
+    job: Job | None  # as the repo has it now
+    record: JobRecord
+    attempt: Attempt
+    rank: int
+
+    @property
+    def node(self) -> str:
+        return self.attempt.placements[self.rank].node
+
+    @property
+    def deadline(self) -> float:
+        timeout = self.job.terms.timeout if self.job else None
+        return math.inf if timeout is None else self.attempt.started_at + timeout
+
+
+def replicas_of(state: Contents) -> Iterator[Replica]:
+    jobs = state.accepted.desired.jobs if state.accepted else {}
+    for job_id, record in state.records.jobs.items():
+        if attempt := record.attempt:
+            for rank in range(len(attempt.placements)):
+                name = names.replica_pod(job_id, state.head.store, attempt.serial, rank)
+                yield Replica(name, jobs.get(job_id), record, attempt, rank)
+
+
+def replica_status(view: View, state: Contents, scene: Scene, replica: Replica) -> ReplicaStatus | None:
+    if end := state.launches.get(replica.name):
+        return end
+    pod, was_created = scene.pods.get(replica.name), replica.name in state.launches
+    if pod is None and was_created:
+        pod = view.fetch_pod(replica.name)  # only the server's own word will do
+    if pod:
+        return statuses.status_of(pod, disturbed=pod.metadata.uid in view.disturbed)
+    key = (replica.attempt.serial, replica.rank)
+    return ReplicaStatus(*key, "vanished", message="its Pod was deleted") if was_created else None
+
+
+class Replicas:
+    """One pass. It works out the writes, and leaves it to the caller to order them among the nodes'."""
+
+    def __init__(self, view: View, state: Contents, scene: Scene) -> None:
+        self._view, self._state, self._scene = view, state, scene
+        self._now = time.time()
+        self.launches: Launches = {}
+        self.changes: list[Write] = []
+        self.starts: list[Write] = []
+        self.wake_at = math.inf
+        self.starts_gang = False
+        self._current = {each.name: each for each in replicas_of(state)}
+        self.forgotten = state.launches.keys() - self._current.keys()
+        for replica in self._current.values():
+            self._follow(replica)
+        self._clear_away()
+
+    def _follow(self, replica: Replica) -> None:
+        name, attempt, job = replica.name, replica.attempt, replica.job
+        if self._state.launches.get(name):
+            return
+        status = replica_status(self._view, self._state, self._scene, replica)
+        if status is None:
+            if attempt.stop:
+                self.changes.append(partial(self._cancel, replica))
+            elif job and job.run_hash == attempt.run_hash and replica.node in self._scene.nodes:
+                self.starts.append(partial(self._start, replica, job))
+                self.starts_gang |= len(attempt.placements) > 1
+        elif status.state != "running":
+            self.launches[name] = status
+        elif pod := self._scene.pods.get(name):
+            if name not in self._state.launches:
+                self.launches[name] = None
+            self._look_after(replica, pod)
+
+    def _cancel(self, replica: Replica) -> None:
+        if not self._view.fetch_pod(replica.name):  # its creation may have got through with no answer
+            self.launches[replica.name] = ReplicaStatus(
+                replica.attempt.serial, replica.rank, "exited", None, True
+            )
+        self._view.news.set()
+
+    def _start(self, replica: Replica, job: Job) -> None:
+        state, node = self._state, self._scene.nodes[replica.node]
+        assert state.accepted
+        known, home = state.records.nodes.get(node.name), (self._view.api.namespace, state.head.store)
+        schedule = known.policy.schedule if known else "default"
+        body = pod_specs.replica_pod(
+            state.accepted.desired, job, replica.record, replica.rank, node, schedule, home
+        )
+        try:
+            self._view.create_pod(body)
+            self.launches[replica.name] = None
+        except ApiError as error:
+            may_pass = error.code in (401, 429) or error.code >= 500
+            if may_pass and self._now < replica.attempt.started_at + statuses.STUCK_SECONDS:
+                raise
+            if not self._view.fetch_pod(replica.name):
+                message = f"Kubernetes refused its Pod: {error.reason}"
+                self.launches[replica.name] = ReplicaStatus(
+                    replica.attempt.serial, replica.rank, "refused", message=message
+                )
+
+    def _look_after(self, replica: Replica, pod: Pod) -> None:
+        attempt, mark = replica.attempt, pod_mark(pod)
+        start_deadline = statuses.start_deadline(pod) if statuses.is_starting(pod) else math.inf
+        stop = partial(self._stop, pod, pod_specs.grace_seconds(attempt.grace_period))
+        if mark.stop:
+            self._finish_stopping(pod, pod_specs.grace_seconds(attempt.grace_period))
+        elif attempt.stop:
+            self.changes.append(partial(stop, "timeout" if attempt.stop == "timeout" else "ordered"))
+        elif self._now >= start_deadline:
+            self.changes.append(partial(stop, "refused", statuses.why_not_started(pod)))
+        else:
+            self.wake_at = min(self.wake_at, start_deadline)
+            if replica.job and self._state.accepted:
+                self._add_tolerations(pod, replica.job)
+
+    def _add_tolerations(self, pod: Pod, job: Job) -> None:
+        """Or a commit that adds a NoExecute taint together with its toleration would evict the job."""
+        assert self._state.accepted
+        wanted = pod_specs.tolerations_of(job, self._state.accepted.desired.cluster)
+        if added := [each for each in wanted if each not in pod.spec.tolerations]:
+            spec = {"tolerations": [*pod.spec.tolerations, *added]}
+            self.changes.append(partial(self._view.patch_pod, pod, {}, spec))
+
+    def _stop(
+        self, pod: Pod, grace: int, why: Literal["ordered", "timeout", "refused"], cause: str = ""
+    ) -> None:
+        """A deadline in the past has the kubelet stop it as a deletion would, and keeps its log."""
+        metadata = {"annotations": annotation(replace(pod_mark(pod), stop=why, cause=cause))}
+        by_deadline = not _needs_deletion(pod, grace)
+        marked = self._view.patch_pod(pod, metadata, {"activeDeadlineSeconds": 1} if by_deadline else {})
+        if marked and not by_deadline:
+            self._view.delete_pod(marked, grace)
+
+    def _finish_stopping(self, pod: Pod, grace: int) -> None:
+        if not pod.metadata.deletion_timestamp and (
+            _needs_deletion(pod, grace) or pod.spec.active_deadline_seconds != 1
+        ):
+            self.changes.append(partial(self._view.delete_pod, pod, grace))
+
+    def _clear_away(self) -> None:
+        """The Pods of attempts that are over."""
+        records = self._state.records
+        for pod in self._scene.pods.values():
+            mark = pod_mark(pod)
+            # A later serial is the work of a writer that has deposed us.
+            if pod.name in self._current or not mark.job or mark.serial > records.counters.serial:
+                continue
+            grace = pod.spec.termination_grace_period_seconds
+            if statuses.has_ended(pod):
+                self._let_go(pod, self._is_worth_keeping(pod, records.jobs.get(mark.job)))
+            elif mark.stop:
+                self._finish_stopping(pod, pod.metadata.deletion_grace_period_seconds or grace)
+            else:
+                self.changes.append(partial(self._stop, pod, grace, "ordered"))
+        for pod in self._scene.strays:
+            self._let_go(pod, keep=True)
+
+    def _let_go(self, pod: Pod, keep: bool) -> None:
+        self._view.disturbed.discard(pod.metadata.uid)
+        if names.FINALIZER in pod.metadata.finalizers:
+            others = [each for each in pod.metadata.finalizers if each != names.FINALIZER]
+            self.changes.append(partial(self._view.patch_pod, pod, {"finalizers": others}, {}))
+        elif not keep and not pod.metadata.deletion_timestamp:
+            self.changes.append(partial(self._view.delete_pod, pod))
+
+    def _is_worth_keeping(self, pod: Pod, record: JobRecord | None) -> bool:
+        mark = pod_mark(pod)
+        if record:
+            return record.serial == mark.job_serial and mark.attempt > record.attempts - KEPT_ATTEMPTS
+        end = statuses.exit_of(pod)
+        ended_at = seconds((end and end.finished_at) or pod.metadata.creation_timestamp) or 0
+        return self._now < ended_at + KEPT_AFTER_REMOVAL
+
+
+def _needs_deletion(pod: Pod, grace: int) -> bool:
+    """Only a kubelet minds a deadline, and only a deletion can change the grace period."""
+    return pod.status.phase == "Pending" or pod.spec.termination_grace_period_seconds != grace
+
+
+def fix_deadlines(view: View, state: Contents, scene: Scene) -> Iterator[Write]:
+    """Leaves timeouts to the kubelets, for when no writer stays. Such a deadline can never be put off."""
+    for replica in replicas_of(state):
+        pod = scene.pods.get(replica.name)
+        if pod and replica.deadline < math.inf and not statuses.has_ended(pod):
+            limit = max(math.ceil(replica.deadline - (seconds(pod.status.start_time) or time.time())), 1)
+            if limit < (pod.spec.active_deadline_seconds or 1 << 31):
+                yield partial(view.patch_pod, pod, {}, {"activeDeadlineSeconds": limit})

@@ -1,0 +1,120 @@
+"""Reads a Pod of ours as a replica: whether it has ended, how, and whether it is stuck on its way up."""
+
+from reconciler.backends.kubernetes.marks import pod_mark
+from reconciler.backends.kubernetes.names import CONTAINER
+from reconciler.backends.kubernetes.objects import ContainerState, Pod, Terminated, seconds
+from reconciler.model.reports import ReplicaStatus
+
+MASTER_PORT = 29500
+STUCK_SECONDS = 120.0  # for a Pod that can't be scheduled, or whose image or secret isn't there
+START_SECONDS = 1800.0  # for one that is only slow, as when it pulls a large image
+
+_HARMLESS_WAITS = ("", "ContainerCreating", "PodInitializing")
+_CANNOT_RUN = ("StartError", "ContainerCannotRun")
+_NO_EXIT_STATUS = ("ContainerStatusUnknown", "Unknown")
+_NODE_WENT_DOWN = ("Evicted", "Terminated", "NodeShutdown", "Shutdown", "NodeLost", "Preempting")
+
+
+def container(pod: Pod) -> ContainerState:
+    """An admission webhook may have added others."""
+    found = (each.state for each in pod.status.container_statuses if each.name == CONTAINER)
+    return next(found, None) or ContainerState()
+
+
+def has_ended(pod: Pod) -> bool:
+    """A deleted Pod's grace drops to zero when its kubelet has seen it off, or if it never had one."""
+    return pod.status.phase in ("Succeeded", "Failed") or pod.metadata.deletion_grace_period_seconds == 0
+
+
+def exit_of(pod: Pod) -> Terminated | None:
+    if end := container(pod).terminated:
+        return None if end.reason in _NO_EXIT_STATUS else end
+    return Terminated() if pod.status.phase == "Succeeded" else None
+
+
+def is_starting(pod: Pod) -> bool:
+    return pod.status.phase == "Pending" and not has_ended(pod)
+
+
+def hindrance(pod: Pod) -> str:
+    """What is known to keep it from starting."""
+    if not pod.spec.node_name:
+        found = (each.message for each in pod.status.conditions if each.type == "PodScheduled")
+        return f"Kubernetes hasn't scheduled its Pod: {next(found, '') or 'no scheduler has answered'}"
+    waiting = container(pod).waiting
+    if waiting and waiting.reason not in _HARMLESS_WAITS:
+        return f"{waiting.reason}: {waiting.message}".removesuffix(": ")
+    return ""
+
+
+def start_deadline(pod: Pod) -> float:
+    return (seconds(pod.metadata.creation_timestamp) or 0) + (
+        STUCK_SECONDS if hindrance(pod) else START_SECONDS
+    )
+
+
+def why_not_started(pod: Pod) -> str:
+    return hindrance(pod) or f"its Pod didn't start within {START_SECONDS / 60:g} minutes"
+
+
+def cannot_run(pod: Pod) -> str:
+    end = exit_of(pod)
+    return f"can't run {pod_mark(pod).program!r}: {end.message}" if end and end.reason in _CANNOT_RUN else ""
+
+
+def disruption(pod: Pod) -> str:
+    """Why the cluster ended it, if it did."""
+    for each in pod.status.conditions:
+        if each.type == "DisruptionTarget" and each.status == "True":
+            return each.message or each.reason
+    return (pod.status.message or pod.status.reason) if pod.status.reason in _NODE_WENT_DOWN else ""
+
+
+def status_of(pod: Pod, *, disturbed: bool) -> ReplicaStatus:
+    """`disturbed`: it was seen to be deleted while it ran."""
+    mark = pod_mark(pod)
+    key, port = (mark.serial, mark.rank), 0 if mark.rank else MASTER_PORT
+    if not has_ended(pod):
+        began, limit = seconds(pod.status.start_time), pod.spec.active_deadline_seconds
+        return ReplicaStatus(
+            *key,
+            "running",
+            message=hindrance(pod) if is_starting(pod) else "",
+            master_port=port,
+            ports=mark.ports,
+            fixed_deadline=(began or seconds(pod.metadata.creation_timestamp) or 0) + limit
+            if limit and not mark.stop
+            else None,
+        )
+    if mark.stop == "refused":
+        return ReplicaStatus(*key, "refused", message=mark.cause)
+    end = exit_of(pod)
+    code, at = (end.exit_code, seconds(end.finished_at)) if end else (None, None)
+    timed_out = mark.stop == "timeout" or (not mark.stop and pod.status.reason == "DeadlineExceeded")
+    if mark.stop or timed_out:
+        return ReplicaStatus(*key, "exited", code, True, timed_out, at, master_port=port)
+    if cause := _taken_away(pod, end, disturbed):
+        return ReplicaStatus(*key, "vanished", ended_at=at, message=cause)
+    if end is None:
+        if container(pod).terminated:
+            return ReplicaStatus(*key, "vanished", message="its container left no exit status")
+        if pod.status.reason:  # the kubelet didn't admit it
+            return ReplicaStatus(*key, "refused", message=pod.status.message or pod.status.reason)
+        return ReplicaStatus(*key, "exited", 1, message=pod.status.message or "its Pod failed")
+    message = cannot_run(pod) or ("it ran out of memory" if end.reason == "OOMKilled" else "")
+    if end.reason in _CANNOT_RUN:
+        code = 127 if "not found" in end.message or "no such file" in end.message.lower() else 126
+    return ReplicaStatus(*key, "exited", code, ended_at=at, message=message, master_port=port)
+
+
+def _taken_away(pod: Pod, end: Terminated | None, disturbed: bool) -> str:
+    """A job that saves its work and exits 0 on somebody else's signal has not succeeded."""
+    if cause := disruption(pod):
+        return f"its Pod was evicted: {cause}"
+    about = pod.metadata
+    if about.deletion_timestamp is None:
+        return ""
+    # A Pod that has finished is deleted with no grace.
+    if disturbed or end is None or about.deletion_grace_period_seconds or end.exit_code in (137, 143):
+        return "its Pod was deleted"
+    return "its Pod was deleted" if end.finished_at and end.finished_at > about.deletion_timestamp else ""

@@ -1,0 +1,159 @@
+"""The cluster's Nodes and Pods as last seen, and the writes that keep that picture true."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+from reconciler.backends.kubernetes.api import ALL_PODS, NODES, Api, ApiError
+from reconciler.backends.kubernetes.marks import pod_mark
+from reconciler.backends.kubernetes.mirror import Mirror
+from reconciler.backends.kubernetes.names import NAMESPACE_LABEL
+from reconciler.backends.kubernetes.objects import GuestPod, Node, Object, Pod
+from reconciler.backends.kubernetes.statuses import has_ended
+from reconciler.model.errors import ReconcilerError
+
+T = TypeVar("T")
+Item = TypeVar("Item", bound=Object)
+
+_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+_AT_ONCE = 8
+
+
+class Scene(NamedTuple):
+    nodes: dict[str, Node]
+    pods: dict[str, Pod]  # ours, by name
+    guests: dict[str, list[GuestPod | Pod]]  # by node
+    strays: list[Pod]  # of a state that has been deleted; those that still run are among the guests
+
+
+class View:
+    def __init__(self, api: Api, may_write: Callable[[], None]) -> None:
+        self.api = api
+        self._may_write = may_write
+        self.news = threading.Event()
+        self.disturbed: set[str] = set()  # the UIDs of our Pods that were deleted while they ran
+        self._others = {"labelSelector": f"{NAMESPACE_LABEL}!={api.namespace}"}
+        guests = self._others | {"fieldSelector": f"spec.nodeName!=,{_UNFINISHED}"}
+        ours = {"labelSelector": f"{NAMESPACE_LABEL}={api.namespace}"}
+        self.nodes = Mirror(api, NODES, Node, {}, lambda _: self.news.set())
+        self.guests = Mirror(api, ALL_PODS, GuestPod, guests, lambda _: self.news.set())
+        self.pods = Mirror(api, api.path("pods"), Pod, ours, self._notice)
+        self._mirrors: tuple[Mirror[Any], ...] = (self.nodes, self.guests, self.pods)
+        self._lock = threading.Lock()
+        self._is_loaded = self._is_watching = False
+
+    def _notice(self, pod: Pod | None) -> None:
+        if pod and pod.metadata.deletion_timestamp and not has_ended(pod):
+            self.disturbed.add(pod.metadata.uid)
+        self.news.set()
+
+    def refresh(self, *, watch: bool) -> None:
+        """The first look is a list. Whoever looks twice will go on looking, so from then on it is watched."""
+        with self._lock:
+            if self._is_watching:
+                return
+            watch |= self._is_loaded
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(Mirror.load, self._mirrors))
+            self._is_loaded, self._is_watching = True, watch
+            for mirror in self._mirrors if watch else ():
+                mirror.watch()
+
+    def close(self) -> None:
+        for mirror in self._mirrors:
+            mirror.close()
+
+    def scene(self, store: str) -> Scene:
+        scene = Scene({each.name: each for each in self.nodes.items()}, {}, defaultdict(list), [])
+        for guest in self.guests.items():
+            scene.guests[guest.spec.node_name].append(guest)
+        for pod in self.pods.items():
+            if pod_mark(pod).store == store:
+                scene.pods[pod.name] = pod
+            else:
+                scene.strays.append(pod)
+                if not has_ended(pod):
+                    scene.guests[pod.spec.node_name].append(pod)
+        return scene
+
+    def guests_now(self, node: str) -> list[GuestPod]:
+        """From the server itself, for when a watch that lags a moment would do harm."""
+        query = self._others | {"fieldSelector": f"spec.nodeName={node},{_UNFINISHED}"}
+        return self.api.list(ALL_PODS, GuestPod, query)[0]
+
+    def fetch_pod(self, name: str) -> Pod | None:
+        pod = self.api.get(self.api.path("pods", name), Pod)
+        return self.pods.put(pod) if pod else None
+
+    def create_pod(self, body: Mapping[str, Any]) -> None:
+        self._may_write()
+        try:
+            self.pods.put(self.api.call("POST", self.api.path("pods"), Pod, body))
+        except ApiError as error:
+            if error.code != 409 or not self.fetch_pod(body["metadata"]["name"]):
+                raise
+        self.news.set()
+
+    def delete_pod(self, pod: Pod, grace: int | None = None) -> None:
+        self._may_write()
+        self.api.delete(self.api.path("pods", pod.name), pod.metadata.uid, grace)
+
+    def patch_pod(self, pod: Pod, metadata: Mapping[str, Any], spec: Mapping[str, Any]) -> Pod | None:
+        return self._patch(self.pods, self.api.path("pods", pod.name), pod, metadata, spec)
+
+    def patch_node(self, node: Node, metadata: Mapping[str, Any], spec: Mapping[str, Any]) -> Node | None:
+        return self._patch(self.nodes, f"{NODES}/{node.name}", node, metadata, spec)
+
+    def _patch(
+        self,
+        mirror: Mirror[Item],
+        path: str,
+        item: Item,
+        metadata: Mapping[str, Any],
+        spec: Mapping[str, Any],
+    ) -> Item | None:
+        """None where it has changed since we read it. The next pass then decides again, from what it is now."""
+        self._may_write()
+        body = {"metadata": {**metadata, "resourceVersion": item.metadata.resource_version}, "spec": spec}
+        try:
+            changed = mirror.put(self.api.call("PATCH", path, type(item), body))
+        except ApiError as error:
+            if error.code not in (404, 409):
+                raise
+            changed = None
+            if current := self.api.get(path, type(item)):
+                mirror.put(current)
+        self.news.set()
+        return changed
+
+    def evict(self, pod: GuestPod | Pod) -> str:
+        """Returns why it was refused, if it was."""
+        self._may_write()
+        about = pod.metadata
+        body = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": about.name, "namespace": about.namespace},
+            "deleteOptions": {"preconditions": {"uid": about.uid}},
+        }
+        try:
+            self.api.send("POST", f"/api/v1/namespaces/{about.namespace}/pods/{about.name}/eviction", body)
+        except ApiError as error:
+            return "" if error.code in (404, 409) else "; ".join(error.causes) or error.reason
+        return ""
+
+
+def each_of(work: Callable[[T], object], items: Iterable[T]) -> list[ReconcilerError]:
+    """Several at a time. One that fails holds up no other."""
+
+    def attempt(item: T) -> ReconcilerError | None:
+        try:
+            work(item)
+        except ReconcilerError as error:
+            return error
+        return None
+
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return [error for error in pool.map(attempt, items) if error]

@@ -1,0 +1,88 @@
+"""Kubeconfigs, credentials and the manifests that we ship."""
+
+import json
+import os
+import sys
+
+import pytest
+import yaml
+
+from reconciler.backends.kubernetes import credentials
+from reconciler.model.errors import ReconcilerError
+from tests.support.kube import ADDRESS, DEPLOY, free_ports
+
+pytestmark = pytest.mark.xdist_group("kubernetes")
+EXEC = "client.authentication.k8s.io/v1"
+
+
+def plugin(script):
+    return {"exec": {"apiVersion": EXEC, "command": "sh", "args": ["-c", script], "interactiveMode": "Never"}}
+
+
+def test_a_credential_plugin_is_run_again_when_its_token_is_refused(open_backend, plane, kubelet, tmp_path):
+    def offer(token):
+        answer = {"apiVersion": EXEC, "kind": "ExecCredential", "status": {"token": token}}
+        (tmp_path / "answer").write_text(json.dumps(answer))
+
+    kubelet.add_node("n0")
+    offer("stale")
+    backend = open_backend(config=plane.write_config(tmp_path / "config", plugin(f"cat {tmp_path}/answer")))
+    offer(plane.account_token)
+    assert list(backend.observe().nodes) == ["n0"]
+
+
+def test_in_a_pod_its_service_account_is_used(plane, tmp_path, monkeypatch):
+    from kubernetes.config import incluster_config
+
+    (tmp_path / "token").write_text(plane.account_token)
+    (tmp_path / "namespace").write_text("elsewhere\n")
+    monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", str(tmp_path / "token"))
+    monkeypatch.setattr(incluster_config, "SERVICE_CERT_FILENAME", str(plane.certificate))
+    monkeypatch.setattr(credentials, "_ACCOUNT_NAMESPACE", tmp_path / "namespace")
+    monkeypatch.delenv("KUBECONFIG", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", ADDRESS)
+    monkeypatch.setenv("KUBERNETES_SERVICE_PORT", plane.server.rpartition(":")[2])
+    from reconciler.backends.kubernetes.api import NODES, Api
+
+    api = Api(credentials.Credentials())
+    assert (api.namespace, json.loads(api.send("GET", NODES))["kind"]) == ("elsewhere", "NodeList")
+
+
+def test_each_way_of_failing_to_connect_says_why(open_backend, plane, tmp_path):
+    (tmp_path / "garbled").write_text("contexts: 3")
+    nowhere = f"https://{ADDRESS}:{free_ports(1)[0]}"
+    cases = {
+        "there is no kubeconfig": tmp_path / "none",
+        "can't use the kubeconfig": tmp_path / "garbled",
+        "plugin failed.*log in first": plane.write_config(
+            tmp_path / "a", plugin("echo log in first >&2; false")
+        ),
+        "Unauthorized": plane.write_config(tmp_path / "b", {"token": "wrong"}),
+        "can't reach Kubernetes": plane.write_config(tmp_path / "c", {"token": "any"}, nowhere),
+    }
+    for message, config in cases.items():
+        with pytest.raises(ReconcilerError, match=message):
+            open_backend(config=config).observe()
+
+
+def test_the_context_and_namespace_are_those_asked_for(lab, plane, tmp_path):
+    context = {"name": "other", "context": {"cluster": "test", "user": "test", "namespace": "absent"}}
+    (tmp_path / "more").write_text(yaml.safe_dump({"contexts": [context]}))
+    lab.env["KUBECONFIG"] = f"{plane.admin_config}{os.pathsep}{tmp_path / 'more'}"
+    chosen = ["--kubernetes", "--context", "other"]
+    assert "has no namespace absent" in lab.run("apply", "--yes", *chosen, status=1).stderr
+    assert lab.json("plan", *chosen, "--namespace", "default")["target"]["location"].endswith(
+        "namespace default"
+    )
+
+
+def test_without_the_extra_it_says_what_to_install(lab):
+    without = "import sys; sys.modules['kubernetes'] = None; from reconciler.cli.main import main; main()"
+    done = lab.run("plan", "--kubernetes", status=1, command=[sys.executable, "-c", without])
+    assert "pip install 'gpu-reconciler[kubernetes]'" in done.stderr
+
+
+def test_the_server_accepts_the_manifests(plane):
+    accepted = plane.kubectl("apply", "--dry-run=server", "--kustomize", DEPLOY, "--output=name")
+    assert {"deployment.apps/reconciler", "service/reconciler"} <= set(accepted.split())

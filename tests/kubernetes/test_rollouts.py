@@ -1,0 +1,153 @@
+"""Transitions on a shared cluster, and servers that come and go."""
+
+import re
+import signal
+import threading
+
+import httpx
+import pytest
+
+from reconciler.backends.kubernetes.names import CORDON, LEADER_LABEL
+from tests.support.cli import doc, eventually
+from tests.support.kube import BUDGETS, LEASE, NODES, OURS, THEIRS, ack_repo, guest, job
+
+pytestmark = pytest.mark.xdist_group("kubernetes")
+K = "--kubernetes"
+NAMES = ("gpu-0", "gpu-1")
+
+
+def schedules(plane):
+    return [plane.node(name)["metadata"]["labels"]["ack.node.gpu.schedule"] for name in NAMES]
+
+
+def test_a_rollout_is_held_up_by_a_disruption_budget_and_then_finished(lab, plane, kubelet, tmp_path):
+    for name in NAMES:
+        kubelet.add_ack_node(name, "cgpu")
+    ack_repo(lab, "cgpu", reset=["sh", "-c", f"echo $RECONCILER_NODE >>{tmp_path}/resets"])
+    lab.apply(K)
+    daemon = {"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "1", "controller": True}
+    plane.post(f"{THEIRS}/pods", guest("exporter", "gpu-1", ownerReferences=[daemon]))
+    plane.post(f"{THEIRS}/pods", guest("web", "gpu-1", {"aliyun.com/gpu-mem": "8"}, labels={"app": "web"}))
+    budget = {"minAvailable": 1, "selector": {"matchLabels": {"app": "web"}}}
+    plane.post(BUDGETS, {"metadata": {"name": "keep-web"}, "spec": budget})
+    eventually(lambda: plane.get(f"{BUDGETS}/keep-web")["status"]["currentHealthy"])
+    ack_repo(lab, "default")
+    lab.write("jobs", job("train", replicas=2, resources={"gpus": 2}))
+    assert "draining gpu-1 evicts work that isn't ours: default/web" in lab.json("plan", K)["warnings"]
+
+    [held] = lab.apply(K)["blocked"]
+    assert held["node"] == "gpu-1" and "default/web: The disruption budget keep-web" in held["reason"]
+    assert (schedules(plane), plane.taints("gpu-1")) == (["default", "cgpu"], {CORDON.key})
+    assert "keep-web" in lab.run("status", K).stdout
+    assert (tmp_path / "resets").read_text() == "gpu-0\n"
+
+    plane.patch(f"{NODES}/gpu-0", {"metadata": {"labels": {"theirs": "kept"}}})
+    plane.patch(f"{BUDGETS}/keep-web", {"spec": {"minAvailable": 0}})
+    eventually(lambda: plane.get(f"{BUDGETS}/keep-web")["status"]["disruptionsAllowed"])
+    assert lab.apply(K)["blocked"] == []
+    assert (schedules(plane), plane.taints("gpu-1")) == (["default", "default"], set())
+    assert (tmp_path / "resets").read_text() == "gpu-0\ngpu-1\n"
+    assert [pod["metadata"]["name"] for pod in plane.items(f"{THEIRS}/pods")] == ["exporter"]
+    labels = plane.node("gpu-0")["metadata"]["labels"]
+    assert labels["theirs"] == "kept" and "ack.node.gpu.placement" not in labels
+    eventually(lambda: len(plane.job_pods("Running")) == len(plane.items(f"{OURS}/pods")) == 2)
+
+
+def test_a_node_that_leaves_gets_back_what_it_had(lab, plane, kubelet):
+    taint = {"key": "tier", "value": "theirs", "effect": "NoSchedule"}
+    kubelet.add_node("gpu-0", labels={"zone": "a"}, taints=[taint])
+    before = plane.node("gpu-0")["metadata"]["labels"]
+    ours = {"labels": {"zone": "b", "new": "x"}, "taints": ["tier=ours:NoSchedule"]}
+    lab.write("pools", doc("NodePool", "main", selector="zone=a", **ours))
+    lab.apply(K)
+    node = plane.node("gpu-0")
+    assert (node["metadata"]["labels"]["zone"], node["spec"]["taints"][0]["value"]) == ("b", "ours")
+    plane.patch(f"{NODES}/gpu-0", {"spec": {"unschedulable": True}})
+    lab.remove("pools")
+    lab.apply(K)
+    node = plane.node("gpu-0")
+    assert node["metadata"]["labels"] == before | {"gpu.schedule": "default"}
+    assert node["spec"] == {"taints": [taint], "unschedulable": True}
+
+
+class Server:
+    def __init__(self, lab, plane, pod):
+        plane.post(f"{OURS}/pods", guest(pod, "elsewhere"))
+        lab.env["RECONCILER_POD"] = pod
+        self.process, self.output = lab.start("serve", ".", K, "--listen", "127.0.0.1:0"), []
+        threading.Thread(target=lambda: self.output.extend(self.process.stdout), daemon=True).start()
+
+    def says(self, pattern):
+        def found():
+            assert self.process.poll() is None, "".join(self.output)
+            return re.search(pattern, "".join(self.output))
+
+        return eventually(found)
+
+
+@pytest.fixture
+def serve(lab, plane, kubelet):
+    servers, kubelet.frozen = [], {"elsewhere"}
+
+    def serve(pod):
+        servers.append(Server(lab, plane, pod))
+        return servers[-1]
+
+    yield serve
+    for server in servers:
+        server.process.kill()
+        server.process.wait()
+        print("".join(server.output))
+
+
+def leaders(plane):
+    return [pod["metadata"]["name"] for pod in plane.items(f"{OURS}/pods?labelSelector={LEADER_LABEL}")]
+
+
+def test_another_replica_finishes_the_rollout_of_a_killed_leader(lab, plane, kubelet, serve, tmp_path):
+    trace = tmp_path / "trace"
+    for name in NAMES:
+        kubelet.add_ack_node(name, "cgpu")
+    hook = f"echo $RECONCILER_NODE >>{trace}; until [ -e {tmp_path}/go ]; do sleep 0.02; done"
+    ack_repo(lab, "cgpu", reset=["sh", "-c", hook])
+    first = serve("first")
+    first.says("listening on")
+    second = serve("second")
+    token = lab.run("token", "create", "--role", "read", K).stdout.strip()
+    url = f"http://127.0.0.1:{second.says(r'standing by .http, port ([0-9]+)')[1]}"
+    assert httpx.get(f"{url}/healthz", trust_env=False).json() == {"status": "standby"}
+    assert leaders(plane) == ["first"]
+    eventually(
+        lambda: all("ack.node.gpu.placement" in plane.node(name)["metadata"]["labels"] for name in NAMES)
+    )
+
+    lists = plane.lists_served().count("nodes")
+    ack_repo(lab, "default")
+    eventually(trace.exists)
+    assert plane.lists_served().count("nodes") == lists > 0  # it watches
+    first.process.kill()
+    first.process.wait()
+    plane.patch(LEASE, {"spec": {"leaseDurationSeconds": 1}})  # to spare the test its wait
+    second.says("listening on")
+    (tmp_path / "go").touch()
+    eventually(lambda: schedules(plane) == ["default"] * 2 and not any(map(plane.taints, NAMES)))
+    assert trace.read_text() == "gpu-0\ngpu-1\n"
+    assert leaders(plane) == ["second"]
+    assert len(lab.json("nodes", "--server", url, "--token", token)) == 2
+
+    plane.patch(LEASE, {"spec": {"holderIdentity": "a usurper"}})
+    assert second.process.wait(60) == 1
+    eventually(lambda: "has lost the lease" in "".join(second.output))
+
+
+def test_a_server_that_is_stopped_hands_the_lease_on_and_leaves_deadlines_open(lab, plane, kubelet, serve):
+    kubelet.add_node("gpu-0")
+    lab.write("jobs", job("a", timeout="1h"))
+    server = serve("only")
+    eventually(lambda: plane.job_pods("Running"))
+    server.says("listening on")
+    assert "holds the lease" in lab.run("apply", "--yes", K, status=1).stderr
+    server.process.send_signal(signal.SIGTERM)
+    assert server.process.wait(60) == 0
+    assert not plane.get(LEASE)["spec"]["holderIdentity"]
+    assert "activeDeadlineSeconds" not in plane.job_pods("Running")["team-a/a", 0]["spec"]

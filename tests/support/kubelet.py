@@ -1,0 +1,243 @@
+"""Plays every node's kubelet. A Pod's container is a plain process here, with no privilege and no image.
+
+The image `missing` can't be pulled. Logs are served as a kubelet serves them, so they pass through the API server.
+"""
+
+import os
+import re
+import shutil
+import signal
+import ssl
+import subprocess
+import threading
+import time
+from base64 import b64decode
+from contextlib import suppress
+from datetime import UTC, datetime
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, urlsplit
+
+from reconciler.backends.kubernetes.pod_specs import ON_THE_HOST
+from tests.support.kube import ADDRESS, NODES, OURS, free_ports, node, pod_path
+
+_SCHEDULE = "ack.node.gpu.schedule"
+
+
+def _now():
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def _expanded(text, env):
+    return re.sub(r"\$\$|\$\((\w+)\)", lambda found: env.get(found[1], found[0]) if found[1] else "$", text)
+
+
+def ack_resources(schedule):
+    """What ACK's plugins offer of two 80 GiB GPUs."""
+    shared = schedule in ("share", "cgpu", "core_mem")
+    return {
+        "nvidia.com/gpu": "2" if schedule == "default" else "0",
+        "aliyun.com/gpu": "2" if schedule == "topology" else "0",
+        "aliyun.com/gpu-mem": "160" if shared else "0",
+        "aliyun.com/gpu-core.percentage": "200" if schedule == "core_mem" else "0",
+    }
+
+
+class _Container:
+    def __init__(self, process, log):
+        self.process = process
+        self.copier = threading.Thread(target=self._copy, args=(log,), daemon=True)
+        self.copier.start()
+        self.kill_at = None
+        self.past_deadline = False
+
+    def _copy(self, log):
+        with log.open("ab", buffering=0) as file, self.process.stdout as output:
+            while data := output.read1():
+                file.write(data)
+
+    def signal(self, number):
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, number)
+
+
+class Kubelet:
+    def __init__(self, plane, folder):
+        self.plane = plane
+        self.folder = folder
+        self.path = os.environ["PATH"]
+        self.started = []  # the names of Pods
+        self.frozen = set()  # nodes that do nothing for now
+        self._containers = {}
+        self._gang_ports = {}
+        self._ack_nodes = {}
+        self._stopping = threading.Event()
+        self._failure = None
+        folder.mkdir()
+        self._server = ThreadingHTTPServer((ADDRESS, 0), self._log_handler())
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(plane.certificate, plane.key)
+        self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        threading.Thread(target=self._server.serve_forever, args=(0.02,), daemon=True).start()
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def add_node(self, name, **options):
+        self.plane.post(NODES, node(name, port=self._server.server_port, **options))
+
+    def add_ack_node(self, name, schedule="default"):
+        """Its resources follow its label."""
+        self.add_node(name, resources=ack_resources(schedule), labels={_SCHEDULE: schedule})
+        self._ack_nodes = self._ack_nodes | {name: schedule}
+
+    def stop(self):
+        self._stopping.set()
+        self._thread.join()
+        self._server.shutdown()
+        self._server.server_close()
+        for container in self._containers.values():
+            container.signal(signal.SIGKILL)
+            container.process.wait()
+        if self._failure:
+            raise self._failure
+
+    def _run(self):
+        try:
+            while not self._stopping.wait(0.04):
+                self._offer_resources()
+                for pod in self.plane.items("/api/v1/pods"):
+                    if pod["spec"].get("nodeName") not in (None, *self.frozen):
+                        self._sync(pod)
+        except Exception as error:
+            self._failure = error
+
+    def _offer_resources(self):
+        for name, schedule in self._ack_nodes.items():
+            wanted = self.plane.get(f"{NODES}/{name}")["metadata"]["labels"][_SCHEDULE]
+            if wanted != schedule:
+                self._ack_nodes[name], offered = wanted, ack_resources(wanted)
+                self.plane.patch(
+                    f"{NODES}/{name}/status", {"status": {"capacity": offered, "allocatable": offered}}
+                )
+
+    def _sync(self, pod):
+        about, spec, status = pod["metadata"], pod["spec"], pod["status"]
+        container, grace = self._containers.get(about["uid"]), about.get("deletionGracePeriodSeconds")
+        if status["phase"] in ("Succeeded", "Failed"):
+            if grace:
+                self.plane.delete(pod_path(pod), gracePeriodSeconds=0, preconditions={"uid": about["uid"]})
+        elif container is None:
+            self._start(pod) if grace is None else self._report(pod, "Failed", None)
+        elif (code := container.process.poll()) is not None:
+            container.signal(signal.SIGKILL)
+            container.copier.join()
+            end = {"exitCode": code if code >= 0 else 128 - code, "finishedAt": _now()}
+            phase = "Failed" if code or container.past_deadline else "Succeeded"
+            self._report(
+                pod, phase, {"terminated": end}, "DeadlineExceeded" if container.past_deadline else ""
+            )
+        elif container.kill_at is None:
+            age = time.time() - datetime.fromisoformat(status["startTime"]).timestamp()
+            container.past_deadline = age >= spec.get("activeDeadlineSeconds", float("inf"))
+            if container.past_deadline or grace is not None:
+                container.kill_at = time.time() + (grace or spec["terminationGracePeriodSeconds"])
+                container.process.terminate()
+        elif time.time() >= container.kill_at:
+            container.signal(signal.SIGKILL)
+
+    def _start(self, pod):
+        [spec] = pod["spec"]["containers"]
+        env = self._environment(spec)
+        if spec["image"] == "missing" or env is None:
+            reason = "ImagePullBackOff" if env else "CreateContainerConfigError"
+            if "containerStatuses" not in pod["status"]:
+                self._report(pod, "Pending", {"waiting": {"reason": reason, "message": "not found"}})
+            return
+        command = [_expanded(each, env) for each in spec["command"]]
+        if spec.get("securityContext", {}).get("privileged"):
+            assert tuple(command[: len(ON_THE_HOST)]) == ON_THE_HOST
+            command = command[len(ON_THE_HOST) :]  # never run: it would enter this machine's own namespaces
+        self.started.append(pod["metadata"]["name"])
+        try:
+            process = subprocess.Popen(
+                [shutil.which(command[0], path=self.path) or command[0], *command[1:]],
+                env=env,
+                cwd=spec.get("workingDir") or self.folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except (OSError, ValueError) as error:
+            end = {"exitCode": 128, "reason": "StartError", "message": str(error), "finishedAt": _now()}
+            self._report(pod, "Failed", {"terminated": end})
+        else:
+            self._containers[pod["metadata"]["uid"]] = _Container(process, self._log(pod["metadata"]["name"]))
+            self._report(pod, "Running", {"running": {"startedAt": _now()}})
+
+    def _environment(self, spec):
+        """None where a secret is missing."""
+        env = {"PATH": self.path}
+        for each in spec.get("env", ()):
+            if source := each.get("valueFrom", {}).get("secretKeyRef"):
+                secret = self.plane.get(f"{OURS}/secrets/{source['name']}") or {}
+                if source["key"] not in secret.get("data", {}):
+                    return None
+                env[each["name"]] = b64decode(secret["data"][source["key"]]).decode()
+            else:
+                env[each["name"]] = _expanded(each.get("value", ""), env)
+        if (master := env.get("MASTER_ADDR", "")).endswith(
+            ".svc"
+        ):  # in the place of DNS and a Pod's own network
+            host, service, namespace, _ = master.split(".")
+            assert (
+                self.plane.get(f"/api/v1/namespaces/{namespace}/services/{service}")["spec"]["clusterIP"]
+                == "None"
+            )
+            port = self._gang_ports.setdefault(host, *free_ports(1))
+            env |= {"MASTER_ADDR": ADDRESS, "MASTER_PORT": str(port)}
+        return env
+
+    def _report(self, pod, phase, state, reason=""):
+        [spec], is_up = pod["spec"]["containers"], phase == "Running"
+        container = {
+            "name": spec["name"],
+            "image": spec["image"],
+            "imageID": "",
+            "ready": is_up,
+            "restartCount": 0,
+        }
+        others = [each for each in pod["status"].get("conditions", ()) if each["type"] != "Ready"]
+        status = {
+            "phase": phase,
+            "reason": reason,
+            "startTime": pod["status"].get("startTime") or _now(),
+            "conditions": [*others, {"type": "Ready", "status": str(is_up)}],
+            "containerStatuses": [container | {"state": state}] if state else [],
+        }
+        self.plane.patch(f"{pod_path(pod)}/status", {"status": status}, may_fail=[404])
+
+    def _log(self, pod_name):
+        return self.folder / f"{pod_name}.log"
+
+    def _log_handler(self):
+        log_of = self._log
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                address = urlsplit(self.path)  # /containerLogs/NAMESPACE/POD/CONTAINER
+                path, query = log_of(address.path.split("/")[3]), dict(parse_qsl(address.query))
+                lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+                if query.get("timestamps"):
+                    lines = [b"%d %s" % each for each in enumerate(lines)]
+                data = b"".join(lines[-int(query.get("tailLines", 0)) :])[
+                    : int(query.get("limitBytes", 1 << 40))
+                ]
+                self.send_response(200 if path.exists() else 400)
+                self.send_header("Content-Length", str(len(data)))
+                self.end_headers()
+                self.wfile.write(data)
+
+            def log_message(self, *_):
+                pass
+
+        return Handler
