@@ -47,7 +47,7 @@ class PlayedProject(Value, frozen=True):
 class Simulation(Value, frozen=True):
     jobs: tuple[PlayedJob, ...]  # in the workload's order
     projects: tuple[PlayedProject, ...]
-    gpu_allocation: float  # the share of `gpus` that is allocated at the end
+    gpu_allocation: float  # the share of `gpus` that is allocated once the last arrival has been planned
     mean_gpu_allocation: float  # the same, averaged over time
     gpus: float  # in service
     end: float

@@ -23,6 +23,15 @@ def is_empty(world: World, name: str, record: NodeRecord) -> bool:
     )
 
 
+def stopped_at_once(world: World, name: str, record: NodeRecord) -> list[str]:
+    """The jobs that a drain which began now would stop without waiting."""
+    running, rollout = world.running_on(name), rollout_of(record, world.goals[name])
+    waits = foreign_processes(world.reports[name], rollout) or not all(
+        map(world.board.is_preemptible, running)
+    )
+    return [] if waits else [each.id for each in running]
+
+
 def press_drain(world: World, name: str, record: NodeRecord, options: Options) -> Blocked:
     """Stops the node's jobs if their time has come, and says what the drain waits for."""
     report, rollout = world.reports[name], rollout_of(record, world.goals[name])

@@ -78,6 +78,7 @@ class _Run:
         self._last_news = 0.0
         self._last_headway = 0.0  # an arrival, a first start, or an ending that can't recur for ever
         self._is_stuck = False
+        self._allocated = 0  # once the latest arrival was planned
 
     def progress(self) -> tuple[int, int]:
         return self._most_progress - len(self._arrivals) - len(self._to_end), self._most_progress
@@ -106,6 +107,8 @@ class _Run:
             self._to_end.difference_update(dropped)
             world.change_jobs((), dropped, world.content_hash)
             self._settle(Options())
+        if new:
+            self._allocated = sum(root.used for root in world.board.accounts.roots.values())
         return True
 
     def _end_due_jobs(self) -> list[str]:
@@ -178,7 +181,7 @@ class _Run:
         jobs = tuple(tally.played(end, reasons.get(job_id, "")) for job_id, tally in self._tallies.items())
         roots = world.board.accounts.roots
         capacity = sum(map(world.board.sites.capacity, roots))
-        allocation = sum(root.used for root in roots.values()) / capacity if capacity else 0.0
+        allocation = self._allocated / capacity if capacity else 0.0
         gpus = world.gpus(capacity)
         gpu_seconds = sum(tally.gpu_seconds(end) for tally in self._tallies.values())
         mean = gpu_seconds / (gpus * end) if gpus and end else allocation

@@ -12,7 +12,7 @@ from reconciler.model.policy import MODE_TAKEN, NO_POLICY, Policy
 from reconciler.model.records import NodeRecord
 from reconciler.model.taints import merge_taints
 from reconciler.planning.budget import Rank
-from reconciler.planning.drains import is_empty, press_drain
+from reconciler.planning.drains import is_empty, press_drain, stopped_at_once
 from reconciler.planning.goals import found_schedule
 from reconciler.planning.node_view import foreign_processes, rollout_of
 from reconciler.planning.options import Options
@@ -170,10 +170,12 @@ class _Mover:
 
     def _may_cordon(self) -> bool:
         drains = self._goal.needs_transition(self._record) or self._goal.settings.state == "drained"
-        stops = self._world.running_on(self._name) if drains and self._options.approval else ()
-        allowed = self._options.may_cordon(self._name) and all(
-            self._options.may_stop(each.id) for each in stops
+        stops = (
+            stopped_at_once(self._world, self._name, self._record)
+            if drains and self._options.approval
+            else ()
         )
+        allowed = self._options.may_cordon(self._name) and all(map(self._options.may_stop, stops))
         if not allowed:
             self._block("cordoning it has not been approved")
         return allowed

@@ -207,10 +207,27 @@ class _Search:
     def _sites(self, leaf: Account) -> Iterator[tuple[Booking, Node]]:
         seen: set[Node] = set()
         for booking in self._displacer.lineup(leaf, self._mask):
-            fresh = [node for node in booking.nodes() if node not in seen and node.bit & self._mask]
-            if fresh and self._is_candidate(booking):
-                seen.update(fresh)
-                yield from ((booking, node) for node in fresh)
+            for node, _ in booking.spots:
+                if node in seen or not node.bit & self._mask:
+                    continue
+                if not self._might_clear(node):
+                    seen.add(node)
+                elif self._is_candidate(booking):
+                    seen.add(node)
+                    yield booking, node
+
+    def _might_clear(self, node: Node) -> bool:
+        """A quick sum that rules out most nodes: the GPUs that aren't in use by jobs which must stay."""
+        if node.kind.mode != "whole":
+            return True
+        own, priority = self._claimant.account, self._terms.priority
+        spare = len(node.kind.slots) * node.kind.unit
+        for booking, spots in self._board.on_node[node].items():
+            account = booking.account
+            if account not in self._leaves or (account is own and booking.job.terms.priority >= priority):
+                for _, take in spots:
+                    spare -= take.charge
+        return max(spare, 0) >= self._terms.request.gpus * node.kind.unit
 
     def _clear(self, node: Node) -> list[Booking]:
         """The victims that make room for one more replica on the node; none where that can't be done."""

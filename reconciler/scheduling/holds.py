@@ -5,7 +5,8 @@ busy stays open to reclaim.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import lru_cache
 from heapq import heapify, heappop, heappush
 from math import inf
 
@@ -54,6 +55,9 @@ class Holds:
         self._kept[job_id] = turn, spots
         self._holders[turn.account] = turn
         return True
+
+    def spots_on(self, nodes: Collection[Node]) -> list[Spot]:
+        return [spot for _, spots in self._kept.values() for spot in spots if spot.node in nodes]
 
     def lift(self, job_ids: Iterable[str]) -> list[Turn]:
         """Puts the room back on the ledger, for now."""
@@ -161,6 +165,7 @@ class Holds:
         return round(lacking, 9), chosen != current, tuple(sorted(chosen.elements()))
 
 
+@lru_cache(maxsize=50_000)
 def _part(kind: Kind, room: Room, lasting: Room, request: Request) -> tuple[float, Take, Take] | None:
     """For one replica: how much it still lacks, all that it will take, and the part of that which is free."""
     if request.cpu > max(lasting.cpu, 0) or request.memory > max(lasting.memory, 0):

@@ -73,11 +73,22 @@ class Stops:
         )
 
     def _still_fair(self, booking: Booking) -> bool:
-        """Judges the displacement as if it were the last decision of the pass."""
+        """Judges the displacement as the last decision of the pass, but for those that only it made possible."""
         victims = self.victims_of[booking]
         before: Taken = with_victim({}, booking)
+        neighbours = {
+            each for victim in victims for node in victim.nodes() for each in self._board.on_node[node]
+        }
+        followers = [
+            each
+            for each in neighbours
+            if each.state == "draft" and each.sequence > booking.sequence and each not in self.victims_of
+        ]
+        for each in followers:
+            before = with_victim(before, each)
         for victim in victims:
-            if victim.id not in self._board.bookings:
+            again = self._board.bookings.get(victim.id)
+            if again is None or again in followers:
                 before = with_victim(before, victim, -1)
         claimant = Claimant(self._board, self._moment, booking.ticket(), booking.account, booking.charge)
         priority = booking.job.terms.priority
@@ -120,7 +131,7 @@ class Stops:
         if len(victim.spots) > 1 or claimant not in here:
             return False
         drafted = (spot for booking, spots in here.items() if booking.state == "draft" for spot in spots)
-        room = less_all(plus_all(node.room, drafted), victim.spots)
+        room = less_all(plus_all(node.room, (*drafted, *self._holds.spots_on([node]))), victim.spots)
         others = board.sites.scopes(terms)[claimant.account.group].mask & ~node.bit
         return not node.kind.fit(room, terms.request) and board.ledger.best(terms.request, others) is None
 
@@ -150,8 +161,12 @@ class Stops:
     def _make_way_on_nodes(
         self, victim: Booking, cancelled: list[Booking], moves: dict[Booking, list[tuple[Spot, Spot]]]
     ) -> Booking | None:
-        """Returns the claimant that needs the victim's room."""
+        """Returns the claimant that needs the victim's room.
+
+        A claimant may use room that is held on the victim's nodes: no job is stopped to keep its neighbour idle.
+        """
         board, claimant = self._board, self._claimant_of[victim]
+        held = self._holds.spots_on(victim.nodes())
         in_the_way = [
             (booking, spot)
             for node in victim.nodes()
@@ -159,23 +174,31 @@ class Stops:
             if booking.state == "draft" and booking not in cancelled
             for spot in spots
         ]
-        for spot in [spot for booking in cancelled for spot in booking.spots] + [
-            each[1] for each in in_the_way
-        ]:
+        for spot in (
+            *held,
+            *(spot for each in cancelled for spot in each.spots),
+            *(each[1] for each in in_the_way),
+        ):
             board.ledger.give(spot)
         for spot in victim.spots:
             board.ledger.take(spot)
-        in_the_way.sort(
-            key=lambda each: (each[0] not in self.victims_of, each[0] is claimant, each[0].sequence)
-        )
-        homeless: dict[Booking, None] = {}
-        for booking, spot in in_the_way:
-            if (new := self._replace(booking, spot)) is not None:
+        in_the_way.sort(key=lambda each: (each[0] is claimant, each[0].sequence))
+
+        def has_moved(booking: Booking, spot: Spot) -> bool:
+            if new := self._replace(booking, spot):
                 moves.setdefault(booking, []).append((spot, new))
-            elif booking in self.victims_of:
+            return new is not None
+
+        for booking, spot in in_the_way:
+            if booking in self.victims_of and not has_moved(booking, spot):
                 return booking
-            else:
-                homeless[booking] = None
+        for spot in held:
+            board.ledger.take(spot)
+        homeless = dict.fromkeys(
+            booking
+            for booking, spot in in_the_way
+            if booking not in self.victims_of and not has_moved(booking, spot)
+        )
         for booking in homeless:
             kept = [spot for spot in booking.spots if spot.node not in victim.nodes()]
             for spot in kept + [new for _, new in moves.get(booking, ())]:

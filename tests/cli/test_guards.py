@@ -192,3 +192,13 @@ def _read(terminal):
         return os.read(terminal, 4096)
     except OSError:  # how Linux says that the other side has closed
         return b""
+
+
+def test_an_approved_cordon_goes_ahead_though_its_drain_has_to_wait(lab):
+    lab.write("jobs", job("precious", preemptible=False))
+    lab.apply()
+    lab.write("pools", doc("NodePool", "main", nodes=["gpu-*"], maintenance={"id": "m", "run": ["true"]}))
+    lab.run("plan", "--out", lab.top / "plan.json")
+    lab.run("apply", "--plan", lab.top / "plan.json")
+    assert [each["cordoned"] for each in lab.json("nodes")] == [True, False]
+    lab.run("plan", "--detailed-exitcode")

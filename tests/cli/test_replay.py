@@ -34,7 +34,7 @@ def test_json_has_the_promised_fields_and_nothing_is_run_or_stored(lab, workload
     assert played["jobs"][0]["placements"] == [{"node": f"gpu-{n}", "gpus": [0, 1]} for n in (0, 1)]
     assert played["jobs"][2]["placements"] == []
     assert played["projects"][0]["gpuHours"] == pytest.approx(4 * 4200 / 3600)
-    assert played["gpuAllocation"] == 0
+    assert played["gpuAllocation"] == 0.25
     assert not done.stderr
     assert not lab.state.exists()
 
@@ -43,7 +43,7 @@ def test_text(lab, workload):
     lines = lab.run("simulate", "--workload", workload).stdout.splitlines()
     assert lines[:8] == [
         "Played 3 jobs on 4 GPUs over 1h11m: 2 succeeded, 1 pending.",
-        "GPUs allocated: 98.94% on average, 0.00% at the end.",
+        "GPUs allocated: 98.94% on average, 25.00% after the last arrival.",
         "",
         "PROJECT  JOBS  STARTED  MEAN WAIT  P95 WAIT  MAX WAIT  DISPLACED  GPU-HOURS  LOST",
         "team-a   1     1        0s         0s        0s        1          4.67       0.67",

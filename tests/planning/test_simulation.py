@@ -20,7 +20,7 @@ def test_jobs_wait_their_turn_and_are_summed_by_project():
     }
     (project,) = played.projects
     assert (project.mean_wait, project.p95_wait, project.max_wait, project.gpu_hours) == (1500, 3000, 3000, 3)
-    assert (played.end, played.gpus, played.gpu_allocation, played.mean_gpu_allocation) == (7200, 2, 0, 0.75)
+    assert (played.end, played.gpus, played.gpu_allocation, played.mean_gpu_allocation) == (7200, 2, 1, 0.75)
 
 
 def test_the_file_need_not_be_in_order_and_the_result_keeps_its_order():
@@ -166,7 +166,7 @@ def test_gangs_matrices_fractions_and_suspended_jobs():
         "a/paused": ("suspended", None),
     }
     assert sorted(each.node for each in played.jobs[0].placements) == ["gpu-0", "gpu-1"]
-    assert played.gpu_allocation == 0.6
+    assert played.gpu_allocation == 0.65
 
 
 def test_nodes_start_empty_and_set_up_whatever_they_were_doing():

@@ -199,3 +199,21 @@ def test_no_job_is_displaced_where_sparing_another_frees_room_in_another_group()
     applied(applied(lab.job("a/two", 2, priority=1)).job("a/one")).pool("other", quotaGroup="other")
     lab.put("Project", "a", quota={"other": 1}).job("b/first", preemptible=False).job("b/second")
     assert stops(lab.plan()) == [("a/one", "reclaim")]
+
+
+@pytest.mark.parametrize("count", [4, 5, 7])
+def test_jobs_that_fill_what_a_victim_leaves_do_not_undo_the_reclaim(count):
+    lab = Lab().pool(gpus=8).projects(a=4, b=4).job("a/big", gpus=8)
+    lab.apply()
+    lab.jobs("b", count).apply()
+    assert {job for job, record in lab.records.jobs.items() if record.attempt} == {
+        f"b/b{n}" for n in range(1, count + 1)
+    }
+
+
+def test_no_job_is_stopped_beside_room_that_is_only_held():
+    lab = Lab().pool(gpus=4).projects(a=2, b=1).jobs("b", 2)
+    lab.apply()
+    plan = lab.job("a/1big", gpus=4).job("a/2small").apply()
+    assert [(type(each).__name__, each.job) for each in plan.actions] == [("Start", "a/2small")]
+    assert lab.records.jobs["a/1big"].hold

@@ -101,7 +101,7 @@ class Reach:
             return Obstacle("resources", reason, "Change its resources, or a pool's gpuPolicy.")
         left &= self._real | _union(mask for mask, _ in self._holding(request))
         if not left:
-            reason = f"it needs more than any simulated node has in the pools{matching} and could run it"
+            reason = f"it needs more than any simulated node of the pools{matching} has"
             return Obstacle("resources", reason, "Ask for less, or spread it over replicas.")
         tolerations = (*self._cluster.default_tolerations, *terms.tolerations)
         if not left & self._tolerating(tolerations):
