@@ -1,6 +1,7 @@
 """What the usage page shows: each project's GPUs over time, and the sums of `reconciler usage`."""
 
 from collections.abc import Sequence
+from math import ceil
 from typing import NamedTuple
 
 from reconciler.model.usage import Use
@@ -40,7 +41,7 @@ def usage_page(sight: Sight, period: str) -> dict[str, object]:
 
 def _chart(use: Use, found: Sequence[Level], since: float, until: float) -> Chart:
     used, quota = averages(found, since, until, _WIDTH)
-    top = max(use.peak_gpus, max(each.quota for each in found) / MILLION)
+    top = ceil(max(use.peak_gpus, max(each.quota for each in found) / MILLION))
     line = "M0 " + _steps(quota, top).removeprefix("V")
     return Chart(use, top, f"M0 {_HEIGHT}{_steps(used, top)}V{_HEIGHT}z", line)
 

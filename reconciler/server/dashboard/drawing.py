@@ -65,6 +65,7 @@ class Block(NamedTuple):
     last: str
     height: int
     paths: dict[str, str]  # by class, in the order of painting
+    out: int  # nodes that take no jobs
     summary: str
 
 
@@ -102,4 +103,6 @@ def _block(nodes: Sequence[MappedNode], rows: int, palette: Palette) -> Block:
     summary = [f"GPUs used: {first_few(tenants, 6) or 'none'}"]
     summary += (f"{counted(count, 'node')} {state}" for state, count in out.items())
     joined = {name: "".join(parts) for name, parts in (paths | marks).items() if parts}
-    return Block(nodes[0].node.name, nodes[-1].node.name, rows * _PITCH + 10, joined, "; ".join(summary))
+    return Block(
+        nodes[0].node.name, nodes[-1].node.name, rows * _PITCH + 10, joined, out.total(), "; ".join(summary)
+    )

@@ -49,6 +49,7 @@ def jobs(sight: Sight, state: str, project: str, text: str, number: int) -> dict
     return {
         "page": page,
         "rows": [views[job] for job in page.items],
+        "queued": sight.past().timeline.queued,
         "counts": dict.fromkeys(STATES, 0) | Counter(its for _, its in named),
         "state": state,
         "project": project,

@@ -6,13 +6,15 @@ from typing import NamedTuple
 
 from reconciler.model.gpu_map import MappedNode, condition
 from reconciler.model.jobs import project_of
+from reconciler.model.names import natural_key
 from reconciler.model.plan import Blocked, Share
 from reconciler.model.views import EventView, NodeView, PoolView
 from reconciler.planning.narration import narrate
 from reconciler.server.dashboard.drawing import Palette, blocks, slices
 from reconciler.server.lookout import Sight
 
-_MOST_IN_DETAIL = 64  # nodes
+_MOST_WITH_JOBS = 12  # nodes
+_MOST_IN_DETAIL = 64
 _MOST_IN_LARGE_DOTS = 1000
 _RECENT_EVENTS = 10
 
@@ -26,7 +28,7 @@ class PoolMap(NamedTuple):
 
 class Rollout(NamedTuple):
     pool: str
-    schedule: str
+    cause: str
     nodes: int
     done: int
     under_way: list[tuple[NodeView, Blocked | None]]
@@ -70,6 +72,7 @@ def overview(sight: Sight, project: str) -> dict[str, object]:
     return {
         "palette": palette,
         "pools": pools,
+        "with_jobs": len(sight.nodes) <= _MOST_WITH_JOBS,
         "detailed": len(sight.nodes) <= _MOST_IN_DETAIL,
         "zoom": 2 if len(sight.nodes) <= _MOST_IN_LARGE_DOTS else 1,
         "slices": slices,
@@ -93,10 +96,11 @@ def _bars(sight: Sight) -> dict[str, list[Bar]]:
     found: defaultdict[str, list[Bar]] = defaultdict(list)
     for group, shares in groups.items():
         full = max(max(each.after, each.quota, each.fair_share) for each in shares) * 1.04 or 1
-        depths: dict[str, int] = {}
-        for share in shares:
-            depths[share.name] = depths.get(share.parent, -1) + 1
-            found[group].append(Bar(share, depths[share.name], full))
+        paths: dict[str, tuple[str, ...]] = {}
+        for share in shares:  # a department comes before its projects
+            paths[share.name] = (*paths.get(share.parent, ()), natural_key(share.name))
+        for share in sorted(shares, key=lambda each: paths[each.name]):
+            found[group].append(Bar(share, len(paths[share.name]) - 1, full))
     return found
 
 
@@ -116,9 +120,10 @@ def _rollouts(sight: Sight, pools: list[PoolMap]) -> Iterator[Rollout]:
             elif record and goal.needs_transition(record):
                 waiting[wait.reason if wait else "it is next"].append(node.name)
         if left := len(under_way) + sum(map(len, waiting.values())):
-            schedule = pool.view.schedule if pool.view else "default"
+            first = under_way[0][0].name if under_way else next(iter(waiting.values()))[0]
+            cause = world.goals[first].cause(world.records.nodes[first])
             under_way.sort(key=lambda each: each[0].phase != "failed")
-            yield Rollout(pool.name, schedule, len(pool.nodes), len(pool.nodes) - left, under_way, waiting)
+            yield Rollout(pool.name, cause, len(pool.nodes), len(pool.nodes) - left, under_way, waiting)
 
 
 def _recent(sight: Sight) -> list[EventView]:

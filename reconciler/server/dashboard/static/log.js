@@ -75,9 +75,13 @@ class View {
     this.#tail.data = shown(this.#open);
     element.append(...(closed ? [closed] : []), this.#tail);
     this.#length += closed.length;
-    while (this.#length > MOST_KEPT && element.childNodes.length > 2) {
-      this.#length -= element.firstChild.length;
-      element.firstChild.remove();
+    // Somebody who has scrolled up is reading, and the text should stay put for as long as it can.
+    while (this.#length > MOST_KEPT * (atEnd ? 1 : 4)) {
+      const first = element.firstChild;
+      const excess = Math.min(first.length, this.#length - MOST_KEPT);
+      first.deleteData(0, excess);
+      if (!first.length) first.remove();
+      this.#length -= excess;
       this.isCut = true;
     }
     if (atEnd) element.scrollTop = element.scrollHeight;

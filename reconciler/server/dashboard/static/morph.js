@@ -33,10 +33,11 @@ function morphChildren(old, fresh) {
   });
   for (const node of [...spare.values()].flat()) node.remove();
 
-  // A node that moves loses its focus, so the others move around the one that has it.
+  // What moves loses its scroll position and focus. So text moves around elements, and they around the focused one.
   const focused = wanted.find((node) => node.contains(document.activeElement));
   let next = old.firstChild;
   for (const node of wanted) {
+    while (node instanceof Element && node.parentNode === old && next instanceof Text) next = next.nextSibling;
     if (node === next || node === focused) next = node.nextSibling;
     else old.insertBefore(node, next);
   }

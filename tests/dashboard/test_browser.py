@@ -1,0 +1,149 @@
+"""The pages in headless Chromium, on a real server."""
+
+from contextlib import closing
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.cli import doc, job
+from tests.support.dashboard import chromium, serving
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def fleet(browser, tmp_path):
+    with serving(tmp_path) as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def page(browser, fleet):
+    """It fails the test on a script's error, a breach of the security policy, or a request to elsewhere."""
+    with closing(browser.new_context()) as context:
+        page, faults = context.new_page(), []
+        page.set_default_timeout(60_000)
+        page.on("pageerror", faults.append)
+        page.on("console", lambda said: "Content Security Policy" in said.text and faults.append(said.text))
+        page.on("request", lambda asked: asked.url.startswith(fleet.url) or faults.append(asked.url))
+        yield page
+        assert not faults
+
+
+def visit(page, fleet, path):
+    """Leaves a mark that a reload would wipe."""
+    page.goto(fleet.link)
+    page.goto(fleet.url + path)
+    page.evaluate("window.mark = true")
+
+
+def test_signing_in_by_link_and_by_form_until_the_token_is_revoked(page, fleet):
+    page.goto(fleet.link)
+    assert page.url == f"{fleet.url}/"
+    expect(page.locator("#figures")).to_contain_text("4 of 4")
+    assert page.evaluate("document.cookie") == ""
+    page.get_by_role("button", name="Sign out").click()
+
+    page.goto(f"{fleet.url}/jobs?state=running")
+    page.get_by_label("Token").fill("wrong")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_have_text("That isn't a reconciler token.")
+    page.get_by_label("Token").fill(fleet.token("read", "wall"))
+    page.keyboard.press("Enter")
+    expect(page.locator("tbody tr")).to_have_count(4)
+    assert page.url == f"{fleet.url}/jobs?state=running"
+
+    fleet.access.revoke("wall")
+    expect(page.get_by_role("alert")).to_contain_text("was revoked")
+
+
+def test_a_displacement_a_rollout_and_a_bad_revision_appear_without_a_reload(page, fleet):
+    page.set_viewport_size({"width": 400, "height": 400})
+    visit(page, fleet, "/")
+    expect(page.locator("#map .gpu text")).to_have_text(["A"] * 4)
+    node = page.locator("#node-gpu-1").get_by_role("link", name="gpu-1")
+    node.focus()
+
+    fleet.write("more", job("b1", "team-b", preemptible=False))
+    expect(page.locator("#recent")).to_contain_text("told to stop: reclaim, for team-b/b1")
+    expect(page.locator("#map .gpu text", has_text="B")).to_have_count(1)
+    expect(page.locator("#projects")).to_contain_text("3 used · quota 1")
+
+    pool = doc("NodePool", "main", nodes=["gpu-*"], gpuPolicy="linked")
+    fleet.write("pools", pool, doc("GpuPolicy", "linked", schedule="topology"))
+    expect(page.locator("#rollouts")).to_contain_text("waits for jobs that aren't preemptible (team-b/b1)")
+    expect(page.locator("#rollouts")).to_contain_text("main: default to topology")
+    expect(page.locator(".tile.closed")).to_contain_text("draining")
+
+    fleet.write("bad", job("x", "<b>nobody"))
+    expect(page.locator("#refusal")).to_contain_text("bad.yaml:")
+    expect(page.locator("#refusal")).to_contain_text("<b>nobody")
+    expect(node).to_be_focused()
+    expect(node).to_be_in_viewport()
+    assert page.evaluate("window.mark && scrollY > 0")
+
+    for path in ("/", "/jobs", "/jobs/team-b/b1", "/nodes", "/nodes/gpu-0", "/usage"):
+        assert page.goto(fleet.url + path).ok
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), path
+    expect(page.locator("#displacements")).to_contain_text("team-b/b1")
+    expect(page.locator("#charts figure")).to_have_count(2)
+
+    fleet.server.kill()
+    expect(page.locator("#connection")).to_contain_text("No answer since")
+
+
+def test_a_log_is_followed_as_text(page, fleet):
+    feed = fleet.top / "feed"
+    feed.write_bytes(b"<script>window.ran = 1</script>\n")
+    fleet.write("more", job("talk", command=["tail", "-s", "0.1", "-f", str(feed)], resources={}))
+    fleet.until_states(talk="running")
+    visit(page, fleet, "/jobs/team-a/talk")
+    log = page.locator("pre.log")
+
+    def write(data):
+        with feed.open("ab") as file:
+            file.write(data)
+
+    expect(log).to_have_text("<script>window.ran = 1</script>")
+    write(b"\x1b[32m<img src=x onerror='window.ran = 1'>\x1b[0m\n10%\r50%\r\xe2\x9c")
+    expect(log).to_contain_text("50%")
+    write(b"\x93 done\n")
+    expect(log).to_have_text("<script>window.ran = 1</script> <img src=x onerror='window.ran = 1'> ✓ done")
+    assert page.evaluate("window.mark && !window.ran && !document.querySelector('.log *')")
+
+    write(b"a line of a long log\n" * 60_000 + b"the end\n")
+    expect(page.locator("#output")).to_contain_text("Only the end is shown")
+    expect(log).to_contain_text("the end")
+    assert log.evaluate("log => log.textContent.length < 6e5 && log.scrollTop > 0")
+    log.evaluate("log => log.scrollTop = 40")
+    write(b"one more\n")
+    fleet.remove("more")
+    expect(page.locator("h1")).to_contain_text("removed")
+    expect(log).to_contain_text("one more")
+    assert log.evaluate("log => [log.scrollTop, log.textContent.length > 4e5]") == [40, True]
+
+
+def test_a_selector_filters_nodes_as_it_is_typed(page, fleet):
+    visit(page, fleet, "/nodes")
+    names, box = page.locator("tbody .name"), page.get_by_label("Selector")
+    expect(names).to_have_text(["gpu-0", "gpu-1"])
+    page.keyboard.press("/")
+    page.keyboard.type("rack in (r1")
+    expect(page.locator("#found.problem")).to_be_visible()
+    page.keyboard.type(",r2)")
+    expect(page.locator("#found")).to_have_text("0 of 2 nodes")
+    page.keyboard.press("ArrowLeft")
+
+    fleet.write("nodes", doc("Node", "gpu-1", labels={"rack": "r2"}))
+    expect(names).to_have_text(["gpu-1"])
+    page.keyboard.type(",r3")
+    expect(box).to_have_value("rack in (r1,r2,r3)")
+    assert page.evaluate("window.mark")
+    page.reload()
+    expect(box).to_have_value("rack in (r1,r2,r3)")
+    names.click()
+    expect(page.locator("#labels tr", has_text="rack")).to_contain_text("Node gpu-1")

@@ -1,0 +1,200 @@
+"""Who may see the pages, and what the polled routes give. One server serves them all."""
+
+import shutil
+import subprocess
+
+import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
+
+from reconciler.client.service import RemoteService
+from reconciler.server.dashboard.pages import router
+from reconciler.server.dashboard.sessions import sign_in_link
+from reconciler.store.access import Access
+from reconciler.wire.tokens import Token
+from tests.support.cli import PROJECT, eventually, job, need
+from tests.support.dashboard import client_of, serving
+
+PAGES = [
+    route.path.format(project="team-a", name="a1" if "jobs" in route.path else "gpu-0")
+    for route in router.routes
+]
+RULES = PROJECT / "deploy" / "prometheus"
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("served")) as fleet:
+        fleet.write("more", job("b1", "team-b"))
+        fleet.until_states(b1="running")
+        fleet.write("bad", job("x", "nobody"))
+        eventually(lambda: fleet.get("status")["attempted"].get("refusal"))
+        yield fleet
+
+
+@pytest.fixture
+def reader(fleet):
+    with client_of(fleet, fleet.token("read")) as client:
+        eventually(
+            lambda: 'reconciler_jobs{project="team-b",state="running"} 1' in client.get("/metrics").text
+        )
+        yield client
+
+
+@pytest.fixture
+def stranger(fleet):
+    with client_of(fleet) as client:
+        yield client
+
+
+def promtool(*arguments, **options):
+    need("promtool", shutil.which("promtool"))
+    done = subprocess.run(["promtool", *arguments], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_every_page_needs_a_read_token_and_forbids_inline_code(fleet, reader, stranger):
+    for path in (*PAGES, "/metrics", "/api/process/cluster/list"):
+        refused = stranger.get(path)
+        assert (refused.status_code, "gpu-1" in refused.text) == (401, False), path
+        assert stranger.get(path, headers={"Authorization": f"Bearer {fleet.agent_token}"}).status_code == 403
+    for path in PAGES:
+        answer = reader.get(path).raise_for_status()
+        policy = answer.headers["content-security-policy"]
+        assert policy.startswith("default-src 'none'") and "unsafe" not in policy
+
+
+def test_a_cookie_opens_the_pages_and_nothing_else(fleet, stranger):
+    admin = fleet.token("admin")
+    answer = stranger.post("/sign-in", data={"token": admin})
+    header, ((name, value),) = answer.headers["set-cookie"], answer.cookies.items()
+    assert "HttpOnly" in header and "SameSite=lax" in header and Token.parse(admin).secret not in header
+    assert stranger.get("/").status_code == 200
+    for method, path in (
+        ("PUT", "/api/v1/cordons/gpu-0"),
+        ("POST", "/api/v1/apply"),
+        ("GET", "/api/v1/tokens"),
+        ("GET", "/api/v1/status"),
+    ):
+        assert stranger.request(method, path).status_code == 401
+        assert stranger.request(method, path, headers={"Authorization": f"Bearer {value}"}).status_code == 401
+    stranger.post("/sign-out")
+    assert stranger.get("/", headers={"Cookie": f"{name}={value}"}).status_code == 401
+
+
+def test_signing_in_leads_only_to_our_own_pages_and_drops_the_token(fleet, stranger):
+    token = fleet.token("read")
+    for then in ("//example.org", "/\\example.org", "https://example.org", "/\t/example.org", "/\r\nX: y"):
+        assert stranger.post("/sign-in", data={"token": token, "then": then}).headers["location"] == "/"
+    assert (
+        stranger.get("/sign-in", params={"token": fleet.agent_token}).headers["location"]
+        == "/sign-in?failed=1"
+    )
+    assert stranger.post("/sign-in", data={"token": fleet.agent_token}).status_code == 403
+    elsewhere = stranger.post("/sign-in", data={"token": token}, headers={"Sec-Fetch-Site": "cross-site"})
+    assert (elsewhere.status_code, dict(elsewhere.cookies)) == (403, {})
+
+
+def test_each_start_replaces_the_token_of_the_link(tmp_path):
+    access = Access(tmp_path)
+    assert sign_in_link(access, "") != sign_in_link(access, "")
+    assert [(each.role, each.state(access.clock())) for each in access.grants()] == [
+        ("read", "revoked"),
+        ("read", "valid"),
+    ]
+
+
+def test_odd_addresses_get_an_answer_in_words(reader):
+    for path in ("/nodes/<i>", "/jobs/team-a/<i>", "/nodes?selector=<i>", "/jobs?name=<i>&state=<i>&page=99"):
+        answer = reader.get(path)
+        assert answer.status_code == (200 if "?" in path else 404)
+        assert "&lt;i&gt;" in answer.text and "<i>" not in answer.text
+    assert reader.get("/usage?since=x").status_code == reader.get("/?project=x").status_code == 200
+    assert "has no attempt 9" in reader.get("/jobs/team-a/a1/output?attempt=9").json()["error"]
+    assert reader.get("/static/..%2Fpages.py").status_code == 404
+
+
+def test_an_unchanged_page_is_not_sent_again(reader):
+    eventually(
+        lambda: reader.get("/", headers={"If-None-Match": reader.get("/").headers["etag"]}).status_code == 304
+    )
+
+
+def test_the_pool_listing_usage_and_the_map_through_the_server(fleet, reader):
+    cluster = {"name": "lab", "clustertype": "local", "nodepools": fleet.get("pools")}
+    assert reader.get("/api/process/cluster/list").json() == {"data": [{"properties": cluster}]}
+    remote, local = fleet.json("usage"), fleet.json("usage", "--server", "")
+    assert [each["claimant"] for each in remote["displacements"]] == ["team-b/b1"]
+    assert (remote["since"], remote["displacements"]) == (local["since"], local["displacements"])
+    assert [each["peakGpus"] for each in remote["projects"]] == [4, 1]
+    nodes = RemoteService(fleet.url, fleet.token("read")).overview().nodes
+    assert sorted(piece.job[:6] for each in nodes for (piece,) in each.gpus) == ["team-a"] * 3 + ["team-b"]
+
+
+def test_the_metrics_tell_what_happened_and_name_no_job_or_node(reader):
+    text = reader.get("/metrics").text
+    found = {
+        (each.name.removeprefix("reconciler_"), *filter(None, each.labels.values())): each.value
+        for family in text_string_to_metric_families(text)
+        for each in family.samples
+    }
+    wanted = {
+        ("project_used_gpus", "default", "team-a"): 3,
+        ("project_quota_gpus", "default", "team-a"): 1,
+        ("project_fair_share_gpus", "default", "team-b"): 1,
+        ("jobs", "team-a", "pending"): 1,
+        ("wait_seconds_count", "team-a"): 4,
+        ("oldest_wait_seconds", "team-b"): 0,
+        ("displacements_total", "team-a", "reclaim"): 1,
+        ("displacements_total", "team-b", "reclaim"): 0,
+        ("nodes", "ready", "main"): 2,
+        ("pool_used_gpus", "main"): 4,
+        ("sync_errors_total", "revision"): 1,
+        ("sync_failing", "revision"): 1,
+        ("sync_failing", "loop"): 0,
+    }
+    assert {key: found[key] for key in wanted} == wanted
+    assert found["loop_seconds_count",] > 0 and found["oldest_wait_seconds", "team-a"] > 0
+    assert "/a1" not in text and "gpu-0" not in text
+    documented = (PROJECT / "docs" / "monitoring.md").read_text()
+    names = {family.name.removeprefix("reconciler_") for family in text_string_to_metric_families(text)}
+    assert [name for name in names if f"`{name}" not in documented] == []
+
+
+def test_promtool_accepts_the_metrics_and_the_examples(reader):
+    promtool("check", "metrics", input=reader.get("/metrics").text)
+    promtool("check", "config", "--syntax-only", RULES / "prometheus.yml")
+    promtool("check", "rules", RULES / "alerts.yml")
+
+
+def test_of_the_alerts_only_the_refused_revision_fires_and_each_can(reader, tmp_path):
+    lines = [line.rsplit(" ", 1) for line in reader.get("/metrics").text.splitlines() if line[0] != "#"]
+    real = {series: f"{float(value):f}x420" for series, value in lines} | {'up{job="reconciler"}': "1x420"}
+    team = '{group="default",parent="",project="team-a"}'
+    changes = {
+        'up{job="reconciler"}': "0x420",
+        "reconciler_loop_timestamp_seconds": "0x420",
+        'reconciler_nodes{phase="lost",pool="main"}': "1x420",
+        'reconciler_nodes{phase="draining",pool="main"}': "1x420",
+        f"reconciler_project_used_gpus{team}": "0x420",
+        'reconciler_displacements_total{project="team-a",reason="reclaim"}': "0+1x420",
+    }
+    assert changes.keys() <= real.keys()
+    alerts = [
+        rule["alert"] for rule in yaml.safe_load((RULES / "alerts.yml").read_text())["groups"][0]["rules"]
+    ]
+
+    def case(series, firing):
+        samples = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in firing]
+        query = 'count by (alertname) (ALERTS{alertstate="firing"})'
+        return {
+            "interval": "1m",
+            "input_series": [{"series": name, "values": values} for name, values in series.items()],
+            "promql_expr_test": [{"expr": query, "eval_time": "400m", "exp_samples": samples}],
+        }
+
+    cases = [case(real, ["ReconcilerRepoNotApplied"]), case(real | changes, alerts)]
+    (tmp_path / "cases.yml").write_text(
+        yaml.safe_dump({"rule_files": [str(RULES / "alerts.yml")], "tests": cases})
+    )
+    promtool("test", "rules", tmp_path / "cases.yml")

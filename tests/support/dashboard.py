@@ -1,0 +1,66 @@
+"""A server on the local back end, and a browser to look at it with."""
+
+import gzip
+import shutil
+from contextlib import closing, contextmanager
+
+import httpx
+from playwright.sync_api import expect, sync_playwright
+
+from reconciler.model.desired import Accepted, Revision
+from tests.support.cli import doc, job, need
+from tests.support.fleet import Fleet
+
+_OFFLINE = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-quic",
+    "--disable-sync",
+]
+
+
+class AtRest:
+    """The reading half of a back end, on a planner's lab."""
+
+    def __init__(self, lab):
+        self.lab = lab
+
+    def accepted(self):
+        return Accepted(self.lab.desired, Revision("/repo"), 0)
+
+    def observe(self):
+        return self.lab.observed
+
+    def events(self, *_, **__):
+        return []
+
+
+@contextmanager
+def serving(top):
+    """team-a runs a1 to a4 on two nodes of two GPUs."""
+    with closing(Fleet(top)) as fleet:
+        fleet.write("machines", doc("SimulatedNode", "gpu", count=2, gpus=2))
+        fleet.write("jobs", *(job(f"a{n}") for n in range(1, 5)))
+        fleet.link = fleet.serve(fleet.repo, "--local").says(r"the dashboard is at (\S+)\n")[1]
+        fleet.until_states(a1="running", a2="running", a3="running", a4="running")
+        yield fleet
+
+
+def client_of(fleet, token=None):
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    return httpx.Client(base_url=fleet.url, headers=headers, trust_env=False, timeout=60)
+
+
+def text_of(document):
+    return gzip.decompress(document.packed).decode()
+
+
+@contextmanager
+def chromium():
+    need("chromium", path := shutil.which("chromium") or shutil.which("chromium-browser"))
+    expect.set_options(timeout=60_000)
+    with (
+        sync_playwright() as playwright,
+        closing(playwright.chromium.launch(executable_path=path, args=_OFFLINE)) as browser,
+    ):
+        yield browser
