@@ -28,7 +28,8 @@ def simulation_text(played: Simulation) -> Iterator[str]:
     outcomes = ", ".join(f"{states[state]:,} {state}" for state in _STATES if states[state])
     summary = f"Played {counted(len(played.jobs), 'job')} on {gpus(played.gpus)} over {_time(played.end)}"
     yield f"{summary}: {outcomes}." if outcomes else f"{summary}."
-    yield f"GPUs allocated: {played.mean_gpu_allocation:.2%} on average, {played.gpu_allocation:.2%} after the last arrival."
+    mean, last = played.mean_gpu_allocation, played.gpu_allocation
+    yield f"GPUs allocated: {mean:.2%} on average, {last:.2%} after the last arrival."
     if played.projects:
         yield ""
         yield from table(_HEADER, map(_row, played.projects))
