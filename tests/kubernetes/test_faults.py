@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from reconciler.backends.kubernetes import api, blobs, state, statuses
 from reconciler.backends.kubernetes.mirror import Mirror
-from reconciler.backends.kubernetes.names import CORDON
+from reconciler.backends.kubernetes.names import CORDON, MARK
 from reconciler.backends.kubernetes.objects import Node
 from reconciler.control.loop import take_step
 from reconciler.model import events as e
@@ -136,6 +136,45 @@ def test_gpus_that_the_node_does_not_offer_take_no_jobs(connect, plane):
     plane.patch(f"{NODES}/n0/status", {"status": {"allocatable": {"nvidia.com/gpu": "1"}}})
     faults = [gpu.fault for gpu in connect().observe().nodes["n0"].hardware.gpus]
     assert faults == ["", "the node doesn't offer it as nvidia.com/gpu"]
+
+
+def test_time_slices_are_not_taken_for_limited_memory(connect, kubelet):
+    for strategy in ("mps", "time-slicing"):
+        labels = {"gpu.schedule": "cgpu", "nvidia.com/gpu.sharing-strategy": strategy}
+        kubelet.add_node(strategy, resources={"nvidia.com/gpu.shared": "8"}, labels=labels)
+    nodes = connect().observe().nodes
+    assert (nodes["mps"].hardware.gpu_parts, nodes["mps"].hardware.gpus[0].fault) == (4, "")
+    assert "under MPS" in nodes["time-slicing"].hardware.gpus[0].fault
+
+
+def test_a_silent_nodes_job_moves_and_its_old_copy_ends_when_the_node_is_back(driver, plane, kubelet):
+    def condition(status):
+        ready = {"type": "Ready", "status": status, "lastTransitionTime": "2020-01-01T00:00:00Z"}
+        plane.patch(f"{NODES}/n0/status", {"status": {"conditions": [ready]}})
+
+    def running_on():
+        pods = plane.items(f"{OURS}/pods?fieldSelector=status.phase=Running")
+        return sorted(pod["spec"]["nodeName"] for pod in pods)
+
+    step = planner(driver, job("a", "sleep 600"))
+    driver.until(lambda: step() and running_on() == ["n0"])
+    kubelet.frozen = {"n0"}
+    condition("Unknown")
+    driver.until(lambda: step() and running_on() == ["n0", "n1"])
+    assert driver.records().nodes["n0"].lost
+    kubelet.frozen = set()
+    condition("True")
+    driver.until(lambda: step() and not driver.records().nodes["n0"].lost)
+    assert (running_on(), step().retries) == (["n1"], 0)
+
+
+def test_a_node_that_another_namespace_manages_is_left_alone(driver, plane):
+    mark = '{"version": 1, "namespace": "staging", "store": "x", "serial": 9}'
+    before = plane.patch(f"{NODES}/n0", {"metadata": {"annotations": {MARK: mark}}})
+    driver.until(lambda: driver.report().problem == "it is managed from the namespace staging")
+    step = planner(driver, job("a", "sleep 600"))
+    driver.until(lambda: step() and plane.job_pods("Running"))
+    assert (plane.node("n0"), list(driver.records().nodes)) == (before, ["n1"])
 
 
 def test_no_hook_runs_beside_a_gpu_process_outside_any_pod(driver, kubelet, tmp_path):

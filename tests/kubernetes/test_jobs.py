@@ -77,7 +77,7 @@ def test_a_job_gets_its_text_secrets_and_mounts(lab, plane, nodes):
     assert lab.run("logs", "a", "-f", K).stdout == "$(NNODES) $$5 s3 8000\n"
     [pod] = plane.job_pods().values()
     [container] = pod["spec"]["containers"]
-    assert container["resources"] == {"requests": {"cpu": "500m", "memory": "1Gi"}}
+    assert container["resources"] == {"requests": {"cpu": "500m", "memory": str(1 << 30)}}
     assert container["volumeMounts"][0] == {"name": "mount-0", "mountPath": "/in", "readOnly": True}
     assert pod["spec"]["volumes"][0]["hostPath"]["path"] == "/data"
     assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in container["env"]

@@ -72,7 +72,7 @@ class Matcher:
                 yield partial(self._view.delete_pod, pod)
         for name, record in state.records.nodes.items():
             node = scene.nodes.get(name)
-            if record.phase not in ("draining", "resetting") or node is None or not node.is_ready:
+            if record.phase in ("steady", "failed") or node is None or not node.is_ready:
                 continue
             if nodes.applied_serial(node_mark(node), state) != record.serial:
                 continue  # not cordoned yet

@@ -43,7 +43,8 @@ def configure(view: View, state: Contents, node: Node) -> Iterator[Write]:
         return
     if record is None:
         if mark.namespace and mark.store == state.head.store:
-            released = NodeMark(VERSION, "", mark.store, mark.serial, mark.labels)
+            left = {key: node.metadata.labels.get(key) for key in mark.labels}
+            released = NodeMark(VERSION, "", mark.store, mark.serial, left)
             yield partial(view.patch_node, node, {"annotations": annotation(released)}, {})
         return
     if not record.serial:

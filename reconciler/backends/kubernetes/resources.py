@@ -20,6 +20,7 @@ ACK_COMPUTE = "aliyun.com/gpu-core.percentage"
 ACK_COUNT = "aliyun.com/gpu-count"  # a resource of a Node, and a label of a Pod
 
 _MOST_GPUS = 256
+_SHARING = "nvidia.com/gpu.sharing-strategy"
 _MODEL_LABELS = (
     "nvidia.com/gpu.product",
     "aliyun.accelerator/nvidia_name",
@@ -94,6 +95,8 @@ def offered(
         ]
         return min(each, default=(cards.count, ""))
     name = resource_of(scheme, schedule)
+    if (name, schedule) == (SLICE, "cgpu") and node.metadata.labels.get(_SHARING) == "time-slicing":
+        return 0, f"{name} under MPS, which limits memory"
     size = max(parts_of(node, cards), 1) if name in (ACK_MEMORY, SLICE) else 1
     return quantity(allocatable.get(name, "")) // size, name
 

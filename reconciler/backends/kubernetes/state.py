@@ -6,6 +6,7 @@ putting its own name there.
 """
 
 import secrets
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -90,6 +91,7 @@ class State:
         self._writer = ""
         self._last = Contents(Head(), "", Records(), {}, None)
         self._is_current = False
+        self._lock = threading.Lock()  # so that a slow reader can't put back what the writer has replaced
 
     def read(self) -> Contents:
         """The writer knows it already."""
@@ -116,8 +118,9 @@ class State:
         check_version(int(version), VERSION, f"the state in the namespace {self._api.namespace}")
         head = unpack(self._api, found.binary_data.get("head", b""), Head)
         contents = self._contents(head, found.metadata.resource_version)
-        if not self._is_current:
-            self._last = contents
+        with self._lock:
+            if not self._is_current:
+                self._last = contents
         return contents
 
     def _contents(self, head: Head, version: str) -> Contents:
@@ -244,5 +247,7 @@ class State:
             if found.head != head:
                 raise ReconcilerError("the state changed meanwhile", "Apply again.") from error
             version = found.version
-        self._last, self._is_current = self._contents(head, version), True
+        after = self._contents(head, version)
+        with self._lock:
+            self._last, self._is_current = after, True
         self._blobs.delete(before.head.shards() - head.shards())
