@@ -8,6 +8,7 @@ demo: .venv/.installed
 	$(BIN)/reconciler apply examples/cluster-repo --yes --wait --state-dir .venv/demo-state
 
 test: .venv/.installed-dev
+	$(BIN)/python -m compileall -q reconciler  # the tests start it many times, even where Python caches nothing
 	$(BIN)/pytest -q -n auto --dist loadgroup
 
 lint: .venv/.installed-dev
