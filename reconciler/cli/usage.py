@@ -36,6 +36,7 @@ def usage(
 ) -> None:
     """Show each project's GPU-hours within and over quota, its waits, and who displaced whom."""
     from reconciler.model.quantities import parse_duration
+    from reconciler.render.text import clean
     from reconciler.render.usage import usage_csv, usage_text
 
     if table and output != Format.csv:
@@ -51,3 +52,5 @@ def usage(
         show_bytes(usage_csv(found, table or Table.projects).encode())
     else:
         show(usage_text(found))
+    if output != Format.json:
+        show((f"warning: {clean(each)}" for each in found.warnings), error=True)

@@ -139,6 +139,8 @@ class Reading:
         return [each for each in self.backend.events(after=serial) if each.serial <= last]
 
     def overview(self) -> Overview:
+        if not self._stepped.events:  # at rest, one index serves as both
+            self.world = self._stepped
         return Overview(self.status(), tuple(gpu_map(self.world)))
 
     def job_views(self, job_ids: Iterable[str]) -> Iterator[v.JobView]:

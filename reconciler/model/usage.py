@@ -52,3 +52,4 @@ class Usage(Value, frozen=True):
     waits: tuple[Waits, ...]
     displacements: tuple[Displacement, ...]
     quota_changes: tuple[QuotaChange, ...]
+    warnings: tuple[str, ...]

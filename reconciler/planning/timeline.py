@@ -3,6 +3,7 @@
 It can be fed bit by bit, so a server reads each event once.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from math import inf
 from typing import NamedTuple
@@ -45,6 +46,7 @@ class Timeline:
     def __init__(self) -> None:
         self.serial = 0
         self.began = inf
+        self.truncated = False  # a back end has dropped the log's beginning
         self.eras: list[Era] = []
         self.held: list[Holding] = []  # those that are over, like the waits
         self.waits: list[Wait] = []
@@ -52,11 +54,13 @@ class Timeline:
         self.queued: dict[str, float] = {}  # by job, since when
         self._running: dict[str, _Attempt] = {}
         self._groups: dict[str, str] = {}
+        self._led_from: defaultdict[str, set[str]] = defaultdict(set)  # running jobs, by the node of rank 0
         self._unfinished: set[str] = set()
         self._suspended: frozenset[str] = frozenset()
 
     def feed(self, log: Iterable[e.LoggedEvent]) -> None:
         for logged in log:
+            self.truncated |= not self.serial and logged.serial > 1
             self.serial, self.began = logged.serial, min(self.began, logged.at)
             self._take(logged.event, logged.at)
 
@@ -79,10 +83,13 @@ class Timeline:
     def _take(self, event: e.Event, at: float) -> None:
         match event:
             case e.Started():
+                self._unfinished.add(event.job)
                 self._leave_queue(event.job, at, started=True)
                 holding = Holding(project_of(event.job), event.group, round(event.gpus * MILLION), at)
                 self._running[event.job] = _Attempt(holding, at, event.placements[0].node)
+                self._led_from[event.placements[0].node].add(event.job)
             case e.Ended() if attempt := self._running.pop(event.job, None):
+                self._led_from[attempt.node].discard(event.job)
                 end = max(event.at, attempt.began)
                 self.held.append(attempt.holding._replace(end=end))
                 if event.then == "finish":
@@ -116,8 +123,8 @@ class Timeline:
 
     def _regroup(self, node: str, group: str, at: float) -> None:
         self._groups[node] = group
-        for job, attempt in self._running.items():
-            if attempt.node == node and attempt.holding.group != group:
+        for job in sorted(self._led_from[node]):
+            if (attempt := self._running.get(job)) and attempt.holding.group != group:
                 self.held.append(attempt.holding._replace(end=at))
                 self._running[job] = attempt._replace(holding=attempt.holding._replace(group=group, start=at))
 

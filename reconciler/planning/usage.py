@@ -13,6 +13,11 @@ from reconciler.model.usage import QuotaChange, Usage, Use, Waits
 from reconciler.model.value import MILLION
 from reconciler.planning.timeline import HOUR, Era, Timeline
 
+_TRUNCATED = (
+    "the oldest events are no longer kept: attempts and waits that began before the rest are missing,"
+    " and quotas count as 0 until the first revision that is kept"
+)
+
 Key = tuple[str, str]
 """A project and a quota group."""
 
@@ -45,6 +50,7 @@ def summed(timeline: Timeline, found: Mapping[Key, list[Level]], since: float, u
         tuple(_waits(timeline, since, until)),
         tuple(each for each in timeline.displacements if since <= each.at <= until),
         tuple(each for each in _quota_changes(timeline) if since < each.at <= until),
+        (_TRUNCATED,) if timeline.truncated else (),
     )
 
 

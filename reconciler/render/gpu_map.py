@@ -40,7 +40,7 @@ def watch_text(overview: Overview, width: int, height: int) -> list[str]:
         lines += ["", styled("Projects", "bold") + styled("  | quota  o fair share", "dim")]
         lines += _bars(status.projects, marks, width, most)
     pools: defaultdict[str, list[MappedNode]] = defaultdict(list)
-    for each in overview.nodes:
+    for each in sorted(overview.nodes, key=lambda each: (not each.node.pool, each.node.pool or "")):
         pools[each.node.pool or "in no pool"].append(each)
     key = styled("  . free  A/ part of a GPU  + several projects  x unusable", "dim")
     room = height - len(lines) - len(waits)

@@ -64,6 +64,7 @@ def test_a_lost_and_a_cordoned_node_are_named_in_words():
 
 def test_a_large_cluster_has_a_dot_for_every_gpu_and_fits_a_terminal():
     lab = Lab().projects(a=500, b=100).pool(count=120, gpus=8).put("Node", "gpu-70", state="cordoned")
+    lab.projects(lab=None).put("Project", "b", parent="lab")
     lab.job("a/big", 8, replicas=60).job("b/small", 4, replicas=10).apply()
     sight = sight_of(lab)
     found = list(blocks(sight.overview.nodes, Palette("ab")))
@@ -73,8 +74,8 @@ def test_a_large_cluster_has_a_dot_for_every_gpu_and_fits_a_terminal():
     assert dots == {"c0": 480, "c1": 40, "free": 440, "closed": 1}
     assert [(each.first, each.out) for each in found] == [("gpu-0", 0), ("gpu-50", 1), ("gpu-100", 0)]
     assert 'class="gpu"' not in page_of(sight) and 'href="/nodes?pool=gpu&amp;page=3"' in page_of(sight)
-    picked = page_of(sight, "b")
-    assert '<path class="c1"' in picked and '<path class="c0"' not in picked
+    for picked in (page_of(sight, "b"), page_of(sight, "lab")):
+        assert '<path class="c1"' in picked and '<path class="c0"' not in picked
     screen = screen_of(sight, 80, 24)
     assert len(screen) <= 24 and max(map(len, screen)) <= 80
     assert screen[-1].startswith("    A" + "█" * 36 + "B")

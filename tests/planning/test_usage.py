@@ -124,6 +124,13 @@ def test_it_is_printed_as_tables_and_as_csv_with_no_formula(dispute):
         assert len(row) == 6 and row[0][0] in "'x"
 
 
+def test_a_log_that_has_lost_its_beginning_says_so(dispute):
+    assert dispute.usage().warnings == ()
+    rest = Timeline()
+    rest.feed([LoggedEvent(at, 0, each) for at, each in enumerate(dispute.log, 1)][-4:])
+    assert "no longer kept" in usage(rest, 0, HOUR).warnings[0]
+
+
 def test_a_suspended_or_removed_job_is_not_waiting():
     lab = Timed()
     lab.pool().projects(a=1).job("a/first").job("a/later", suspend=True).job("a/never").act()

@@ -1,7 +1,7 @@
 """The shapes of the GPU map: a labelled cell for each GPU, or on a large cluster a dot."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from reconciler.model.gpu_map import MappedNode, Piece, condition, project_tags
@@ -19,11 +19,12 @@ _PITCH = 4
 class Palette:
     """Colours repeat, so one project can be picked out, and the rest are then grey."""
 
-    def __init__(self, projects: Iterable[str], picked: str = "") -> None:
+    def __init__(self, projects: Iterable[str], picked: str = "", within: Container[str] = ()) -> None:
+        """`within` are the picked project and, where it is a department, those under it."""
         self.tags = project_tags(projects)
         self.picked = picked if picked in self.tags else ""
         self._colours = {
-            name: f"c{at % _COLOURS}" if self.picked in ("", name) else "other"
+            name: f"c{at % _COLOURS}" if not self.picked or name in within else "other"
             for at, name in enumerate(self.tags)
         }
 

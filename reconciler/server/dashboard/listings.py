@@ -15,7 +15,7 @@ from reconciler.planning.narration import narrate
 from reconciler.planning.views import job_state, listed_jobs
 from reconciler.server.auth import Refusal
 from reconciler.server.dashboard.drawing import BLOCK, slices
-from reconciler.server.dashboard.overview import palette_of, pool_maps
+from reconciler.server.dashboard.overview import family, palette_of, pool_maps
 from reconciler.server.lookout import Sight
 
 T = TypeVar("T")
@@ -39,10 +39,11 @@ def _page(items: Sequence[T], number: int) -> Page[T]:
 
 
 def jobs(sight: Sight, state: str, project: str, text: str, number: int) -> dict[str, object]:
+    within = family(sight, project)
     named = [
         (job, its)
         for job, its in sight.once("jobs", lambda: _in_order(sight))
-        if text.strip().lower() in job.lower() and project in ("", project_of(job))
+        if text.strip().lower() in job.lower() and (not project or project_of(job) in within)
     ]
     page = _page([job for job, its in named if state in ("", its)], number)
     views = {each.job: each for each in sight.reading.job_views(page.items)}

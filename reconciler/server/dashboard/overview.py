@@ -43,7 +43,15 @@ class Bar(NamedTuple):
 
 def palette_of(sight: Sight, picked: str = "") -> Palette:
     world = sight.reading.world
-    return Palette({*world.desired.projects, *map(project_of, world.board.stopping)}, picked)
+    return Palette(
+        {*world.desired.projects, *map(project_of, world.board.stopping)}, picked, family(sight, picked)
+    )
+
+
+def family(sight: Sight, name: str) -> set[str]:
+    """A project, and all that are under it."""
+    projects = sight.reading.desired.projects.values() if name else ()
+    return {name}.union(*(family(sight, each.name) for each in projects if each.parent == name))
 
 
 def pool_maps(sight: Sight) -> list[PoolMap]:
@@ -127,6 +135,7 @@ def _rollouts(sight: Sight, pools: list[PoolMap]) -> Iterator[Rollout]:
 
 
 def _recent(sight: Sight) -> list[EventView]:
-    backend = sight.reading.backend
-    log = backend.events(limit=10 * _RECENT_EVENTS) if backend else []
+    log = sight.reading.log_after(
+        max(sight.reading.observed.records.counters.serial - 10 * _RECENT_EVENTS, 0)
+    )
     return list(narrate(log))[::-1][:_RECENT_EVENTS]
