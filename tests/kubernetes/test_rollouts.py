@@ -74,7 +74,7 @@ class Server:
     def __init__(self, lab, plane, pod):
         plane.post(f"{OURS}/pods", guest(pod, "elsewhere"))
         lab.env["RECONCILER_POD"] = pod
-        self.process, self.output = lab.start("serve", ".", K, "--listen", "127.0.0.1:0"), []
+        self.process, self.output = lab.start("serve", ".", K, "--tls", "--listen", "127.0.0.1:0"), []
         threading.Thread(target=lambda: self.output.extend(self.process.stdout), daemon=True).start()
 
     def says(self, pattern):
@@ -114,8 +114,8 @@ def test_another_replica_finishes_the_rollout_of_a_killed_leader(lab, plane, kub
     first.says("listening on")
     second = serve("second")
     token = lab.run("token", "create", "--role", "read", K).stdout.strip()
-    url = f"http://127.0.0.1:{second.says(r'standing by .http, port ([0-9]+)')[1]}"
-    assert httpx.get(f"{url}/healthz", trust_env=False).json() == {"status": "standby"}
+    url = f"https://127.0.0.1:{second.says(r'standing by .https, port ([0-9]+)')[1]}"
+    assert httpx.get(f"{url}/healthz", verify=False, trust_env=False).json() == {"status": "standby"}
     assert leaders(plane) == ["first"]
     eventually(
         lambda: all("ack.node.gpu.placement" in plane.node(name)["metadata"]["labels"] for name in NAMES)

@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from reconciler.backends.kubernetes import nodes, pod_specs, statuses
-from reconciler.backends.kubernetes.api import ApiError
+from reconciler.backends.kubernetes import nodes, statuses
 from reconciler.backends.kubernetes.marks import node_mark, pod_mark
 from reconciler.backends.kubernetes.objects import Pod
 from reconciler.backends.kubernetes.replicas import Replicas, Write, fix_deadlines
@@ -26,7 +25,6 @@ class Matcher:
         self._view = view
         self._state = state
         self._evictions = nodes.Evictions(view)
-        self._has_service = False
 
     def match(self) -> float:
         """Returns when it should be done again, even if there is no news."""
@@ -38,8 +36,7 @@ class Matcher:
         failures += _do(
             [write for node in scene.nodes.values() for write in nodes.configure(view, state, node)]
         )
-        failures += _do([self._add_service] if replicas.starts_gang and not self._has_service else [])
-        failures += _do(replicas.starts if self._has_service or not replicas.starts_gang else [])
+        failures += _do(replicas.starts)
         if replicas.launches or replicas.forgotten:
             self._state.note_launches(replicas.launches, replicas.forgotten)
             view.news.set()
@@ -50,15 +47,6 @@ class Matcher:
         if not moves:
             self._evictions.forget()
         return min(replicas.wake_at, time.time() + nodes.EVICT_EVERY if moves else math.inf)
-
-    def _add_service(self) -> None:
-        api = self._view.api
-        try:
-            api.send("POST", api.path("services"), pod_specs.gang_service(api.namespace))
-        except ApiError as error:
-            if error.code != 409:
-                raise
-        self._has_service = True
 
     def _transitions(self, state: Contents, scene: Scene) -> Iterator[Write]:
         pods: defaultdict[str, list[Pod]] = defaultdict(list)

@@ -76,7 +76,6 @@ class Replicas:
         self.changes: list[Write] = []
         self.starts: list[Write] = []
         self.wake_at = math.inf
-        self.starts_gang = False
         self._current = {each.name: each for each in replicas_of(state)}
         self.forgotten = state.launches.keys() - self._current.keys()
         for replica in self._current.values():
@@ -93,7 +92,6 @@ class Replicas:
                 self.changes.append(partial(self._cancel, replica))
             elif job and job.run_hash == attempt.run_hash and replica.node in self._scene.nodes:
                 self.starts.append(partial(self._start, replica, job))
-                self.starts_gang |= len(attempt.placements) > 1
         elif status.state != "running":
             self.launches[name] = status
         elif pod := self._scene.pods.get(name):
@@ -117,6 +115,8 @@ class Replicas:
             state.accepted.desired, job, replica.record, replica.rank, node, schedule, home
         )
         try:
+            if len(replica.attempt.placements) > 1:
+                self._view.ensure_service(pod_specs.gang_service(self._view.api.namespace))
             self._view.create_pod(body)
             self.launches[replica.name] = None
         except ApiError as error:

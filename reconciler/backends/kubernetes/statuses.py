@@ -48,9 +48,9 @@ def hindrance(pod: Pod) -> str:
 
 
 def start_deadline(pod: Pod) -> float:
-    return (seconds(pod.metadata.creation_timestamp) or 0) + (
-        STUCK_SECONDS if hindrance(pod) else START_SECONDS
-    )
+    """One that the scheduler hasn't got to yet is only slow: thousands may have been created at once."""
+    is_stuck = hindrance(pod) and (pod.spec.node_name or pod.status.conditions)
+    return (seconds(pod.metadata.creation_timestamp) or 0) + (STUCK_SECONDS if is_stuck else START_SECONDS)
 
 
 def why_not_started(pod: Pod) -> str:

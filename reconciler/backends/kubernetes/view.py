@@ -96,6 +96,14 @@ class View:
                 raise
         self.news.set()
 
+    def ensure_service(self, body: Mapping[str, Any]) -> None:
+        self._may_write()
+        try:
+            self.api.send("POST", self.api.path("services"), body)
+        except ApiError as error:
+            if error.code != 409:
+                raise
+
     def delete_pod(self, pod: Pod, grace: int | None = None) -> None:
         self._may_write()
         self.api.delete(self.api.path("pods", pod.name), pod.metadata.uid, grace)
