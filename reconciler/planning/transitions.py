@@ -95,7 +95,7 @@ class _Mover:
         if goal.problem:
             self._block(goal.problem)
         elif goal.pool and not self._report.ready:
-            self._block("the node is not ready")
+            self._block(f"the node is not ready: {self._report.problem}".removesuffix(": "))
         elif goal.pool:
             found, policy, dirty = found_schedule(self._world.desired, self._report), goal.policy, None
             if found != policy.schedule or (found == "default" and policy.setup):
