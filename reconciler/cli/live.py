@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from reconciler.cli.output import is_terminal, show
 from reconciler.model.plan import Action
 from reconciler.model.progress import Progress, Result, Tally
-from reconciler.render.progress import progress_lines, tally_line, wait_line
+from reconciler.render.progress import progress_lines, tally_line, wait_lines
 
 Display = Callable[[Progress, str], None]
 """Shows a piece of progress, given how far the plan has come."""
@@ -30,13 +30,13 @@ def follow(
 
 @contextmanager
 def plain(on_stderr: bool) -> Iterator[Display]:
-    told: set[tuple[str, float | None]] = set()
+    told: set[object] = set()
 
     def display(progress: Progress, _: str) -> None:
         nonlocal told
-        if isinstance(progress, Tally):  # a log should say why nothing happens, once for each deadline
-            waits = {(each.node, each.deadline): each for each in progress.waits if each.deadline}
-            show((wait_line(wait) for key, wait in waits.items() if key not in told), error=on_stderr)
+        if isinstance(progress, Tally):  # a log should say why nothing happens, once for each wait
+            waits = wait_lines(progress)
+            show((line for key, line in waits.items() if key not in told), error=on_stderr)
             told = set(waits)
         else:
             show(progress_lines(progress), error=on_stderr)

@@ -44,7 +44,7 @@ def take_step(backend: Backend, desired: DesiredState, options: Options) -> tupl
     if events:
         backend.commit(events, observed.at, observed.records.counters.serial)
     counts = count_states(world)
-    tally = Tally(counts["running"], counts["stopping"], counts["pending"], tuple(waits(world)))
+    tally = Tally(counts["running"], counts["stopping"], counts["pending"], tuple(waits(world)), world.paused)
     return world, [*_news(events), *actions, tally]
 
 
@@ -80,6 +80,8 @@ def _news(events: list[e.Event]) -> Iterator[Progress]:
 
 def work_is_under_way(world: World) -> bool:
     """Whether a node that can answer has yet to finish something that it was told to do."""
+    if world.paused:  # the back end is still hearing from its nodes
+        return True
     for name, node in world.records.nodes.items():
         report = world.reports.get(name)
         if report and report.ready and (report.serial < node.serial or node.phase == "resetting"):

@@ -111,7 +111,11 @@ class Reading:
             tuple(shares(world)),
             views.count_states(world),
             tuple(self._waits()),
-            (*cautions_before(world), *cautions_after(world)),
+            (
+                *([f"nothing starts yet: {world.paused}"] if world.paused else []),
+                *cautions_before(world),
+                *cautions_after(world),
+            ),
             None,
             None,
             None,

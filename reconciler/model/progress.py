@@ -19,6 +19,7 @@ class Tally(Value, frozen=True, tag_field="type", tag="tally"):
     stopping: int
     pending: int
     waits: tuple[Blocked, ...]
+    paused: str = ""  # why nothing is placed yet
 
 
 class Result(Value, frozen=True):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from reconciler.model.events import Ended
 from reconciler.model.names import counted, first_few
-from reconciler.model.plan import Action, Blocked, Cordon, Relabel, Reset, Start, Stop
+from reconciler.model.plan import Action, Cordon, Relabel, Reset, Start, Stop
 from reconciler.model.progress import NodeFailure, Result, Tally
 from reconciler.model.records import where
 from reconciler.planning.narration import tell_ending
@@ -52,13 +52,20 @@ def _line(verb: str, style: Style, text: str) -> str:
     return f"{styled(f'{verb:<9}', style)} {clean(text)}"
 
 
-def wait_line(wait: Blocked) -> str:
-    return _line("waiting", "dim", f"{wait.node}: {wait.reason}")
+def wait_lines(tally: Tally) -> dict[object, str]:
+    """The waits that a log should tell of, each under a key that stays the same while it lasts."""
+    waits: dict[object, str] = {
+        (each.node, each.deadline): f"{each.node}: {each.reason}" for each in tally.waits if each.deadline
+    }
+    if tally.paused:
+        waits["paused"] = tally.paused
+    return {key: _line("waiting", "dim", text) for key, text in waits.items()}
 
 
 def tally_line(tally: Tally) -> str:
     jobs = f"{tally.running:,} running, {tally.stopping:,} stopping, {tally.pending:,} pending"
-    return clean(f"{jobs}; {tally.waits[0].node} {tally.waits[0].reason}") if tally.waits else jobs
+    wait = tally.paused or next((f"{each.node} {each.reason}" for each in tally.waits), "")
+    return clean(f"{jobs}; {wait}") if wait else jobs
 
 
 def result_text(result: Result) -> Iterator[str]:
