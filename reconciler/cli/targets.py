@@ -104,11 +104,20 @@ def targeted(command: Callable[..., None]) -> Callable[..., None]:
         return command
 
     @wraps(command)
-    def run(**arguments: Any) -> None:
-        command(where=Where(*(arguments.pop(name) for name in Where._fields)), **arguments)
+    def run(invocation: typer.Context, **arguments: Any) -> None:
+        where = Where(*(arguments.pop(name) for name in Where._fields))
+        if _is_typed(invocation, "state_dir") and not _is_typed(invocation, "server"):
+            where = where._replace(server=None)  # a flag wins over the environment
+        command(where=where, **arguments)
 
     own = [each for each in signature.parameters.values() if each.name != "where"]
     added = [each.replace(kind=each.KEYWORD_ONLY) for each in inspect.signature(Where).parameters.values()]
+    added.append(inspect.Parameter("invocation", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
     vars(run)["__signature__"] = signature.replace(parameters=own + added)
     run.__annotations__ = {each.name: each.annotation for each in own + added}
     return run
+
+
+def _is_typed(invocation: typer.Context, name: str) -> bool:
+    source = invocation.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"

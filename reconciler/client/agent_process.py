@@ -69,6 +69,8 @@ def run_agent(options: AgentOptions) -> None:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: loop.stop())
         _log.info(f"node {identity.node} has {gpus}; its state is in {folder.path}")
+        if os.geteuid() == 0:
+            _log.info(f"a job whose project has no runAs runs as {options.settings.default_user}")
         try:
             loop.run()
         finally:

@@ -94,6 +94,7 @@ class Follower:
         self._offer = offer
         self._stopping = stopping
         self._news = threading.Event()
+        self._looking = threading.Lock()
         self.trouble = ""
         self.failures = 0
 
@@ -103,18 +104,20 @@ class Follower:
     def run(self) -> None:
         while not self._stopping.is_set():
             self._news.clear()
-            trouble = self._look()
+            trouble = self.look()
             if trouble and trouble != self.trouble:
                 _log.error(trouble)
             self.trouble = trouble
             self.failures += bool(trouble)
             self._news.wait(min(self._interval, 5) if trouble else self._interval)
 
-    def _look(self) -> str:
+    def look(self) -> str:
+        """Reads the source now, from any thread. Returns why it couldn't."""
         try:
-            if loaded := self._source.read():
-                self._offer(loaded)
-                self._source.taken()
+            with self._looking:
+                if loaded := self._source.read():
+                    self._offer(loaded)
+                    self._source.taken()
         except ReconcilerError as error:
             return f"can't follow {self._source.name}: {error.message}"
         except Exception as error:

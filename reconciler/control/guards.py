@@ -52,12 +52,18 @@ def wrong_backend(desired: DesiredState, target: Target) -> str:
     return f"the Cluster's backend is {wanted}, but the target is {target.backend}"
 
 
-def mass_removal_is_allowed(revision: Revision, since: str) -> bool:
-    """A trailer vouches for commits, not for edits that aren't committed."""
+def mass_removal_is_allowed(revision: Revision, since: str, *, is_branch: bool = False) -> bool:
+    """A trailer vouches for commits, not for edits that aren't committed. `is_branch`: `since` is its base."""
     if not revision.commit or revision.modified:
         return False
+    folder = Path(revision.folder)
+    if since and not is_branch and not is_ancestor(folder, since, revision.commit):
+        # History was rewritten, so trailers that were used up may seem new. Only a new tip's counts.
+        if is_ancestor(folder, revision.commit, since):
+            return False
+        since = ""
     key, _, allowed = MASS_REMOVAL_TRAILER.partition(": ")
-    values = trailers_since(Path(revision.folder), since, revision.commit, key)
+    values = trailers_since(folder, since, revision.commit, key)
     return allowed in (each.strip().lower() for value in values for each in value.split(","))
 
 

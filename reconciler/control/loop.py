@@ -55,7 +55,10 @@ def sleep(backend: Backend, world: World) -> None:
 def rest_of(world: World, approval: Approval | None) -> Rest:
     return Rest(
         _result(world, approval is not None and exceeds(world, approval)),
-        any(each.deadline and 0 < each.deadline - world.now <= _NEAR_DEADLINE for each in waits(world)),
+        any(
+            each.node in world.draining and 0 < (each.deadline or 0) - world.now <= _NEAR_DEADLINE
+            for each in waits(world)
+        ),
         any(
             record.attempt
             or (record.not_before and record.refusals < _MOST_REFUSALS and not world.jobs[job_id].suspend)

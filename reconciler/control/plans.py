@@ -89,7 +89,7 @@ def review_change(
     if accepted and not base:
         warnings += history_warnings(accepted, revision, desired)
     since = change.base_commit or (accepted.revision.commit if accepted else "")
-    if removal and mass_removal_is_allowed(revision, since):
+    if removal and mass_removal_is_allowed(revision, since, is_branch=bool(base)):
         warnings.append(f"mass removal, which a commit's trailer allows: {removal}")
         removal = ""
     has_nodes = bool(observed.nodes) or source != "offline"

@@ -140,6 +140,7 @@ class Controller:
 
     def _apply(self, offer: Offer) -> Receipt:
         desired, revision, approval = offer.loaded.require(), offer.loaded.revision, offer.approval
+        replacing = offer.replacing
         if self.follows:
             # The followed revision may be applied by hand, to retry a failure or to get it past a guard.
             if not self.attempted or self.attempted.content_hash != desired.content_hash:
@@ -148,8 +149,9 @@ class Controller:
                     "Commit the change there instead.",
                 )
             revision, approval = self.attempted.revision, None
+            replacing = self.accepted.desired.content_hash if self.accepted else ""
         Candidate(self._backend, offer.loaded).check(allow_mass_removal=offer.allow_mass_removal)
-        self._accept(Accepted(desired, revision, time.time(), approval), offer.replacing)
+        self._accept(Accepted(desired, revision, time.time(), approval), replacing)
         self._retry_up_to = self._backend.observe().records.counters.serial
         self._note(Attempted(revision, time.time(), desired.content_hash))
         return Receipt(desired.content_hash, self._cursor)
@@ -193,6 +195,7 @@ class Controller:
         name = f"commit {attempt.revision.commit[:8]}" if attempt.revision.commit else "the repo"
         _log.info(f"{name} was refused: {attempt.refusal}" if attempt.refusal else f"{name} is applied")
         for each in attempt.diagnostics[:20]:
-            _log.info(f"{each.file}:{each.line}: {each.severity}: {each.message}")
+            place = f"{each.file}:{each.line}: " if each.file else ""
+            _log.info(f"{place}{each.severity}: {each.message}")
         for warning in attempt.warnings:
             _log.warning(warning)

@@ -99,7 +99,8 @@ class Verdicts:
             return Verdict("its command is a placeholder; fill it in from the original job")
         if record.not_before is not None:
             wait = format_duration(max(round(record.not_before - world.now), 1))
-            cause = record.message or f"exit code {record.exit_code}"
+            ending = "it didn't run" if record.exit_code is None else f"exit code {record.exit_code}"
+            cause = record.message or ending
             return Verdict(f"backing off for {wait} after its last attempt ({cause})")
         if record.attempt:
             silent = world.books.silent_nodes(record.attempt)

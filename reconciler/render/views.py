@@ -12,7 +12,7 @@ from reconciler.render.text import clean, moment, number, section, styled, table
 
 def status_text(status: v.StatusView) -> Iterator[str]:
     target, applied = status.target, status.applied
-    yield styled(f"Cluster {target.cluster}", "bold") + clean(
+    yield styled(f"Cluster {target.cluster or 'with no name yet'}", "bold") + clean(
         f" ({target.backend} back end, {target.location})"
     )
     if applied is None or status.applied_at is None:

@@ -38,6 +38,11 @@ def build_app(parts: Parts, access: Access, agents: AgentsBackend | None) -> Fas
     add_dashboard(app)
     if agents:
         app.include_router(agent_routes.router)
+    else:
+
+        @app.post(f"{PREFIX}/agent/{{action}}", include_in_schema=False)
+        async def no_agents() -> None:
+            raise Refusal(404, "this server takes no agents", "It was started with --local or --kubernetes.")
 
     @app.get("/healthz", tags=["health"])
     async def health() -> Response:

@@ -99,6 +99,8 @@ async def apply(parts: Served, request: Request) -> Response:
     sent = await read(request, Submission, VERSION)
 
     def accept() -> Receipt:
+        if parts.follower:  # the change may have been pushed a moment ago
+            parts.follower.look()
         loaded = load_files(Files(dict(sorted(sent.files.items())), [], sent.revision))
         return parts.controller.apply(Offer(loaded, sent.replacing, sent.allow_mass_removal, sent.approval))
 

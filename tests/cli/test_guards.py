@@ -202,3 +202,14 @@ def test_an_approved_cordon_goes_ahead_though_its_drain_has_to_wait(lab):
     lab.run("apply", "--plan", lab.top / "plan.json")
     assert [each["cordoned"] for each in lab.json("nodes")] == [True, False]
     lab.run("plan", "--detailed-exitcode")
+
+
+def test_rewritten_history_revives_no_old_trailer(lab):
+    used_up = lab.commit("Long ago\n\nReconciler-Allow: mass-removal")
+    many_running(lab)
+    assert "mass removal" in lab.apply("--revision", used_up, "--allow-rollback", status=1)["error"]
+    keep(lab, 0)
+    lab.commit()
+    lab.env["GIT_COMMITTER_NAME"] = "Rewriter"
+    lab.git("rebase", "--quiet", "--root", "--force-rebase")
+    assert "mass removal" in lab.apply(status=1)["error"]

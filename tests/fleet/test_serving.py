@@ -174,6 +174,7 @@ def test_the_commands_work_through_a_server(fleet):
     assert fleet.json("prune", "--older-than", "0s", "--dry-run")["jobs"] == ["team-a/a1", "team-a/a3"]
     assert not any("hush" in json.dumps(fleet.get(route)) for route in ("snapshot", "applied", "job-events"))
     assert "admin" in fleet.apply(status=1)["error"]
+    assert fleet.run("token", "create", "--role", "read", "--state-dir", fleet.state).stdout
     assert "local back end only" in fleet.run("down", "--yes", status=1).stderr
     fleet.write("cluster", doc("Cluster", "other"))
     assert "runs the cluster 'lab'" in fleet.run("plan", status=1).stderr
@@ -226,3 +227,28 @@ def test_every_route_but_health_needs_its_role_and_the_server_checks_a_repo_itse
 )
 def test_bad_settings_are_refused(lab, arguments, complaint):
     assert complaint in lab.run("serve", *arguments, status=1).stderr
+
+
+def test_apply_sees_a_push_at_once_and_ends_on_a_failed_hook(fleet):
+    follow_git(fleet, "--interval", "1h")
+    fleet.agent("gpu-0")
+    once = f"[ -e {fleet.top}/tried ] || {{ touch {fleet.top}/tried; exit 1; }}"
+    policy = doc("GpuPolicy", "linked", schedule="topology", hooks={"setup": ["sh", "-c", once]})
+    fleet.write("pools", policy, doc("NodePool", "main", nodes=["gpu-*"], gpuPolicy="linked"))
+    push(fleet)
+    assert fleet.apply(status=1)["failedNodes"][0]["node"] == "gpu-0"
+    assert fleet.apply()["failedNodes"] == []
+
+
+def test_apply_waits_for_agents_to_come_back_after_a_restart(fleet):
+    fleet.serve()
+    agent = fleet.agent("gpu-0")
+    fleet.apply()
+    agent.kill()
+    fleet.restart_server()
+    fleet.write("jobs", job("a1", command="exit 7"))
+    with fleet.start("apply", "--yes", "--wait") as applying:
+        assert any(line.startswith("waiting") for line in applying.stdout)
+        agent.start()
+        assert "exit code 7" in applying.communicate(timeout=60)[0]
+    assert applying.returncode == 1

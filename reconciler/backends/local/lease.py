@@ -59,7 +59,7 @@ def _lock(folder: StateFolder) -> tuple[int, bool]:
             holder = files.read(folder.lock).get("holder", "another process")
             raise ReconcilerError(
                 f"the state in {folder.path} is being changed by {holder}",
-                "Wait for it to finish, or stop it: jobs carry on either way.",
+                "Wait for it to finish, or stop it: jobs carry on either way. If it is `serve`, use --server.",
             ) from None
         os.close(descriptor)
 
