@@ -1,21 +1,20 @@
 """A state folder as one file, taken while a server writes, and put back so that its nodes accept it."""
 
-import gzip
 import io
 import os
 import re
 import shutil
 import sqlite3
 import tarfile
-import tempfile
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 
 import msgspec
 
+from reconciler.agent.supervisor.files import sync_folder
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.lease import hold_lease
 from reconciler.model.errors import ReconcilerError
@@ -65,7 +64,7 @@ def backup(state_dir: Path, dest_file: Path) -> Manifest:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(dest_file)
-        _sync(dest_file.parent)
+        sync_folder(dest_file.parent)
     return manifest
 
 
@@ -90,7 +89,7 @@ def restore(file: Path, state_dir: Path, clock: Callable[[], float] = time.time)
                 store.leap(int(clock() * _SERIALS_A_SECOND))
         for path in sorted(scratch.iterdir(), key=lambda path: path == database):  # the records come last
             path.rename(folder.path / path.name)
-        _sync(folder.path)
+        sync_folder(folder.path)
     return manifest
 
 
@@ -147,32 +146,3 @@ def _member(archive: tarfile.TarFile, name: str) -> io.BufferedReader:
 
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _scratch(parent: Path) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix=".reconciler-", dir=parent) as name:
-        yield Path(name)
-
-
-@contextmanager
-def _explained(task: str) -> Iterator[None]:
-    try:
-        yield
-    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError) as error:
-        raise ReconcilerError(
-            f"can't {task}: it is damaged, or not a backup ({error})", "`reconciler backup FILE` writes one."
-        ) from error
-    except (OSError, sqlite3.Error) as error:
-        raise ReconcilerError(
-            f"can't {task}: {getattr(error, 'strerror', None) or error}",
-            "Check the path, the free space and the permissions.",
-        ) from error

@@ -20,6 +20,11 @@ from tests.support import fake_pynvml
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.fixture
+def connect(local):
+    return local
+
+
 def files_of(folder):
     return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in (folder, *folder.rglob("*"))}
 

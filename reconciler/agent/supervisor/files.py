@@ -33,7 +33,7 @@ def read(path: Path) -> Json:
 def replace(path: Path, data: bytes, durable: bool = False) -> None:
     _draft(path, data, durable).replace(path)
     if durable:
-        _sync(path.parent)
+        sync_folder(path.parent)
 
 
 def create(path: Path, data: bytes) -> bool:
@@ -45,7 +45,7 @@ def create(path: Path, data: bytes) -> bool:
         return False
     finally:
         draft.unlink(missing_ok=True)
-    _sync(path.parent)
+    sync_folder(path.parent)
     return True
 
 
@@ -63,7 +63,7 @@ def _draft(path: Path, data: bytes, durable: bool) -> Path:
     return draft
 
 
-def _sync(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
