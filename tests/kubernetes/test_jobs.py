@@ -22,6 +22,11 @@ def running(plane):
     return sorted(name for name, _ in plane.job_pods("Running"))
 
 
+def timeless(plan):
+    """The work that a stop costs grows by the second."""
+    return sorted(str(each | {"gpuHours": 0}) for each in plan["actions"])
+
+
 def test_the_defining_fair_share_case(lab, plane, nodes):
     def teams():
         return [name.partition("/")[0] for name in running(plane)]
@@ -33,7 +38,7 @@ def test_the_defining_fair_share_case(lab, plane, nodes):
     lab.write("b", *team_b)
     plan = lab.json("plan", K)
     assert plan["target"]["backend"] == "kubernetes"
-    assert sorted(lab.apply(K)["actions"], key=str) == sorted(plan["actions"], key=str)
+    assert timeless(lab.apply(K)) == timeless(plan)
     eventually(lambda: teams() == ["team-a", "team-a", "team-b", "team-b"])
     lab.write("b", team_b[0], *team_b[2:])
     lab.apply(K)
