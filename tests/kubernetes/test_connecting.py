@@ -8,6 +8,8 @@ import pytest
 import yaml
 
 from reconciler.backends.kubernetes import credentials
+from reconciler.backends.kubernetes.api import NODES, Api
+from reconciler.backends.kubernetes.objects import Lease
 from reconciler.model.errors import ReconcilerError
 from tests.support.kube import ADDRESS, DEPLOY, free_ports
 
@@ -43,8 +45,6 @@ def test_in_a_pod_its_service_account_is_used(plane, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", ADDRESS)
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", plane.server.rpartition(":")[2])
-    from reconciler.backends.kubernetes.api import NODES, Api
-
     api = Api(credentials.Credentials())
     assert (api.namespace, json.loads(api.send("GET", NODES))["kind"]) == ("elsewhere", "NodeList")
 
@@ -67,14 +67,35 @@ def test_each_way_of_failing_to_connect_says_why(open_backend, plane, tmp_path):
 
 
 def test_the_context_and_namespace_are_those_asked_for(lab, plane, tmp_path):
-    context = {"name": "other", "context": {"cluster": "test", "user": "test", "namespace": "absent"}}
+    context = {"name": "other", "context": {"cluster": "test", "user": "test", "namespace": "chosen"}}
     (tmp_path / "more").write_text(yaml.safe_dump({"contexts": [context]}))
     lab.env["KUBECONFIG"] = f"{plane.admin_config}{os.pathsep}{tmp_path / 'more'}"
     chosen = ["--kubernetes", "--context", "other"]
-    assert "has no namespace absent" in lab.run("apply", "--yes", *chosen, status=1).stderr
+    assert lab.json("plan", *chosen)["target"]["location"].endswith("namespace chosen")
     assert lab.json("plan", *chosen, "--namespace", "default")["target"]["location"].endswith(
         "namespace default"
     )
+
+
+@pytest.mark.parametrize("command", [("apply", "--yes"), ("token", "create", "--role", "read")])
+def test_the_first_writer_creates_the_namespace(lab, plane, command):
+    name = f"new-{command[0]}"
+    path, where = f"/api/v1/namespaces/{name}", ("--kubernetes", "--namespace", name)
+    lab.env["KUBECONFIG"] = str(plane.admin_config)
+    lab.run("plan", *where)
+    assert plane.get(path) is None
+    lab.run(*command, *where)
+    shipped = yaml.safe_load((DEPLOY / "namespace.yaml").read_text())["metadata"]["labels"]
+    assert plane.get(path)["metadata"]["labels"].items() >= shipped.items()
+
+
+def test_a_writer_that_may_not_create_the_namespace_says_what_to_do(plane, request):
+    role = "--clusterrole=system:kube-scheduler"  # it may create Leases anywhere, and no namespace
+    plane.kubectl("create", "clusterrolebinding", "wide", role, "--serviceaccount=reconciler:reconciler")
+    request.addfinalizer(lambda: plane.kubectl("delete", "clusterrolebinding", "wide"))
+    api = Api(credentials.Credentials(kubeconfig=str(plane.config)), "absent")
+    with pytest.raises(ReconcilerError, match="has no namespace absent, and refused to create it"):
+        api.create("leases", Lease, {"metadata": {"name": "any"}})
 
 
 def test_without_the_extra_it_says_what_to_install(lab):

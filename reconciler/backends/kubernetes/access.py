@@ -35,9 +35,12 @@ class _Shelf:
             "metadata": {"name": ACCESS, "resourceVersion": old.metadata.resource_version if old else ""},
             "data": (old.data if old else {}) | files,
         }
-        path = self._api.path("secrets", ACCESS if old else "")
+        api, began = self._api, time.monotonic()
         try:
-            self._last = (time.monotonic(), self._api.call("PUT" if old else "POST", path, Secret, body))
+            if old:
+                self._last = (began, api.call("PUT", api.path("secrets", ACCESS), Secret, body))
+            else:
+                self._last = (began, api.create("secrets", Secret, body))
         except ApiError as error:
             if error.code != 409:
                 raise

@@ -23,6 +23,7 @@ Query = Mapping[str, str | int]
 NODES = "/api/v1/nodes"
 ALL_PODS = "/api/v1/pods"
 PAGE = 1000
+NAMESPACE_LABELS = {"pod-security.kubernetes.io/enforce": "privileged"}  # for hooks and host paths
 _PAUSES = (0.2, 1.0)
 _HINTS = {
     401: "Log in again, and check the context.",
@@ -89,6 +90,24 @@ class Api:
         data = self.send(method, path, body, timeout=timeout)
         with self.explained():
             return msgspec.json.decode(data, type=kind)
+
+    def create(self, resource: str, kind: type[T], body: object, timeout: float = 60) -> T:
+        """For what may be the first object in our namespace, which is then created too."""
+        try:
+            return self.call("POST", self.path(resource), kind, body, timeout)
+        except ApiError as error:
+            if error.code != 404:
+                raise
+        name = self.namespace
+        try:
+            self.send("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": NAMESPACE_LABELS}})
+        except ApiError as error:
+            if error.code != 409:
+                raise ReconcilerError(
+                    f"the cluster has no namespace {name}, and refused to create it: {error.reason}",
+                    f"Have `kubectl create namespace {name}` run, or give another with --namespace.",
+                ) from error
+        return self.call("POST", self.path(resource), kind, body, timeout)
 
     def delete(self, path: str, uid: str = "", grace: int | None = None) -> None:
         """It is no error if it's gone, or if another object has taken its name."""

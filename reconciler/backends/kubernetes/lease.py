@@ -58,10 +58,6 @@ class Election:
         except ApiError as error:
             if error.code == 409:
                 raise LeaseHeld("another process") from error
-            if error.code == 404:
-                name = self._api.namespace
-                hint = f"Run `kubectl create namespace {name}`, or give another with --namespace."
-                raise ReconcilerError(f"the cluster has no namespace {name}", hint) from error
             raise
         self._held_until = began + _TRUSTED_FOR
         self._resigned.clear()
@@ -108,8 +104,10 @@ class Election:
             "metadata": {"name": LEASE, "resourceVersion": old.metadata.resource_version if old else ""},
             "spec": {"holderIdentity": holder, "leaseDurationSeconds": _DURATION, "renewTime": now},
         }
-        method, path = ("PUT", self._path) if old else ("POST", self._api.path("leases"))
-        self._api.call(method, path, Lease, body, timeout=3)
+        if old:
+            self._api.call("PUT", self._path, Lease, body, timeout=3)
+        else:
+            self._api.create("leases", Lease, body, timeout=3)
 
 
 def point_service_at(api: Api, leader: str) -> None:
