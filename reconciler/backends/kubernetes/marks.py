@@ -51,6 +51,7 @@ class PodMark(Value, frozen=True):
     boot: str = ""  # for a hook, the node's boot id when it began
     stop: Literal["ordered", "timeout", "refused"] | None = None
     cause: str = ""  # of a refusal
+    stopped_at: float = 0.0
 
 
 def node_mark(node: Node) -> NodeMark:

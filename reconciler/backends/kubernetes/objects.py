@@ -85,7 +85,16 @@ class NodeInfo(Part, frozen=True):
     boot_id: str = msgspec.field(default="", name="bootID")
 
 
+class Endpoint(Part, frozen=True):
+    port: int = msgspec.field(default=0, name="Port")
+
+
+class Endpoints(Part, frozen=True):
+    kubelet_endpoint: Endpoint = msgspec.field(default_factory=Endpoint)
+
+
 class NodeStatus(Part, frozen=True):
+    daemon_endpoints: Endpoints = msgspec.field(default_factory=Endpoints)
     capacity: dict[str, str] = {}
     allocatable: dict[str, str] = {}
     conditions: tuple[Condition, ...] = ()
@@ -104,6 +113,10 @@ class Node(Object, frozen=True):
     @property
     def is_ready(self) -> bool:
         return self.readiness.status == "True"
+
+    @property
+    def serves_logs(self) -> bool:
+        return bool(self.status.daemon_endpoints.kubelet_endpoint.port)
 
 
 class Resources(Part, frozen=True):

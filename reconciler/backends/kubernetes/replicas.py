@@ -24,6 +24,7 @@ from reconciler.model.reports import ReplicaStatus
 
 KEPT_ATTEMPTS = 3
 KEPT_AFTER_REMOVAL = 24 * 3600.0
+REPORT_SECONDS = 10.0  # for a kubelet to say that a Pod has ended, once its grace period is over
 
 Write = Callable[[], object]
 
@@ -156,17 +157,27 @@ class Replicas:
         self, pod: Pod, grace: int, why: Literal["ordered", "timeout", "refused"], cause: str = ""
     ) -> None:
         """A deadline in the past has the kubelet stop it as a deletion would, and keeps its log."""
-        metadata = {"annotations": annotation(replace(pod_mark(pod), stop=why, cause=cause))}
-        by_deadline = not _needs_deletion(pod, grace)
+        mark = replace(pod_mark(pod), stop=why, cause=cause, stopped_at=self._now)
+        metadata, by_deadline = {"annotations": annotation(mark)}, not self._needs_deletion(pod, grace)
         marked = self._view.patch_pod(pod, metadata, {"activeDeadlineSeconds": 1} if by_deadline else {})
         if marked and not by_deadline:
             self._view.delete_pod(marked, grace)
 
     def _finish_stopping(self, pod: Pod, grace: int) -> None:
-        if not pod.metadata.deletion_timestamp and (
-            _needs_deletion(pod, grace) or pod.spec.active_deadline_seconds != 1
-        ):
+        """Not every kubelet minds a deadline, but all mind a deletion."""
+        if pod.metadata.deletion_timestamp:
+            return
+        overdue = pod_mark(pod).stopped_at + grace + REPORT_SECONDS
+        if self._needs_deletion(pod, grace) or pod.spec.active_deadline_seconds != 1 or self._now >= overdue:
             self.changes.append(partial(self._view.delete_pod, pod, grace))
+        else:
+            self.wake_at = min(self.wake_at, overdue)
+
+    def _needs_deletion(self, pod: Pod, grace: int) -> bool:
+        """A deadline is only worth it where there is a log to keep, and it can't change the grace period."""
+        node = self._scene.nodes.get(pod.spec.node_name)
+        has_log = node is not None and node.serves_logs and pod.status.phase != "Pending"
+        return not has_log or pod.spec.termination_grace_period_seconds != grace
 
     def _clear_away(self) -> None:
         """The Pods of attempts that are over."""
@@ -201,11 +212,6 @@ class Replicas:
         end = statuses.exit_of(pod)
         ended_at = seconds((end and end.finished_at) or pod.metadata.creation_timestamp) or 0
         return self._now < ended_at + KEPT_AFTER_REMOVAL
-
-
-def _needs_deletion(pod: Pod, grace: int) -> bool:
-    """Only a kubelet minds a deadline, and only a deletion can change the grace period."""
-    return pod.status.phase == "Pending" or pod.spec.termination_grace_period_seconds != grace
 
 
 def fix_deadlines(view: View, state: Contents, scene: Scene) -> Iterator[Write]:
