@@ -41,6 +41,8 @@ def cards_of(node: Node, known: Cards) -> Cards:
     counts = [labels.get("nvidia.com/gpu.count"), labels.get("aliyun.accelerator/nvidia_count")]
     counts += (capacity.get(key) for key in (ACK_COUNT, ACK_WHOLE, WHOLE))
     count = max(next(filter(None, map(quantity, filter(None, counts))), 0), known.count)
+    if any(quantity(capacity.get(key, "")) for key in (ACK_MEMORY, SLICE)):
+        count = max(count, 1)
     memory = (
         quantity(labels.get("nvidia.com/gpu.memory", "")) << 20
         or quantity(labels.get("aliyun.accelerator/nvidia_mem", "").removesuffix("B"))
