@@ -53,6 +53,27 @@ def test_a_rollout_is_held_up_by_a_disruption_budget_and_then_finished(lab, plan
     eventually(lambda: len(plane.job_pods("Running")) == len(plane.items(f"{OURS}/pods")) == 2)
 
 
+def test_nothing_is_drained_for_a_hook_that_the_cluster_forbids(lab, plane, kubelet, request):
+    def enforce(level):
+        plane.patch(OURS, {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": level}}})
+
+    request.addfinalizer(lambda: enforce("privileged"))
+    enforce("baseline")
+    kubelet.add_ack_node("gpu-0", "cgpu")
+    plane.post(f"{THEIRS}/pods", guest("web", "gpu-0"))
+    for _ in ("new to us", "recorded"):
+        ack_repo(lab, "default")
+        assert "gpu-0 needs a privileged Pod" in lab.run("apply", "--yes", K, status=1).stderr
+        assert not plane.taints("gpu-0")
+        assert "deletionTimestamp" not in plane.get(f"{THEIRS}/pods/web")["metadata"]
+        ack_repo(lab, "cgpu", reset=["true"])
+        lab.apply(K)
+    enforce("privileged")
+    ack_repo(lab, "default")
+    assert lab.apply(K)["blocked"] == []
+    assert plane.node("gpu-0")["metadata"]["labels"]["ack.node.gpu.schedule"] == "default"
+
+
 def test_a_node_that_leaves_gets_back_what_it_had(lab, plane, kubelet):
     taint = {"key": "tier", "value": "theirs", "effect": "NoSchedule"}
     kubelet.add_node("gpu-0", labels={"zone": "a"}, taints=[taint])

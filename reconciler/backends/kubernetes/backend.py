@@ -8,6 +8,7 @@ from reconciler.backends.kubernetes.api import Api
 from reconciler.backends.kubernetes.lease import Election
 from reconciler.backends.kubernetes.logs import Logs
 from reconciler.backends.kubernetes.matching import Matcher
+from reconciler.backends.kubernetes.privilege import refuse_forbidden_hooks
 from reconciler.backends.kubernetes.reports import reports
 from reconciler.backends.kubernetes.state import Contents, State
 from reconciler.backends.kubernetes.view import View
@@ -83,6 +84,8 @@ class KubernetesBackend:
     def accept(self, accepted: Accepted, replacing: str) -> None:
         self.election.check()
         self._refuse_another(self.target.cluster, accepted.desired.cluster.name)
+        last = self.accepted()
+        refuse_forbidden_hooks(self.api, accepted.desired, last.desired if last else None, self.observe())
         self._state.accept(accepted, replacing)
 
     def attempted(self) -> Attempted | None:

@@ -59,6 +59,10 @@ def _steps(order: ResetOrder) -> list[_Step]:
     return [_Step("reset", Policy(), _IDLE_CHECK), *steps] if steps else []
 
 
+def runs_hooks(order: ResetOrder) -> bool:
+    return bool(_steps(order))
+
+
 class Reset:
     """One move of one node's reset. `pods` are all of ours that are there."""
 

@@ -1,0 +1,58 @@
+"""Finds out that a cluster forbids the Pods of hooks before a node is drained for them."""
+
+from reconciler.backends.kubernetes import pod_specs
+from reconciler.backends.kubernetes.api import Api, ApiError
+from reconciler.backends.kubernetes.marks import VERSION, PodMark
+from reconciler.backends.kubernetes.resets import runs_hooks
+from reconciler.model.desired import DesiredState
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.membership import Membership
+from reconciler.model.names import first_few, natural_key
+from reconciler.model.observed import Observed
+from reconciler.model.policy import MODE_TAKEN, NO_POLICY, Policy
+from reconciler.model.records import NodeRecord
+from reconciler.planning.goals import found_schedule, goal_of
+from reconciler.planning.resets import reset_order
+
+
+def refuse_forbidden_hooks(
+    api: Api, desired: DesiredState, last: DesiredState | None, observed: Observed
+) -> None:
+    """What the last revision began doesn't count, so that a revert or any other change gets through."""
+    nodes = _due_for_hooks(desired, observed)
+    if nodes and last:
+        nodes -= _due_for_hooks(last, observed)
+    if nodes and (reason := _ban(api, desired)):
+        raise ReconcilerError(
+            f"the transition of {first_few(sorted(nodes, key=natural_key))} needs a privileged Pod,"
+            f" which the cluster forbids: {reason}",
+            f"Allow privileged Pods in the namespace {api.namespace}, as deploy/kubernetes/namespace.yaml does,"
+            " and on the API server (--allow-privileged). No node or job was changed.",
+        )
+
+
+def _due_for_hooks(desired: DesiredState, observed: Observed) -> set[str]:
+    membership, found = Membership(desired.pools.values()), set()
+    for name, report in observed.nodes.items():
+        record = observed.records.nodes.get(name)
+        goal = goal_of(desired, membership, name, report, record)
+        if record is None:
+            label = found_schedule(desired, report)
+            if goal.pool is None or label == goal.policy.schedule:
+                continue
+            record = NodeRecord(policy=Policy(schedule=label) if label in MODE_TAKEN else NO_POLICY)
+        is_due = record.phase == "steady" and goal.needs_transition(record)
+        if is_due and runs_hooks(reset_order(record, goal, 0)):
+            found.add(name)
+    return found
+
+
+def _ban(api: Api, desired: DesiredState) -> str:
+    """By a dry run. Any other refusal, such as a full quota, may have passed by the time that a hook is due."""
+    image = pod_specs.settings_of(desired.cluster).hook_image
+    pod = pod_specs.hook_pod("hook-trial", api.namespace, PodMark(VERSION), ("true",), NO_POLICY, None, image)
+    try:
+        api.send("POST", api.path("pods"), pod, {"dryRun": "All"})
+    except ApiError as error:
+        return error.reason if "privileged" in error.reason.lower() else ""
+    return ""
