@@ -1,15 +1,17 @@
 """A state folder as one file, taken while a server writes, and put back so that its nodes accept it."""
 
+import gzip
 import io
 import os
 import re
 import shutil
 import sqlite3
 import tarfile
+import tempfile
 import time
 import zlib
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import msgspec
@@ -146,3 +148,24 @@ def _member(archive: tarfile.TarFile, name: str) -> io.BufferedReader:
 
 def _private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
+
+
+@contextmanager
+def _scratch(parent: Path) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix=".reconciler-", dir=parent) as name:
+        yield Path(name)
+
+
+@contextmanager
+def _explained(task: str) -> Iterator[None]:
+    try:
+        yield
+    except (tarfile.TarError, gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError) as error:
+        raise ReconcilerError(
+            f"can't {task}: it is damaged, or not a backup ({error})", "`reconciler backup FILE` writes one."
+        ) from error
+    except (OSError, sqlite3.Error) as error:
+        raise ReconcilerError(
+            f"can't {task}: {getattr(error, 'strerror', None) or error}",
+            "Check the path, the free space and the permissions.",
+        ) from error
