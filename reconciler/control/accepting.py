@@ -18,7 +18,8 @@ class Candidate:
         self._loaded = loaded
         self._target = backend.target
         self.last = backend.accepted()
-        self._observed = observe_for(backend, loaded.desired) if loaded.desired and self.last else None
+        has_nodes = self.last or self._target.backend != "local"  # whose nodes come from the first revision
+        self._observed = observe_for(backend, loaded.desired) if loaded.desired and has_nodes else None
 
     @property
     def replacing(self) -> str:

@@ -6,6 +6,7 @@ import signal
 import socket
 import threading
 from contextlib import ExitStack
+from pathlib import Path
 
 import uvicorn
 from fastapi import FastAPI, Response
@@ -18,15 +19,16 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.server.auth import Refusal
 from reconciler.server.bodies import answer
 from reconciler.server.tls import ListenSettings, fingerprint
+from reconciler.store.access import Access
 
 _TRY_EVERY = 1.0
 _log = logging.getLogger("reconciler")
 
 
 class Replica:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: Api, state_dir: Path | None) -> None:
         self.backend = KubernetesBackend(api, standing=True)
-        self.access = ClusterAccess(api, fingerprint)
+        self.access = ClusterAccess(api, fingerprint, Access(state_dir) if state_dir else None)
         self._pod = os.environ.get("RECONCILER_POD", "")
         self._trouble = ""
         self._deposed = False

@@ -50,7 +50,7 @@ class Settings(NamedTuple):
 
 def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
     """Until SIGINT or SIGTERM. Jobs go on."""
-    replica = Replica(settings.kubernetes.api()) if settings.kubernetes else None
+    replica = Replica(settings.kubernetes.api(), settings.state_dir) if settings.kubernetes else None
     state_dir = replica.access.state_dir if replica else _state_dir(settings).resolve()
     stopping = threading.Event()
     host, port = _address(settings.listen)

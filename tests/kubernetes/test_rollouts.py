@@ -172,3 +172,17 @@ def test_a_server_that_is_stopped_hands_the_lease_on_and_leaves_deadlines_open(l
     assert server.process.wait(60) == 0
     assert not plane.get(LEASE)["spec"]["holderIdentity"]
     assert "activeDeadlineSeconds" not in plane.job_pods("Running")["team-a/a", 0]["spec"]
+
+
+def test_a_first_revision_is_checked_too_and_a_state_folders_token_works(lab, kubelet):
+    kubelet.add_node("gpu-0")
+    lab.write("jobs", job("bare", image=None))
+    token = lab.run("token", "create", "--role", "read").stdout.strip()
+    with lab.start("serve", ".", K, "--listen", "127.0.0.1:0") as server:
+        try:
+            url = next(line for line in server.stdout if line.startswith("listening on")).split()[-1]
+            status = ["status", "--server", url, "--token", token]
+            assert "image" in eventually(lambda: lab.json(*status)["attempted"])["refusal"]
+            assert lab.json(*status)["applied"] is None
+        finally:
+            server.terminate()

@@ -14,6 +14,8 @@ from reconciler.backends.kubernetes.objects import Secret
 from reconciler.model.errors import ReconcilerError
 from reconciler.store.access import Access
 from reconciler.store.access_file import SCHEMA, AccessFile
+from reconciler.wire.access import Grant
+from reconciler.wire.tokens import Token
 
 _DATABASE = "access.db"
 _TRUSTED_FOR = 1.0  # or a stranger's every request would become one of ours
@@ -79,8 +81,11 @@ class _ShelvedFile(AccessFile):
 class ClusterAccess(Access):
     """Its state folder is scratch space, which goes when the process does."""
 
-    def __init__(self, api: Api, make_certificate: Callable[[Path], object]) -> None:
-        """`make_certificate` fills `tls/` in the state folder that it is given."""
+    def __init__(
+        self, api: Api, make_certificate: Callable[[Path], object], own: Access | None = None
+    ) -> None:
+        """`make_certificate` fills `tls/` in the folder that it is given. `own` has this replica's own tokens."""
+        self._own = own
         self._scratch = tempfile.TemporaryDirectory(prefix="reconciler-")
         super().__init__(Path(self._scratch.name))
         self._namespace, shelf = api.namespace, _Shelf(api)
@@ -91,6 +96,9 @@ class ClusterAccess(Access):
         folder.mkdir(exist_ok=True)
         for name in secret.data.keys() - {_DATABASE}:
             (folder / name).write_bytes(secret.data[name])
+
+    def find(self, token: Token) -> Grant | None:
+        return super().find(token) or (self._own.find(token) if self._own else None)
 
     def secrets(self) -> NoReturn:
         self._refuse("PROJECT", "NAME")
