@@ -1,6 +1,7 @@
 import csv
 import io
 import random
+import re
 from collections import Counter
 from math import inf
 
@@ -14,7 +15,9 @@ from reconciler.planning.usage import levels, usage
 from reconciler.planning.world import World
 from reconciler.render.usage import usage_csv, usage_text
 from reconciler.server.dashboard.charts import averages
+from reconciler.server.dashboard.rendering import render
 from tests.support.clusters import Lab
+from tests.support.dashboard import text_of
 
 HOUR = 3600
 
@@ -99,6 +102,13 @@ def test_the_period_clips_at_both_ends(dispute):
     assert waits(found) == {"a": (1, 1, 1), "b": (1, 0, 0.5)}
     assert (found.displacements, found.quota_changes) == ((), ())
     assert dispute.usage(10).projects == ()
+
+
+def test_the_page_lists_the_quota_changes(dispute):
+    rest = {"section": "Usage", "status": None, "periods": (), "charts": (), "displacements": ()}
+    page = text_of(render("usage.html", usage=dispute.usage(), **rest)).partition("Quota changes")[2]
+    rows = re.findall(r'"name">(\w+)<td class="figure">([\d.]+)<td class="figure">([\d.]+)', page)
+    assert rows == [("b", "1", "0.5"), ("a", "1", "2")]
 
 
 def test_a_chart_averages_each_part_of_the_period(dispute):
