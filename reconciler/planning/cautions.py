@@ -34,6 +34,11 @@ def evictions(before: Observed, after: World) -> Iterator[str]:
     for name, report in after.reports.items():
         if gone := [each.name for each in before.nodes[name].guests if each not in report.guests]:
             yield f"draining {name} evicts work that isn't ours: {first_few(gone)}"
+        old, new = before.records.nodes.get(name), after.records.nodes.get(name)
+        for taint in new.taints if new and report.guests else ():
+            if taint.effect == "NoExecute" and not (old and taint in old.taints):
+                guests = first_few([each.name for each in report.guests])
+                yield f"the taint {taint} on {name} evicts work that isn't ours, unless that tolerates it: {guests}"
 
 
 def _about_job(world: World, booking: Booking) -> Iterator[str]:

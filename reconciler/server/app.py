@@ -44,6 +44,7 @@ def build_app(parts: Parts, access: Access, agents: AgentsBackend | None) -> Fas
         async def no_agents() -> None:
             raise Refusal(404, "this server takes no agents", "It was started with --local or --kubernetes.")
 
+    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", tags=["health"])
     async def health() -> Response:
         """Anyone may call it. It is 503 while the loop can't act."""

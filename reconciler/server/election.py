@@ -79,7 +79,7 @@ class Replica:
     def _waiting_app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)
 
-        @app.get("/healthz")
+        @app.api_route("/healthz", methods=["GET", "HEAD"])
         async def health() -> Response:
             if self._trouble:
                 return Refusal(503, "the server can't reach its lease", "Its log says why.").response()

@@ -193,7 +193,7 @@ def test_every_route_but_health_needs_its_role_and_the_server_checks_a_repo_itse
         description = ask("GET", "/openapi.json", reader).json()
         assert "exitCode" in description["components"]["schemas"]["JobView"]["properties"]
         paths |= description["paths"]
-        assert ask("GET", "/healthz").status_code == 200
+        assert ask("GET", "/healthz").status_code == ask("HEAD", "/healthz").status_code == 200
         del paths["/healthz"]
         for path, methods in paths.items():
             for method in methods:

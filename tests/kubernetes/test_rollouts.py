@@ -74,6 +74,15 @@ def test_nothing_is_drained_for_a_hook_that_the_cluster_forbids(lab, plane, kube
     assert plane.node("gpu-0")["metadata"]["labels"]["ack.node.gpu.schedule"] == "default"
 
 
+def test_a_plan_warns_before_a_taint_evicts_other_peoples_pods(lab, plane, kubelet):
+    kubelet.add_node("gpu-0")
+    plane.post(f"{THEIRS}/pods", guest("web", "gpu-0"))
+    assert lab.json("plan", K)["warnings"] == []
+    lab.write("pools", doc("NodePool", "main", nodes=["gpu-*"], taints=["ours:NoExecute"]))
+    [warning] = lab.json("plan", K)["warnings"]
+    assert "ours:NoExecute on gpu-0 evicts" in warning and "default/web" in warning
+
+
 def test_a_node_that_leaves_gets_back_what_it_had(lab, plane, kubelet):
     taint = {"key": "tier", "value": "theirs", "effect": "NoSchedule"}
     kubelet.add_node("gpu-0", labels={"zone": "a"}, taints=[taint])
