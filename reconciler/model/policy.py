@@ -18,7 +18,7 @@ MODE_TAKEN: dict[Schedule, GpuMode] = {
 }
 DEFAULT_COMPUTE_POLICY: dict[Schedule, int] = {"cgpu": 5, "core_mem": 3}
 
-_REDACTED = "<redacted>"
+PLACEHOLDER = "<redacted>"  # the first word of a command that has been left out
 
 
 class Policy(Value, frozen=True):
@@ -61,7 +61,7 @@ class Rollout(Value, frozen=True):
 
 def redact(hook: Hook) -> Hook:
     """Stands for a hook in a snapshot: enough to see that it changed, and no more."""
-    return hook if not hook or hook[0] == _REDACTED else (_REDACTED, digest(hook))
+    return hook if not hook or hook[0] == PLACEHOLDER else (PLACEHOLDER, digest(hook))
 
 
 def same_hook(one: Hook, other: Hook) -> bool:

@@ -2,9 +2,8 @@
 
 from msgspec.structs import replace
 
-from reconciler.model.policy import Policy, redact
+from reconciler.model.policy import PLACEHOLDER, Policy
 
-PLACEHOLDER = redact(("any command",))[0]
 _HOOKS = ("setup", "reset", "verify")
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from reconciler.model.errors import ReconcilerError
-from reconciler.wire.versions import check_version
+from reconciler.store.formats import has_schema
 
 VERSION = 1
 _APPLICATION_ID = 0x52434E41
@@ -68,12 +68,7 @@ class AccessFile:
         return sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None)
 
     def _has_schema(self, connection: sqlite3.Connection) -> bool:
-        if not connection.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall():
-            return False
-        if connection.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-            raise ReconcilerError(f"{self.path} is another program's database", "Use another state folder.")
-        check_version(connection.execute("PRAGMA user_version").fetchone()[0], VERSION, str(self.path))
-        return True
+        return has_schema(connection, self.path, _APPLICATION_ID, VERSION)
 
     @contextmanager
     def _explained(self, verb: str) -> Iterator[None]:

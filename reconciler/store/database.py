@@ -10,7 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from reconciler.model.errors import ReconcilerError
-from reconciler.wire.versions import check_version
+from reconciler.store.formats import has_schema
 
 T = TypeVar("T")
 
@@ -110,12 +110,7 @@ class Database:
             connection.rollback()
 
     def _has_schema(self, connection: sqlite3.Connection) -> bool:
-        if not connection.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchone():
-            return False
-        if connection.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-            raise ReconcilerError(f"{self.path} is another program's database", "Use another state folder.")
-        check_version(connection.execute("PRAGMA user_version").fetchone()[0], VERSION, str(self.path))
-        return True
+        return has_schema(connection, self.path, _APPLICATION_ID, VERSION)
 
     def _fingerprint(self) -> tuple[bool, int, int, int] | None:
         has_wal = Path(f"{self.path}-wal").exists()

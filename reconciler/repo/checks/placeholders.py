@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from reconciler.planning.placeholders import PLACEHOLDER
+from reconciler.model.policy import PLACEHOLDER
 from reconciler.repo.documents.entries import Entry
 from reconciler.repo.reading.source import FieldPath
 from reconciler.repo.resolve.inventory import Inventory

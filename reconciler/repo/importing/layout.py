@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from reconciler.model.desired import DEFAULT_GROUP, Machine
 from reconciler.model.names import natural_key
-from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, NO_POLICY, Policy, Rollout
+from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, NO_POLICY, PLACEHOLDER, Policy, Rollout
 from reconciler.model.quantities import format_cpu, format_duration, format_percent
 from reconciler.model.taints import Taint, merge_taints
-from reconciler.planning.placeholders import PLACEHOLDER
 from reconciler.repo.documents.fields import LONGEST_NAME
 from reconciler.repo.importing.running_jobs import size_text
 from reconciler.repo.importing.survey import ACK_KEYS, OUR_KEYS, FoundPool, Survey, as_name

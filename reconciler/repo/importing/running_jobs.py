@@ -13,11 +13,11 @@ from reconciler.model.hardware import DETECTED_LABELS
 from reconciler.model.jobs import Request, project_of
 from reconciler.model.names import natural_key
 from reconciler.model.observed import Observed
+from reconciler.model.policy import PLACEHOLDER
 from reconciler.model.quantities import format_cpu, format_duration, format_percent, format_size
 from reconciler.model.records import Attempt
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.value import MILLION
-from reconciler.planning.placeholders import PLACEHOLDER
 from reconciler.repo.documents.job import JobSpec
 from reconciler.repo.importing.survey import Survey
 from reconciler.repo.writing.yaml_text import Document, as_number, document, section
