@@ -1,0 +1,84 @@
+"""The machines, projects and jobs that several benchmarks share."""
+
+import random
+from collections.abc import Mapping, Sequence
+
+from benchmarks.bench import Bench
+from benchmarks.repos import Document, Repo, Spec
+
+GPUS_A_NODE = 8
+CORES, MEMORY_GIB = 128, 1024
+GPU_TYPES = ("h100", "a100")
+
+
+def job(project: str, name: str, resources: Spec, **more: object) -> Document:
+    command = ["python", "train.py", f"--name={name}"]
+    return Document("Job", name, {"project": project, "command": command, "resources": resources, **more})
+
+
+def teams(count: int, nodes: int) -> dict[str, int]:
+    """Equal quotas, which add up to the cluster."""
+    return {f"team-{n}": nodes * GPUS_A_NODE // count for n in range(count)}
+
+
+def mixed_jobs(count: int, projects: Sequence[str]) -> list[Document]:
+    chance, jobs = random.Random(1), []
+    for number in range(count):
+        gpus = chance.choice((1, 1, 1, 2, 4, 8))
+        resources = {"gpus": gpus, "cpu": gpus * chance.choice((4, 8)), "memory": f"{gpus * 64}Gi"}
+        jobs.append(job(chance.choice(projects), f"j{number}", resources, priority=chance.randrange(3)))
+    return jobs
+
+
+def cluster(
+    bench: Bench, name: str, nodes: int, quotas: Mapping[str, int], pools: Mapping[str, Spec]
+) -> Repo:
+    """Nodes of eight GPUs, named after their pool, and spread evenly over the pools."""
+    repo = Repo(bench, name)
+    machine = {"gpus": GPUS_A_NODE, "cpu": CORES, "memory": f"{MEMORY_GIB}Gi"}
+    counts = {pool: len(range(at, nodes, len(pools))) for at, pool in enumerate(pools)}
+    repo.write("machines", (Document("SimulatedNode", p, {"count": n, **machine}) for p, n in counts.items()))
+    repo.write("pools", (pool(name, **spec) for name, spec in pools.items()))
+    repo.write("projects", (Document("Project", name, {"quota": gpus}) for name, gpus in quotas.items()))
+    return repo
+
+
+def pool(name: str, **spec: object) -> Document:
+    return Document("NodePool", name, {"nodes": [f"{name}-*"], **spec})
+
+
+def idle_cluster(bench: Bench, name: str, nodes: int, quotas: Mapping[str, int]) -> Repo:
+    """Already applied. Half of its nodes have each of the two values of the label `gpu`."""
+    repo = cluster(bench, name, nodes, quotas, {each: {"labels": {"gpu": each}} for each in GPU_TYPES})
+    repo.settle()
+    repo.forget_machines()
+    return repo
+
+
+def policy_change(bench: Bench, name: str, nodes: int, waiting: int = 0) -> Repo:
+    """Two jobs fill each node, and a commit takes their pool from cgpu to share, a node at a time."""
+    quotas = teams(max(1, nodes // 50), nodes)
+    repo = cluster(bench, name, nodes, quotas, {"gpu": {"gpuPolicy": "old"}})
+    policies = {"old": "cgpu", "new": "share"}
+    repo.write(
+        "policies", (Document("GpuPolicy", name, {"schedule": each}) for name, each in policies.items())
+    )
+    half = {"gpus": GPUS_A_NODE // 2, "gpuMemory": "100%"}
+    repo.write_jobs([job(f"team-{n % len(quotas)}", f"j{n}", half) for n in range(2 * nodes + waiting)])
+    repo.settle()
+    repo.forget_machines()
+    repo.write("pools", [pool("gpu", gpuPolicy="new", rollout={"maxUnavailable": 1})])
+    repo.commit()
+    return repo
+
+
+def gang_arrival(bench: Bench, name: str, nodes: int, replicas: int, owed_nodes: int) -> Repo:
+    """One-GPU jobs fill the cluster, and a commit adds a gang of whole nodes to a project that is owed some."""
+    gpus, owed = nodes * GPUS_A_NODE, owed_nodes * GPUS_A_NODE
+    repo = cluster(bench, name, nodes, {"small": gpus - owed, "large": owed}, {"gpu": {}})
+    repo.write_jobs([job("small", f"j{n}", {"gpus": 1}) for n in range(gpus)])
+    repo.settle()
+    repo.forget_machines()
+    repo.write("gang", [job("large", "gang", {"gpus": GPUS_A_NODE}, replicas=replicas)])
+    repo.commit()
+    return repo
