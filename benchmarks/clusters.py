@@ -21,12 +21,12 @@ def teams(count: int, nodes: int) -> dict[str, int]:
     return {f"team-{n}": nodes * GPUS_A_NODE // count for n in range(count)}
 
 
-def mixed_jobs(count: int, projects: Sequence[str]) -> list[Document]:
+def mixed_jobs(count: int, owners: Sequence[str]) -> list[Document]:
     chance, jobs = random.Random(1), []
     for number in range(count):
         gpus = chance.choice((1, 1, 1, 2, 4, 8))
         resources = {"gpus": gpus, "cpu": gpus * chance.choice((4, 8)), "memory": f"{gpus * 64}Gi"}
-        jobs.append(job(chance.choice(projects), f"j{number}", resources, priority=chance.randrange(3)))
+        jobs.append(job(chance.choice(owners), f"j{number}", resources, priority=chance.randrange(3)))
     return jobs
 
 
@@ -39,8 +39,12 @@ def cluster(
     counts = {pool: len(range(at, nodes, len(pools))) for at, pool in enumerate(pools)}
     repo.write("machines", (Document("SimulatedNode", p, {"count": n, **machine}) for p, n in counts.items()))
     repo.write("pools", (pool(name, **spec) for name, spec in pools.items()))
-    repo.write("projects", (Document("Project", name, {"quota": gpus}) for name, gpus in quotas.items()))
+    repo.write("projects", projects(quotas))
     return repo
+
+
+def projects(quotas: Mapping[str, int]) -> list[Document]:
+    return [Document("Project", name, {"quota": gpus}) for name, gpus in quotas.items()]
 
 
 def pool(name: str, **spec: object) -> Document:

@@ -1,25 +1,27 @@
-"""Times `plan --kubernetes` beside `kubectl get nodes,pods -A -o json`, on a control plane that it starts.
+"""`plan --kubernetes` on a real control plane, beside `kubectl get nodes,pods -A -o json`.
 
-Run it from the project's top, as `python -m benchmarks.kubernetes`. It needs the programs that the tests need.
 Half of the Pods are other people's, and half are jobs that it applies first. No scheduler or kubelet runs.
 """
 
-import argparse
-import os
-import subprocess
+import json
 import sys
-import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from collections.abc import Iterator
+from functools import partial
+from importlib.util import find_spec
 
+from benchmarks.bench import Bench, expect
+from benchmarks.clusters import GPUS_A_NODE, job, pool, projects
+from benchmarks.control_plane import PACKAGES, control_plane, create, missing_programs
+from benchmarks.plans import Plan
+from benchmarks.repos import Repo, Spec
+from benchmarks.rows import Cost, Row, as_long, without_peer
 from tests.support import kube
-from tests.support.cli import COMMAND, Lab, doc
 
-CLIENTS = {
-    "ours": "from reconciler.control.cluster import Kubernetes;"
-    " from reconciler.backends.kubernetes import api, objects;"
-    " found, _ = Kubernetes().api().list(api.NODES, objects.Node, {})",
+OUR_LISTING = (
+    "from reconciler.control.cluster import Kubernetes; from reconciler.backends.kubernetes import api, objects;"
+    " found, _ = Kubernetes().api().list(api.NODES, objects.Node, {})"
+)
+OTHER_LISTINGS = {
     "kubernetes": "from kubernetes import client, config; config.load_kube_config();"
     " found = client.CoreV1Api().list_node().items",
     "lightkube": "import os, lightkube; from lightkube.resources.core_v1 import Node;"
@@ -28,10 +30,10 @@ CLIENTS = {
 }
 
 
-def full_node(number: int) -> dict:
+def full_node(number: int) -> Spec:
     """With as many labels, conditions and images as a kubelet and NVIDIA's discovery give a node."""
     labels = {f"feature.example.org/cpu-flag-{at}": "true" for at in range(30)}
-    node = kube.node(f"gpu-{number}", labels=labels, gpus=8)
+    node = kube.node(f"gpu-{number}", labels=labels, gpus=GPUS_A_NODE)
     calm = ("MemoryPressure", "DiskPressure", "PIDPressure")
     node["status"]["conditions"] += (
         {"type": each, "status": "False", "reason": f"No{each}"} for each in calm
@@ -43,66 +45,61 @@ def full_node(number: int) -> dict:
     return node
 
 
-def measure(command: list[str], lab: Lab) -> tuple[float, float, float] | None:
-    """Wall seconds, processor seconds and peak megabytes; None if it fails."""
-    began = time.monotonic()
-    process = subprocess.Popen(command, cwd=lab.repo, env=lab.env, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    figures = time.monotonic() - began, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
-    return None if process.returncode else figures
+def guest(number: int) -> Spec:
+    resources = {"cpu": str(1 + number % 4), "memory": "8Gi", "nvidia.com/gpu": str(number % 3)}
+    return kube.guest(f"app-{number}", f"gpu-{number}", resources)
 
 
-def report(name: str, figures: tuple[float, float, float] | None) -> None:
-    shown = "{:6.1f} s wall {:6.1f} s processor {:6.0f} MB".format(*figures) if figures else "failed"
-    print(f"{name:40} {shown}", flush=True)
+def one_job_a_node(bench: Bench, nodes: int) -> Repo:
+    repo = Repo(bench, "kubernetes")
+    repo.write("pools", [pool("gpu")])
+    repo.write("projects", projects({f"team-{at}": nodes // 10 for at in range(20)}))
+    sizes = ({"gpus": 1 << number // 20 % 3, "cpu": 4} for number in range(nodes))
+    repo.write_jobs([job(f"team-{at % 20}", f"j{at}", size, image="job") for at, size in enumerate(sizes)])
+    repo.commit()
+    return repo
 
 
-def run(plane: kube.ControlPlane, lab: Lab, nodes: int, pods: int, rounds: int) -> None:
-    def add_node(number: int) -> None:
-        plane.post(kube.NODES, full_node(number))
+def run(bench: Bench) -> Iterator[Row]:
+    nodes = bench.sized(5000, least=20)
+    work = f"`plan --kubernetes -o json`: {nodes:,} Nodes and {2 * nodes:,} Pods"
+    if missing := missing_programs():
+        yield without_peer(work, "", missing, PACKAGES)
+        return
+    repo = one_job_a_node(bench, nodes)
+    with control_plane(bench.folder("kubernetes/plane")) as plane:
+        create(plane, kube.NODES, map(full_node, range(nodes)))
+        create(plane, f"{kube.THEIRS}/pods", map(guest, range(nodes)))
 
-    def add_guest(number: int) -> None:
-        resources = {"cpu": str(1 + number % 4), "memory": "8Gi", "nvidia.com/gpu": str(number % 3)}
-        plane.post(f"{kube.THEIRS}/pods", kube.guest(f"app-{number}", f"gpu-{number % nodes}", resources))
+        def env() -> dict[str, str]:
+            return bench.environment() | {"KUBECONFIG": str(plane.config)}
 
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(add_node, range(nodes)))
-        list(pool.map(add_guest, range(pods // 2)))
-    lab.env["KUBECONFIG"] = str(plane.config)
-    lab.remove("machines")
-    lab.write("projects", *(doc("Project", f"team-{at}", quota=nodes // 10) for at in range(20)))
-    for team in range(20):
-        numbers = range(team, pods - pods // 2, 20)
-        sizes = ({"gpus": 1 << number // 20 % 3, "cpu": 4} for number in numbers)
-        jobs = (kube.job(f"j{at}", project=f"team-{team}", resources=size) for at, size in enumerate(sizes))
-        lab.write(f"jobs/{team}", *jobs)
-    report("the first apply --kubernetes", measure([*COMMAND, "apply", "--kubernetes", "--yes"], lab))
-    count = plane.get("/api/v1/pods?limit=1")["metadata"]["remainingItemCount"] + 1
-    print(f"{nodes:,} Nodes, {count:,} Pods; load average {os.getloadavg()[0]:.1f} on {os.cpu_count()} cores")
-    for _ in range(rounds):
-        kubectl = plane.kubectl_command("get", "nodes,pods", "-A", "-o", "json")
-        report("kubectl get nodes,pods -A -o json", measure(kubectl, lab))
-        report("plan --kubernetes", measure([*COMMAND, "plan", "--kubernetes"], lab))
-    for name, script in CLIENTS.items():
-        checked = f"{script}; assert len(found) == {nodes}"
-        report(f"the Nodes, by the client: {name}", measure([sys.executable, "-c", checked], lab))
+        def plan() -> Cost:
+            ran = bench.run(*repo.plan_command("--kubernetes", "-o", "json"), env=env())
+            planned = Plan(ran.output)
+            expect("actions and waiting jobs, once applied", (planned.actions, planned.pending), ([], []))
+            return ran.cost
 
+        def kubectl() -> Cost:
+            ran = bench.run(*plane.kubectl_command("get", "nodes,pods", "-A", "-o", "json"))
+            expect("Nodes and Pods", len(json.loads(ran.output)["items"]), 3 * nodes)
+            return ran.cost
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--nodes", type=int, default=5000)
-    parser.add_argument("--pods", type=int, default=10_000)
-    parser.add_argument("--rounds", type=int, default=2)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        plane = kube.ControlPlane(Path(scratch))
-        try:
-            plane.start(for_tests=False)
-            run(plane, Lab(Path(scratch)), options.nodes, options.pods, options.rounds)
-        finally:
-            plane.stop()
+        def listing(python: object, script: str) -> Cost:
+            ran = bench.run(python, "-I", "-c", f"{script}; print(len(found))", env=env())
+            expect("Nodes listed", int(ran.output), nodes)
+            return ran.cost
 
-
-if __name__ == "__main__":
-    main()
+        applied = bench.run(bench.reconciler, "apply", repo.folder, "--kubernetes", "--yes", env=env())
+        ours, peer = bench.medians(plan, kubectl)
+        yield as_long(work, ours, "`kubectl get nodes,pods -A -o json`", peer)
+        first = f"the first `apply --kubernetes`: {nodes:,} Nodes labelled, {nodes:,} Pods created; one run"
+        yield Row(first, str(applied.cost))
+        for library, script in OTHER_LISTINGS.items():
+            work = f"listing {nodes:,} Nodes, start-up included"
+            if find_spec(library):
+                sides = partial(listing, bench.python, OUR_LISTING), partial(listing, sys.executable, script)
+                ours, peer = bench.medians(*sides)
+                yield as_long(work, ours, f"the models of `{library}`", peer)
+            else:
+                yield Row(work, "", problem=f"NO PEER: run `pip install {library}`")

@@ -1,27 +1,24 @@
 """Repeats the packing experiment of "Beware of Fragmentation" through `reconciler simulate --no-queue`.
 
-Usage: python benchmarks/packing.py TRACE_FOLDER [SEEDS]
-
 For each seed the trace's tasks are shuffled, and more are drawn at random until one more would take demand past
 130% of the GPUs. They arrive one at a time and never end, and one that doesn't fit is dropped. The figure is the
 share of GPU allocated at the end. It is counted here from the placements, which are checked against each node's
-size. A plain best fit plays the same tasks. See trace.py for where to get the trace.
+size. A plain best fit plays the same tasks.
 """
 
 import json
 import random
-import resource
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from statistics import mean
-from trace import Node, Task, read_nodes, read_tasks, write_repo
+
+from benchmarks.alibaba import Node, Task, read_nodes, read_tasks, trace_repo
+from benchmarks.bench import Bench, check
+from benchmarks.repos import Repo
+from benchmarks.rows import Bar, Cost, Row, median_cost
 
 DEMAND = 1.3
-TARGET = 0.955
+SEEDS = 10
+MUST, AIM = 0.955, 0.962
 
 
 class Machine:
@@ -35,8 +32,8 @@ class Machine:
         self.memory -= task.memory_mib
         for gpu in gpus:
             self.gpus[gpu] -= task.gpu_milli
-        if len(set(gpus)) != task.gpus or min(self.cpu, self.memory, *self.gpus) < 0:
-            sys.exit(f"{task} doesn't fit where it was placed")
+        fits = len(set(gpus)) == task.gpus and min(self.cpu, self.memory, *self.gpus) >= 0
+        check(fits, f"{task.name} doesn't fit where it was placed")
 
 
 def allocation(machines: Sequence[Machine]) -> float:
@@ -78,51 +75,39 @@ def best_fit(nodes: Sequence[Node], tasks: Sequence[Task]) -> float:
     return allocation(machines)
 
 
-def simulated(folder: Path, nodes: Sequence[Node], tasks: Sequence[Task]) -> tuple[float, float, float]:
-    """The allocation, and the command's wall-clock and processor seconds."""
-    workload = folder / "workload.jsonl"
+def simulated(repo: Repo, nodes: Sequence[Node], tasks: Sequence[Task]) -> tuple[float, Cost]:
+    """The allocation, and what the command took."""
+    bench, workload = repo.bench, repo.folder.with_name("workload.jsonl")
     lines = ({"name": f"t{at}", "arrival": at, "spec": task.spec()} for at, task in enumerate(tasks))
     workload.write_text("".join(f"{json.dumps(line)}\n" for line in lines))
-    command = ["reconciler", "simulate", str(folder), "--workload", str(workload), "--no-queue", "-o", "json"]
-    wall, processor = time.perf_counter(), _processor_seconds()
-    output = subprocess.run([sys.executable, "-m", *command], stdout=subprocess.PIPE, check=True).stdout
-    wall, processor = time.perf_counter() - wall, _processor_seconds() - processor
-    played = json.loads(output)
+    ran = bench.run(
+        bench.reconciler, "simulate", repo.folder, "--workload", workload, "--no-queue", "-o", "json"
+    )
+    played = json.loads(ran.output)
     machines = {node.name: Machine(node) for node in nodes}
     for task, job in zip(tasks, played["jobs"], strict=True):
         for placement in job["placements"]:
             machines[placement["node"]].take(task, placement["gpus"])
-    counted = allocation(list(machines.values()))
-    if abs(counted - played["gpuAllocation"]) > 1e-6:
-        sys.exit(f"simulate reports {played['gpuAllocation']}, but its placements add up to {counted}")
-    return counted, wall, processor
+    counted, reported = allocation(list(machines.values())), played["gpuAllocation"]
+    check(
+        abs(counted - reported) <= 1e-6,
+        f"simulate reports {reported}, but its placements add up to {counted}",
+    )
+    return counted, ran.cost
 
 
-def _processor_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
-def main(arguments: Sequence[str]) -> None:
-    seeds = arguments[1] if len(arguments) == 2 else "10"
-    if len(arguments) not in (1, 2) or not seeds.isdecimal() or not int(seeds):
-        sys.exit(__doc__)
-    nodes, tasks = read_nodes(Path(arguments[0])), read_tasks(Path(arguments[0]))
-    ours, baseline = [], []
-    print("seed   tasks  best fit  reconciler    wall  processor")
-    with tempfile.TemporaryDirectory() as folder:
-        write_repo(Path(folder), nodes)
-        for seed in range(int(seeds)):
-            chosen = arrivals(nodes, tasks, seed)
-            allocated, wall, processor = simulated(Path(folder), nodes, chosen)
-            ours.append(allocated)
-            baseline.append(best_fit(nodes, chosen))
-            row = f"{seed:4}{len(chosen):8,}{baseline[-1]:10.2%}{allocated:12.2%}{wall:6.1f} s{processor:9.1f} s"
-            print(row, flush=True)
-    print(f"mean{mean(baseline):18.2%}{mean(ours):12.2%}")
-    if mean(ours) < TARGET:
-        sys.exit(f"that is below the target of {TARGET:.1%}")
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])
+def run(bench: Bench) -> Iterator[Row]:
+    nodes, tasks = read_nodes(bench), read_tasks(bench)
+    repo = trace_repo(bench, "packing", nodes)
+    workloads = [arrivals(nodes, tasks, seed) for seed in range(bench.sized(SEEDS))]
+    shares, costs = zip(*(simulated(repo, nodes, each) for each in workloads), strict=True)
+    ours, baseline = mean(shares), mean(best_fit(nodes, each) for each in workloads)
+    yield Row(
+        f"GPUs allocated on Alibaba's trace, {len(nodes):,} nodes; the mean of {len(workloads)} seeds",
+        f"{ours:.2%} ({min(shares):.2%} to {max(shares):.2%})",
+        f"plain best fit: {baseline:.2%}",
+        must=(Bar(f"{MUST:.1%}", ours >= MUST),),
+        aim=Bar(f"{AIM:.1%}", ours >= AIM),
+    )
+    work = f"`simulate --no-queue` of one seed, about {mean(map(len, workloads)):,.0f} tasks"
+    yield Row(work, str(median_cost(costs)))
