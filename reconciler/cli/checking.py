@@ -71,7 +71,7 @@ def validate(
 
 
 def schema(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write them.")] = Path("schemas"),
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write them.")] = Path("schemas"),
     output: Output = Format.text,
 ) -> None:
     """Write the JSON Schemas of the YAML documents, for editors and other tools."""

@@ -14,7 +14,7 @@ class Format(StrEnum):
 
 HERE = Path()
 
-Folder = Annotated[Path, typer.Argument(metavar="[DIR]", help="The cluster repo.")]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The cluster repo.")]
 FolderOption = Annotated[Path, typer.Option("-C", "--directory", metavar="DIR", help="The cluster repo.")]
 Output = Annotated[Format, typer.Option("-o", "--output", help="What to print.")]
 StateDir = Annotated[

@@ -1,4 +1,4 @@
-"""Finds the back end that holds a repo's state."""
+"""Finds the back end that holds a repo's state. Each is imported when it is asked for: a plan may need none."""
 
 import time
 from pathlib import Path
@@ -6,19 +6,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
 
-from reconciler.backends.local.backend import LocalBackend
-from reconciler.backends.local.folder import default_state_dir, stored_state
-from reconciler.backends.local.machines import this_machine
-from reconciler.backends.protocol import Backend
 from reconciler.model.desired import Cluster, DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.observed import Observed, Target
 from reconciler.model.records import Records
 from reconciler.planning.predict import retire_others, with_machines
-from reconciler.store.access import state_root
 
 if TYPE_CHECKING:
     from reconciler.backends.kubernetes.api import Api
+    from reconciler.backends.protocol import Backend
 
 
 class Kubernetes(NamedTuple):
@@ -33,7 +29,7 @@ class Kubernetes(NamedTuple):
 
         return Api(Credentials(self.context), self.namespace)
 
-    def backend(self, name: str, planned: Cluster | None = None) -> Backend:
+    def backend(self, name: str, planned: Cluster | None = None) -> "Backend":
         from reconciler.backends.kubernetes.backend import KubernetesBackend
 
         return KubernetesBackend(self.api(), name, planned)
@@ -47,34 +43,42 @@ class Place(NamedTuple):
     kubernetes: Kubernetes | None = None
 
 
-def backend_for(place: Place, desired: DesiredState) -> Backend:
+def backend_for(place: Place, desired: DesiredState) -> "Backend":
     name = desired.cluster.name
     if place.kubernetes:
         return place.kubernetes.backend(name, desired.cluster)
+    from reconciler.backends.local import LocalBackend, default_state_dir
+
     return LocalBackend(place.state_dir or default_state_dir(name), name, desired.machines)
 
 
 def locate_state(place: Place) -> tuple[str | None, Path | None]:
     """The cluster's name and its state folder, as far as a repo that may no longer load tells them."""
+    from reconciler.backends.local import default_state_dir
     from reconciler.repo.cluster_name import find_cluster_name
 
     name = find_cluster_name(place.folder) if place.folder.is_dir() else None
     return name, place.state_dir or (default_state_dir(name) if name else _last_applied_from(place.folder))
 
 
-def find_backend(place: Place) -> Backend | None:
+def find_backend(place: Place) -> "Backend | None":
     """None where nothing has been applied."""
     if place.kubernetes:
         from reconciler.repo.cluster_name import find_cluster_name
 
         backend = place.kubernetes.backend((place.folder.is_dir() and find_cluster_name(place.folder)) or "")
         return backend if backend.accepted() else None
+    from reconciler.backends.local import LocalBackend, stored_state
+
     name, state_dir = locate_state(place)
     stored = state_dir and stored_state(state_dir)
     return LocalBackend(state_dir, name or stored.cluster) if state_dir and stored else None
 
 
 def _last_applied_from(folder: Path) -> Path | None:
+    from reconciler.backends.local import stored_state
+    from reconciler.store.access import state_root
+
     found = []
     for state_dir in sorted(state_root().iterdir()) if state_root().is_dir() else ():
         try:
@@ -86,11 +90,13 @@ def _last_applied_from(folder: Path) -> Path | None:
     return found[0] if len(found) == 1 else None
 
 
-def observe_for(backend: Backend, desired: DesiredState) -> Observed:
+def observe_for(backend: "Backend", desired: DesiredState) -> Observed:
     """The cluster with the nodes that it will have once this desired state is accepted."""
     observed = backend.observe()
     simulated = all(report.hardware.simulated for report in observed.nodes.values())
     if backend.target.backend == "local" and not desired.machines and simulated:
+        from reconciler.backends.local import this_machine
+
         return replace(observed, nodes=retire_others(observed, dict([this_machine()])))
     return with_machines(observed, desired)
 

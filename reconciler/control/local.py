@@ -3,12 +3,10 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from reconciler.backends.protocol import Backend
 from reconciler.control.cluster import Place, backend_for, find_backend, observe_for
 from reconciler.control.guards import refuse_wrong_backend
-from reconciler.control.loop import run_to_rest
-from reconciler.control.reading import Reading
 from reconciler.control.service import Offer, State
 from reconciler.model.desired import Accepted, DesiredState
 from reconciler.model.errors import ReconcilerError
@@ -16,12 +14,18 @@ from reconciler.model.progress import Progress, Result
 from reconciler.planning.cordons import set_cordon
 from reconciler.planning.options import Options
 
+if TYPE_CHECKING:  # `plan` needs neither the readers nor the loop
+    from reconciler.backends.protocol import Backend
+    from reconciler.control.reading import Reading
+
 
 class LocalService:
     def __init__(self, place: Place) -> None:
         self._place = place
 
-    def reading(self) -> Reading:
+    def reading(self) -> "Reading":
+        from reconciler.control.reading import Reading
+
         return Reading(self._place)
 
     def state(self, desired: DesiredState) -> State:
@@ -44,13 +48,13 @@ class LocalService:
             commit_cordon(backend, node, cordoned=cordoned)
 
 
-def commit_cordon(backend: Backend, node: str, *, cordoned: bool) -> None:
+def commit_cordon(backend: "Backend", node: str, *, cordoned: bool) -> None:
     observed = backend.observe()
     backend.commit(set_cordon(observed, node, cordoned), observed.at, observed.records.counters.serial)
 
 
 class _Writer:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: "Backend") -> None:
         self._backend = backend
         self._retry_up_to: int | None = None
 
@@ -58,6 +62,8 @@ class _Writer:
         return State(observe_for(self._backend, desired), self._backend.accepted())
 
     def apply(self, offer: Offer, *, wait: bool) -> Iterator[Progress | Result]:
+        from reconciler.control.loop import run_to_rest
+
         backend, desired = self._backend, offer.loaded.require()
         backend.accept(Accepted(desired, offer.loaded.revision, time.time()), offer.replacing)
         if self._retry_up_to is None:  # what fails in this run is left for the next

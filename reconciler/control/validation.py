@@ -6,10 +6,8 @@ from typing import NamedTuple
 from reconciler.model.desired import DesiredState
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import ReconcilerError
-from reconciler.repo.change import check_change
 from reconciler.repo.git import repository_of
 from reconciler.repo.load import Loaded, in_order, load
-from reconciler.repo.merge import catch_up
 
 
 class PullRequest(NamedTuple):
@@ -25,6 +23,8 @@ def load_change(folder: Path, revision: str | None, base: str | None, *, merged:
     if base is None:
         loaded = load(folder, revision)
         return PullRequest(loaded, None, "", loaded.diagnostics, [])
+    from reconciler.repo.merge import catch_up
+
     with repository_of(folder) as repository:
         tip, head = repository.resolve(base), repository.resolve(revision or "HEAD")
         if tip is None:
@@ -48,6 +48,8 @@ def load_change(folder: Path, revision: str | None, base: str | None, *, merged:
 
 def with_change(base: DesiredState, loaded: Loaded) -> tuple[Diagnostic, ...]:
     """Where the change and the repo itself complain of one place, the change's word is the more telling."""
+    from reconciler.repo.change import check_change
+
     found = check_change(base, loaded)
     places = {(each.file, each.line, each.column) for each in found if each.code == "stranded"}
     rest = (each for each in loaded.diagnostics if (each.file, each.line, each.column) not in places)

@@ -9,12 +9,10 @@ from reconciler.repo.reading.walk import Walk
 from reconciler.repo.reading.yaml_file import read_yaml
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
-_SEPARATOR = re.compile(r"^---(?=\s|$)", re.MULTILINE)
-_KIND = re.compile(r"""\bkind["']?\s*:\s*["']?Cluster\b""")
-_NAME_FIELD = re.compile(
-    rf"""\bmetadata["']?\s*:[\s{{]*["']?name["']?\s*:\s*["']?({_NAME})["']?\s*(?:[,}}]|$)""", re.MULTILINE
-)
-_COMMENT = re.compile(r"(?:^|[ \t])#.*", re.MULTILINE)
+_SEPARATOR = r"(?m)^---(?=\s|$)"
+_KIND = r"""\bkind["']?\s*:\s*["']?Cluster\b"""
+_NAME_FIELD = rf"""(?m)\bmetadata["']?\s*:[\s{{]*["']?name["']?\s*:\s*["']?({_NAME})["']?\s*(?:[,}}]|$)"""
+_COMMENT = r"(?m)(?:^|[ \t])#.*"
 
 
 def find_cluster_name(folder: Path) -> str | None:
@@ -23,7 +21,7 @@ def find_cluster_name(folder: Path) -> str | None:
     for content in Walk(FolderTree(folder)).read().values():
         text = decode(content)[0]
         if "Cluster" in text:
-            for part in _SEPARATOR.split(text):
+            for part in re.split(_SEPARATOR, text):
                 if "Cluster" in part and "reconciler/" in part:
                     names.update(_names_in(part))
     return names.pop() if len(names) == 1 else None
@@ -36,5 +34,5 @@ def _names_in(text: str) -> list[str]:
                 return [name] if re.fullmatch(_NAME, name) else []
             case {"kind": str()}:
                 return []
-    bare = _COMMENT.sub("", text)
-    return _NAME_FIELD.findall(bare) if _KIND.search(bare) else []
+    bare = re.sub(_COMMENT, "", text)
+    return re.findall(_NAME_FIELD, bare) if re.search(_KIND, bare) else []

@@ -1,6 +1,8 @@
 """Read-only questions to git. Nothing here checks out, or runs a hook or a filter."""
 
-from collections.abc import Iterator
+import os
+import subprocess
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +17,6 @@ class GitError(ReconcilerError):
 class Blob(NamedTuple):
     mode: str
     id: str
-    size: int
 
 
 def work_tree_of(folder: Path) -> Path | None:
@@ -26,43 +27,52 @@ def work_tree_of(folder: Path) -> Path | None:
 
 class Repository:
     def __init__(self, top: Path) -> None:
-        try:
-            import git
-        except ImportError as error:  # GitPython looks for the program as it is imported
-            raise GitError("git is not installed", "Install git, or put it on PATH.") from error
         self.top = top
-        self._git = git.Git(top)
 
     def resolve(self, revision: str) -> str | None:
         """The id of a commit, or None where the revision names none."""
         if not revision or revision.startswith(("-", "^")) or not revision.isprintable():
             return None
-        # Two steps, because a suffix would become part of the pattern in `:/message`.
-        status, found = self._run("rev-parse", "--verify", "--quiet", "--end-of-options", revision, ok=(0, 1))
-        if status:
-            return None
-        status, commit = self._run(
-            "rev-parse", "--verify", "--quiet", f"{found.strip()}^{{commit}}", ok=(0, 1)
-        )
-        return None if status else commit.strip()
+        # A suffix would become part of the pattern in `:/message`, so that takes two steps.
+        found = self._object(revision) if ":" in revision else revision
+        return found and self._object(f"{found}^{{commit}}")
+
+    def _object(self, name: str) -> str | None:
+        status, found = self._run("rev-parse", "--verify", "--quiet", "--end-of-options", name, ok=(0, 1))
+        return None if status else found.strip()
 
     def blobs(self, commit: str, folder: str) -> dict[str, Blob]:
         """Every file, link and submodule under a folder ("" is the top), by its path from there."""
         prefix = f"{folder}/" if folder else ""
         paths = ("--", prefix) if prefix else ()
-        _, listing = self._run("--literal-pathspecs", "ls-tree", "-rlz", "--full-tree", commit, *paths)
+        _, listing = self._run("--literal-pathspecs", "ls-tree", "-rz", "--full-tree", commit, *paths)
         blobs = {}
         for entry in filter(None, listing.split("\0")):
             details, _, path = entry.partition("\t")
-            mode, _, blob_id, size = details.split()
-            blobs[path.removeprefix(prefix)] = Blob(mode, blob_id, int(size) if size.isdigit() else 0)
+            mode, _, blob_id = details.split()
+            blobs[path.removeprefix(prefix)] = Blob(mode, blob_id)
         return blobs
 
-    def read(self, blob: Blob) -> bytes:
-        try:
-            return self._git.get_object_data(blob.id)[3]
-        except ValueError as error:
-            raise OSError(0, f"git has no object {blob.id}") from error
+    def sizes(self, blob_ids: Collection[str]) -> dict[str, int]:
+        """Of those that git has."""
+        lines = map(str.split, self._ask_about(blob_ids, "--batch-check").decode().splitlines())
+        return {line[0]: int(line[2]) for line in lines if line[1] == "blob"}
+
+    def contents(self, blob_ids: Collection[str]) -> dict[str, bytes]:
+        """Of those that git has."""
+        output, start, contents = self._ask_about(blob_ids, "--batch"), 0, {}
+        while start < len(output):
+            body = output.index(b"\n", start) + 1
+            blob_id, *details = output[start:body].decode().split()
+            start = body
+            if details[1:]:  # else it is missing
+                start += int(details[1]) + 1
+                contents[blob_id] = output[body : start - 1]
+        return contents
+
+    def _ask_about(self, blob_ids: Collection[str], option: str) -> bytes:
+        asked = "".join(f"{each}\n" for each in blob_ids).encode()
+        return self._start(("cat-file", option, "--buffer"), (0,), asked).stdout if asked else b""
 
     def is_ancestor(self, older: str, newer: str) -> bool:
         return self._run("merge-base", "--is-ancestor", older, newer, ok=(0, 1))[0] == 0
@@ -83,16 +93,26 @@ class Repository:
         lines = (line.partition(":") for line in text.split("\n"))
         return [(key.strip(), value.strip()) for key, colon, value in lines if colon]
 
-    def close(self) -> None:
-        self._git.clear_cache()
-
     def _run(self, *arguments: str, ok: tuple[int, ...] = (0,)) -> tuple[int, str]:
-        status, output, complaint = self._git.execute(
-            ["git", *arguments], with_extended_output=True, with_exceptions=False, stdout_as_string=False
-        )
-        if status not in ok:
-            raise GitError(f"git can't read {self.top}: {complaint.strip() or f'exit status {status}'}")
-        return status, output.decode(errors="surrogateescape")
+        done = self._start(arguments, ok, b"")
+        return done.returncode, done.stdout.decode(errors="surrogateescape")
+
+    def _start(
+        self, arguments: tuple[str, ...], ok: tuple[int, ...], given: bytes
+    ) -> subprocess.CompletedProcess[bytes]:
+        env = os.environ | {"LANGUAGE": "C", "LC_ALL": "C"}
+        try:
+            done = subprocess.run(
+                ["git", *arguments], cwd=self.top, env=env, input=given, capture_output=True
+            )
+        except OSError as error:
+            if error.filename == "git":
+                raise GitError("git is not installed", "Install git, or put it on PATH.") from error
+            raise GitError(f"git can't read {self.top}: {error.strerror}") from error
+        if done.returncode not in ok:
+            complaint = done.stderr.decode(errors="replace").strip() or f"exit status {done.returncode}"
+            raise GitError(f"git can't read {self.top}: {complaint}")
+        return done
 
 
 @contextmanager
@@ -100,11 +120,7 @@ def repository_of(folder: Path) -> Iterator[Repository]:
     top = work_tree_of(folder)
     if top is None:
         raise GitError(f"{folder} is not in a git repository", "Leave out the revision to read the folder.")
-    repository = Repository(top)
-    try:
-        yield repository
-    finally:
-        repository.close()
+    yield Repository(top)
 
 
 def is_ancestor(folder: Path, older: str, newer: str) -> bool | None:

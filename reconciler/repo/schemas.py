@@ -1,6 +1,10 @@
 """JSON Schemas for editors, generated from the models that the loader validates with."""
 
+import ast
+import inspect
 import json
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.documents.entries import API_VERSION, KINDS
-from reconciler.repo.documents.fields import NAME_PATTERN, SCALAR_SCHEMA
+from reconciler.repo.documents.fields import NAME_PATTERN, SCALAR_SCHEMA, Section
 from reconciler.repo.documents.placement import Clause
 
 _DRAFT = "http://json-schema.org/draft-07/schema#"  # the newest that every YAML editor knows
@@ -47,10 +51,26 @@ class _Generator(GenerateJsonSchema):
     def model_schema(self, schema: Any) -> Schema:
         generated = super().model_schema(schema)
         generated.pop("title", None)
+        for name, text in _field_docstrings(schema["cls"]).items():
+            generated["properties"][name]["description"] = text
         return generated
 
     def sort(self, value: Any, parent_key: str | None = None) -> Any:
         return value
+
+
+@cache
+def _field_docstrings(model: type[Section]) -> dict[str, str]:
+    """Pydantic can find these too, but then reads the source at every start of every command."""
+    typed_as = dict(zip(model.model_fields, model.field_names(), strict=True))
+    [definition] = ast.parse(inspect.getsource(model)).body
+    assert isinstance(definition, ast.ClassDef)
+    found = {}
+    for pair in pairwise(definition.body):
+        match pair:
+            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                found[typed_as[name]] = inspect.cleandoc(text)
+    return found
 
 
 def _or_null(schema: Schema) -> Schema:

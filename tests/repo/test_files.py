@@ -1,8 +1,6 @@
 """Which files are the repo, in a folder and in a commit alike."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 
@@ -150,15 +148,6 @@ def test_overlay(folder):
     }
     assert names(load(folder, overlay=overlay)) == ["after", "new"]
     assert names(load(folder)) == ["before", "old"]
-
-
-def test_a_plain_folder_imports_neither_git_nor_jsonschema(tmp_path):
-    code = (
-        "import pathlib, sys; from reconciler.repo.load import load; load(pathlib.Path(sys.argv[1])).require();"
-        "print({'git', 'jsonschema', 'pathspec'} & set(sys.modules))"
-    )
-    done = subprocess.run([sys.executable, "-c", code, write(tmp_path, BASE)], capture_output=True, text=True)
-    assert done.stdout == "set()\n", done.stderr
 
 
 def test_ancestry_and_trailers(folder):

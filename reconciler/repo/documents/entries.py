@@ -1,8 +1,8 @@
 """A file's documents, each checked on its own. The result depends only on the file's name and bytes."""
 
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from msgspec import Struct
 from pydantic import ValidationError
 
 from reconciler.model.diagnostics import Diagnostic
@@ -33,8 +33,7 @@ _NOT_OURS = "If the file belongs to another tool, list it in .reconcilerignore."
 Spec = TypeVar("Spec", bound=Section)
 
 
-@dataclass(slots=True, eq=False)
-class Entry(Generic[Spec]):
+class Entry(Struct, Generic[Spec], eq=False):
     kind: str
     name: str
     spec: Spec
@@ -43,8 +42,7 @@ class Entry(Generic[Spec]):
     damaged: frozenset[str] = frozenset()
 
 
-@dataclass
-class FileEntries:
+class FileEntries(Struct):
     entries: list[Entry[Any]]
     problems: list[Diagnostic]
     unread: list[str]  # text that may declare things we could not read

@@ -33,9 +33,7 @@ NUMERIC_SCHEMA = {"type": ["string", "number"]}
 class Section(BaseModel):
     """A map of known fields. One set to null is as good as left out."""
 
-    model_config = ConfigDict(
-        extra="forbid", alias_generator=to_camel, defer_build=True, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(extra="forbid", alias_generator=to_camel, defer_build=True)
     stand_ins: ClassVar[dict[str, str]] = {}  # for required fields, so that the rest can still be checked
 
     @model_validator(mode="before")

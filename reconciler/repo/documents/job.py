@@ -40,7 +40,7 @@ from reconciler.repo.documents.placement import Selectors, SelectorsOrMap, Toler
 from reconciler.repo.suggest import did_you_mean
 
 _SET_BY_US = frozenset(("CUDA_VISIBLE_DEVICES", "NODE_RANK", "NNODES", "MASTER_ADDR", "MASTER_PORT"))
-_PORT = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,62}")
+_PORT = r"[A-Za-z][A-Za-z0-9_-]{0,62}"
 _MIG_PROFILES = sorted({name for family in FAMILIES for name in family.profiles})
 
 
@@ -59,7 +59,7 @@ def _command(value: object) -> object:
 
 
 def _port(name: str) -> str:
-    if not _PORT.fullmatch(name):
+    if not re.fullmatch(_PORT, name):
         raise BadValue(
             f"{name!r} is not a port's name", "Write a name like http; a free port is put in $PORT_HTTP."
         )

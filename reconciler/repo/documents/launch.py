@@ -9,8 +9,8 @@ from pydantic import AfterValidator
 from reconciler.model.errors import BadValue
 from reconciler.repo.documents.fields import Boolean, Line, Section, check_argument
 
-_NOT_IN_A_REF = re.compile(r"[\s:~^?*\[\\]|\.\.|@\{")
-_HELPER = re.compile(r"[A-Za-z][A-Za-z0-9+.-]*::")
+_NOT_IN_A_REF = r"[\s:~^?*\[\\]|\.\.|@\{"
+_HELPER = r"[A-Za-z][A-Za-z0-9+.-]*::"
 
 
 def _image(name: str) -> str:
@@ -35,14 +35,18 @@ def _target(path: str) -> str:
 
 
 def _repo(address: str) -> str:
-    if _HELPER.match(address) or address.startswith("-") or not (address.startswith("/") or ":" in address):
+    if (
+        re.match(_HELPER, address)
+        or address.startswith("-")
+        or not (address.startswith("/") or ":" in address)
+    ):
         hint = "Write an https, ssh, git or file URL, USER@HOST:PATH, or an absolute path on the node."
         raise BadValue(f"{address!r} is not an address that a node can fetch", hint)
     return check_argument(address)
 
 
 def _ref(name: str) -> str:
-    if not name or _NOT_IN_A_REF.search(name):
+    if not name or re.search(_NOT_IN_A_REF, name):
         raise BadValue(f"{name!r} can't be the name of a git ref", "Write a branch, a tag or a commit.")
     return check_argument(name)
 

@@ -34,7 +34,7 @@ from reconciler.repo.documents.fields import (
 from reconciler.repo.documents.job import MigProfile
 from reconciler.repo.documents.placement import SelectorsOrMap, Taints
 
-_GPU_UUID = re.compile(r"GPU-[A-Za-z0-9_.-]+")
+_GPU_UUID = r"GPU-[A-Za-z0-9_.-]+"
 
 
 def _budget(text: str) -> tuple[int, int]:
@@ -60,7 +60,7 @@ def _patience(text: str) -> float | None:
 
 
 def _gpu(value: Any) -> int | str:
-    if isinstance(value, str) and _GPU_UUID.fullmatch(value):
+    if isinstance(value, str) and re.fullmatch(_GPU_UUID, value):
         return str(value)
     return parse_whole(str(value), 0, limits.GPUS_IN_NODE - 1, "Write a GPU's index, or its UUID (GPU-…).")
 

@@ -5,11 +5,11 @@ Documents keep no positions, since nearly all are never asked for one. A documen
 
 import re
 from bisect import bisect_right
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Literal
 
 import yaml
+from msgspec import Struct
 
 from reconciler.model.diagnostics import Diagnostic
 
@@ -27,8 +27,7 @@ class Null(str):
     __slots__ = ()
 
 
-@dataclass(frozen=True)
-class Location:
+class Location(Struct, frozen=True):
     file: str
     line: int  # from 1; where the document's first key is
     column: int
@@ -58,8 +57,7 @@ class SourceFile:
         return Diagnostic(severity, self.name, line, column, code, _brief(message), _brief(hint), source)
 
 
-@dataclass(slots=True, eq=False)
-class Document:
+class Document(Struct, eq=False):
     file: SourceFile
     index: int
     start: int  # offsets in the file's text

@@ -5,10 +5,11 @@ Paths are relative, with forward slashes; the top is "". What can't be read rais
 
 import errno
 import hashlib
+import io
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import ClassVar, Literal, Protocol
 
 from reconciler.repo import limits
 from reconciler.repo.git import Blob, Repository
@@ -25,6 +26,9 @@ class TooLarge(OSError):
 class Tree(Protocol):
     def entries(self, folder: str) -> Mapping[str, EntryType]: ...
 
+    def prepare(self, paths: Iterable[str]) -> None:
+        """Says what is about to be read, to a tree that reads quicker in bulk."""
+
     def read(self, path: str) -> bytes: ...
 
     def link_target(self, path: str) -> str: ...
@@ -38,11 +42,14 @@ class FolderTree:
         with os.scandir(self._top / folder) as listing:
             return {entry.name: _type_of(entry) for entry in listing}
 
+    def prepare(self, paths: Iterable[str]) -> None:
+        pass
+
     def read(self, path: str) -> bytes:
-        file = self._top / path
-        if file.stat().st_size > limits.FILE_BYTES:
-            raise TooLarge
-        return file.read_bytes()
+        with io.FileIO(f"{self._top}/{path}") as file:
+            if os.fstat(file.fileno()).st_size > limits.FILE_BYTES:
+                raise TooLarge
+            return file.readall()
 
     def link_target(self, path: str) -> str:
         return str((self._top / path).readlink())
@@ -57,21 +64,43 @@ def _type_of(entry: os.DirEntry[str]) -> EntryType:
 
 
 class CommitTree:
+    # The files of the last commit that this process read, by blob id. A server's next one has nearly the same.
+    _last_read: ClassVar[Mapping[str, bytes]] = {}
+
     def __init__(self, repository: Repository, blobs: Mapping[str, Blob]) -> None:
         self._repository = repository
         self._blobs = blobs
+        self._contents: dict[str, bytes] = {}
+        self._too_large: set[str] = set()
         self._folders: dict[str, dict[str, EntryType]] = {"": {}}
         for path, blob in blobs.items():
             for folder, name, entry_type in _steps(path, _GIT_MODES.get(blob.mode, "file")):
-                self._folders.setdefault(folder, {})[name] = entry_type
+                if folder in self._folders:
+                    self._folders[folder][name] = entry_type
+                    break
+                self._folders[folder] = {name: entry_type}
 
     def entries(self, folder: str) -> dict[str, EntryType]:
         return self._folders[folder]
 
+    def prepare(self, paths: Iterable[str]) -> None:
+        wanted, known = {self._blobs[path].id for path in paths}, CommitTree._last_read
+        self._contents |= {each: known[each] for each in wanted if each in known}
+        self._fetch(wanted - self._contents.keys())
+        CommitTree._last_read = self._contents
+
     def read(self, path: str) -> bytes:
-        if self._blobs[path].size > limits.FILE_BYTES:
-            raise TooLarge
-        return self._repository.read(self._blobs[path])
+        blob_id = self._blobs[path].id
+        if blob_id not in self._contents:
+            self._fetch({blob_id})
+            if blob_id not in self._contents:
+                raise TooLarge if blob_id in self._too_large else OSError(0, f"git has no object {blob_id}")
+        return self._contents[blob_id]
+
+    def _fetch(self, blob_ids: set[str]) -> None:
+        sizes = self._repository.sizes(blob_ids)
+        self._too_large |= {each for each, size in sizes.items() if size > limits.FILE_BYTES}
+        self._contents |= self._repository.contents(sizes.keys() - self._too_large)
 
     def link_target(self, path: str) -> str:
         return os.fsdecode(self.read(path))
@@ -107,6 +136,9 @@ class OverlaidTree:
             existing = {}
         kept = {name: each for name, each in existing.items() if join(folder, name) not in self._overlay}
         return self._added.get(folder, {}) | kept
+
+    def prepare(self, paths: Iterable[str]) -> None:
+        self._base.prepare(path for path in paths if path not in self._overlay)
 
     def read(self, path: str) -> bytes:
         content = self._overlay.get(path)

@@ -41,6 +41,7 @@ class Walk:
 
     def read(self) -> dict[str, bytes]:
         contents = {}
+        self._tree.prepare(self.paths.values())
         for name, path in sorted(self.paths.items()):
             try:
                 contents[printable(name)] = self._tree.read(path)

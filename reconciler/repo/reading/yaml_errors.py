@@ -9,27 +9,29 @@ from reconciler.repo.reading.encoding import UNDECODED
 from reconciler.repo.reading.source import LOADER, SourceFile
 from reconciler.repo.reading.yaml_builder import too_deep
 
-_CONFLICT = re.compile(r"^(?:<{7}|>{7})(?: |$)", re.MULTILINE)
-_CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]")
-_TEMPLATE = re.compile(r"(?:^|[:,\[-] *)(?:\{\{|\{%)")
-_SPECIAL_SPACE = re.compile(r"^ *(?:-|[\w./-]+:)?[^\S \t]")
-_FENCE = re.compile(r"^```", re.MULTILINE)
-_UNQUOTED = re.compile(r"""[^\s,\]}]*""")
+# Compiled on first use, which a sound repo never comes to.
+_CONFLICT = r"(?m)^(?:<{7}|>{7})(?: |$)"
+_CONTROL = "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]"
+_TEMPLATE = r"(?:^|[:,\[-] *)(?:\{\{|\{%)"
+_SPECIAL_SPACE = r"^ *(?:-|[\w./-]+:)?[^\S \t]"
+_FENCE = r"(?m)^```"
+_UNQUOTED = r"""[^\s,\]}]*"""
+_PLAIN_ASCII = bytes((*b"\t\n", *range(0x20, 0x7F)))
 
 
 def file_problem(file: SourceFile, decoded: bool) -> Diagnostic | None:
     """What makes a whole file unfit to parse."""
-    if control := _CONTROL.search(file.text):
+    if not _is_plain_ascii(file.text) and (control := re.search(_CONTROL, file.text)):
         message = f"this file holds the control character U+{ord(control[0]):04X}"
         return file.diagnostic(
             "error", control.start(), "encoding", message, "Remove it, and save as UTF-8 text."
         )
-    if ("<<<<<<<" in file.text or ">>>>>>>" in file.text) and (marker := _CONFLICT.search(file.text)):
+    if ("<<<<<<<" in file.text or ">>>>>>>" in file.text) and (marker := re.search(_CONFLICT, file.text)):
         hint = "Finish the merge: keep one side, and remove the <<<<<<<, ======= and >>>>>>> lines."
         return file.diagnostic(
             "error", marker.start(), "merge-conflict", "this is a merge-conflict marker", hint
         )
-    if "```" in file.text and (fence := _FENCE.search(file.text)):
+    if "```" in file.text and (fence := re.search(_FENCE, file.text)):
         message = "this is a Markdown code fence, pasted with the YAML"
         return file.diagnostic("error", fence.start(), "syntax", message, "Remove the ``` lines.")
     if not decoded and (offset := _undecoded_value(file.text)) is not None:
@@ -37,6 +39,10 @@ def file_problem(file: SourceFile, decoded: bool) -> Diagnostic | None:
             "error", offset, "encoding", "this text is not UTF-8", "Save the file as UTF-8."
         )
     return None
+
+
+def _is_plain_ascii(text: str) -> bool:
+    return text.isascii() and not text.encode().translate(None, _PLAIN_ASCII)
 
 
 def _undecoded_value(text: str) -> int | None:
@@ -65,11 +71,11 @@ def explain(file: SourceFile, base: int, error: yaml.MarkedYAMLError) -> Diagnos
     if "\t" in indent or file.text[at : at + 1] == "\t":
         return file.diagnostic("error", at, "tab", "this line is indented with a tab", "Indent with spaces.")
     for offset in (at, context, max(at - file.position(at)[1], 0)):  # the last is the line above
-        if _SPECIAL_SPACE.search(file.line_at(offset)):
+        if re.search(_SPECIAL_SPACE, file.line_at(offset)):
             message = "this line has a no-break or other special space where YAML needs a plain one"
             return file.diagnostic("error", offset, "syntax", message, "Type the spaces again.")
     if during.endswith(("a tag", "an alias", "an anchor", "the next token")) or "tag handle" in problem:
-        typed = _UNQUOTED.match(file.text, context)[0]  # type: ignore[index]
+        typed = re.match(_UNQUOTED, file.text[context:])[0]  # type: ignore[index]
         message = f"YAML gives {typed[:1]!r} a special meaning at the start of an unquoted value"
         return file.diagnostic("error", context, "needs-quotes", message, f'Quote it: "{typed}".')
     if "mapping values are not allowed" in problem:
@@ -92,7 +98,7 @@ def explain(file: SourceFile, base: int, error: yaml.MarkedYAMLError) -> Diagnos
 
 
 def template_problem(file: SourceFile, offset: int) -> Diagnostic | None:
-    if not _TEMPLATE.search(file.line_at(offset).strip()):
+    if not re.search(_TEMPLATE, file.line_at(offset).strip()):
         return None
     hint = "Render it first, quote it if it is meant as text, or list the file in .reconcilerignore."
     return file.diagnostic(

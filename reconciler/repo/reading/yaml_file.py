@@ -1,8 +1,8 @@
 """One file's documents. After an error it goes on at the next `---`, to report every problem at once."""
 
 import re
-from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import NamedTuple
 
 import yaml
 
@@ -13,14 +13,13 @@ from reconciler.repo.reading.source import LOADER, Document, Null, SourceFile
 from reconciler.repo.reading.yaml_builder import Builder, Refusal
 from reconciler.repo.reading.yaml_errors import explain, file_problem, template_problem
 
-_SEPARATOR = re.compile(r"^---(?=\s|$)", re.MULTILINE)
+_SEPARATOR = r"(?m)^---(?=\s|$)"
 
 
-@dataclass
-class YamlFile:
-    documents: list[Document] = field(default_factory=list)
-    problems: list[Diagnostic] = field(default_factory=list)
-    unread: list[str] = field(default_factory=list)  # the text of what gave no document
+class YamlFile(NamedTuple):
+    documents: list[Document]
+    problems: list[Diagnostic]
+    unread: list[str]  # the text of what gave no document
 
 
 def read_yaml(name: str, content: bytes) -> YamlFile:
@@ -39,7 +38,7 @@ def read_yaml(name: str, content: bytes) -> YamlFile:
 def _oversized(file: SourceFile) -> Diagnostic | None:
     """Found before parsing, which is what would take the time and the memory."""
     if len(file.text) > limits.DOCUMENT_CHARACTERS:
-        starts = [0, *(match.start() for match in _SEPARATOR.finditer(file.text)), len(file.text)]
+        starts = [0, *(match.start() for match in re.finditer(_SEPARATOR, file.text)), len(file.text)]
         for start, end in pairwise(starts):
             if end - start > limits.DOCUMENT_CHARACTERS:
                 message = (
@@ -52,7 +51,7 @@ def _oversized(file: SourceFile) -> Diagnostic | None:
 
 class _Reader:
     def __init__(self, file: SourceFile) -> None:
-        self.result = YamlFile()
+        self.result = YamlFile([], [], [])
         self.start = 0  # of the document being read
         self._file = file
         self._index = 0
@@ -70,7 +69,7 @@ class _Reader:
             failed_at = base + (error.problem_mark.index if error.problem_mark else 0)
             problem = explain(file, base, error)
         self.result.problems.append(problem)
-        following = _SEPARATOR.search(file.text, max(failed_at, self.start + 1))
+        following = re.compile(_SEPARATOR).search(file.text, max(failed_at, self.start + 1))
         end = following.start() if following and problem.code not in ("limit", "template") else len(file.text)
         self.result.unread.append(file.text[self.start : end])
         self.start, self._index = end, self._index + 1
@@ -87,7 +86,7 @@ class _Reader:
             end = base + next_event().end_mark.index
             document = Document(self._file, self._index, self.start, end, data)
             if builder.refusals:
-                self.result.problems += [self._diagnostic(base, each) for each in builder.refusals]
+                self.result.problems.extend(self._diagnostic(base, each) for each in builder.refusals)
             if any(each.code != "duplicate-key" for each in builder.refusals):
                 self.result.unread.append(document.text)
             elif type(data) is not Null:

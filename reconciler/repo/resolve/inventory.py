@@ -12,7 +12,7 @@ from reconciler.repo.documents.nodes import GpuPolicySpec, NodePoolSpec, NodeSpe
 from reconciler.repo.reading.source import FieldPath, Severity
 from reconciler.repo.suggest import did_you_mean
 
-_KIND = re.compile(r"""kind["']?\s*:\s*["']?(\w+)""")
+_KIND = r"""kind["']?\s*:\s*["']?(\w+)"""
 
 
 class Inventory:
@@ -46,7 +46,7 @@ class Inventory:
         for file in files:
             self.problems += file.problems
             # Nothing refers to a Job, so a broken one hides nothing.
-            self._unread += [text for text in file.unread if set(_KIND.findall(text)) != {"Job"}]
+            self._unread += [text for text in file.unread if set(re.findall(_KIND, text)) != {"Job"}]
             for entry in file.entries:
                 if entry.kind == "Job":
                     self.job_documents.append(entry)

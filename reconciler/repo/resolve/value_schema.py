@@ -4,6 +4,8 @@ The schema arrives as text, like all else. Its numbers are read by keyword, and 
 label's type, so `enum: [1.10, on]` keeps its meaning.
 """
 
+import operator
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -25,6 +27,11 @@ _KEYWORDS = (
     *("type", "enum", "const", "$ref", "$anchor"),
 )
 _NUMERIC = ("integer", "number", "quantity")
+_PLAIN_RULES: dict[str, Callable[[Any, Any], bool]] = {
+    "enum": lambda value, choices: value in choices,
+    "minimum": operator.ge,
+    "maximum": operator.le,
+}
 
 
 class BadSchema(BadValue):
@@ -54,26 +61,23 @@ class _Decimal(Fraction):
 
 class ValueSchema:
     def __init__(self, typed: object, label_type: LabelType) -> None:
-        from jsonschema import Draft202012Validator, SchemaError
-        from referencing import Registry
-
         self._type = label_type
-        schema = self._converted(typed, ())
-        try:
-            Draft202012Validator.check_schema(schema)
-        except SchemaError as error:
-            raise BadSchema(tuple(error.path), f"invalid JSON Schema: {error.message}", "Mend it.") from None
-        # With a registry of its own, jsonschema fetches nothing.
-        self._validator = Draft202012Validator(
-            schema, registry=Registry(), format_checker=Draft202012Validator.FORMAT_CHECKER
-        )
+        self._schema = self._converted(typed, ())
+        # jsonschema takes longer to import than a small repo takes to load. A plain schema needs it only to
+        # word a rejection.
+        self._validator = None if _is_plain(self._schema) else _validator_of(self._schema)
 
     def rejection(self, text: str) -> tuple[str, str] | None:
         """Why a value of the right type fails, and a hint."""
+        value: Any = typed_value(text, self._type)
+        if _is_plain(self._schema) and all(
+            _PLAIN_RULES[keyword](value, given) for keyword, given in self._schema.items()
+        ):
+            return None
         from jsonschema.exceptions import best_match
         from referencing.exceptions import Unresolvable
 
-        value: Any = typed_value(text, self._type)
+        self._validator = self._validator or _validator_of(self._schema)
         try:
             error = best_match(self._validator.iter_errors(value))
         except (Unresolvable, RecursionError):
@@ -132,3 +136,25 @@ class ValueSchema:
         if value is None:
             raise BadValue(f"{text!r} is not of the key's type, {self._type.name}", "Change one of them.")
         return value
+
+
+def _is_plain(schema: object) -> bool:
+    return (
+        isinstance(schema, dict)
+        and schema.keys() <= _PLAIN_RULES.keys()
+        and isinstance(schema.get("enum", []), list)
+    )
+
+
+def _validator_of(schema: Any) -> Any:
+    from jsonschema import Draft202012Validator, SchemaError
+    from referencing import Registry
+
+    try:
+        Draft202012Validator.check_schema(schema)
+    except SchemaError as error:
+        raise BadSchema(tuple(error.path), f"invalid JSON Schema: {error.message}", "Mend it.") from None
+    # With a registry of its own, jsonschema fetches nothing.
+    return Draft202012Validator(
+        schema, registry=Registry(), format_checker=Draft202012Validator.FORMAT_CHECKER
+    )

@@ -1,0 +1,65 @@
+"""What keeps start-up short, held without a clock: the modules that a command leaves alone."""
+
+import shutil
+import sys
+
+import pytest
+
+from reconciler.cli.commands import SECTIONS
+from tests.repo.helpers import EXAMPLE
+
+HEAVY = {
+    *("cryptography", "fastapi", "filelock", "git", "httpx", "jinja2", "jsonschema", "kubernetes"),
+    *("pathspec", "psutil", "pynvml", "rich", "sqlite3"),
+    *(f"reconciler.{room}" for room in ("agent", "backends", "client", "server", "store")),
+}
+LISTING_MODULES = [
+    sys.executable,
+    "-c",
+    "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr));"
+    "from reconciler.cli.main import main; main()",
+]
+
+
+def imported(lab, *arguments):
+    return set(lab.run(*arguments, command=LISTING_MODULES).stderr.split())
+
+
+@pytest.fixture
+def example(lab):
+    shutil.rmtree(lab.repo)
+    shutil.copytree(EXAMPLE, lab.repo)
+    lab.commit()
+    return lab
+
+
+def test_validate_imports_no_heavy_module_nor_another_command(example):
+    modules = imported(example, "validate")
+    assert "reconciler.repo.load" in modules
+    assert not modules & {*HEAVY, "reconciler.scheduling", "reconciler.cli.reading"}
+
+
+def test_a_plan_from_a_snapshot_imports_no_back_end(example):
+    snapshot = example.top / "snapshot.json"
+    snapshot.write_text(example.run("snapshot").stdout)
+    modules = imported(example, "plan", "--observed", snapshot, "--revision", "HEAD")
+    assert "reconciler.scheduling" in modules
+    assert not modules & HEAVY
+
+
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_help_and_version_load_nothing(lab, flag):
+    modules = imported(lab, flag)
+    assert "typer" in modules
+    assert not modules & {*HEAVY, "msgspec", "yaml"}
+
+
+def test_the_help_lists_every_command_under_its_heading(lab):
+    sections = {each.partition(":\n")[0]: each for each in lab.run("--help").stdout.split("\n\n")}
+    for heading, commands in SECTIONS.items():
+        assert all(f"\n  {name} " in sections[heading] for name in commands)
+
+
+def test_an_unknown_command_names_the_near_one(lab):
+    assert "Did you mean 'apply'" in lab.run("aply", status=1).stderr
+    assert "Did you mean 'create'" in lab.run("token", "craete", status=1).stderr
