@@ -9,7 +9,7 @@ from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.model.names import counted, first_few
 from reconciler.model.observed import Observed
 from reconciler.model.value import Value
-from reconciler.repo.documents.fields import check_name
+from reconciler.repo.documents.fields import LONGEST_NAME, check_name
 from reconciler.repo.importing.kubernetes import is_kubernetes, survey_nodes
 from reconciler.repo.importing.layout import files_of
 from reconciler.repo.importing.listing import is_listing, survey_listing
@@ -22,6 +22,7 @@ from reconciler.repo.reading.walk import IGNORE_FILE
 from reconciler.repo.writing.files import FileChange, content_of, write_changes
 
 _ELSEWHERE = "Import into an empty folder, and copy from there what you need."
+_DRAFT = "-draft"
 
 
 class Imported(Value, frozen=True):
@@ -87,12 +88,20 @@ def _read_snapshot(source: str, content: bytes) -> Observed:
 
 
 def _cluster_name(survey: Survey, folder: Path, name: str | None) -> str:
+    """A draft's `backend: local` keeps it off other back ends. Only its name keeps it off a local cluster."""
+    may_be_local = survey.is_draft and (survey.backend == "local" or not survey.cluster)
     if name is None:
-        return as_name(survey.cluster or folder.resolve().name, "cluster")
+        name = as_name(survey.cluster or folder.resolve().name, "cluster")
+        return name[: LONGEST_NAME - len(_DRAFT)] + _DRAFT if may_be_local else name
     try:
-        return check_name(name)
+        check_name(name)
     except BadValue as error:
         raise ReconcilerError(f"--name: {error.message}", error.hint) from error
+    if may_be_local:
+        survey.remark(
+            f"applied as it is to a local cluster named {name!r}, it would stop that cluster's jobs"
+        )
+    return name
 
 
 def _ignoring(source: Path, folder: Path) -> dict[str, bytes]:

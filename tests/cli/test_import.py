@@ -3,8 +3,12 @@
 import json
 import shutil
 import subprocess
+from contextlib import closing
+
+import pytest
 
 from tests.support.cli import PROJECT, doc, job
+from tests.support.fleet import Fleet
 
 
 def test_a_running_cluster_is_taken_over_and_handed_back(lab):
@@ -38,6 +42,32 @@ def test_our_listing_of_pools_comes_back_the_same(lab):
     lab.run("validate", "--strict", out)
     assert lab.json("plan", out)["blocked"] == []
     assert lab.json("pools", out) == [pools[0], pools[1] | {"nodes": 1, "gpus": 2}]
+
+
+@pytest.mark.parametrize("source", ["pools", "response"])
+def test_a_listing_s_stand_ins_cannot_take_over_the_cluster(lab, source):
+    lab.write("machines", doc("SimulatedNode", "gpu", count=1, gpus=2))  # too few for the mass-removal guard
+    lab.write("jobs", job("train"))
+    lab.apply()
+    listing, out = lab.json("pools"), lab.top / "lab"
+    if source == "response":
+        listing = {"data": [{"properties": {"name": "lab", "clustertype": "local", "nodepools": listing}}]}
+    (lab.top / "pools.json").write_text(json.dumps(listing))
+    assert lab.json("import", lab.top / "pools.json", out)["cluster"] == "lab-draft"
+    assert "belongs to cluster 'lab'" in lab.apply(out, status=1)["error"]
+    assert lab.states() == {"team-a/train": "running"}
+
+
+def test_a_listing_s_stand_ins_are_refused_by_a_server(tmp_path):
+    with closing(Fleet(tmp_path)) as fleet:
+        fleet.serve()
+        fleet.apply()
+        (tmp_path / "pools.json").write_text('[{"name": "main", "labels": []}]')
+        warnings = fleet.json("import", tmp_path / "pools.json", tmp_path / "out", "--name", "lab")[
+            "warnings"
+        ]
+        assert any("local cluster named 'lab'" in each for each in warnings)
+        assert "backend is local" in fleet.apply(tmp_path / "out", status=1)["error"]
 
 
 def test_the_source_may_lie_in_the_folder(lab):

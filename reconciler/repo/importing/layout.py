@@ -13,10 +13,17 @@ from reconciler.repo.importing.running_jobs import size_text
 from reconciler.repo.importing.survey import ACK_KEYS, OUR_KEYS, FoundPool, Survey, as_name
 from reconciler.repo.writing.yaml_text import Document, as_number, document, section, to_yaml
 
+_DRAFT_NOTE = """\
+# A draft: its pools hold stand-ins. Applied to the real cluster, it would drain every node and stop every job.
+# Put the real nodes in pools.yaml, delete machines.yaml, and add the projects and jobs.
+# Only then give this Cluster the real one's `backend` and name.
+"""
+
 
 def files_of(survey: Survey, cluster: str) -> dict[str, bytes]:
     keys = dict(zip(("schedule", "placement"), survey.keys, strict=True)) if survey.keys != OUR_KEYS else None
     on_ack = {"resources": "ack"} if survey.keys == ACK_KEYS else None
+    settings = {"backend": "local" if survey.is_draft else None, "policyLabels": keys, "kubernetes": on_ack}
     policies = _policy_names(survey.pools)
     pools: list[Document] = []
     exceptions: list[Document] = []
@@ -25,7 +32,7 @@ def files_of(survey: Survey, cluster: str) -> dict[str, bytes]:
         pools.append(_pool(name, pool, labels, taints, policies.get(pool.policy)))
         exceptions += _exceptions(pool, labels, taints)
     files = {
-        "cluster.yaml": [document("Cluster", cluster, {"policyLabels": keys, "kubernetes": on_ack})],
+        "cluster.yaml": [document("Cluster", cluster, settings)],
         "policies.yaml": [_policy(name, policy) for policy, name in policies.items()],
         "pools.yaml": pools,
         "node-exceptions.yaml": exceptions,
@@ -36,7 +43,10 @@ def files_of(survey: Survey, cluster: str) -> dict[str, bytes]:
     files |= {
         f"jobs/{as_name(project, 'project')}/running.yaml": jobs for project, jobs in survey.jobs.items()
     }
-    return {name: to_yaml(documents).encode() for name, documents in files.items() if documents}
+    texts = {name: to_yaml(documents) for name, documents in files.items() if documents}
+    if survey.is_draft:
+        texts["cluster.yaml"] = _DRAFT_NOTE + texts["cluster.yaml"]
+    return {name: text.encode() for name, text in texts.items()}
 
 
 def _pool_names(pools: list[FoundPool]) -> dict[str, FoundPool]:

@@ -30,7 +30,8 @@ def survey_listing(part: Part, name: str | None) -> Survey:
     survey = Survey()
     if part.has("data"):
         cluster = _chosen(part["data"], name)
-        survey.cluster, part = cluster["name"].text(), cluster["nodepools"]
+        survey.cluster, survey.backend = cluster["name"].text(), cluster["clustertype"].text()
+        part = cluster["nodepools"]
     pools = part.items()
     if not pools:
         raise part.error("it lists no pools")
@@ -50,8 +51,8 @@ def survey_listing(part: Part, name: str | None) -> Survey:
         survey.pools.append(found)
         _add_stand_in(survey, found, pool)
     survey.remark(
-        "the listing names no nodes, so each pool has a simulated stand-in. Put the real ones in its"
-        " `nodes` before you apply: a managed node that is in no pool is drained"
+        "the listing names no nodes, projects or jobs, so each pool has a simulated stand-in."
+        " Add the real ones before you apply to their cluster, or import its snapshot instead"
     )
     if any(pool.policy.name for pool in survey.pools):
         survey.remark("the listing shows no hooks or computePolicy; copy those from the original GpuPolicies")

@@ -50,12 +50,18 @@ class FoundPool:
 @dataclass
 class Survey:
     cluster: str = ""
+    backend: str = ""  # as the source names it, where it does
     keys: tuple[str, str] = OUR_KEYS  # of the schedule and placement labels
     pools: list[FoundPool] = field(default_factory=list)
     machines: dict[str, Machine] = field(default_factory=dict)
     projects: list[Document] = field(default_factory=list)
     jobs: dict[str, list[Document]] = field(default_factory=dict)  # by project
     remarks: dict[str, dict[str, None]] = field(default_factory=dict)
+
+    @property
+    def is_draft(self) -> bool:
+        """Its pools lack their real nodes, which it would release if it were applied to their cluster."""
+        return any(pool.stand_in for pool in self.pools)
 
     def remark(self, text: str, subject: str = "") -> None:
         """Something that the user should know. Equal remarks are told once, with their subjects."""
