@@ -29,31 +29,52 @@ def submit(
     project: Annotated[str, _flag("-p --project", "PROJECT", "The project whose quota it uses.")],
     command: Annotated[
         _Texts,
-        typer.Argument(metavar="[-- COMMAND]", help="What to run. One argument with spaces is run by sh -c."),
+        typer.Argument(
+            metavar="COMMAND", help="What to run, after `--`. One argument with spaces is run by `sh -c`."
+        ),
     ] = None,
     gpus: Annotated[_Text, _flag("-g --gpus", "N", "GPUs for each replica. By default, none.")] = None,
     gpu_memory: Annotated[_Text, _flag("--gpu-memory", "SIZE", "A share of each GPU: 8Gi or 46%.")] = None,
-    gpu_compute: Annotated[_Text, _flag("--gpu-compute", "PERCENT", "A share of its compute.")] = None,
+    gpu_compute: Annotated[
+        _Text, _flag("--gpu-compute", "PERCENT", "A share of each GPU's compute: 30%.")
+    ] = None,
     mig_profile: Annotated[_Text, _flag("--mig-profile", "PROFILE", "A MIG instance: 1g.10gb.")] = None,
-    cpu: Annotated[_Text, _flag("--cpu", "CORES", "Like 4, 0.5 or 500m.")] = None,
-    memory: Annotated[_Text, _flag("--memory", "SIZE", "Main memory, like 16Gi.")] = None,
-    replicas: Annotated[_Text, _flag("--replicas", "N", "The size of the gang.")] = None,
-    image: Annotated[_Text, _flag("-i --image", "IMAGE", "The container to run in.")] = None,
-    env: Annotated[_Texts, _flag("-e --env", "K=V", "A variable. May be repeated.")] = None,
+    cpu: Annotated[_Text, _flag("--cpu", "CORES", "Cores for each replica: 4, 0.5 or 500m.")] = None,
+    memory: Annotated[_Text, _flag("--memory", "SIZE", "Main memory for each replica: 16Gi.")] = None,
+    replicas: Annotated[_Text, _flag("--replicas", "N", "Copies that start together, as a gang.")] = None,
+    image: Annotated[_Text, _flag("-i --image", "IMAGE", "The container image to run in.")] = None,
+    env: Annotated[_Texts, _flag("-e --env", "K=V", "A variable; it goes into git. May be repeated.")] = None,
     workdir: Annotated[_Text, _flag("--workdir", "PATH", "The folder on the node to run in.")] = None,
-    match_labels: Annotated[_Texts, _flag("--match-labels", "SELECTOR", "Like env=pytorch.")] = None,
-    constraints: Annotated[_Texts, _flag("--constraints", "SELECTOR", "May be repeated.")] = None,
-    tolerate: Annotated[_Texts, _flag("--tolerate", "TAINT", "Like spot=true. May be repeated.")] = None,
+    match_labels: Annotated[
+        _Texts, _flag("--match-labels", "SELECTOR", "Labels that its nodes must have: env=pytorch.")
+    ] = None,
+    constraints: Annotated[
+        _Texts,
+        _flag("--constraints", "SELECTOR", "What its nodes must meet: 'gpu-mem-gb gt 40'. May be repeated."),
+    ] = None,
+    tolerate: Annotated[
+        _Texts, _flag("--tolerate", "TAINT", "Allow nodes with this taint: spot=true. May be repeated.")
+    ] = None,
     priority: Annotated[_Text, _flag("--priority", "N", "Within its project, higher first.")] = None,
-    firm: Annotated[bool, typer.Option("--no-preemptible", help="Never displace it.")] = False,
-    restart: Annotated[_Text, _flag("--restart", "WHEN", "never, on-failure or always.")] = None,
-    timeout: Annotated[_Text, _flag("--timeout", "TIME", "For each attempt, like 1h30m.")] = None,
-    file: Annotated[_Text, _flag("--file", "PATH", "The file in the repo to add it to.")] = None,
+    firm: Annotated[
+        bool, typer.Option("--no-preemptible", help="Never displace it. It then starts only within quota.")
+    ] = False,
+    restart: Annotated[
+        _Text, _flag("--restart", "WHEN", "never (the default), on-failure or always.")
+    ] = None,
+    timeout: Annotated[_Text, _flag("--timeout", "DURATION", "The limit for each attempt: 1h30m.")] = None,
+    file: Annotated[
+        _Text,
+        _flag("--file", "PATH", "The file in the repo to add it to. By default, jobs/PROJECT/NAME.yaml."),
+    ] = None,
     folder: FolderOption = HERE,
     commit: Commit = False,
     output: Output = Format.text,
 ) -> None:
-    """Write a job's YAML, once it is known to be valid."""
+    """Add a job's YAML to the repo, if it is valid. It starts once the repo is applied.
+
+    For example: `reconciler submit train -p vision -g 2 -- python train.py`
+    """
     from reconciler.control import editing
     from reconciler.repo.writing.job_flags import JobFlags
 
@@ -85,7 +106,8 @@ def submit(
 
 def delete(
     jobs: Annotated[
-        list[str], typer.Argument(metavar="JOB...", help="PROJECT/NAME, a unique name, or a quoted glob.")
+        list[str],
+        typer.Argument(metavar="JOB", help="One or more of PROJECT/NAME, a unique name, or a quoted glob."),
     ],
     folder: FolderOption = HERE,
     commit: Commit = False,
@@ -94,7 +116,7 @@ def delete(
     *,
     where: Where,
 ) -> None:
-    """Remove jobs' YAML. The rest of each file stays as it is."""
+    """Remove jobs' YAML from the repo. They stop once the repo is applied."""
     from reconciler.control import editing
 
     edited = editing.delete(where.service(folder), folder, jobs, commit=commit, dry_run=dry_run)
@@ -102,7 +124,7 @@ def delete(
 
 
 def prune(
-    older_than: Annotated[str, _flag("--older-than", "TIME", "How long ago they finished, like 7d.")],
+    older_than: Annotated[str, _flag("--older-than", "DURATION", "How long ago they finished, like 7d.")],
     folder: Folder = HERE,
     commit: Commit = False,
     dry_run: DryRun = False,
@@ -124,17 +146,11 @@ def prune(
     _report(edited, folder, output, "pruned", closing, dry_run)
 
 
-def show_warnings(warnings: tuple[str, ...]) -> None:
-    from reconciler.render.text import clean, styled
-
-    show((f"{styled('warning', 'yellow')}: {clean(each)}" for each in warnings), error=True)
-
-
 def _report(
     edited: "Edited", folder: Path, output: Format, done: str, closing: str, dry_run: bool = False
 ) -> None:
     from reconciler.model.review import MASS_REMOVAL_TRAILER
-    from reconciler.render.text import clean
+    from reconciler.render.text import clean, warning_lines
 
     def lines() -> Iterator[str]:
         prefix = path_prefix(folder, Path.cwd())
@@ -152,5 +168,5 @@ def _report(
     if output == Format.json:
         show_json(edited)
     else:
-        show_warnings(edited.warnings)
+        show(warning_lines(edited.warnings), error=True)
         show(map(clean, lines()))

@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli.editing import show_warnings
 from reconciler.cli.errors import path_prefix
 from reconciler.cli.options import HERE, Format, Output
 from reconciler.cli.output import show, show_json
@@ -18,13 +17,13 @@ def import_repo(
     source: Annotated[
         str | None,
         typer.Argument(
-            metavar="[SOURCE]",
+            metavar="SOURCE",
             help="A snapshot, `kubectl get nodes -o yaml` or `-o json`, or a listing of pools."
             " A file, or `-` for standard input. Leave it out with --kubernetes.",
         ),
     ] = None,
     folder: Annotated[
-        Path | None, typer.Argument(metavar="[DIR]", help="Where to write the repo. By default, here.")
+        Path | None, typer.Argument(metavar="DIR", help="Where to write the repo. By default, here.")
     ] = None,
     directory: Annotated[
         Path | None, typer.Option("-C", "--directory", metavar="DIR", help="The same as DIR.")
@@ -32,7 +31,7 @@ def import_repo(
     name: Annotated[
         str | None,
         typer.Option(
-            "--name", metavar="NAME", help="The cluster's. By default, the source's or the folder's."
+            "--name", metavar="NAME", help="The cluster's name. By default, the source's or the folder's."
         ),
     ] = None,
     kubernetes: OnKubernetes = False,
@@ -43,7 +42,7 @@ def import_repo(
     """Write a cluster repo from what exists. No file is overwritten."""
     from reconciler.control import importing
     from reconciler.model.names import counted
-    from reconciler.render.text import clean
+    from reconciler.render.text import clean, next_command, warning_lines
 
     if cluster := chosen_cluster(kubernetes, context, namespace):
         if folder:
@@ -64,10 +63,15 @@ def import_repo(
     if output == Format.json:
         show_json(imported)
         return
-    show_warnings(imported.warnings)
+    show(warning_lines(imported.warnings), error=True)
     sizes = (imported.pools, "pool"), (imported.nodes, "node"), (imported.jobs, "running job")
     show(clean(f"wrote {path_prefix(folder, Path.cwd())}{each}") for each in imported.written)
     show([f"Imported {imported.cluster}: {', '.join(counted(*each) for each in sizes)}."])
+    flags = {"--context": context, "--namespace": namespace}
+    target = (
+        ["--kubernetes", *(f"{flag}={value}" for flag, value in flags.items() if value)] if cluster else []
+    )
+    show(["", "Nothing is applied yet. To see what that would do:", next_command("plan", folder, *target)])
 
 
 def _read(source: str) -> bytes:

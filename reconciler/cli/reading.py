@@ -56,14 +56,17 @@ def jobs(
 def nodes(
     folder: Folder = HERE,
     selector: Annotated[
-        str, typer.Option("-l", "--selector", metavar="SELECTOR", help="Only nodes whose labels match.")
+        str,
+        typer.Option(
+            "-l", "--selector", metavar="SELECTOR", help="Only nodes whose labels match: gpu-model=a100."
+        ),
     ] = "",
     output: Output = Format.text,
     snapshot: Snapshot = None,
     *,
     where: Where,
 ) -> None:
-    """List the nodes."""
+    """List the nodes, with their pools, states and GPUs in use."""
     from reconciler.render.views import nodes_text
 
     _present(where.reading(folder, snapshot).nodes(selector), output, nodes_text)
@@ -72,7 +75,7 @@ def nodes(
 def pools(
     folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
 ) -> None:
-    """List the node pools."""
+    """List the node pools, with their labels and taints."""
     from reconciler.render.views import pools_text
 
     _present(where.reading(folder, snapshot).pools(), output, pools_text)
@@ -89,10 +92,10 @@ def labels(
 
 def events(
     folder: Folder = HERE,
-    job: Annotated[str, typer.Option("--job", metavar="JOB", help="Only this job's.")] = "",
-    node: Annotated[str, typer.Option("--node", metavar="NODE", help="Only this node's.")] = "",
+    job: Annotated[str, typer.Option("--job", metavar="JOB", help="Only this job's events.")] = "",
+    node: Annotated[str, typer.Option("--node", metavar="NODE", help="Only this node's events.")] = "",
     limit: Annotated[
-        int | None, typer.Option("-n", "--limit", min=1, help="Only the newest so many.")
+        int | None, typer.Option("-n", "--limit", min=1, metavar="N", help="Only the newest N events.")
     ] = None,
     output: Output = Format.text,
     *,
@@ -118,16 +121,21 @@ def logs(
     job: Annotated[
         str, typer.Argument(metavar="JOB", help="PROJECT/NAME, or the name alone if it is unique.")
     ],
-    follow: Annotated[bool, typer.Option("-f", "--follow", help="Go on until the replica ends.")] = False,
-    replica: Annotated[int, typer.Option("--replica", min=0, metavar="N", help="The rank in a gang.")] = 0,
+    follow: Annotated[
+        bool, typer.Option("-f", "--follow", help="Wait for more, until the replica ends.")
+    ] = False,
+    replica: Annotated[
+        int, typer.Option("--replica", min=0, metavar="N", help="Which replica of a gang, from 0.")
+    ] = 0,
     attempt: Annotated[
-        int | None, typer.Option("--attempt", min=1, metavar="N", help="By default, the latest.")
+        int | None,
+        typer.Option("--attempt", min=1, metavar="N", help="Which attempt, from 1. By default, the latest."),
     ] = None,
     folder: FolderOption = HERE,
     *,
     where: Where,
 ) -> None:
-    """Print a job's output."""
+    """Print a job's standard output and error."""
     from reconciler.control.logs import read_logs
 
     for chunk in read_logs(where.reading(folder), job, attempt, replica, follow=follow):

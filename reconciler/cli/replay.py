@@ -62,7 +62,10 @@ def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
 def history(
     folder: Folder = HERE,
     since: Annotated[
-        str | None, typer.Option("--since", metavar="DURATION", help="Only so far back, like 30d.")
+        str | None,
+        typer.Option(
+            "--since", metavar="DURATION", help="How far back to go, like 30d. By default, all the way."
+        ),
     ] = None,
     *,
     where: Where,

@@ -1,7 +1,6 @@
 """`init`, and the `comment` that its CI runs."""
 
 import os
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -20,7 +19,7 @@ _SAID = {
 
 
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = HERE,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write it.")] = HERE,
     name: Annotated[
         str | None,
         typer.Option("--name", metavar="NAME", help="The cluster's name. By default, the folder's."),
@@ -38,7 +37,7 @@ def init(
 ) -> None:
     """Write a starter repo that works at once, with CI for its pull requests. It overwrites nothing."""
     from reconciler.control.starter import start_repo
-    from reconciler.render.text import clean, styled
+    from reconciler.render.text import clean, next_command, warning_lines
 
     started = start_repo(folder, name, install_from)
     paths = [Path(os.path.relpath(path)) for path in started.files]
@@ -54,22 +53,18 @@ def init(
         return
     listed = (f"{path.parent}/" if path.parent.name == ".schemas" else str(path) for path in paths)
     show(f"wrote {clean(each)}" for each in dict.fromkeys(listed))
-    show((f"{styled('warning', 'yellow')}: {clean(each)}" for each in started.warnings), error=True)
-    where = clean(shlex.quote(f"./{folder}" if str(folder).startswith("-") else str(folder)))
-    show(
-        [
-            "",
-            f"The cluster {started.name} is ready. To run its first job:",
-            f"  reconciler apply {where} --wait",
-        ]
-    )
+    show(warning_lines(started.warnings), error=True)
+    ready = f"The cluster {started.name} is ready. To run its first job:"
+    show(["", ready, next_command("apply", folder, "--wait")])
 
 
 def comment(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The output of `plan -o markdown`.")],
     key: Annotated[
         str,
-        typer.Option("--key", metavar="NAME", help="Each key has its own comment: give each cluster one."),
+        typer.Option(
+            "--key", metavar="NAME", help="Names the comment. Give each cluster in a repository its own."
+        ),
     ] = "plan",
     create: Annotated[bool, typer.Option(help="Post a comment where there is none to update.")] = True,
     output: Output = Format.text,

@@ -26,17 +26,17 @@ class Table(StrEnum):
 
 def usage(
     folder: Folder = HERE,
-    since: Annotated[str, typer.Option("--since", metavar="DURATION", help="How far back.")] = "30d",
+    since: Annotated[str, typer.Option("--since", metavar="DURATION", help="How far back to count.")] = "30d",
     output: Annotated[Format, typer.Option("-o", "--output", help="What to print.")] = Format.text,
     table: Annotated[
-        Table | None, typer.Option("--table", help="Which one `-o csv` prints; by default projects.")
+        Table | None, typer.Option("--table", help="The table that `-o csv` prints. By default, projects.")
     ] = None,
     *,
     where: Where,
 ) -> None:
     """Show each project's GPU-hours within and over quota, its waits, and who displaced whom."""
     from reconciler.model.quantities import parse_duration
-    from reconciler.render.text import clean
+    from reconciler.render.text import warning_lines
     from reconciler.render.usage import usage_csv, usage_text
 
     if table and output != Format.csv:
@@ -53,4 +53,4 @@ def usage(
     else:
         show(usage_text(found))
     if output != Format.json:
-        show((f"warning: {clean(each)}" for each in found.warnings), error=True)
+        show(warning_lines(found.warnings), error=True)

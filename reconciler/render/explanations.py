@@ -6,7 +6,7 @@ from reconciler.model import views as v
 from reconciler.model.hardware import GIB
 from reconciler.model.names import counted, first_few
 from reconciler.model.records import where
-from reconciler.render.text import clean, indented, moment, number, section, styled, table
+from reconciler.render.text import clean, gpus, indented, moment, number, section, styled, table
 from reconciler.render.views import job_note, node_state
 
 
@@ -16,7 +16,9 @@ def explanation_text(explanation: v.JobExplanation | v.NodeExplanation) -> Itera
 
 def _job(explanation: v.JobExplanation) -> Iterator[str]:
     job = explanation.job
-    verb = "is" if explanation.applied else "is not applied yet. It would be"
+    verb = "has" if job.state in ("succeeded", "failed") else "is"
+    if not explanation.applied:
+        verb = "is not applied yet. It would be"
     place = f" on {where(job.placements)}" if job.placements else ""
     note = f": {job_note(job)}" if job_note(job) else ""
     yield styled(f"{job.job} {verb} {job.state}{place}", "bold") + clean(note)
@@ -38,7 +40,7 @@ def _standing(standing: v.Standing) -> str:
     over = standing.used - standing.quota
     limit = "" if standing.limit is None else f", limit {number(standing.limit)}"
     return (
-        f"  {standing.name} uses {number(standing.used)} GPUs in {standing.group},"
+        f"  {standing.name} uses {gpus(standing.used)} in {standing.group},"
         f" {f'{number(over)} over' if over > 0 else 'within'} its quota of {number(standing.quota)}"
         f" (fair share {number(standing.fair_share)}{limit})"
     )
@@ -56,10 +58,10 @@ def _node(explanation: v.NodeExplanation) -> Iterator[str]:
     yield from indented(explanation.hook_output)
     if explanation.held_for:
         yield f"Room is held on it for {first_few(explanation.held_for)}."
-    gpus = (
+    cards = (
         (each.index, each.model, f"{round(each.memory / GIB)}Gi", _use(each)) for each in explanation.gpus
     )
-    yield from section("GPUs", table((), gpus, "  "))
+    yield from section("GPUs", table((), cards, "  "))
     on_gpus = {use.job for gpu in explanation.gpus for use in gpu.jobs}
     yield from section("Jobs with no GPU", (f"  {job}" for job in node.jobs if job not in on_gpus))
     labels = (

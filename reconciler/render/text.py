@@ -1,7 +1,9 @@
 """Building blocks of terminal output. Users' text passes through `clean`, so it can't steer the terminal."""
 
+import shlex
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Literal, TypeVar
 
 T = TypeVar("T")
@@ -17,6 +19,16 @@ def clean(text: str) -> str:
 def styled(text: str, style: Style) -> str:
     """The printer strips the colour again where there is no terminal."""
     return f"\x1b[{_CODES[style]}m{clean(text)}\x1b[0m"
+
+
+def warning_lines(warnings: Iterable[str]) -> Iterator[str]:
+    return (f"{styled('warning', 'yellow')}: {clean(each)}" for each in warnings)
+
+
+def next_command(command: str, folder: Path, *flags: str) -> str:
+    """A line to paste into a shell."""
+    where = f"./{folder}" if str(folder).startswith("-") else str(folder)
+    return clean(f"  {shlex.join(['reconciler', command, where, *flags])}")
 
 
 def number(value: float, places: int = 2) -> str:
