@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from reconciler.cli.durations import seconds_of
 from reconciler.cli.errors import path_prefix
 from reconciler.cli.options import HERE, Folder, FolderOption, Format, Output
 from reconciler.cli.output import show, show_json
@@ -134,13 +135,8 @@ def prune(
 ) -> None:
     """Remove the YAML of jobs that finished some time ago."""
     from reconciler.control import editing
-    from reconciler.model.errors import BadValue, ReconcilerError
-    from reconciler.model.quantities import parse_duration
 
-    try:
-        age = parse_duration(older_than)
-    except BadValue as error:
-        raise ReconcilerError(f"--older-than: {error.message}", error.hint) from error
+    age = seconds_of("--older-than", older_than)
     edited = editing.prune(where.service(folder), folder, age, commit=commit, dry_run=dry_run)
     closing = "" if edited.jobs else f"No job in the repo finished more than {older_than} ago."
     _report(edited, folder, output, "pruned", closing, dry_run)

@@ -8,10 +8,10 @@ from typing import Annotated
 
 import typer
 
+from reconciler.cli.durations import seconds_of
 from reconciler.cli.options import HERE, Folder, Format, Output
 from reconciler.cli.output import is_terminal, show, show_json
 from reconciler.cli.targets import Where
-from reconciler.model.errors import ReconcilerError
 
 
 def simulate(
@@ -72,14 +72,10 @@ def history(
 ) -> None:
     """Print the cluster's jobs as a workload for `simulate`. It holds no commands, env or secrets."""
     from reconciler.control.replay import read_history
-    from reconciler.model.quantities import parse_duration
     from reconciler.render.simulation import history_notes
     from reconciler.render.workload import workload_line
 
-    try:
-        seconds = None if since is None else parse_duration(since)
-    except ReconcilerError as error:
-        raise ReconcilerError(f"--since: {error.message}", error.hint) from error
+    seconds = None if since is None else seconds_of("--since", since)
     found = read_history(where.reading(folder), seconds)
     show(map(workload_line, found.arrivals))
     show(history_notes(found), error=True)

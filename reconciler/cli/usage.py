@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from reconciler.cli.durations import seconds_of
 from reconciler.cli.options import HERE, Folder
 from reconciler.cli.output import show, show_bytes, show_json
 from reconciler.cli.targets import Where
@@ -35,16 +36,12 @@ def usage(
     where: Where,
 ) -> None:
     """Show each project's GPU-hours within and over quota, its waits, and who displaced whom."""
-    from reconciler.model.quantities import parse_duration
     from reconciler.render.text import warning_lines
     from reconciler.render.usage import usage_csv, usage_text
 
     if table and output != Format.csv:
         raise ReconcilerError("--table goes with `-o csv`", "The other formats have every table.")
-    try:
-        seconds = parse_duration(since)
-    except ReconcilerError as error:
-        raise ReconcilerError(f"--since: {error.message}", error.hint) from error
+    seconds = seconds_of("--since", since)
     found = where.reading(folder).usage(seconds)
     if output == Format.json:
         show_json(found)
