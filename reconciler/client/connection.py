@@ -10,6 +10,7 @@ import msgspec
 from reconciler.client.trust import PinningTransport, is_distrust
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire.addresses import is_loopback
+from reconciler.wire.outage import Outage
 from reconciler.wire.tokens import Token
 from reconciler.wire.versions import decode
 
@@ -19,7 +20,7 @@ _TIMEOUT = httpx.Timeout(60, connect=10)
 _IS_IT_OURS = "Check that the address is that of `reconciler serve`."
 
 
-class Unavailable(ReconcilerError):
+class Unavailable(Outage):
     """It may pass: try again. The request may or may not have had its effect."""
 
 

@@ -10,7 +10,7 @@ from urllib.parse import quote
 import msgspec
 from msgspec.structs import replace
 
-from reconciler.client.connection import Refused, call, connect
+from reconciler.client.connection import Refused, Unavailable, call, connect
 from reconciler.control.service import Offer, State
 from reconciler.control.snapshots import FORMAT_VERSION, Snapshot
 from reconciler.model import views as v
@@ -98,8 +98,23 @@ class RemoteService:
         return replace(snapshot, target=self._here(snapshot.target))
 
     def log_page(self, name: str, attempt: int | None, rank: int, offset: int) -> v.LogPage:
-        page: v.LogPage = self._get("logs", v.LogPage, job=name, attempt=attempt, replica=rank, offset=offset)
+        query = {"job": name, "attempt": attempt, "replica": rank, "offset": offset}
+        try:
+            page: v.LogPage = self._get("logs", v.LogPage, **query)
+        except Refused as refusal:
+            if refusal.status != 400 or attempt is None:
+                raise
+            if self._runs(name, attempt):  # so its node is silent, and may be back
+                raise Unavailable(refusal.message, refusal.hint) from refusal
+            page = self._get("logs", v.LogPage, **query)  # it may have come back just now, with the end
         return page
+
+    def _runs(self, name: str, attempt: int) -> bool:
+        return any(
+            name in (each.job, each.job.partition("/")[2]) and each.attempt == attempt
+            for each in self.jobs()
+            if each.state in ("running", "stopping")
+        )
 
     def state(self, desired: DesiredState) -> State:
         accepted: Accepted | None = self._get("applied", Accepted | None)

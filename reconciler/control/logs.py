@@ -1,7 +1,9 @@
 """A replica's output, as it is or as it comes."""
 
+import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from reconciler.backends.protocol import Backend
 from reconciler.control.service import Readings
@@ -9,18 +11,19 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Started
 from reconciler.model.observed import Observed
 from reconciler.model.views import LogPage
+from reconciler.wire.outage import Outage
 
 _POLL = 0.25
+_RETRY = 1.0
+_log = logging.getLogger("reconciler")
 
 
 def read_logs(
     reading: Readings, job: str, attempt: int | None, rank: int, *, follow: bool
 ) -> Iterator[bytes]:
     """With `follow`, it waits for a pending job to start, and ends when the replica does."""
-    offset = 0
+    page = reading.log_page(job, attempt, rank, 0)  # not patiently: the address may be wrong
     while True:
-        page = reading.log_page(job, attempt, rank, offset)
-        attempt, offset = page.attempt or None, page.next_offset
         if page.data:
             yield page.data
         elif follow and page.may_grow:
@@ -29,6 +32,20 @@ def read_logs(
             return
         else:
             raise ReconcilerError(f"{job} has not started", f"`reconciler explain {job}` says why.")
+        ask = partial(reading.log_page, job, page.attempt or None, rank, page.next_offset)
+        page = _patiently(ask) if follow else ask()
+
+
+def _patiently(ask: Callable[[], LogPage]) -> LogPage:
+    is_said = False
+    while True:
+        try:
+            return ask()
+        except Outage as error:
+            if not is_said:
+                _log.warning(f"{error.message}; still trying")
+            is_said = True
+        time.sleep(_RETRY)
 
 
 def log_page(backend: Backend, job_id: str, attempt: int | None, rank: int, offset: int) -> LogPage:

@@ -185,6 +185,7 @@ def test_a_long_log_keeps_its_beginning_and_its_end(node):
     head, rest = text.split(b"\n[reconciler: ")
     notice, tail = rest.split(b"]\n")
     assert (head, offset) == (whole[:1000], len(whole))
+    assert logs.read(folder, 1 << 62) == (b"", 1 << 62)
     assert whole.endswith(tail) and len(tail) > 6000
     assert notice.startswith(f"{len(whole) - len(head) - len(tail):,} bytes".encode())
 

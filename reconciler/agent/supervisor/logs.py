@@ -31,7 +31,7 @@ def read(folder: Path, offset: int) -> tuple[bytes, int]:
         if start > offset:
             return f"\n[reconciler: {start - offset:,} bytes of output were dropped]\n".encode(), start
         with suppress(FileNotFoundError), _segment(folder, start).open("rb") as file:
-            file.seek(offset - start)
+            file.seek(min(offset - start, os.fstat(file.fileno()).st_size))  # far beyond, it would fail
             if data := file.read(CHUNK_BYTES):
                 return data, offset + len(data)
     return b"", offset
