@@ -8,15 +8,13 @@ from pathlib import Path, PurePosixPath
 
 from reconciler.agent.gpus.limits import CGPU_LIMIT
 from reconciler.agent.runs import Refusal
-from reconciler.agent.settings import AgentSettings
+from reconciler.agent.settings import OWN_FOLDER, AgentSettings
 from reconciler.agent.supervisor.files import Json
 from reconciler.agent.supervisor.mps import PIPES
 from reconciler.agent.users import User
 from reconciler.model.hardware import Hardware
 from reconciler.model.jobs import Mount
 from reconciler.wire.assignment import Start
-
-OWN_FOLDER = "/job"
 
 # Podman reads an image with one of these prefixes from the node's disk, as the agent's user.
 _ON_DISK = re.compile(

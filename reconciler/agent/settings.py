@@ -4,6 +4,8 @@ from typing import Literal
 
 from reconciler.model.value import Value
 
+OWN_FOLDER = "/job"  # where a container finds its job's folder
+
 ContainerRuntime = Literal["auto", "podman", "docker", "none"]
 
 

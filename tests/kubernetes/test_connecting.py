@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from base64 import b64decode
 
 import pytest
 import yaml
@@ -11,7 +12,7 @@ from reconciler.backends.kubernetes import credentials
 from reconciler.backends.kubernetes.api import NODES, Api
 from reconciler.backends.kubernetes.objects import Lease
 from reconciler.model.errors import ReconcilerError
-from tests.support.kube import ADDRESS, DEPLOY, free_ports
+from tests.support.kube import ADDRESS, DEPLOY, OURS, free_ports, job
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 EXEC = "client.authentication.k8s.io/v1"
@@ -87,6 +88,33 @@ def test_the_first_writer_creates_the_namespace(lab, plane, command):
     lab.run(*command, *where)
     shipped = yaml.safe_load((DEPLOY / "namespace.yaml").read_text())["metadata"]["labels"]
     assert plane.get(path)["metadata"]["labels"].items() >= shipped.items()
+
+
+def test_a_first_apply_that_is_refused_or_not_approved_creates_no_namespace(lab, plane):
+    where = ("--kubernetes", "--namespace", "unwanted")
+    lab.env["KUBECONFIG"] = str(plane.admin_config)
+    assert "no terminal" in lab.run("apply", *where, status=1).stderr
+    lab.write("jobs", job("bare", image=None))
+    assert "needs an `image`" in lab.run("apply", "--yes", *where, status=1).stderr
+    assert plane.get("/api/v1/namespaces/unwanted") is None
+
+
+def test_secrets_are_set_by_whoever_may_write_them(lab, plane, tmp_path):
+    def stored():
+        data = plane.get(f"{OURS}/secrets/reconciler-project-team-a").get("data", {})
+        return {name: b64decode(value) for name, value in data.items()}
+
+    (tmp_path / "value").write_text("s3\n")
+    options = ("--from-file", tmp_path / "value", "--kubernetes")
+    assert "your own kubeconfig" in lab.run("secret", "set", "team-a/one", *options, status=1).stderr
+    lab.env["KUBECONFIG"] = str(plane.admin_config)
+    for name in ("one", "two"):
+        lab.run("secret", "set", f"team-a/{name}", *options)
+    assert stored() == {"one": b"s3", "two": b"s3"}
+    assert [each["name"] for each in lab.json("secret", "list", "--kubernetes")] == ["one", "two"]
+    lab.run("secret", "delete", "team-a/one", "--kubernetes")
+    assert stored() == {"two": b"s3"}
+    assert "no secret" in lab.run("secret", "delete", "team-a/one", "--kubernetes", status=1).stderr
 
 
 def test_a_writer_that_may_not_create_the_namespace_says_what_to_do(plane, request):

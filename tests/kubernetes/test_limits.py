@@ -22,7 +22,10 @@ CORE_MEM = doc("GpuPolicy", "split", schedule="core_mem")
 @pytest.mark.parametrize(
     ("files", "message"),
     [
-        ({"x": [job("a", source={"repo": "https://example.org/r.git"})]}, "team-a/a: `source`"),
+        (
+            {"x": [job("a", source={"repo": "/r"}, mounts=[{"source": "/d", "target": "/job"}])]},
+            "a: `source`",
+        ),
         ({"x": [job("a", resources={"gpuMemory": "8Gi", "gpuCompute": 30})]}, "can't limit compute"),
         ({"x": [job("a", resources={"gpuMemory": "8Gi", "gpus": 2})]}, "slices of distinct GPUs"),
         ({"cluster": [ACK, job("a", resources={"gpuMemory": "8Gi", "gpuCompute": 33})]}, "steps of 5%"),

@@ -1,6 +1,7 @@
 """Plays every node's kubelet. A Pod's container is a plain process here, with no privilege and no image.
 
-The image `missing` can't be pulled. Logs are served as a kubelet serves them, so they pass through the API server.
+The image `missing` can't be pulled. A working folder in an emptyDir is a folder of the Pod's own.
+Logs are served as a kubelet serves them, so they pass through the API server.
 """
 
 import os
@@ -15,12 +16,14 @@ from base64 import b64decode
 from contextlib import suppress
 from datetime import UTC, datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 from reconciler.backends.kubernetes.pod_specs import ON_THE_HOST
 from tests.support.kube import ADDRESS, NODES, OURS, free_ports, node, pod_path
 
 _SCHEDULE = "ack.node.gpu.schedule"
+_INITIALIZING = {"waiting": {"reason": "PodInitializing"}}
 
 
 def _now():
@@ -145,12 +148,19 @@ class Kubelet:
             container.signal(signal.SIGKILL)
 
     def _start(self, pod):
-        [spec] = pod["spec"]["containers"]
+        [spec], init = pod["spec"]["containers"], pod["spec"].get("initContainers")
         env = self._environment(spec)
         if spec["image"] == "missing" or env is None:
             reason = "ImagePullBackOff" if env else "CreateContainerConfigError"
+            waiting = {"waiting": {"reason": reason, "message": "not found"}}
             if "containerStatuses" not in pod["status"]:
-                self._report(pod, "Pending", {"waiting": {"reason": reason, "message": "not found"}})
+                self._report(pod, "Pending", *[_INITIALIZING, "", waiting] if init else [waiting])
+            return
+        if init and "initContainerStatuses" not in pod["status"]:
+            end = self._initialize(pod, *init)
+            self._report(
+                pod, "Failed" if end["exitCode"] else "Pending", _INITIALIZING, "", {"terminated": end}
+            )
             return
         command = [_expanded(each, env) for each in spec["command"]]
         if spec.get("securityContext", {}).get("privileged"):
@@ -161,7 +171,7 @@ class Kubelet:
             process = subprocess.Popen(
                 [shutil.which(command[0], path=self.path) or command[0], *command[1:]],
                 env=env,
-                cwd=spec.get("workingDir") or self.folder,
+                cwd=self._workdir(pod, spec),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -173,6 +183,36 @@ class Kubelet:
         else:
             self._containers[pod["metadata"]["uid"]] = _Container(process, self._log(pod["metadata"]["name"]))
             self._report(pod, "Running", {"running": {"startedAt": _now()}})
+
+    def _initialize(self, pod, spec):
+        env, report = self._environment(spec), self.folder / f"{pod['metadata']['uid']}.report"
+        report.touch()
+        command = [
+            report if each == spec["terminationMessagePath"] else _expanded(each, env)
+            for each in spec["command"]
+        ]
+        done = subprocess.run(
+            command,
+            env=env,
+            cwd=self._workdir(pod, spec),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+        falls_back = done.returncode and spec["terminationMessagePolicy"] == "FallbackToLogsOnError"
+        message = report.read_text() or (done.stdout + done.stderr if falls_back else "")
+        return {"exitCode": done.returncode, "message": message, "finishedAt": _now()}
+
+    def _workdir(self, pod, spec):
+        wanted = Path(spec.get("workingDir") or self.folder)
+        empty = {each["name"] for each in pod["spec"].get("volumes", ()) if "emptyDir" in each}
+        for mount in spec.get("volumeMounts", ()):
+            if mount["name"] in empty and wanted.is_relative_to(mount["mountPath"]):
+                volume = self.folder / pod["metadata"]["uid"] / mount["name"] / mount.get("subPath", "")
+                wanted = volume / wanted.relative_to(mount["mountPath"])
+                wanted.mkdir(parents=True, exist_ok=True)
+                break
+        return wanted
 
     def _environment(self, spec):
         """None where a secret is missing."""
@@ -197,7 +237,7 @@ class Kubelet:
             env |= {"MASTER_ADDR": ADDRESS, "MASTER_PORT": str(port)}
         return env
 
-    def _report(self, pod, phase, state, reason=""):
+    def _report(self, pod, phase, state, reason="", init_state=None):
         [spec], is_up = pod["spec"]["containers"], phase == "Running"
         container = {
             "name": spec["name"],
@@ -214,6 +254,9 @@ class Kubelet:
             "conditions": [*others, {"type": "Ready", "status": str(is_up)}],
             "containerStatuses": [container | {"state": state}] if state else [],
         }
+        if init_state:
+            [init] = pod["spec"]["initContainers"]
+            status["initContainerStatuses"] = [container | {"name": init["name"], "state": init_state}]
         self.plane.patch(f"{pod_path(pod)}/status", {"status": status}, may_fail=[404])
 
     def _log(self, pod_name):

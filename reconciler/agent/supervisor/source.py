@@ -11,8 +11,9 @@ from reconciler.agent.supervisor import files
 from reconciler.agent.supervisor.files import Json
 from reconciler.agent.supervisor.steps import Failed, Steps
 
-# $1 is the repo and $2 the ref or commit. Inside a refspec, no ref can be an option or name a destination.
-_SCRIPT = """
+# $1 is the repo and $2 the ref or commit; it prints the commit.
+# Inside a refspec, no ref can be an option or name a destination.
+SCRIPT = """
 set -eu
 exec 3>&1 >&2
 last() { git --git-dir=.git rev-parse --quiet --verify refs/reconciler/source 2>/dev/null; }
@@ -47,16 +48,24 @@ _ANOTHER_REPO = re.compile(
 )
 
 
-def check_out(folder: Path, source: Json, steps: Steps, env: Mapping[str, str], **as_the_job: Any) -> None:
+def checkout_environment(env: Mapping[str, str]) -> dict[str, str]:
     # A git hook that runs `apply` has variables that point at its own repo.
     own = {name: value for name, value in env.items() if not _ANOTHER_REPO.fullmatch(name)}
-    arguments = ["/bin/sh", "-c", _SCRIPT, "checkout", source["repo"], source["ref"]]
+    return _GIVE_UP_ON_A_STALL | own | _FORCED
+
+
+def is_commit(text: str) -> bool:
+    return re.fullmatch(r"[0-9a-f]{40,64}", text) is not None
+
+
+def check_out(folder: Path, source: Json, steps: Steps, env: Mapping[str, str], **as_the_job: Any) -> None:
+    arguments = ["/bin/sh", "-c", SCRIPT, "checkout", source["repo"], source["ref"]]
     with Path(source["lock"]).open("ab") as lock:  # a gang's replicas on one machine share the folder
         while not _take(lock.fileno()):
             steps.check()
             time.sleep(0.1)
-        said = steps.run("check out its source", arguments, _GIVE_UP_ON_A_STALL | own | _FORCED, **as_the_job)
-    if not re.fullmatch(r"[0-9a-f]{40,64}", said):
+        said = steps.run("check out its source", arguments, checkout_environment(env), **as_the_job)
+    if not is_commit(said):
         raise Failed("can't check out its source: git named no commit")
     files.replace(folder / files.SOURCE, files.encode({"commit": said}), durable=True)
 

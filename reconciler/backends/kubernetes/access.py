@@ -6,15 +6,16 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from reconciler.backends.kubernetes.api import Api, ApiError
-from reconciler.backends.kubernetes.names import ACCESS, project_secret
+from reconciler.backends.kubernetes.names import ACCESS
 from reconciler.backends.kubernetes.objects import Secret
+from reconciler.backends.kubernetes.project_secrets import ProjectSecrets
 from reconciler.model.errors import ReconcilerError
 from reconciler.store.access import Access
 from reconciler.store.access_file import SCHEMA, AccessFile
-from reconciler.wire.access import Grant
+from reconciler.wire.access import Grant, SecretEntry
 from reconciler.wire.tokens import Token
 
 _DATABASE = "access.db"
@@ -88,7 +89,7 @@ class ClusterAccess(Access):
         self._own = own
         self._scratch = tempfile.TemporaryDirectory(prefix="reconciler-")
         super().__init__(Path(self._scratch.name))
-        self._namespace, shelf = api.namespace, _Shelf(api)
+        self._secrets, shelf = ProjectSecrets(api), _Shelf(api)
         self._file, folder = _ShelvedFile(shelf), self.state_dir / "tls"
         while not (secret := shelf.read(fresh=True)) or not any(key.endswith(".pem") for key in secret.data):
             make_certificate(self.state_dir)
@@ -100,18 +101,11 @@ class ClusterAccess(Access):
     def find(self, token: Token) -> Grant | None:
         return super().find(token) or (self._own.find(token) if self._own else None)
 
-    def secrets(self) -> NoReturn:
-        self._refuse("PROJECT", "NAME")
+    def secrets(self) -> list[SecretEntry]:
+        return self._secrets.secrets()
 
-    def set_secret(self, project: str, name: str, value: str) -> NoReturn:
-        self._refuse(project, name)
+    def set_secret(self, project: str, name: str, value: str) -> None:
+        self._secrets.set_secret(project, name, value)
 
-    def delete_secret(self, project: str, name: str) -> NoReturn:
-        self._refuse(project, name)
-
-    def _refuse(self, project: str, name: str) -> NoReturn:
-        secret = project_secret(project)
-        raise ReconcilerError(
-            f"on Kubernetes a project's secrets are the keys of the Secret {secret}, which we never read",
-            f"Use `kubectl -n {self._namespace} create secret generic {secret} --from-file={name}=FILE`.",
-        )
+    def delete_secret(self, project: str, name: str) -> None:
+        self._secrets.delete_secret(project, name)

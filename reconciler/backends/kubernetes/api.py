@@ -13,6 +13,7 @@ import msgspec
 from reconciler.backends.kubernetes.credentials import Credentials
 from reconciler.backends.kubernetes.objects import Object, Status
 from reconciler.model.errors import ReconcilerError
+from reconciler.wire.outage import Outage
 
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse
@@ -90,6 +91,14 @@ class Api:
         data = self.send(method, path, body, timeout=timeout)
         with self.explained():
             return msgspec.json.decode(data, type=kind)
+
+    def lacks_namespace(self) -> bool:
+        """By a dry run, since our roles don't let us read a Namespace."""
+        try:
+            self.send("POST", self.path("configmaps"), {"metadata": {"name": "trial"}}, {"dryRun": "All"})
+        except ApiError as error:
+            return error.code == 404
+        return False
 
     def create(self, resource: str, kind: type[T], body: object, timeout: float = 60) -> T:
         """For what may be the first object in our namespace, which is then created too."""
@@ -192,5 +201,5 @@ class Api:
             ) from error
 
 
-class Unreachable(ReconcilerError):
+class Unreachable(Outage):
     pass

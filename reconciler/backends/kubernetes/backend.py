@@ -34,6 +34,7 @@ class KubernetesBackend:
         self._matcher = Matcher(self._view, self._state)
         self._logs = Logs(api)
         self._has_matched = False
+        self._lease_is_put_off = False
 
     @property
     def target(self) -> Target:
@@ -54,14 +55,18 @@ class KubernetesBackend:
 
     @contextmanager
     def lease(self) -> Iterator[None]:
-        self._contents()
-        self.election.acquire(patient=self._standing)
+        """It would create a missing namespace, so there it waits for `accept`: a refused `apply` leaves nothing."""
+        is_new = not self._contents().version
+        self._lease_is_put_off = is_new and not self._standing and self.api.lacks_namespace()
+        self._has_matched = False
+        if not self._lease_is_put_off:
+            self.election.acquire(patient=self._standing)
         try:
-            self._state.take_over(self.election.identity)
-            self._view.refresh(watch=True)
-            self._has_matched = False
+            if not self._lease_is_put_off:
+                self._take_over()
             yield
         finally:
+            self._lease_is_put_off = False
             try:
                 if (
                     self._has_matched
@@ -74,6 +79,10 @@ class KubernetesBackend:
                 self._state.step_down()
                 self.election.release()
 
+    def _take_over(self) -> None:
+        self._state.take_over(self.election.identity)
+        self._view.refresh(watch=True)
+
     def close(self) -> None:
         """Ends its watches."""
         self._view.close()
@@ -82,6 +91,10 @@ class KubernetesBackend:
         return self._contents().accepted
 
     def accept(self, accepted: Accepted, replacing: str) -> None:
+        if self._lease_is_put_off:
+            self._lease_is_put_off = False
+            self.election.acquire(patient=False)
+            self._take_over()
         self.election.check()
         self._refuse_another(self.target.cluster, accepted.desired.cluster.name)
         last = self.accepted()

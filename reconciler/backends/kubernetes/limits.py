@@ -1,10 +1,11 @@
 """What a repo may ask that Kubernetes can't do. It needs no client, so a snapshot or a server's view will do."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from math import inf
 
+from reconciler.agent.settings import OWN_FOLDER
+from reconciler.backends.kubernetes.names import can_have_secrets
 from reconciler.model.desired import DesiredState, KubernetesSettings
 from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.model.jobs import Job
@@ -13,7 +14,6 @@ from reconciler.model.observed import Observed
 from reconciler.model.selector_syntax import check_value
 from reconciler.model.value import MILLION
 
-_SECRET_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 _ONLY_ACK = (
     "NVIDIA's device plugin can't limit compute; on ACK, give the Cluster `kubernetes: {resources: ack}`"
 )
@@ -55,7 +55,7 @@ def _problems(desired: DesiredState, observed: Observed) -> Iterator[tuple[str, 
                 yield subject, f"the label {key} can't be {value!r}. {error.hint}"
     for name, project in desired.projects.items():
         if project.run_as:
-            yield f"the project {name}", "a Pod runs as its image's user, so `runAs` can't hold"
+            yield f"the project {name}", "a Pod runs as its image's user, so `runAs` can't hold; set it there"
     for job in desired.jobs.values():
         yield from ((job.id, problem) for problem in _of_job(job, is_ack))
         if _outlasts_its_pod(job, observed):
@@ -69,9 +69,9 @@ def _of_job(job: Job, is_ack: bool) -> Iterator[str]:
     launch, request = job.launch, job.terms.request
     if not launch.image:
         yield "a Pod needs an `image`"
-    if launch.source:
-        yield "`source` isn't checked out in a Pod; put the code in the image, or clone it in the command"
-    if launch.secrets and not _SECRET_NAME.fullmatch(job.project):
+    if launch.source and any(mount.target == OWN_FOLDER for mount in launch.mounts):
+        yield f"`source` is checked out at {OWN_FOLDER}, so no mount can be there"
+    if launch.secrets and not can_have_secrets(job.project):
         yield "`secrets` need a project whose name a Secret can have: lower-case letters, digits and '-'"
     if request.gpu_compute and not is_ack:
         yield _ONLY_ACK

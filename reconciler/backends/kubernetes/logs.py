@@ -11,6 +11,7 @@ from reconciler.model.names import counted
 from reconciler.wire.logs import LogChunk
 
 _PIECE = 16 << 20  # more than a kubelet keeps by default
+_LARGEST_LIMIT = (1 << 63) - 1
 
 
 class Logs:
@@ -22,14 +23,14 @@ class Logs:
         pod = self._find(state, job, attempt, rank)
         if pod is None or pod.status.phase == "Pending":
             return LogChunk(b"", offset)
-        if cause := statuses.cannot_run(pod):
+        if cause := statuses.failed_checkout(pod) or statuses.cannot_run(pod):
             data = f"{cause}\n".encode()[offset:]
             return LogChunk(data, offset + len(data))
         # A log can't be read from an offset, so whoever follows one first asks whether it has grown.
         last_line = self._log(pod, {"tailLines": 1, "timestamps": "true"})
         if self._at_end == (pod.metadata.uid, offset, last_line):
             return LogChunk(b"", offset)
-        data = self._log(pod, {"limitBytes": offset + _PIECE})
+        data = self._log(pod, {"limitBytes": min(offset + _PIECE, _LARGEST_LIMIT)})
         if len(data) < offset + _PIECE:
             self._at_end = (pod.metadata.uid, len(data), last_line)
         is_rotated = len(data) < offset

@@ -21,6 +21,9 @@ FINALIZER = f"{PREFIX}outcome"
 CORDON = Taint(f"{PREFIX}cordon", "", "NoSchedule")
 
 CONTAINER = "main"
+CHECKOUT = "checkout"  # the init container of a job with a `source`
+
+_SECRET_NAME = re.compile(r"[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*")
 
 
 def job_label(job: str) -> str:
@@ -34,6 +37,10 @@ def replica_pod(job: str, store: str, serial: int, rank: int) -> str:
 
 def hook_pod(node: str, store: str, serial: int, step: int, tries: int) -> str:
     return f"hook-{_slug(node, 28)}-{store[:5]}-{serial}-{step}-{tries}"
+
+
+def can_have_secrets(project: str) -> bool:
+    return _SECRET_NAME.fullmatch(project) is not None
 
 
 def project_secret(project: str) -> str:

@@ -178,6 +178,7 @@ class PodStatus(Part, frozen=True):
     message: str = ""
     start_time: datetime | None = None
     conditions: tuple[Condition, ...] = ()
+    init_container_statuses: tuple[ContainerStatus, ...] = ()
     container_statuses: tuple[ContainerStatus, ...] = ()
 
 

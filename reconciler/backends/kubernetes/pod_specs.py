@@ -1,15 +1,13 @@
 """The Pods that we create: a job's replica, and a hook."""
 
 import math
-import re
-from collections.abc import Iterable, Mapping
 from typing import Any
 
 from reconciler.backends.kubernetes import names
+from reconciler.backends.kubernetes.containers import containers_of, literal, variables
 from reconciler.backends.kubernetes.marks import VERSION, PodMark, annotation, node_mark
 from reconciler.backends.kubernetes.objects import Node, PodToleration
 from reconciler.backends.kubernetes.resources import ACK_COUNT, ACK_MEMORY, cards_of, gpu_limits, parts_of
-from reconciler.backends.kubernetes.statuses import MASTER_PORT
 from reconciler.model.desired import Cluster, DesiredState, KubernetesSettings
 from reconciler.model.jobs import Job
 from reconciler.model.policy import Hook, Policy
@@ -58,41 +56,11 @@ def replica_pod(
     attempt, launch, (namespace, store) = record.attempt, job.launch, home
     assert attempt
     name, request = names.replica_pod(job.id, store, attempt.serial, rank), attempt.request
-    replicas, cards = len(attempt.placements), cards_of(node, node_mark(node).cards)
-    ports = {port: _FIRST_PORT + at for at, port in enumerate(launch.ports)}
-    first = f"{names.replica_pod(job.id, store, attempt.serial, 0)}.{names.GANG_SERVICE}.{namespace}.svc"
-    gang = {
-        "NODE_RANK": str(rank),
-        "NNODES": str(replicas),
-        "MASTER_ADDR": first if replicas > 1 else "127.0.0.1",
-        "MASTER_PORT": str(MASTER_PORT),
-    }
-    defaults = {f"PET_{key}": value for key, value in gang.items()}
-    defaults |= {"PET_NPROC_PER_NODE": str(request.gpus or 1), "PYTHONUNBUFFERED": "1"}
-    trusted = gang | {
-        f"PORT_{re.sub('[^A-Z0-9]', '_', key.upper())}": str(port) for key, port in ports.items()
-    }
-    trusted |= {
-        "RECONCILER_JOB": job.id,
-        "RECONCILER_NODE": node.name,
-        "RECONCILER_ATTEMPT": str(record.attempts),
-    }
-    if not request.gpus:  # CUDA's images would otherwise be given every GPU
-        trusted |= {"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "void"}
-    secret = names.project_secret(job.project)
-    secrets = [
-        {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
-        for variable, key in launch.secrets.items()
-        if variable not in trusted
-    ]
-    plain = {
-        key: value for key, value in (defaults | launch.env).items() if key not in launch.secrets
-    } | trusted
+    cards = cards_of(node, node_mark(node).cards)
     gpus = gpu_limits(request, settings_of(desired.cluster).resources, schedule, cards, parts_of(node, cards))
     labels = {names.NAMESPACE_LABEL: namespace, names.JOB_LABEL: names.job_label(job.id)}
     if ACK_MEMORY in gpus and request.gpus > 1:
         labels[ACK_COUNT] = str(request.gpus)
-    program = launch.command[0] if launch.command else launch.image
     mark = PodMark(
         VERSION,
         store,
@@ -102,32 +70,10 @@ def replica_pod(
         record.serial,
         record.attempts,
         rank,
-        replicas,
-        program,
-        ports,
+        len(attempt.placements),
+        launch.command[0] if launch.command else launch.image,
+        {port: _FIRST_PORT + at for at, port in enumerate(launch.ports)},
     )
-    container = {
-        "name": names.CONTAINER,
-        "image": launch.image,
-        "command": _literal(launch.command),
-        "workingDir": launch.workdir,
-        "env": _variables(plain) + secrets,
-        "ports": [{"containerPort": port} for port in ports.values()],
-        "resources": {
-            "requests": {"cpu": f"{request.cpu}m", "memory": str(request.memory)},
-            "limits": {key: str(amount) for key, amount in gpus.items()},
-        },
-        "volumeMounts": [
-            {"name": f"mount-{at}", "mountPath": mount.target, "readOnly": mount.read_only}
-            for at, mount in enumerate(launch.mounts)
-        ],
-    }
-    volumes: list[dict[str, Any]] = [
-        {"name": f"mount-{at}", "hostPath": {"path": mount.source}} for at, mount in enumerate(launch.mounts)
-    ]
-    if all(mount.target != "/dev/shm" for mount in launch.mounts):  # the usual 64 MiB starves data loaders
-        volumes.append({"name": "shm", "emptyDir": {"medium": "Memory"}})
-        container["volumeMounts"] = [*container["volumeMounts"], {"name": "shm", "mountPath": "/dev/shm"}]
     only_there = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node.name]}]}
     return {
         "metadata": {
@@ -137,8 +83,7 @@ def replica_pod(
             "finalizers": [names.FINALIZER],
         },
         "spec": {
-            "containers": [container],
-            "volumes": volumes,
+            **containers_of(job, request, gpus, mark, namespace, record.commit),
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": grace_seconds(attempt.grace_period),
             "automountServiceAccountToken": False,
@@ -174,8 +119,8 @@ def hook_pod(
     container = {
         "name": names.CONTAINER,
         "image": image or HOOK_IMAGE,
-        "command": _literal((*ON_THE_HOST, *hook)),
-        "env": _variables(env),
+        "command": literal((*ON_THE_HOST, *hook)),
+        "env": variables(env),
         "securityContext": {"privileged": True, "runAsUser": 0},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
@@ -198,12 +143,3 @@ def hook_pod(
             "tolerations": [{"operator": "Exists"}],
         },
     }
-
-
-def _literal(texts: Iterable[str]) -> list[str]:
-    """The kubelet would expand `$(NAME)`, and halve `$$`."""
-    return [text.replace("$", "$$") for text in texts]
-
-
-def _variables(env: Mapping[str, str]) -> list[dict[str, Any]]:
-    return [{"name": name, "value": value} for name, value in zip(env, _literal(env.values()), strict=True)]

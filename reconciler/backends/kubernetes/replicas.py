@@ -41,6 +41,13 @@ class Replica(NamedTuple):
         return self.attempt.placements[self.rank].node
 
     @property
+    def may_start(self) -> bool:
+        """Rank 0 resolves the `source`, and the others wait for its commit."""
+        if self.job is None or self.job.run_hash != self.attempt.run_hash:
+            return False
+        return bool(self.rank == 0 or self.record.commit or not self.job.launch.source)
+
+    @property
     def deadline(self) -> float:
         timeout = self.job.terms.timeout if self.job else None
         return math.inf if timeout is None else self.attempt.started_at + timeout
@@ -91,7 +98,7 @@ class Replicas:
         if status is None:
             if attempt.stop:
                 self.changes.append(partial(self._cancel, replica))
-            elif job and job.run_hash == attempt.run_hash and replica.node in self._scene.nodes:
+            elif job and replica.may_start and replica.node in self._scene.nodes:
                 self.starts.append(partial(self._start, replica, job))
         elif status.state != "running":
             self.launches[name] = status

@@ -1,7 +1,10 @@
 """Reads a Pod of ours as a replica: whether it has ended, how, and whether it is stuck on its way up."""
 
+from msgspec.structs import replace
+
+from reconciler.agent.supervisor.source import is_commit
 from reconciler.backends.kubernetes.marks import pod_mark
-from reconciler.backends.kubernetes.names import CONTAINER
+from reconciler.backends.kubernetes.names import CHECKOUT, CONTAINER
 from reconciler.backends.kubernetes.objects import ContainerState, Pod, Terminated, seconds
 from reconciler.model.reports import ReplicaStatus
 
@@ -9,6 +12,7 @@ MASTER_PORT = 29500
 STUCK_SECONDS = 120.0  # for a Pod that can't be scheduled, or whose image or secret isn't there
 START_SECONDS = 1800.0  # for one that is only slow, as when it pulls a large image
 
+_LONGEST_CAUSE = 500
 _HARMLESS_WAITS = ("", "ContainerCreating", "PodInitializing")
 _CANNOT_RUN = ("StartError", "ContainerCannotRun")
 _NO_EXIT_STATUS = ("ContainerStatusUnknown", "Unknown")
@@ -19,6 +23,10 @@ def container(pod: Pod) -> ContainerState:
     """An admission webhook may have added others."""
     found = (each.state for each in pod.status.container_statuses if each.name == CONTAINER)
     return next(found, None) or ContainerState()
+
+
+def _checkout(pod: Pod) -> ContainerState | None:
+    return next((each.state for each in pod.status.init_container_statuses if each.name == CHECKOUT), None)
 
 
 def has_ended(pod: Pod) -> bool:
@@ -41,9 +49,9 @@ def hindrance(pod: Pod) -> str:
     if not pod.spec.node_name:
         found = (each.message for each in pod.status.conditions if each.type == "PodScheduled")
         return f"Kubernetes hasn't scheduled its Pod: {next(found, '') or 'no scheduler has answered'}"
-    waiting = container(pod).waiting
-    if waiting and waiting.reason not in _HARMLESS_WAITS:
-        return f"{waiting.reason}: {waiting.message}".removesuffix(": ")
+    for state in filter(None, (_checkout(pod), container(pod))):
+        if state.waiting and state.waiting.reason not in _HARMLESS_WAITS:
+            return f"{state.waiting.reason}: {state.waiting.message}".removesuffix(": ")
     return ""
 
 
@@ -62,6 +70,20 @@ def cannot_run(pod: Pod) -> str:
     return f"can't run {pod_mark(pod).program!r}: {end.message}" if end and end.reason in _CANNOT_RUN else ""
 
 
+def failed_checkout(pod: Pod) -> str:
+    end = state.terminated if (state := _checkout(pod)) else None
+    if end is None or end.exit_code == 0:
+        return ""
+    said = " ".join(end.message.split())[-_LONGEST_CAUSE:]
+    return f"can't check out its source: {said or f'it exited {end.exit_code}'}"
+
+
+def _commit(pod: Pod) -> str:
+    end = state.terminated if (state := _checkout(pod)) else None
+    said = end.message.strip() if end and end.exit_code == 0 else ""
+    return said if is_commit(said) else ""
+
+
 def disruption(pod: Pod) -> str:
     """Why the cluster ended it, if it did."""
     for each in pod.status.conditions:
@@ -72,6 +94,11 @@ def disruption(pod: Pod) -> str:
 
 def status_of(pod: Pod, *, disturbed: bool) -> ReplicaStatus:
     """`disturbed`: it was seen to be deleted while it ran."""
+    status, commit = _status(pod, disturbed), _commit(pod)
+    return replace(status, commit=commit) if commit else status
+
+
+def _status(pod: Pod, disturbed: bool) -> ReplicaStatus:
     mark = pod_mark(pod)
     key, port = (mark.serial, mark.rank), 0 if mark.rank else MASTER_PORT
     if not has_ended(pod):
@@ -95,6 +122,8 @@ def status_of(pod: Pod, *, disturbed: bool) -> ReplicaStatus:
         return ReplicaStatus(*key, "exited", code, True, timed_out, at, master_port=port)
     if cause := _taken_away(pod, end, disturbed):
         return ReplicaStatus(*key, "vanished", ended_at=at, message=cause)
+    if cause := failed_checkout(pod):
+        return ReplicaStatus(*key, "refused", message=cause)
     if end is None:
         if container(pod).terminated:
             return ReplicaStatus(*key, "vanished", message="its container left no exit status")
