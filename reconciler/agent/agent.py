@@ -63,6 +63,7 @@ class Agent:
         # First, so that all else in a report is at least as new as its serial.
         self._memory = disk.load(folder / "node.json", _Memory) or _Memory()
         self._last: Assignment | None = None
+        self._disk_has_failed = False  # then every `act` writes, and so fails, until there is room
         self._replicas = Replicas(
             folder, Commands(name, folder, work, devices, launcher.ports, settings), launcher
         )
@@ -105,6 +106,12 @@ class Agent:
         is_empty = order is None or not any(run.is_running() for run in self._replicas.runs.values())
         self._resets.match(order, is_empty)
 
+    def act_without_disk(self, assignment: Assignment, cause: str) -> None:
+        """What can still be done once `act`, or a start that it began, has failed to write."""
+        self._check(assignment)
+        self._disk_has_failed = True
+        self._replicas.match_without_disk(assignment.replicas, cause)
+
     def _check(self, assignment: Assignment) -> None:
         check_version(assignment.version, wire.VERSION, f"the assignment of {self._name}")
         if self._memory.store not in ("", assignment.store):
@@ -125,7 +132,8 @@ class Agent:
         memory = _Memory(assignment.store, assignment.generation, (config or self._memory).serial)
         relabel = memory.serial != self._memory.serial
         content = replace(assignment, generation=0)
-        if relabel or (content != self._last and (assignment.replicas or self.is_busy)):
+        is_news = content != self._last and (assignment.replicas or self.is_busy)
+        if relabel or is_news or self._disk_has_failed:
             self._folder.mkdir(parents=True, exist_ok=True)
             for private in (RUNS, HOOKS, LOGS) if self._settings else ():  # jobs may be other users'
                 (self._folder / private).mkdir(mode=0o700, exist_ok=True)
@@ -133,7 +141,7 @@ class Agent:
                 text = json.dumps({"version": files.VERSION, "labels": config.labels}, indent=2)
                 files.replace(self._labels_file, f"{text}\n".encode(), durable)
             files.replace(self._folder / "node.json", disk.encode(memory), durable)
-        self._memory, self._last = memory, content
+        self._memory, self._last, self._disk_has_failed = memory, content, False
 
 
 def runs_in(node_folder: Path) -> list[Run]:

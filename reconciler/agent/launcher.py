@@ -53,7 +53,7 @@ class Launcher:
 
     def start(self, run: Run, command: Command) -> None:
         """Safe to repeat: only one supervisor can claim a run."""
-        if self._is_starting(run):
+        if self.is_starting(run):
             return
         command.logs.mkdir(parents=True, exist_ok=True)
         spec = {
@@ -76,7 +76,7 @@ class Launcher:
     def look_after(self, run: Run) -> None:
         """Where a supervisor was killed, gives the processes a new one, or records that they are gone."""
         claim = run.claim()
-        if claim is None or not run.is_unsupervised() or self._is_starting(run):
+        if claim is None or not run.is_unsupervised() or self.is_starting(run):
             return
         state = run.state()
         if state == RUNNING or claim.runtime:  # after a reboot, a container is still to be removed
@@ -90,7 +90,7 @@ class Launcher:
         while self._starting:
             self._settle_oldest()
 
-    def _is_starting(self, run: Run) -> bool:
+    def is_starting(self, run: Run) -> bool:
         return any(run.folder == other.folder for other, _ in self._starting)
 
     def _spawn(self, run: Run, spec: Json) -> None:

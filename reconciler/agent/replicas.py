@@ -1,6 +1,7 @@
 """The replicas of one node: each is started at most once, and its end is kept until it is acknowledged."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import asdict
@@ -31,6 +32,7 @@ class Replicas:
         self._commands = commands
         self._launcher = launcher
         self.runs: dict[Key, Run] = {}
+        self._turned_down: dict[Key, ReplicaStatus] = {}  # never started, while that couldn't be written
         for path in disk.entries(folder / RUNS):
             serial, _, rank = path.name.partition(".")
             if serial.isdecimal() and rank.isdecimal():
@@ -38,13 +40,14 @@ class Replicas:
                 launcher.ports.reserve(_ports_of(run))
 
     def statuses(self) -> tuple[ReplicaStatus, ...]:
-        return tuple(
-            ReplicaStatus(
+        on_disk = {
+            key: ReplicaStatus(
                 *key, **asdict(state), master_port=claim.master_port, ports=claim.ports, commit=run.commit()
             )
-            for key, run in sorted(self.runs.items())
+            for key, run in self.runs.items()
             if (claim := run.claim()) and (state := run.state())
-        )
+        }
+        return tuple(status for _, status in sorted((self._turned_down | on_disk).items()))
 
     def master_port(self, serial: int) -> int:
         run = self.runs.get((serial, 0))
@@ -52,10 +55,32 @@ class Replicas:
         return claim.master_port if claim else 0
 
     def match(self, orders: Sequence[ReplicaOrder], policy: Policy) -> None:
-        for key in self.runs.keys() - {(order.serial, order.rank) for order in orders}:
+        for key in self._unwanted(orders):
             self._drop(key)
         for order in sorted(orders, key=lambda order: not order.stop):  # no failed start may hold up a stop
             self._follow(order, policy)
+
+    def match_without_disk(self, orders: Sequence[ReplicaOrder], cause: str) -> None:
+        """Stops get through, as a job may be what fills the disk, and new replicas are free to go elsewhere."""
+        stops: dict[Key, float | None] = dict.fromkeys(self._unwanted(orders))
+        for order in orders:
+            key = (order.serial, order.rank)
+            run = self.runs.get(key)
+            if run and (run.claim() or self._launcher.is_starting(run)):
+                stops |= {key: order.grace_period} if order.stop else {}
+            elif order.stop:
+                self._turned_down.setdefault(key, ReplicaStatus(*key, "exited", interrupted=True))
+            elif order.start:
+                self._turned_down.setdefault(key, ReplicaStatus(*key, "refused", message=cause))
+        for key, grace_period in stops.items():
+            with suppress(OSError):
+                self.runs[key].stop(grace_period)
+
+    def _unwanted(self, orders: Sequence[ReplicaOrder]) -> set[Key]:
+        """Also forgets the refusals that have been acknowledged."""
+        wanted = {(order.serial, order.rank) for order in orders}
+        self._turned_down = {key: each for key, each in self._turned_down.items() if key in wanted}
+        return self.runs.keys() - wanted
 
     def _drop(self, key: Key) -> None:
         run = self.runs[key]
@@ -77,7 +102,7 @@ class Replicas:
             run.stop(order.grace_period)
         else:
             run.tell(Control(order.grace_period, order.deadline))
-            if order.start and run.claim() is None:
+            if order.start and run.claim() is None and key not in self._turned_down:
                 self._start(run, order, order.start, policy)
         self._launcher.look_after(run)
 

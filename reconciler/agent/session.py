@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -121,6 +122,8 @@ class Session:
                 f"its agent can't write {error.filename or self._folder}: {error.strerror or error}",
                 "Check the free space and the permissions there. Running jobs carry on.",
             )
+            with suppress(ReconcilerError):
+                self._agent.act_without_disk(assignment, self.problem.message)
         else:
             self.problem, self._followed = None, (assignment.store, assignment.generation)
 
