@@ -2,7 +2,8 @@
 
 import shutil
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import quote
@@ -10,10 +11,23 @@ from urllib.parse import quote
 import msgspec
 
 from reconciler.agent.supervisor import files
+from reconciler.model.errors import ReconcilerError
 from reconciler.model.value import digest
 from reconciler.wire.versions import decode
 
 T = TypeVar("T")
+
+
+@contextmanager
+def explained(folder: Path) -> Iterator[None]:
+    """Turns a failure of the disk under this state folder into a message."""
+    try:
+        yield
+    except OSError as error:
+        raise ReconcilerError(
+            f"can't use {error.filename or folder}: {error.strerror or error}",
+            f"Check the free space and the permissions of the state folder, {folder}.",
+        ) from error
 
 
 def safe_name(name: str) -> str:

@@ -3,12 +3,13 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from reconciler.agent.disk import explained
 from reconciler.agent.supervisor import files
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.value import Value, digest
@@ -94,15 +95,8 @@ class AgentFolder:
             self.credential.chmod(0o600)  # its folder kept it private until now
         return identity
 
-    @contextmanager
-    def explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise ReconcilerError(
-                f"can't use {error.filename or self.path}: {error.strerror or error}",
-                f"Check the free space and the permissions of the agent's state folder, {self.path}.",
-            ) from error
+    def explained(self) -> AbstractContextManager[None]:
+        return explained(self.path)
 
     def _lock(self, descriptor: int) -> None:
         try:

@@ -1,14 +1,12 @@
 """The state folder: where it is, and what in it is ours."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import NamedTuple
 
-from reconciler.agent.disk import safe_name
+from reconciler.agent.disk import explained, safe_name
 from reconciler.model.desired import BackendKind, Revision
-from reconciler.model.errors import ReconcilerError
 from reconciler.store.access import state_root
 from reconciler.store.store import read_header
 
@@ -36,15 +34,8 @@ class StateFolder:
         for path in self.folders:
             path.mkdir(mode=0o700, exist_ok=True)
 
-    @contextmanager
-    def explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise ReconcilerError(
-                f"can't use {error.filename or self.path}: {error.strerror or error}",
-                f"Check the free space and the permissions of the state folder, {self.path}.",
-            ) from error
+    def explained(self) -> AbstractContextManager[None]:
+        return explained(self.path)
 
 
 class StoredState(NamedTuple):
