@@ -35,7 +35,7 @@ class Commands:
 
     def for_replica(self, start: Start, rank: int, policy: Policy, logs: Path) -> Command:
         launch, settings = start.launch, self._settings
-        _check_secrets(start, is_local=settings is None)
+        _check_secrets(start, None if settings else self._work.parent)
         user = user_for(start.run_as, settings)
         gpu_env = self._devices.environment(policy, start)
         runtime = containers.find_runtime(settings, gpu_env) if launch.image else None
@@ -98,11 +98,13 @@ class Commands:
         return Path(os.path.expanduser(workdir))  # noqa: PTH111  # Path's raises for an unknown user
 
 
-def _check_secrets(start: Start, is_local: bool) -> None:
+def _check_secrets(start: Start, local_state_dir: Path | None) -> None:
     project = project_of(start.job)
     unset = {name for variable, name in start.launch.secrets.items() if variable not in start.secrets}
     if missing := [f"{project}/{name}" for name in sorted(unset)]:
-        where = "this cluster's --state-dir" if is_local else "the server's --state-dir or --server"
+        where = (
+            f"--state-dir {local_state_dir}" if local_state_dir else "the server's --state-dir or --server"
+        )
         raise Refusal(
             f"there is no secret {' or '.join(missing)}; run `reconciler secret set {missing[0]}` with {where}"
         )

@@ -43,7 +43,9 @@ def backup(state_dir: Path, dest_file: Path) -> Manifest:
     folder = state_dir.resolve()
     databases = sorted(path for path in folder.glob("*.db") if path.is_file())
     if not databases:
-        raise ReconcilerError(f"{folder} holds no state", "Give the server's --state-dir.")
+        raise ReconcilerError(
+            f"{folder} holds no state", "Run this on the server's machine, and give the server's --state-dir."
+        )
     keys = sorted(path for path in folder.glob("tls/*") if path.is_file())
     dest_file = dest_file.resolve()
     if dest_file.is_relative_to(folder) or (dest_file.exists() and not _is_backup(dest_file)):

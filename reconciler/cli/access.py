@@ -25,20 +25,31 @@ class RoleChoice(StrEnum):
     admin = "admin"
 
 
-_Secret = Annotated[str, typer.Argument(metavar="[PROJECT/]NAME")]
-_Project = Annotated[str, typer.Option("-p", "--project", metavar="PROJECT", show_default=False)]
+_Secret = Annotated[str, typer.Argument(metavar="[PROJECT/]NAME", help="As a job's `secrets` name it.")]
+_Project = Annotated[
+    str, typer.Option("-p", "--project", metavar="PROJECT", help="Whose it is.", show_default=False)
+]
 
 
 def create_token(
-    role: Annotated[RoleChoice, typer.Option("--role", help="agent joins nodes; admin includes read.")],
-    name: Annotated[str, typer.Option("--name", help="To know it by.", show_default=False)] = "",
+    role: Annotated[
+        RoleChoice,
+        typer.Option("--role", help="`agent` joins machines, `read` looks, `admin` also changes things."),
+    ],
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="To know it by.", show_default=False)
+    ] = "",
     expires: Annotated[
         str | None, typer.Option("--expires", metavar="DURATION", help="Such as 30d. By default, never.")
     ] = None,
+    output: Output = Format.text,
     *,
     where: Where,
 ) -> None:
-    """Print a new token. It can't be shown again."""
+    """Print a new token. It can't be shown again.
+
+    With neither --server nor --state-dir, it is for a `serve` on this machine with its default state folder.
+    """
     from reconciler.model.quantities import parse_duration
     from reconciler.server.tls import fingerprint
     from reconciler.store.access import Access
@@ -46,9 +57,10 @@ def create_token(
     lifetime = None if expires is None else parse_duration(expires)
     access = _access(where)
     if isinstance(access, Access):
-        show([access.create_token(role.value, name, lifetime, fingerprint(access.state_dir))])
+        token = access.create_token(role.value, name, lifetime, fingerprint(access.state_dir))
     else:
-        show([access.create_token(role.value, name, lifetime)])
+        token = access.create_token(role.value, name, lifetime)
+    _show(output, {"token": token, "role": role.value, "name": name}, token)
 
 
 def list_tokens(output: Output = Format.text, *, where: Where) -> None:
@@ -75,6 +87,7 @@ def revoke_token(
     which: Annotated[
         str, typer.Argument(metavar="ID_OR_NAME", help="Or a node's name, or the token itself.")
     ],
+    output: Output = Format.text,
     *,
     where: Where,
 ) -> None:
@@ -88,10 +101,11 @@ def revoke_token(
         raise ReconcilerError(f"{which!r} is neither an id nor a name", "See `reconciler token list`.")
     grant = _access(where).revoke(which)
     if grant.role == "node":
-        show([f"Revoked the credential of node {grant.name}. It is now silent, and its name is free."])
+        text = f"Revoked the credential of node {grant.name}. It is now silent, and its name is free."
     else:
         stay = " The nodes that joined with it stay." if grant.role == "agent" else ""
-        show([f"Revoked the {grant.role} token {grant.id}.{stay}"])
+        text = f"Revoked the {grant.role} token {grant.id}.{stay}"
+    _show(output, grant, text)
 
 
 def set_secret(
@@ -100,16 +114,23 @@ def set_secret(
     from_file: Annotated[
         Path | None, typer.Option("--from-file", metavar="FILE", help="Instead of standard input.")
     ] = None,
+    output: Output = Format.text,
     *,
     where: Where,
 ) -> None:
-    """Store a project's secret, read from standard input or a file, less one final line break."""
+    """Store a project's secret, read from standard input or a file, less one final line break.
+
+    With neither --server nor --state-dir, it is for a `serve` on this machine with its default state folder.
+    For the local back end, give as --state-dir the folder that `reconciler status` shows.
+    """
     from reconciler.store.access import check_secret
 
     project, name = _parted(secret, project)
     access = _access(where)
     access.set_secret(project, name, check_secret(_read_value(from_file)))
-    show([f"Stored {project}/{name}. Jobs get it when they next start."])
+    place = "" if where.server or where.kubernetes else f" in {_folder(where)}"
+    text = f"Stored {project}/{name}{place}. Jobs get it when they next start."
+    _show(output, {"project": project, "name": name}, text)
 
 
 def list_secrets(project: _Project = "", output: Output = Format.text, *, where: Where) -> None:
@@ -124,11 +145,13 @@ def list_secrets(project: _Project = "", output: Output = Format.text, *, where:
     show(table(("SECRET", "UPDATED"), rows) if rows else ["No secrets."])
 
 
-def delete_secret(secret: _Secret, project: _Project = "", *, where: Where) -> None:
+def delete_secret(
+    secret: _Secret, project: _Project = "", output: Output = Format.text, *, where: Where
+) -> None:
     """Delete a secret. Running jobs keep the value that they were given."""
     project, name = _parted(secret, project)
     _access(where).delete_secret(project, name)
-    show([f"Deleted {project}/{name}."])
+    _show(output, {"project": project, "name": name}, f"Deleted {project}/{name}.")
 
 
 TOKEN: dict[str, Callable[..., None]] = {"create": create_token, "list": list_tokens, "revoke": revoke_token}
@@ -145,9 +168,22 @@ def _access(where: Where) -> "Access | RemoteAccess":
         from reconciler.client.access import RemoteAccess
 
         return RemoteAccess(where.server, where.token)
-    from reconciler.store.access import Access, default_server_dir
+    from reconciler.store.access import Access
 
-    return Access(where.state_dir or default_server_dir())
+    return Access(_folder(where))
+
+
+def _folder(where: Where) -> Path:
+    from reconciler.store.access import default_server_dir
+
+    return where.state_dir or default_server_dir()
+
+
+def _show(output: Format, value: object, text: str) -> None:
+    if output == Format.json:
+        show_json(value)
+    else:
+        show([text])
 
 
 def _parted(secret: str, project: str) -> tuple[str, str]:

@@ -33,12 +33,17 @@ def run(
     ] = None,
     token: Annotated[
         str | None,
-        _option("--token", "TOKEN", "With the role agent; only to join.", envvar="RECONCILER_TOKEN"),
+        _option(
+            "--token",
+            "TOKEN",
+            "From `token create --role agent`. Only the first start needs it.",
+            envvar="RECONCILER_TOKEN",
+        ),
     ] = None,
     state_dir: Annotated[
         Path | None, _option("--state-dir", "DIR", "For its credential, and its jobs' folders and logs.")
     ] = None,
-    name: Annotated[str | None, _option("--name", "NAME", "The node's; by default the host's.")] = None,
+    name: Annotated[str | None, _option("--name", "NAME", "The node's name. By default, the host's.")] = None,
     labels: Annotated[list[str] | None, _option("--labels", "K=V,…", "Labels to report.")] = None,
     config_file: Annotated[
         Path | None, _option("--config-file", "FILE", "YAML with these flags' names as keys. Flags win.")
@@ -49,11 +54,16 @@ def run(
     address: Annotated[
         str | None,
         _option(
-            "--address", "HOST", "Where other nodes reach this one; by default, as the server is reached."
+            "--address",
+            "HOST",
+            "Where other nodes reach this one. By default, its address toward the server.",
         ),
     ] = None,
     default_user: Annotated[
-        str | None, _allowance("--default-user", "USER", "A root agent's, for jobs with no runAs: nobody.")
+        str | None,
+        _allowance(
+            "--default-user", "USER", "Whom a root agent runs jobs with no `runAs` as. By default, `nobody`."
+        ),
     ] = None,
     allow_root: Annotated[
         bool | None,
@@ -68,10 +78,14 @@ def run(
         str | None, _allowance("--container-runtime", "NAME", "auto (the default), podman, docker or none.")
     ] = None,
     allow_mount: Annotated[
-        list[str] | None, _allowance("--allow-mount", "PATH", "Containers may mount this, and what is below.")
+        list[str] | None,
+        _allowance(
+            "--allow-mount", "PATH", "Containers may mount this path and what is below it. Repeatable."
+        ),
     ] = None,
     pass_env: Annotated[
-        list[str] | None, _allowance("--pass-env", "NAME", "Jobs inherit this variable of the agent's.")
+        list[str] | None,
+        _allowance("--pass-env", "NAME", "Jobs inherit this variable of the agent's. Repeatable."),
     ] = None,
 ) -> None:
     """Join a server, and run what it assigns to this machine. Jobs carry on when the agent stops."""

@@ -1,4 +1,4 @@
-"""`apply` and `down`."""
+"""`apply`, `down`, `cordon` and `uncordon`."""
 
 import sys
 from pathlib import Path
@@ -21,7 +21,9 @@ def apply(
     saved: Annotated[
         Path | None,
         typer.Option(
-            "--plan", metavar="FILE", help="Stop and cordon no more than this saved plan does, and don't ask."
+            "--plan",
+            metavar="FILE",
+            help="Don't ask, but stop and cordon no more than this plan from `plan --out`.",
         ),
     ] = None,
     revision: Revision = None,
@@ -85,7 +87,7 @@ def apply(
 
 
 def down(folder: Folder = HERE, yes: Yes = False, output: Output = Format.text, *, where: Where) -> None:
-    """Stop every job and forget the state, with the jobs' logs and working folders."""
+    """On the local back end, stop every job and forget the state, with the logs and working folders."""
     from reconciler.cli.asking import confirm
     from reconciler.control.teardown import begin_teardown
     from reconciler.model.names import counted
@@ -105,7 +107,7 @@ def down(folder: Folder = HERE, yes: Yes = False, output: Output = Format.text, 
         show([message])
 
 
-Node = Annotated[str, typer.Argument(metavar="NODE")]
+Node = Annotated[str, typer.Argument(metavar="NODE", help="As `reconciler nodes` lists it.")]
 
 
 def cordon(node: Node, folder: FolderOption = HERE, output: Output = Format.text, *, where: Where) -> None:

@@ -1,6 +1,7 @@
 """`token` and `secret`, beside a state folder and through a server."""
 
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -62,3 +63,25 @@ def test_a_secret_that_is_not_clear_is_refused(tmp_path, arguments, error):
     said = lab.run("secret", "set", *arguments.split(), status=1).stderr
     assert error in said and "hunter2" not in said
     assert not lab.state.exists()
+
+
+def test_each_command_can_answer_in_json(tmp_path):
+    lab, file = Lab(tmp_path), tmp_path / "lab.tar.gz"
+    token = Token.parse(lab.json("token", "create", "--role", "read")["token"])
+    assert lab.json("token", "revoke", token.id)["id"] == token.id
+    stored = lab.json("secret", "set", "team-a/hf", "--from-file", "cluster.yaml")
+    assert "access.db" in lab.json("backup", file)["files"]
+    assert lab.json("secret", "delete", "team-a/hf") == stored == {"project": "team-a", "name": "hf"}
+    restored = lab.json("restore", file, "--state-dir", tmp_path / "new")["stateDir"]
+    assert Access(Path(restored)).secret("team-a", "hf").startswith("apiVersion")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("backup --server https://head.example.org", "the server's machine"),
+        ("restore --kubernetes", "ConfigMaps"),
+    ],
+)
+def test_a_backup_is_made_only_beside_the_state(tmp_path, arguments, cause):
+    assert cause in Lab(tmp_path).run(*arguments.split(), "lab.tar.gz", status=1).stderr

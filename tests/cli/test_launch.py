@@ -51,7 +51,10 @@ def test_a_job_waits_for_its_own_projects_secret_which_shows_nowhere_else(lab):
     lab.write("jobs", job("a", command=f"echo $KEY >{lab.top}/seen", secrets={"KEY": "hub"}))
     set_secret(lab, "team-b/hub", "not theirs")
     lab.apply()
-    assert "reconciler secret set team-a/hub" in lab.run("events").stdout
+    assert (
+        f"`reconciler secret set team-a/hub` with --state-dir {lab.state.resolve()}"
+        in lab.run("events").stdout
+    )
     set_secret(lab, "team-a/hub", secret)
     said = lab.run("apply", "--yes", "--wait").stdout
     assert (lab.top / "seen").read_text() == f"{secret}\n"
