@@ -1,16 +1,19 @@
 """The routes that agents call. An agent that waits for news holds no thread."""
 
 import asyncio
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
+from starlette.types import Receive, Scope, Send
 
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.server import bodies
-from reconciler.server.auth import Refusal, authorize, bearer_token, require
-from reconciler.server.limits import Allowance
+from reconciler.server.auth import Refusal, admit, bearer_token, require
+from reconciler.server.limits import Allowance, BodyLimit
 from reconciler.store.access import AlreadyJoined, RevokedCredential
 from reconciler.wire import join, sync
 from reconciler.wire.access import Grant
@@ -40,18 +43,23 @@ async def sync_node(request: Request, grant: Annotated[Grant, Depends(require("n
     """
     agents: AgentsBackend = request.app.state.agents
     asked = await bodies.read(request, sync.SyncRequest, sync.VERSION)
-    reply = agents.sync(grant.name, asked)
-    if not reply.is_news:
-        await _wait_for_news(agents, grant.name, reply)
-        tag, reply = reply.tag, agents.sync(grant.name, asked)
-        if reply.tag != tag:  # it may hold secrets, and the node may have been revoked meanwhile
-            await run_in_threadpool(
-                authorize, request.app.state.access, bearer_token(request.headers), "node"
-            )
+    with _watching(agents, grant.name) as stirred:  # first, so that no news can slip past
+        reply = agents.sync(grant.name, asked)
+        if reply.is_news:
+            return bodies.answer(reply)
+        await _wait_for_news(stirred, partial(agents.has_news_for, grant.name, reply))
+    tag, reply = reply.tag, agents.sync(grant.name, asked)
+    if reply.tag != tag:  # it may hold secrets, and the node may have been revoked meanwhile
+        await _admit_node(request)
     return bodies.answer(reply)
 
 
-async def _wait_for_news(agents: AgentsBackend, node: str, reply: sync.SyncReply) -> None:
+async def _admit_node(request: Request) -> Grant:
+    return await admit(request.app.state.access, bearer_token(request.headers), "node")
+
+
+@contextmanager
+def _watching(agents: AgentsBackend, node: str) -> Iterator[asyncio.Event]:
     loop, stirred = asyncio.get_running_loop(), asyncio.Event()
 
     def stir() -> None:
@@ -60,10 +68,49 @@ async def _wait_for_news(agents: AgentsBackend, node: str, reply: sync.SyncReply
 
     unwatch = agents.watch(node, stir)
     try:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(sync.HEARTBEAT):
-                while not agents.has_news_for(node, reply):
-                    await stirred.wait()
-                    stirred.clear()
+        yield stirred
     finally:
         unwatch()
+
+
+async def _wait_for_news(stirred: asyncio.Event, has_news: Callable[[], bool]) -> None:
+    """With a plain timer: `asyncio.timeout` would raise and catch an exception for every heartbeat."""
+    is_due = False
+
+    def fall_due() -> None:
+        nonlocal is_due
+        is_due = True
+        stirred.set()
+
+    timer = asyncio.get_running_loop().call_later(sync.HEARTBEAT, fall_due)
+    try:
+        while await stirred.wait() and not is_due and not has_news():
+            stirred.clear()
+    finally:
+        timer.cancel()
+
+
+class SyncShortcut:
+    """Takes syncs straight to their route. FastAPI's way there costs more than the sync itself."""
+
+    def __init__(self, app: FastAPI, fail: Callable[[Request, Exception], Awaitable[Response]]) -> None:
+        self._app = app
+        self._fail = fail
+        self._limited = BodyLimit(self._answer, LARGER)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (scope["type"], scope.get("method"), scope.get("path")) == ("http", "POST", join.SYNC_PATH):
+            scope["app"] = self._app
+            await self._limited(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            response = await sync_node(request, await _admit_node(request))
+        except Refusal as refusal:
+            response = refusal.response()
+        except Exception as error:
+            response = await self._fail(request, error)
+        await response(scope, receive, send)

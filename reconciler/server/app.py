@@ -5,6 +5,7 @@ import logging
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.model.diagnostics import InvalidInput
@@ -23,7 +24,7 @@ _LARGEST_REPO = 256 << 20
 _log = logging.getLogger("reconciler")
 
 
-def build_app(parts: Parts, access: Access, agents: AgentsBackend | None) -> FastAPI:
+def build_app(parts: Parts, access: Access, agents: AgentsBackend | None) -> ASGIApp:
     app = FastAPI(title="reconciler", version=str(VERSION), openapi_url=None, redirect_slashes=False)
     app.state.parts, app.state.access, app.state.agents = parts, access, agents
     larger = {
@@ -59,7 +60,7 @@ def build_app(parts: Parts, access: Access, agents: AgentsBackend | None) -> Fas
     handle_refusals(app)
     for kind in (ReconcilerError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _failure)
-    return app
+    return agent_routes.SyncShortcut(app, _failure) if agents else app
 
 
 async def _failure(request: Request, error: Exception) -> Response:

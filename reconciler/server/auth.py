@@ -1,11 +1,12 @@
 """Who is asking, and whether they may."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated
 
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from starlette.concurrency import run_in_threadpool
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.store.access import Access
@@ -36,13 +37,13 @@ def handle_refusals(app: FastAPI) -> None:
         return refusal.response()
 
 
-def require(role: Role) -> Callable[..., Grant]:
+def require(role: Role) -> Callable[..., Awaitable[Grant]]:
     """A dependency, as in `Depends(require("read"))`, whose value is the caller's grant."""
 
-    def check(
+    async def check(
         request: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
     ) -> Grant:
-        return authorize(request.app.state.access, bearer.credentials if bearer else "", role)
+        return await admit(request.app.state.access, bearer.credentials if bearer else "", role)
 
     return check
 
@@ -52,21 +53,35 @@ def bearer_token(headers: Mapping[str, str]) -> str:
     return token if scheme.lower() == "bearer" else ""
 
 
+async def admit(access: Access, token: str, role: Role) -> Grant:
+    """`authorize`, for the event loop. It takes a thread only where it has to read the file."""
+    if grant := access.recall(_parsed(token)):
+        return _checked(access, grant, role)
+    return await run_in_threadpool(authorize, access, token, role)
+
+
 def authorize(access: Access, token: str, role: Role) -> Grant:
-    if not token:
-        raise Refusal(401, "this needs a token", f"Set RECONCILER_TOKEN. {_NEW_TOKEN}")
     try:
-        parsed = Token.parse(token)
-    except ReconcilerError as error:
-        raise Refusal(401, error.message, error.hint) from None
-    try:
-        grant = access.find(parsed)
+        grant = access.find(_parsed(token))
     except ReconcilerError as error:  # its message has a path, and the caller is still a stranger
         hint = "Run `reconciler token list` on the server to see why."
         raise Refusal(503, "the server can't read its tokens", hint) from error
     if grant is None:
         hint = f"{_NEW_TOKEN} It must be given the server's own state folder."
         raise Refusal(401, "the server doesn't know this token", hint)
+    return _checked(access, grant, role)
+
+
+def _parsed(token: str) -> Token:
+    if not token:
+        raise Refusal(401, "this needs a token", f"Set RECONCILER_TOKEN. {_NEW_TOKEN}")
+    try:
+        return Token.parse(token)
+    except ReconcilerError as error:
+        raise Refusal(401, error.message, error.hint) from None
+
+
+def _checked(access: Access, grant: Grant, role: Role) -> Grant:
     what = f"the credential of node {grant.name}" if grant.role == "node" else f"the token {grant.id}"
     if (state := grant.state(access.clock())) != "valid":
         raise Refusal(401, f"{what} {'has expired' if state == 'expired' else 'was revoked'}", _NEW_TOKEN)

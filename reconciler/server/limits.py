@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from reconciler.model.quantities import format_size
-from reconciler.server.auth import Refusal, authorize, bearer_token
+from reconciler.server.auth import Refusal, admit, bearer_token
 from reconciler.wire.tokens import Role
 
 SMALL = 64 << 10
@@ -69,7 +68,7 @@ class BodyLimit:
         allowance = self._allowance(scope["path"])
         if allowance.role:
             token = bearer_token(Headers(scope=scope))
-            await run_in_threadpool(authorize, scope["app"].state.access, token, allowance.role)
+            await admit(scope["app"].state.access, token, allowance.role)
         if size > allowance.size:
             raise Refusal(
                 413, f"the request is over its limit of {format_size(allowance.size)}", "Send less."

@@ -22,6 +22,7 @@ from reconciler.model.progress import Progress
 from reconciler.repo.cluster_name import find_cluster_name
 from reconciler.repo.mirror import Mirror
 from reconciler.server.app import build_app
+from reconciler.server.capacity import raise_open_files_limit, tune_interpreter
 from reconciler.server.dashboard.sessions import sign_in_link
 from reconciler.server.election import Replica
 from reconciler.server.parts import Parts
@@ -60,6 +61,8 @@ def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
     stored, access = stored_state(state_dir), replica.access if replica else Access(state_dir)
     cluster = stored.cluster if stored else ""
     agents = None if settings.local or replica else AgentsBackend(state_dir, cluster, secrets=access.secret)
+    if agents:  # not with --local, whose jobs would inherit the limit
+        raise_open_files_limit()
     shared = replica.backend if replica else agents
     backend: Backend = shared or LocalBackend(state_dir, cluster)
     with ExitStack() as stack:
@@ -88,6 +91,7 @@ def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
             timeout_graceful_shutdown=1,
             timeout_keep_alive=30,
         )
+        tune_interpreter()
         loop = _thread(controller.run)
         watcher = None
         if follower:

@@ -34,6 +34,7 @@ class Access:
         self.path = state_dir / "access.db"
         self.clock = clock
         self._file = AccessFile(self.path)
+        self._found: dict[str, tuple[object, str, Grant]] = {}  # by id: the file's stamp, and the digest
 
     def create_token(
         self, role: TokenRole, name: str = "", lifetime: float | None = None, pin: str = ""
@@ -51,10 +52,21 @@ class Access:
 
     def find(self, token: Token) -> Grant | None:
         """Whether it is valid or not: see `Grant.state`."""
+        stamp = self._file.stamp()  # first, so that a write during the query outdates its answer
         for digest, *fields in self._file.rows(f"SELECT digest, {_GRANT} FROM grants WHERE id = ?", token.id):
             if hmac.compare_digest(digest, token.digest):
-                return Grant(*fields)
+                grant = Grant(*fields)
+                if stamp:
+                    self._found[token.id] = stamp, digest, grant
+                return grant
         return None
+
+    def recall(self, token: Token) -> Grant | None:
+        """What `find` gave, if the file hasn't changed since. It opens nothing, and waits for no lock."""
+        if token.id not in self._found:
+            return None
+        stamp, digest, grant = self._found[token.id]
+        return grant if hmac.compare_digest(digest, token.digest) and stamp == self._file.stamp() else None
 
     def grants(self) -> list[Grant]:
         return [Grant(*row) for row in self._file.rows(f"SELECT {_GRANT} FROM grants ORDER BY rowid")]

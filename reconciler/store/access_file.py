@@ -6,6 +6,7 @@ no write-ahead log, so reading needs no write: tokens are still checked on a ful
 
 import os
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from reconciler.store.formats import has_schema
 VERSION = 1
 _APPLICATION_ID = 0x52434E41
 _BUSY_SECONDS = 30
+_COARSEST_CLOCK = 3.0  # seconds; two writes so close together may leave a file with the same times
 SCHEMA = (
     "CREATE TABLE grants (id TEXT PRIMARY KEY, role TEXT NOT NULL, name TEXT NOT NULL,"
     " created_at REAL NOT NULL, expires_at REAL, revoked_at REAL, digest TEXT NOT NULL)",
@@ -39,6 +41,16 @@ class AccessFile:
                 return []
             with closing(self._connect()) as connection:
                 return connection.execute(query, values).fetchall() if self._has_schema(connection) else []
+
+    def stamp(self) -> tuple[int, ...] | None:
+        """Any later write changes it. None where that isn't sure."""
+        try:
+            status = self.path.stat()
+        except OSError:
+            return None
+        if time.time() - max(status.st_mtime, status.st_ctime) < _COARSEST_CLOCK:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
     @contextmanager
     def write(self) -> Iterator[sqlite3.Connection]:
