@@ -7,6 +7,7 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from reconciler.model.desired import Accepted, Attempted
+from reconciler.model.difference import changed_jobs
 from reconciler.model.events import Event, JobEvent, LoggedEvent, NodeEvent, Started
 from reconciler.model.jobs import Job
 from reconciler.model.records import Attempt, JobRecord, NodeRecord
@@ -38,7 +39,9 @@ class Fleet:
         for job in self.records.jobs:
             self._index(job)
 
-    def accept(self, accepted: Accepted, replacing: str, machines: Mapping[str, KnownMachine]) -> None:
+    def accept(self, accepted: Accepted, replacing: str, machines: Mapping[str, KnownMachine]) -> set[str]:
+        """Returns the nodes whose assignment may have changed."""
+        jobs = changed_jobs(self.accepted.desired, accepted.desired) if self.accepted else None
         changed = {
             name: machines.get(name)
             for name in machines.keys() | self.machines.keys()
@@ -47,6 +50,7 @@ class Fleet:
         header = self._store.accept(accepted, replacing, dict(sorted(changed.items())))
         with self._guard:
             self.header, self.accepted, self.machines = header, accepted, dict(machines)
+        return set(self.ranks) if jobs is None else {node for job in jobs for node in self._nodes_of(job)}
 
     def note(
         self,

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 
 from reconciler.backends.protocol import Backend
+from reconciler.control.keeping import Keeper
 from reconciler.model import events as e
 from reconciler.model.approval import Approval
 from reconciler.model.desired import DesiredState
@@ -24,8 +25,9 @@ def run_to_rest(
 ) -> Iterator[Progress | Result]:
     """Until there is nothing more to do, or nothing more that has been approved. The result comes last."""
     backend.wait(0)
+    keeper = Keeper()
     while True:
-        world, progress = take_step(backend, desired, options)
+        world, progress = take_step(backend, desired, options, keeper)
         yield from progress
         if world.events:
             continue
@@ -37,12 +39,16 @@ def run_to_rest(
         sleep(backend, world)
 
 
-def take_step(backend: Backend, desired: DesiredState, options: Options) -> tuple[World, list[Progress]]:
-    observed = backend.observe()
-    world = World(desired, observed, observed.at)
+def take_step(
+    backend: Backend, desired: DesiredState, options: Options, keeper: Keeper | None = None
+) -> tuple[World, list[Progress]]:
+    """The world that it returns may be changed by the keeper's next step."""
+    observed, keeper = backend.observe(), keeper or Keeper()
+    world = keeper.take(desired, observed, options)
     events, actions = advance(world, options)
     if events:
         backend.commit(events, observed.at, observed.records.counters.serial)
+    keeper.give_back(world)
     counts = count_states(world)
     tally = Tally(counts["running"], counts["stopping"], counts["pending"], tuple(waits(world)), world.paused)
     return world, [*_news(events), *actions, tally]

@@ -3,7 +3,6 @@
 import logging
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
@@ -15,6 +14,8 @@ from msgspec.structs import replace
 from reconciler.backends.protocol import Backend
 from reconciler.control.accepting import Candidate
 from reconciler.control.guards import history_warnings, mass_removal_is_allowed
+from reconciler.control.journal import Journal
+from reconciler.control.keeping import Keeper
 from reconciler.control.local import commit_cordon
 from reconciler.control.loop import exceeds, rest_of, sleep, take_step, work_is_under_way
 from reconciler.control.service import Offer
@@ -30,8 +31,8 @@ from reconciler.wire.api import ProgressPage, Receipt
 
 T = TypeVar("T")
 
-_KEPT_PROGRESS = 100_000
 _PAUSE_AFTER_TROUBLE = 2.0
+_LONGEST_WAIT_FOR_A_STEP = 1.0
 _log = logging.getLogger("reconciler")
 
 
@@ -44,11 +45,12 @@ class Controller:
         self._writes: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
         self._stopping = threading.Event()
         self._retry_up_to = 0
-        self._lock = threading.Lock()  # over what follows
-        self._progress: deque[Progress] = deque(maxlen=_KEPT_PROGRESS)
-        self._cursor = 0
-        self._resting: World | None = None
+        self._keeper = Keeper()
+        self._stepping = threading.RLock()  # over the next two, since a step changes the world
+        self._quiet: World | None = None  # of a step with no events, until its rest is worked out
         self._rest: Rest | None = None
+        self._lock = threading.Lock()  # over what follows; taken after `_stepping`
+        self._journal = Journal()
         self.accepted = backend.accepted()
         self.attempted = backend.attempted()
         self.trouble = ""
@@ -84,32 +86,39 @@ class Controller:
             self._stopping.wait(0.05)  # a local back end has no nodes to wait on yet
             return
         options = Options(self._retry_up_to, accepted.approval, back_off=True)
-        with self.vitals.step():
-            world, progress = take_step(backend, accepted.desired, options)
-        self.trouble = ""
-        at_rest = not world.events and not work_is_under_way(world)
-        if at_rest and accepted.approval:
-            self.needs_approval = exceeds(world, accepted.approval)
-            if not self.needs_approval and not world.blocked:  # the approved plan is done
-                self._accept(replace(accepted, approval=None), accepted.desired.content_hash)
-        with self._lock:
-            self._progress += progress
-            self._cursor += len(progress)
-            self._resting, self._rest = world if at_rest else None, None
+        with self._stepping:
+            self._quiet = self._rest = None
+            with self.vitals.step():
+                world, progress = take_step(backend, accepted.desired, options, self._keeper)
+            self.trouble = ""
+            if accepted.approval and not world.events and not work_is_under_way(world):
+                self.needs_approval = exceeds(world, accepted.approval)
+                if not self.needs_approval and not world.blocked:  # the approved plan is done
+                    self._accept(replace(accepted, approval=None), accepted.desired.content_hash)
+            with self._lock:
+                self._journal.add(progress)
+            self._quiet = None if world.events else world
         for each in progress:
             self._tell(each)
         if not world.events:
             sleep(backend, world)
 
     def progress(self, cursor: int) -> ProgressPage:
-        with self._lock:
-            if self._resting and not self._rest:
-                rest = rest_of(self._resting, None)
+        if not self._stepping.acquire(timeout=_LONGEST_WAIT_FOR_A_STEP):
+            return self._page(cursor, None)
+        try:
+            world, self._quiet = self._quiet, None
+            if world and not work_is_under_way(world):
+                rest = rest_of(world, None)
                 self._rest = replace(rest, result=replace(rest.result, needs_approval=self.needs_approval))
-            missed = min(max(self._cursor - cursor, 0), len(self._progress))
-            items = tuple(self._progress[at] for at in range(-missed, 0))
-            content_hash = self.accepted.desired.content_hash if self.accepted else ""
-            return ProgressPage(self._cursor, items, content_hash, self._rest, self.trouble)
+            return self._page(cursor, self._rest)
+        finally:
+            self._stepping.release()
+
+    def _page(self, cursor: int, rest: Rest | None) -> ProgressPage:
+        with self._lock:
+            journal, content_hash = self._journal, self.accepted.desired.content_hash if self.accepted else ""
+            return ProgressPage(journal.cursor, journal.since(cursor), content_hash, rest, self.trouble)
 
     def _write(self, write: Callable[[], T]) -> T:
         done: Future[T] = Future()
@@ -127,9 +136,9 @@ class Controller:
 
     def _accept(self, accepted: Accepted, replacing: str) -> None:
         self._backend.accept(accepted, replacing)
-        with self._lock:
+        with self._stepping, self._lock:
             self.accepted, self.needs_approval = accepted, False
-            self._resting = self._rest = None
+            self._quiet = self._rest = None
 
     def set_cordon(self, node: str, *, cordoned: bool) -> None:
         self._write(partial(commit_cordon, self._backend, node, cordoned=cordoned))
@@ -154,7 +163,7 @@ class Controller:
         self._accept(Accepted(desired, revision, time.time(), approval), replacing)
         self._retry_up_to = self._backend.observe().records.counters.serial
         self._note(Attempted(revision, time.time(), desired.content_hash))
-        return Receipt(desired.content_hash, self._cursor)
+        return Receipt(desired.content_hash, self._journal.cursor)
 
     def offer(self, loaded: Loaded) -> None:
         """For what the followed repo holds now. A revision that is refused leaves the last good one in force."""
@@ -173,7 +182,8 @@ class Controller:
             return
         candidate = Candidate(self._backend, loaded)
         last = candidate.last
-        allowed = mass_removal_is_allowed(revision, last.revision.commit if last else "")
+        since = last.revision.commit if last else ""
+        allowed = not candidate.is_slight and mass_removal_is_allowed(revision, since)
         try:
             desired = candidate.check(allow_mass_removal=allowed)
         except ReconcilerError as error:

@@ -79,8 +79,7 @@ class AgentsBackend:
 
     def accept(self, accepted: Accepted, replacing: str) -> None:
         with self._writing() as fleet:
-            fleet.accept(accepted, replacing, fleet.machines)
-        self._wake(list(self._watchers))
+            self._wake(fleet.accept(accepted, replacing, fleet.machines))
 
     def attempted(self) -> Attempted | None:
         return self._reader.attempted()
@@ -88,7 +87,6 @@ class AgentsBackend:
     def note_attempt(self, attempted: Attempted) -> None:
         with self._writing() as fleet:
             fleet.note(attempted=attempted)
-        self._wake(list(self._watchers))  # it may have been the store's first write
 
     def observe(self) -> Observed:
         target, exchange = self.target, self._exchange
@@ -220,9 +218,7 @@ class AgentsBackend:
             recovered = fleet.header.recovering and not exchange.recovery(fleet.records)
         changed = {name: each for name, each in unsaved.items() if fleet.machines.get(name) != each}
         if changed or recovered:
-            is_first = not fleet.header.id
             fleet.note(changed, recovered=recovered)
-            self._wake(list(self._watchers) if is_first else ())
         with self._memory:
             exchange.unsaved = {
                 name: each for name, each in exchange.unsaved.items() if unsaved.get(name) is not each
@@ -233,4 +229,9 @@ class AgentsBackend:
         with self._disk:
             if (fleet := self._exchange.fleet) is None:
                 raise ReconcilerError(f"the state in {self._folder.path} can be changed only under its lease")
-            yield fleet
+            is_first = not fleet.header.id
+            try:
+                yield fleet
+            finally:
+                if is_first and fleet.header.id:  # until a store has an id, there are no assignments
+                    self._wake(list(self._watchers))

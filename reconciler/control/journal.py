@@ -1,0 +1,31 @@
+"""What a server's loop has done lately, numbered, for `apply --server` to follow."""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import takewhile
+from operator import itemgetter
+
+from reconciler.model.progress import Progress, Tally
+
+_KEPT_DEEDS = 100_000
+_KEPT_TALLIES = 64  # one may list every node, and the next outdates it
+
+
+class Journal:
+    def __init__(self) -> None:
+        self.cursor = 0
+        self._deeds: deque[tuple[int, Progress]] = deque(maxlen=_KEPT_DEEDS)
+        self._tallies: deque[tuple[int, Progress]] = deque(maxlen=_KEPT_TALLIES)
+
+    def add(self, progress: Iterable[Progress]) -> None:
+        for each in progress:
+            self.cursor += 1
+            (self._tallies if isinstance(each, Tally) else self._deeds).append((self.cursor, each))
+
+    def since(self, cursor: int) -> tuple[Progress, ...]:
+        found = (
+            entry
+            for kept in (self._deeds, self._tallies)
+            for entry in takewhile(lambda entry: entry[0] > cursor, reversed(kept))
+        )
+        return tuple(each for _, each in sorted(found, key=itemgetter(0)))

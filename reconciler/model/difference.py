@@ -1,0 +1,16 @@
+"""Most commits touch a few jobs and nothing else, and can be taken in without a look at the rest."""
+
+from msgspec.structs import replace
+
+from reconciler.model.desired import DesiredState
+
+
+def changed_jobs(old: DesiredState, new: DesiredState) -> set[str] | None:
+    """The ids of those that were added, edited or removed. None where more than jobs has changed."""
+    if old is new:
+        return set()
+    if replace(old, jobs={}, content_hash="") != replace(new, jobs={}, content_hash=""):
+        return None
+    before = old.jobs
+    changed = {job_id for job_id, job in new.jobs.items() if job != before.get(job_id)}
+    return changed | (before.keys() - new.jobs.keys())

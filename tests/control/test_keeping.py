@@ -1,0 +1,110 @@
+"""A world that is kept between steps decides exactly as one that is built afresh."""
+
+import pytest
+from msgspec.structs import replace
+
+from reconciler.control import keeping
+from reconciler.control.keeping import Keeper
+from reconciler.model.approval import Approval
+from reconciler.model.reports import ReplicaStatus
+from reconciler.planning.cordons import set_cordon
+from reconciler.planning.forecast import pending
+from reconciler.planning.options import Options
+from reconciler.planning.record import record
+from reconciler.planning.step import advance, waits
+from reconciler.planning.views import count_states
+from reconciler.planning.world import World
+from tests.support.clusters_random import RandomLab, seeds
+
+
+class ServedLab(RandomLab):
+    """News comes a piece at a time, as it does to a server."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.keeper, self.world, self.kept, self.approval = Keeper(), None, 0, None
+
+    def step_both_ways(self):
+        desired, observed, options = self.desired, self.observed, Options(0, self.approval, back_off=True)
+        world, fresh = self.keeper.take(desired, observed, options), World(desired, observed, self.now)
+        self.kept, self.world = self.kept + (world is self.world), world
+        events, actions = advance(world, options)
+        assert (events, actions) == advance(fresh, options)
+        assert (waits(world), count_states(world)) == (waits(fresh), count_states(fresh))
+        if not events:
+            assert world.next_wake() <= fresh.next_wake()
+            assert list(pending(world)) == list(pending(fresh))
+        if self.chance.random() > 0.03:  # or else the commit fails
+            self.observed = replace(observed, records=fresh.records)
+            self.keeper.give_back(world)
+
+    def let_agents_act(self):
+        for name, report in self.observed.nodes.items():
+            if not report.ready or self.chance.random() < 0.2:
+                continue
+            known = {(each.serial, each.rank): each for each in report.replicas}
+            replicas = [
+                known.get((job.attempt.serial, rank)) or ReplicaStatus(job.attempt.serial, rank, "running")
+                for job in self.records.jobs.values()
+                for rank, placement in enumerate(job.attempt.placements if job.attempt else ())
+                if placement.node == name
+            ]
+            self.report(name, replicas=tuple(map(self._fate, replicas)))
+            if name in self.records.nodes:
+                self.answer(name, self.chance.choice([None] * 5 + ["setup"]))
+
+    def _fate(self, status):
+        if status.state != "running":
+            return status
+        stopped = any(self.records.jobs[each].attempt.serial == status.serial for each in self.stopping())
+        if stopped and self.chance.random() < 0.6:
+            return replace(status, state="exited", exit_code=143, interrupted=True, ended_at=self.now)
+        if self.chance.random() < 0.08:
+            return replace(status, state="exited", exit_code=self.chance.choice((0, 0, 1)), ended_at=self.now)
+        return status
+
+    def let_time_pass(self):
+        self.now += self.chance.choice((1, 1, 11, 70, 400))
+
+    def toggle_silence(self):
+        name, report = self.chance.choice(list(self.observed.nodes.items()))
+        self.report(name, ready=not report.ready, silent_since=self.now if report.ready else None)
+
+    def toggle_cordon(self):
+        name, records = self.chance.choice(list(self.observed.nodes)), self.records.copy()
+        for event in set_cordon(self.observed, name, name not in records.counters.operator_cordons):
+            record(records, event, self.now)
+        self.observed = replace(self.observed, records=records)
+
+    def toggle_pause(self):
+        self.observed = replace(self.observed, paused="" if self.observed.paused else "agents reconnect")
+
+    def toggle_approval(self):
+        self.approval = None if self.approval else Approval(frozenset(), frozenset())
+
+    def commit(self, change):
+        before = dict(self.documents)
+        change()
+        if self.load().desired is None:
+            self.documents, self._loaded = before, None
+
+    def have_news(self):
+        chance = self.chance
+        if self.observed.paused and chance.random() < 0.5:
+            self.toggle_pause()
+        everyday = [self.let_agents_act] * 4 + [self.let_time_pass] * 2
+        everyday += [lambda: self.commit(self._add_jobs), lambda: self.commit(self._delete_job)]
+        rare = [self.edit, self.edit, self.happen, lambda: self.commit(self._edit_job)]
+        rare += [self.toggle_silence, self.toggle_cordon, self.toggle_pause, self.toggle_approval]
+        for news in chance.choices(everyday * 5 + rare, k=chance.choice((0, 1, 1, 2))):
+            news()
+
+
+@pytest.mark.parametrize("seed", seeds(12))
+def test_a_kept_world_takes_in_news_like_a_new_one(seed, monkeypatch):
+    monkeypatch.setattr(keeping, "_LONGEST_KEPT", 1e9)
+    lab = ServedLab(seed)
+    for _ in range(80):
+        lab.step_both_ways()
+        lab.have_news()
+    assert lab.kept >= 10
