@@ -20,6 +20,7 @@ from benchmarks.rows import Cost, Row, as_fast, without_peer
 from tests.support import kube
 
 ALGORITHM = "scheduler_scheduling_algorithm_duration_seconds"
+ATTEMPTS = "scheduler_schedule_attempts_total"
 _PATIENCE = 120  # seconds in which no Pod is tried
 
 
@@ -85,7 +86,7 @@ def algorithm_time(plane: kube.ControlPlane, pods: int) -> float:
     try:
         tried, deadline = 0, time.monotonic() + _PATIENCE
         while process.poll() is None and time.monotonic() < deadline:
-            time.sleep(2)
+            time.sleep(5)
             with suppress(OSError, httpx.TransportError):
                 trust = ssl.create_default_context(cafile=certificates / "kube-scheduler.crt")
                 page = httpx.get(f"https://{kube.ADDRESS}:{port}/metrics", verify=trust, trust_env=False)
@@ -103,11 +104,12 @@ def algorithm_time(plane: kube.ControlPlane, pods: int) -> float:
 
 
 def _metrics(page: str) -> Counter[str]:
-    """Summed over their labels."""
+    """Summed over their labels. Parsing the whole page would take processor time from what is measured."""
+    wanted = (line for line in page.splitlines(keepends=True) if line.startswith((ALGORITHM, ATTEMPTS)))
     found: Counter[str] = Counter()
-    for family in text_string_to_metric_families(page):
+    for family in text_string_to_metric_families("".join(wanted)):
         for name, labels, value, *_ in family.samples:
-            failed = name == "scheduler_schedule_attempts_total" and labels["result"] != "scheduled"
+            failed = name == ATTEMPTS and labels["result"] != "scheduled"
             found["failures" if failed else name] += value
     return found
 
