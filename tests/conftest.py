@@ -1,6 +1,13 @@
+import os
+
 import pytest
 
 from tests.support.cli import Lab
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_folder(tmp_path_factory):
+    os.environ["RECONCILER_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

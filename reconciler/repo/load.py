@@ -12,12 +12,12 @@ from reconciler.model.desired import DesiredState, Revision
 from reconciler.model.diagnostics import Diagnostic, InvalidInput
 from reconciler.model.names import counted
 from reconciler.model.value import digest
+from reconciler.repo.cache import read_all
 from reconciler.repo.checks.jobs import check_jobs
 from reconciler.repo.checks.known_nodes import known_nodes
 from reconciler.repo.checks.placeholders import check_placeholders
 from reconciler.repo.checks.pools import check_capacity, check_nodes, check_pools
 from reconciler.repo.cluster_name import find_cluster_name
-from reconciler.repo.documents.entries import read_entries
 from reconciler.repo.reading.files import Files, read_files
 from reconciler.repo.reading.source import Location
 from reconciler.repo.resolve.cluster import resolve_cluster
@@ -62,7 +62,7 @@ def load(
 def load_files(files: Files) -> Loaded:
     complete = not any(each.severity == "error" for each in files.problems)
     with collector_paused():
-        inventory = Inventory((read_entries(*file) for file in files.contents.items()), complete)
+        inventory = Inventory(read_all(files.revision.folder, files.contents), complete)
         desired = _resolve(inventory)
     diagnostics = in_order([*files.problems, *inventory.problems])
     return Loaded(desired, diagnostics, files.revision, inventory, files.contents)

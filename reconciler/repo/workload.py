@@ -10,7 +10,7 @@ from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.model.quantities import parse_duration
 from reconciler.model.workload import Arrival
 from reconciler.repo import limits
-from reconciler.repo.documents.entries import check_spec
+from reconciler.repo.documents.entries import check_job
 from reconciler.repo.documents.field_errors import unknown_field
 from reconciler.repo.documents.fields import WrongType, check_name
 from reconciler.repo.documents.job import JobSpec
@@ -86,7 +86,7 @@ def _arrivals(document: Document, inventory: Inventory, resolver: JobResolver) -
             )
     if strays and "spec" not in data:
         return []
-    entry = check_spec("Job", values.get("name", ""), data.get("spec", {}), document, inventory.problems)
+    entry = check_job(values.get("name", ""), data.get("spec", {}), document, inventory.problems)
     jobs = resolver.resolve(entry) if entry.name else []
     return [Arrival(job, values.get("arrival", 0.0), values.get("duration")) for job in jobs]
 

@@ -86,6 +86,57 @@ def test_jobs_that_no_pool_could_take(repo, spec, files, reason):
         assert reason in only(loaded).message
 
 
+FIRM = "preemptible: false"
+TWO_GROUPS = pool("labels: {a: 1}") + pool("quotaGroup: big", "labels: {a: 2}", name="b")
+CHILD = doc("Project", "child", "parent: team", "quota: 2")
+
+
+@pytest.mark.parametrize(
+    ("spec", "project", "files", "expected"),
+    [
+        ([FIRM, "resources: {gpus: 1}"], [], {}, ("over-quota", "1 GPU, and the quota of 'team'")),
+        ([FIRM, "resources: {gpus: 1}"], ["quota: 1"], {}, None),
+        ([FIRM, "resources: {cpu: 1}"], ["limit: 0"], {}, None),
+        ([FIRM, "resources: {gpus: 2}", "replicas: 2"], ["quota: 3"], {}, ("over-quota", "4 GPUs")),
+        ([FIRM, "resources: {gpus: 2}"], ["quota: 3"], {"c": CHILD}, ("over-quota", "children's, is 1")),
+        ([FIRM, "resources: {gpus: 1}"], ["quota: {big: 1}"], {"pool": TWO_GROUPS}, None),
+        (
+            [FIRM, "resources: {gpus: 1}", "constraints: a=1"],
+            ["quota: {big: 1}"],
+            {"pool": TWO_GROUPS},
+            ("over-quota", "group 'default' is 0"),
+        ),
+        ([FIRM, "resources: {gpuMemory: 50%}"], ["quota: 0.5"], {"pool": SHARED}, None),
+        ([FIRM, "resources: {gpuMemory: 51%}"], ["quota: 0.5"], {"pool": SHARED}, ("over-quota", "0.51")),
+        ([FIRM, "resources: {gpuMemory: 70Gi}"], ["quota: 0.01"], {"pool": SHARED}, None),
+        ([FIRM, "resources: {gpuMemory: 1Gi}"], [], {"pool": SHARED}, ("over-quota", "a share")),
+        (["resources: {gpus: 2}", "replicas: 2"], ["limit: 4"], {}, None),
+        (["replicas: 3", "resources: {gpus: 2}"], ["limit: 4"], {}, ("over-limit", "6 GPUs")),
+        (["resources: {gpus: 2}", "matrix: {A: [1, 2, 3]}"], ["limit: 2"], {}, None),
+        (["resources: {gpus: 2}", "matrix: {A: [1, 2]}"], ["limit: 1"], {}, ("over-limit", "team/j can")),
+        (["resources: {gpus: 2}"], ["limit: {default: 1}"], {"pool": TWO_GROUPS}, None),
+        (["resources: {gpus: 2}"], ["limit: {default: 1}"], {}, ("over-limit", "group 'default' is 1")),
+        (
+            ["resources: {gpus: 2}"],
+            ["parent: top"],
+            {"t": doc("Project", "top", "limit: 1")},
+            ("over-limit", "limit of 'top' is 1"),
+        ),
+        (["replicas: 7", "resources: {migProfile: 3g.40gb}"], ["limit: 3"], {"pool": MIG}, None),
+        (
+            ["replicas: 8", "resources: {migProfile: 3g.40gb}"],
+            ["limit: 3"],
+            {"pool": MIG},
+            ("over-limit", "3.4"),
+        ),
+    ],
+)
+def test_jobs_that_their_project_could_never_start(repo, spec, project, files, expected):
+    loaded = repo(job=job(*spec), project=doc("Project", "team", *project), **files)
+    assert found(loaded) == ([(expected[0], 6)] if expected else [])
+    assert expected is None or expected[1] in only(loaded).message
+
+
 def test_a_broken_pool_strands_no_job(repo):
     loaded = repo(pool=pool("gpuPolicy: gone"), job=job("resources: {gpuMemory: 1Gi}"))
     assert only(loaded).code == "dangling-reference"

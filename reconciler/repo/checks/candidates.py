@@ -1,9 +1,10 @@
 """Every kind of node that the repo's pools could hold, as far as the repo can tell."""
 
 from collections.abc import Iterator, Mapping
+from itertools import groupby
 from typing import NamedTuple
 
-from reconciler.model.desired import DesiredState, Pool
+from reconciler.model.desired import DesiredState, Machine, Pool
 from reconciler.model.jobs import Request
 from reconciler.model.membership import is_glob, managed_labels, managed_taints
 from reconciler.model.taints import Taint
@@ -40,19 +41,21 @@ class Candidate(NamedTuple):
     labels: Mapping[str, str]
     taints: tuple[Taint, ...]
     size: Size | None  # None: real machines, of any number and size, that report labels of their own
+    alike: int = 1  # how many simulated nodes it stands for
 
 
 def candidates(desired: DesiredState, nodes: Mapping[str, list[str]]) -> Iterator[Candidate]:
     simulated = desired.machines if shows_hardware(desired) else {}
     shown = set()
-    for node, machine in simulated.items():
+    for node, count in _first_of_each_kind(desired, simulated, nodes):
+        machine = simulated[node]
         for name in nodes[node]:
             shown.add(name)
             pool, gpus, hardware = desired.pools[name], usable_gpus(desired, node), machine.hardware
             gpu_memory = gpus[0].memory if gpus else 0
             size = Size(hardware.cpu, hardware.memory, len(gpus), gpu_memory, pool.policy.mig_profiles)
             labels = (reported_labels(desired, node) or {}) | managed_labels(desired, pool, node)
-            yield Candidate(pool, labels, managed_taints(desired, pool, node), size)
+            yield Candidate(pool, labels, managed_taints(desired, pool, node), size, count)
     if simulated and desired.cluster.backend == "local":
         return
     unseen = {name: pool for name, pool in desired.pools.items() if name not in shown}
@@ -69,6 +72,28 @@ def candidates(desired: DesiredState, nodes: Mapping[str, list[str]]) -> Iterato
                 yield Candidate(
                     pool, managed_labels(desired, pool, node), managed_taints(desired, pool, node), None
                 )
+
+
+def _first_of_each_kind(
+    desired: DesiredState, machines: Mapping[str, Machine], nodes: Mapping[str, list[str]]
+) -> Iterator[tuple[str, int]]:
+    """With the number of machines in a row that differ from it only in name."""
+
+    def kind(node: str) -> object:
+        machine = machines[node]
+        hardware, gpus = machine.hardware, machine.hardware.gpus
+        cards = gpus and (len(gpus), gpus[0].model, gpus[0].memory)
+        return (
+            node in desired.nodes and node,
+            nodes[node],
+            machine.labels,
+            hardware.cpu,
+            hardware.memory,
+            cards,
+        )
+
+    for _, (first, *rest) in groupby(machines, kind):
+        yield first, 1 + len(rest)
 
 
 def _times(*pairs: tuple[int, int]) -> int:

@@ -1,24 +1,45 @@
 """Warns of jobs that would stay pending for ever."""
 
 from collections.abc import Mapping
+from functools import cache
 
 from reconciler.model.desired import DesiredState
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.jobs import Job
 from reconciler.planning.placeholders import is_placeholder
+from reconciler.repo.checks.allowance import Allowances, Shortfall
 from reconciler.repo.checks.reach import Obstacle, Reach
+from reconciler.repo.documents.demands import decode_demands
 from reconciler.repo.resolve.inventory import Inventory
 
 
 def check_jobs(inventory: Inventory, desired: DesiredState, nodes: Mapping[str, list[str]]) -> None:
     if not desired.jobs:
         return
-    reach = Reach(desired, nodes, agent_keys(inventory))
-    for job in one_for_each_document(desired):
-        if is_placeholder(job.launch.command):
-            continue  # it has a warning of its own, and never starts
-        if not inventory.is_faulty(inventory.jobs[job.id]) and (obstacle := reach.obstacle(job.terms)):
-            inventory.problems.append(warning(inventory, job, obstacle, "unschedulable", "could ever"))
+    reach, allowances = Reach(desired, nodes, agent_keys(inventory)), Allowances(desired.projects)
+    shortfall_of = cache(lambda project, terms: allowances.shortfall(project, terms, reach.groups(terms)))
+    matrices = set()
+    for job in desired.jobs.values():
+        terms = job.terms
+        problem: Obstacle | Shortfall | None = reach.obstacle(terms)
+        if not problem and (job.project in allowances.limited or not terms.preemptible):
+            problem = shortfall_of(job.project, terms) if job.project in desired.projects else None
+        if not problem or job.matrix in matrices or inventory.is_faulty(inventory.jobs[job.id]):
+            continue
+        if job.matrix:
+            matrices.add(job.matrix)
+        if not is_placeholder(job.launch.command):  # which has a warning of its own, and never starts
+            inventory.problems.append(
+                warning(inventory, job, problem, "unschedulable", "could ever")
+                if isinstance(problem, Obstacle)
+                else _never_starts(inventory, job, problem)
+            )
+
+
+def _never_starts(inventory: Inventory, job: Job, shortfall: Shortfall) -> Diagnostic:
+    code, field, reason, hint = shortfall
+    message = f"{job.matrix or job.id} can never start: {reason}"
+    return inventory.jobs[job.id].document.diagnostic("warning", ("spec", field), code, message, hint)
 
 
 def agent_keys(inventory: Inventory) -> set[str]:
@@ -26,15 +47,11 @@ def agent_keys(inventory: Inventory) -> set[str]:
     return {key for entry in schemas for key, spec in entry.spec.keys.items() if spec.source == "agent"}
 
 
-def one_for_each_document(desired: DesiredState) -> list[Job]:
-    return list({job.matrix or job.id: job for job in desired.jobs.values()}.values())
-
-
 def warning(inventory: Inventory, job: Job, obstacle: Obstacle, code: str, verb: str) -> Diagnostic:
     entry = inventory.jobs[job.id]
-    spec = entry.spec
+    typed = decode_demands(entry.spec.demands).clauses
     path: tuple[str, ...] = ("spec", obstacle.field)
-    if obstacle.field == "constraints" and not spec.constraints:
-        path = ("spec", "matchLabels" if spec.match_labels else "requiredLabels")
+    if obstacle.field == "constraints" and "constraints" not in typed:
+        path = ("spec", "matchLabels" if "matchLabels" in typed else "requiredLabels")
     message = f"no pool {verb} take {job.matrix or job.id}: {obstacle.reason}"
     return entry.document.diagnostic("warning", path, code, message, obstacle.hint)

@@ -20,7 +20,11 @@ def known_nodes(desired: DesiredState, names: set[str] | None = None) -> dict[st
     """Each node with the pools that are sure to match it."""
     membership = Membership(desired.pools.values())
     names = node_names(desired) if names is None else names
-    return {node: membership.pools_of(node, reported_labels(desired, node)) for node in sorted(names)}
+    by_selector = any(pool.selector is not None for pool in desired.pools.values())
+    return {
+        node: membership.pools_of(node, reported_labels(desired, node) if by_selector else None)
+        for node in sorted(names)
+    }
 
 
 def shows_hardware(desired: DesiredState) -> bool:

@@ -1,5 +1,6 @@
 """Warns of each command that `import` couldn't know, until somebody fills it in."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from reconciler.model.policy import PLACEHOLDER
@@ -10,15 +11,16 @@ from reconciler.repo.resolve.inventory import Inventory
 
 def check_placeholders(inventory: Inventory) -> None:
     def check(
-        entry: Entry[Any], path: FieldPath, command: list[str] | None, effect: str, original: str
+        entry: Entry[Any], path: FieldPath, command: Sequence[str] | None, effect: str, original: str
     ) -> None:
         if command and command[0] == PLACEHOLDER:
             message = f"this is a placeholder, so {effect}"
             inventory.warn(entry, path, "placeholder", message, f"Fill it in from the original {original}.")
 
     for job in inventory.job_documents:
-        effect = f"{job.name!r} is left running but never starts"
-        check(job, ("command",), job.spec.command, effect, "Job: copy the whole spec, or the job restarts")
+        if PLACEHOLDER in (command := job.spec.launch.command):
+            effect = f"{job.name!r} is left running but never starts"
+            check(job, ("command",), command, effect, "Job: copy the whole spec, or the job restarts")
     for policy in inventory.policies.values():
         for hook in ("setup", "reset", "verify") if policy.spec.hooks else ():
             effect = f"no further node can be set up with the policy {policy.name!r}"

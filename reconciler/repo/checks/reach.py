@@ -49,28 +49,47 @@ class Reach:
         self._sizes: Counter[Size] = Counter()
         self._groups: Counter[str] = Counter()
         self._selectors: Counter[Selector] = Counter()
-        for index, (pool, labels, taints, size) in enumerate(candidates(desired, nodes)):
-            bit = 1 << index
-            self._all |= bit
+        for pool, labels, taints, size, count in candidates(desired, nodes):
+            bits = (1 << count) - 1 << self._all.bit_length()
+            self._all |= bits
             for key, value in labels.items():
-                self._labels[key][value] |= bit
-            self._taints[tuple(each for each in taints if each.effect != "PreferNoSchedule")] |= bit
-            self._policies[pool.policy] |= bit
-            self._groups[pool.quota_group] |= bit
-            self._selectors[() if size else pool.selector or ()] |= bit
+                self._labels[key][value] |= bits
+            self._taints[tuple(each for each in taints if each.effect != "PreferNoSchedule")] |= bits
+            self._policies[pool.policy] |= bits
+            self._groups[pool.quota_group] |= bits
+            self._selectors[() if size else pool.selector or ()] |= bits
             if size:
-                self._sizes[size] |= bit
+                self._sizes[size] |= bits
             else:
-                self._real |= bit
+                self._real |= bits
         self._having = {key: _union(masks.values()) for key, masks in self._labels.items()}
         self._matching = cache(self._match_key)
         self._tolerating = cache(self._tolerate)
         self._holding = cache(self._hold)
+        self._selected = cache(self._select)
+        self._fitting = cache(self._fit)
         self.obstacle = cache(self._obstacle)
 
+    def groups(self, terms: Terms) -> list[str]:
+        """The quota groups that it might run in."""
+        left = self._suiting(terms)
+        return [group for group, mask in self._groups.items() if isinstance(left, int) and mask & left]
+
     def _obstacle(self, terms: Terms) -> Obstacle | None:
-        same = (Requirement(terms.same_label, "exists"),) if terms.same_label and terms.replicas > 1 else ()
-        constraints = normalized((*self._cluster.default_constraints, *terms.constraints, *same))
+        left = self._suiting(terms)
+        return None if isinstance(left, int) else left
+
+    def _suiting(self, terms: Terms) -> int | Obstacle:
+        same_label = terms.same_label if terms.replicas > 1 else ""
+        left = self._selected(terms.constraints, same_label)
+        if not isinstance(left, int):
+            return left
+        constrained = self._cluster.default_constraints or terms.constraints or same_label
+        return self._suiting_among(left, terms, " that match its constraints" if constrained else "")
+
+    def _select(self, own: Selector, same_label: str) -> int | Obstacle:
+        same = (Requirement(same_label, "exists"),) if same_label else ()
+        constraints = normalized((*self._cluster.default_constraints, *own, *same))
         by_key = [tuple(group) for _, group in groupby(constraints, lambda each: each.key)]
         for group in by_key:
             if not satisfiable(group):
@@ -89,17 +108,18 @@ class Reach:
             return Obstacle(
                 "constraints", f"no pool matches all of {_listed(constraints)}", "Drop one of them."
             )
-        return self._obstacle_among(left, terms, " that match its constraints" if constraints else "")
+        return left
 
-    def _obstacle_among(self, left: int, terms: Terms, matching: str) -> Obstacle | None:
+    def _suiting_among(self, left: int, terms: Terms, matching: str) -> int | Obstacle:
         request = terms.request
-        left &= _union(mask for policy, mask in self._policies.items() if _takes(policy, request))
+        by_policy, by_size = self._fitting(request)
+        left &= by_policy
         if not left:
             wanted = " or ".join(schedule for schedule, mode in MODE_TAKEN.items() if mode == request.mode)
             wanted += f" with a {request.mig_profile} instance" if request.mig_profile else ""
             reason = f"it needs the schedule {wanted}, which none of the pools{matching} has"
             return Obstacle("resources", reason, "Change its resources, or a pool's gpuPolicy.")
-        left &= self._real | _union(mask for mask, _ in self._holding(request))
+        left &= by_size
         if not left:
             reason = f"it needs more than any simulated node of the pools{matching} has"
             return Obstacle("resources", reason, "Ask for less, or spread it over replicas.")
@@ -118,7 +138,11 @@ class Reach:
             if most < terms.replicas:
                 reason = f"the simulated nodes that suit it hold at most {most:,} of its replicas together"
                 return Obstacle("replicas", reason, "Ask for fewer replicas, or less for each.")
-        return None
+        return left
+
+    def _fit(self, request: Request) -> tuple[int, int]:
+        by_policy = _union(mask for policy, mask in self._policies.items() if _takes(policy, request))
+        return by_policy, self._real | _union(mask for mask, _ in self._holding(request))
 
     def _match_key(self, group: Selector) -> int:
         key = group[0].key

@@ -1,5 +1,6 @@
 """A file's documents, each checked on its own. The result depends only on the file's name and bytes."""
 
+from collections.abc import Collection
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
@@ -8,9 +9,11 @@ from pydantic import ValidationError
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import BadValue
 from reconciler.repo.documents.cluster import ClusterSpec, LabelSchemaSpec, ProjectSpec
+from reconciler.repo.documents.demands import DEMAND_FIELDS, Checked, check_demands, check_typed_demands
 from reconciler.repo.documents.field_errors import describe, unknown_field
 from reconciler.repo.documents.fields import LONGEST_NAME, LONGEST_NODE_NAME, Section, WrongType, check_name
 from reconciler.repo.documents.job import JobSpec
+from reconciler.repo.documents.job_draft import JobDraft, draft_job, job_faults
 from reconciler.repo.documents.nodes import GpuPolicySpec, NodePoolSpec, NodeSpec, SimulatedNodeSpec
 from reconciler.repo.reading.source import Document, FieldPath, Null
 from reconciler.repo.reading.yaml_file import read_yaml
@@ -30,7 +33,7 @@ KINDS: dict[str, type[Section]] = {
 _TOP_FIELDS = frozenset(("apiVersion", "kind", "metadata", "spec"))
 _NOT_OURS = "If the file belongs to another tool, list it in .reconcilerignore."
 
-Spec = TypeVar("Spec", bound=Section)
+Spec = TypeVar("Spec", bound=Section | JobDraft)
 
 
 class Entry(Struct, Generic[Spec], eq=False):
@@ -56,7 +59,8 @@ def read_entries(name: str, content: bytes) -> FileEntries:
             result.entries.append(entry)
         else:
             result.unread.append(document.text)
-        document.data = None  # the entry holds all of it, and a large repo would hold it twice
+        if entry is None or entry.kind == "Job":
+            document.data = None  # the entry holds all of it, and a large repo would hold it twice
     return result
 
 
@@ -78,6 +82,34 @@ def check_spec(
     return Entry(kind, name, model.model_validate(intact | stand_ins), document, damaged)
 
 
+def check_job(
+    name: str, data: object, document: Document, problems: list[Diagnostic], strays: Collection[str] = ()
+) -> Entry[JobDraft]:
+    """`strays` are fields that stand outside the spec, and so only seem to be missing."""
+    damaged = frozenset(strays)
+    if parsed := _parse_job(data):
+        spec, demands = parsed
+    else:
+        entry = check_spec("Job", name, data, document, problems)
+        spec, demands, damaged = entry.spec, check_demands(entry.spec), damaged | entry.damaged
+    for path, code, message, hint, at_key in (*demands.faults, *job_faults(spec, damaged)) if name else ():
+        problems.append(document.diagnostic("error", ("spec", *path), code, message, hint, at_key))
+        damaged |= {str(path[0])}
+    return Entry("Job", name, draft_job(spec, demands), document, damaged)
+
+
+def _parse_job(data: object) -> tuple[JobSpec, Checked] | None:
+    """The spec without its demands, and those apart. None where any field doesn't parse."""
+    if type(data) is not dict:
+        return None
+    rest = data.copy()
+    demands = check_typed_demands({key: rest.pop(key) for key in data if key in DEMAND_FIELDS})
+    try:
+        return (JobSpec.model_validate(rest), demands) if demands else None
+    except ValidationError:
+        return None
+
+
 def _entry(document: Document, problems: list[Diagnostic]) -> Entry[Any] | None:
     data = document.data
     if foreign := _foreign(document):
@@ -92,8 +124,10 @@ def _entry(document: Document, problems: list[Diagnostic]) -> Entry[Any] | None:
         problems.append(problem)
     if strays and not isinstance(data.get("spec"), dict):
         return None  # its fields are misplaced, not missing
-    entry = check_spec(kind, name, data.get("spec", {}), document, problems)
-    if strays:
+    if kind == "Job":
+        entry = check_job(name, data.get("spec", {}), document, problems, strays)
+    else:
+        entry = check_spec(kind, name, data.get("spec", {}), document, problems)
         entry.damaged = entry.damaged.union(strays)
     return entry if name else None
 

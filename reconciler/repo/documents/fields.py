@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from fractions import Fraction
 from functools import lru_cache
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
@@ -14,7 +14,7 @@ from reconciler.model.quantities import parse_cpu, parse_duration, parse_size
 from reconciler.model.selector_syntax import check_key
 from reconciler.model.value import MILLION
 from reconciler.repo import limits
-from reconciler.repo.reading.source import Null
+from reconciler.repo.reading.source import FieldPath, Null
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 LONGEST_NAME = 100
@@ -47,6 +47,16 @@ class Section(BaseModel):
     @classmethod
     def field_names(cls) -> list[str]:
         return [field.alias or to_camel(name) for name, field in cls.model_fields.items()]
+
+
+class Fault(NamedTuple):
+    """Fields that each parse, but don't go together."""
+
+    path: FieldPath  # within the spec
+    code: str
+    message: str
+    hint: str
+    at_key: bool = False
 
 
 class WrongType(BadValue):

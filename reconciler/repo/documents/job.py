@@ -1,6 +1,7 @@
 """The Job document. The docstrings of fields are what an editor shows."""
 
 import re
+from functools import lru_cache
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, WithJsonSchema
@@ -113,7 +114,7 @@ def _matrix(value: Any) -> Any:
     return value
 
 
-Variable = Annotated[str, AfterValidator(_variable)]
+Variable = Annotated[str, AfterValidator(lru_cache(maxsize=4096)(_variable))]
 MigProfile = Annotated[str, AfterValidator(_mig_profile), WithJsonSchema({"enum": _MIG_PROFILES})]
 _Command = Annotated[
     Program,

@@ -12,6 +12,7 @@ import yaml
 from msgspec import Struct
 
 from reconciler.model.diagnostics import Diagnostic
+from reconciler.repo.reading.encoding import decode
 
 Severity = Literal["error", "warning"]
 FieldPath = tuple[str | int, ...]
@@ -35,9 +36,13 @@ class Location(Struct, frozen=True):
 
 
 class SourceFile:
-    def __init__(self, name: str, text: str) -> None:
+    def __init__(self, name: str, content: str | bytes) -> None:
         self.name = name
-        self.text = text
+        self._content = content
+
+    @cached_property
+    def text(self) -> str:
+        return self._content if isinstance(self._content, str) else decode(self._content)[0]
 
     @cached_property
     def _line_starts(self) -> list[int]:

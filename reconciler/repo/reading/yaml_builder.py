@@ -26,15 +26,16 @@ class Refusal(Exception):
 class Builder:
     def __init__(self, text: str, next_event: Callable[[], Any]) -> None:
         self.refusals: list[Refusal] = []  # those after which the document is still read, to find more
+        self.shares = False  # it has met an anchor or a merge key
         self._text = text
         self._next = next_event
         self._anchors: dict[str, object] = {}
         self._measures: dict[int, tuple[int, int, object]] = {}
         self._expanded = self._expanded_in_file = 0
 
-    def document(self) -> object:
+    def document(self, depth: int = 0) -> object:
         self.refusals, self._anchors, self._measures, self._expanded = [], {}, {}, 0
-        return self._value(self._next(), 0)
+        return self._value(self._next(), depth)
 
     def _value(self, event: Any, depth: int) -> Any:
         kind = type(event)
@@ -55,7 +56,7 @@ class Builder:
             if type(value) is Null and not value:
                 message = f"YAML reads an unquoted &{event.anchor} as an anchor"
                 self._refuse(event, "needs-quotes", message, f'Quote it: "&{event.anchor}".')
-            self._anchors[event.anchor] = value
+            self._anchors[event.anchor], self.shares = value, True
         return value
 
     def _list(self, depth: int) -> list[object]:
@@ -86,7 +87,7 @@ class Builder:
                 if inherited is not None:
                     hint = "Merge several maps with a list: <<: [*a, *b]."
                     self._refuse(key_event, "duplicate-key", "'<<' appears twice in this map", hint)
-                inherited = self._merged(value, key_event)
+                inherited, self.shares = self._merged(value, key_event), True
             elif key in fields:
                 self._refuse(key_event, "duplicate-key", f"{key!r} appears twice in this map", "Remove one.")
             else:

@@ -12,6 +12,7 @@ from reconciler.repo.reading.encoding import decode
 from reconciler.repo.reading.source import LOADER, Document, Null, SourceFile
 from reconciler.repo.reading.yaml_builder import Builder, Refusal
 from reconciler.repo.reading.yaml_errors import explain, file_problem, template_problem
+from reconciler.repo.reading.yaml_fields import NotPlain, read_plain
 
 _SEPARATOR = r"(?m)^---(?=\s|$)"
 
@@ -27,11 +28,18 @@ def read_yaml(name: str, content: bytes) -> YamlFile:
     file = SourceFile(name, text)
     if problem := _oversized(file) or file_problem(file, decoded):
         return YamlFile([], [problem], [text])
+    try:
+        return YamlFile(read_plain(file), [], [])
+    except NotPlain:
+        return read_whole(file)
+
+
+def read_whole(file: SourceFile) -> YamlFile:
     reader = _Reader(file)
     for _ in range(limits.SYNTAX_ERRORS_IN_FILE):
         if reader.read_on():
             return reader.result
-    reader.result.unread.append(text[reader.start :])
+    reader.result.unread.append(file.text[reader.start :])
     return reader.result
 
 

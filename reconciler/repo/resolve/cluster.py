@@ -6,9 +6,9 @@ from reconciler.model.desired import Cluster, KubernetesSettings
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.hardware import DETECTED_LABELS
 from reconciler.model.selector_syntax import normalized
+from reconciler.repo.documents.demands import distinct_tolerations
 from reconciler.repo.documents.entries import API_VERSION
 from reconciler.repo.resolve.inventory import Inventory, place_of
-from reconciler.repo.resolve.jobs import distinct_tolerations
 from reconciler.repo.resolve.label_rules import LabelRules
 
 

@@ -3,37 +3,29 @@
 import fnmatch
 import math
 from collections.abc import Iterable, Mapping
+from functools import cache
 
 from msgspec.structs import replace
 
 from reconciler.model.jobs import Job, Launch, Request, Terms, run_hash
+from reconciler.model.policy import PLACEHOLDER
 from reconciler.model.selector_syntax import normalized
-from reconciler.model.selectors import Selector
-from reconciler.model.taints import Toleration
-from reconciler.planning.placeholders import is_placeholder
 from reconciler.repo import limits
+from reconciler.repo.documents.demands import decode_demands
 from reconciler.repo.documents.entries import Entry
-from reconciler.repo.documents.job import JobSpec, Resources
-from reconciler.repo.reading.source import FieldPath
+from reconciler.repo.documents.job_draft import JobDraft
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.label_rules import LabelRules
-from reconciler.repo.resolve.launch import resolve_launch
 from reconciler.repo.resolve.matrix import combinations
-
-_NOTHING = Request()
 
 
 def resolve_jobs(inventory: Inventory, rules: LabelRules) -> dict[str, Job]:
     resolver = JobResolver(inventory, rules, inventory.projects)
     jobs: dict[str, Job] = {}
     for entry in inventory.job_documents:
-        _check_path(inventory, entry)
-        jobs.update((job.id, job) for job in resolver.resolve(entry))
+        resolver.add(entry, jobs)
+    _check_paths(inventory)
     return {job_id: jobs[job_id] for job_id in sorted(jobs)}
-
-
-def distinct_tolerations(tolerations: Iterable[Toleration]) -> tuple[Toleration, ...]:
-    return tuple(sorted(set(tolerations), key=str))
 
 
 class JobResolver:
@@ -43,119 +35,74 @@ class JobResolver:
         self._projects = projects
         self._requests: dict[Request, Request] = {}
         self._terms: dict[Terms, Terms] = {}
+        self._blameless: dict[bytes, Terms] = {}  # by demands that the label rules have nothing to say of
         self._matrix_jobs = self._matrix_bytes = 0
 
-    def resolve(self, entry: Entry[JobSpec]) -> list[Job]:
-        spec, inventory = entry.spec, self._inventory
-        terms = self._terms_of(entry)
-        launch = resolve_launch(inventory, entry)
-        if spec.ports or spec.secrets or spec.matrix or spec.max_retries is not None or spec.max_parallel:
-            self._check_fields(entry)
+    def resolve(self, entry: Entry[JobDraft]) -> list[Job]:
+        jobs: dict[str, Job] = {}
+        self.add(entry, jobs)
+        return list(jobs.values())
+
+    def add(self, entry: Entry[JobDraft], jobs: dict[str, Job]) -> None:
+        draft, inventory = entry.spec, self._inventory
+        terms = self._blameless.get(draft.demands) or self._terms_of(entry)
         if "project" in entry.damaged:
-            return []
-        inventory.refers(entry, "project", "Project", spec.project, self._projects)
+            return
+        if draft.project not in self._projects:
+            inventory.refers(entry, "project", "Project", draft.project, self._projects)
+        job_id, command = f"{draft.project}/{entry.name}", draft.launch.command
+        if not inventory.declare(entry, job_id):
+            return
+        # A placeholder carries the run hash of the job that it stands for.
+        imported_hash = command[1] if len(command) == 2 and command[0] == PLACEHOLDER else ""
         job = Job(
-            project=spec.project,
-            name=entry.name,
-            terms=terms,
-            launch=launch,
-            run_hash=_imported_hash(launch) or run_hash(launch, terms.request, spec.replicas, spec.run),
-            restart=spec.restart,
-            max_retries=3 if spec.max_retries is None else spec.max_retries,
-            grace_period=spec.grace_period,
-            suspend=spec.suspend,
+            draft.project,
+            entry.name,
+            terms,
+            draft.launch,
+            imported_hash or draft.run_hash,
+            draft.restart,
+            draft.max_retries,
+            draft.grace_period,
+            draft.suspend,
         )
-        if not inventory.declare(entry, job.id):
-            return []
-        return self._expand(entry, job, spec.matrix) if spec.matrix else [job]
+        if draft.matrix:
+            jobs.update((each.id, each) for each in self._expand(entry, job, draft.matrix))
+        else:
+            jobs[job_id] = job
 
-    def _terms_of(self, entry: Entry[JobSpec]) -> Terms:
-        spec, rules = entry.spec, self._rules
-        constraints: Selector = ()
-        if spec.constraints or spec.match_labels or spec.required_labels:
-            constraints = normalized(
-                rules.selector(entry, ("constraints",), spec.constraints)
-                + rules.selector(entry, ("matchLabels",), spec.match_labels)
-                + rules.selector(entry, ("requiredLabels",), spec.required_labels)
-            )
-        if spec.same_label:
-            rules.check_key(entry, ("sameLabel",), spec.same_label)
-        tolerations = [*(spec.tolerations or ()), *(spec.tolerated_taints or ())]
-        terms = Terms(
-            request=self._request(entry, spec.resources) if spec.resources else _NOTHING,
-            replicas=spec.replicas,
-            same_label=spec.same_label,
-            constraints=constraints,
-            tolerations=distinct_tolerations(tolerations) if tolerations else (),
-            priority=spec.priority,
-            preemptible=spec.preemptible,
-            timeout=spec.timeout,
+    def _terms_of(self, entry: Entry[JobDraft]) -> Terms:
+        demands, rules = decode_demands(entry.spec.demands), self._rules
+        reported = len(self._inventory.problems)
+        constraints = normalized(
+            requirement
+            for field, clauses in demands.clauses.items()
+            for requirement in rules.selector(entry, (field,), clauses)
         )
-        return self._terms.setdefault(terms, terms)
+        if demands.terms.same_label:
+            rules.check_key(entry, ("sameLabel",), demands.terms.same_label)
+        request = self._requests.setdefault(demands.terms.request, demands.terms.request)
+        terms = replace(demands.terms, request=request, constraints=constraints)
+        terms = self._terms.setdefault(terms, terms)
+        if len(self._inventory.problems) == reported:
+            self._blameless[entry.spec.demands] = terms
+        return terms
 
-    def _request(self, entry: Entry[JobSpec], spec: Resources) -> Request:
-        def refuse(field: str, code: str, message: str, hint: str) -> None:
-            self._inventory.error(entry, ("resources", field), code, message, hint)
-
-        if spec.mig_profile and (spec.gpu_memory or spec.gpu_compute or spec.gpus not in (None, 1)):
-            hint = "Remove gpus, gpuMemory and gpuCompute. For more instances, raise replicas."
-            refuse(
-                "migProfile", "conflict", "migProfile asks for exactly one instance for each replica", hint
-            )
-        elif spec.gpu_compute and not spec.gpu_memory:
-            refuse("gpuCompute", "no-effect", "gpuCompute has no effect without gpuMemory", "Add gpuMemory.")
-        elif spec.gpu_memory and spec.gpus == 0:
-            refuse(
-                "gpus", "conflict", "gpuMemory is a share of at least one GPU", "Remove gpus, or gpuMemory."
-            )
-        gpus = spec.gpus or (1 if spec.gpu_memory or spec.mig_profile else 0)
-        size, share = spec.gpu_memory or (0, 0)
-        request = Request(gpus, size, share, spec.gpu_compute, spec.mig_profile, spec.cpu, spec.memory)
-        return self._requests.setdefault(request, request)
-
-    def _check_fields(self, entry: Entry[JobSpec]) -> None:
-        spec, error = entry.spec, self._inventory.error
-        if spec.max_retries is not None and spec.restart != "on-failure" and "restart" not in entry.damaged:
-            message = f"maxRetries has no effect with restart: {spec.restart}"
-            error(entry, ("maxRetries",), "no-effect", message, "Set restart: on-failure, or remove it.")
-        if spec.max_parallel and not spec.matrix and "matrix" not in entry.damaged:
-            error(
-                entry,
-                ("maxParallel",),
-                "no-effect",
-                "maxParallel has no effect without a matrix",
-                "Remove it.",
-            )
-        sources = dict.fromkeys(spec.env or (), "env")
-        claims: list[tuple[FieldPath, str, str]] = [
-            (("matrix", key), key, "the matrix") for key in spec.matrix or ()
-        ]
-        claims += [(("secrets", key), key, "secrets") for key in spec.secrets or ()]
-        claims += [
-            (("ports", index), f"PORT_{port.upper().replace('-', '_')}", f"the port {port}")
-            for index, port in enumerate(spec.ports or ())
-        ]
-        for path, variable, source in claims:
-            if variable in sources:
-                message = f"{variable} is set by both {sources[variable]} and {source}"
-                error(entry, path, "conflict", message, "Remove one.")
-            sources[variable] = source
-
-    def _expand(self, entry: Entry[JobSpec], job: Job, matrix: Mapping[str, list[str]]) -> list[Job]:
+    def _expand(self, entry: Entry[JobDraft], job: Job, matrix: Mapping[str, list[str]]) -> list[Job]:
         if not self._within_limits(entry, job.launch, matrix):
             return []
-        jobs, spec = [], entry.spec
+        jobs, draft = [], entry.spec
         for name, variables in combinations(job.name, matrix):
             launch = replace(job.launch, env=dict(sorted((job.launch.env | variables).items())))
-            hashed = run_hash(launch, job.terms.request, spec.replicas, spec.run)
+            hashed = run_hash(launch, job.terms.request, job.terms.replicas, draft.run)
             one = replace(
-                job, name=name, launch=launch, run_hash=hashed, matrix=job.id, max_parallel=spec.max_parallel
+                job, name=name, launch=launch, run_hash=hashed, matrix=job.id, max_parallel=draft.max_parallel
             )
             if self._inventory.declare(entry, one.id):
                 jobs.append(one)
         return jobs
 
-    def _within_limits(self, entry: Entry[JobSpec], launch: Launch, matrix: Mapping[str, list[str]]) -> bool:
+    def _within_limits(self, entry: Entry[JobDraft], launch: Launch, matrix: Mapping[str, list[str]]) -> bool:
         count = math.prod(map(len, matrix.values()))
         texts = [*launch.command, *launch.env, *launch.env.values(), *matrix, launch.workdir, *launch.ports]
         texts += [launch.image, *launch.secrets, *launch.secrets.values()]
@@ -180,20 +127,19 @@ class JobResolver:
         return False
 
 
-def _imported_hash(launch: Launch) -> str:
-    """A placeholder carries the run hash of the job that it stands for."""
-    return launch.command[1] if len(launch.command) == 2 and is_placeholder(launch.command) else ""
-
-
-def _check_path(inventory: Inventory, entry: Entry[JobSpec]) -> None:
-    project = inventory.projects.get(entry.spec.project)
-    if project is None or project.spec.paths is None or "project" in entry.damaged:
-        return
-    if not may_declare(project.spec.paths, entry.document.file.name):
-        message = f"jobs of {project.name!r} may be declared only in {', '.join(project.spec.paths)}"
-        inventory.error(
-            entry, ("project",), "outside-paths", message, "Move the job there, or change its project."
-        )
+def _check_paths(inventory: Inventory) -> None:
+    paths = {name: entry.spec.paths for name, entry in inventory.projects.items() if entry.spec.paths}
+    is_allowed = cache(lambda project, file: may_declare(paths[project], file))
+    for entry in inventory.job_documents if paths else ():
+        project = entry.spec.project
+        if (
+            project in paths
+            and "project" not in entry.damaged
+            and not is_allowed(project, entry.document.file.name)
+        ):
+            message = f"jobs of {project!r} may be declared only in {', '.join(paths[project])}"
+            hint = "Move the job there, or change its project."
+            inventory.error(entry, ("project",), "outside-paths", message, hint)
 
 
 def may_declare(paths: Iterable[str], file: str) -> bool:

@@ -1,6 +1,7 @@
 """Holds labels and selectors to the LabelSchemas. Each distinct key, value and selector is judged once."""
 
 import re
+import weakref
 from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple, get_args
@@ -38,7 +39,8 @@ class LabelRules:
             cluster.schedule_label: get_args(Schedule),
             cluster.placement_label: ("binpack", "spread"),
         }
-        self._inventory = inventory
+        # The caches below put this object in a cycle, which must not keep a server's old revisions alive.
+        self._inventory: Inventory = weakref.proxy(inventory)
         self._schemas: dict[str, ValueSchema] = {}
         self._declared_by: dict[str, Entry[LabelSchemaSpec]] = {}
         specs = [entry.spec for entry in inventory.schemas.values()]

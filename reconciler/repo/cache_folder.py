@@ -1,0 +1,120 @@
+"""The cache on disk: a private file for each repo and each version of the code, replaced whole.
+
+No command fails for its sake. What can't be read or trusted is empty, and what can't be written is dropped.
+"""
+
+import hashlib
+import os
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import ClassVar
+
+import msgspec
+import pydantic
+import yaml
+
+MOST_BYTES = 256 << 20
+LONGEST_UNUSED = 30 * 86_400
+CODE = ("model", "repo")  # the rooms whose code decides what is stored
+
+_SUFFIX = ".parsed"
+_PACKAGE = Path(__file__).parents[1]
+_IMPORTED_AT = time.time()
+
+
+class Shelf:
+    # What this process wrote last, so that a server with nowhere to write is quick too.
+    _unwritten: ClassVar[dict[Path, Mapping[bytes, bytes]]] = {}
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    @classmethod
+    def of(cls, repo: str) -> "Shelf | None":
+        """None where the cache is off."""
+        chosen = os.environ.get("RECONCILER_CACHE_DIR", "")
+        if chosen.lower() == "off" or not (code := _code_version()):
+            return None
+        name = hashlib.sha256(f"{code} {repo}".encode(errors="replace")).hexdigest()[:32]
+        return cls(Path(chosen or _default_folder(), name + _SUFFIX))
+
+    def read(self) -> Mapping[bytes, bytes]:
+        if unwritten := Shelf._unwritten.get(self._path):
+            return unwritten
+        with (
+            suppress(OSError, msgspec.DecodeError),
+            os.fdopen(os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file,
+        ):
+            # Whoever could write it would choose what jobs run.
+            status = os.fstat(file.fileno())
+            if status.st_uid == os.geteuid() and not status.st_mode & 0o077 and status.st_size <= MOST_BYTES:
+                seal, body = file.read(4), file.read()
+                if seal == self._seal(body):
+                    with suppress(OSError):
+                        os.utime(file.fileno())
+                    return msgspec.msgpack.decode(body, type=dict[bytes, bytes])
+        return {}
+
+    def write(self, values: Mapping[bytes, bytes]) -> None:
+        body, folder = msgspec.msgpack.encode(values), self._path.parent
+        Shelf._unwritten = {self._path: values}
+        if len(body) > MOST_BYTES // 2:
+            return
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _make_room(folder, len(body))
+            handle, draft = tempfile.mkstemp(_SUFFIX, dir=folder)
+            try:
+                with os.fdopen(handle, "wb") as file:
+                    file.writelines((self._seal(body), body))
+                Path(draft).replace(self._path)
+                Shelf._unwritten = {}
+            finally:
+                Path(draft).unlink(missing_ok=True)
+
+    def _seal(self, body: bytes) -> bytes:
+        return zlib.crc32(body, zlib.crc32(self._path.name.encode())).to_bytes(4)
+
+
+def _default_folder() -> str:
+    given = os.environ.get("XDG_CACHE_HOME", "")
+    home = os.path.expanduser("~")  # noqa: PTH111  # Path's raises for a user with no home
+    if not given.startswith("/") and not home.startswith("/"):
+        return os.devnull
+    return f"{given if given.startswith('/') else f'{home}/.cache'}/reconciler"
+
+
+def _make_room(folder: Path, needed: int) -> None:
+    """Removes the least recently used, and with them what a killed command left half written."""
+    found = []
+    for path in folder.glob(f"*{_SUFFIX}"):
+        with suppress(OSError):  # another command has just removed it
+            status = path.lstat()
+            found.append((status.st_mtime, status.st_size, path))
+    for used_at, size, path in sorted(found, reverse=True):
+        needed += size
+        if needed > MOST_BYTES or used_at < time.time() - LONGEST_UNUSED:
+            with suppress(OSError):
+                path.unlink()
+
+
+@cache
+def _code_version() -> str:
+    """Empty where the source on disk may not be what is running, as after an upgrade under a server."""
+    versions = (sys.version, msgspec.__version__, pydantic.VERSION, yaml.__version__, yaml.__with_libyaml__)
+    version = hashlib.sha256(repr(versions).encode())
+    sources = sorted(path for room in CODE for path in (_PACKAGE / room).rglob("*.py"))
+    try:
+        for path in sources:
+            version.update(path.read_bytes())
+            if path.stat().st_ctime > _IMPORTED_AT:
+                return ""
+    except OSError:
+        return ""
+    return version.hexdigest() if sources else ""

@@ -1,0 +1,95 @@
+"""Whether a job's project could ever be charged for it. In doubt it could."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from fractions import Fraction
+from typing import NamedTuple
+
+from reconciler.model.desired import Project
+from reconciler.model.jobs import Request, Terms
+from reconciler.model.mig import FAMILIES
+from reconciler.model.value import MILLION
+from reconciler.repo.resolve.projects import format_gpus
+
+_A_SLIVER = Fraction(1, MILLION)  # a share in bytes, of a GPU whose size isn't known
+
+
+class Shortfall(NamedTuple):
+    code: str
+    field: str  # of the job's spec
+    reason: str
+    hint: str
+
+
+class _Bound(NamedTuple):
+    millionths: int
+    is_quota: bool
+    project: str
+    group: str  # empty: over all groups
+
+
+class Allowances:
+    def __init__(self, projects: Mapping[str, Project]) -> None:
+        self._projects = projects
+        self._handed_down: Counter[tuple[str, str]] = Counter()
+        for project in projects.values():
+            for group, quota in project.quota.items():
+                self._handed_down[project.parent, group] += quota
+        self.limited = {
+            name
+            for name in projects
+            if any(each.limit is not None or each.group_limits for each in self._line(name))
+        }
+
+    def shortfall(self, project: str, terms: Terms, groups: Iterable[str]) -> Shortfall | None:
+        """A job runs in one of these groups, so the most generous of them decides."""
+        need = _least_charge(terms.request) * terms.request.gpus * terms.replicas
+        tightest = []
+        for group in groups:
+            bound = min(self._bounds(project, group, terms.preemptible), default=None)
+            if bound is None or need <= bound.millionths:
+                return None
+            tightest.append(bound)
+        most, is_quota, owner, group = max(tightest)
+        needs = f"it needs {_gpus(int(need))}" if need >= 1 else "it needs a share of a GPU"
+        where = f" in the group {group!r}" if group else ""
+        if is_quota:
+            beside = ", beside its children's," if self._handed_down[owner, group] else ""
+            reason = (
+                f"it isn't preemptible, so it must fit in its project's quota; {needs},"
+                f" and the quota of {owner!r}{where}{beside} is {format_gpus(most)}"
+            )
+            return Shortfall("over-quota", "preemptible", reason, "Raise the quota, or make it preemptible.")
+        reason = f"{needs}, and the limit of {owner!r}{where} is {format_gpus(most)}"
+        field = "replicas" if terms.replicas > 1 else "resources"
+        return Shortfall("over-limit", field, reason, "Raise the limit, or ask for less.")
+
+    def _bounds(self, name: str, group: str, preemptible: bool) -> Iterator[_Bound]:
+        for project in self._line(name):
+            if project.limit is not None:
+                yield _Bound(project.limit, False, project.name, "")
+            if group in project.group_limits:
+                yield _Bound(project.group_limits[group], False, project.name, group)
+        if not preemptible:
+            own = self._projects[name].quota.get(group, 0) - self._handed_down[name, group]
+            yield _Bound(max(own, 0), True, name, group)
+
+    def _line(self, name: str) -> Iterator[Project]:
+        """The project and its departments."""
+        while name:
+            yield self._projects[name]
+            name = self._projects[name].parent
+
+
+def _least_charge(request: Request) -> Fraction | int:
+    """In millionths, for one of its GPUs."""
+    if profile := request.mig_profile:
+        having = (family for family in FAMILIES if profile in family.profiles)
+        return min(Fraction(each.profiles[profile].compute * MILLION, each.compute) for each in having)
+    if request.mode == "whole":
+        return MILLION
+    return max(request.gpu_memory_share, request.gpu_compute) or _A_SLIVER
+
+
+def _gpus(millionths: int) -> str:
+    return "1 GPU" if millionths == MILLION else f"{format_gpus(millionths)} GPUs"
