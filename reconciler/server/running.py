@@ -1,8 +1,10 @@
 """Puts a server together: the back end and its lease, the loop, the follower, and HTTP."""
 
 import logging
+import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -100,9 +102,9 @@ def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
                 watcher = _thread(lambda: source.watch(state_dir, follower.nudge))
         shown = f"[{host}]" if ":" in host else host
         address = f"{tls.scheme}://{shown}:{listener.getsockname()[1]}"
-        link = sign_in_link(access, address) if is_loopback(host) else None
         _log.info(f"listening on {address}")
-        if link:
+        if is_loopback(host):
+            link = f"{address}/" if _logs_to_the_journal() else sign_in_link(access, address)
             _log.info(f"the dashboard is at {link}")
         home = backend.target.location if replica else state_dir
         _log.info(f"the state is in {home}" + (f"; following {source.name}" if source else ""))
@@ -128,6 +130,15 @@ def _state_dir(settings: Settings) -> Path:
         return settings.state_dir
     name = find_cluster_name(settings.folder) if settings.local and settings.folder else None
     return default_state_dir(name) if name else default_server_dir()
+
+
+def _logs_to_the_journal() -> bool:
+    """Other people read that, and it may be sent elsewhere. systemd names the stream that it has connected."""
+    try:
+        output = os.fstat(sys.stdout.fileno())
+    except (AttributeError, OSError, ValueError):
+        return False
+    return os.environ.get("JOURNAL_STREAM") == f"{output.st_dev}:{output.st_ino}"
 
 
 def _address(text: str) -> tuple[str, int]:

@@ -2,12 +2,16 @@
 
 import hmac
 import json
+import resource
 from contextlib import closing
 
 import httpx
+import psutil
 import pytest
 
-from tests.support.cli import doc, eventually, job
+from reconciler.wire.join import SYNC_PATH
+from reconciler.wire.tokens import Token
+from tests.support.cli import COMMAND, doc, eventually, job
 from tests.support.fleet import Fleet
 
 
@@ -203,6 +207,17 @@ def test_every_route_but_health_needs_its_role_and_the_server_checks_a_repo_itse
                 if method != "get":
                     assert ask(method, path, reader).status_code in (401, 403), path
 
+        credential = Token.generate()
+        fleet.access.join("gpu-0", credential.id, credential.digest)
+        for token, body, status in (
+            (credential.text, b"{", 400),
+            (credential.text, b'{"version": 99}', 400),
+            (credential.text, bytes(9 << 20), 413),
+            (None, bytes(1 << 17), 401),
+        ):
+            answer = ask("POST", SYNC_PATH, token, content=body)
+            assert (answer.status_code, list(answer.json())) == (status, ["error", "hint"])
+
         broken = {"files": {"a.yaml": "a2luZDogWw=="}, "revision": {"folder": "/"}, "replacing": ""}
         assert ask("POST", "/api/v1/apply", admin, json=broken).json()["diagnostics"][-1]["file"] == "a.yaml"
         for path in (
@@ -227,6 +242,15 @@ def test_every_route_but_health_needs_its_role_and_the_server_checks_a_repo_itse
 )
 def test_bad_settings_are_refused(lab, arguments, complaint):
     assert complaint in lab.run("serve", *arguments, status=1).stderr
+
+
+@pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="only Linux shows another process's limits")
+def test_a_service_raises_its_limit_on_files_and_logs_no_token(fleet):
+    script = 'ulimit -Sn 256; JOURNAL_STREAM=$(stat -Lc %d:%i /proc/$$/fd/1) exec "$@"'
+    server = fleet.serve(command=["sh", "-c", script, "sh", *COMMAND])
+    assert server.says(r"the dashboard is at (\S+)\n")[1] == f"{fleet.url}/"
+    soft, hard = psutil.Process(server.process.pid).rlimit(resource.RLIMIT_NOFILE)
+    assert soft == min(hard, 65536)
 
 
 def test_apply_sees_a_push_at_once_and_ends_on_a_failed_hook(fleet):
