@@ -91,6 +91,20 @@ def test_a_long_poll_hears_of_its_own_node_and_of_its_gangs_port(rig):
     assert len(woken) == 2
 
 
+def test_a_revision_wakes_only_the_nodes_whose_jobs_it_changes(rig):
+    a, woken = job("a", "sleep 600"), []
+    rig.manage()
+    rig.accept(a)
+    rig.start(a)
+    for node in ("n0", "n1"):
+        rig.backend.watch(node, lambda node=node: woken.append(node))
+    rig.accept(a, job("b", "true"))
+    assert woken == []
+    held = rig.n0.sync(rig.backend, times=2)
+    rig.accept(job("a", "sleep 600", timeout=60))
+    assert (woken, rig.backend.has_news_for("n0", held)) == (["n0"], True)
+
+
 def test_a_secret_is_sent_only_until_its_replica_has_started(rig):
     rig.stop_server()
     rig.start_server(secrets=lambda project, name: f"{project}/{name}")

@@ -1,5 +1,6 @@
 import sqlite3
 import stat
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -7,6 +8,7 @@ import pytest
 
 from reconciler.backends.local.folder import default_state_dir
 from reconciler.model.errors import ReconcilerError
+from reconciler.store import access_file
 from reconciler.store.access import Access, AlreadyJoined, RevokedCredential, default_server_dir
 from reconciler.wire.tokens import Token
 
@@ -37,6 +39,20 @@ def test_expiry_and_revocation_are_seen_by_another_holder(tmp_path):
     assert [other.find(token).state(now) for now in (159, 160)] == ["valid", "expired"]
     assert Access(tmp_path).revoke("ci") == Access(tmp_path).revoke(token.id)
     assert other.find(token).state(101) == "revoked"
+
+
+def test_a_grant_is_recalled_only_while_no_write_can_have_changed_it(access, monkeypatch):
+    token = Token.parse(access.create_token("read"))
+    monkeypatch.setattr(access_file, "_COARSEST_CLOCK", 600)
+    assert access.find(token) and access.recall(token) is None  # another write might get the same times
+    monkeypatch.setattr(access_file, "_COARSEST_CLOCK", 0.05)
+    time.sleep(0.06)
+    assert access.find(token) == access.recall(token)
+    assert access.recall(Token(token.id, "0" * 40)) is None
+    Access(access.state_dir).revoke(token.id)
+    assert access.recall(token) is None
+    time.sleep(0.06)
+    assert access.recall(token) is None
 
 
 @pytest.mark.parametrize("which", ["ci", "", "nobody"])

@@ -93,9 +93,9 @@ class Exchange:
 
     def _take(self, node: str, peer: Peer, request: SyncRequest) -> None:
         old, fleet = peer.report or _UNKNOWN, self.fleet
-        peer.report = report = self._believed(node, peer, old, request)
-        if report != old:
-            self.has_news = True
+        report = self._believed(node, peer, old, request)
+        if report != old or peer.report is None:  # else the old one stays, and is quick to compare again
+            peer.report, self.has_news = report, True
             if old is _UNKNOWN or (report.hardware, report.labels) != (old.hardware, old.labels):
                 self.unsaved[node] = KnownMachine(Machine(report.hardware, report.labels))
             if fleet and report.replicas != old.replicas:  # a gang's other ranks wait for the port of rank 0
