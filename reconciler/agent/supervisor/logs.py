@@ -1,6 +1,7 @@
 """A run's output on disk: its beginning and its latest part, in files named by their offset in the whole."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
@@ -40,6 +41,12 @@ def read(folder: Path, offset: int) -> tuple[bytes, int]:
 def tail(folder: Path, size: int) -> str:
     data = b"".join(_segment(folder, start).read_bytes() for start in _starts(folder)[-2:])
     return data[-size:].decode(errors="replace")
+
+
+def cause_in(output: str) -> str:
+    """The one line that says why a step failed, less any password in an address."""
+    lines = re.sub(r"://[^/@\s]*@", "://***@", output).strip().splitlines() or ["it gave no cause"]
+    return next((line for line in lines if line.lower().startswith(("fatal", "error"))), lines[-1])[:500]
 
 
 def _starts(folder: Path) -> list[int]:

@@ -5,7 +5,6 @@ Standard error stays open until the command, or a slow step before it, has start
 
 import json
 import os
-import re
 import select
 import signal
 import sys
@@ -84,8 +83,7 @@ def _logged_cause(spec: Json) -> str:
     secrets = {line.strip() for name in spec["secretNames"] for line in spec["env"][name].splitlines()}
     for secret in sorted(secrets - {""}, key=len, reverse=True):
         text = text.replace(secret, "***")
-    lines = re.sub(r"://[^/@\s]*@", "://***@", text).strip().splitlines() or ["it gave no cause"]
-    return next((line for line in lines if line.lower().startswith(("fatal", "error"))), lines[-1])[:500]
+    return logs.cause_in(text)
 
 
 def _take_over(folder: Path, spec: Json, tree: Tree, watch: Watch) -> Json:

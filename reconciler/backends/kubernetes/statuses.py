@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from reconciler.agent.supervisor.logs import cause_in
 from reconciler.agent.supervisor.source import is_commit
 from reconciler.backends.kubernetes.marks import pod_mark
 from reconciler.backends.kubernetes.names import CHECKOUT, CONTAINER
@@ -12,7 +13,6 @@ MASTER_PORT = 29500
 STUCK_SECONDS = 120.0  # for a Pod that can't be scheduled, or whose image or secret isn't there
 START_SECONDS = 1800.0  # for one that is only slow, as when it pulls a large image
 
-_LONGEST_CAUSE = 500
 _HARMLESS_WAITS = ("", "ContainerCreating", "PodInitializing")
 _CANNOT_RUN = ("StartError", "ContainerCannotRun")
 _NO_EXIT_STATUS = ("ContainerStatusUnknown", "Unknown")
@@ -72,10 +72,7 @@ def cannot_run(pod: Pod) -> str:
 
 def failed_checkout(pod: Pod) -> str:
     end = state.terminated if (state := _checkout(pod)) else None
-    if end is None or end.exit_code == 0:
-        return ""
-    said = " ".join(end.message.split())[-_LONGEST_CAUSE:]
-    return f"can't check out its source: {said or f'it exited {end.exit_code}'}"
+    return f"can't check out its source: {cause_in(end.message)}" if end and end.exit_code else ""
 
 
 def _commit(pod: Pod) -> str:
