@@ -6,6 +6,8 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
+from reconciler.cli.completion import is_completing, mend_zsh_script, prepare_completion
+from reconciler.cli.no_plugins import skip_pydantic_plugins
 from reconciler.cli.output import Failed
 
 if TYPE_CHECKING:
@@ -27,13 +29,12 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    command = _first_word()
+    command = prepare_completion() if is_completing() else "".join(sys.argv[1:2])
+    skip_pydantic_plugins()
     gc.disable()
     try:
         app = build_app(command)
-        if command in _BRIEF:  # they start no job, which would inherit this
-            os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # or it searches every installed package
-        else:
+        if command not in _BRIEF and not is_completing():
             gc.enable()
         app(prog_name="reconciler")
     except Failed as failure:
@@ -44,13 +45,6 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
         sys.exit(1)
     finally:
+        if command == "--install-completion":
+            mend_zsh_script()
         gc.freeze()  # or Python walks every object once more as it exits
-
-
-def _first_word() -> str:
-    """Of the command line, or of the one that a shell wants completed."""
-    if "_RECONCILER_COMPLETE" not in os.environ:
-        return "".join(sys.argv[1:2])
-    line = os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS", "")
-    finished = f"{line}.".split()[1:-1]
-    return finished[0] if finished else ""

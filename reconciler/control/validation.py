@@ -7,7 +7,8 @@ from reconciler.model.desired import DesiredState
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.git import repository_of
-from reconciler.repo.load import Loaded, in_order, load
+from reconciler.repo.load import Loaded, in_order, load, load_files
+from reconciler.repo.reading.files import read_files
 
 
 class PullRequest(NamedTuple):
@@ -57,6 +58,9 @@ def with_change(base: DesiredState, loaded: Loaded) -> tuple[Diagnostic, ...]:
 
 
 def validate(folder: Path, revision: str | None, base: str | None) -> tuple[Loaded, tuple[Diagnostic, ...]]:
+    if base is None:
+        loaded = load_files(read_files(folder, revision, {}, find_commit=False))
+        return loaded, loaded.diagnostics
     change = load_change(folder, revision, base, merged=False)
     hint = "Nothing is wrong with this change on that account."
     notes = (Diagnostic("warning", "", 1, 1, "base", note, hint) for note in change.notes)

@@ -6,7 +6,6 @@ No command fails for its sake. What can't be read or trusted is empty, and what 
 import hashlib
 import os
 import sys
-import tempfile
 import time
 import zlib
 from collections.abc import Mapping
@@ -29,7 +28,7 @@ _IMPORTED_AT = time.time()
 
 
 class Shelf:
-    # What this process wrote last, so that a server with nowhere to write is quick too.
+    # What this process last failed to write, so that a server with nowhere to write is quick too.
     _unwritten: ClassVar[dict[Path, Mapping[bytes, bytes]]] = {}
 
     def __init__(self, path: Path) -> None:
@@ -69,14 +68,14 @@ class Shelf:
         with suppress(OSError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             _make_room(folder, len(body))
-            handle, draft = tempfile.mkstemp(_SUFFIX, dir=folder)
+            draft = folder / f"draft-{os.urandom(8).hex()}{_SUFFIX}"
             try:
-                with os.fdopen(handle, "wb") as file:
+                with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                     file.writelines((self._seal(body), body))
-                Path(draft).replace(self._path)
+                draft.replace(self._path)
                 Shelf._unwritten = {}
             finally:
-                Path(draft).unlink(missing_ok=True)
+                draft.unlink(missing_ok=True)
 
     def _seal(self, body: bytes) -> bytes:
         return zlib.crc32(body, zlib.crc32(self._path.name.encode())).to_bytes(4)

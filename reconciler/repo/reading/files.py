@@ -19,14 +19,19 @@ class Files(NamedTuple):
     revision: Revision
 
 
-def read_files(folder: Path, revision: str | None, overlay: Mapping[str, bytes | None]) -> Files:
+def read_files(
+    folder: Path, revision: str | None, overlay: Mapping[str, bytes | None], *, find_commit: bool = True
+) -> Files:
+    """Without `find_commit`, git isn't asked about a folder, and its revision names no commit."""
     where = Revision(printable(str(folder.absolute())))
     try:
         folder = folder.resolve()
         where = Revision(printable(str(folder)))
         if revision is not None:
             return _read_commit(folder, revision, overlay, where)
-        return _read_folder(folder, overlay, where)
+        walk = _walk_folder(folder, overlay)
+        contents = walk.read()
+        return Files(contents, walk.problems, _with_commit(folder, contents, where) if find_commit else where)
     except ReconcilerError as error:
         code = "revision" if isinstance(error, GitError) else "unreadable"
         message, hint = error.message, error.hint
@@ -35,12 +40,14 @@ def read_files(folder: Path, revision: str | None, overlay: Mapping[str, bytes |
     return Files({}, [Diagnostic("error", "", 1, 1, code, printable(message), hint)], where)
 
 
-def _read_folder(folder: Path, overlay: Mapping[str, bytes | None], where: Revision) -> Files:
+def _walk_folder(folder: Path, overlay: Mapping[str, bytes | None]) -> Walk:
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise ReconcilerError(f"{folder} {problem}", "Give the folder that holds the cluster repo.")
-    walk = Walk(_overlaid(FolderTree(folder), overlay))
-    contents = walk.read()
+    return Walk(_overlaid(FolderTree(folder), overlay))
+
+
+def _with_commit(folder: Path, contents: Mapping[str, bytes], where: Revision) -> Revision:
     try:
         with repository_of(folder) as repository:
             if head := repository.resolve("HEAD"):
@@ -52,7 +59,7 @@ def _read_folder(folder: Path, overlay: Mapping[str, bytes | None], where: Revis
                 where = Revision(where.folder, head, modified=not same)
     except GitError:
         pass  # a folder needs no git; it is then a revision with no commit
-    return Files(contents, walk.problems, where)
+    return where
 
 
 def _read_commit(folder: Path, revision: str, overlay: Mapping[str, bytes | None], where: Revision) -> Files:
