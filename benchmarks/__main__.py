@@ -5,7 +5,9 @@ Exits with 1 where a "must reach" is missed, a peer is missing, or a command's o
 
 import argparse
 import importlib
+import os
 import shutil
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -74,6 +76,8 @@ def rows_of(name: str, bench: Bench) -> Iterator[Row]:
 
 def main() -> int:
     options, rows, before = parse(), [], load_average()
+    os.environ["RECONCILER_CACHE_DIR"] = "off"  # for the repos that this process loads itself
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the peers' servers end too
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         top = (options.keep or Path(scratch)).resolve()
         bench = Bench(top, options.reconciler, options.scale, options.runs, options.trace, bool(options.keep))

@@ -6,10 +6,12 @@ reading finds it changed.
 
 import socket
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import httpx
 import uvicorn
@@ -81,6 +83,8 @@ class Filled:
 
 
 def run(bench: Bench) -> Iterator[Row]:
+    is_this_one = bench.reconciler.parent.samefile(Path(sys.executable).parent)
+    check(is_this_one, "its server runs in this process, so leave out --reconciler")
     nodes, jobs = bench.sized(5000, least=20), bench.sized(13_000, least=52)
     quotas = {f"team-{n}": bench.sized(1500 + 350 * n) for n in range(12)}
     repo = cluster(
