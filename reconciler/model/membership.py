@@ -29,6 +29,10 @@ class Membership:
             if pool.selector is not None:
                 self._selecting.append(pool)
 
+    @property
+    def goes_by_labels(self) -> bool:
+        return bool(self._selecting)
+
     def pools_of(self, node: str, reported_labels: Mapping[str, str] | None) -> list[str]:
         """Every pool that matches. With no reported labels, pools with a selector are left out."""
         pools = {name for pattern, name in self._globbed if pattern.match(node)}
@@ -56,4 +60,5 @@ def managed_labels(desired: DesiredState, pool: Pool, node: str) -> dict[str, st
 
 
 def managed_taints(desired: DesiredState, pool: Pool, node: str) -> tuple[Taint, ...]:
-    return merge_taints(pool.taints, desired.nodes.get(node, NO_SETTINGS).taints)
+    own = desired.nodes.get(node, NO_SETTINGS).taints
+    return merge_taints(pool.taints, own) if pool.taints or own else ()

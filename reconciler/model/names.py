@@ -2,17 +2,21 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
-_DIGITS = re.compile(r"[0-9]+")
+_DIGITS = re.compile(r"([0-9]+)")
 
 
 def natural_key(name: str) -> str:
     """Sorts `a2` before `a10`. The name itself comes last, to part `a01` from `a1`."""
-    return f"{_DIGITS.sub(_with_length, name)}\0{name}"
+    parts = _DIGITS.split(name)
+    parts[1::2] = map(_with_length, parts[1::2])
+    return f"{''.join(parts)}\0{name}"
 
 
-def _with_length(match: re.Match[str]) -> str:
-    digits = match[0].lstrip("0")
+@lru_cache(1 << 14)
+def _with_length(digits: str) -> str:
+    digits = digits.lstrip("0")
     return f"0{len(digits):03}{digits}"
 
 

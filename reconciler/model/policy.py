@@ -34,7 +34,7 @@ class Policy(Value, frozen=True):
 
     def same_setup(self, other: "Policy") -> bool:
         """Whether a node can go from one to the other with no transition."""
-        return (
+        return self == other or (
             self.schedule == other.schedule
             and self.compute_policy == other.compute_policy
             and self.mig_profiles == other.mig_profiles

@@ -42,9 +42,12 @@ class Books:
 
     def silent_nodes(self, attempt: Attempt) -> list[str]:
         """Where a stop of this attempt couldn't be confirmed for now."""
-        if all(self.reports[each.node].ready for each in attempt.placements if each.node in self.reports):
-            return []
-        return sorted({each.node for each in self.unconfirmed(attempt) if not self.reports[each.node].ready})
+        for placement in attempt.placements:
+            if (report := self.reports.get(placement.node)) and not report.ready:
+                return sorted(
+                    {at.node for at in self.unconfirmed(attempt) if not self.reports[at.node].ready}
+                )
+        return []
 
     def wants_room(self, job: Job | None, record: JobRecord) -> bool:
         """A job that is stopping and will run again queues at once, so that it keeps its place."""
@@ -64,10 +67,13 @@ class Books:
         displaced = record is not None and record.displaced_in == self.records.counters.epoch
         if stopping := board.stopping.get(job_id):
             board.drop_stopping(stopping)
-        if not (record and self._sync_room(job_id, job, record, displaced)) and job_id in board.bookings:
+        has_room = (
+            record and (record.attempt or record.claim) and self._sync_room(job_id, job, record, displaced)
+        )
+        if not has_room and job_id in board.bookings:
             board.release(board.bookings[job_id])
         if job and record and not record.claim and self.wants_room(job, record):
-            board.queue.add(Ticket.of(job, record.first_seen, displaced))
+            board.queue.add(job_id, Ticket.of(job, record.first_seen, displaced))
         else:
             board.queue.discard(job_id)
         if record and record.hold:
@@ -134,7 +140,8 @@ class Books:
         ]
         if not spots:
             return None
-        project, _, name = job_id.partition("/")
-        job = self.jobs.get(job_id) or Job(project, name, Terms(request), Launch(()), record.run_hash)
-        account = self.board.accounts.by_project[project][spots[0].node.group or ""]
+        if (job := self.jobs.get(job_id)) is None:
+            project, _, name = job_id.partition("/")
+            job = Job(project, name, Terms(request), Launch(()), record.run_hash)
+        account = self.board.accounts.by_project[job.project][spots[0].node.group or ""]
         return Booking(job_id, job, account, spots, state, record.first_seen)

@@ -38,11 +38,11 @@ class Budgets:
         for pool in self._pools_of.get(name, ()):
             self._sizes[pool] -= 1
             self._out[pool].pop(name, None)
-        pools = {goal.pool.name} if goal.pool else set()
-        if record and record.pool and (record.pool in self._pools or not pools):
+        pools: tuple[str, ...] = (goal.pool.name,) if goal.pool else ()
+        if record and record.pool and record.pool not in pools and (record.pool in self._pools or not pools):
             self._rollouts.setdefault(record.pool, record.rollout)
-            pools.add(record.pool)
-        self._pools_of[name] = tuple(sorted(pools))
+            pools = tuple(sorted((*pools, record.pool)))
+        self._pools_of[name] = pools
         is_out = goal.is_active and _is_out(report, record)
         for pool in pools:
             self._sizes[pool] += 1

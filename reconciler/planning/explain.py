@@ -90,7 +90,7 @@ def _ahead(world: World, job: Job) -> Iterator[str]:
     mine = place.get(job.id, len(holders))
     found: list[tuple[int, bool, Order, str]] = []
     for lane in board.queue.lanes():
-        head = lane.head()
+        head = lane.head
         for group, scope in board.sites.scopes(head.job.terms).items():
             if group not in scopes or not scope.mask & scopes[group].mask:
                 continue

@@ -59,11 +59,13 @@ def run_to_rest(world: World, options: Options) -> list[Action]:
 
 def pending(world: World) -> Iterator[Pending]:
     verdicts, records = Verdicts(world), world.records.jobs
-    waiting = [
-        job for job_id, job in world.jobs.items() if job_id in records and is_pending(job, records[job_id])
-    ]
-    for job in sorted(waiting, key=lambda each: natural_key(each.id)):
-        yield Pending(job.id, *verdicts.of(job, records[job.id]))
+    waiting = {
+        job_id: (job, record)
+        for job_id, job in world.jobs.items()
+        if (record := records.get(job_id)) and is_pending(job, record)
+    }
+    for job_id in sorted(waiting, key=natural_key):
+        yield Pending(job_id, *verdicts.of(*waiting[job_id]))
 
 
 def shares(world: World, before: dict[Account, int] | None = None) -> Iterator[Share]:

@@ -1,6 +1,6 @@
 """What the repo wants of one node, and whether getting there takes a transition."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct
 
 from reconciler.model import mig
 from reconciler.model.desired import DesiredState, NodeSettings, Pool
@@ -12,10 +12,9 @@ from reconciler.model.taints import Taint
 from reconciler.planning.placeholders import is_placeholder, placeholder_hooks
 
 
-@dataclass(frozen=True, slots=True)
-class Goal:
+class Goal(Struct, frozen=True):
     pool: Pool | None  # None: it is in no pool, or is leaving its last
-    labels: dict[str, str] = field(default_factory=dict)
+    labels: dict[str, str] = {}
     taints: tuple[Taint, ...] = ()
     settings: NodeSettings = NO_SETTINGS
     problem: str = ""  # why the node has to be left as it is
@@ -46,6 +45,17 @@ class Goal:
             or self.maintenance_due(record) is not None
         )
 
+    def is_met(self, record: NodeRecord) -> bool:
+        """Whether the node is in service, and recorded just as the repo wants it."""
+        if (pool := self.pool) is None or record.cordoned or self.settings.state != "active":
+            return False
+        wanted = "steady", None, pool.name, pool.quota_group, pool.rollout, pool.policy
+        return (
+            (record.phase, record.dirty, record.pool, record.group, record.rollout, record.policy) == wanted
+            and (record.labels, record.taints) == (self.labels, self.taints)
+            and self.maintenance_due(record) is None
+        )
+
     def cause(self, record: NodeRecord) -> str:
         """Why it needs a transition."""
         old, new = record.policy.schedule, self.policy.schedule
@@ -61,7 +71,8 @@ class Goal:
 def goal_of(
     desired: DesiredState, membership: Membership, name: str, report: NodeReport, record: NodeRecord | None
 ) -> Goal:
-    pools = [] if report.retired else membership.pools_of(name, report.own_labels())
+    own_labels = report.own_labels() if membership.goes_by_labels else None
+    pools = [] if report.retired else membership.pools_of(name, own_labels)
     if not pools:
         return Goal(None, policy_labels(desired.cluster, NO_POLICY))
     pool, settings = desired.pools[pools[0]], desired.nodes.get(name, NO_SETTINGS)
@@ -86,7 +97,8 @@ def _placeholder_problem(pool: Pool, record: NodeRecord | None) -> str:
     goal, hooks = Goal(pool), placeholder_hooks(pool.policy)
     if hooks and (record is None or goal.needs_transition(record)):
         return f"the {hooks[0]} hook of the policy {pool.policy.name} is a placeholder; fill it in"
-    if (maintenance := goal.maintenance_due(record or NodeRecord())) and is_placeholder(maintenance.run):
+    maintenance = pool.maintenance and goal.maintenance_due(record or NodeRecord())
+    if maintenance and is_placeholder(maintenance.run):
         return f"the command of the maintenance {maintenance.id} is a placeholder; fill it in"
     return ""
 

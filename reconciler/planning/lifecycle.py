@@ -15,12 +15,12 @@ from reconciler.scheduling.packing import count_mix
 def follow_jobs(world: World, options: Options) -> None:
     if world.content_hash != world.records.counters.content_hash:
         world.emit(_repo_changed(world))
-    arrivals = []
-    for job_id in sorted(world.jobs_with_news):
-        if job := _follow(world, job_id, options):
-            arrivals.append(job)
-    for job in arrivals:  # after every ending, so that the jobs of one commit are first seen in one epoch
-        world.emit(e.Submitted(job.id, job.run_hash, job.terms))
+    arrivals = {
+        job_id: job for job_id in sorted(world.jobs_with_news) if (job := _follow(world, job_id, options))
+    }
+    # After every ending, so that the jobs of one commit are first seen in one epoch.
+    for job_id, job in arrivals.items():
+        world.emit(e.Submitted(job_id, job.run_hash, job.terms))
     world.jobs_with_news.clear()
     # Counting in ever larger strides keeps packing's scores valid for long.
     if world.records.counters.jobs_since_mix > len(world.records.jobs) // 4:
@@ -39,9 +39,9 @@ def _repo_changed(world: World) -> e.RepoChanged:
 
 def take_in_endings(world: World) -> None:
     """Only what has already happened, for those who read the cluster without acting on it."""
-    for job_id, record in sorted(world.records.jobs.items()):
-        if record.attempt:
-            _end_if_over(world, job_id, _statuses(world, record.attempt))
+    attempts = {job_id: record.attempt for job_id, record in world.records.jobs.items() if record.attempt}
+    for job_id in sorted(attempts):
+        _end_if_over(world, job_id, _statuses(world, attempts[job_id]))
 
 
 def _follow(world: World, job_id: str, options: Options) -> Job | None:
@@ -113,11 +113,11 @@ def _follow_attempt(world: World, job_id: str, job: Job | None, attempt: Attempt
 
 
 def _lost_its_hardware(world: World, attempt: Attempt) -> bool:
-    return any(
-        (report := world.reports.get(each.node)) is None
-        or max(each.gpus, default=-1) >= len(report.hardware.gpus)
-        for each in attempt.placements
-    )
+    for placement in attempt.placements:
+        report = world.reports.get(placement.node)
+        if report is None or (placement.gpus and max(placement.gpus) >= len(report.hardware.gpus)):
+            return True
+    return False
 
 
 def _reason_in_repo(world: World, job: Job | None, attempt: Attempt) -> StopReason | None:

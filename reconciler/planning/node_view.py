@@ -1,6 +1,9 @@
 """A node as the scheduler should see it: what it offers, and whether it takes jobs."""
 
 from fnmatch import fnmatchcase
+from operator import attrgetter
+
+from msgspec.structs import replace
 
 from reconciler.model.policy import Rollout
 from reconciler.model.records import NodeRecord
@@ -8,6 +11,8 @@ from reconciler.model.reports import ForeignProcess, NodeReport
 from reconciler.model.taints import Taint, merge_taints
 from reconciler.planning.goals import Goal
 from reconciler.scheduling.sites import Service, Site
+
+_fault = attrgetter("fault")
 
 
 def rollout_of(record: NodeRecord, goal: Goal) -> Rollout:
@@ -33,13 +38,15 @@ def describe(process: ForeignProcess) -> str:
 
 def unusable_gpus(report: NodeReport, record: NodeRecord, goal: Goal) -> dict[int, str]:
     """Each GPU that takes no new jobs, with the cause."""
+    disabled = goal.settings.disabled_gpus
+    if not (report.foreign or report.guests or disabled or any(map(_fault, report.hardware.gpus))):
+        return {}
     causes = {
         process.gpu: f"used by {process.name}{f' (pid {process.pid})' if process.pid else ''}, which isn't ours"
         for process in foreign_processes(report, rollout_of(record, goal))
     }
     for guest in report.guests:
         causes |= dict.fromkeys(guest.gpus, f"used by {guest.name}, which isn't ours")
-    disabled = goal.settings.disabled_gpus
     for index, gpu in enumerate(report.hardware.gpus):
         if index in disabled or gpu.uuid in disabled:
             causes[index] = "disabled in the repo"
@@ -62,12 +69,11 @@ def site_of(report: NodeReport, record: NodeRecord | None, goal: Goal, *, emptyi
         return Site(report.hardware)
     service = _service(report, record, goal, emptying)
     unusable = frozenset(unusable_gpus(report, record, goal))
-    taken = (
-        report.reserved_cpu + sum(guest.cpu for guest in report.guests),
-        report.reserved_memory + sum(guest.memory for guest in report.guests),
-    )
+    taken = report.reserved_cpu, report.reserved_memory
+    for guest in report.guests:
+        taken = taken[0] + guest.cpu, taken[1] + guest.memory
     if service == "arriving":
-        return goal_site(report, goal)._replace(unusable=unusable, service=service, taken=taken)
+        return replace(goal_site(report, goal), unusable=unusable, service=service, taken=taken)
     labels, taints = report.own_labels() | record.labels, all_taints(report, record.taints)
     return Site(report.hardware, record.policy, record.group, labels, taints, unusable, service, taken)
 

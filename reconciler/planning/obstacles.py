@@ -1,6 +1,7 @@
 """Why a job is not running: what rules out each node, and the verdict in one line."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
 from reconciler.model.jobs import Job, Request, Terms
@@ -15,6 +16,7 @@ from reconciler.planning.placeholders import is_placeholder
 from reconciler.planning.world import World
 from reconciler.scheduling.placing import has_room
 from reconciler.scheduling.rooms import Kind, Room
+from reconciler.scheduling.sites import reach_of
 
 
 class Sieve(NamedTuple):
@@ -25,6 +27,7 @@ class Sieve(NamedTuple):
     failing: int
 
 
+@lru_cache(1024)
 def describe_request(request: Request) -> str:
     parts = [describe_gpus(request)] if request.gpus else []
     if request.cpu:
@@ -51,7 +54,7 @@ def shortage(kind: Kind, room: Room, request: Request) -> str:
         return ""
     if not kind.takes_mode(request):
         return "policy"
-    if not kind.fit(room._replace(cpu=request.cpu, memory=request.memory), request):
+    if not kind.fit(Room(request.cpu, request.memory, room.slots), request):
         return "gpus"
     return "cpu" if request.cpu > room.cpu else "memory"
 
@@ -91,7 +94,8 @@ class Verdicts:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._known: dict[tuple[str, Terms, bool], Verdict] = {}
+        self._limited = {account.name for account in world.board.accounts.all if account.limits}
+        self._known: dict[Hashable, Verdict] = {}
 
     def of(self, job: Job, record: JobRecord) -> Verdict:
         world = self._world
@@ -111,12 +115,13 @@ class Verdicts:
         if record.claim:
             nodes = first_few(list(dict.fromkeys(each.node for each in record.claim.placements)))
             return Verdict(f"starts on {nodes} once the room promised to it is free")
-        if not world.board.matrix_room(job):
+        if job.max_parallel and not world.board.matrix_room(job):
             return Verdict(f"its matrix is at its maxParallel of {job.max_parallel}")
-        key = (job.project, job.terms, record.hold is not None)
-        if key not in self._known:
-            self._known[key] = self._judge(job, record)
-        return self._known[key]
+        is_own = record.hold or not job.terms.preemptible or job.project in self._limited
+        key = reach_of(job.terms), is_own and job.project, record.hold is not None
+        if (verdict := self._known.get(key)) is None:
+            verdict = self._known[key] = self._judge(job, record)
+        return verdict
 
     def _judge(self, job: Job, record: JobRecord) -> Verdict:
         board, terms = self._world.board, job.terms

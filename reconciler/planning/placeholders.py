@@ -12,6 +12,8 @@ def is_placeholder(command: tuple[str, ...]) -> bool:
 
 
 def placeholder_hooks(policy: Policy) -> list[str]:
+    if not (policy.setup or policy.reset or policy.verify):
+        return []
     return [hook for hook in _HOOKS if is_placeholder(getattr(policy, hook))]
 
 

@@ -10,17 +10,17 @@ from reconciler.model.selectors import as_texts
 _ENDS_BY_ITSELF = ("timeout", "lost", "failed")
 
 
-def record(records: Records, event: e.Event, now: float) -> None:
+def record(records: Records, event: e.Event | e.JobEvent, now: float) -> None:
     """Applies the event in place."""
     counters = records.counters
-    records.counters = replace(
-        counters, serial=counters.serial + 1, epoch=counters.epoch + _opens_epoch(records, event)
-    )
+    serial = counters.serial + 1
+    if isinstance(event, e.Submitted):
+        records.counters = replace(counters, serial=serial, jobs_since_mix=counters.jobs_since_mix + 1)
+        records.jobs[event.job] = _submitted(records, event)
+        return
+    records.counters = replace(counters, serial=serial, epoch=counters.epoch + _opens_epoch(records, event))
     if isinstance(event, e.Forgotten):
         del records.jobs[event.job]
-    elif isinstance(event, e.Submitted):
-        records.jobs[event.job] = _submitted(records, event)
-        records.counters = replace(records.counters, jobs_since_mix=counters.jobs_since_mix + 1)
     elif isinstance(event, e.Started):
         records.jobs[event.job] = _started(records, event, now)
         records.last_starts[project_of(event.job)] = records.counters.serial
@@ -41,7 +41,7 @@ def record(records: Records, event: e.Event, now: float) -> None:
         records.counters = replace(records.counters, mix=event.mix, jobs_since_mix=0)
 
 
-def _opens_epoch(records: Records, event: e.Event) -> bool:
+def _opens_epoch(records: Records, event: e.Event | e.JobEvent) -> bool:
     """News from outside, after which fairness is judged afresh. Nothing that a plan itself causes is."""
     if isinstance(event, e.Ended):
         attempt = records.jobs[event.job].attempt

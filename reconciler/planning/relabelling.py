@@ -29,7 +29,9 @@ def relabel(world: World, name: str, pool: str, labels: dict[str, str], taints: 
 
 def evict_untolerating(world: World, name: str, options: Options) -> None:
     record = world.records.nodes.get(name)
-    evicting = [taint for taint in record.taints if taint.effect == "NoExecute"] if record else []
+    if not (record and record.taints):
+        return
+    evicting = [taint for taint in record.taints if taint.effect == "NoExecute"]
     for booking in world.running_on(name) if evicting else ():
         tolerations = booking.job.terms.tolerations + world.desired.cluster.default_tolerations
         if untolerated(evicting, tolerations) and options.may_stop(booking.id):

@@ -14,7 +14,7 @@ from reconciler.model.taints import merge_taints
 from reconciler.planning.budget import Rank
 from reconciler.planning.drains import is_empty, press_drain, stopped_at_once
 from reconciler.planning.goals import found_schedule
-from reconciler.planning.node_view import foreign_processes, rollout_of
+from reconciler.planning.node_view import drifted_labels, foreign_processes, rollout_of
 from reconciler.planning.options import Options
 from reconciler.planning.relabelling import evict_untolerating, relabel
 from reconciler.planning.resets import is_mended, reset_order, with_current_hooks
@@ -46,7 +46,7 @@ def _sweep(world: World, options: Options) -> None:
         world.nodes_with_news = set()
         _Mover(world, name, options).move()
         world.refresh_node(name)
-        for other in world.nodes_with_news & by_name.keys():
+        for other in filter(by_name.__contains__, world.nodes_with_news):
             if by_name[other].index > index:
                 heappush(ahead, by_name[other].index)
             else:
@@ -73,7 +73,9 @@ class _Mover:
         world, name, goal = self._world, self._name, self._goal
         world.blocked.pop(name, None)
         rank = None
-        if name in world.records.nodes or self._adopt():
+        if (record := world.records.nodes.get(name)) and self._is_at_rest(record):
+            evict_untolerating(world, name, self._options)
+        elif record or self._adopt():
             was_reset = self._take_in_reset()
             if self._record.phase == "resetting":
                 self._block(f"resetting: {goal.cause(self._record)}")
@@ -89,6 +91,10 @@ class _Mover:
                     self._settle()
             evict_untolerating(world, name, self._options)
         world.budgets.wait(name, rank)
+
+    def _is_at_rest(self, record: NodeRecord) -> bool:
+        """As nearly every node is, whenever a job starts or ends there."""
+        return self._goal.is_met(record) and not drifted_labels(self._report, record)
 
     def _adopt(self) -> bool:
         goal = self._goal

@@ -4,7 +4,6 @@
 a step costs what has changed rather than the size of the cluster.
 """
 
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable
 from heapq import heappop, heappush
@@ -19,7 +18,7 @@ from reconciler.model.membership import Membership
 from reconciler.model.names import natural_key
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Blocked
-from reconciler.model.records import JobRecord
+from reconciler.model.records import JobRecord, NodeRecord
 from reconciler.model.reports import NodeReport, ReplicaStatus
 from reconciler.planning.bookkeeping import Books
 from reconciler.planning.budget import Budgets
@@ -58,6 +57,7 @@ class World:
         self.wake_at = inf  # for nodes and the scheduler; jobs have alarms
         self._alarms: list[tuple[float, str]] = []
         self._displaced: set[str] = set()
+        self._shown: dict[str, tuple[NodeReport, NodeRecord | None]] = {}  # what each site was made from
         self._membership = Membership(desired.pools.values())
         self._operator_cordons = set(self.records.counters.operator_cordons)
         self.absent = [  # those that may be lost, or may be back
@@ -81,13 +81,16 @@ class World:
 
     def _goal(self, name: str) -> Goal:
         goal = goal_of(self.desired, self._membership, name, self.reports[name], self.records.nodes.get(name))
-        return dataclasses.replace(goal, operator_cordon=True) if name in self._operator_cordons else goal
+        return replace(goal, operator_cordon=True) if name in self._operator_cordons else goal
 
     def _site(self, name: str) -> Site:
-        record = self.records.nodes.get(name)
+        report, record = self._shown[name] = self.reports[name], self.records.nodes.get(name)
+        emptying = record is not None and record.cordoned and self._is_emptying(name)
+        return site_of(report, record, self.goals[name], emptying=emptying)
+
+    def _is_emptying(self, name: str) -> bool:
         attempts = (self.records.jobs[job_id].attempt for job_id in self.attempts_on.get(name, ()))
-        emptying = all(each and each.stop and not self.books.silent_nodes(each) for each in attempts)
-        return site_of(self.reports[name], record, self.goals[name], emptying=emptying)
+        return all(each and each.stop and not self.books.silent_nodes(each) for each in attempts)
 
     def _empty_board(self) -> Board:
         desired, records = self.desired, self.records
@@ -117,26 +120,32 @@ class World:
     def emit(self, event: e.Event, action: Action | None = None) -> None:
         records = self.records
         epoch = records.counters.epoch
-        old = records.jobs.get(event.job) if isinstance(event, e.JobEvent) else None
-        record(records, event, self.now)
         self.events.append(event)
         if action is not None:
             self.actions.append(action)
         if isinstance(event, e.JobEvent):
-            self._index(event.job, old, records.jobs.get(event.job))
-            self.books.sync(event.job)
-            self.jobs_with_news.add(event.job)
-            if isinstance(event, e.Ended) and old and old.attempt:  # its nodes' cue to forget it
-                for rank, placement in enumerate(old.attempt.placements):
-                    self.replicas.get(placement.node, {}).pop((old.attempt.serial, rank), None)
-        elif isinstance(event, e.NodeEvent):
-            self.nodes_with_news.add(event.node)
-        elif isinstance(event, e.MixCounted) and event.mix != self.board.ledger.packer.mix:
-            self.board.ledger.repack(Packer(event.mix))
+            self._change_job(event)
+        else:
+            record(records, event, self.now)
+            if isinstance(event, e.NodeEvent):
+                self.nodes_with_news.add(event.node)
+            elif isinstance(event, e.MixCounted) and event.mix != self.board.ledger.packer.mix:
+                self.board.ledger.repack(Packer(event.mix))
         if records.counters.epoch != epoch:
             displaced, self._displaced = self._displaced, set()
             for job_id in displaced:
                 self.books.sync(job_id)
+
+    def _change_job(self, event: e.JobEvent) -> None:
+        job_id, jobs = event.job, self.records.jobs
+        old = jobs.get(job_id)
+        record(self.records, event, self.now)
+        self._index(job_id, old, jobs.get(job_id))
+        self.books.sync(job_id)
+        self.jobs_with_news.add(job_id)
+        if old and old.attempt and isinstance(event, e.Ended):  # its nodes' cue to forget it
+            for rank, placement in enumerate(old.attempt.placements):
+                self.replicas.get(placement.node, {}).pop((old.attempt.serial, rank), None)
 
     def _index(self, job_id: str, old: JobRecord | None, new: JobRecord | None) -> None:
         before, after = old and old.attempt, new and new.attempt
@@ -147,11 +156,12 @@ class World:
             for placement in after.placements if after else ():
                 self.attempts_on[placement.node][job_id] = None
                 self.nodes_with_news.add(placement.node)
-        promises = old.claim if old else None, new.claim if new else None
-        if promises[0] is not promises[1]:
-            for claim in filter(None, promises):
-                self.nodes_with_news.update(each.node for each in claim.placements if claim.displacing)
-        (self.claims.add if new and new.claim else self.claims.discard)(job_id)
+        promised, promise = old and old.claim, new and new.claim
+        if promised is not promise:
+            for claim in (promised, promise):
+                if claim and claim.displacing:
+                    self.nodes_with_news.update(each.node for each in claim.placements)
+            (self.claims.add if promise else self.claims.discard)(job_id)
         if new and new.displaced_in == self.records.counters.epoch:
             self._displaced.add(job_id)
 
@@ -168,9 +178,14 @@ class World:
     def refresh_node(self, name: str) -> None:
         """Shows the scheduler and the budgets what has become of a node."""
         board, node_record = self.board, self.records.nodes.get(name)
-        self.budgets.count(name, self.reports[name], node_record, self.goals[name])
         is_draining = node_record is not None and node_record.phase == "draining"
         (self.draining.add if is_draining else self.draining.discard)(name)
+        # Only under a cordon does a site depend on the jobs there.
+        if self._shown[name] == (self.reports[name], node_record) and not (
+            node_record and node_record.cordoned
+        ):
+            return
+        self.budgets.count(name, self.reports[name], node_record, self.goals[name])
         node, site = board.sites.by_name[name], self._site(name)
         if site == board.sites.site(node):
             return

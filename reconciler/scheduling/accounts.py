@@ -62,10 +62,12 @@ class Account:
 
     def headroom(self, preemptible: bool) -> int | None:
         """How much more a job may be charged; None for no bound."""
+        if preemptible and not self.limits:
+            return None
         bounds = [limit.most - limit.used for limit in self.limits]
         if not preemptible:
             bounds.append(self.quota - self.firm)
-        return max(min(bounds), 0) if bounds else None
+        return max(min(bounds), 0)
 
     def leaves(self) -> "Iterable[Account]":
         if not self.children:
@@ -131,7 +133,8 @@ class Accounts:
     def note_start(self, project: str, counter: int) -> None:
         for leaf in self.by_project.get(project, {}).values():
             for account in leaf.path:
-                account.last_start = max(account.last_start, counter)
+                if counter > account.last_start:
+                    account.last_start = counter
 
     def restore_starts(self, last_starts: Mapping[str, int]) -> None:
         for account in self.all:

@@ -34,16 +34,19 @@ class Booking:
     epoch: int = 0
     sequence: int = 0  # rises with each booking; 0 while it isn't on the board
     charge: int = 0
+    placed: tuple[Placement, ...] | None = None  # its spots as placements, once they have been asked for
 
     def ticket(self) -> Ticket:
         """Its old place in the queue."""
         return Ticket.of(self.job, self.first_seen, self.displaced or self.state == "running")
 
     def nodes(self) -> list[Node]:
-        return list(dict.fromkeys(spot.node for spot in self.spots))
+        return list({node: None for node, _ in self.spots})
 
     def placements(self) -> tuple[Placement, ...]:
-        return tuple(node.kind.placement(node.name, take) for node, take in self.spots)
+        if self.placed is None:
+            self.placed = tuple([node.kind.placement(node.name, take) for node, take in self.spots])
+        return self.placed
 
     def work(self, now: float) -> float:
         """What a stop would throw away. A job with no GPU counts for a little, so that age still orders it."""
@@ -75,7 +78,7 @@ class Board:
         self.stopping: dict[str, Booking] = {}  # not in the ledger, though their processes still exist
         self.stopping_on: dict[Node, dict[Booking, list[Spot]]] = {}
         self.sequence = 0
-        self.priorities: defaultdict[Account, Counter[int]] = defaultdict(Counter)  # of each leaf's bookings
+        self.priorities: defaultdict[Account, dict[int, int]] = defaultdict(dict)  # its bookings, counted
         self._in_matrix: Counter[str] = Counter()
         self._present_in_matrix: Counter[str] = Counter()
         self._excess: dict[Account, set[Booking]] = {}
@@ -85,12 +88,13 @@ class Board:
         """`taken`: its spots are already off the ledger."""
         self.sequence += 1
         booking.sequence = self.sequence
-        booking.charge = sum(spot.take.charge for spot in booking.spots)
+        booking.charge = 0
         self.bookings[booking.id] = booking
         self.of_account[booking.account][booking] = None
         if booking.state == "draft":
             self.drafts[booking] = None
         for spot in booking.spots:
+            booking.charge += spot.take.charge
             self.on_node[spot.node].setdefault(booking, []).append(spot)
             if not taken:
                 self.ledger.take(spot)
@@ -110,11 +114,12 @@ class Board:
 
     def requeue(self, booking: Booking, *, given: bool = False) -> Lane:
         self.release(booking, given=given)
-        return self.queue.add(booking.ticket())
+        return self.queue.add(booking.id, booking.ticket())
 
     def move(self, booking: Booking, moves: list[tuple[Spot, Spot]]) -> None:
         """Notes that replicas of a draft have been moved on the ledger, each from one spot to another."""
         self._count(booking, -1)
+        booking.placed = None
         for old, new in moves:
             if old is new:
                 continue
@@ -127,16 +132,18 @@ class Board:
         self._count(booking, 1)
 
     def _count(self, booking: Booking, sign: int) -> None:
-        booking.account.charge(sign * booking.charge)
-        priorities, priority = self.priorities[booking.account], booking.job.terms.priority
-        priorities[priority] += sign
-        if not priorities[priority]:
+        account, job = booking.account, booking.job
+        account.charge(sign * booking.charge)
+        priorities, priority = self.priorities[account], job.terms.priority
+        if left := priorities.get(priority, 0) + sign:
+            priorities[priority] = left
+        else:
             del priorities[priority]
-        if not booking.job.terms.preemptible:
-            booking.account.firm += sign * booking.charge
-            self._excess.pop(booking.account, None)
-        if booking.job.max_parallel:
-            self._in_matrix[booking.job.matrix] += sign
+        if not job.terms.preemptible:
+            account.firm += sign * booking.charge
+            self._excess.pop(account, None)
+        if job.max_parallel:
+            self._in_matrix[job.matrix] += sign
         if booking.state == "running":
             self._count_present(booking, sign)
 
@@ -202,14 +209,15 @@ class Board:
             return False
         if job.max_parallel and self._present_in_matrix[job.matrix] >= job.max_parallel:
             return False
-        if booking.charge and any(
-            each.present + booking.charge > each.most for each in booking.account.limits
-        ):
-            return False
-        return all(
-            node.bit & self.sites.open and (node not in self.stopping_on or self._free_now(booking, node))
-            for node in booking.nodes()
-        )
+        for limit in booking.account.limits if booking.charge else ():
+            if limit.present + booking.charge > limit.most:
+                return False
+        for node in booking.nodes():
+            if not node.bit & self.sites.open or (
+                node in self.stopping_on and not self._free_now(booking, node)
+            ):
+                return False
+        return True
 
     def _free_now(self, booking: Booking, node: Node) -> bool:
         here = self.on_node[node]
@@ -222,11 +230,13 @@ class Board:
     def fair_shares(self) -> dict[Account, Amount]:
         """A job that could run in several groups counts as demand in each."""
         demand = {account: account.used for account in self.accounts.all if not account.children}
-        for lane in self.queue.lanes():
-            job = lane.head().job
-            for group, scope in self.sites.scopes(job.terms).items():
-                account = self.accounts.by_project[job.project][group]
-                demand[account] += scope.smallest * self.matrix_room(job, len(lane.tickets))
+        for project in self.queue.projects():
+            leaves = self.accounts.by_project[project]
+            for lane in self.queue.lanes_of(project):
+                job = lane.head.job
+                jobs = self.matrix_room(job, len(lane.tickets)) if job.max_parallel else len(lane.tickets)
+                for group, scope in self.sites.scopes(job.terms).items():
+                    demand[leaves[group]] += scope.smallest * jobs
         capacities = [self.sites.capacity(group) for group in self.accounts.roots]
         elsewhere = [limit.used - each.used for each in self.accounts.all for limit in each.own_limits]
         inputs = (capacities, list(demand.values()), elsewhere)

@@ -68,6 +68,18 @@ class Claimant:
                 found += (leaf for each in siblings if each.used > each.quota for leaf in each.leaves())
         return [leaf for leaf in found if self.may_take_from(leaf, {})]
 
+    def outranks_its_own(self) -> bool:
+        """Whether its project has room booked for a job of lower priority."""
+        priorities = self.board.priorities[self.account]
+        return bool(priorities) and min(priorities) < self.ticket.job.terms.priority
+
+    def possible_victims(self, leaf: Account) -> list[Booking]:
+        bookings: Iterable[Booking] = self.board.of_account[leaf]
+        if leaf is self.account:
+            priority = self.ticket.job.terms.priority
+            bookings = [each for each in bookings if each.job.terms.priority < priority]
+        return list(filter(self.may_displace, bookings))
+
     def _standing(self, own: Account, taken: Taken) -> Standing:
         return own.standing(own.used - taken.get(own, 0) + self.charge)
 
@@ -119,21 +131,23 @@ class Claimant:
 
     def _another_ranks_ahead(self, taken: Taken) -> bool:
         board, group = self.board, self.account.group
-        for lane in board.queue.lanes():
-            job = lane.head().job
-            leaf = board.accounts.by_project[lane.project][group]
-            scope = board.sites.scopes(job.terms).get(group)
-            if leaf is self.account or scope is None or not board.matrix_room(job):
+        leaves = (board.accounts.by_project[project][group] for project in board.queue.projects())
+        return any(self._ranks_ahead(leaf, taken) for leaf in leaves if leaf is not self.account)
+
+    def _ranks_ahead(self, leaf: Account, taken: Taken) -> bool:
+        """Whether any of its pending jobs does."""
+        board, depth = self.board, parting(self.account, leaf)
+        own, other = self.account.path[depth], leaf.path[depth]
+        ours, used = (self._standing(own, taken), own.last_start, own.name), other.used - taken.get(other, 0)
+
+        def is_ahead(charge: int) -> bool:
+            return (other.standing(used + charge), other.last_start, other.name) < ours
+
+        for lane in board.queue.lanes_of(leaf.name) if is_ahead(0) else ():
+            job = lane.head.job
+            scope = board.sites.scopes(job.terms).get(leaf.group)
+            if not (scope and is_ahead(scope.smallest) and board.matrix_room(job)):
                 continue
-            if not scope.within(leaf.headroom(job.terms.preemptible)):
-                continue
-            depth = parting(self.account, leaf)
-            own, other = self.account.path[depth], leaf.path[depth]
-            theirs = other.standing(other.used - taken.get(other, 0) + scope.smallest)
-            if (theirs, other.last_start, other.name) < (
-                self._standing(own, taken),
-                own.last_start,
-                own.name,
-            ):
+            if scope.within(leaf.headroom(job.terms.preemptible)):
                 return True
         return False

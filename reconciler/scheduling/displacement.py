@@ -52,12 +52,11 @@ class Displacer:
     def find(self, turn: Turn) -> Displacement | None:
         """Reclaim comes first: a job displaced by priority would only go on to reclaim."""
         terms, account = turn.ticket.job.terms, turn.account
-        lowest = min(self.board.priorities[account], default=terms.priority)
-        own = [account] if lowest < terms.priority else []
         for charge, mask in turn.scope.levels:
             if not terms.preemptible and charge > max(account.quota - account.firm, 0):
                 break
             claimant = Claimant(self.board, self.moment, turn.ticket, account, charge)
+            own = [account] if claimant.outranks_its_own() else []
             rivals = [leaf for leaf in claimant.rivals() if next(self.lineup(leaf, -1), None)]
             for leaves in (rivals, own, rivals + own) if rivals and own else (rivals + own,):
                 if leaves and (found := self._cheapest(claimant, leaves, mask)):

@@ -6,11 +6,12 @@ busy stays open to reclaim.
 
 from collections import Counter
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from functools import lru_cache
 from heapq import heapify, heappop, heappush
 from math import inf
 
-from reconciler.model.jobs import Request
+from reconciler.model.jobs import Job, Request
 from reconciler.model.records import Hold
 from reconciler.scheduling.accounts import Account
 from reconciler.scheduling.board import Board, Booking, less_all, plus_all
@@ -23,12 +24,22 @@ from reconciler.scheduling.turns import Turn
 _NEWER_THAN_ANY_RECORD = 1 << 62
 
 
+@dataclass(slots=True)
+class _Kept:
+    turn: Turn
+    nodes: Counter[Node]  # with the replicas on each
+    spots: list[Spot]
+    ready_by: float | None = None
+
+
 class Holds:
     def __init__(self, board: Board, moment: Moment) -> None:
         self._board = board
         self._moment = moment
         self.all = dict(sorted(board.holds.items(), key=lambda each: each[1].serial))  # oldest first
-        self._kept: dict[str, tuple[Turn, list[Spot]]] = {}
+        self._kept: dict[str, _Kept] = {}
+        self._bounded: dict[str, float] = {}  # `ready_by`, where timeouts put an end to the wait
+        self._reckoned_at = -1  # the ledger's `changes`
         self._holders: dict[Account, Turn] = {}
 
     def holder(self, account: Account) -> Turn | None:
@@ -43,31 +54,34 @@ class Holds:
                 self.drop(job_id)
                 return False
             self.all[job_id] = Hold(old.serial if old else _NEWER_THAN_ANY_RECORD, turn.scope.group, nodes)
-        spots = []
-        for name, replicas in Counter(self.all[job_id].nodes).items():
-            node = self._board.sites.by_name[name]
+        spots, counts = [], Counter(self._board.sites.by_name[name] for name in self.all[job_id].nodes)
+        for node, replicas in counts.items():
             lasting = self._lasting(turn, node)
             for _ in range(replicas):
                 if part := _part(node.kind, node.room, lasting, turn.ticket.job.terms.request):
                     lasting = lasting.less(part[1])
                     spots.append(Spot(node, part[2]))
                     self._board.ledger.take(spots[-1])
-        self._kept[job_id] = turn, spots
+        self._kept[job_id] = _Kept(turn, counts, spots)
+        self._reckoned_at = min(self._reckoned_at, self._board.ledger.changes - 1)
         self._holders[turn.account] = turn
         return True
 
     def spots_on(self, nodes: Collection[Node]) -> list[Spot]:
-        return [spot for _, spots in self._kept.values() for spot in spots if spot.node in nodes]
+        return [spot for spot in self.spots_of(self._kept) if spot.node in nodes]
+
+    def spots_of(self, job_ids: Iterable[str]) -> list[Spot]:
+        return [spot for job_id in job_ids for spot in self._kept[job_id].spots]
 
     def lift(self, job_ids: Iterable[str]) -> list[Turn]:
         """Puts the room back on the ledger, for now."""
         turns = []
         for job_id in [each for each in job_ids if each in self._kept]:
-            turn, spots = self._kept.pop(job_id)
-            del self._holders[turn.account]
-            for spot in spots:
+            kept = self._kept.pop(job_id)
+            del self._holders[kept.turn.account]
+            for spot in kept.spots:
                 self._board.ledger.give(spot)
-            turns.append(turn)
+            turns.append(kept.turn)
         return turns
 
     def restore(self, turns: Iterable[Turn]) -> None:
@@ -75,7 +89,8 @@ class Holds:
             self.keep(turn, choose=False)
 
     def drop(self, job_id: str) -> None:
-        self.lift([job_id])
+        if job_id in self._kept:
+            self.lift([job_id])
         self.all.pop(job_id, None)
 
     def refit(self, nodes: Iterable[Node]) -> None:
@@ -83,15 +98,26 @@ class Holds:
         names = {node.name for node in nodes}
         self.restore(self.lift(job for job, hold in self.all.items() if not names.isdisjoint(hold.nodes)))
 
-    def unused_until(self, end: float) -> list[str]:
-        """The holds whose jobs, going by the timeouts of those in their way, can't start before then."""
-        return [job for job in self.all if job in self._kept and end <= self._ready_by(job) < inf]
+    def unused_for(self, borrower: Job) -> list[str]:
+        """The holds whose jobs, going by the timeouts of those in their way, can't start before it has ended."""
+        assert borrower.terms.timeout is not None
+        if self._reckoned_at != self._board.ledger.changes:
+            self._reckon()
+        end = self._moment.now + borrower.terms.timeout + borrower.grace_period
+        return [job_id for job_id, ready in self._bounded.items() if end <= ready and job_id in self._kept]
+
+    def _reckon(self) -> None:
+        for job_id, kept in self._kept.items():
+            if kept.ready_by is None or any(node.changed > self._reckoned_at for node in kept.nodes):
+                kept.ready_by = self._ready_by(job_id)
+        self._reckoned_at = self._board.ledger.changes
+        times = ((job_id, self._kept[job_id].ready_by) for job_id in self.all if job_id in self._kept)
+        self._bounded = {job_id: ready for job_id, ready in times if ready is not None and ready < inf}
 
     def _ready_by(self, job_id: str) -> float:
-        turn, spots = self._kept[job_id]
-        request, ready = turn.ticket.job.terms.request, self._moment.now
-        for name, replicas in Counter(self.all[job_id].nodes).items():
-            node = self._board.sites.by_name[name]
+        kept = self._kept[job_id]
+        request, spots, ready = kept.turn.ticket.job.terms.request, kept.spots, self._moment.now
+        for node, replicas in kept.nodes.items():
             here = self._board.on_node[node]
             room = plus_all(node.room, (spot for spot in spots if spot.node is node))
             leaving = sorted(here, key=self._ends_by, reverse=True)

@@ -5,7 +5,7 @@ therefore don't depend on how fast jobs exit; only the moment of a start does.
 """
 
 from bisect import insort
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,7 +14,9 @@ from reconciler.model.jobs import Request
 from reconciler.model.taints import Taint
 from reconciler.scheduling.node_sets import lowest
 from reconciler.scheduling.packing import Cost, Packer
-from reconciler.scheduling.rooms import Kind, Room, Take
+from reconciler.scheduling.rooms import Kind, Room, Take, with_sorted_slots
+
+_MOST_COSTS_KEPT = 200_000
 
 
 @dataclass(eq=False, slots=True)
@@ -26,9 +28,10 @@ class Node:
     empty: Room  # its room with no job of ours
     room: Room
     group: str | None = None  # None: in no pool
-    labels: dict[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = field(default_factory=dict)
     taints: tuple[Taint, ...] = ()
     peers: "Peers | None" = None
+    changed: int = 0  # the ledger's `changes` when its room was last set
 
 
 class Spot(NamedTuple):
@@ -54,6 +57,7 @@ class _Ranking:
 
     entries: list[tuple[Cost, str, Room, int, Peers]] = field(default_factory=list)
     last_birth: int = 0
+    costs: dict[tuple[Kind, Room], Cost | None] = field(default_factory=dict)  # None where it doesn't fit
 
 
 @dataclass(slots=True)
@@ -67,12 +71,15 @@ class Ledger:
         self.packer = packer
         self._peers: dict[tuple[Kind, Room], Peers] = {}  # oldest first
         self._births = 0
+        self._costs_kept = 0
+        self.changes = 0
         self._rankings: dict[Request, _Ranking] = {}
         self._journal: list[tuple[Node, Room]] | None = None
 
     def repack(self, packer: Packer) -> None:
         self.packer = packer
         self._rankings.clear()
+        self._costs_kept = 0
 
     def take(self, spot: Spot) -> None:
         self.set_room(spot.node, spot.node.room.less(spot.take))
@@ -84,19 +91,22 @@ class Ledger:
         if self._journal is not None:
             self._journal.append((node, node.room))
         node.room = room
-        if node.kind.slots_alike:
-            room = Room(room.cpu, room.memory, tuple(sorted(room.slots)))
-        if (old := node.peers) is not None:
-            if old.kind is node.kind and old.room == room:
+        node.changed = self.changes = self.changes + 1
+        kind, old = node.kind, node.peers
+        key = kind, with_sorted_slots(room) if kind.slots_alike else room
+        peers = self._peers.get(key)
+        if old is not None:
+            if old is peers:
                 return
             old.mask ^= node.bit
             if not old.mask:
                 del self._peers[old.kind, old.room]
-        if (peers := self._peers.get((node.kind, room))) is None:
+        if peers is None:
             self._births += 1
-            peers = self._peers[node.kind, room] = Peers(node.kind, room, self._births)
-        peers.mask |= node.bit
-        node.peers = peers
+            node.peers = self._peers[key] = Peers(*key, self._births, node.bit)
+        else:
+            peers.mask |= node.bit
+            node.peers = peers
 
     @contextmanager
     def trial(self) -> Iterator[Trial]:
@@ -116,21 +126,22 @@ class Ledger:
     def all_peers(self) -> list[Peers]:
         return list(self._peers.values())
 
-    def fitting(self, request: Request) -> Iterator[Peers]:
+    def fitting(self, request: Request) -> list[Peers]:
         """The peers with room for one replica, best first."""
+        entries = self._ranked(request)
+        entries[:] = [entry for entry in entries if entry[-1].mask]
+        return [entry[-1] for entry in entries]
+
+    def best(self, request: Request, mask: int) -> Node | None:
         entries = self._ranked(request)
         at = 0
         while at < len(entries):
-            if (peers := entries[at][-1]).mask:
-                yield peers
-                at += 1
-            else:
+            if not (nodes := entries[at][-1].mask):
                 del entries[at]
-
-    def best(self, request: Request, mask: int) -> Node | None:
-        for peers in self.fitting(request):
-            if found := peers.mask & mask:
+            elif found := nodes & mask:
                 return self.nodes[lowest(found)]
+            else:
+                at += 1
         return None
 
     def count(self, request: Request, mask: int, most: int) -> int:
@@ -144,15 +155,24 @@ class Ledger:
         return total
 
     def _ranked(self, request: Request) -> list[tuple[Cost, str, Room, int, Peers]]:
+        if self._costs_kept > _MOST_COSTS_KEPT:
+            self.repack(self.packer)
         ranking = self._rankings.get(request) or self._rankings.setdefault(request, _Ranking())
-        entries = ranking.entries
+        entries, costs, seen = ranking.entries, ranking.costs, ranking.last_birth
+        if seen == self._births:
+            return entries
         if len(entries) > 2 * len(self._peers):
             entries[:] = [entry for entry in entries if entry[-1].mask]
-        for peers in reversed(self._peers.values()):
-            if peers.birth <= ranking.last_birth:
+        for key, peers in reversed(self._peers.items()):
+            if peers.birth <= seen:
                 break
-            if fitted := peers.kind.fit(peers.room, request):
-                cost = self.packer.cost(peers.kind, peers.room, *fitted)
+            try:
+                cost = costs[key]
+            except KeyError:
+                fitted = peers.kind.fit(peers.room, request)
+                cost = costs[key] = fitted and self.packer.cost(peers.kind, peers.room, *fitted)
+                self._costs_kept += 1
+            if cost:
                 insort(entries, (cost, peers.kind.key, peers.room, peers.birth, peers))
         ranking.last_birth = self._births
         return entries

@@ -22,7 +22,7 @@ def members(mask: int) -> Iterator[int]:
 
 
 def with_bit(mask: int, bit: int, present: bool) -> int:
-    return mask | bit if present else mask & ~bit
+    return mask | bit if present else mask ^ (mask & bit)
 
 
 class Partition(dict[K, int], Generic[K]):
@@ -30,7 +30,7 @@ class Partition(dict[K, int], Generic[K]):
 
     def move(self, bit: int, old: K | None, new: K | None) -> None:
         if old is not None:
-            if rest := self[old] & ~bit:
+            if rest := with_bit(self[old], bit, False):
                 self[old] = rest
             else:
                 del self[old]
@@ -39,16 +39,20 @@ class Partition(dict[K, int], Generic[K]):
 
 
 class LabelIndex:
+    """A key is indexed once it is asked for; most never are."""
+
     def __init__(self, size: int) -> None:
         self._everything = (1 << size) - 1
+        self._labels: list[Mapping[str, str]] = [{}] * size
         self._values: dict[str, Partition[str]] = {}
         self._matching: dict[str, dict[Requirement, int]] = {}
         self._taints: Partition[Taint] = Partition()
 
-    def relabel(self, bit: int, old: Mapping[str, str], new: Mapping[str, str]) -> None:
-        for key in old.keys() | new.keys():
+    def relabel(self, index: int, new: Mapping[str, str]) -> None:
+        old, self._labels[index] = self._labels[index], new
+        for key, values in self._values.items():
             if old.get(key) != new.get(key):
-                self._values.setdefault(key, Partition()).move(bit, old.get(key), new.get(key))
+                values.move(1 << index, old.get(key), new.get(key))
                 self._matching.pop(key, None)
 
     def retaint(self, bit: int, old: tuple[Taint, ...], new: tuple[Taint, ...]) -> None:
@@ -58,7 +62,12 @@ class LabelIndex:
             self._taints.move(bit, None, taint)
 
     def values(self, key: str) -> Mapping[str, int]:
-        return self._values.get(key, {})
+        if (values := self._values.get(key)) is None:
+            values = self._values[key] = Partition()
+            for index, labels in enumerate(self._labels):
+                if (value := labels.get(key)) is not None:
+                    values[value] = values.get(value, 0) | 1 << index
+        return values
 
     def matching(self, requirement: Requirement) -> int:
         known = self._matching.setdefault(requirement.key, {})

@@ -15,7 +15,7 @@ from math import gcd, inf
 from msgspec.structs import astuple
 
 from reconciler.model.jobs import Request
-from reconciler.scheduling.rooms import Kind, Room, Take
+from reconciler.scheduling.rooms import Kind, Room, Take, with_sorted_slots
 
 Mix = tuple[tuple[Request, int], ...]
 Cost = tuple[float, int, int, int, int, int]
@@ -113,9 +113,9 @@ class _Outlook:
             if len(self._known) > _CACHE_SIZE:
                 self._known.clear()
                 self._by_slots.clear()
-            slots = tuple(sorted(room.slots)) if self._kind.slots_alike else room.slots
-            if (gpus := self._by_slots.get(slots)) is None:
-                gpus = self._by_slots[slots] = self._reckon_gpus(room._replace(slots=slots))
+            like = with_sorted_slots(room) if self._kind.slots_alike else room
+            if (gpus := self._by_slots.get(like.slots)) is None:
+                gpus = self._by_slots[like.slots] = self._reckon_gpus(like)
             stranded, usable, free = gpus
             known = self._known[room] = stranded + self._unfed(usable, room.cpu, room.memory), free
         return known

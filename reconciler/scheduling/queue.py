@@ -1,9 +1,9 @@
 """Pending jobs, in lanes: jobs that the scheduler can't tell apart, and that therefore fail together."""
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Iterator
 from heapq import heappop, heappush
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from reconciler.model.jobs import Job
 from reconciler.model.names import natural_key
@@ -11,7 +11,7 @@ from reconciler.model.names import natural_key
 Order = tuple[int, int, str]
 
 
-class Ticket(NamedTuple):
+class Ticket(Struct, frozen=True):
     """A job's place within its project."""
 
     order: Order
@@ -24,47 +24,64 @@ class Ticket(NamedTuple):
         return cls((-job.terms.priority, first_seen, natural_key(job.name)), job, first_seen, displaced)
 
 
-@dataclass(eq=False, slots=True)
-class Lane:
+class Lane(Struct, eq=False):
+    """Once it is empty, it is dead for good."""
+
     key: Hashable
     project: str
-    tickets: dict[Order, Ticket] = field(default_factory=dict)
-    _heap: list[Order] = field(default_factory=list)
-
-    def head(self) -> Ticket:
-        while self._heap[0] not in self.tickets:
-            heappop(self._heap)
-        return self.tickets[self._heap[0]]
+    head: Ticket
+    tickets: dict[Order, Ticket]
+    heap: list[Order]  # of its tickets, and of some that have left
 
 
 class Queue:
     def __init__(self) -> None:
-        self._lanes: dict[Hashable, Lane] = {}
+        self._lanes: dict[str, dict[Hashable, Lane]] = {}  # by project
         self._places: dict[str, tuple[Lane, Ticket]] = {}
 
     def __len__(self) -> int:
         return len(self._places)
 
+    def projects(self) -> Collection[str]:
+        return self._lanes.keys()
+
+    def lanes_of(self, project: str) -> Collection[Lane]:
+        return self._lanes[project].values()
+
     def lanes(self) -> Iterator[Lane]:
-        return iter(self._lanes.values())
+        for lanes in self._lanes.values():
+            yield from lanes.values()
 
     def ticket(self, job_id: str) -> Ticket | None:
         place = self._places.get(job_id)
         return place[1] if place else None
 
-    def add(self, ticket: Ticket) -> Lane:
-        job = ticket.job
-        self.discard(job.id)
-        key = (job.project, job.terms, job.max_parallel and job.matrix, job.grace_period, ticket.displaced)
-        lane = self._lanes.get(key) or self._lanes.setdefault(key, Lane(key, job.project))
-        lane.tickets[ticket.order] = ticket
-        heappush(lane._heap, ticket.order)
-        self._places[job.id] = lane, ticket
+    def add(self, job_id: str, ticket: Ticket) -> Lane:
+        job, order = ticket.job, ticket.order
+        if job_id in self._places:
+            self.discard(job_id)
+        lanes = self._lanes.get(job.project) or self._lanes.setdefault(job.project, {})
+        key = (job.terms, job.max_parallel and job.matrix, job.grace_period, ticket.displaced)
+        if (lane := lanes.get(key)) is None:
+            lane = lanes[key] = Lane(key, job.project, ticket, {order: ticket}, [order])
+        else:
+            lane.tickets[order] = ticket
+            heappush(lane.heap, order)
+            if order < lane.head.order:
+                lane.head = ticket
+        self._places[job_id] = lane, ticket
         return lane
 
     def discard(self, job_id: str) -> None:
-        if place := self._places.pop(job_id, None):
-            lane, ticket = place
-            del lane.tickets[ticket.order]
-            if not lane.tickets:
-                del self._lanes[lane.key]
+        if (place := self._places.pop(job_id, None)) is None:
+            return
+        lane, ticket = place
+        del lane.tickets[ticket.order]
+        if not lane.tickets:
+            del self._lanes[lane.project][lane.key]
+            if not self._lanes[lane.project]:
+                del self._lanes[lane.project]
+        elif ticket is lane.head:
+            while lane.heap[0] not in lane.tickets:
+                heappop(lane.heap)
+            lane.head = lane.tickets[lane.heap[0]]

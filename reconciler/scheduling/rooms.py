@@ -5,8 +5,12 @@ in the cluster, is such a multiple: the arithmetic is exact, and as fast as inte
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 from math import lcm
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from reconciler.model import mig
 from reconciler.model.hardware import Hardware
@@ -17,44 +21,60 @@ from reconciler.model.value import MILLION
 from reconciler.scheduling.topology import best_linked, link_quality, link_table
 
 _CACHE_SIZE = 100_000
+_ROOMS_REMEMBERED = 1 << 14
+_model_and_memory = attrgetter("model", "memory")
 
 
 def unit_for(gpu_sizes: Iterable[int]) -> int:
     return lcm(MILLION, *(family.compute for family in mig.FAMILIES), *filter(None, gpu_sizes))
 
 
-class Take(NamedTuple):
+class Take(Struct, frozen=True, cache_hash=True):
     cpu: int
     memory: int
     slots: tuple[tuple[int, int, int], ...]  # slot, memory, compute
     charge: int = 0
 
 
-class Room(NamedTuple):
+class Room(Struct, frozen=True, cache_hash=True, order=True):
     """A slot is a GPU, or under MIG an instance. Amounts go below zero where a node has shrunk."""
 
     cpu: int
     memory: int
     slots: tuple[tuple[int, int], ...]  # free memory and compute
 
-    def less(self, take: Take, sign: int = 1) -> "Room":
-        slots = list(self.slots)
-        for slot, memory, compute in take.slots:
-            slots[slot] = (slots[slot][0] - sign * memory, slots[slot][1] - sign * compute)
-        return Room(self.cpu - sign * take.cpu, self.memory - sign * take.memory, tuple(slots))
+    def less(self, take: Take) -> "Room":
+        return _changed(self, take, -1)
 
     def plus(self, take: Take) -> "Room":
-        return self.less(take, -1)
+        return _changed(self, take, 1)
 
     def holds(self, take: Take) -> bool:
-        return (
-            (not take.cpu or take.cpu <= self.cpu)
-            and (not take.memory or take.memory <= self.memory)
-            and all(
-                memory <= self.slots[slot][0] and compute <= self.slots[slot][1]
-                for slot, memory, compute in take.slots
-            )
-        )
+        if (take.cpu and take.cpu > self.cpu) or (take.memory and take.memory > self.memory):
+            return False
+        for slot, memory, compute in take.slots:
+            if memory > self.slots[slot][0] or compute > self.slots[slot][1]:
+                return False
+        return True
+
+
+@lru_cache(_ROOMS_REMEMBERED)
+def _shared(room: Room) -> Room:
+    """A cluster has few distinct rooms. As one object each, they are looked up without being compared."""
+    return room
+
+
+@lru_cache(2 * _ROOMS_REMEMBERED)
+def _changed(room: Room, take: Take, sign: int) -> Room:
+    slots = list(room.slots)
+    for slot, memory, compute in take.slots:
+        slots[slot] = (slots[slot][0] + sign * memory, slots[slot][1] + sign * compute)
+    return _shared(Room(room.cpu + sign * take.cpu, room.memory + sign * take.memory, tuple(slots)))
+
+
+@lru_cache(_ROOMS_REMEMBERED)
+def with_sorted_slots(room: Room) -> Room:
+    return _shared(Room(room.cpu, room.memory, tuple(sorted(room.slots))))
 
 
 class Slot(NamedTuple):
@@ -68,13 +88,15 @@ class Slot(NamedTuple):
 class Kind:
     """Nodes with the same hardware and policy, which therefore answer alike."""
 
-    def __init__(self, key: str, hardware: Hardware, policy: Policy, unit: int) -> None:
-        self.key = key
+    def __init__(self, hardware: Hardware, policy: Policy, unit: int) -> None:
+        # It settles ties between kinds, whatever order the nodes came in.
+        *common, gpus, links, parts = self.traits(hardware, policy)
+        self.key = repr((*common, list(gpus), links, parts))
         self.unit = unit
         self.schedule = policy.schedule
         self.mode = MODE_TAKEN[policy.schedule]
         self.slots = tuple(_slots(hardware, policy, unit))
-        self.capacity = Room(hardware.cpu, hardware.memory, ((unit, unit),) * len(self.slots))
+        self.capacity = _shared(Room(hardware.cpu, hardware.memory, ((unit, unit),) * len(self.slots)))
         self.links = link_table(hardware) if policy.schedule == "topology" else None
         self.slots_alike = self.links is None and len({slot[2:] for slot in self.slots}) <= 1
         self._parts = hardware.gpu_parts
@@ -82,13 +104,18 @@ class Kind:
         self._by_place = {(slot.gpu, slot.instance): at for at, slot in enumerate(self.slots)}
         self._needs: dict[Request, dict[int, tuple[int, int]]] = {}
         self._fits: dict[tuple[Request, Room], tuple[Take, Room] | None] = {}
+        self._takes: dict[tuple[Request, tuple[int, ...]], Take] = {}
+        self._takes_at: dict[tuple[Request, tuple[int, ...], int | None], Take] = {}
+        self._places: dict[Take, tuple[tuple[int, ...], int | None]] = {}
+        self._charges: dict[Request, tuple[int, int]] = {}
 
     @staticmethod
-    def key_of(hardware: Hardware, policy: Policy) -> str:
-        gpus = [(gpu.model, gpu.memory) for gpu in hardware.gpus]
+    def traits(hardware: Hardware, policy: Policy) -> tuple[Any, ...]:
+        """What nodes of one kind have in common."""
+        gpus = tuple(map(_model_and_memory, hardware.gpus))
         links = hardware.links if policy.schedule == "topology" else ()
-        shape = (policy.schedule, policy.placement, policy.mig_profiles, hardware.cpu, hardware.memory)
-        return repr((*shape, gpus, links, hardware.gpu_parts))
+        mode = policy.schedule, policy.placement, policy.mig_profiles
+        return *mode, hardware.cpu, hardware.memory, gpus, links, hardware.gpu_parts
 
     def takes_mode(self, request: Request) -> bool:
         return request.mode in ("none", self.mode)
@@ -116,8 +143,10 @@ class Kind:
 
     def charges(self, request: Request) -> tuple[int, int]:
         """The least and the most that one replica could be charged here."""
-        each = sorted(self._charge(at, need) for at, need in self.needs(request).items())
-        return sum(each[: request.gpus]), sum(each[::-1][: request.gpus])
+        if (charges := self._charges.get(request)) is None:
+            each = sorted(self._charge(at, need) for at, need in self.needs(request).items())
+            charges = self._charges[request] = sum(each[: request.gpus]), sum(each[::-1][: request.gpus])
+        return charges
 
     def _charge(self, slot: int, need: tuple[int, int]) -> int:
         return min(max(need), self.unit) * self.slots[slot].worth // self.unit
@@ -128,9 +157,10 @@ class Kind:
             return self._fits[request, room]
         except KeyError:
             if len(self._fits) > _CACHE_SIZE:
-                self._fits.clear()
+                for cache in (self._fits, self._takes, self._takes_at, self._places):
+                    cache.clear()
             take = self._choose(room, request)
-            result = self._fits[request, room] = take and (take, room.less(take))
+            result = self._fits[request, room] = (take, room.less(take)) if take else None
             return result
 
     def _choose(self, room: Room, request: Request) -> Take | None:
@@ -146,11 +176,15 @@ class Kind:
             fitting = list(best_linked(self.links, tuple(fitting), request.gpus))
         elif self.mode in ("memory", "memory+compute"):
             fitting.sort(key=lambda at: (min(free[at]), sum(free[at])), reverse=self._spread)
-        return self._take(request, {at: needs[at] for at in sorted(fitting[: request.gpus])})
+        return self._take(request, tuple(sorted(fitting[: request.gpus])))
 
-    def _take(self, request: Request, needs: dict[int, tuple[int, int]]) -> Take:
-        charge = sum(self._charge(at, need) for at, need in needs.items())
-        return Take(request.cpu, request.memory, tuple((at, *need) for at, need in needs.items()), charge)
+    def _take(self, request: Request, slots: tuple[int, ...]) -> Take:
+        if (take := self._takes.get((request, slots))) is None:
+            needs = {at: self._need(request, self.slots[at]) for at in slots}
+            charge = sum(self._charge(at, need) for at, need in needs.items())
+            parts = tuple((at, *need) for at, need in needs.items())
+            take = self._takes[request, slots] = Take(request.cpu, request.memory, parts, charge)
+        return take
 
     def count(self, room: Room, request: Request, most: int) -> int:
         """How many replicas fit, up to `most`."""
@@ -164,18 +198,26 @@ class Kind:
 
     def take_at(self, request: Request, placement: Placement) -> Take:
         """What a replica that is already placed takes. GPUs that the node no longer has are left out."""
-        places = ((gpu, placement.instance) for gpu in placement.gpus)
-        slots = [self._by_place[place] for place in places if place in self._by_place]
-        return self._take(request, {at: self._need(request, self.slots[at]) for at in slots})
+        key = request, placement.gpus, placement.instance
+        if (take := self._takes_at.get(key)) is None:
+            places = ((gpu, placement.instance) for gpu in placement.gpus)
+            slots = tuple(self._by_place[place] for place in places if place in self._by_place)
+            take = self._takes_at[key] = self._take(request, slots)
+        return take
 
     def placement(self, node: str, take: Take) -> Placement:
-        slots = [self.slots[at] for at, _, _ in take.slots]
-        return Placement(node, tuple(slot.gpu for slot in slots), slots[0].instance if slots else None)
+        if (place := self._places.get(take)) is None:
+            slots = [self.slots[at] for at, _, _ in take.slots]
+            gpus = tuple(slot.gpu for slot in slots)
+            place = self._places[take] = gpus, slots[0].instance if slots else None
+        return Placement(node, *place)
 
     def without(self, gpus: frozenset[int], cpu: int = 0, memory: int = 0) -> Room:
         """An empty node's room, less these GPUs, and so much CPU and memory."""
+        if not (gpus or cpu or memory):
+            return self.capacity
         free = tuple((0, 0) if slot.gpu in gpus else (self.unit, self.unit) for slot in self.slots)
-        return Room(self.capacity.cpu - cpu, self.capacity.memory - memory, free)
+        return _shared(Room(self.capacity.cpu - cpu, self.capacity.memory - memory, free))
 
     def free_gpus(self, room: Room) -> int:
         free = zip(room.slots, self.slots, strict=True)

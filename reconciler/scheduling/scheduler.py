@@ -1,5 +1,6 @@
 """One pass of the scheduler: rounds of turns, on drafts, until a round changes nothing."""
 
+from math import inf
 from typing import NamedTuple
 
 from reconciler.model.records import Hold
@@ -11,6 +12,7 @@ from reconciler.scheduling.fair_share import Amount
 from reconciler.scheduling.holds import Holds
 from reconciler.scheduling.ledger import Spot
 from reconciler.scheduling.placing import Placer, has_room
+from reconciler.scheduling.prospects import Prospects
 from reconciler.scheduling.sparing import Stops
 from reconciler.scheduling.turns import Turn, Turns
 
@@ -41,6 +43,7 @@ class _Pass:
         self._displacer = Displacer(board, moment)
         self._holds = Holds(board, moment)
         self._stops = Stops(board, moment, self._placer, self._holds)
+        self._prospects = Prospects(board, moment, self._holds)
         self._turns: Turns | None = None
         self._shares: dict[Account, Amount] | None = None
 
@@ -78,9 +81,18 @@ class _Pass:
 
     def _round(self) -> None:
         self._turns = Turns(self._board)
+        self._prospects.forget()
         while turn := self._turns.next():
             if not self._take_turn(turn):
-                self._turns.fail(turn)
+                self._turns.fail(
+                    turn, self._prospects.hopeless(turn.account, self._holds_above(turn.account))
+                )
+
+    def _holds_above(self, account: Account) -> float:
+        """The priority that a job has to exceed for `_hold` to do anything."""
+        if holder := self._holds.holder(account):
+            return holder.ticket.job.terms.priority
+        return inf if self._shares and account.used >= self._shares[account] else -inf
 
     def _take_turn(self, turn: Turn) -> bool:
         if not self._board.matrix_room(turn.ticket.job):
@@ -124,8 +136,9 @@ class _Pass:
         job = turn.ticket.job
         if job.terms.timeout is None or not self._holds.all:
             return None
-        idle = self._holds.unused_until(self._moment.now + job.terms.timeout + job.grace_period)
-        lifted = self._holds.lift(each for each in idle if each != job.id)
+        if not self._prospects.might_backfill(turn.ticket, self._allowed(turn)):
+            return None
+        lifted = self._holds.lift(each for each in self._holds.unused_for(job) if each != job.id)
         booking = self._place(turn) if lifted else None
         self._holds.restore(lifted)
         return booking
@@ -133,7 +146,7 @@ class _Pass:
     def _has_room_elsewhere(self, turn: Turn) -> bool:
         job = turn.ticket.job
         leaves = self._board.accounts.by_project[job.project]
-        return any(
+        return len(leaves) > 1 and any(
             has_room(self._board, job.terms, self._allowed(Turn(turn.ticket, leaves[group], scope)))
             for group, scope in self._board.sites.scopes(job.terms).items()
             if group != turn.scope.group

@@ -1,7 +1,10 @@
 """Which nodes a job may use, whatever runs on them now."""
 
-from collections.abc import Iterable, Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Hashable, Iterable, Mapping
+from operator import attrgetter
+from typing import Literal
+
+from msgspec import Struct
 
 from reconciler.model.desired import Cluster
 from reconciler.model.hardware import Hardware
@@ -9,14 +12,14 @@ from reconciler.model.jobs import Request, Terms
 from reconciler.model.policy import NO_POLICY, Policy
 from reconciler.model.taints import Taint
 from reconciler.scheduling.ledger import Ledger, Node
-from reconciler.scheduling.node_sets import LabelIndex, Partition, with_bit
+from reconciler.scheduling.node_sets import LabelIndex, Partition
 from reconciler.scheduling.rooms import Kind, Room
 
 Service = Literal["open", "waiting", "arriving", "closed"]
 """`waiting` takes preemptible jobs until its turn in a rollout; `arriving` opens once its reset is done."""
 
 
-class Site(NamedTuple):
+class Site(Struct, frozen=True):
     """A node as the scheduler should see it."""
 
     hardware: Hardware
@@ -29,7 +32,12 @@ class Site(NamedTuple):
     taken: tuple[int, int] = (0, 0)  # the CPU and memory that others have
 
 
-class Scope(NamedTuple):
+_shape = attrgetter("hardware", "policy", "group", "unusable", "taken")
+reach_of = attrgetter("request", "replicas", "same_label", "constraints", "tolerations", "preemptible")
+"""The part of a job's terms that decides where it could run."""
+
+
+class Scope(Struct, frozen=True):
     """Where in one quota group a job could run."""
 
     group: str
@@ -50,7 +58,7 @@ class Sites:
         self._cluster = cluster
         self._ledger = ledger
         self._unit = unit
-        self._kinds: dict[str, Kind] = {}
+        self._kinds: dict[Hashable, Kind] = {}
         nothing = self.kind_of(Site(Hardware(0, 0)))
         ledger.nodes = [
             Node(name, at, 1 << at, nothing, nothing.capacity, nothing.capacity)
@@ -63,12 +71,14 @@ class Sites:
         self.open = self.waiting = self.arriving = 0  # `open` includes `waiting`
         self._sites: dict[Node, Site] = {}
         self._scopes: dict[Terms, dict[str, Scope]] = {}
+        self._like_scopes: dict[Hashable, dict[str, Scope]] = {}
+        self._admitting: dict[Hashable, tuple[int, int]] = {}
 
     def kind_of(self, site: Site) -> Kind:
-        key = Kind.key_of(site.hardware, site.policy)
-        if key not in self._kinds:
-            self._kinds[key] = Kind(key, site.hardware, site.policy, self._unit)
-        return self._kinds[key]
+        traits = Kind.traits(site.hardware, site.policy)
+        if (kind := self._kinds.get(traits)) is None:
+            kind = self._kinds[traits] = Kind(site.hardware, site.policy, self._unit)
+        return kind
 
     def site(self, node: Node) -> Site | None:
         return self._sites.get(node)
@@ -76,24 +86,35 @@ class Sites:
     def reshapes(self, node: Node, site: Site) -> bool:
         """Whether the node's bookings have to be taken off before it becomes this site."""
         old = self._sites.get(node)
-        return old is None or (old[:3], old.unusable, old.taken) != (site[:3], site.unusable, site.taken)
+        return old is None or _shape(old) != _shape(site)
 
     def update(self, node: Node, site: Site) -> None:
+        known = self._sites.get(node)
         if self.reshapes(node, site):
-            old = (node.kind, node.empty) if node in self._sites else None
+            old = (node.kind, node.empty) if known else None
             node.kind = self.kind_of(site)
             node.empty = node.kind.without(site.unusable, *site.taken)
             self._ledger.set_room(node, node.empty)
             self.empties.move(node.bit, old, (node.kind, node.empty))
             self.groups.move(node.bit, node.group, site.group)
-        self.labels.relabel(node.bit, node.labels, site.labels)
-        self.labels.retaint(node.bit, node.taints, site.taints)
-        node.group, node.labels, node.taints = site.group, dict(site.labels), site.taints
-        self.open = with_bit(self.open, node.bit, site.service in ("open", "waiting"))
-        self.waiting = with_bit(self.waiting, node.bit, site.service == "waiting")
-        self.arriving = with_bit(self.arriving, node.bit, site.service == "arriving")
+        self.labels.relabel(node.index, site.labels)
+        if node.taints != site.taints:
+            self.labels.retaint(node.bit, node.taints, site.taints)
+        node.group, node.labels, node.taints = site.group, site.labels, site.taints
+        self._toggle(node.bit, known.service if known else "closed")
+        self._toggle(node.bit, site.service)
         self._sites[node] = site
-        self._scopes.clear()
+        if self._admitting:
+            for cache in (self._scopes, self._like_scopes, self._admitting):
+                cache.clear()
+
+    def _toggle(self, bit: int, service: Service) -> None:
+        if service in ("open", "waiting"):
+            self.open ^= bit
+        if service == "waiting":
+            self.waiting ^= bit
+        elif service == "arriving":
+            self.arriving ^= bit
 
     def capacity(self, group: str) -> int:
         """The GPUs of the group's nodes that are in service."""
@@ -106,26 +127,33 @@ class Sites:
     def scopes(self, terms: Terms) -> dict[str, Scope]:
         """By group, for each in which the job would fit if nothing else ran."""
         if (scopes := self._scopes.get(terms)) is None:
-            mask = self.open | self.arriving
-            if not terms.preemptible:
-                mask &= ~self.waiting
-            scopes = self._scopes[terms] = self.scopes_among(terms, mask)
+            key = reach_of(terms)
+            if (scopes := self._like_scopes.get(key)) is None:
+                mask = self.open | self.arriving
+                scopes = self.scopes_among(terms, mask if terms.preemptible else mask & ~self.waiting)
+            self._scopes[terms] = self._like_scopes[key] = scopes
         return scopes
 
     def scopes_among(self, terms: Terms, mask: int) -> dict[str, Scope]:
-        mask &= self.labels.selected(terms.constraints + self._cluster.default_constraints)
-        avoided = 0
-        for taint, tainted in self.labels.repelling(
-            terms.tolerations + self._cluster.default_tolerations
-        ).items():
-            if taint.effect == "PreferNoSchedule":
-                avoided |= tainted
-            else:
-                mask &= ~tainted
+        admitting, avoided = self._admitting_of(terms)
+        mask &= admitting
         scopes = (
             self._scope(terms, group, mask & self.groups[group], avoided) for group in sorted(self.groups)
         )
         return {scope.group: scope for scope in scopes if scope}
+
+    def _admitting_of(self, terms: Terms) -> tuple[int, int]:
+        """The nodes whose labels and taints let the job on, and those that would rather not have it."""
+        if (known := self._admitting.get((terms.constraints, terms.tolerations))) is None:
+            mask, avoided = self.labels.selected(terms.constraints + self._cluster.default_constraints), 0
+            tolerations = terms.tolerations + self._cluster.default_tolerations
+            for taint, tainted in self.labels.repelling(tolerations).items():
+                if taint.effect == "PreferNoSchedule":
+                    avoided |= tainted
+                else:
+                    mask &= ~tainted
+            known = self._admitting[terms.constraints, terms.tolerations] = mask, avoided
+        return known
 
     def _scope(self, terms: Terms, group: str, mask: int, avoided: int) -> Scope | None:
         if terms.replicas > 1 or terms.same_label:

@@ -1,9 +1,13 @@
 """Whose job is next: that of the project whose standing would be lowest with it."""
 
-from collections import defaultdict
+from bisect import insort
+from collections import defaultdict, deque
+from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
-from typing import NamedTuple
+from operator import itemgetter
+
+from msgspec import Struct
 
 from reconciler.scheduling.accounts import Account, Standing
 from reconciler.scheduling.board import Board
@@ -11,22 +15,20 @@ from reconciler.scheduling.queue import Lane, Order, Ticket
 from reconciler.scheduling.sites import Scope
 
 
-class Turn(NamedTuple):
+class Turn(Struct, frozen=True):
     ticket: Ticket
     account: Account
     scope: Scope
 
 
-class _Bid(NamedTuple):
-    """An account's best turn, ranked among its siblings'."""
+Hopeless = Callable[[Ticket, Scope], bool]
+"""Whether a turn is sure to fail, and to change nothing."""
 
-    standing: Standing
-    last_start: int
-    name: str
-    group: str
-    tiebreak: int
-    account: Account
-    turn: Turn
+_Entry = tuple[Order, Lane, Scope]
+_order = itemgetter(0)
+
+_Bid = tuple[Standing, int, str, str, int, Account, Turn]
+"""An account's best turn, ranked among its siblings': by standing, last start, name and group."""
 
 
 class Turns:
@@ -34,31 +36,40 @@ class Turns:
 
     def __init__(self, board: Board) -> None:
         self._board = board
-        self._lanes: defaultdict[Account, list[tuple[Order, int, Lane, Scope]]] = defaultdict(list)
+        self._lanes: defaultdict[Account, deque[_Entry]] = defaultdict(deque)  # in order
         self._bids: defaultdict[Account | None, list[_Bid]] = defaultdict(list)  # by parent
         self._current: dict[Account, _Bid] = {}
         self._tiebreak = count()
-        for lane in board.queue.lanes():
-            self._enter(lane)
+        scopes = board.sites.scopes
+        for project in board.queue.projects():
+            leaves = board.accounts.by_project[project]
+            lanes = [(lane.head.order, lane) for lane in board.queue.lanes_of(project)]
+            lanes.sort(key=_order)
+            for order, lane in lanes:
+                for group, scope in scopes(lane.head.job.terms).items():
+                    self._lanes[leaves[group]].append((order, lane, scope))
         for leaf in list(self._lanes):
             self._bid(leaf)
 
     def add(self, lane: Lane) -> None:
-        self._enter(lane)
+        leaves = self._board.accounts.by_project[lane.project]
+        for group, scope in self._board.sites.scopes(lane.head.job.terms).items():
+            insort(self._lanes[leaves[group]], (lane.head.order, lane, scope), key=_order)
         self.refresh(lane.project)
 
-    def _enter(self, lane: Lane) -> None:
-        head = lane.head()
-        leaves = self._board.accounts.by_project[lane.project]
-        for group, scope in self._board.sites.scopes(head.job.terms).items():
-            heappush(self._lanes[leaves[group]], (head.order, next(self._tiebreak), lane, scope))
-
     def next(self) -> Turn | None:
-        bid = self._best(None)
-        return bid.turn if bid else None
+        return self._best(None)
 
-    def fail(self, turn: Turn) -> None:
-        heappop(self._lanes[turn.account])
+    def fail(self, turn: Turn, is_hopeless: Hopeless) -> None:
+        """Also passes over the hopeless turns that would come straight after: the account's own, if no larger."""
+        lanes, largest = self._lanes[turn.account], turn.scope.smallest
+        lanes.popleft()
+        while lanes:
+            order, lane, scope = lanes[0]
+            head = lane.head
+            if head.order is not order or scope.smallest > largest or not is_hopeless(head, scope):
+                break
+            lanes.popleft()
         self._bid(turn.account)
 
     def refresh(self, project: str) -> None:
@@ -69,24 +80,24 @@ class Turns:
     def _head(self, leaf: Account) -> Turn | None:
         lanes = self._lanes.get(leaf)
         while lanes:
-            order, _, lane, scope = lanes[0]
-            head = lane.head() if lane.tickets else None
-            if head and head.order == order:
-                return Turn(head, leaf, scope)
-            heappop(lanes)
-            if head:
-                heappush(lanes, (head.order, next(self._tiebreak), lane, scope))
+            order, lane, scope = lanes[0]
+            if lane.tickets and lane.head.order == order:
+                return Turn(lane.head, leaf, scope)
+            lanes.popleft()
+            if lane.tickets:
+                insort(lanes, (lane.head.order, lane, scope), key=_order)
         return None
 
     def _bid(self, leaf: Account) -> None:
         turn = self._head(leaf)
-        for depth in range(len(leaf.path) - 1, -1, -1):
-            account, parent = leaf.path[depth], leaf.path[depth - 1] if depth else None
+        account: Account | None = leaf
+        while account:
+            parent = account.parent if len(account.path) > 1 else None  # the groups compete as one
             if turn is None:
                 self._current.pop(account, None)
             else:
                 standing = account.standing(account.used + turn.scope.smallest)
-                bid = _Bid(
+                bid = (
                     standing,
                     account.last_start,
                     account.name,
@@ -97,11 +108,10 @@ class Turns:
                 )
                 self._current[account] = bid
                 heappush(self._bids[parent], bid)
-            best = parent and self._best(parent)
-            turn = best.turn if best else None
+            account, turn = parent, self._best(parent) if parent else None
 
-    def _best(self, parent: Account | None) -> _Bid | None:
+    def _best(self, parent: Account | None) -> Turn | None:
         bids = self._bids[parent]
-        while bids and self._current.get(bids[0].account) is not bids[0]:
+        while bids and self._current.get(bids[0][-2]) is not bids[0]:
             heappop(bids)
-        return bids[0] if bids else None
+        return bids[0][-1] if bids else None

@@ -1,0 +1,146 @@
+"""Quick proofs that a turn would fail.
+
+On a full cluster nearly every turn does, in every round. Each proof asks whether the job would fit even with
+all the room that it could hope for, and that is worked out once for all jobs until the board changes.
+"""
+
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+
+from reconciler.model.jobs import Request, Terms
+from reconciler.scheduling.accounts import Account
+from reconciler.scheduling.board import Board
+from reconciler.scheduling.claimant import Claimant, Moment
+from reconciler.scheduling.holds import Holds
+from reconciler.scheduling.ledger import Node, Spot
+from reconciler.scheduling.queue import Ticket
+from reconciler.scheduling.rooms import Kind, Room
+from reconciler.scheduling.sites import Scope
+from reconciler.scheduling.turns import Hopeless
+
+
+class _Clearing(dict[Request, int]):
+    """For each request, the nodes of these spots that would have room for it if the spots were given back."""
+
+    def __init__(self, spots: Iterable[Spot]) -> None:
+        rooms: dict[Node, Room] = {}
+        for node, take in spots:
+            rooms[node] = rooms.get(node, node.room).plus(take)
+        self.nodes: dict[tuple[Kind, Room], int] = {}
+        for node, room in rooms.items():
+            self.nodes[node.kind, room] = self.nodes.get((node.kind, room), 0) | node.bit
+
+    def __missing__(self, request: Request) -> int:
+        self[request] = sum(nodes for (kind, room), nodes in self.nodes.items() if kind.fit(room, request))
+        return self[request]
+
+    def most_replicas(self, terms: Terms, mask: int) -> int:
+        """Shared GPUs are filled greedily, so there a count with more room is no bound on one with less."""
+        request, replicas = terms.request, terms.replicas
+        return sum(
+            found.bit_count() * (kind.count(room, request, replicas) if kind.mode == "whole" else replicas)
+            for (kind, room), nodes in self.nodes.items()
+            if (found := nodes & mask & self[request])
+        )
+
+
+@dataclass(slots=True)
+class _Prey:
+    """The projects that a claimant may take from. Claimants with the same share one."""
+
+    claimant: Claimant
+    leaves: tuple[Account, ...]
+    was_searched: bool = False
+    clearing: _Clearing | None = None
+
+    def spots(self) -> list[Spot]:
+        victims = (each for leaf in self.leaves for each in self.claimant.possible_victims(leaf))
+        return [spot for victim in victims for spot in victim.spots]
+
+
+class Prospects:
+    def __init__(self, board: Board, moment: Moment, holds: Holds) -> None:
+        self._board = board
+        self._moment = moment
+        self._holds = holds
+        self._version = -1
+        self._free: dict[Request, int] = {}
+        self._held: dict[float, _Clearing] = {}  # by how long it would be borrowed
+        self._prey: dict[Hashable, _Prey] = {}
+        self._like_prey: dict[Hashable, _Prey] = {}
+
+    def forget(self) -> None:
+        self._version = self._board.ledger.changes
+        for known in (self._free, self._held, self._prey, self._like_prey):
+            known.clear()
+
+    def _catch_up(self) -> None:
+        if self._version != self._board.ledger.changes:
+            self.forget()
+
+    def hopeless(self, account: Account, holds_above: float) -> Hopeless:
+        """For as long as the board stays as it is. Jobs above that priority might get a hold."""
+        self._catch_up()
+        is_bounded, has_holds = bool(account.limits), bool(self._holds.all)
+
+        def is_hopeless(ticket: Ticket, scope: Scope) -> bool:
+            terms = ticket.job.terms
+            mask = scope.mask
+            if is_bounded or not terms.preemptible:
+                mask = scope.within(account.headroom(terms.preemptible))
+            if mask and (terms.priority > holds_above or self._might_fit(terms, mask, None)):
+                return False
+            if has_holds and terms.timeout is not None and self._might_backfill(ticket, mask):
+                return False
+            return not self._might_displace(ticket, account, scope)
+
+        return is_hopeless
+
+    def might_backfill(self, ticket: Ticket, mask: int) -> bool:
+        self._catch_up()
+        return self._might_backfill(ticket, mask)
+
+    def _might_backfill(self, ticket: Ticket, mask: int) -> bool:
+        job = ticket.job
+        length = (job.terms.timeout or 0) + job.grace_period
+        if (clearing := self._held.get(length)) is None:
+            idle = self._holds.unused_for(job)
+            clearing = self._held[length] = _Clearing(self._holds.spots_of(idle))
+        return bool(clearing.nodes) and self._might_fit(job.terms, mask, clearing)
+
+    def _might_displace(self, ticket: Ticket, account: Account, scope: Scope) -> bool:
+        terms = ticket.job.terms
+        for charge, mask in scope.levels:
+            key = account, terms.priority, charge, ticket.displaced
+            if (prey := self._prey.get(key)) is None:
+                prey = self._prey[key] = self._prey_of(
+                    Claimant(self._board, self._moment, ticket, account, charge)
+                )
+            if not prey.leaves:
+                continue
+            if prey.clearing is None:
+                # A search that succeeds is quicker than this sum, and changes the board. So one is tried first.
+                if not prey.was_searched:
+                    prey.was_searched = True
+                    return True
+                prey.clearing = _Clearing(prey.spots())
+            if self._might_fit(terms, mask, prey.clearing):
+                return True
+        return False
+
+    def _prey_of(self, claimant: Claimant) -> _Prey:
+        leaves, priority = tuple(claimant.rivals()), None
+        if claimant.outranks_its_own():
+            leaves, priority = (*leaves, claimant.account), claimant.ticket.job.terms.priority
+        return self._like_prey.setdefault((leaves, priority), _Prey(claimant, leaves))
+
+    def _might_fit(self, terms: Terms, mask: int, clearing: _Clearing | None) -> bool:
+        request, ledger = terms.request, self._board.ledger
+        if (free := self._free.get(request)) is None:
+            free = self._free[request] = sum(peers.mask for peers in ledger.fitting(request))
+        if not (free & mask or (clearing is not None and clearing[request] & mask)):
+            return False
+        if terms.replicas == 1:
+            return True
+        cleared = clearing.most_replicas(terms, mask) if clearing is not None else 0
+        return cleared + ledger.count(request, mask, terms.replicas) >= terms.replicas
