@@ -5,7 +5,8 @@ import subprocess
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from reconciler.model.errors import ReconcilerError
 
@@ -14,7 +15,7 @@ class GitError(ReconcilerError):
     """Git is missing, or refused."""
 
 
-class Blob(NamedTuple):
+class Blob(Struct, frozen=True, gc=False):
     mode: str
     id: str
 

@@ -56,7 +56,8 @@ def load(
     folder: Path, revision: str | None = None, overlay: Mapping[str, bytes | None] | None = None
 ) -> Loaded:
     """With a revision, reads the folder as of that commit. The overlay writes or (None) deletes files."""
-    return load_files(read_files(folder, revision, overlay or {}))
+    with collector_paused():
+        return load_files(read_files(folder, revision, overlay or {}))
 
 
 def load_files(files: Files) -> Loaded:

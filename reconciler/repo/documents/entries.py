@@ -36,7 +36,7 @@ _NOT_OURS = "If the file belongs to another tool, list it in .reconcilerignore."
 Spec = TypeVar("Spec", bound=Section | JobDraft)
 
 
-class Entry(Struct, Generic[Spec], eq=False):
+class Entry(Struct, Generic[Spec], eq=False, gc=False):
     kind: str
     name: str
     spec: Spec

@@ -12,7 +12,7 @@ from reconciler.repo.documents.job import JobSpec
 from reconciler.repo.reading.source import FieldPath
 
 
-class JobDraft(Struct, frozen=True, array_like=True):
+class JobDraft(Struct, frozen=True, array_like=True, gc=False):
     project: str
     demands: bytes
     launch: Launch

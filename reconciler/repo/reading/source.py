@@ -62,7 +62,7 @@ class SourceFile:
         return Diagnostic(severity, self.name, line, column, code, _brief(message), _brief(hint), source)
 
 
-class Document(Struct, eq=False):
+class Document(Struct, eq=False, gc=False):
     file: SourceFile
     index: int
     start: int  # offsets in the file's text

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from reconciler.model.jobs import Job, Launch, Request, Terms, run_hash
 from reconciler.model.policy import PLACEHOLDER
 from reconciler.model.selector_syntax import normalized
+from reconciler.model.selectors import Selector
 from reconciler.repo import limits
 from reconciler.repo.documents.demands import decode_demands
 from reconciler.repo.documents.entries import Entry
@@ -36,6 +37,7 @@ class JobResolver:
         self._requests: dict[Request, Request] = {}
         self._terms: dict[Terms, Terms] = {}
         self._blameless: dict[bytes, Terms] = {}  # by demands that the label rules have nothing to say of
+        self._normalized = cache(normalized)
         self._matrix_jobs = self._matrix_bytes = 0
 
     def resolve(self, entry: Entry[JobDraft]) -> list[Job]:
@@ -74,11 +76,10 @@ class JobResolver:
     def _terms_of(self, entry: Entry[JobDraft]) -> Terms:
         demands, rules = decode_demands(entry.spec.demands), self._rules
         reported = len(self._inventory.problems)
-        constraints = normalized(
-            requirement
-            for field, clauses in demands.clauses.items()
-            for requirement in rules.selector(entry, (field,), clauses)
-        )
+        typed: Selector = ()
+        for field, clauses in demands.clauses.items():
+            typed += rules.selector(entry, (field,), clauses)
+        constraints = self._normalized(typed)
         if demands.terms.same_label:
             rules.check_key(entry, ("sameLabel",), demands.terms.same_label)
         request = self._requests.setdefault(demands.terms.request, demands.terms.request)
