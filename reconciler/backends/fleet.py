@@ -6,6 +6,8 @@ It doesn't know where the agents are. Whoever holds it carries assignments to th
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+from msgspec.structs import replace
+
 from reconciler.model.desired import Accepted, Attempted
 from reconciler.model.difference import changed_jobs
 from reconciler.model.events import Event, JobEvent, LoggedEvent, NodeEvent, Started
@@ -36,6 +38,7 @@ class Fleet:
         self.header, self.records, self.machines = store.contents()
         self.accepted = store.accepted()
         self.ranks: dict[str, dict[str, list[int]]] = {}  # by node, then job; only nodes with a replica
+        self._settled: dict[str, Assignment] = {}  # of nodes that knew all their replicas, until touched
         for job in self.records.jobs:
             self._index(job)
 
@@ -48,9 +51,11 @@ class Fleet:
             if machines.get(name) != self.machines.get(name)
         }
         header = self._store.accept(accepted, replacing, dict(sorted(changed.items())))
+        touched = set(self.ranks) if jobs is None else {node for job in jobs for node in self._nodes_of(job)}
         with self._guard:
             self.header, self.accepted, self.machines = header, accepted, dict(machines)
-        return set(self.ranks) if jobs is None else {node for job in jobs for node in self._nodes_of(job)}
+            self._unsettle(touched)
+        return touched
 
     def note(
         self,
@@ -85,7 +90,12 @@ class Fleet:
             self.header, self.records = header, after
             for job in jobs:
                 touched.update(self._index(job))
+            self._unsettle(touched)
         return touched
+
+    def _unsettle(self, nodes: Iterable[str]) -> None:
+        for node in nodes:
+            self._settled.pop(node, None)
 
     def replicas_on(self, node: str) -> list[tuple[Attempt, int]]:
         return [
@@ -104,6 +114,12 @@ class Fleet:
         self, node: str, master_of: MasterLookup, known: Container[tuple[int, int]] = ()
     ) -> Assignment:
         """`known` are the replicas that the node has reported, by serial and rank. They need no start."""
+
+        def needs_no_start(assignment: Assignment) -> bool:  # a start depends on secrets and on other nodes
+            return all((order.serial, order.rank) in known for order in assignment.replicas)
+
+        if (settled := self._settled.get(node)) and needs_no_start(settled):
+            return replace(settled, store=self.header.id, generation=self.header.generation)
         orders = [
             self._order(name, job, job.attempt, rank, master_of, (job.attempt.serial, rank) in known)
             for name, ranks in self.ranks.get(node, {}).items()
@@ -112,7 +128,10 @@ class Fleet:
         ]
         orders.sort(key=lambda order: (order.serial, order.rank))
         config = _config(self.records.nodes[node]) if node in self.records.nodes else None
-        return Assignment(VERSION, self.header.id, self.header.generation, config, tuple(orders))
+        assignment = Assignment(VERSION, self.header.id, self.header.generation, config, tuple(orders))
+        if needs_no_start(assignment):
+            self._settled[node] = assignment
+        return assignment
 
     def _order(
         self, name: str, job: JobRecord, attempt: Attempt, rank: int, master_of: MasterLookup, is_known: bool

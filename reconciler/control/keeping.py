@@ -1,17 +1,21 @@
 """Keeps the planner's index from one step to the next, so that a step costs what has changed.
 
-Only everyday news is taken in: replicas that start or end, and commits that add jobs or remove idle ones. After
-anything else the index is built afresh. A test holds the two ways equal.
+Only everyday news is taken in: replicas that start or end, and commits that change only jobs. After anything
+else the index is built afresh. A test holds the two ways equal.
 """
+
+from collections.abc import Iterable
 
 from msgspec.structs import replace
 
 from reconciler.model.desired import DesiredState
 from reconciler.model.difference import changed_jobs
-from reconciler.model.events import NodeEvent
+from reconciler.model.events import JobEvent, NodeEvent
 from reconciler.model.observed import Observed
 from reconciler.model.reports import NodeReport
+from reconciler.model.views import JobState
 from reconciler.planning.options import Options
+from reconciler.planning.views import job_state
 from reconciler.planning.world import World
 
 _LONGEST_KEPT = 120.0  # seconds; its heaps and caches only grow
@@ -22,6 +26,7 @@ class Keeper:
         self._world: World | None = None
         self._options = Options()
         self._built_at = 0.0
+        self._in_state: dict[JobState, set[str]] = {"running": set(), "stopping": set(), "pending": set()}
 
     def take(self, desired: DesiredState, observed: Observed, options: Options) -> World:
         """The world to step in. It is kept only if it is given back, so a step that fails leaves nothing."""
@@ -30,25 +35,55 @@ class Keeper:
             world
             and options == self._options
             and world.now <= observed.at < self._built_at + _LONGEST_KEPT
-            and _catch_up(world, desired, observed)
+            and (changed := changed_jobs(world.desired, desired)) is not None
+            and _take_in_nodes(world, observed)
         ):
-            return world
-        self._options, self._built_at = options, observed.at
-        return World(desired, observed, observed.at)
+            _take_in_jobs(world, desired, changed)
+        else:
+            self._options, self._built_at = options, observed.at
+            world = World(desired, observed, observed.at)
+            changed = desired.jobs.keys() | observed.records.jobs.keys()
+            self._in_state = {state: set() for state in self._in_state}
+        self._sort(world, changed)
+        return world
 
     def give_back(self, world: World) -> None:
         """Once its step is committed."""
+        self._sort(world, {event.job for event in world.events if isinstance(event, JobEvent)})
         if not any(isinstance(event, NodeEvent) for event in world.events):  # a node's goal may have moved
             self._world = world
 
+    def counts(self) -> tuple[int, int, int]:
+        """Of the jobs that are running, stopping and pending."""
+        running, stopping, pending = map(len, self._in_state.values())
+        return running, stopping, pending
 
-def _catch_up(world: World, desired: DesiredState, observed: Observed) -> bool:
+    def _sort(self, world: World, job_ids: set[str]) -> None:
+        for members in self._in_state.values():
+            members -= job_ids
+        for job_id in job_ids:
+            job, record = world.jobs.get(job_id), world.records.jobs.get(job_id)
+            if (job or (record and record.attempt)) and (state := job_state(job, record)) in self._in_state:
+                self._in_state[state].add(job_id)
+
+
+def _take_in_jobs(world: World, desired: DesiredState, changed: Iterable[str]) -> None:
+    world.desired, changed = desired, sorted(changed)
+    written = [desired.jobs[job_id] for job_id in changed if job_id in desired.jobs]
+    world.change_jobs(written, [each for each in changed if each not in desired.jobs], desired.content_hash)
+    for job_id in changed:
+        if booking := world.board.bookings.get(job_id):  # it holds the job as it was
+            world.nodes_with_news.update(node.name for node in booking.nodes())
+            world.board.release(booking)
+        world.books.sync(job_id)
+
+
+def _take_in_nodes(world: World, observed: Observed) -> bool:
     """False where that can't be done, and the world is then spoilt."""
     if (
         (world.target, world.paused) != (observed.target, observed.paused)
         or world.reports.keys() != observed.nodes.keys()
         or world.records != observed.records
-        or not _take_in_repo(world, desired)
     ):
         return False
     world.advance_to(observed.at)
@@ -59,24 +94,6 @@ def _catch_up(world: World, desired: DesiredState, observed: Observed) -> bool:
         for name, report in observed.nodes.items()
         if report is not world.reports[name] and report != world.reports[name]
     )
-
-
-def _take_in_repo(world: World, desired: DesiredState) -> bool:
-    changed = changed_jobs(world.desired, desired)
-    if changed is None:
-        return False
-    added, removed = [], []
-    for job_id in sorted(changed):
-        job, record = desired.jobs.get(job_id), world.records.jobs.get(job_id)
-        if job and record is None:
-            added.append(job)
-        elif job is None and not (record and (record.attempt or record.claim or record.hold)):
-            removed.append(job_id)
-        else:
-            return False
-    world.desired = desired
-    world.change_jobs(added, removed, desired.content_hash)
-    return True
 
 
 def _take_in_report(world: World, name: str, report: NodeReport) -> bool:

@@ -49,8 +49,7 @@ def take_step(
     if events:
         backend.commit(events, observed.at, observed.records.counters.serial)
     keeper.give_back(world)
-    counts = count_states(world)
-    tally = Tally(counts["running"], counts["stopping"], counts["pending"], tuple(waits(world)), world.paused)
+    tally = Tally(*keeper.counts(), tuple(waits(world)), world.paused)
     return world, [*_news(events), *actions, tally]
 
 

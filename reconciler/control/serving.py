@@ -1,5 +1,6 @@
 """The loop of `serve`. Its thread is the back end's only writer; other threads hand it their writes."""
 
+import dataclasses
 import logging
 import threading
 import time
@@ -22,6 +23,7 @@ from reconciler.control.service import Offer
 from reconciler.control.vitals import Vitals
 from reconciler.model.desired import Accepted, Attempted
 from reconciler.model.diagnostics import InvalidInput
+from reconciler.model.difference import sharing_jobs
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.progress import Progress, Rest
 from reconciler.planning.options import Options
@@ -167,9 +169,19 @@ class Controller:
 
     def offer(self, loaded: Loaded) -> None:
         """For what the followed repo holds now. A revision that is refused leaves the last good one in force."""
-        self._write(partial(self._consider, loaded))
+        if (accepted := self.accepted) and loaded.desired:
+            loaded = dataclasses.replace(loaded, desired=sharing_jobs(accepted.desired, loaded.desired))
+        attempt, last = self._write(partial(self._consider, loaded))
+        if attempt is None:
+            return
+        if last and not attempt.refusal:  # git is asked on this thread, while the loop starts the new jobs
+            warnings = history_warnings(last, loaded.revision, loaded.require(), followed=True)
+            attempt = replace(attempt, warnings=tuple(warnings))
+        if self.attempted is None or replace(self.attempted, at=attempt.at) != attempt:
+            self._write(partial(self._note, attempt))
 
-    def _consider(self, loaded: Loaded) -> None:
+    def _consider(self, loaded: Loaded) -> tuple[Attempted | None, Accepted | None]:
+        """The verdict, unless one stands, and what was in force before."""
         revision, now = loaded.revision, time.time()
         attempt = Attempted(revision, now, loaded.desired.content_hash if loaded.desired else "")
         before = self.attempted
@@ -179,7 +191,7 @@ class Controller:
             and attempt.content_hash
             and (before.revision, before.content_hash) == (revision, attempt.content_hash)
         ):
-            return
+            return None, None
         candidate = Candidate(self._backend, loaded)
         last = candidate.last
         since = last.revision.commit if last else ""
@@ -188,15 +200,10 @@ class Controller:
             desired = candidate.check(allow_mass_removal=allowed)
         except ReconcilerError as error:
             diagnostics = error.diagnostics if isinstance(error, InvalidInput) else ()
-            attempt = replace(
-                attempt, refusal=f"{error.message}. {error.hint}".strip(), diagnostics=diagnostics
-            )
-        else:
-            warnings = tuple(history_warnings(last, revision, desired, followed=True)) if last else ()
-            self._accept(Accepted(desired, revision, now), candidate.replacing)
-            attempt = replace(attempt, diagnostics=loaded.diagnostics, warnings=warnings)
-        if before is None or replace(before, at=now) != attempt:
-            self._note(attempt)
+            refusal = f"{error.message}. {error.hint}".strip()
+            return replace(attempt, refusal=refusal, diagnostics=diagnostics), last
+        self._accept(Accepted(desired, revision, now), candidate.replacing)
+        return replace(attempt, diagnostics=loaded.diagnostics), last
 
     def _note(self, attempt: Attempted) -> None:
         self._backend.note_attempt(attempt)

@@ -12,5 +12,14 @@ def changed_jobs(old: DesiredState, new: DesiredState) -> set[str] | None:
     if replace(old, jobs={}, content_hash="") != replace(new, jobs={}, content_hash=""):
         return None
     before = old.jobs
-    changed = {job_id for job_id, job in new.jobs.items() if job != before.get(job_id)}
+    changed = {
+        job_id for job_id, job in new.jobs.items() if (was := before.get(job_id)) is not job and was != job
+    }
     return changed | (before.keys() - new.jobs.keys())
+
+
+def sharing_jobs(old: DesiredState, new: DesiredState) -> DesiredState:
+    """Equal to `new`, with the very objects of `old` for its unchanged jobs, which are then quick to compare."""
+    before = old.jobs
+    jobs = {job_id: was if (was := before.get(job_id)) == job else job for job_id, job in new.jobs.items()}
+    return replace(new, jobs=jobs)

@@ -21,6 +21,8 @@ from reconciler.wire.access import Grant
 LARGER = {join.SYNC_PATH: Allowance(8 << 20, "node")}
 """For `BodyLimit`."""
 
+_BATCH_SECONDS = 0.1  # heartbeats that fall due together cost less than each by itself
+
 router = APIRouter(tags=["agents"])
 
 
@@ -82,7 +84,8 @@ async def _wait_for_news(stirred: asyncio.Event, has_news: Callable[[], bool]) -
         is_due = True
         stirred.set()
 
-    timer = asyncio.get_running_loop().call_later(sync.HEARTBEAT, fall_due)
+    loop = asyncio.get_running_loop()
+    timer = loop.call_at((loop.time() + sync.HEARTBEAT) // _BATCH_SECONDS * _BATCH_SECONDS, fall_due)
     try:
         while await stirred.wait() and not is_due and not has_news():
             stirred.clear()

@@ -63,8 +63,8 @@ def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
     stored, access = stored_state(state_dir), replica.access if replica else Access(state_dir)
     cluster = stored.cluster if stored else ""
     agents = None if settings.local or replica else AgentsBackend(state_dir, cluster, secrets=access.secret)
-    if agents:  # not with --local, whose jobs would inherit the limit
-        raise_open_files_limit()
+    if agents and (warning := raise_open_files_limit()):  # not with --local, whose jobs would inherit it
+        _log.warning(warning)
     shared = replica.backend if replica else agents
     backend: Backend = shared or LocalBackend(state_dir, cluster)
     with ExitStack() as stack:

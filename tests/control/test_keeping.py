@@ -1,5 +1,8 @@
 """A world that is kept between steps decides exactly as one that is built afresh."""
 
+from functools import partial
+from operator import itemgetter
+
 import pytest
 from msgspec.structs import replace
 
@@ -30,13 +33,14 @@ class ServedLab(RandomLab):
         self.kept, self.world = self.kept + (world is self.world), world
         events, actions = advance(world, options)
         assert (events, actions) == advance(fresh, options)
-        assert (waits(world), count_states(world)) == (waits(fresh), count_states(fresh))
+        assert waits(world) == waits(fresh)
         if not events:
             assert world.next_wake() <= fresh.next_wake()
             assert list(pending(world)) == list(pending(fresh))
         if self.chance.random() > 0.03:  # or else the commit fails
             self.observed = replace(observed, records=fresh.records)
             self.keeper.give_back(world)
+            assert self.keeper.counts() == itemgetter("running", "stopping", "pending")(count_states(fresh))
 
     def let_agents_act(self):
         for name, report in self.observed.nodes.items():
@@ -83,7 +87,7 @@ class ServedLab(RandomLab):
         self.approval = None if self.approval else Approval(frozenset(), frozenset())
 
     def commit(self, change):
-        before = dict(self.documents)
+        before = dict(self.documents)  # an edit replaces a document, and never changes one
         change()
         if self.load().desired is None:
             self.documents, self._loaded = before, None
@@ -93,8 +97,10 @@ class ServedLab(RandomLab):
         if self.observed.paused and chance.random() < 0.5:
             self.toggle_pause()
         everyday = [self.let_agents_act] * 4 + [self.let_time_pass] * 2
-        everyday += [lambda: self.commit(self._add_jobs), lambda: self.commit(self._delete_job)]
-        rare = [self.edit, self.edit, self.happen, lambda: self.commit(self._edit_job)]
+        everyday += [
+            partial(self.commit, each) for each in (self._add_jobs, self._edit_job, self._delete_job)
+        ]
+        rare = [self.edit, self.edit, self.happen]
         rare += [self.toggle_silence, self.toggle_cordon, self.toggle_pause, self.toggle_approval]
         for news in chance.choices(everyday * 5 + rare, k=chance.choice((0, 1, 1, 2))):
             news()

@@ -2,11 +2,12 @@
 
 import hmac
 import json
-import resource
+import re
+import sys
 from contextlib import closing
+from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 
 from reconciler.wire.join import SYNC_PATH
@@ -244,13 +245,13 @@ def test_bad_settings_are_refused(lab, arguments, complaint):
     assert complaint in lab.run("serve", *arguments, status=1).stderr
 
 
-@pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="only Linux shows another process's limits")
+@pytest.mark.skipif(sys.platform != "linux", reason="systemd is Linux's")
 def test_a_service_raises_its_limit_on_files_and_logs_no_token(fleet):
-    script = 'ulimit -Sn 256; JOURNAL_STREAM=$(stat -Lc %d:%i /proc/$$/fd/1) exec "$@"'
+    script = 'ulimit -Sn 256; ulimit -Hn 900; JOURNAL_STREAM=$(stat -Lc %d:%i /proc/$$/fd/1) exec "$@"'
     server = fleet.serve(command=["sh", "-c", script, "sh", *COMMAND])
     assert server.says(r"the dashboard is at (\S+)\n")[1] == f"{fleet.url}/"
-    soft, hard = psutil.Process(server.process.pid).rlimit(resource.RLIMIT_NOFILE)
-    assert soft == min(hard, 65536)
+    assert "may open 900 files" in server.output
+    assert re.search(r"Max open files +900 ", Path(f"/proc/{server.process.pid}/limits").read_text())
 
 
 def test_apply_sees_a_push_at_once_and_ends_on_a_failed_hook(fleet):

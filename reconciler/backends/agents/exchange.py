@@ -33,6 +33,7 @@ class Exchange:
         self.to_wake: set[str] = set()  # nodes whose reply may have changed
         self.answers: dict[str, LogAnswer] = {}
         self._asked: dict[str, dict[str, LogRequest]] = {}  # by node, then id
+        self._tags: dict[str, tuple[object, str]] = {}  # by node, the last one and what it stood for
 
     def introduce(self, machines: Mapping[str, KnownMachine]) -> None:
         for name, known in machines.items():
@@ -106,12 +107,14 @@ class Exchange:
                 self.answers[answer.id] = answer
 
     def _believed(self, node: str, peer: Peer, old: NodeReport, request: SyncRequest) -> NodeReport:
-        if flaw := flaw_in(request.report):
+        is_vetted = request.report == old
+        if not is_vetted and (flaw := flaw_in(request.report)):
             peer.follows = False
             return replace(old, ready=False, problem=f"its agent reports {flaw}")
         if (fleet := self.fleet) is None:
             return trimmed(request.report, request.report.serial)
-        header, report = fleet.header, trimmed(request.report, fleet.records.counters.serial)
+        header, highest = fleet.header, fleet.records.counters.serial
+        report = old if is_vetted and old.serial <= highest else trimmed(request.report, highest)
         peer.follows = request.store == header.id and header.floor <= request.generation <= header.generation
         if peer.follows and header.id:
             return accounted(fleet, node, report, old)
@@ -127,7 +130,10 @@ class Exchange:
             peer = self.roster.peers.get(node) or Peer()
             known = {(each.serial, each.rank) for each in (peer.report or _UNKNOWN).replicas}
             assignment = self.fleet.assignment(node, self._master_of, known)
-        return assignment, logs, digest((assignment and replace(assignment, generation=0), logs))
+        content = (assignment and replace(assignment, generation=0), logs)
+        if node not in self._tags or self._tags[node][0] != content:
+            self._tags[node] = content, digest(content)
+        return assignment, logs, self._tags[node][1]
 
     def _master_of(self, node: str, serial: int) -> Master:
         report = self.roster.peer(node).report or _UNKNOWN
