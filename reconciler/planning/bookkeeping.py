@@ -64,24 +64,27 @@ class Books:
 
     def sync(self, job_id: str) -> None:
         board, job, record = self.board, self.jobs.get(job_id), self.records.jobs.get(job_id)
-        displaced = record is not None and record.displaced_in == self.records.counters.epoch
         if stopping := board.stopping.get(job_id):
             board.drop_stopping(stopping)
-        has_room = (
-            record and (record.attempt or record.claim) and self._sync_room(job_id, job, record, displaced)
-        )
+        has_room = record and (record.attempt or record.claim) and self._sync_room(job_id, job, record)
         if not has_room and job_id in board.bookings:
             board.release(board.bookings[job_id])
-        if job and record and not record.claim and self.wants_room(job, record):
-            board.queue.add(job_id, Ticket.of(job, record.first_seen, displaced))
-        else:
+        if not (job and record and self.enqueue(job_id, job, record)):
             board.queue.discard(job_id)
         if record and record.hold:
             board.holds[job_id] = record.hold
         else:
             board.holds.pop(job_id, None)
 
-    def _sync_room(self, job_id: str, job: Job | None, record: JobRecord, displaced: bool) -> bool:
+    def enqueue(self, job_id: str, job: Job, record: JobRecord) -> bool:
+        """Whether it belongs in the queue."""
+        if record.claim or not self.wants_room(job, record):
+            return False
+        displaced = record.displaced_in == self.records.counters.epoch
+        self.board.queue.add(job_id, Ticket.of(job, record.first_seen, displaced))
+        return True
+
+    def _sync_room(self, job_id: str, job: Job | None, record: JobRecord) -> bool:
         """Whether the job has room on the ledger."""
         if attempt := record.attempt:
             silent = self.silent_nodes(attempt)
@@ -102,7 +105,7 @@ class Books:
             return False
         if booking := self._book(job_id, record, job.terms.request, record.claim.placements, "claimed"):
             booking.serial, booking.protected = record.claim.serial, record.claim.displacing
-            booking.displaced = displaced
+            booking.displaced = record.displaced_in == self.records.counters.epoch
         return booking is not None
 
     def _book(

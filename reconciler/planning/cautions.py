@@ -47,7 +47,8 @@ def _about_job(world: World, booking: Booking) -> Iterator[str]:
         yield f"{booking.id} counts as preemptible: {booking.job.project}'s jobs that aren't no longer fit its quota"
     for requirement in terms.constraints + cluster.default_constraints:
         matching = board.sites.labels.matching(requirement)
-        if failing := [node.name for node in booking.nodes() if not node.bit & matching]:
+        if booking.mask & matching != booking.mask:
+            failing = [node.name for node in booking.nodes() if not node.bit & matching]
             yield f"{booking.id} keeps running on {first_few(failing)}, which no longer matches `{requirement}`"
     for node, take in booking.spots:
         if node.empty.holds(take):

@@ -20,7 +20,7 @@ def follow_jobs(world: World, options: Options) -> None:
     }
     # After every ending, so that the jobs of one commit are first seen in one epoch.
     for job_id, job in arrivals.items():
-        world.emit(e.Submitted(job_id, job.run_hash, job.terms))
+        world.submit(job_id, job)
     world.jobs_with_news.clear()
     # Counting in ever larger strides keeps packing's scores valid for long.
     if world.records.counters.jobs_since_mix > len(world.records.jobs) // 4:

@@ -64,8 +64,7 @@ def follow_queue(world: World, options: Options) -> None:
         old = board.holds.get(job_id)
         if old is None or (old.group, old.nodes) != (hold.group, hold.nodes):
             world.emit(e.Held(job_id, hold.group, hold.nodes))
-    if drafts or moment.setbacks:
-        board.accounts.restore_starts(world.records.last_starts)
+    board.accounts.restore_starts(world.records.last_starts, outcome.drafted)
 
 
 def _can_start(world: World, booking: Booking) -> bool:
@@ -85,11 +84,12 @@ def _start(world: World, booking: Booking) -> None:
 def _still_valid(world: World, booking: Booking, claim: Claim) -> bool:
     board, job, account = world.board, booking.job, booking.account
     scope = board.sites.scopes(job.terms).get(account.group)
-    nodes = sum(node.bit for node in booking.nodes())
     return (
         scope is not None
         and booking.placements() == claim.placements
-        and any(nodes & domain == nodes for domain in board.sites.domains(job.terms, scope.mask))
+        and any(
+            booking.mask & domain == booking.mask for domain in board.sites.domains(job.terms, scope.mask)
+        )
         and all(node.room.plus(take).holds(take) for node, take in booking.spots)
         and not (booking.charge and any(limit.used > limit.most for limit in account.limits))
         and (job.terms.preemptible or booking not in board.excess(account))

@@ -77,7 +77,7 @@ class World:
             self.board.sites.update(self.board.sites.by_name[name], self._site(name))
         for job_id in self.records.jobs:
             self.books.sync(job_id)
-        self.board.accounts.restore_starts(self.records.last_starts)
+        self.board.accounts.restore_starts(self.records.last_starts, self.records.last_starts)
 
     def _goal(self, name: str) -> Goal:
         goal = goal_of(self.desired, self._membership, name, self.reports[name], self.records.nodes.get(name))
@@ -114,6 +114,8 @@ class World:
 
     def gpus(self, amount: Amount) -> float:
         """A scheduler's amount as GPUs, for people to read. Whole numbers stay whole."""
+        if not amount % self.board.unit:
+            return int(amount // self.board.unit)
         gpus = round(float(amount / self.board.unit), 6)
         return int(gpus) if gpus.is_integer() else gpus
 
@@ -135,6 +137,16 @@ class World:
             displaced, self._displaced = self._displaced, set()
             for job_id in displaced:
                 self.books.sync(job_id)
+
+    def submit(self, job_id: str, job: Job) -> None:
+        """As `emit`, but quicker for a job that is new: it has nothing to take back."""
+        event = e.Submitted(job_id, job.run_hash, job.terms)
+        if job_id in self.records.jobs:
+            self.emit(event)
+        else:
+            self.events.append(event)
+            record(self.records, event, self.now)
+            self.books.enqueue(job_id, job, self.records.jobs[job_id])
 
     def _change_job(self, event: e.JobEvent) -> None:
         job_id, jobs = event.job, self.records.jobs

@@ -39,23 +39,26 @@ class Account:
     last_start: int = 0
     per_quota: int = 0
     per_weight: int = 0
-    _highest: Standing | None = None
+    _borrowers: "list[tuple[Standing, Account]] | None" = None
 
     def standing(self, used: int) -> Standing:
         if used <= self.quota:
             return 0, used * self.per_quota
         return (1, (used - self.quota) * self.per_weight) if self.weight else (2, used - self.quota)
 
-    def highest_child(self) -> Standing:
-        if self._highest is None:
-            self._highest = max(child.standing(child.used) for child in self.children)
-        return self._highest
+    def borrowers(self) -> "list[tuple[Standing, Account]]":
+        """Its children that are over quota."""
+        if self._borrowers is None:
+            self._borrowers = [
+                (each.standing(each.used), each) for each in self.children if each.used > each.quota
+            ]
+        return self._borrowers
 
     def charge(self, amount: int) -> None:
         account: Account | None = self
         while account:
             account.used += amount
-            account._highest = None
+            account._borrowers = None
             account = account.parent
         for limit in self.limits:
             limit.used += amount
@@ -78,7 +81,10 @@ class Account:
 
 def parting(one: Account, other: Account) -> int:
     """The depth at which the paths of two different leaves part."""
-    return next(depth for depth, account in enumerate(one.path) if account is not other.path[depth])
+    depth = 0
+    while one.path[depth] is other.path[depth]:
+        depth += 1
+    return depth
 
 
 class Accounts:
@@ -136,8 +142,10 @@ class Accounts:
                 if counter > account.last_start:
                     account.last_start = counter
 
-    def restore_starts(self, last_starts: Mapping[str, int]) -> None:
-        for account in self.all:
-            account.last_start = 0
-        for project, counter in last_starts.items():
-            self.note_start(project, counter)
+    def restore_starts(self, last_starts: Mapping[str, int], projects: Iterable[str]) -> None:
+        """Takes back what was noted of these projects but not recorded."""
+        for project in projects:
+            for leaf in self.by_project.get(project, {}).values():
+                leaf.last_start = last_starts.get(project, 0)
+                for department in leaf.path[-2::-1]:
+                    department.last_start = max(child.last_start for child in department.children)

@@ -3,12 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from math import ceil
 from typing import Literal
 
 from reconciler.model.desired import Cluster, Project
 from reconciler.model.jobs import Job
 from reconciler.model.records import Hold, Placement
 from reconciler.scheduling.accounts import Account, Accounts
+from reconciler.scheduling.backlog import Backlogs
 from reconciler.scheduling.fair_share import Amount, fair_shares
 from reconciler.scheduling.ledger import Ledger, Node, Spot
 from reconciler.scheduling.packing import Packer
@@ -34,6 +36,7 @@ class Booking:
     epoch: int = 0
     sequence: int = 0  # rises with each booking; 0 while it isn't on the board
     charge: int = 0
+    mask: int = 0  # its nodes, while it is on the board
     placed: tuple[Placement, ...] | None = None  # its spots as placements, once they have been asked for
 
     def ticket(self) -> Ticket:
@@ -70,6 +73,7 @@ class Board:
         self.sites = Sites(cluster, self.ledger, node_names, unit)
         self.accounts = Accounts(projects, groups, unit)
         self.queue = Queue()
+        self.backlogs = Backlogs(self.queue, self.sites, self.accounts)
         self.holds: dict[str, Hold] = {}
         self.bookings: dict[str, Booking] = {}
         self.drafts: dict[Booking, None] = {}  # in the order decided
@@ -83,18 +87,20 @@ class Board:
         self._present_in_matrix: Counter[str] = Counter()
         self._excess: dict[Account, set[Booking]] = {}
         self._shares: tuple[object, dict[Account, Amount]] = None, {}
+        self._whole_shares: dict[Account, int] = {}
 
     def book(self, booking: Booking, *, taken: bool = False) -> None:
         """`taken`: its spots are already off the ledger."""
         self.sequence += 1
         booking.sequence = self.sequence
-        booking.charge = 0
+        booking.charge = booking.mask = 0
         self.bookings[booking.id] = booking
         self.of_account[booking.account][booking] = None
         if booking.state == "draft":
             self.drafts[booking] = None
         for spot in booking.spots:
             booking.charge += spot.take.charge
+            booking.mask = booking.mask | spot.node.bit if booking.mask else spot.node.bit
             self.on_node[spot.node].setdefault(booking, []).append(spot)
             if not taken:
                 self.ledger.take(spot)
@@ -129,6 +135,7 @@ class Board:
             if not self.on_node[old.node][booking]:
                 del self.on_node[old.node][booking]
             self.on_node[new.node].setdefault(booking, []).append(new)
+        booking.mask = sum(node.bit for node in booking.nodes())
         self._count(booking, 1)
 
     def _count(self, booking: Booking, sign: int) -> None:
@@ -212,12 +219,11 @@ class Board:
         for limit in booking.account.limits if booking.charge else ():
             if limit.present + booking.charge > limit.most:
                 return False
-        for node in booking.nodes():
-            if not node.bit & self.sites.open or (
-                node in self.stopping_on and not self._free_now(booking, node)
-            ):
-                return False
-        return True
+        if booking.mask & self.sites.open != booking.mask:
+            return False
+        return not self.stopping_on or all(
+            self._free_now(booking, node) for node in booking.nodes() if node in self.stopping_on
+        )
 
     def _free_now(self, booking: Booking, node: Node) -> bool:
         here = self.on_node[node]
@@ -230,13 +236,10 @@ class Board:
     def fair_shares(self) -> dict[Account, Amount]:
         """A job that could run in several groups counts as demand in each."""
         demand = {account: account.used for account in self.accounts.all if not account.children}
-        for project in self.queue.projects():
-            leaves = self.accounts.by_project[project]
-            for lane in self.queue.lanes_of(project):
-                job = lane.head.job
-                jobs = self.matrix_room(job, len(lane.tickets)) if job.max_parallel else len(lane.tickets)
-                for group, scope in self.sites.scopes(job.terms).items():
-                    demand[leaves[group]] += scope.smallest * jobs
+        for leaf, backlog in self.backlogs.by_leaf().items():
+            demand[leaf] += backlog.demand
+            for _, lane, scope in backlog.in_matrices:
+                demand[leaf] += scope.smallest * self.matrix_room(lane.head.job, len(lane.tickets))
         capacities = [self.sites.capacity(group) for group in self.accounts.roots]
         elsewhere = [limit.used - each.used for each in self.accounts.all for limit in each.own_limits]
         inputs = (capacities, list(demand.values()), elsewhere)
@@ -245,8 +248,14 @@ class Board:
         shares: dict[Account, Amount] = {}
         for root, capacity in zip(self.accounts.roots.values(), capacities, strict=True):
             shares |= fair_shares(root, capacity, demand)
-        self._shares = inputs, shares
+        self._shares, self._whole_shares = (inputs, shares), {}
         return shares
+
+    def whole_shares(self) -> dict[Account, int]:
+        """Rounded up, which is the same to whole amounts, and far quicker to compare."""
+        shares = self.fair_shares()
+        self._whole_shares = self._whole_shares or {account: ceil(share) for account, share in shares.items()}
+        return self._whole_shares
 
 
 def less_all(room: Room, spots: Iterable[Spot]) -> Room:

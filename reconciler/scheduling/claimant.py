@@ -42,7 +42,10 @@ class Moment:
 
 
 def with_victim(taken: Taken, victim: Booking, sign: int = 1) -> Taken:
-    return {**taken, **{each: taken.get(each, 0) + sign * victim.charge for each in victim.account.path}}
+    more = dict(taken)
+    for account in victim.account.path:
+        more[account] = more.get(account, 0) + sign * victim.charge
+    return more
 
 
 def in_stop_order(victims: Iterable[Booking]) -> list[Booking]:
@@ -63,10 +66,19 @@ class Claimant:
         found: list[Account] = []
         for own in self.account.path:
             assert own.parent
-            if own.parent.highest_child() > self._standing(own, {}):
-                siblings = (each for each in own.parent.children if each is not own)
-                found += (leaf for each in siblings if each.used > each.quota for leaf in each.leaves())
-        return [leaf for leaf in found if self.may_take_from(leaf, {})]
+            if not (borrowers := own.parent.borrowers()):
+                continue
+            ours = self._standing(own, {})
+            if ours[0] > 0 and self.ticket.displaced:
+                continue
+            for theirs, sibling in borrowers:
+                if theirs <= ours or sibling is own:
+                    continue
+                if sibling.children:
+                    found += (leaf for leaf in sibling.leaves() if self.may_take_from(leaf, {}))
+                else:
+                    found.append(sibling)
+        return found
 
     def outranks_its_own(self) -> bool:
         """Whether its project has room booked for a job of lower priority."""
@@ -107,7 +119,7 @@ class Claimant:
         moment = self.moment
         if victim.protected or not self.board.is_preemptible(victim):
             return False
-        if moment.setbacks[victim.id] >= _MOST_SETBACKS:  # so that a pass always ends
+        if moment.setbacks.get(victim.id, 0) >= _MOST_SETBACKS:  # so that a pass always ends
             return False
         if victim.account is self.account:
             if victim.job.terms.priority >= self.ticket.job.terms.priority:

@@ -21,6 +21,8 @@ _NODES_COMPARED_IN_BULK = 2
 _BULK = 100  # displacements in one pass; where so many jobs go, it matters less which go first
 
 Loss = tuple[int, float, int, int]
+_Entry = tuple[Loss, int, Booking]
+_EVERYWHERE = -1
 
 
 class Displacement(NamedTuple):
@@ -38,7 +40,7 @@ def loss(booking: Booking, now: float) -> Loss:
 class _Lineup:
     """One project's possible victims on some nodes, in the order of `loss`. Released ones go when met."""
 
-    entries: list[tuple[Loss, int, Booking]] = field(default_factory=list)
+    entries: list[_Entry] = field(default_factory=list)
     last_sequence: int = 0
 
 
@@ -57,7 +59,7 @@ class Displacer:
                 break
             claimant = Claimant(self.board, self.moment, turn.ticket, account, charge)
             own = [account] if claimant.outranks_its_own() else []
-            rivals = [leaf for leaf in claimant.rivals() if next(self.lineup(leaf, -1), None)]
+            rivals = [leaf for leaf in claimant.rivals() if next(self.lineup(leaf, _EVERYWHERE), None)]
             for leaves in (rivals, own, rivals + own) if rivals and own else (rivals + own,):
                 if leaves and (found := self._cheapest(claimant, leaves, mask)):
                     self.successes += 1
@@ -83,21 +85,32 @@ class Displacer:
         self._lineups.clear()
 
     def lineup(self, leaf: Account, mask: int) -> Iterator[Booking]:
-        lineup = self._lineups.get((leaf, mask)) or self._lineups.setdefault((leaf, mask), _Lineup())
-        entries = lineup.entries
-        for booking in reversed(self.board.of_account[leaf]):
-            if booking.sequence <= lineup.last_sequence:
+        entries = self._lined_up(leaf, mask)
+        return (booking for _, sequence, booking in entries if booking.sequence == sequence)
+
+    def _lined_up(self, leaf: Account, mask: int) -> list[_Entry]:
+        board = self.board
+        if (lineup := self._lineups.get((leaf, mask))) is None:
+            lineup = self._lineups[leaf, mask] = _Lineup()
+            if mask != _EVERYWHERE:
+                lineup.entries = [each for each in self._lined_up(leaf, _EVERYWHERE) if each[2].mask & mask]
+                lineup.last_sequence = board.sequence
+        entries, seen, new = lineup.entries, lineup.last_sequence, []
+        for booking in reversed(board.of_account[leaf]):
+            if booking.sequence <= seen:
                 break
-            if any(spot.node.bit & mask for spot in booking.spots) and self._is_exposed(booking):
-                insort(entries, (loss(booking, self.moment.now), booking.sequence, booking))
-        lineup.last_sequence = self.board.sequence
-        return (booking for _, sequence, booking in _pruned(entries) if booking.sequence == sequence)
-
-
-def _pruned(entries: list[tuple[Loss, int, Booking]]) -> list[tuple[Loss, int, Booking]]:
-    stale = next((at for at, entry in enumerate(entries) if entry[2].sequence == entry[1]), len(entries))
-    del entries[:stale]
-    return entries
+            if booking.mask & mask and self._is_exposed(booking):
+                new.append((loss(booking, self.moment.now), booking.sequence, booking))
+        if len(new) > len(entries) // 16:
+            entries += new
+            entries.sort()
+        else:
+            for entry in new:
+                insort(entries, entry)
+        lineup.last_sequence = board.sequence
+        stale = next((at for at, entry in enumerate(entries) if entry[2].sequence == entry[1]), len(entries))
+        del entries[:stale]
+        return entries
 
 
 def _total_loss(victims: Sequence[Booking], now: float) -> tuple[int, float, int]:
@@ -206,6 +219,8 @@ class _Search:
     def _sites(self, leaf: Account) -> Iterator[tuple[Booking, Node]]:
         seen: set[Node] = set()
         for booking in self._displacer.lineup(leaf, self._mask):
+            if leaf is self._claimant.account and booking.job.terms.priority >= self._terms.priority:
+                return
             for node, _ in booking.spots:
                 if node in seen or not node.bit & self._mask:
                     continue
@@ -277,7 +292,7 @@ class _Search:
         """A victim, on any node, that makes way under a limit."""
         leaves = [leaf for leaf in self._leaves if limit in leaf.limits]
         for leaf in sorted(leaves, key=lambda each: self._rank(each, self._taken), reverse=True):
-            for booking in self._displacer.lineup(leaf, -1):
+            for booking in self._displacer.lineup(leaf, _EVERYWHERE):
                 allowed = booking.charge and self._claimant.may_take_from(leaf, self._taken, booking.charge)
                 if allowed and self._is_candidate(booking):
                     return booking

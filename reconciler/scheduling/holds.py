@@ -28,6 +28,7 @@ _NEWER_THAN_ANY_RECORD = 1 << 62
 class _Kept:
     turn: Turn
     nodes: Counter[Node]  # with the replicas on each
+    mask: int
     spots: list[Spot]
     ready_by: float | None = None
 
@@ -38,6 +39,7 @@ class Holds:
         self._moment = moment
         self.all = dict(sorted(board.holds.items(), key=lambda each: each[1].serial))  # oldest first
         self._kept: dict[str, _Kept] = {}
+        self._ever_held = 0  # nodes
         self._bounded: dict[str, float] = {}  # `ready_by`, where timeouts put an end to the wait
         self._reckoned_at = -1  # the ledger's `changes`
         self._holders: dict[Account, Turn] = {}
@@ -62,13 +64,16 @@ class Holds:
                     lasting = lasting.less(part[1])
                     spots.append(Spot(node, part[2]))
                     self._board.ledger.take(spots[-1])
-        self._kept[job_id] = _Kept(turn, counts, spots)
+        kept = self._kept[job_id] = _Kept(turn, counts, sum(node.bit for node in counts), spots)
+        self._ever_held |= kept.mask
         self._reckoned_at = min(self._reckoned_at, self._board.ledger.changes - 1)
         self._holders[turn.account] = turn
         return True
 
     def spots_on(self, nodes: Collection[Node]) -> list[Spot]:
-        return [spot for spot in self.spots_of(self._kept) if spot.node in nodes]
+        mask = sum(node.bit for node in nodes)
+        near = (kept for kept in self._kept.values() if kept.mask & mask) if self._ever_held & mask else ()
+        return [spot for kept in near for spot in kept.spots if spot.node in nodes]
 
     def spots_of(self, job_ids: Iterable[str]) -> list[Spot]:
         return [spot for job_id in job_ids for spot in self._kept[job_id].spots]

@@ -16,7 +16,7 @@ from reconciler.scheduling.node_sets import lowest
 from reconciler.scheduling.packing import Cost, Packer
 from reconciler.scheduling.rooms import Kind, Room, Take, with_sorted_slots
 
-_MOST_COSTS_KEPT = 200_000
+_MOST_RANKS_KEPT = 200_000
 
 
 @dataclass(eq=False, slots=True)
@@ -51,13 +51,17 @@ class Peers:
     mask: int = 0
 
 
+_Rank = tuple[*Cost, str, Room]  # flat, as nested tuples take twice as long to compare
+_Entry = tuple[*_Rank, int, Peers]
+
+
 @dataclass(slots=True)
 class _Ranking:
     """The peers that one request fits, best first."""
 
-    entries: list[tuple[Cost, str, Room, int, Peers]] = field(default_factory=list)
+    entries: list[_Entry] = field(default_factory=list)
     last_birth: int = 0
-    costs: dict[tuple[Kind, Room], Cost | None] = field(default_factory=dict)  # None where it doesn't fit
+    ranks: dict[tuple[Kind, Room], _Rank | None] = field(default_factory=dict)  # None where it doesn't fit
 
 
 @dataclass(slots=True)
@@ -71,7 +75,7 @@ class Ledger:
         self.packer = packer
         self._peers: dict[tuple[Kind, Room], Peers] = {}  # oldest first
         self._births = 0
-        self._costs_kept = 0
+        self._ranks_kept = 0
         self.changes = 0
         self._rankings: dict[Request, _Ranking] = {}
         self._journal: list[tuple[Node, Room]] | None = None
@@ -79,7 +83,7 @@ class Ledger:
     def repack(self, packer: Packer) -> None:
         self.packer = packer
         self._rankings.clear()
-        self._costs_kept = 0
+        self._ranks_kept = 0
 
     def take(self, spot: Spot) -> None:
         self.set_room(spot.node, spot.node.room.less(spot.take))
@@ -154,11 +158,11 @@ class Ledger:
                     return most
         return total
 
-    def _ranked(self, request: Request) -> list[tuple[Cost, str, Room, int, Peers]]:
-        if self._costs_kept > _MOST_COSTS_KEPT:
+    def _ranked(self, request: Request) -> list[_Entry]:
+        if self._ranks_kept > _MOST_RANKS_KEPT:
             self.repack(self.packer)
         ranking = self._rankings.get(request) or self._rankings.setdefault(request, _Ranking())
-        entries, costs, seen = ranking.entries, ranking.costs, ranking.last_birth
+        entries, ranks, seen = ranking.entries, ranking.ranks, ranking.last_birth
         if seen == self._births:
             return entries
         if len(entries) > 2 * len(self._peers):
@@ -166,13 +170,14 @@ class Ledger:
         for key, peers in reversed(self._peers.items()):
             if peers.birth <= seen:
                 break
-            try:
-                cost = costs[key]
-            except KeyError:
-                fitted = peers.kind.fit(peers.room, request)
-                cost = costs[key] = fitted and self.packer.cost(peers.kind, peers.room, *fitted)
-                self._costs_kept += 1
-            if cost:
-                insort(entries, (cost, peers.kind.key, peers.room, peers.birth, peers))
+            if key not in ranks:
+                ranks[key] = self._rank(*key, request)
+            if rank := ranks[key]:
+                insort(entries, (*rank, peers.birth, peers))
         ranking.last_birth = self._births
         return entries
+
+    def _rank(self, kind: Kind, room: Room, request: Request) -> _Rank | None:
+        self._ranks_kept += 1
+        fitted = kind.fit(room, request)
+        return fitted and (*self.packer.cost(kind, room, *fitted), kind.key, room)

@@ -15,11 +15,10 @@ from math import gcd, inf
 from msgspec.structs import astuple
 
 from reconciler.model.jobs import Request
-from reconciler.scheduling.rooms import Kind, Room, Take, with_sorted_slots
+from reconciler.scheduling.rooms import Kind, Room, Slots, Take, with_sorted_slots
 
 Mix = tuple[tuple[Request, int], ...]
 Cost = tuple[float, int, int, int, int, int]
-_Slots = tuple[tuple[int, int], ...]
 
 MIX_SIZE = 96
 _APPETITES = 16  # requests that stand for the mix's needs of CPU and memory
@@ -96,7 +95,7 @@ class _Outlook:
         likes = [first_like.setdefault(slot[2:], at) for at, slot in enumerate(kind.slots)]
         remainders = {at: _remainders(self._sizes(mix, at), total) for at in first_like.values()}
         self._remainders = [remainders[at] for at in likes]
-        self._by_slots: dict[_Slots, tuple[float, float, int]] = {}
+        self._by_slots: dict[Slots, tuple[float, float, int]] = {}
         self._known: dict[Room, tuple[float, int]] = {}
 
     def _sizes(self, mix: Mix, slot: int) -> tuple[tuple[int, int], ...]:
@@ -135,7 +134,7 @@ class _Outlook:
         shut_out = sum(share for request, share in self._wide if not self._has_gpus_for(request, room.slots))
         return wasted + _TOO_FEW_GPUS * shut_out * usable, usable, free
 
-    def _has_gpus_for(self, request: Request, slots: _Slots) -> bool:
+    def _has_gpus_for(self, request: Request, slots: Slots) -> bool:
         needs = self._kind.needs(request).items()
         fitting = sum(memory <= slots[at][0] and compute <= slots[at][1] for at, (memory, compute) in needs)
         return fitting >= request.gpus

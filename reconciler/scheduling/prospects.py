@@ -12,11 +12,22 @@ from reconciler.scheduling.accounts import Account
 from reconciler.scheduling.board import Board
 from reconciler.scheduling.claimant import Claimant, Moment
 from reconciler.scheduling.holds import Holds
-from reconciler.scheduling.ledger import Node, Spot
+from reconciler.scheduling.ledger import Ledger, Node, Spot
 from reconciler.scheduling.queue import Ticket
 from reconciler.scheduling.rooms import Kind, Room
 from reconciler.scheduling.sites import Scope
 from reconciler.scheduling.turns import Hopeless
+
+
+class _Free(dict[Request, int]):
+    """For each request, the nodes that have room for it now."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+
+    def __missing__(self, request: Request) -> int:
+        self[request] = sum(peers.mask for peers in self._ledger.fitting(request))
+        return self[request]
 
 
 class _Clearing(dict[Request, int]):
@@ -50,7 +61,7 @@ class _Prey:
 
     claimant: Claimant
     leaves: tuple[Account, ...]
-    was_searched: bool = False
+    skips_search: bool
     clearing: _Clearing | None = None
 
     def spots(self) -> list[Spot]:
@@ -64,7 +75,7 @@ class Prospects:
         self._moment = moment
         self._holds = holds
         self._version = -1
-        self._free: dict[Request, int] = {}
+        self._free = _Free(board.ledger)
         self._held: dict[float, _Clearing] = {}  # by how long it would be borrowed
         self._prey: dict[Hashable, _Prey] = {}
         self._like_prey: dict[Hashable, _Prey] = {}
@@ -81,14 +92,16 @@ class Prospects:
     def hopeless(self, account: Account, holds_above: float) -> Hopeless:
         """For as long as the board stays as it is. Jobs above that priority might get a hold."""
         self._catch_up()
-        is_bounded, has_holds = bool(account.limits), bool(self._holds.all)
+        is_bounded, has_holds, free = bool(account.limits), bool(self._holds.all), self._free
 
         def is_hopeless(ticket: Ticket, scope: Scope) -> bool:
             terms = ticket.job.terms
             mask = scope.mask
             if is_bounded or not terms.preemptible:
                 mask = scope.within(account.headroom(terms.preemptible))
-            if mask and (terms.priority > holds_above or self._might_fit(terms, mask, None)):
+            if mask and terms.priority > holds_above:
+                return False
+            if free[terms.request] & mask and self._might_fit(terms, mask, None):
                 return False
             if has_holds and terms.timeout is not None and self._might_backfill(ticket, mask):
                 return False
@@ -119,9 +132,9 @@ class Prospects:
             if not prey.leaves:
                 continue
             if prey.clearing is None:
-                # A search that succeeds is quicker than this sum, and changes the board. So one is tried first.
-                if not prey.was_searched:
-                    prey.was_searched = True
+                # Among rivals a search mostly succeeds, sooner than this is summed up. So one is tried first.
+                if not prey.skips_search:
+                    prey.skips_search = True
                     return True
                 prey.clearing = _Clearing(prey.spots())
             if self._might_fit(terms, mask, prey.clearing):
@@ -129,16 +142,17 @@ class Prospects:
         return False
 
     def _prey_of(self, claimant: Claimant) -> _Prey:
-        leaves, priority = tuple(claimant.rivals()), None
+        leaves = rivals = tuple(claimant.rivals())
+        priority = None
         if claimant.outranks_its_own():
             leaves, priority = (*leaves, claimant.account), claimant.ticket.job.terms.priority
-        return self._like_prey.setdefault((leaves, priority), _Prey(claimant, leaves))
+        return self._like_prey.setdefault(
+            (leaves, priority), _Prey(claimant, leaves, skips_search=not rivals)
+        )
 
     def _might_fit(self, terms: Terms, mask: int, clearing: _Clearing | None) -> bool:
         request, ledger = terms.request, self._board.ledger
-        if (free := self._free.get(request)) is None:
-            free = self._free[request] = sum(peers.mask for peers in ledger.fitting(request))
-        if not (free & mask or (clearing is not None and clearing[request] & mask)):
+        if not (self._free[request] & mask or (clearing is not None and clearing[request] & mask)):
             return False
         if terms.replicas == 1:
             return True

@@ -38,6 +38,7 @@ class Queue:
     def __init__(self) -> None:
         self._lanes: dict[str, dict[Hashable, Lane]] = {}  # by project
         self._places: dict[str, tuple[Lane, Ticket]] = {}
+        self.changed: set[str] = set()  # projects, since `Backlogs` last looked
 
     def __len__(self) -> int:
         return len(self._places)
@@ -46,7 +47,7 @@ class Queue:
         return self._lanes.keys()
 
     def lanes_of(self, project: str) -> Collection[Lane]:
-        return self._lanes[project].values()
+        return self._lanes.get(project, {}).values()
 
     def lanes(self) -> Iterator[Lane]:
         for lanes in self._lanes.values():
@@ -70,12 +71,14 @@ class Queue:
             if order < lane.head.order:
                 lane.head = ticket
         self._places[job_id] = lane, ticket
+        self.changed.add(job.project)
         return lane
 
     def discard(self, job_id: str) -> None:
         if (place := self._places.pop(job_id, None)) is None:
             return
         lane, ticket = place
+        self.changed.add(lane.project)
         del lane.tickets[ticket.order]
         if not lane.tickets:
             del self._lanes[lane.project][lane.key]

@@ -29,6 +29,10 @@ def unit_for(gpu_sizes: Iterable[int]) -> int:
     return lcm(MILLION, *(family.compute for family in mig.FAMILIES), *filter(None, gpu_sizes))
 
 
+Slots = tuple[tuple[int, int], ...]
+"""The free memory and compute of each slot."""
+
+
 class Take(Struct, frozen=True, cache_hash=True):
     cpu: int
     memory: int
@@ -41,7 +45,7 @@ class Room(Struct, frozen=True, cache_hash=True, order=True):
 
     cpu: int
     memory: int
-    slots: tuple[tuple[int, int], ...]  # free memory and compute
+    slots: Slots
 
     def less(self, take: Take) -> "Room":
         return _changed(self, take, -1)
@@ -104,6 +108,7 @@ class Kind:
         self._by_place = {(slot.gpu, slot.instance): at for at, slot in enumerate(self.slots)}
         self._needs: dict[Request, dict[int, tuple[int, int]]] = {}
         self._fits: dict[tuple[Request, Room], tuple[Take, Room] | None] = {}
+        self._choices: dict[tuple[Request, Slots], Take | None] = {}
         self._takes: dict[tuple[Request, tuple[int, ...]], Take] = {}
         self._takes_at: dict[tuple[Request, tuple[int, ...], int | None], Take] = {}
         self._places: dict[Take, tuple[tuple[int, ...], int | None]] = {}
@@ -153,23 +158,26 @@ class Kind:
 
     def fit(self, room: Room, request: Request) -> tuple[Take, Room] | None:
         """What one replica would take by this kind's policy, and the room left."""
-        try:
-            return self._fits[request, room]
-        except KeyError:
+        key = request, room
+        if (fitted := self._fits.get(key)) is None and key not in self._fits:
             if len(self._fits) > _CACHE_SIZE:
-                for cache in (self._fits, self._takes, self._takes_at, self._places):
+                for cache in (self._fits, self._choices, self._takes, self._takes_at, self._places):
                     cache.clear()
             take = self._choose(room, request)
-            result = self._fits[request, room] = (take, room.less(take)) if take else None
-            return result
+            fitted = self._fits[key] = (take, room.less(take)) if take else None
+        return fitted
 
     def _choose(self, room: Room, request: Request) -> Take | None:
         if request.cpu > max(room.cpu, 0) or request.memory > max(room.memory, 0):
             return None
-        needs, free = self.needs(request), room.slots
-        fitting = [
-            at for at, (memory, compute) in needs.items() if memory <= free[at][0] and compute <= free[at][1]
-        ]
+        key = request, room.slots
+        if (take := self._choices.get(key)) is None and key not in self._choices:
+            take = self._choices[key] = self._choose_slots(room.slots, request)
+        return take
+
+    def _choose_slots(self, free: Slots, request: Request) -> Take | None:
+        needs = self.needs(request).items()
+        fitting = [at for at, (memory, compute) in needs if memory <= free[at][0] and compute <= free[at][1]]
         if len(fitting) < request.gpus:
             return None
         if self.links is not None:

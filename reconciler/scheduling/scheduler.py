@@ -8,7 +8,6 @@ from reconciler.scheduling.accounts import Account
 from reconciler.scheduling.board import Board, Booking
 from reconciler.scheduling.claimant import Moment
 from reconciler.scheduling.displacement import Displacer
-from reconciler.scheduling.fair_share import Amount
 from reconciler.scheduling.holds import Holds
 from reconciler.scheduling.ledger import Spot
 from reconciler.scheduling.placing import Placer, has_room
@@ -27,6 +26,7 @@ class Outcome(NamedTuple):
 
     victims: dict[Booking, list[Booking]]  # running jobs, by the draft that displaces them
     holds: dict[str, Hold]  # oldest first
+    drafted: set[str]  # the projects that got a draft, even if it was taken back
 
 
 def schedule(board: Board, moment: Moment, serial: int) -> Outcome:
@@ -44,8 +44,9 @@ class _Pass:
         self._holds = Holds(board, moment)
         self._stops = Stops(board, moment, self._placer, self._holds)
         self._prospects = Prospects(board, moment, self._holds)
+        self._drafted: set[str] = set()
         self._turns: Turns | None = None
-        self._shares: dict[Account, Amount] | None = None
+        self._shares: dict[Account, int] | None = None
 
     def run(self) -> Outcome:
         first, reviewed = True, 0
@@ -60,7 +61,7 @@ class _Pass:
             if reviewed > _MOST_STOPS_REVIEWED:
                 self._displacer.stop_no_more()
         self._holds.lift(self._holds.all)
-        return Outcome(self._stops.victims_of, self._holds.all)
+        return Outcome(self._stops.victims_of, self._holds.all, self._drafted)
 
     def _serve_holds(self, *, choose: bool) -> None:
         board, holds = self._board, self._holds
@@ -128,6 +129,7 @@ class _Pass:
         self._holds.drop(booking.id)
         self._serial += 1
         board.accounts.note_start(ticket.job.project, self._serial)
+        self._drafted.add(ticket.job.project)
         if self._turns:
             self._turns.refresh(ticket.job.project)
         return booking
@@ -180,7 +182,7 @@ class _Pass:
         if job_id in self._holds.all or job_id in self._moment.no_hold_for or not self._allowed(turn):
             return False
         if outranked is None:
-            self._shares = self._shares or self._board.fair_shares()
+            self._shares = self._shares or self._board.whole_shares()
             if turn.account.used < self._shares[turn.account]:
                 self._holds.keep(turn, choose=True)
             return False

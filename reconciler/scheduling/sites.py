@@ -69,6 +69,7 @@ class Sites:
         self.groups: Partition[str] = Partition()
         self.empties: Partition[tuple[Kind, Room]] = Partition()
         self.open = self.waiting = self.arriving = 0  # `open` includes `waiting`
+        self.updates = 0
         self._sites: dict[Node, Site] = {}
         self._scopes: dict[Terms, dict[str, Scope]] = {}
         self._like_scopes: dict[Hashable, dict[str, Scope]] = {}
@@ -104,6 +105,7 @@ class Sites:
         self._toggle(node.bit, known.service if known else "closed")
         self._toggle(node.bit, site.service)
         self._sites[node] = site
+        self.updates += 1
         if self._admitting:
             for cache in (self._scopes, self._like_scopes, self._admitting):
                 cache.clear()

@@ -5,13 +5,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from heapq import heappop, heappush
 from itertools import count
-from operator import itemgetter
 
 from msgspec import Struct
 
 from reconciler.scheduling.accounts import Account, Standing
+from reconciler.scheduling.backlog import Entry, order_of
 from reconciler.scheduling.board import Board
-from reconciler.scheduling.queue import Lane, Order, Ticket
+from reconciler.scheduling.queue import Lane, Ticket
 from reconciler.scheduling.sites import Scope
 
 
@@ -24,9 +24,6 @@ class Turn(Struct, frozen=True):
 Hopeless = Callable[[Ticket, Scope], bool]
 """Whether a turn is sure to fail, and to change nothing."""
 
-_Entry = tuple[Order, Lane, Scope]
-_order = itemgetter(0)
-
 _Bid = tuple[Standing, int, str, str, int, Account, Turn]
 """An account's best turn, ranked among its siblings': by standing, last start, name and group."""
 
@@ -36,25 +33,18 @@ class Turns:
 
     def __init__(self, board: Board) -> None:
         self._board = board
-        self._lanes: defaultdict[Account, deque[_Entry]] = defaultdict(deque)  # in order
+        self._lanes: defaultdict[Account, deque[Entry]] = defaultdict(deque)  # in order
         self._bids: defaultdict[Account | None, list[_Bid]] = defaultdict(list)  # by parent
         self._current: dict[Account, _Bid] = {}
         self._tiebreak = count()
-        scopes = board.sites.scopes
-        for project in board.queue.projects():
-            leaves = board.accounts.by_project[project]
-            lanes = [(lane.head.order, lane) for lane in board.queue.lanes_of(project)]
-            lanes.sort(key=_order)
-            for order, lane in lanes:
-                for group, scope in scopes(lane.head.job.terms).items():
-                    self._lanes[leaves[group]].append((order, lane, scope))
-        for leaf in list(self._lanes):
+        for leaf, backlog in board.backlogs.by_leaf().items():
+            self._lanes[leaf] = deque(backlog.entries)
             self._bid(leaf)
 
     def add(self, lane: Lane) -> None:
         leaves = self._board.accounts.by_project[lane.project]
         for group, scope in self._board.sites.scopes(lane.head.job.terms).items():
-            insort(self._lanes[leaves[group]], (lane.head.order, lane, scope), key=_order)
+            insort(self._lanes[leaves[group]], (lane.head.order, lane, scope), key=order_of)
         self.refresh(lane.project)
 
     def next(self) -> Turn | None:
@@ -85,7 +75,7 @@ class Turns:
                 return Turn(lane.head, leaf, scope)
             lanes.popleft()
             if lane.tickets:
-                insort(lanes, (lane.head.order, lane, scope), key=_order)
+                insort(lanes, (lane.head.order, lane, scope), key=order_of)
         return None
 
     def _bid(self, leaf: Account) -> None:
