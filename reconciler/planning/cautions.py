@@ -1,12 +1,16 @@
 """What a plan warns of, though it calls for no action of its own."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 
+from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few, natural_key
 from reconciler.model.observed import Observed
+from reconciler.model.plan import Action, Stop
 from reconciler.planning.node_view import drifted_labels, unusable_gpus
 from reconciler.planning.world import World
 from reconciler.scheduling.board import Booking
+
+_DISPLACING = ("reclaim", "priority", "drain")
 
 
 def cautions_before(world: World) -> Iterator[str]:
@@ -20,10 +24,23 @@ def cautions_before(world: World) -> Iterator[str]:
             yield f"the last reset of {name} failed ({record.failure.message}); it is tried again"
 
 
-def cautions_after(world: World) -> Iterator[str]:
+def over_quota(world: World) -> set[str]:
+    """The jobs that aren't preemptible, but count as such."""
+    return {each.id for account in world.board.accounts.all for each in world.board.excess(account)}
+
+
+def cautions_after(
+    world: World, was_over_quota: Collection[str] = (), actions: Iterable[Action] = ()
+) -> Iterator[str]:
     board = world.board
     running = [each for each in board.bookings.values() if each.state == "running" and each.id in world.jobs]
-    found = [(each.id, caution) for each in running for caution in _about_job(world, each)]
+    displaced = {each.job for each in actions if isinstance(each, Stop) and each.reason in _DISPLACING}
+    excess = over_quota(world) & {each.id for each in running} | displaced.intersection(was_over_quota)
+    found = [
+        (each, f"{each} counts as preemptible: {project_of(each)}'s jobs that aren't no longer fit its quota")
+        for each in excess
+    ]
+    found += ((each.id, caution) for each in running for caution in _about_job(world, each))
     yield from (caution for _, caution in sorted(found, key=lambda each: natural_key(each[0])))
     unmanaged = [name for name, goal in world.goals.items() if not goal.pool and not goal.problem]
     if unmanaged := [name for name in unmanaged if not world.reports[name].retired]:
@@ -43,8 +60,6 @@ def evictions(before: Observed, after: World) -> Iterator[str]:
 
 def _about_job(world: World, booking: Booking) -> Iterator[str]:
     board, cluster, terms = world.board, world.desired.cluster, booking.job.terms
-    if not terms.preemptible and board.is_preemptible(booking):
-        yield f"{booking.id} counts as preemptible: {booking.job.project}'s jobs that aren't no longer fit its quota"
     for requirement in terms.constraints + cluster.default_constraints:
         matching = board.sites.labels.matching(requirement)
         if booking.mask & matching != booking.mask:

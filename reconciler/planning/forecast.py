@@ -8,7 +8,7 @@ from reconciler.model.names import natural_key
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Pending, Plan, Share
 from reconciler.planning.bookkeeping import is_pending
-from reconciler.planning.cautions import cautions_after, cautions_before, evictions
+from reconciler.planning.cautions import cautions_after, cautions_before, evictions, over_quota
 from reconciler.planning.lifecycle import take_in_endings
 from reconciler.planning.obstacles import Verdicts
 from reconciler.planning.options import Options
@@ -25,15 +25,15 @@ class Forecast(NamedTuple):
 
 def forecast(desired: DesiredState, observed: Observed, now: float) -> Forecast:
     world = World(desired, observed, now)
-    take_in_endings(world)
+    take_in_endings(world, losses=False)
     before = {account: account.used for account in world.board.accounts.all}
-    warnings = list(cautions_before(world))
+    warnings, was_over_quota = list(cautions_before(world)), over_quota(world)
     if world.paused:
         warnings.append(f"nothing starts yet, and this plan may change: {world.paused}")
         world.paused = ""
     predict(world)
     actions = run_to_rest(world, Options(retry_up_to=observed.records.counters.serial))
-    warnings += cautions_after(world)
+    warnings += cautions_after(world, was_over_quota, actions)
     warnings += evictions(observed, world)
     plan = Plan(
         observed.target,

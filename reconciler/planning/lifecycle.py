@@ -37,11 +37,15 @@ def _repo_changed(world: World) -> e.RepoChanged:
     return e.RepoChanged(world.content_hash, projects, tuple(suspended))
 
 
-def take_in_endings(world: World) -> None:
-    """Only what has already happened, for those who read the cluster without acting on it."""
+def take_in_endings(world: World, *, losses: bool = True) -> None:
+    """Only what has already happened, for those who read the cluster without acting on it.
+
+    Without `losses`, a job whose hardware is gone is left to the step, which orders its stop.
+    """
     attempts = {job_id: record.attempt for job_id, record in world.records.jobs.items() if record.attempt}
     for job_id in sorted(attempts):
-        _end_if_over(world, job_id, _statuses(world, attempts[job_id]))
+        if losses or not _lost_its_hardware(world, attempts[job_id]):
+            _end_if_over(world, job_id, _statuses(world, attempts[job_id]))
 
 
 def _follow(world: World, job_id: str, options: Options) -> Job | None:

@@ -114,5 +114,5 @@ def test_a_job_whose_node_is_gone_runs_again_elsewhere():
     lab.apply()
     lab.delete("SimulatedNode", "gpu")
     lab.observed = replace(lab.observed, nodes={"gpu-1": lab.observed.nodes["gpu-1"]})
-    lab.apply()
+    assert story(lab.apply()) == ["stop a/j", "start a/j"]
     assert lab.running() == {"a/j": ["gpu-1"]}

@@ -14,6 +14,7 @@ from reconciler.planning.options import Options
 from reconciler.planning.predict import predict
 from reconciler.planning.step import advance, step
 from reconciler.planning.world import World
+from reconciler.scheduling.prospects import Prospects
 from tests.support.clusters_random import RandomLab, seeds
 
 CONTENTION = {"gangs", "priorities", "weights", "departments", "limits", "cpu", "constraints"}
@@ -33,6 +34,21 @@ def test_crowded_clusters_come_to_rest_and_stay_there(seed):
     for _ in lab.rounds(8):
         stopped = [a.job for a in lab.apply().actions if isinstance(a, Stop) and a.claimant]
         assert len(stopped) == len(set(stopped))
+
+
+@pytest.mark.parametrize("seed", seeds(40))
+def test_passing_over_hopeless_turns_changes_no_plan(seed, monkeypatch):
+    lab = RandomLab(seed, CONTENTION | {"timeouts", "firm", "groups", "matrices"})
+    for _ in lab.rounds(5):
+        for _ in range(3):
+            lab.edit()
+        plan, world = forecast(lab.desired, lab.observed, lab.now)
+        with monkeypatch.context() as patch:
+            patch.setattr(Prospects, "hopeless", lambda *_: lambda *_: False)
+            patch.setattr(Prospects, "might_backfill", lambda *_: True)
+            thorough = forecast(lab.desired, lab.observed, lab.now)
+        assert (plan, world.records) == (thorough.plan, thorough.world.records)
+        lab.observed = world.observed()
 
 
 @pytest.mark.parametrize("seed", seeds(30))

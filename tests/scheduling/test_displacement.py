@@ -166,7 +166,8 @@ def test_the_newest_excess_over_a_lowered_quota_counts_as_preemptible():
     applied(lab.job("a/newer", preemptible=False))
     (warning,) = lab.projects(a=1).apply().warnings
     assert warning.startswith("a/newer counts as preemptible")
-    assert stops(lab.jobs("b", 2).plan()) == [("a/newer", "reclaim")]
+    plan = lab.jobs("b", 2).plan()
+    assert (stops(plan), plan.warnings) == ([("a/newer", "reclaim")], (warning,))
 
 
 def test_jobs_that_arrive_together_are_not_started_and_then_displaced():
