@@ -56,7 +56,8 @@ def apply(
     with begin_apply(where.service(folder), folder, revision, allow) as application:
         review = application.review()
         approval = saved_plan.approval_for(review) if saved_plan else None
-        show([*plan_text(review, full=full), ""], error=as_json)
+        show(plan_text(review, full=full), error=as_json)
+        show([""] * bool(review.plan.actions), error=as_json)
         application.check(review)
         if approval is None and not yes:
             if review.plan.actions or not application.is_accepted or not sys.stdin.isatty():

@@ -132,14 +132,19 @@ def logs(
         typer.Option("--attempt", min=1, metavar="N", help="Which attempt, from 1. By default, the latest."),
     ] = None,
     folder: FolderOption = HERE,
+    output: Output = Format.text,
     *,
     where: Where,
 ) -> None:
     """Print a job's standard output and error."""
     from reconciler.control.logs import read_logs
 
-    for chunk in read_logs(where.reading(folder), job, attempt, replica, follow=follow):
-        show_bytes(chunk)
+    chunks = read_logs(where.reading(folder), job, attempt, replica, follow=follow)
+    if output == Format.json:
+        show_json({"text": b"".join(chunks).decode(errors="replace")})
+    else:
+        for chunk in chunks:
+            show_bytes(chunk)
 
 
 def explain(

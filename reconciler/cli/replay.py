@@ -67,15 +67,19 @@ def history(
             "--since", metavar="DURATION", help="How far back to go, like 30d. By default, all the way."
         ),
     ] = None,
+    output: Output = Format.text,
     *,
     where: Where,
 ) -> None:
     """Print the cluster's jobs as a workload for `simulate`. It holds no commands, env or secrets."""
     from reconciler.control.replay import read_history
     from reconciler.render.simulation import history_notes
-    from reconciler.render.workload import workload_line
+    from reconciler.render.workload import workload_entry, workload_line
 
     seconds = None if since is None else seconds_of("--since", since)
     found = read_history(where.reading(folder), seconds)
-    show(map(workload_line, found.arrivals))
+    if output == Format.json:
+        show_json([workload_entry(each) for each in found.arrivals])
+    else:
+        show(map(workload_line, found.arrivals))
     show(history_notes(found), error=True)

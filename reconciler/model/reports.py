@@ -28,6 +28,7 @@ class ReplicaStatus(Value, frozen=True):
     ports: dict[str, int] = {}
     commit: str = ""  # what its `source` resolved to
     fixed_deadline: float | None = None  # it is stopped then, even if its job's timeout is raised
+    address: str = ""  # where its ports are, if not at its node
 
 
 class ResetStatus(Value, frozen=True):

@@ -22,6 +22,7 @@ class JobView(Value, frozen=True):
     started_at: float | None
     ended_at: float | None
     ports: tuple[dict[str, int], ...]  # by rank
+    hosts: tuple[str, ...]  # where each rank's ports are
 
 
 class NodeView(Value, frozen=True):
@@ -74,7 +75,7 @@ class LabelValueView(Value, frozen=True):
 
 class LabelView(Value, frozen=True):
     key: str
-    type: str | None  # None: no LabelSchema declares it
+    type: str | None  # None: it is neither ours, nor declared by a LabelSchema
     detected: bool
     values: tuple[LabelValueView, ...]
     users: tuple[str, ...]  # jobs by id, `pool NAME` for a pool's selector, and `jobDefaults`

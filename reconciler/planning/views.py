@@ -50,10 +50,10 @@ def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[
             then = stepped.records.jobs.get(job_id, record)
             reason = "starts at the next apply" if then.attempt else verdicts.of(job, then).reason
         placements = attempt.placements if attempt else record.last_placements if finished else ()
-        statuses = [
-            world.replica(each.node, attempt.serial, rank)
+        serving = [
+            (world.replica(each.node, attempt.serial, rank), each.node)
             for rank, each in enumerate(placements)
-            if attempt and each.node in world.reports
+            if attempt and job and job.launch.ports and each.node in world.reports
         ]
         request = attempt.request if attempt else world.jobs[job_id].terms.request
         replicas = len(placements) or world.jobs[job_id].terms.replicas
@@ -67,7 +67,8 @@ def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[
             reason,
             attempt.started_at if attempt else None,
             record.ended_at if finished else None,
-            tuple(status.ports if status else {} for status in statuses) if job and job.launch.ports else (),
+            tuple(status.ports if status else {} for status, _ in serving),
+            tuple((status and status.address) or node for status, node in serving),
         )
 
 
@@ -140,6 +141,8 @@ def label_views(world: World) -> Iterator[LabelView]:
             for value in sorted(nodes[key].keys() | pools[key].keys(), key=natural_key)
         )
         label_type = desired.label_types[key].name if key in desired.label_types else None
+        if key in (desired.cluster.schedule_label, desired.cluster.placement_label):
+            label_type = label_type or "string"
         using = tuple(sorted(users.get(key, ()), key=natural_key))
         yield LabelView(key, label_type, key in DETECTED_LABELS, values, using, not using)
 

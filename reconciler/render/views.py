@@ -95,8 +95,8 @@ def nodes_text(nodes: Sequence[v.NodeView]) -> Iterator[str]:
 
 def job_note(job: v.JobView) -> str:
     ports = [
-        f"{name} at {placement.node}:{port}"
-        for placement, own in zip(job.placements, job.ports, strict=False)
+        f"{name} at {host}:{port}"
+        for host, own in zip(job.hosts, job.ports, strict=True)
         for name, port in own.items()
     ]
     code = [f"exit code {job.exit_code}"] * (job.state == "failed" and bool(job.exit_code))

@@ -10,10 +10,14 @@ from reconciler.model.workload import Arrival
 
 
 def workload_line(arrival: Arrival) -> str:
+    return json.dumps(workload_entry(arrival))
+
+
+def workload_entry(arrival: Arrival) -> dict[str, object]:
     line: dict[str, object] = {"name": arrival.job.name, "arrival": arrival.at}
     if arrival.duration is not None:
         line["duration"] = arrival.duration
-    return json.dumps(line | {"spec": _spec(arrival.job)})
+    return line | {"spec": _spec(arrival.job)}
 
 
 def _spec(job: Job) -> dict[str, object]:

@@ -40,6 +40,7 @@ def test_a_submitted_job_runs(lab):
     lab.run("submit", "hello", "-p", "team-a", "-g", "1", "-e", "ID=007", "--", 'echo "$ID" -o --commit')
     lab.apply("--wait")
     assert lab.run("logs", "hello").stdout == "007 -o --commit\n"
+    assert lab.json("logs", "hello", "-f") == {"text": "007 -o --commit\n"}
 
 
 def test_every_flag_has_its_effect(lab):

@@ -100,6 +100,7 @@ def test_nodes_pools_and_labels(lab):
         ("100gbps", ["gpu-0"]),
     ]
     assert labels["rack"]["unused"]
+    assert labels["gpu.schedule"]["type"] == "string"
     assert not labels["speed"]["unused"]
     assert [each["type"] for each in lab.json("events", "--job", "a1")] == ["submit", "start"]
     for command, word in {

@@ -95,6 +95,7 @@ def test_history_of_real_jobs_replays_against_a_changed_repo(lab):
     assert [(each["name"], each["arrival"]) for each in lines] == [("one", 0), ("two", 0)]
     assert lines[0]["spec"] == {"project": "team-a", "command": ["true"], "resources": {"gpus": 1}}
     assert lines[0]["duration"] >= 0.2
+    assert lab.json("history") == lines
     assert lab.run("history", "--since", "0").stdout == ""
 
     (lab.top / "history.jsonl").write_text(exported)

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.cli import eventually
 from tests.support.kube import NODES, OURS, THEIRS, ack_repo, guest, job, pod_path
+from tests.support.kubelet import POD_ADDRESS
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 K = "--kubernetes"
@@ -87,6 +88,13 @@ def test_a_job_gets_its_text_secrets_and_mounts(lab, plane, nodes):
     assert pod["spec"]["volumes"][0]["hostPath"]["path"] == "/data"
     assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in container["env"]
     assert "finalizers" not in pod["metadata"]
+
+
+def test_a_port_is_shown_at_its_pods_address(lab, plane, nodes):
+    lab.write("jobs", job("a", ports=["http"]))
+    lab.apply(K)
+    eventually(lambda: plane.job_pods("Running"))
+    assert f"http at {POD_ADDRESS}:8000" in lab.run("jobs", K).stdout
 
 
 def test_other_peoples_pods_taints_and_cordons_are_counted(lab, plane, kubelet):

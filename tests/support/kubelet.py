@@ -25,6 +25,8 @@ from tests.support.kube import ADDRESS, NODES, OURS, free_ports, node, pod_path
 _SCHEDULE = "ack.node.gpu.schedule"
 _INITIALIZING = {"waiting": {"reason": "PodInitializing"}}
 
+POD_ADDRESS = "192.0.2.7"  # only reported; it is in a range kept for examples
+
 
 def _now():
     return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
@@ -250,6 +252,7 @@ class Kubelet:
         status = {
             "phase": phase,
             "reason": reason,
+            "podIP": POD_ADDRESS,
             "startTime": pod["status"].get("startTime") or _now(),
             "conditions": [*others, {"type": "Ready", "status": str(is_up)}],
             "containerStatuses": [container | {"state": state}] if state else [],

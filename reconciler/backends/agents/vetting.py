@@ -98,4 +98,5 @@ def _replica(status: ReplicaStatus) -> ReplicaStatus:
         master_port=status.master_port if status.master_port in _PORTS else 0,
         ports={line(name): port for name, port in ports if port in _PORTS},
         commit=status.commit if _COMMIT.fullmatch(status.commit) else "",
+        address="",  # an agent's replicas are on its node's network
     )

@@ -106,6 +106,7 @@ def _status(pod: Pod, disturbed: bool) -> ReplicaStatus:
             message=hindrance(pod) if is_starting(pod) else "",
             master_port=port,
             ports=mark.ports,
+            address=pod.status.pod_ip if mark.ports else "",
             fixed_deadline=(began or seconds(pod.metadata.creation_timestamp) or 0) + limit
             if limit and not mark.stop
             else None,
