@@ -71,7 +71,7 @@ class Exchange:
 
     def pause(self, records: Records, recovering: bool) -> str:
         """Why the planner should place nothing yet."""
-        expected = [name for name, node in records.nodes.items() if not node.lost]
+        expected = (name for name, node in records.nodes.items() if not node.lost)
         if recovering and (notice := self.recovery(records)):
             return notice
         if awaited := sorted(self.roster.awaited(expected), key=natural_key):

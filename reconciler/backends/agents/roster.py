@@ -1,7 +1,7 @@
 """Which agents the server has heard from, and when. Silence counts only while the server itself is awake."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -70,7 +70,7 @@ class Roster:
             self._settling_since = self.awake
         self._settling_until = min(self.awake + SETTLING, self._settling_since + _LONGEST_SETTLING)
 
-    def awaited(self, expected: Collection[str]) -> list[str]:
+    def awaited(self, expected: Iterable[str]) -> list[str]:
         """Those that are likely to be back in a moment."""
         if self.awake >= self._settling_until:
             return []
