@@ -3,6 +3,7 @@
 import gc
 import resource
 import sys
+import threading
 from contextlib import suppress
 
 _ENOUGH = 1 << 16
@@ -10,6 +11,7 @@ _FEW = 4096
 _MACOS_MOST = 10_240  # it may refuse more, whatever its hard limit says
 _TURN_SECONDS = 0.0003
 _YOUNG_OBJECTS = 200_000
+_COLLECTION_SECONDS = 60
 
 
 def tune_interpreter() -> None:
@@ -20,6 +22,12 @@ def tune_interpreter() -> None:
     # keep setting off collections of the whole heap.
     gc.set_threshold(_YOUNG_OBJECTS, 1, 1)
     gc.freeze()  # the modules
+
+
+def collect_cycles(stopping: threading.Event) -> None:
+    """Or else the few that each commit leaves would pile up for hours."""
+    while not stopping.wait(_COLLECTION_SECONDS):
+        gc.collect()
 
 
 def raise_open_files_limit() -> str:

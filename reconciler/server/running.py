@@ -24,7 +24,7 @@ from reconciler.model.progress import Progress
 from reconciler.repo.cluster_name import find_cluster_name
 from reconciler.repo.mirror import Mirror
 from reconciler.server.app import build_app
-from reconciler.server.capacity import raise_open_files_limit, tune_interpreter
+from reconciler.server.capacity import collect_cycles, raise_open_files_limit, tune_interpreter
 from reconciler.server.dashboard.sessions import sign_in_link
 from reconciler.server.election import Replica
 from reconciler.server.parts import Parts
@@ -94,6 +94,7 @@ def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
             timeout_keep_alive=30,
         )
         tune_interpreter()
+        _thread(lambda: collect_cycles(stopping))
         loop = _thread(controller.run)
         watcher = None
         if follower:
