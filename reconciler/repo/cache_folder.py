@@ -18,6 +18,8 @@ import msgspec
 import pydantic
 import yaml
 
+from reconciler.repo.git import work_tree_of
+
 MOST_BYTES = 256 << 20
 LONGEST_UNUSED = 30 * 86_400
 CODE = ("model", "repo")  # the rooms whose code decides what is stored
@@ -40,8 +42,12 @@ class Shelf:
         chosen = os.environ.get("RECONCILER_CACHE_DIR", "")
         if chosen.lower() == "off" or not (code := _code_version()):
             return None
+        folder = Path(chosen or _default_folder())
+        # CI often keeps caches in the checkout, where a pull request could bring one that no reviewer can read.
+        if Path(os.path.realpath(folder)).is_relative_to(work_tree_of(Path(repo)) or repo):
+            return None
         name = hashlib.sha256(f"{code} {repo}".encode(errors="replace")).hexdigest()[:32]
-        return cls(Path(chosen or _default_folder(), name + _SUFFIX))
+        return cls(folder / f"{name}{_SUFFIX}")
 
     def read(self) -> Mapping[bytes, bytes]:
         if unwritten := Shelf._unwritten.get(self._path):

@@ -231,3 +231,16 @@ def test_the_codes_version_covers_all_that_decides_what_is_stored():
     assert {each.split(".")[1] for each in modules if each.startswith("reconciler.")} == set(
         cache_folder.CODE
     )
+
+
+@pytest.mark.parametrize("place", ["top/.cache", "top/lab/.cache", "link"])
+def test_a_cache_that_a_commit_could_bring_is_not_read(tmp_path, shelves, parsed, monkeypatch, place):
+    folder = write(tmp_path / "top" / "lab", BASE)
+    git(folder.parent, "init")
+    load(folder)
+    (tmp_path / "link").symlink_to("top/.cache")
+    shelves.rename((tmp_path / place).resolve())
+    monkeypatch.setenv("RECONCILER_CACHE_DIR", str(tmp_path / place))
+    parsed.clear()
+    load(folder).require()
+    assert len(parsed) == len(BASE)
