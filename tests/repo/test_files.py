@@ -189,3 +189,14 @@ def test_ancestry_and_trailers(folder):
 def test_the_cluster_name_is_found_in_a_broken_repo(tmp_path, text, name):
     assert find_cluster_name(write(tmp_path, {"a": text, "b": "["})) == name
     assert find_cluster_name(tmp_path / "missing") is None
+
+
+def test_no_file_is_lost_behind_another_whose_name_is_shown_alike(tmp_path):
+    write(tmp_path, BASE | {"a\x01": job(name="a")})
+    git(tmp_path, "init")
+    commit(tmp_path)
+    loaded = load(tmp_path)
+    assert list(loaded.require().jobs) == ["team/a"] and not loaded.revision.modified
+    write(tmp_path, {"a\x02": job(name="b")})
+    for loaded in (load(tmp_path), load(tmp_path, commit(tmp_path))):
+        assert loaded.desired is None and "Rename" in only(loaded).hint

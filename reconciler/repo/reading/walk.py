@@ -44,7 +44,7 @@ class Walk:
         self._tree.prepare(self.paths.values())
         for name, path in sorted(self.paths.items()):
             try:
-                contents[printable(name)] = self._tree.read(path)
+                contents[name] = self._tree.read(path)
             except OSError as error:
                 self._unreadable(name, error)
         return contents
@@ -77,7 +77,9 @@ class Walk:
             raise OSError(0, "it is not a regular file")
         elif _is_yaml(name):
             self._seen.add(path)
-            self.paths[name] = path
+            if self.paths.setdefault(printable(name), path) != path:
+                message = "another file's name differs from this one's only in characters that can't be shown"
+                self._report("error", name, "unreadable", message, "Rename them, in visible UTF-8 text.")
 
     def _visit_folder(self, name: str, path: str) -> None:
         for child, child_type in sorted(self._entries(path).items()):
