@@ -24,6 +24,7 @@ MISTAKES = [
     (job("resources: {gpu: 1}"), "unknown-field", 6, "'gpus'"),
     (job("resources: {replicas: 2}"), "unknown-field", 6, "directly under spec"),
     (job("tolerations: [{key: a, efect: NoSchedule}]"), "unknown-field", 6, "'effect'"),
+    (job("tolerations: [{key: a, tolerationSeconds: 60}]"), "unknown-field", 6, "isn't supported"),
     (job("restrat: on-failure", "maxRetries: 1"), "unknown-field", 6, "'restart'"),
     (job().replace("spec:", "sepc:"), "unknown-field", 5, "'spec'"),
     (doc("LabelSchema", "s", "keys: {taints: {requird: true}}"), "unknown-field", 6, "'required'"),
@@ -177,7 +178,8 @@ def test_every_problem_at_once(repo):
 
 
 def test_a_repo_needs_a_cluster(repo):
-    assert only(repo(cluster="")).code == "no-cluster"
+    problem = only(repo(cluster=""))
+    assert problem.code == "no-cluster" and "`reconciler init DIR`" in problem.hint
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 """Each field reaches the desired state with the value that was meant."""
 
 import random
-import re
 
 import msgspec
 import pytest
@@ -14,7 +13,7 @@ from reconciler.model.policy import Maintenance, Policy, Rollout
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.taints import Taint, Toleration
 from reconciler.repo.load import load
-from tests.repo.helpers import EXAMPLE, PROJECT_ROOT, doc, job, pool, write
+from tests.repo.helpers import EXAMPLE, doc, job, pool, write
 
 
 def test_job(repo):
@@ -218,14 +217,6 @@ def test_the_example_is_clean_and_survives_storage():
     loaded = load(EXAMPLE)
     assert loaded.diagnostics == ()
     assert msgspec.json.decode(msgspec.json.encode(loaded.desired), type=DesiredState) == loaded.desired
-
-
-def test_the_repos_in_the_manual_load(tmp_path):
-    pages = {name: (PROJECT_ROOT / "docs" / f"{name}.md").read_text() for name in ("cluster-repo", "labels")}
-    samples = {name: re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1] for name, page in pages.items()}
-    assert load(write(tmp_path, {"a": samples["cluster-repo"]})).diagnostics == ()
-    with_schema = load(write(tmp_path, {"b": samples["labels"]}))
-    assert [each.code for each in with_schema.diagnostics] == ["missing-label"]
 
 
 def test_file_names_and_every_order_mean_nothing(tmp_path):

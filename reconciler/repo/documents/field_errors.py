@@ -87,10 +87,14 @@ def _diagnostic(details: ErrorDetails, model: type[Section], document: Document)
 
 def _extra(model: type[Section], inner: FieldPath, document: Document) -> Diagnostic:
     section, path, key = _section_at(model, inner[:-1]), ("spec", *inner), inner[-1]
-    if home := _home_below(section, str(key)):
-        message, hint = f"unknown field {key!r} in {dotted(path[:-1])}", f"It belongs under {home}."
-        return document.diagnostic("error", path, "unknown-field", message, hint, at_key=True)
-    return unknown_field(document, path, section.field_names(), model.field_names())
+    if section is TolerationObject and key == "tolerationSeconds":
+        hint = "It isn't supported: a toleration holds for as long as the job runs. Remove it."
+    elif home := _home_below(section, str(key)):
+        hint = f"It belongs under {home}."
+    else:
+        return unknown_field(document, path, section.field_names(), model.field_names())
+    message = f"unknown field {key!r} in {dotted(path[:-1])}"
+    return document.diagnostic("error", path, "unknown-field", message, hint, at_key=True)
 
 
 def _meant(model: type[Section], path: FieldPath) -> FieldPath:

@@ -16,7 +16,10 @@ def resolve_cluster(inventory: Inventory) -> tuple[Cluster, LabelRules]:
     """They come together: the rules need its policy labels, and its own labels need the rules."""
     if not inventory.clusters:
         if not inventory.may_hide("Cluster"):
-            hint = f"Check the folder, or add a document with apiVersion: {API_VERSION} and kind: Cluster."
+            hint = (
+                f"Check the folder, add a document with apiVersion: {API_VERSION} and kind: Cluster,"
+                " or start one with `reconciler init DIR`."
+            )
             inventory.problems.append(
                 Diagnostic("error", "", 1, 1, "no-cluster", "the repo has no Cluster", hint)
             )

@@ -7,6 +7,7 @@ from typing import Any
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.repo.documents.cluster import ClusterSpec, LabelSchemaSpec, ProjectSpec
 from reconciler.repo.documents.entries import Entry, FileEntries
+from reconciler.repo.documents.job_draft import JobDraft
 from reconciler.repo.documents.nodes import GpuPolicySpec, NodePoolSpec, NodeSpec, SimulatedNodeSpec
 from reconciler.repo.reading.source import FieldPath, Severity
 from reconciler.repo.suggest import did_you_mean
@@ -26,8 +27,8 @@ class Inventory:
         self.projects: dict[str, Entry[ProjectSpec]] = {}
         self.simulated: dict[str, Entry[SimulatedNodeSpec]] = {}
         self.machines: dict[str, Entry[SimulatedNodeSpec]] = {}  # by node, filled as they are resolved
-        self.job_documents: list[Entry[Any]] = []  # their specs are JobDrafts
-        self.jobs: dict[str, Entry[Any]] = {}  # by id, filled as they are resolved
+        self.job_documents: list[Entry[JobDraft]] = []
+        self.jobs: dict[str, Entry[JobDraft]] = {}  # by id, filled as they are resolved
         self.by_kind: dict[str, dict[str, Entry[Any]]] = {
             "Cluster": self.clusters,
             "LabelSchema": self.schemas,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.documents.entries import Entry, read_entries
-from reconciler.repo.documents.job import JobSpec
+from reconciler.repo.documents.job_draft import JobDraft
 from reconciler.repo.load import Loaded, load
 from reconciler.repo.writing.files import Changes, FileChange, overlay_of
 
@@ -20,7 +20,7 @@ def try_out(folder: Path, changes: Changes) -> Edit:
     return Edit(changes, load(folder, overlay=overlay_of(changes)))
 
 
-def id_of(entry: Entry[JobSpec]) -> str:
+def id_of(entry: Entry[JobDraft]) -> str:
     """For a matrix, the id of its document."""
     return f"{entry.spec.project}/{entry.name}"
 
