@@ -1,13 +1,17 @@
 """Shows an error as the command's chosen output would: a script that asked for JSON gets JSON."""
 
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from functools import wraps
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
 from reconciler.cli.output import Failed, show, show_bytes, show_json
 from reconciler.model.errors import ReconcilerError
+
+_AFTER_INTERRUPTION = {"apply": "Jobs keep running, and `reconciler apply` goes on from here."}
 
 
 def explained(command: Callable[..., None]) -> Callable[..., None]:
@@ -19,12 +23,29 @@ def explained(command: Callable[..., None]) -> Callable[..., None]:
             _show_error(error, str(arguments.get("output", "")), arguments.get("folder"))
             raise Failed from error
         except KeyboardInterrupt as error:
-            show(
-                ["", "Interrupted. Jobs keep running, and `reconciler apply` goes on from here."], error=True
-            )
+            hint = _AFTER_INTERRUPTION.get(command.__name__, "")
+            show(["", f"Interrupted. {hint}".strip()], error=True)
+            if arguments.get("output") == "json":
+                show_json({"error": "interrupted", "hint": hint, "diagnostics": []})
             raise Failed from error
 
     return run
+
+
+def show_bad_usage(error: BaseException | None, words: Sequence[str]) -> None:
+    """Typer has said it on standard error. It parsed no further, so the words must tell if JSON was asked for."""
+    if hasattr(error, "format_message") and _chosen_output(words) == "json":
+        message = " ".join(error.format_message().split())  # type: ignore[union-attr]
+        command = getattr(getattr(error, "ctx", None), "command_path", " ".join(("reconciler", *words[:1])))
+        show_json({"error": message, "hint": f"See `{command} --help`.", "diagnostics": []})
+
+
+def _chosen_output(words: Sequence[str]) -> str:
+    chosen = ""
+    for word, following in pairwise([*takewhile("--".__ne__, words), ""]):
+        if match := re.fullmatch(r"-y?o(.*)|--output(?:=(.*))?", word):
+            chosen = match[1] or match[2] or following
+    return chosen
 
 
 def _show_error(error: ReconcilerError, output: str, folder: Path | None) -> None:

@@ -1,5 +1,6 @@
 """Help as plain text under headings. Typer's own has headings only with Rich, which doubles the wait."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -8,12 +9,18 @@ from typer.core import TyperCommand, TyperGroup
 
 
 class Command(TyperCommand):
+    """Arguments go by their names alone. Typer's own are like `{JOB}` and `JOB <list[str]>`."""
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        return ["[OPTIONS]", *(_usage(each) for each in self.params if _is_argument(each))]
+
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        rows = (
-            (_heading(each, f"{each.param_type_name.title()}s"), each.get_help_record(ctx))
-            for each in self.get_params(ctx)
-        )
-        _write(formatter, ((heading, row) for heading, row in rows if row))
+        rows = []
+        for each in self.get_params(ctx):
+            if row := each.get_help_record(ctx):
+                typed = _name(each) if _is_argument(each) else row[0].replace("<str>", _name(each))
+                rows.append((_heading(each, f"{each.param_type_name.title()}s"), (typed, row[1])))
+        _write(formatter, rows)
 
 
 class Group(TyperGroup):
@@ -24,6 +31,19 @@ class Group(TyperGroup):
             for name, each in self.commands.items()
         )
         _write(formatter, rows)
+
+
+def _is_argument(parameter: Any) -> bool:
+    return bool(parameter.param_type_name == "argument")
+
+
+def _name(parameter: Any) -> str:
+    return re.sub(r"^\[(.*)\]$", r"\1", parameter.metavar or parameter.name.upper())
+
+
+def _usage(argument: Any) -> str:
+    name = _name(argument) + "..." * (argument.nargs == -1)
+    return name if argument.required else f"[{name}]"
 
 
 def _heading(item: object, otherwise: str) -> str:

@@ -40,7 +40,12 @@ def main() -> None:
     except Failed as failure:
         sys.exit(failure.status)
     except SystemExit as ending:
-        sys.exit(1 if ending.code == _USAGE_ERROR else ending.code)
+        if ending.code != _USAGE_ERROR:
+            raise
+        from reconciler.cli.errors import show_bad_usage
+
+        show_bad_usage(ending.__context__, sys.argv[1:])  # Typer exits while it handles the error
+        sys.exit(1)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains as it exits
         sys.exit(1)

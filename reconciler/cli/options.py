@@ -23,7 +23,8 @@ StateDir = Annotated[
         "--state-dir",
         envvar="RECONCILER_STATE_DIR",
         metavar="DIR",
-        help="Where the state is kept. By default, a folder for each cluster name in your state folder.",
+        help="Where the state is kept. By default, in your state folder: the local back end has a folder for"
+        " each cluster name, and a server has one of its own, which `token` and `secret` use.",
     ),
 ]
 Revision = Annotated[
