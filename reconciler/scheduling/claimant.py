@@ -1,8 +1,9 @@
 """The rules of reclaim and priority: whom a pending job may displace."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from math import inf
 
 from reconciler.scheduling.accounts import Account, Standing, parting
@@ -85,12 +86,24 @@ class Claimant:
         priorities = self.board.priorities[self.account]
         return bool(priorities) and min(priorities) < self.ticket.job.terms.priority
 
-    def possible_victims(self, leaf: Account) -> list[Booking]:
+    def possible_victims(self, leaf: Account) -> Iterator[Booking]:
         bookings: Iterable[Booking] = self.board.of_account[leaf]
         if leaf is self.account:
             priority = self.ticket.job.terms.priority
             bookings = [each for each in bookings if each.job.terms.priority < priority]
-        return list(filter(self.may_displace, bookings))
+        return filter(self.may_displace, bookings)
+
+    def might_get_under_limits(self, leaves: Collection[Account]) -> bool:
+        """Only victims under a limit make way there."""
+        for limit in self.account.limits if self.charge else ():
+            if (over := limit.used + self.charge - limit.most) <= 0:
+                continue
+            victims = (
+                each for leaf in leaves if limit in leaf.limits for each in self.possible_victims(leaf)
+            )
+            if not any(freed >= over for freed in accumulate(victim.charge for victim in victims)):
+                return False
+        return True
 
     def _standing(self, own: Account, taken: Taken) -> Standing:
         return own.standing(own.used - taken.get(own, 0) + self.charge)

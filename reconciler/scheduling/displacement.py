@@ -59,9 +59,13 @@ class Displacer:
                 break
             claimant = Claimant(self.board, self.moment, turn.ticket, account, charge)
             own = [account] if claimant.outranks_its_own() else []
-            rivals = [leaf for leaf in claimant.rivals() if next(self.lineup(leaf, _EVERYWHERE), None)]
+            rivals = claimant.rivals()
+            if not claimant.might_get_under_limits(rivals + own):
+                continue
+            rivals = [leaf for leaf in rivals if self._has_victims(leaf)]
             for leaves in (rivals, own, rivals + own) if rivals and own else (rivals + own,):
-                if leaves and (found := self._cheapest(claimant, leaves, mask)):
+                is_promising = leaves and claimant.might_get_under_limits(leaves)
+                if is_promising and (found := self._cheapest(claimant, leaves, mask)):
                     self.successes += 1
                     return found
         return None
@@ -83,6 +87,12 @@ class Displacer:
         """For the rest of the pass only drafts and claims are displaced."""
         self.moment.approved = frozenset()
         self._lineups.clear()
+
+    def _has_victims(self, leaf: Account) -> bool:
+        lineup = self._lineups.get((leaf, _EVERYWHERE))
+        if lineup and lineup.entries and _is_booked(lineup.entries[-1]):
+            return True
+        return bool(self._lined_up(leaf, _EVERYWHERE))
 
     def lineup(self, leaf: Account, mask: int) -> Iterator[Booking]:
         entries = self._lined_up(leaf, mask)
@@ -108,9 +118,13 @@ class Displacer:
             for entry in new:
                 insort(entries, entry)
         lineup.last_sequence = board.sequence
-        stale = next((at for at, entry in enumerate(entries) if entry[2].sequence == entry[1]), len(entries))
+        stale = next((at for at, entry in enumerate(entries) if _is_booked(entry)), len(entries))
         del entries[:stale]
         return entries
+
+
+def _is_booked(entry: _Entry) -> bool:
+    return entry[2].sequence == entry[1]
 
 
 def _total_loss(victims: Sequence[Booking], now: float) -> tuple[int, float, int]:

@@ -7,9 +7,12 @@ busy stays open to reclaim.
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from heapq import heapify, heappop, heappush
 from math import inf
+from operator import attrgetter, or_
+
+from msgspec.structs import replace
 
 from reconciler.model.jobs import Job, Request
 from reconciler.model.records import Hold
@@ -18,10 +21,11 @@ from reconciler.scheduling.board import Board, Booking, less_all, plus_all
 from reconciler.scheduling.claimant import Claimant, Moment
 from reconciler.scheduling.ledger import Node, Spot
 from reconciler.scheduling.node_sets import lowest
-from reconciler.scheduling.rooms import Kind, Room, Take
+from reconciler.scheduling.rooms import Kind, Parts, Room, Slots, Take
 from reconciler.scheduling.turns import Turn
 
 _NEWER_THAN_ANY_RECORD = 1 << 62
+_last_change = attrgetter("changed")
 
 
 @dataclass(slots=True)
@@ -40,7 +44,8 @@ class Holds:
         self.all = dict(sorted(board.holds.items(), key=lambda each: each[1].serial))  # oldest first
         self._kept: dict[str, _Kept] = {}
         self._ever_held = 0  # nodes
-        self._bounded: dict[str, float] = {}  # `ready_by`, where timeouts put an end to the wait
+        self._bounded: dict[str, float] = {}
+        self._is_stale = False
         self._reckoned_at = -1  # the ledger's `changes`
         self._holders: dict[Account, Turn] = {}
 
@@ -66,7 +71,7 @@ class Holds:
                     self._board.ledger.take(spots[-1])
         kept = self._kept[job_id] = _Kept(turn, counts, sum(node.bit for node in counts), spots)
         self._ever_held |= kept.mask
-        self._reckoned_at = min(self._reckoned_at, self._board.ledger.changes - 1)
+        self._is_stale = True
         self._holders[turn.account] = turn
         return True
 
@@ -78,11 +83,15 @@ class Holds:
     def spots_of(self, job_ids: Iterable[str]) -> list[Spot]:
         return [spot for job_id in job_ids for spot in self._kept[job_id].spots]
 
+    def nodes_of(self, job_ids: Iterable[str]) -> int:
+        return reduce(or_, (self._kept[job_id].mask for job_id in job_ids), 0)
+
     def lift(self, job_ids: Iterable[str]) -> list[Turn]:
         """Puts the room back on the ledger, for now."""
         turns = []
         for job_id in [each for each in job_ids if each in self._kept]:
             kept = self._kept.pop(job_id)
+            self._is_stale = True
             del self._holders[kept.turn.account]
             for spot in kept.spots:
                 self._board.ledger.give(spot)
@@ -106,16 +115,20 @@ class Holds:
     def unused_for(self, borrower: Job) -> list[str]:
         """The holds whose jobs, going by the timeouts of those in their way, can't start before it has ended."""
         assert borrower.terms.timeout is not None
-        if self._reckoned_at != self._board.ledger.changes:
-            self._reckon()
         end = self._moment.now + borrower.terms.timeout + borrower.grace_period
-        return [job_id for job_id, ready in self._bounded.items() if end <= ready and job_id in self._kept]
+        return [job_id for job_id, ready in self.bounded().items() if end <= ready]
+
+    def bounded(self) -> dict[str, float]:
+        """When each hold's job can start at the latest, where the timeouts of those in its way say so."""
+        if self._is_stale or self._reckoned_at != self._board.ledger.changes:
+            self._reckon()
+        return self._bounded
 
     def _reckon(self) -> None:
         for job_id, kept in self._kept.items():
-            if kept.ready_by is None or any(node.changed > self._reckoned_at for node in kept.nodes):
+            if kept.ready_by is None or max(map(_last_change, kept.nodes)) > self._reckoned_at:
                 kept.ready_by = self._ready_by(job_id)
-        self._reckoned_at = self._board.ledger.changes
+        self._reckoned_at, self._is_stale = self._board.ledger.changes, False
         times = ((job_id, self._kept[job_id].ready_by) for job_id in self.all if job_id in self._kept)
         self._bounded = {job_id: ready for job_id, ready in times if ready is not None and ready < inf}
 
@@ -196,24 +209,31 @@ class Holds:
         return round(lacking, 9), chosen != current, tuple(sorted(chosen.elements()))
 
 
-@lru_cache(maxsize=50_000)
+@lru_cache(maxsize=20_000)
 def _part(kind: Kind, room: Room, lasting: Room, request: Request) -> tuple[float, Take, Take] | None:
     """For one replica: how much it still lacks, all that it will take, and the part of that which is free."""
     if request.cpu > max(lasting.cpu, 0) or request.memory > max(lasting.memory, 0):
         return None
+    if (gpus := _gpu_part(kind, room.slots, lasting.slots, replace(request, cpu=0, memory=0))) is None:
+        return None
+    lack, whole, free = gpus
+    cpu, memory = _up_to(request.cpu, room.cpu), _up_to(request.memory, room.memory)
+    lack += (request.cpu - cpu) / max(request.cpu, 1) + (request.memory - memory) / max(request.memory, 1)
+    return round(lack, 9), Take(request.cpu, request.memory, whole), Take(cpu, memory, free)
+
+
+@lru_cache(maxsize=5_000)
+def _gpu_part(kind: Kind, room: Slots, lasting: Slots, request: Request) -> tuple[float, Parts, Parts] | None:
     options = []
     for at, (memory, compute) in kind.needs(request).items():
-        if memory <= lasting.slots[at][0] and compute <= lasting.slots[at][1]:
-            free = _up_to(memory, room.slots[at][0]), _up_to(compute, room.slots[at][1])
+        if memory <= lasting[at][0] and compute <= lasting[at][1]:
+            free = _up_to(memory, room[at][0]), _up_to(compute, room[at][1])
             options.append((1 - sum(free) / (memory + compute), (at, memory, compute), (at, *free)))
     if len(options) < request.gpus:
         return None
     options = sorted(options)[: request.gpus]
-    cpu, memory = _up_to(request.cpu, room.cpu), _up_to(request.memory, room.memory)
     lack = sum(option[0] for option in options) / max(request.gpus, 1)
-    lack += (request.cpu - cpu) / max(request.cpu, 1) + (request.memory - memory) / max(request.memory, 1)
-    whole = Take(request.cpu, request.memory, tuple(option[1] for option in options))
-    return round(lack, 9), whole, Take(cpu, memory, tuple(option[2] for option in options))
+    return lack, tuple(option[1] for option in options), tuple(option[2] for option in options)
 
 
 def _up_to(need: int, free: int) -> int:

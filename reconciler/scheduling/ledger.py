@@ -74,6 +74,7 @@ class Ledger:
         self.nodes: list[Node] = []
         self.packer = packer
         self._peers: dict[tuple[Kind, Room], Peers] = {}  # oldest first
+        self._peers_with_gpus: dict[tuple[Kind, Room], Peers] = {}  # most of a busy cluster's have none free
         self._births = 0
         self._ranks_kept = 0
         self.changes = 0
@@ -105,9 +106,12 @@ class Ledger:
             old.mask ^= node.bit
             if not old.mask:
                 del self._peers[old.kind, old.room]
+                self._peers_with_gpus.pop((old.kind, old.room), None)
         if peers is None:
             self._births += 1
             node.peers = self._peers[key] = Peers(*key, self._births, node.bit)
+            if room.slots and max(room.slots)[0] > 0:
+                self._peers_with_gpus[key] = node.peers
         else:
             peers.mask |= node.bit
             node.peers = peers
@@ -165,9 +169,10 @@ class Ledger:
         entries, ranks, seen = ranking.entries, ranking.ranks, ranking.last_birth
         if seen == self._births:
             return entries
-        if len(entries) > 2 * len(self._peers):
+        candidates = self._peers_with_gpus if request.gpus else self._peers
+        if len(entries) > 2 * len(candidates):
             entries[:] = [entry for entry in entries if entry[-1].mask]
-        for key, peers in reversed(self._peers.items()):
+        for key, peers in reversed(candidates.items()):
             if peers.birth <= seen:
                 break
             if key not in ranks:

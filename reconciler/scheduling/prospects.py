@@ -76,13 +76,13 @@ class Prospects:
         self._holds = holds
         self._version = -1
         self._free = _Free(board.ledger)
-        self._held: dict[float, _Clearing] = {}  # by how long it would be borrowed
+        self._held: _Clearing | None = None  # of all the room that may be borrowed
         self._prey: dict[Hashable, _Prey] = {}
         self._like_prey: dict[Hashable, _Prey] = {}
 
     def forget(self) -> None:
-        self._version = self._board.ledger.changes
-        for known in (self._free, self._held, self._prey, self._like_prey):
+        self._version, self._held = self._board.ledger.changes, None
+        for known in (self._free, self._prey, self._like_prey):
             known.clear()
 
     def _catch_up(self) -> None:
@@ -114,12 +114,13 @@ class Prospects:
         return self._might_backfill(ticket, mask)
 
     def _might_backfill(self, ticket: Ticket, mask: int) -> bool:
-        job = ticket.job
-        length = (job.terms.timeout or 0) + job.grace_period
-        if (clearing := self._held.get(length)) is None:
-            idle = self._holds.unused_for(job)
-            clearing = self._held[length] = _Clearing(self._holds.spots_of(idle))
-        return bool(clearing.nodes) and self._might_fit(job.terms, mask, clearing)
+        terms = ticket.job.terms
+        if self._held is None:
+            self._held = _Clearing(self._holds.spots_of(self._holds.bounded()))
+        if not self._held[terms.request] & mask:
+            return False
+        usable = self._free[terms.request] | self._holds.nodes_of(self._holds.unused_for(ticket.job))
+        return self._might_fit(terms, mask & usable, self._held)
 
     def _might_displace(self, ticket: Ticket, account: Account, scope: Scope) -> bool:
         terms = ticket.job.terms
@@ -146,6 +147,8 @@ class Prospects:
         priority = None
         if claimant.outranks_its_own():
             leaves, priority = (*leaves, claimant.account), claimant.ticket.job.terms.priority
+        if not claimant.might_get_under_limits(leaves):
+            leaves = ()
         return self._like_prey.setdefault(
             (leaves, priority), _Prey(claimant, leaves, skips_search=not rivals)
         )

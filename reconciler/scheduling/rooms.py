@@ -32,11 +32,14 @@ def unit_for(gpu_sizes: Iterable[int]) -> int:
 Slots = tuple[tuple[int, int], ...]
 """The free memory and compute of each slot."""
 
+Parts = tuple[tuple[int, int, int], ...]
+"""A slot, and so much of its memory and compute."""
+
 
 class Take(Struct, frozen=True, cache_hash=True):
     cpu: int
     memory: int
-    slots: tuple[tuple[int, int, int], ...]  # slot, memory, compute
+    slots: Parts
     charge: int = 0
 
 

@@ -50,7 +50,10 @@ class Scope(Struct, frozen=True):
         """The nodes on which the job's real charge is sure to fit."""
         if headroom is None:
             return self.mask
-        return next((mask for charge, mask in reversed(self.levels) if charge <= headroom), 0)
+        for charge, mask in reversed(self.levels):
+            if charge <= headroom:
+                return mask
+        return 0
 
 
 class Sites:
