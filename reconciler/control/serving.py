@@ -47,6 +47,7 @@ class Controller:
         self._writes: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
         self._stopping = threading.Event()
         self._retry_up_to = 0
+        self._judging = threading.Lock()  # one revision at a time, from its verdict to the note of that
         self._keeper = Keeper()
         self._stepping = threading.RLock()  # over the next two, since a step changes the world
         self._quiet: World | None = None  # of a step with no events, until its rest is worked out
@@ -147,7 +148,8 @@ class Controller:
 
     def apply(self, offer: Offer) -> Receipt:
         """For `apply --server`."""
-        return self._write(partial(self._apply, offer))
+        with self._judging:
+            return self._write(partial(self._apply, offer))
 
     def _apply(self, offer: Offer) -> Receipt:
         desired, revision, approval = offer.loaded.require(), offer.loaded.revision, offer.approval
@@ -171,26 +173,34 @@ class Controller:
         """For what the followed repo holds now. A revision that is refused leaves the last good one in force."""
         if (accepted := self.accepted) and loaded.desired:
             loaded = dataclasses.replace(loaded, desired=sharing_jobs(accepted.desired, loaded.desired))
-        attempt, last = self._write(partial(self._consider, loaded))
-        if attempt is None:
-            return
-        if last and not attempt.refusal:  # git is asked on this thread, while the loop starts the new jobs
-            warnings = history_warnings(last, loaded.revision, loaded.require(), followed=True)
-            attempt = replace(attempt, warnings=tuple(warnings))
-        if self.attempted is None or replace(self.attempted, at=attempt.at) != attempt:
-            self._write(partial(self._note, attempt))
+        with self._judging:
+            attempt, last = self._write(partial(self._consider, loaded))
+            if attempt is None:
+                return
+            if (
+                last and not attempt.refusal
+            ):  # git is asked on this thread, while the loop starts the new jobs
+                warnings = history_warnings(last, loaded.revision, loaded.require(), followed=True)
+                attempt = replace(attempt, warnings=tuple(warnings))
+            if self.attempted is None or replace(self.attempted, at=attempt.at) != attempt:
+                self._write(partial(self._note, attempt))
+
+    def _verdict_stands(self, attempt: Attempted) -> bool:
+        """It is made once a revision: a mass removal mustn't slip through when fewer jobs run."""
+        before, in_force = self.attempted, self.accepted.desired.content_hash if self.accepted else ""
+        return (
+            before is not None
+            and bool(attempt.content_hash)
+            and (before.revision, before.content_hash) == (attempt.revision, attempt.content_hash)
+            # A later revision may have been accepted, and the note of that lost.
+            and (bool(before.refusal) or before.content_hash == in_force)
+        )
 
     def _consider(self, loaded: Loaded) -> tuple[Attempted | None, Accepted | None]:
         """The verdict, unless one stands, and what was in force before."""
         revision, now = loaded.revision, time.time()
         attempt = Attempted(revision, now, loaded.desired.content_hash if loaded.desired else "")
-        before = self.attempted
-        # The verdict is made once a revision: a mass removal mustn't slip through when fewer jobs run.
-        if (
-            before
-            and attempt.content_hash
-            and (before.revision, before.content_hash) == (revision, attempt.content_hash)
-        ):
+        if self._verdict_stands(attempt):
             return None, None
         candidate = Candidate(self._backend, loaded)
         last = candidate.last
