@@ -4,20 +4,29 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-_DIGITS = re.compile(r"([0-9]+)")
+_DIGITS = re.compile(r"[0-9]+")
 
 
 def natural_key(name: str) -> str:
     """Sorts `a2` before `a10`. The name itself comes last, to part `a01` from `a1`."""
-    parts = _DIGITS.split(name)
-    parts[1::2] = map(_with_length, parts[1::2])
-    return f"{''.join(parts)}\0{name}"
+    stem = name.rstrip("0123456789")  # most names differ from many others by a last number alone
+    number = _with_length(name[len(stem) :]) if stem != name else ""
+    return f"{_stem_key(stem)}{number}\0{name}"
 
 
-@lru_cache(1 << 14)
+@lru_cache(4096)
+def _stem_key(stem: str) -> str:
+    return _DIGITS.sub(lambda match: _with_length(match[0]), stem)
+
+
 def _with_length(digits: str) -> str:
     digits = digits.lstrip("0")
-    return f"0{len(digits):03}{digits}"
+    return _length_mark(len(digits)) + digits
+
+
+@lru_cache(64)
+def _length_mark(length: int) -> str:
+    return f"0{length:03}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -81,7 +81,7 @@ class Books:
         if record.claim or not self.wants_room(job, record):
             return False
         displaced = record.displaced_in == self.records.counters.epoch
-        self.board.queue.add(job_id, Ticket.of(job, record.first_seen, displaced))
+        self.board.queue.add(Ticket.of(job_id, job, record.first_seen, displaced))
         return True
 
     def _sync_room(self, job_id: str, job: Job | None, record: JobRecord) -> bool:

@@ -90,13 +90,13 @@ def _ahead(world: World, job: Job) -> Iterator[str]:
     mine = place.get(job.id, len(holders))
     found: list[tuple[int, bool, Order, str]] = []
     for lane in board.queue.lanes():
-        head = lane.head
+        head = lane.tickets[0]
         for group, scope in board.sites.scopes(head.job.terms).items():
             if group not in scopes or not scope.mask & scopes[group].mask:
                 continue
             own, other = (board.accounts.by_project[each][group] for each in (job.project, lane.project))
             if own is other:
-                earlier = [each for each in lane.tickets.values() if each.order < ticket.order]
+                earlier = [each for each in lane.tickets if each.order < ticket.order]
             else:
                 depth = parting(own, other)
                 ours, theirs = (
@@ -108,7 +108,7 @@ def _ahead(world: World, job: Job) -> Iterator[str]:
                 )
                 earlier = [head] if theirs < ours else []
             earlier = earlier if job.id not in place else []
-            earlier += (each for each in lane.tickets.values() if place.get(each.job.id, mine) < mine)
+            earlier += (each for each in lane.tickets if place.get(each.job.id, mine) < mine)
             found += (
                 (place.get(each.job.id, len(place)), own is other, each.order, each.job.id)
                 for each in earlier

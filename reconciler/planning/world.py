@@ -154,7 +154,8 @@ class World:
         record(self.records, event, self.now)
         self._index(job_id, old, jobs.get(job_id))
         self.books.sync(job_id)
-        self.jobs_with_news.add(job_id)
+        if not isinstance(event, e.Started) or event.terms.timeout is not None:  # else nothing follows yet
+            self.jobs_with_news.add(job_id)
         if old and old.attempt and isinstance(event, e.Ended):  # its nodes' cue to forget it
             for rank, placement in enumerate(old.attempt.placements):
                 self.replicas.get(placement.node, {}).pop((old.attempt.serial, rank), None)

@@ -41,7 +41,7 @@ class Booking:
 
     def ticket(self) -> Ticket:
         """Its old place in the queue."""
-        return Ticket.of(self.job, self.first_seen, self.displaced or self.state == "running")
+        return Ticket.of(self.id, self.job, self.first_seen, self.displaced or self.state == "running")
 
     def nodes(self) -> list[Node]:
         return list({node: None for node, _ in self.spots})
@@ -120,7 +120,7 @@ class Board:
 
     def requeue(self, booking: Booking, *, given: bool = False) -> Lane:
         self.release(booking, given=given)
-        return self.queue.add(booking.id, booking.ticket())
+        return self.queue.add(booking.ticket())
 
     def move(self, booking: Booking, moves: list[tuple[Spot, Spot]]) -> None:
         """Notes that replicas of a draft have been moved on the ledger, each from one spot to another."""
@@ -236,10 +236,13 @@ class Board:
     def fair_shares(self) -> dict[Account, Amount]:
         """A job that could run in several groups counts as demand in each."""
         demand = {account: account.used for account in self.accounts.all if not account.children}
-        for leaf, backlog in self.backlogs.by_leaf().items():
-            demand[leaf] += backlog.demand
-            for _, lane, scope in backlog.in_matrices:
-                demand[leaf] += scope.smallest * self.matrix_room(lane.head.job, len(lane.tickets))
+        for leaf, entries in self.backlogs.by_leaf().items():
+            demand[leaf] += sum(
+                scope.smallest * self.matrix_room(lane.tickets[0].job, len(lane.tickets))
+                if asked is None
+                else asked
+                for _, lane, scope, asked in entries
+            )
         capacities = [self.sites.capacity(group) for group in self.accounts.roots]
         elsewhere = [limit.used - each.used for each in self.accounts.all for limit in each.own_limits]
         inputs = (capacities, list(demand.values()), elsewhere)

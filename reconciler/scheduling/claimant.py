@@ -169,7 +169,7 @@ class Claimant:
             return (other.standing(used + charge), other.last_start, other.name) < ours
 
         for lane in board.queue.lanes_of(leaf.name) if is_ahead(0) else ():
-            job = lane.head.job
+            job = lane.tickets[0].job
             scope = board.sites.scopes(job.terms).get(leaf.group)
             if not (scope and is_ahead(scope.smallest) and board.matrix_room(job)):
                 continue

@@ -54,7 +54,7 @@ class Holds:
 
     def keep(self, turn: Turn, *, choose: bool) -> bool:
         """Takes the job's room off the ledger. With `choose`, first moves it to where it is closest to fitting."""
-        job_id = turn.ticket.job.id
+        job_id = turn.ticket.id
         old = self.all.get(job_id)
         if choose or old is None:
             if not (nodes := self._choose(turn, Counter(old.nodes if old else ()))):

@@ -6,6 +6,7 @@ all the room that it could hope for, and that is worked out once for all jobs un
 
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from math import inf
 
 from reconciler.model.jobs import Request, Terms
 from reconciler.scheduling.accounts import Account
@@ -13,7 +14,7 @@ from reconciler.scheduling.board import Board
 from reconciler.scheduling.claimant import Claimant, Moment
 from reconciler.scheduling.holds import Holds
 from reconciler.scheduling.ledger import Ledger, Node, Spot
-from reconciler.scheduling.queue import Ticket
+from reconciler.scheduling.queue import Lane, Ticket
 from reconciler.scheduling.rooms import Kind, Room
 from reconciler.scheduling.sites import Scope
 from reconciler.scheduling.turns import Hopeless
@@ -93,19 +94,22 @@ class Prospects:
         """For as long as the board stays as it is. Jobs above that priority might get a hold."""
         self._catch_up()
         is_bounded, has_holds, free = bool(account.limits), bool(self._holds.all), self._free
+        has_rivals = any(each.parent.borrowers() for each in account.path if each.parent)
+        lowest = min(self._board.priorities[account], default=inf)
 
-        def is_hopeless(ticket: Ticket, scope: Scope) -> bool:
-            terms = ticket.job.terms
-            mask = scope.mask
+        def is_hopeless(lane: Lane, scope: Scope) -> bool:
+            terms, mask = lane.terms, scope.mask
             if is_bounded or not terms.preemptible:
                 mask = scope.within(account.headroom(terms.preemptible))
             if mask and terms.priority > holds_above:
                 return False
             if free[terms.request] & mask and self._might_fit(terms, mask, None):
                 return False
-            if has_holds and terms.timeout is not None and self._might_backfill(ticket, mask):
+            if has_holds and terms.timeout is not None and self._might_backfill(lane.tickets[0], mask):
                 return False
-            return not self._might_displace(ticket, account, scope)
+            if not (has_rivals or terms.priority > lowest):
+                return True
+            return not self._might_displace(lane.tickets[0], account, scope)
 
         return is_hopeless
 

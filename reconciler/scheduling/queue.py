@@ -1,27 +1,33 @@
 """Pending jobs, in lanes: jobs that the scheduler can't tell apart, and that therefore fail together."""
 
+from bisect import bisect_left, insort
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator
-from heapq import heappop, heappush
+from operator import attrgetter
 
 from msgspec import Struct
 
-from reconciler.model.jobs import Job
+from reconciler.model.jobs import Job, Terms
 from reconciler.model.names import natural_key
 
 Order = tuple[int, int, str]
+_order_of = attrgetter("order")
 
 
 class Ticket(Struct, frozen=True):
     """A job's place within its project."""
 
+    id: str
     order: Order
     job: Job
     first_seen: int
     displaced: bool  # in this epoch, so that it makes no claim beyond quota
 
-    @classmethod
-    def of(cls, job: Job, first_seen: int, displaced: bool) -> "Ticket":
-        return cls((-job.terms.priority, first_seen, natural_key(job.name)), job, first_seen, displaced)
+    @staticmethod
+    def of(job_id: str, job: Job, first_seen: int, displaced: bool) -> "Ticket":
+        return Ticket(
+            job_id, (-job.terms.priority, first_seen, natural_key(job.name)), job, first_seen, displaced
+        )
 
 
 class Lane(Struct, eq=False):
@@ -29,16 +35,15 @@ class Lane(Struct, eq=False):
 
     key: Hashable
     project: str
-    head: Ticket
-    tickets: dict[Order, Ticket]
-    heap: list[Order]  # of its tickets, and of some that have left
+    terms: Terms
+    tickets: list[Ticket]  # in order
 
 
 class Queue:
     def __init__(self) -> None:
         self._lanes: dict[str, dict[Hashable, Lane]] = {}  # by project
         self._places: dict[str, tuple[Lane, Ticket]] = {}
-        self.changed: set[str] = set()  # projects, since `Backlogs` last looked
+        self.changed: defaultdict[str, dict[Lane, None]] = defaultdict(dict)  # since `Backlogs` last looked
 
     def __len__(self) -> int:
         return len(self._places)
@@ -57,34 +62,30 @@ class Queue:
         place = self._places.get(job_id)
         return place[1] if place else None
 
-    def add(self, job_id: str, ticket: Ticket) -> Lane:
-        job, order = ticket.job, ticket.order
-        if job_id in self._places:
-            self.discard(job_id)
+    def add(self, ticket: Ticket) -> Lane:
+        job = ticket.job
+        if ticket.id in self._places:
+            self.discard(ticket.id)
         lanes = self._lanes.get(job.project) or self._lanes.setdefault(job.project, {})
         key = (job.terms, job.max_parallel and job.matrix, job.grace_period, ticket.displaced)
         if (lane := lanes.get(key)) is None:
-            lane = lanes[key] = Lane(key, job.project, ticket, {order: ticket}, [order])
+            lane = lanes[key] = Lane(key, job.project, job.terms, [ticket])
+        elif ticket.order > lane.tickets[-1].order:
+            lane.tickets.append(ticket)
         else:
-            lane.tickets[order] = ticket
-            heappush(lane.heap, order)
-            if order < lane.head.order:
-                lane.head = ticket
-        self._places[job_id] = lane, ticket
-        self.changed.add(job.project)
+            insort(lane.tickets, ticket, key=_order_of)
+        self._places[ticket.id] = lane, ticket
+        self.changed[lane.project][lane] = None
         return lane
 
     def discard(self, job_id: str) -> None:
         if (place := self._places.pop(job_id, None)) is None:
             return
         lane, ticket = place
-        self.changed.add(lane.project)
-        del lane.tickets[ticket.order]
-        if not lane.tickets:
+        tickets = lane.tickets
+        del tickets[0 if tickets[0] is ticket else bisect_left(tickets, ticket.order, key=_order_of)]
+        self.changed[lane.project][lane] = None
+        if not tickets:
             del self._lanes[lane.project][lane.key]
             if not self._lanes[lane.project]:
                 del self._lanes[lane.project]
-        elif ticket is lane.head:
-            while lane.heap[0] not in lane.tickets:
-                heappop(lane.heap)
-            lane.head = lane.tickets[lane.heap[0]]

@@ -122,7 +122,7 @@ class _Pass:
     def _draft(self, turn: Turn, spots: list[Spot]) -> Booking:
         board, ticket = self._board, turn.ticket
         booking = Booking(
-            ticket.job.id, ticket.job, turn.account, spots, "draft", ticket.first_seen, ticket.displaced
+            ticket.id, ticket.job, turn.account, spots, "draft", ticket.first_seen, ticket.displaced
         )
         board.queue.discard(booking.id)
         board.book(booking, taken=True)
@@ -140,7 +140,7 @@ class _Pass:
             return None
         if not self._prospects.might_backfill(turn.ticket, self._allowed(turn)):
             return None
-        lifted = self._holds.lift(each for each in self._holds.unused_for(job) if each != job.id)
+        lifted = self._holds.lift(each for each in self._holds.unused_for(job) if each != turn.ticket.id)
         booking = self._place(turn) if lifted else None
         self._holds.restore(lifted)
         return booking
@@ -178,7 +178,7 @@ class _Pass:
 
     def _hold(self, turn: Turn, outranked: Turn | None) -> bool:
         """Holds room for the job, if it is due. True where it took over a hold and could start in that room."""
-        job_id = turn.ticket.job.id
+        job_id = turn.ticket.id
         if job_id in self._holds.all or job_id in self._moment.no_hold_for or not self._allowed(turn):
             return False
         if outranked is None:
@@ -186,10 +186,10 @@ class _Pass:
             if turn.account.used < self._shares[turn.account]:
                 self._holds.keep(turn, choose=True)
             return False
-        self._holds.lift([outranked.ticket.job.id])
+        self._holds.lift([outranked.ticket.id])
         placed = self._place(turn) is not None
         if not placed and self._holds.keep(turn, choose=True):
-            self._holds.drop(outranked.ticket.job.id)
+            self._holds.drop(outranked.ticket.id)
         else:
             self._holds.restore([outranked])
         return placed

@@ -9,7 +9,7 @@ from itertools import count
 from msgspec import Struct
 
 from reconciler.scheduling.accounts import Account, Standing
-from reconciler.scheduling.backlog import Entry, order_of
+from reconciler.scheduling.backlog import Entry, entry_of, order_of
 from reconciler.scheduling.board import Board
 from reconciler.scheduling.queue import Lane, Ticket
 from reconciler.scheduling.sites import Scope
@@ -21,7 +21,7 @@ class Turn(Struct, frozen=True):
     scope: Scope
 
 
-Hopeless = Callable[[Ticket, Scope], bool]
+Hopeless = Callable[[Lane, Scope], bool]
 """Whether a turn is sure to fail, and to change nothing."""
 
 _Bid = tuple[Standing, int, str, str, int, Account, Turn]
@@ -37,14 +37,14 @@ class Turns:
         self._bids: defaultdict[Account | None, list[_Bid]] = defaultdict(list)  # by parent
         self._current: dict[Account, _Bid] = {}
         self._tiebreak = count()
-        for leaf, backlog in board.backlogs.by_leaf().items():
-            self._lanes[leaf] = deque(backlog.entries)
+        for leaf, entries in board.backlogs.by_leaf().items():
+            self._lanes[leaf] = deque(entries)
             self._bid(leaf)
 
     def add(self, lane: Lane) -> None:
         leaves = self._board.accounts.by_project[lane.project]
-        for group, scope in self._board.sites.scopes(lane.head.job.terms).items():
-            insort(self._lanes[leaves[group]], (lane.head.order, lane, scope), key=order_of)
+        for group, scope in self._board.sites.scopes(lane.terms).items():
+            insort(self._lanes[leaves[group]], entry_of(lane, scope), key=order_of)
         self.refresh(lane.project)
 
     def next(self) -> Turn | None:
@@ -55,9 +55,10 @@ class Turns:
         lanes, largest = self._lanes[turn.account], turn.scope.smallest
         lanes.popleft()
         while lanes:
-            order, lane, scope = lanes[0]
-            head = lane.head
-            if head.order is not order or scope.smallest > largest or not is_hopeless(head, scope):
+            order, lane, scope, _ = lanes[0]
+            if not lane.tickets or lane.tickets[0].order is not order:
+                break
+            if scope.smallest > largest or not is_hopeless(lane, scope):
                 break
             lanes.popleft()
         self._bid(turn.account)
@@ -70,12 +71,12 @@ class Turns:
     def _head(self, leaf: Account) -> Turn | None:
         lanes = self._lanes.get(leaf)
         while lanes:
-            order, lane, scope = lanes[0]
-            if lane.tickets and lane.head.order == order:
-                return Turn(lane.head, leaf, scope)
+            order, lane, scope, _ = lanes[0]
+            if lane.tickets and lane.tickets[0].order == order:
+                return Turn(lane.tickets[0], leaf, scope)
             lanes.popleft()
             if lane.tickets:
-                insort(lanes, (lane.head.order, lane, scope), key=order_of)
+                insort(lanes, entry_of(lane, scope), key=order_of)
         return None
 
     def _bid(self, leaf: Account) -> None:
