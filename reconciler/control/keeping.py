@@ -34,12 +34,16 @@ class Keeper:
         if (
             world
             and options == self._options
-            and world.now <= observed.at < self._built_at + _LONGEST_KEPT
+            and world.now <= observed.at
+            and (
+                observed.at < self._built_at + _LONGEST_KEPT or desired is not world.desired
+            )  # a commit first
             and (changed := changed_jobs(world.desired, desired)) is not None
             and _take_in_nodes(world, observed)
         ):
             _take_in_jobs(world, desired, changed)
         else:
+            del world  # or there would be two in memory
             self._options, self._built_at = options, observed.at
             world = World(desired, observed, observed.at)
             changed = desired.jobs.keys() | observed.records.jobs.keys()

@@ -1,5 +1,6 @@
 """Settings of the process that a large fleet needs."""
 
+import ctypes
 import gc
 import resource
 import sys
@@ -25,9 +26,12 @@ def tune_interpreter() -> None:
 
 
 def collect_cycles(stopping: threading.Event) -> None:
-    """Or else the few that each commit leaves would pile up for hours."""
+    """Or else the few that each commit leaves would pile up for hours, as would the holes in glibc's heaps."""
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while not stopping.wait(_COLLECTION_SECONDS):
         gc.collect()
+        if trim:
+            trim(ctypes.c_size_t(0))
 
 
 def raise_open_files_limit() -> str:
