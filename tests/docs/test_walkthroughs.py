@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 from tests.support.cli import PROJECT, eventually
-from tests.support.fleet import _quiet_port
+from tests.support.fleet import quiet_port
 from tests.support.installing import built_wheel, check, copy_project, new_python, without_this_python
 from tests.support.manual import DOCS, README, blocks
 
@@ -35,7 +35,7 @@ class Terminal:
     def __init__(self, home, env):
         self.home, self.clone = home, copy_project(home / "reconciler")
         self.scratch = home.parent
-        self.address = f"127.0.0.1:{_quiet_port()}"
+        self.address = f"127.0.0.1:{quiet_port()}"
         self.env = without_this_python(env) | {"XDG_STATE_HOME": str(home / ".local" / "state")}
         del self.env["RECONCILER_STATE_DIR"]
         self.shell = subprocess.Popen(

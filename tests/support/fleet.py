@@ -111,7 +111,7 @@ class Fleet(Lab):
 
     def serve(self, *arguments, command=COMMAND):
         """What to follow, and any other flags. A later server gets the port of the first."""
-        port = self.url.rpartition(":")[2] if self.url else _quiet_port()
+        port = self.url.rpartition(":")[2] if self.url else quiet_port()
         flags = ["--state-dir", self.state, "--listen", f"127.0.0.1:{port}"]
         self.server = self.daemon("server", "serve", *arguments, *flags, command=command)
         self.url = self.env["RECONCILER_SERVER"] = self.server.says(r"listening on (\S+)\n")[1]
@@ -200,7 +200,7 @@ class Fleet(Lab):
         return self._daemons[-1]
 
 
-def _quiet_port():
+def quiet_port():
     """Below those that the kernel hands out, so that none takes it while the server is down."""
     while True:
         port = 20000 + int.from_bytes(os.urandom(2)) % 12000
