@@ -26,14 +26,14 @@ def load_change(folder: Path, revision: str | None, base: str | None, *, merged:
         return PullRequest(loaded, None, "", loaded.diagnostics, [])
     from reconciler.repo.merge import catch_up
 
-    with repository_of(folder) as repository:
-        tip, head = repository.resolve(base), repository.resolve(revision or "HEAD")
-        if tip is None:
-            raise ReconcilerError(
-                f"the base {base!r} is not a commit in {repository.top}",
-                "Check the name. In a shallow clone, as CI makes, fetch it first.",
-            )
-        commit = tip if merged or head is None else repository.merge_base(head, tip) or tip
+    repository = repository_of(folder)
+    tip, head = repository.resolve(base), repository.resolve(revision or "HEAD")
+    if tip is None:
+        raise ReconcilerError(
+            f"the base {base!r} is not a commit in {repository.top}",
+            "Check the name. In a shallow clone, as CI makes, fetch it first.",
+        )
+    commit = tip if merged or head is None else repository.merge_base(head, tip) or tip
     overlay = catch_up(folder, revision, base) if merged else {}
     loaded, earlier = load(folder, revision, overlay), load(folder, commit)
     notes = [f"this branch is behind {base}; the plan is for the two merged"] if overlay else []

@@ -2,8 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path
 
 from msgspec import Struct
@@ -116,28 +115,27 @@ class Repository:
         return done
 
 
-@contextmanager
-def repository_of(folder: Path) -> Iterator[Repository]:
+def repository_of(folder: Path) -> Repository:
     top = work_tree_of(folder)
     if top is None:
         raise GitError(f"{folder} is not in a git repository", "Leave out the revision to read the folder.")
-    yield Repository(top)
+    return Repository(top)
 
 
 def is_ancestor(folder: Path, older: str, newer: str) -> bool | None:
     """A commit counts as its own ancestor. None: one of them is gone, as after a force-push."""
-    if work_tree_of(folder) is None:
+    if (top := work_tree_of(folder)) is None:
         return None
-    with repository_of(folder) as repository:
-        first, second = repository.resolve(older), repository.resolve(newer)
-        return repository.is_ancestor(first, second) if first and second else None
+    repository = Repository(top)
+    first, second = repository.resolve(older), repository.resolve(newer)
+    return repository.is_ancestor(first, second) if first and second else None
 
 
 def trailers_since(folder: Path, since: str, head: str, key: str) -> list[str]:
     """A trailer's values in since..head, merges included; in head alone where since is empty or gone."""
-    if work_tree_of(folder) is None:
+    if (top := work_tree_of(folder)) is None:
         return []
-    with repository_of(folder) as repository:
-        last = repository.resolve(head)
-        found = repository.trailers(repository.resolve(since), last) if last else []
+    repository = Repository(top)
+    last = repository.resolve(head)
+    found = repository.trailers(repository.resolve(since), last) if last else []
     return [value for name, value in found if name.lower() == key.lower()]

@@ -10,22 +10,20 @@ from reconciler.repo.reading.files import read_files
 
 def catch_up(folder: Path, revision: str | None, base: str) -> dict[str, bytes | None]:
     """An overlay with what the base has gained since the branch left it. Nothing is written to the repo."""
-    with repository_of(folder) as repository:
-        head, tip = repository.resolve(revision or "HEAD"), repository.resolve(base)
-        fork = head and tip and repository.merge_base(head, tip)
-        if (
-            not fork or fork == tip or (revision and fork == head)
-        ):  # the last: an older commit, named on purpose
-            return {}
-        old, theirs, ours = (read_files(folder, each, {}).contents for each in (fork, tip, revision))
-        overlay: dict[str, bytes | None] = {}
-        for name in sorted(old.keys() | theirs.keys()):
-            versions = ours.get(name), old.get(name), theirs.get(name)
-            if versions[2] not in versions[:2]:
-                overlay[name] = (
-                    versions[2] if versions[0] == versions[1] else _merged(repository, name, base, versions)
-                )
-        return overlay
+    repository = repository_of(folder)
+    head, tip = repository.resolve(revision or "HEAD"), repository.resolve(base)
+    fork = head and tip and repository.merge_base(head, tip)
+    if not fork or fork == tip or (revision and fork == head):  # the last: an older commit, named on purpose
+        return {}
+    old, theirs, ours = (read_files(folder, each, {}).contents for each in (fork, tip, revision))
+    overlay: dict[str, bytes | None] = {}
+    for name in sorted(old.keys() | theirs.keys()):
+        versions = ours.get(name), old.get(name), theirs.get(name)
+        if versions[2] not in versions[:2]:
+            overlay[name] = (
+                versions[2] if versions[0] == versions[1] else _merged(repository, name, base, versions)
+            )
+    return overlay
 
 
 def _merged(repository: Repository, name: str, base: str, versions: tuple[bytes | None, ...]) -> bytes:

@@ -49,35 +49,35 @@ def _walk_folder(folder: Path, overlay: Mapping[str, bytes | None]) -> Walk:
 
 def _with_commit(folder: Path, contents: Mapping[str, bytes], where: Revision) -> Revision:
     try:
-        with repository_of(folder) as repository:
-            if head := repository.resolve("HEAD"):
-                tree = CommitTree(repository, repository.blobs(head, _subfolder(repository, folder)))
-                committed = Walk(tree).paths
-                same = committed.keys() == contents.keys() and all(
-                    tree.holds(path, contents[name]) for name, path in committed.items()
-                )
-                where = Revision(where.folder, head, modified=not same)
+        repository = repository_of(folder)
+        if head := repository.resolve("HEAD"):
+            tree = CommitTree(repository, repository.blobs(head, _subfolder(repository, folder)))
+            committed = Walk(tree).paths
+            same = committed.keys() == contents.keys() and all(
+                tree.holds(path, contents[name]) for name, path in committed.items()
+            )
+            where = Revision(where.folder, head, modified=not same)
     except GitError:
         pass  # a folder needs no git; it is then a revision with no commit
     return where
 
 
 def _read_commit(folder: Path, revision: str, overlay: Mapping[str, bytes | None], where: Revision) -> Files:
-    with repository_of(folder) as repository:
-        commit = repository.resolve(revision)
-        if commit is None:
-            raise GitError(
-                f"{revision!r} is not a commit in {repository.top}",
-                "Check the name. In a shallow clone, as CI makes, fetch it first.",
-            )
-        subfolder = _subfolder(repository, folder)
-        blobs = repository.blobs(commit, subfolder)
-        if not blobs:
-            raise GitError(
-                f"commit {commit[:12]} has no files in {subfolder or 'it'}", "Commit the cluster repo first."
-            )
-        walk = Walk(_overlaid(CommitTree(repository, blobs), overlay))
-        return Files(walk.read(), walk.problems, Revision(where.folder, commit, modified=bool(overlay)))
+    repository = repository_of(folder)
+    commit = repository.resolve(revision)
+    if commit is None:
+        raise GitError(
+            f"{revision!r} is not a commit in {repository.top}",
+            "Check the name. In a shallow clone, as CI makes, fetch it first.",
+        )
+    subfolder = _subfolder(repository, folder)
+    blobs = repository.blobs(commit, subfolder)
+    if not blobs:
+        raise GitError(
+            f"commit {commit[:12]} has no files in {subfolder or 'it'}", "Commit the cluster repo first."
+        )
+    walk = Walk(_overlaid(CommitTree(repository, blobs), overlay))
+    return Files(walk.read(), walk.problems, Revision(where.folder, commit, modified=bool(overlay)))
 
 
 def _subfolder(repository: Repository, folder: Path) -> str:
