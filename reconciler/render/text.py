@@ -4,9 +4,8 @@ import shlex
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
-T = TypeVar("T")
 Style = Literal["bold", "dim", "red", "green", "yellow"]
 
 _CODES: dict[Style, int] = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
@@ -58,5 +57,5 @@ def section(title: str, lines: Iterable[str], style: Style = "bold") -> Iterator
         yield from ("", styled(title, style), *body)
 
 
-def indented(output: str, indent: str = "    | ") -> Iterator[str]:
-    return (indent + clean(line.expandtabs()) for line in output.splitlines())
+def indented(output: str) -> Iterator[str]:
+    return (f"    | {clean(line.expandtabs())}" for line in output.splitlines())

@@ -226,6 +226,5 @@ class Details(Part, frozen=True):
 class Status(Part, frozen=True):
     """The body of an error."""
 
-    code: int = 0
     message: str = ""
     details: Details | None = None

@@ -41,7 +41,6 @@ _REWORDINGS = {
     "migProfile": "--mig-profile",
     "Remove gpus": "Remove --gpus",
     "raise replicas": "raise --replicas",
-    "Remove it, or set it to null.": "Leave it out.",
     "remove the field": "leave out the flag",
     "Write NAME: value.": "Write -e NAME=value.",
 }
