@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from reconciler.backends.kubernetes import nodes, statuses
@@ -12,12 +13,26 @@ from reconciler.backends.kubernetes.objects import Pod
 from reconciler.backends.kubernetes.replicas import Replicas, Write, fix_deadlines
 from reconciler.backends.kubernetes.resets import Reset
 from reconciler.backends.kubernetes.state import Contents, State
-from reconciler.backends.kubernetes.view import Scene, View, each_of
+from reconciler.backends.kubernetes.view import Scene, View
 from reconciler.model.errors import ReconcilerError
+
+_AT_ONCE = 8
 
 
 def _do(writes: list[Write]) -> list[ReconcilerError]:
-    return each_of(lambda write: write(), writes) if writes else []
+    """Several at a time. One that fails holds up no other."""
+    if not writes:
+        return []
+    with ThreadPoolExecutor(_AT_ONCE) as pool:
+        return [error for error in pool.map(_failure_of, writes) if error]
+
+
+def _failure_of(write: Write) -> ReconcilerError | None:
+    try:
+        write()
+    except ReconcilerError as error:
+        return error
+    return None
 
 
 class Matcher:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,13 +12,10 @@ from reconciler.backends.kubernetes.mirror import Mirror
 from reconciler.backends.kubernetes.names import NAMESPACE_LABEL
 from reconciler.backends.kubernetes.objects import GuestPod, Node, Object, Pod
 from reconciler.backends.kubernetes.statuses import has_ended
-from reconciler.model.errors import ReconcilerError
 
-T = TypeVar("T")
 Item = TypeVar("Item", bound=Object)
 
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
-_AT_ONCE = 8
 
 
 class Scene(NamedTuple):
@@ -151,17 +148,3 @@ class View:
         except ApiError as error:
             return "" if error.code in (404, 409) else "; ".join(error.causes) or error.reason
         return ""
-
-
-def each_of(work: Callable[[T], object], items: Iterable[T]) -> list[ReconcilerError]:
-    """Several at a time. One that fails holds up no other."""
-
-    def attempt(item: T) -> ReconcilerError | None:
-        try:
-            work(item)
-        except ReconcilerError as error:
-            return error
-        return None
-
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        return [error for error in pool.map(attempt, items) if error]
