@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from reconciler import installed_version
 from reconciler.cli.errors import path_prefix
 from reconciler.cli.options import HERE, Folder, Format, Output, Revision
 from reconciler.cli.output import Failed, show, show_json
@@ -17,12 +18,6 @@ class Report(StrEnum):
     github = "github"
     sarif = "sarif"
     junit = "junit"
-
-
-def installed_version() -> str:
-    from importlib.metadata import version
-
-    return version("gpu-reconciler")
 
 
 def validate(

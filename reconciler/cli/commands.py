@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli.checking import installed_version
+from reconciler import installed_version
 from reconciler.cli.errors import explained
 from reconciler.cli.help_pages import Command, Group
 from reconciler.cli.output import show
