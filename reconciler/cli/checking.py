@@ -7,9 +7,8 @@ from typing import Annotated
 import typer
 
 from reconciler import installed_version
-from reconciler.cli.errors import path_prefix
 from reconciler.cli.options import HERE, Folder, Format, Output, Revision
-from reconciler.cli.output import Failed, show, show_json
+from reconciler.cli.output import Failed, path_prefix, show, show_json
 
 
 class Report(StrEnum):

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from reconciler.cli.durations import seconds_of
-from reconciler.cli.errors import path_prefix
 from reconciler.cli.options import HERE, Folder, FolderOption, Format, Output
-from reconciler.cli.output import show, show_json
+from reconciler.cli.output import path_prefix, show, show_json
 from reconciler.cli.targets import Where
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
-from reconciler.cli.output import Failed, show, show_bytes, show_json
+from reconciler.cli.output import Failed, path_prefix, show, show_bytes, show_json
 from reconciler.model.errors import ReconcilerError
 
 _AFTER_INTERRUPTION = {"apply": "Jobs keep running, and `reconciler apply` goes on from here."}
@@ -71,9 +71,3 @@ def _show_error(error: ReconcilerError, output: str, folder: Path | None) -> Non
         from reconciler.render.plan_markdown import failure_markdown
 
         show_bytes(f"{failure_markdown(error.message, diagnostics)}\n".encode(errors="replace"))
-
-
-def path_prefix(folder: Path, start: Path) -> str:
-    """What goes before a file's name in the repo to make it a path from `start`."""
-    relative = Path(os.path.relpath(folder.resolve(), start.resolve()))
-    return "" if relative == Path() else f"{(folder if '..' in relative.parts else relative).as_posix()}/"

@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli.errors import path_prefix
 from reconciler.cli.options import HERE, Format, Output
-from reconciler.cli.output import show, show_json
+from reconciler.cli.output import path_prefix, show, show_json
 from reconciler.cli.targets import Context, Namespace, OnKubernetes, chosen_cluster
 from reconciler.model.errors import ReconcilerError
 

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TextIO
 
 _COLOUR = re.compile(r"\x1b\[\d+m")
@@ -37,3 +38,9 @@ def show_json(value: object) -> None:
 def show_bytes(data: bytes) -> None:
     sys.stdout.buffer.write(data)
     sys.stdout.buffer.flush()
+
+
+def path_prefix(folder: Path, start: Path) -> str:
+    """What goes before a file's name in the repo to make it a path from `start`."""
+    relative = Path(os.path.relpath(folder.resolve(), start.resolve()))
+    return "" if relative == Path() else f"{(folder if '..' in relative.parts else relative).as_posix()}/"
