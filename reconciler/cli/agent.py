@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from reconciler.cli.options import flag
 from reconciler.cli.output import show
 from reconciler.model.errors import ReconcilerError
 
@@ -19,21 +20,17 @@ _OWNER = "What jobs may do on this machine"
 _HOST = re.compile(r"[A-Za-z0-9:][A-Za-z0-9_.:%-]{0,252}")
 
 
-def _option(flag: str, metavar: str, text: str, **more: Any) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, show_default=False, **more)
-
-
-def _allowance(flag: str, metavar: str, text: str) -> Any:
-    return _option(flag, metavar, text, rich_help_panel=_OWNER)
+def _allowance(name: str, metavar: str, text: str) -> Any:
+    return flag(name, metavar, text, rich_help_panel=_OWNER)
 
 
 def run(
     server: Annotated[
-        str | None, _option("--server", "URL", "As `reconciler serve` prints it.", envvar="RECONCILER_SERVER")
+        str | None, flag("--server", "URL", "As `reconciler serve` prints it.", envvar="RECONCILER_SERVER")
     ] = None,
     token: Annotated[
         str | None,
-        _option(
+        flag(
             "--token",
             "TOKEN",
             "From `token create --role agent`. Only the first start needs it.",
@@ -41,19 +38,19 @@ def run(
         ),
     ] = None,
     state_dir: Annotated[
-        Path | None, _option("--state-dir", "DIR", "For its credential, and its jobs' folders and logs.")
+        Path | None, flag("--state-dir", "DIR", "For its credential, and its jobs' folders and logs.")
     ] = None,
-    name: Annotated[str | None, _option("--name", "NAME", "The node's name. By default, the host's.")] = None,
-    labels: Annotated[list[str] | None, _option("--labels", "K=V,…", "Labels to report.")] = None,
+    name: Annotated[str | None, flag("--name", "NAME", "The node's name. By default, the host's.")] = None,
+    labels: Annotated[list[str] | None, flag("--labels", "K=V,…", "Labels to report.")] = None,
     config_file: Annotated[
-        Path | None, _option("--config-file", "FILE", "YAML with these flags' names as keys. Flags win.")
+        Path | None, flag("--config-file", "FILE", "YAML with these flags' names as keys. Flags win.")
     ] = None,
     simulate: Annotated[
-        Path | None, _option("--simulate", "FILE", "Take the hardware from a SimulatedNode in this file.")
+        Path | None, flag("--simulate", "FILE", "Take the hardware from a SimulatedNode in this file.")
     ] = None,
     address: Annotated[
         str | None,
-        _option(
+        flag(
             "--address",
             "HOST",
             "Where other nodes reach this one. By default, its address toward the server.",

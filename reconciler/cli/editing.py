@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from reconciler.cli.durations import seconds_of
-from reconciler.cli.options import HERE, Folder, FolderOption, Format, Output
+from reconciler.cli.options import HERE, Folder, FolderOption, Format, Output, flag
 from reconciler.cli.output import path_prefix, show, show_json
 from reconciler.cli.targets import Where
 
@@ -20,52 +20,46 @@ _Text = str | None
 _Texts = list[str] | None
 
 
-def _flag(names: str, value: str, text: str) -> Any:
-    return typer.Option(*names.split(), metavar=value, help=text, show_default=False)
-
-
 def submit(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The job's name within its project.")],
-    project: Annotated[str, _flag("-p --project", "PROJECT", "The project whose quota it uses.")],
+    project: Annotated[str, flag("-p --project", "PROJECT", "The project whose quota it uses.")],
     command: Annotated[
         _Texts,
         typer.Argument(
             metavar="COMMAND", help="What to run, after `--`. One argument with spaces is run by `sh -c`."
         ),
     ] = None,
-    gpus: Annotated[_Text, _flag("-g --gpus", "N", "GPUs for each replica. By default, none.")] = None,
-    gpu_memory: Annotated[_Text, _flag("--gpu-memory", "SIZE", "A share of each GPU: 8Gi or 46%.")] = None,
+    gpus: Annotated[_Text, flag("-g --gpus", "N", "GPUs for each replica. By default, none.")] = None,
+    gpu_memory: Annotated[_Text, flag("--gpu-memory", "SIZE", "A share of each GPU: 8Gi or 46%.")] = None,
     gpu_compute: Annotated[
-        _Text, _flag("--gpu-compute", "PERCENT", "A share of each GPU's compute: 30%.")
+        _Text, flag("--gpu-compute", "PERCENT", "A share of each GPU's compute: 30%.")
     ] = None,
-    mig_profile: Annotated[_Text, _flag("--mig-profile", "PROFILE", "A MIG instance: 1g.10gb.")] = None,
-    cpu: Annotated[_Text, _flag("--cpu", "CORES", "Cores for each replica: 4, 0.5 or 500m.")] = None,
-    memory: Annotated[_Text, _flag("--memory", "SIZE", "Main memory for each replica: 16Gi.")] = None,
-    replicas: Annotated[_Text, _flag("--replicas", "N", "Copies that start together, as a gang.")] = None,
-    image: Annotated[_Text, _flag("-i --image", "IMAGE", "The container image to run in.")] = None,
-    env: Annotated[_Texts, _flag("-e --env", "K=V", "A variable; it goes into git. May be repeated.")] = None,
-    workdir: Annotated[_Text, _flag("--workdir", "PATH", "The folder on the node to run in.")] = None,
+    mig_profile: Annotated[_Text, flag("--mig-profile", "PROFILE", "A MIG instance: 1g.10gb.")] = None,
+    cpu: Annotated[_Text, flag("--cpu", "CORES", "Cores for each replica: 4, 0.5 or 500m.")] = None,
+    memory: Annotated[_Text, flag("--memory", "SIZE", "Main memory for each replica: 16Gi.")] = None,
+    replicas: Annotated[_Text, flag("--replicas", "N", "Copies that start together, as a gang.")] = None,
+    image: Annotated[_Text, flag("-i --image", "IMAGE", "The container image to run in.")] = None,
+    env: Annotated[_Texts, flag("-e --env", "K=V", "A variable; it goes into git. May be repeated.")] = None,
+    workdir: Annotated[_Text, flag("--workdir", "PATH", "The folder on the node to run in.")] = None,
     match_labels: Annotated[
-        _Texts, _flag("--match-labels", "SELECTOR", "Labels that its nodes must have: env=pytorch.")
+        _Texts, flag("--match-labels", "SELECTOR", "Labels that its nodes must have: env=pytorch.")
     ] = None,
     constraints: Annotated[
         _Texts,
-        _flag("--constraints", "SELECTOR", "What its nodes must meet: 'gpu-mem-gb gt 40'. May be repeated."),
+        flag("--constraints", "SELECTOR", "What its nodes must meet: 'gpu-mem-gb gt 40'. May be repeated."),
     ] = None,
     tolerate: Annotated[
-        _Texts, _flag("--tolerate", "TAINT", "Allow nodes with this taint: spot=true. May be repeated.")
+        _Texts, flag("--tolerate", "TAINT", "Allow nodes with this taint: spot=true. May be repeated.")
     ] = None,
-    priority: Annotated[_Text, _flag("--priority", "N", "Within its project, higher first.")] = None,
+    priority: Annotated[_Text, flag("--priority", "N", "Within its project, higher first.")] = None,
     firm: Annotated[
         bool, typer.Option("--no-preemptible", help="Never displace it. It then starts only within quota.")
     ] = False,
-    restart: Annotated[
-        _Text, _flag("--restart", "WHEN", "never (the default), on-failure or always.")
-    ] = None,
-    timeout: Annotated[_Text, _flag("--timeout", "DURATION", "The limit for each attempt: 1h30m.")] = None,
+    restart: Annotated[_Text, flag("--restart", "WHEN", "never (the default), on-failure or always.")] = None,
+    timeout: Annotated[_Text, flag("--timeout", "DURATION", "The limit for each attempt: 1h30m.")] = None,
     file: Annotated[
         _Text,
-        _flag("--file", "PATH", "The file in the repo to add it to. By default, jobs/PROJECT/NAME.yaml."),
+        flag("--file", "PATH", "The file in the repo to add it to. By default, jobs/PROJECT/NAME.yaml."),
     ] = None,
     folder: FolderOption = HERE,
     commit: Commit = False,
@@ -124,7 +118,7 @@ def delete(
 
 
 def prune(
-    older_than: Annotated[str, _flag("--older-than", "DURATION", "How long ago they finished, like 7d.")],
+    older_than: Annotated[str, flag("--older-than", "DURATION", "How long ago they finished, like 7d.")],
     folder: Folder = HERE,
     commit: Commit = False,
     dry_run: DryRun = False,

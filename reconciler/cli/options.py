@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -37,3 +37,8 @@ Snapshot = Annotated[
 ]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask.")]
 Full = Annotated[bool, typer.Option("--full", help="List everything, even in a large plan.")]
+
+
+def flag(names: str, metavar: str, text: str, **more: Any) -> Any:
+    """An option whose text tells its default, if it has one. Spaces part its names."""
+    return typer.Option(*names.split(), metavar=metavar, help=text, show_default=False, **more)
