@@ -6,10 +6,9 @@ from pathlib import Path
 from reconciler.repo.reading.encoding import decode
 from reconciler.repo.reading.trees import FolderTree
 from reconciler.repo.reading.walk import Walk
-from reconciler.repo.reading.yaml_file import read_yaml
+from reconciler.repo.reading.yaml_file import SEPARATOR, read_yaml
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
-_SEPARATOR = r"(?m)^---(?=\s|$)"
 _KIND = r"""\bkind["']?\s*:\s*["']?Cluster\b"""
 _NAME_FIELD = rf"""(?m)\bmetadata["']?\s*:[\s{{]*["']?name["']?\s*:\s*["']?({_NAME})["']?\s*(?:[,}}]|$)"""
 _COMMENT = r"(?m)(?:^|[ \t])#.*"
@@ -21,7 +20,7 @@ def find_cluster_name(folder: Path) -> str | None:
     for content in Walk(FolderTree(folder)).read().values():
         text = decode(content)[0]
         if "Cluster" in text:
-            for part in re.split(_SEPARATOR, text):
+            for part in re.split(SEPARATOR, text):
                 if "Cluster" in part and "reconciler/" in part:
                     names.update(_names_in(part))
     return names.pop() if len(names) == 1 else None

@@ -3,12 +3,11 @@
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Literal
 
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.quantities import format_size
 from reconciler.repo import limits
-from reconciler.repo.reading.source import printable
+from reconciler.repo.reading.source import Severity, printable
 from reconciler.repo.reading.trees import EntryType, TooLarge, Tree, join
 
 IGNORE_FILE = ".reconcilerignore"
@@ -132,9 +131,7 @@ class Walk:
             hint = "Mend it or remove it." if name == IGNORE_FILE else f"Make it readable, {_OR_IGNORE}"
             self._report("error", name, "unreadable", message, hint)
 
-    def _report(
-        self, severity: Literal["error", "warning"], name: str, code: str, message: str, hint: str
-    ) -> None:
+    def _report(self, severity: Severity, name: str, code: str, message: str, hint: str) -> None:
         self.problems.append(Diagnostic(severity, printable(name), 1, 1, code, printable(message), hint))
 
 

@@ -14,7 +14,7 @@ from reconciler.repo.reading.yaml_builder import Builder, Refusal
 from reconciler.repo.reading.yaml_errors import explain, file_problem, template_problem
 from reconciler.repo.reading.yaml_fields import NotPlain, read_plain
 
-_SEPARATOR = r"(?m)^---(?=\s|$)"
+SEPARATOR = r"(?m)^---(?=\s|$)"
 
 
 class YamlFile(NamedTuple):
@@ -46,7 +46,7 @@ def read_whole(file: SourceFile) -> YamlFile:
 def _oversized(file: SourceFile) -> Diagnostic | None:
     """Found before parsing, which is what would take the time and the memory."""
     if len(file.text) > limits.DOCUMENT_CHARACTERS:
-        starts = [0, *(match.start() for match in re.finditer(_SEPARATOR, file.text)), len(file.text)]
+        starts = [0, *(match.start() for match in re.finditer(SEPARATOR, file.text)), len(file.text)]
         for start, end in pairwise(starts):
             if end - start > limits.DOCUMENT_CHARACTERS:
                 message = (
@@ -77,7 +77,7 @@ class _Reader:
             failed_at = base + (error.problem_mark.index if error.problem_mark else 0)
             problem = explain(file, base, error)
         self.result.problems.append(problem)
-        following = re.compile(_SEPARATOR).search(file.text, max(failed_at, self.start + 1))
+        following = re.compile(SEPARATOR).search(file.text, max(failed_at, self.start + 1))
         end = following.start() if following and problem.code not in ("limit", "template") else len(file.text)
         self.result.unread.append(file.text[self.start : end])
         self.start, self._index = end, self._index + 1
