@@ -9,9 +9,8 @@ from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, NO_POLICY, PLACEHOLD
 from reconciler.model.quantities import format_cpu, format_duration, format_percent
 from reconciler.model.taints import Taint, merge_taints
 from reconciler.repo.documents.fields import LONGEST_NAME
-from reconciler.repo.importing.running_jobs import size_text
 from reconciler.repo.importing.survey import ACK_KEYS, OUR_KEYS, FoundPool, Survey, as_name
-from reconciler.repo.writing.yaml_text import Document, as_number, document, section, to_yaml
+from reconciler.repo.writing.yaml_text import Document, as_number, document, section, size_text, to_yaml
 
 _DRAFT_NOTE = """\
 # A draft: its pools hold stand-ins. Applied to the real cluster, it would drain every node and stop every job.

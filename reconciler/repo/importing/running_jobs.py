@@ -14,13 +14,13 @@ from reconciler.model.jobs import Request, project_of
 from reconciler.model.names import natural_key
 from reconciler.model.observed import Observed
 from reconciler.model.policy import PLACEHOLDER
-from reconciler.model.quantities import format_cpu, format_duration, format_percent, format_size
+from reconciler.model.quantities import format_cpu, format_duration, format_percent
 from reconciler.model.records import Attempt
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.value import MILLION
 from reconciler.repo.documents.job import JobSpec
 from reconciler.repo.importing.survey import Survey
-from reconciler.repo.writing.yaml_text import Document, as_number, document, section
+from reconciler.repo.writing.yaml_text import Document, as_number, document, section, size_text
 
 _HUNDREDTHS = 100
 
@@ -92,12 +92,6 @@ def _resources(request: Request) -> dict[str, object]:
             "memory": size_text(request.memory),
         }
     )
-
-
-def size_text(size: int) -> str | None:
-    """None for zero. The loader takes a small number with no unit for a slip."""
-    text = format_size(size)
-    return (f"{text}B" if text.isdigit() else text) if size else None
 
 
 def _charges(observed: Observed, attempt: Attempt) -> Iterator[tuple[str, Fraction]]:

@@ -11,6 +11,7 @@ from decimal import Decimal
 
 import yaml
 
+from reconciler.model.quantities import format_size
 from reconciler.repo.documents.entries import API_VERSION
 
 Document = dict[str, object]
@@ -34,6 +35,12 @@ def section(fields: Mapping[str, object]) -> dict[str, object]:
 def as_number(text: str | None) -> int | str | None:
     """For a numeric field: a number where that is spelled as the text was, else the text."""
     return int(text) if text and _WHOLE.fullmatch(text) else text
+
+
+def size_text(size: int) -> str | None:
+    """None for zero. The loader takes a small number with no unit for a slip."""
+    text = format_size(size)
+    return (f"{text}B" if text.isdigit() else text) if size else None
 
 
 def to_yaml(documents: Iterable[Document]) -> str:
