@@ -36,9 +36,8 @@ def validate(
 
     loaded, found = validation.validate(folder, revision, base)
     failed = any(strict or each.severity == "error" for each in found)
-    from_top = path_prefix(
-        folder, work_tree_of(folder) or folder
-    )  # CI systems want paths from the checkout's top
+    # CI systems want paths from the checkout's top.
+    from_top = path_prefix(folder, work_tree_of(folder) or folder)
     if output == Report.json:
         show_json(render.diagnostics_json(found))
     elif output == Report.sarif:

@@ -57,10 +57,8 @@ def read_config(path: Path) -> dict[str, Setting]:
             except BadValue as error:
                 message = f"{key}: {error.message}"
                 problems.append(document.diagnostic("error", (key,), "bad-value", message, error.hint))
-    if problems:
-        raise invalid(
-            name, in_order(replace(each, source="") for each in problems)
-        )  # a line may hold the token
+    if problems:  # shown without their lines, since one may hold the token
+        raise invalid(name, in_order(replace(each, source="") for each in problems))
     return settings
 
 

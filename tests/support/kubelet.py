@@ -227,9 +227,8 @@ class Kubelet:
                 env[each["name"]] = b64decode(secret["data"][source["key"]]).decode()
             else:
                 env[each["name"]] = _expanded(each.get("value", ""), env)
-        if (master := env.get("MASTER_ADDR", "")).endswith(
-            ".svc"
-        ):  # in the place of DNS and a Pod's own network
+        # In the place of DNS and a Pod's own network.
+        if (master := env.get("MASTER_ADDR", "")).endswith(".svc"):
             host, service, namespace, _ = master.split(".")
             assert (
                 self.plane.get(f"/api/v1/namespaces/{namespace}/services/{service}")["spec"]["clusterIP"]

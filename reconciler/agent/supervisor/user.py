@@ -88,9 +88,8 @@ def _reveal(closed: dict[str, Path]) -> bool:
 
     try:
         check(libc.unshare(_CLONE_NEWNS))
-        mount(
-            "none", "/", _MS_REC | _MS_SLAVE
-        )  # the machine's later mounts still arrive, and ours never leave
+        # The machine's later mounts still arrive, and ours never leave.
+        mount("none", "/", _MS_REC | _MS_SLAVE)
     except OSError:
         return False
     opened = {path: os.open(path, os.O_RDONLY | os.O_DIRECTORY) for path in closed}

@@ -71,12 +71,10 @@ def lay_out(folder: Path, top: Path, name: str, install_from: str) -> Layout:
         included = f".gitlab/reconciler-{name}.yml"
         pipeline = top / included
         warnings.append(f"the repository has .gitlab-ci.yml already: add {included} to its `include:`")
+    workflow = top / ".github" / "workflows" / (f"reconciler-{name}.yml" if prefix else "reconciler.yml")
     templates = {folder / path: template for path, template in _IN_FOLDER.items()} | {
         owners: "owners.txt",
-        top
-        / ".github"
-        / "workflows"
-        / (f"reconciler-{name}.yml" if prefix else "reconciler.yml"): "github.yml",
+        workflow: "github.yml",
         pipeline: "gitlab.yml",
     }
     contents = {path: _filled(template, values) for path, template in templates.items()}

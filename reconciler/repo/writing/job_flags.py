@@ -143,9 +143,8 @@ def in_terms_of_flags(diagnostic: Diagnostic, written: ReadDocument) -> tuple[st
     message, hint = _FIELD_PREFIX.sub("", diagnostic.message), diagnostic.hint
     for field, wording in _REWORDINGS.items():
         hint = hint.replace(field, wording)
-        message = (
-            message if "'" in message else message.replace(field, wording)
-        )  # quotes hold the user's text
+        if "'" not in message:  # quotes hold the user's text
+            message = message.replace(field, wording)
     if not flag or message.startswith(flag):
         return message, hint
     return f"{flag}{'' if message.startswith('is ') else ':'} {message}", hint
