@@ -10,7 +10,7 @@ from reconciler.control.cluster import Place, backend_for, empty_cluster, find_b
 from reconciler.control.logs import log_page
 from reconciler.control.snapshots import Snapshot, read_snapshot, snapshot_of
 from reconciler.model import views as v
-from reconciler.model.desired import Accepted, Cluster, DesiredState
+from reconciler.model.desired import Accepted, Attempted, Cluster, DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import LoggedEvent, NodeEvent
 from reconciler.model.gpu_map import Overview
@@ -117,9 +117,14 @@ class Reading:
                 *cautions_after(world),
             ),
             None,
-            None,
+            self._attempted(),
             None,
         )
+
+    def _attempted(self) -> Attempted | None:
+        """What `serve` last looked at, unless something has been applied since."""
+        attempted = self.backend.attempted() if self.backend and self.accepted else None
+        return attempted if attempted and self.accepted and attempted.at >= self.accepted.at else None
 
     def snapshot(self) -> Snapshot:
         return snapshot_of(self.observed)

@@ -144,7 +144,12 @@ def test_a_folder_is_watched_and_served_on_this_machine(fleet):
     assert "git is at work" in eventually(lambda: fleet.get("status")["trouble"])
     assert len(states(fleet)) == 2
 
+    fleet.write("jobs", job("a1", project="nobody"))
+    (fleet.repo / ".git" / "index.lock").unlink()
+    eventually(lambda: fleet.get("status")["attempted"].get("refusal"))
     del fleet.env["RECONCILER_SERVER"]
+    assert "was not applied" in fleet.run("status").stdout
+    fleet.write("jobs", job("a1"))
     assert str(fleet.server.process.pid) in fleet.apply(status=1)["error"]
     assert fleet.server.stop() == 0
 
