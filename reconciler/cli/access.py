@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from reconciler.cli.durations import seconds_of
 from reconciler.cli.options import Format, Output
 from reconciler.cli.output import show, show_json
 from reconciler.cli.targets import Where
@@ -50,11 +51,10 @@ def create_token(
 
     With neither --server nor --state-dir, it is for a `serve` on this machine with its default state folder.
     """
-    from reconciler.model.quantities import parse_duration
     from reconciler.server.tls import fingerprint
     from reconciler.store.access import Access
 
-    lifetime = None if expires is None else parse_duration(expires)
+    lifetime = None if expires is None else seconds_of("--expires", expires)
     access = _access(where)
     if isinstance(access, Access):
         token = access.create_token(role.value, name, lifetime, fingerprint(access.state_dir))

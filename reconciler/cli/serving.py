@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from reconciler.cli.durations import seconds_of
 from reconciler.cli.options import StateDir
 from reconciler.cli.output import show
 from reconciler.cli.targets import Context, Namespace, OnKubernetes, chosen_cluster
@@ -15,7 +16,7 @@ def serve(
     folder: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[DIR]", help="A folder to follow. With neither this nor --git, use `apply --server`."
+            metavar="DIR", help="A folder to follow. With neither this nor --git, use `apply --server`."
         ),
     ] = None,
     git: Annotated[
@@ -27,7 +28,9 @@ def serve(
     path: Annotated[
         str, typer.Option("--path", metavar="P", help="The cluster repo's folder within it.")
     ] = "",
-    interval: Annotated[str, typer.Option("--interval", help="How often to look for a change.")] = "30s",
+    interval: Annotated[
+        str, typer.Option("--interval", metavar="DURATION", help="How often to look for a change.")
+    ] = "30s",
     local: Annotated[
         bool, typer.Option("--local", help="Run jobs on this machine, as `apply` does, instead of on agents.")
     ] = False,
@@ -63,7 +66,6 @@ def serve(
     import logging
 
     from reconciler.cli.live import plain
-    from reconciler.model.quantities import parse_duration
     from reconciler.render.text import clean
     from reconciler.server.running import Settings, run_server
 
@@ -80,7 +82,7 @@ def serve(
         raise ReconcilerError(f"{folder} is not a folder", "To follow a git repository, use --git URL.")
     if Path(path).is_absolute() or ".." in Path(path).parts:
         raise ReconcilerError(f"--path {path} leads out of the repository", "Give a folder from its top.")
-    if (seconds := parse_duration(interval)) <= 0:
+    if (seconds := seconds_of("--interval", interval)) <= 0:
         raise ReconcilerError("--interval must be more than zero", "Write it like 30s.")
 
     class Lines(logging.Handler):

@@ -16,8 +16,8 @@ _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]*@")
 class Mirror:
     def __init__(self, top: Path, url: str, branch: str) -> None:
         self.top = top
-        self.name = f"the branch {branch} of {_CREDENTIALS.sub('', url)}"
         self._url = str(Path(url).resolve()) if os.path.exists(url) else url  # noqa: PTH110  # Path's raises on long names
+        self.name = f"the branch {branch} of {_CREDENTIALS.sub('', self._url)}"
         self._branch = f"refs/heads/{branch}"
         try:
             self._git("check-ref-format", self._branch, cwd=Path("/"))

@@ -34,6 +34,7 @@ def test_a_token_is_printed_alone_listed_and_revoked(lab):
     lab.run("token", "revoke", token.text)
     shown = lab.run("token", "list").stdout
     assert shown.splitlines()[-1].split()[:4] == [token.id, "read", "ci", "revoked"]
+    assert "--expires: " in lab.run("token", "create", "--role", "read", "--expires", "soon", status=1).stderr
     assert "no token or node" in lab.run("token", "revoke", "nobody", status=1).stderr
 
 
