@@ -14,6 +14,7 @@ from reconciler.scheduling.backlog import Backlogs
 from reconciler.scheduling.fair_share import Amount, fair_shares
 from reconciler.scheduling.ledger import Ledger, Node, Spot
 from reconciler.scheduling.packing import Packer
+from reconciler.scheduling.portions import Portions
 from reconciler.scheduling.queue import Lane, Queue, Ticket
 from reconciler.scheduling.rooms import Room
 from reconciler.scheduling.sites import Sites
@@ -75,6 +76,7 @@ class Board:
         self.queue = Queue()
         self.backlogs = Backlogs(self.queue, self.sites, self.accounts)
         self.holds: dict[str, Hold] = {}
+        self.portions = Portions()
         self.bookings: dict[str, Booking] = {}
         self.drafts: dict[Booking, None] = {}  # in the order decided
         self.on_node: defaultdict[Node, dict[Booking, list[Spot]]] = defaultdict(dict)

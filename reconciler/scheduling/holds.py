@@ -7,21 +7,19 @@ busy stays open to reclaim.
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import reduce
 from heapq import heapify, heappop, heappush
 from math import inf
 from operator import attrgetter, or_
 
-from msgspec.structs import replace
-
-from reconciler.model.jobs import Job, Request
+from reconciler.model.jobs import Job
 from reconciler.model.records import Hold
 from reconciler.scheduling.accounts import Account
 from reconciler.scheduling.board import Board, Booking, less_all, plus_all
 from reconciler.scheduling.claimant import Claimant, Moment
 from reconciler.scheduling.ledger import Node, Spot
 from reconciler.scheduling.node_sets import lowest
-from reconciler.scheduling.rooms import Kind, Parts, Room, Slots, Take
+from reconciler.scheduling.rooms import Room
 from reconciler.scheduling.turns import Turn
 
 _NEWER_THAN_ANY_RECORD = 1 << 62
@@ -35,6 +33,8 @@ class _Kept:
     mask: int
     spots: list[Spot]
     ready_by: float | None = None
+    is_loose: bool = False  # lifted and restored, it might take other room than it has
+    has_services: bool = False  # on its nodes, so that what it takes depends on the standings
 
 
 class Holds:
@@ -45,6 +45,7 @@ class Holds:
         self._kept: dict[str, _Kept] = {}
         self._ever_held = 0  # nodes
         self._bounded: dict[str, float] = {}
+        self._loose_until = -inf
         self._is_stale = False
         self._reckoned_at = -1  # the ledger's `changes`
         self._holders: dict[Account, Turn] = {}
@@ -63,17 +64,22 @@ class Holds:
             self.all[job_id] = Hold(old.serial if old else _NEWER_THAN_ANY_RECORD, turn.scope.group, nodes)
         spots, counts = [], Counter(self._board.sites.by_name[name] for name in self.all[job_id].nodes)
         for node, replicas in counts.items():
-            lasting = self._lasting(turn, node)
-            for _ in range(replicas):
-                if part := _part(node.kind, node.room, lasting, turn.ticket.job.terms.request):
-                    lasting = lasting.less(part[1])
-                    spots.append(Spot(node, part[2]))
-                    self._board.ledger.take(spots[-1])
+            spots += self._spots_in(node.room, turn, node, replicas)
+        for spot in spots:
+            self._board.ledger.take(spot)
         kept = self._kept[job_id] = _Kept(turn, counts, sum(node.bit for node in counts), spots)
         self._ever_held |= kept.mask
         self._is_stale = True
         self._holders[turn.account] = turn
         return True
+
+    def _spots_in(self, room: Room, turn: Turn, node: Node, replicas: int) -> list[Spot]:
+        spots, lasting = [], self._lasting(turn, node)
+        for _ in range(replicas):
+            if part := self._board.portions.of(node.kind, room, lasting, turn.ticket.job.terms.request):
+                room, lasting = room.less(part.free), lasting.less(part.whole)
+                spots.append(Spot(node, part.free))
+        return spots
 
     def spots_on(self, nodes: Collection[Node]) -> list[Spot]:
         mask = sum(node.bit for node in nodes)
@@ -114,9 +120,12 @@ class Holds:
 
     def unused_for(self, borrower: Job) -> list[str]:
         """The holds whose jobs, going by the timeouts of those in their way, can't start before it has ended."""
-        assert borrower.terms.timeout is not None
-        end = self._moment.now + borrower.terms.timeout + borrower.grace_period
+        end = _end_of(borrower, self._moment.now)
         return [job_id for job_id, ready in self.bounded().items() if end <= ready]
+
+    def might_shift_for(self, borrower: Job) -> bool:
+        """Whether lifting those holds and restoring them might change the ledger, as where room has come free."""
+        return bool(self.bounded()) and _end_of(borrower, self._moment.now) <= self._loose_until
 
     def bounded(self) -> dict[str, float]:
         """When each hold's job can start at the latest, where the timeouts of those in its way say so."""
@@ -125,15 +134,33 @@ class Holds:
         return self._bounded
 
     def _reckon(self) -> None:
-        for job_id, kept in self._kept.items():
-            if kept.ready_by is None or max(map(_last_change, kept.nodes)) > self._reckoned_at:
-                kept.ready_by = self._ready_by(job_id)
+        in_order = [self._kept[job_id] for job_id in self.all if job_id in self._kept]
+        self._bounded, self._loose_until = {}, -inf
+        for at, kept in enumerate(in_order):
+            has_changed = max(map(_last_change, kept.nodes)) > self._reckoned_at
+            if kept.ready_by is None or has_changed:
+                kept.ready_by, has_changed = self._ready_by(kept), True
+                here = (booking for node in kept.nodes for booking in self._board.on_node[node])
+                kept.has_services = any(booking.job.restart == "always" for booking in here)
+            if kept.ready_by == inf:
+                continue
+            self._bounded[kept.turn.ticket.id] = kept.ready_by
+            if has_changed or kept.has_services:
+                kept.is_loose = self._is_loose(kept, in_order[at:])
+            if kept.is_loose:
+                self._loose_until = max(self._loose_until, kept.ready_by)
         self._reckoned_at, self._is_stale = self._board.ledger.changes, False
-        times = ((job_id, self._kept[job_id].ready_by) for job_id in self.all if job_id in self._kept)
-        self._bounded = {job_id: ready for job_id, ready in times if ready is not None and ready < inf}
 
-    def _ready_by(self, job_id: str) -> float:
-        kept = self._kept[job_id]
+    def _is_loose(self, kept: _Kept, lifted: list[_Kept]) -> bool:
+        """If it takes the same with every younger hold lifted too, it does with any of them."""
+        rooms = {node: node.room for node in kept.nodes}
+        for node, take in (spot for each in lifted if each.mask & kept.mask for spot in each.spots):
+            if node in rooms:
+                rooms[node] = rooms[node].plus(take)
+        anew = (self._spots_in(room, kept.turn, node, kept.nodes[node]) for node, room in rooms.items())
+        return kept.spots != [spot for spots in anew for spot in spots]
+
+    def _ready_by(self, kept: _Kept) -> float:
         request, spots, ready = kept.turn.ticket.job.terms.request, kept.spots, self._moment.now
         for node, replicas in kept.nodes.items():
             here = self._board.on_node[node]
@@ -147,10 +174,7 @@ class Holds:
         return ready
 
     def _ends_by(self, booking: Booking) -> float:
-        if booking.job.terms.timeout is None:
-            return inf
-        start = booking.started_at if booking.state == "running" else self._moment.now
-        return start + booking.job.terms.timeout + booking.job.grace_period
+        return _end_of(booking.job, booking.started_at if booking.state == "running" else self._moment.now)
 
     def _lasting(self, turn: Turn, node: Node) -> Room:
         """The room that the node will have once every job that can end has ended."""
@@ -183,11 +207,11 @@ class Holds:
         heap: list[tuple[float, bool, int, int, tuple[Room, Room] | None]] = []
         for peers in self._board.ledger.all_peers():
             if peers.mask & mask and (
-                part := _part(peers.kind, peers.room, peers.kind.capacity, terms.request)
+                part := self._board.portions.of(peers.kind, peers.room, peers.kind.capacity, terms.request)
             ):
                 for moves, found in enumerate((peers.mask & mask & held, peers.mask & mask & ~held)):
                     if found:
-                        heap.append((part[0], bool(moves), lowest(found), found, None))
+                        heap.append((part.lack, bool(moves), lowest(found), found, None))
         heapify(heap)
         chosen: Counter[str] = Counter()
         lacking, replicas = 0.0, 0
@@ -201,40 +225,13 @@ class Holds:
             else:
                 chosen[node.name] += 1
                 lacking, replicas = lacking + lack, replicas + 1
-            if part := _part(node.kind, *rooms, terms.request):
-                after = rooms[0].less(part[2]), rooms[1].less(part[1])
-                heappush(heap, (part[0], chosen[node.name] >= current[node.name], index, 0, after))
+            if part := self._board.portions.of(node.kind, *rooms, terms.request):
+                after = rooms[0].less(part.free), rooms[1].less(part.whole)
+                heappush(heap, (part.lack, chosen[node.name] >= current[node.name], index, 0, after))
         if replicas < terms.replicas:
             return None
         return round(lacking, 9), chosen != current, tuple(sorted(chosen.elements()))
 
 
-@lru_cache(maxsize=20_000)
-def _part(kind: Kind, room: Room, lasting: Room, request: Request) -> tuple[float, Take, Take] | None:
-    """For one replica: how much it still lacks, all that it will take, and the part of that which is free."""
-    if request.cpu > max(lasting.cpu, 0) or request.memory > max(lasting.memory, 0):
-        return None
-    if (gpus := _gpu_part(kind, room.slots, lasting.slots, replace(request, cpu=0, memory=0))) is None:
-        return None
-    lack, whole, free = gpus
-    cpu, memory = _up_to(request.cpu, room.cpu), _up_to(request.memory, room.memory)
-    lack += (request.cpu - cpu) / max(request.cpu, 1) + (request.memory - memory) / max(request.memory, 1)
-    return round(lack, 9), Take(request.cpu, request.memory, whole), Take(cpu, memory, free)
-
-
-@lru_cache(maxsize=5_000)
-def _gpu_part(kind: Kind, room: Slots, lasting: Slots, request: Request) -> tuple[float, Parts, Parts] | None:
-    options = []
-    for at, (memory, compute) in kind.needs(request).items():
-        if memory <= lasting[at][0] and compute <= lasting[at][1]:
-            free = _up_to(memory, room[at][0]), _up_to(compute, room[at][1])
-            options.append((1 - sum(free) / (memory + compute), (at, memory, compute), (at, *free)))
-    if len(options) < request.gpus:
-        return None
-    options = sorted(options)[: request.gpus]
-    lack = sum(option[0] for option in options) / max(request.gpus, 1)
-    return lack, tuple(option[1] for option in options), tuple(option[2] for option in options)
-
-
-def _up_to(need: int, free: int) -> int:
-    return max(min(need, free), 0)
+def _end_of(job: Job, start: float) -> float:
+    return inf if job.terms.timeout is None else start + job.terms.timeout + job.grace_period

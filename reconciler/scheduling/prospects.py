@@ -62,7 +62,7 @@ class _Prey:
 
     claimant: Claimant
     leaves: tuple[Account, ...]
-    skips_search: bool
+    sums_up: bool  # false until one search has been let through
     clearing: _Clearing | None = None
 
     def spots(self) -> list[Spot]:
@@ -119,6 +119,8 @@ class Prospects:
 
     def _might_backfill(self, ticket: Ticket, mask: int) -> bool:
         terms = ticket.job.terms
+        if self._holds.might_shift_for(ticket.job):  # then even a try that fails has an effect
+            return True
         if self._held is None:
             self._held = _Clearing(self._holds.spots_of(self._holds.bounded()))
         if not self._held[terms.request] & mask:
@@ -138,8 +140,8 @@ class Prospects:
                 continue
             if prey.clearing is None:
                 # Among rivals a search mostly succeeds, sooner than this is summed up. So one is tried first.
-                if not prey.skips_search:
-                    prey.skips_search = True
+                if not prey.sums_up:
+                    prey.sums_up = True
                     return True
                 prey.clearing = _Clearing(prey.spots())
             if self._might_fit(terms, mask, prey.clearing):
@@ -153,9 +155,7 @@ class Prospects:
             leaves, priority = (*leaves, claimant.account), claimant.ticket.job.terms.priority
         if not claimant.might_get_under_limits(leaves):
             leaves = ()
-        return self._like_prey.setdefault(
-            (leaves, priority), _Prey(claimant, leaves, skips_search=not rivals)
-        )
+        return self._like_prey.setdefault((leaves, priority), _Prey(claimant, leaves, sums_up=not rivals))
 
     def _might_fit(self, terms: Terms, mask: int, clearing: _Clearing | None) -> bool:
         request, ledger = terms.request, self._board.ledger

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from reconciler.model.plan import Stop
 from reconciler.model.records import Records
-from reconciler.planning.forecast import forecast
+from reconciler.planning.forecast import forecast, run_to_rest
 from reconciler.planning.options import Options
-from reconciler.planning.predict import predict
+from reconciler.planning.predict import end_attempt, predict
 from reconciler.planning.step import advance, step
 from reconciler.planning.world import World
+from reconciler.scheduling.claimant import Claimant
 from reconciler.scheduling.prospects import Prospects
-from tests.support.clusters_random import RandomLab, seeds
+from tests.support.clusters_random import BusyLab, RandomLab, seeds
 
 CONTENTION = {"gangs", "priorities", "weights", "departments", "limits", "cpu", "constraints"}
 
@@ -36,19 +37,35 @@ def test_crowded_clusters_come_to_rest_and_stay_there(seed):
         assert len(stopped) == len(set(stopped))
 
 
-@pytest.mark.parametrize("seed", seeds(40))
+def play(lab, seed):
+    """Every event, as the lab's jobs arrive in bursts, time out or end, and are slow to stop."""
+    chance, log = random.Random(seed), []
+    waiting = chance.sample(list(lab.desired.jobs.values()), len(lab.desired.jobs))
+    world, burst = World(replace(lab.desired, jobs={}), lab.observed, lab.now), len(waiting) // 4
+    run_to_rest(world, Options())
+    for tick in range(16):
+        world.advance_to(world.now + chance.choice((1, 20, 60, 200)))
+        arrivals = [waiting.pop() for _ in range(min(chance.choice((1, 2, burst)), len(waiting)))]
+        world.change_jobs(arrivals, (), f"commit {tick}")
+        for job_id, record in sorted(world.records.jobs.items()):
+            if record.attempt and chance.random() < (0.5 if record.attempt.stop else 0.04):
+                end_attempt(world, job_id, interrupted=bool(record.attempt.stop))
+        while events := advance(world, Options())[0]:
+            log += events
+            if chance.random() < 0.3:
+                break
+            predict(world, events)
+    return log
+
+
+@pytest.mark.parametrize("seed", seeds(16))
 def test_passing_over_hopeless_turns_changes_no_plan(seed, monkeypatch):
-    lab = RandomLab(seed, CONTENTION | {"timeouts", "firm", "groups", "matrices"})
-    for _ in lab.rounds(5):
-        for _ in range(3):
-            lab.edit()
-        plan, world = forecast(lab.desired, lab.observed, lab.now)
-        with monkeypatch.context() as patch:
-            patch.setattr(Prospects, "hopeless", lambda *_: lambda *_: False)
-            patch.setattr(Prospects, "might_backfill", lambda *_: True)
-            thorough = forecast(lab.desired, lab.observed, lab.now)
-        assert (plan, world.records) == (thorough.plan, thorough.world.records)
-        lab.observed = world.observed()
+    lab = BusyLab(seed)
+    quick = play(lab, seed)
+    monkeypatch.setattr(Prospects, "hopeless", lambda *_: lambda *_: False)
+    monkeypatch.setattr(Prospects, "might_backfill", lambda *_: True)
+    monkeypatch.setattr(Claimant, "might_get_under_limits", lambda *_: True)
+    assert quick == play(lab, seed)
 
 
 @pytest.mark.parametrize("seed", seeds(30))

@@ -17,6 +17,12 @@ POLICIES = {
 }
 TAINTS = ["spot=true:NoSchedule", "slow:PreferNoSchedule", "broken:NoExecute"]
 CONSTRAINTS = ["zone=a", "zone!=a", "zone in (b,c)", "gpu-count gt 2", "gpu-mem-gb>=80", "rack", "!rack"]
+_BUSY_RATES = {
+    **dict.fromkeys(("gangs", "priorities", "departments", "limits", "cpu", "memory"), (0, 0.2, 0.5, 0.7)),
+    **dict.fromkeys(("firm", "restarts", "constraints", "matrices", "minRuntime", "weights"), (0, 0.15)),
+    "timeouts": (0.6, 0.9, 1),
+    "groups": (0, 0.8),
+}
 
 
 def seeds(usual):
@@ -236,3 +242,33 @@ class RandomLab(Lab):
             if self.chance.random() < 0.85:
                 self.edit()
             yield
+
+
+class BusyLab(RandomLab):
+    """Far more jobs than room, most with a timeout, so that holds overlap and are lent."""
+
+    def __init__(self, seed):
+        self._size = 1 + seed % 3
+        super().__init__(seed, set(_BUSY_RATES))
+        for name in "xy":
+            self.put("Project", name, limit=self.chance.choice((None, 6 * self._size)))
+        for _ in range(25 + 18 * self._size):
+            self._add_job()
+
+    def _maybe(self, feature, value):
+        if feature not in self._rates:
+            self._rates[feature] = self.chance.choice(_BUSY_RATES.get(feature, (0,)))
+        return super()._maybe(feature, value)
+
+    def _add_pool(self, name):
+        super()._add_pool(name)
+        self.put("SimulatedNode", name, count=self.chance.randint(self._size, 3 * self._size))
+
+    def _edit_project(self, name=None):
+        super()._edit_project(name)
+        quota = self.documents["Project", name]["quota"]
+        quota = {group: gpus * self._size for group, gpus in quota.items()}
+        self.put("Project", name, quota=quota, limit=self._pick("limits", 4 * self._size, 6 * self._size))
+
+    def _terms(self):
+        return super()._terms() | {"timeout": self._pick("timeouts", "1m", "3m", "5m", "10m", "20m", "40m")}
