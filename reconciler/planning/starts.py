@@ -2,14 +2,14 @@
 
 from reconciler.model import events as e
 from reconciler.model.plan import Start
-from reconciler.model.records import Claim
+from reconciler.model.records import Claim, Hold
 from reconciler.planning.options import Options
 from reconciler.planning.stopping import stop
 from reconciler.planning.world import World
 from reconciler.scheduling.board import Booking
 from reconciler.scheduling.claimant import Moment, in_stop_order
 from reconciler.scheduling.placing import has_room
-from reconciler.scheduling.scheduler import schedule
+from reconciler.scheduling.scheduler import Outcome, schedule
 
 _PATIENCE = 10.0  # how long a job waits for promised room while other room stands idle
 
@@ -33,11 +33,12 @@ def follow_queue(world: World, options: Options) -> None:
     board = world.board
     if not board.queue and not board.holds:
         return
-    approved = options.approval.stops if options.approval else None
-    moment = Moment(world.now, world.records.counters.epoch, approved, no_hold_for=options.no_hold_for)
     claims = sorted(world.claims)
-    outcome = schedule(board, moment, world.records.counters.serial)
-    world.wake_at = min(world.wake_at, moment.wake_at)
+    outcome = _schedule(world, options, may_displace=True)
+    if outcome.drafted and not board.drafts and _hold_events(board.holds, outcome.holds):
+        # Every draft was taken back. Holds that moved because of them could move back in the next step, for ever.
+        board.accounts.restore_starts(world.records.last_starts, outcome.drafted)
+        outcome = _schedule(world, options, may_displace=False)
     drafts = [(draft, draft.placements()) for draft in board.drafts]
     cancelled = [job_id for job_id in claims if job_id not in board.bookings]
     stops = [
@@ -58,13 +59,26 @@ def follow_queue(world: World, options: Options) -> None:
         stop(world, victim.id, "priority" if victim.account is draft.account else "reclaim", draft.id)
     for draft, placements in waiting:
         world.emit(e.Claimed(draft.id, placements, draft in outcome.victims))
-    for job_id in sorted(board.holds.keys() - outcome.holds.keys()):
-        world.emit(e.HoldDropped(job_id))
-    for job_id, hold in outcome.holds.items():
-        old = board.holds.get(job_id)
-        if old is None or (old.group, old.nodes) != (hold.group, hold.nodes):
-            world.emit(e.Held(job_id, hold.group, hold.nodes))
+    for event in _hold_events(board.holds, outcome.holds):
+        world.emit(event)
     board.accounts.restore_starts(world.records.last_starts, outcome.drafted)
+
+
+def _schedule(world: World, options: Options, *, may_displace: bool) -> Outcome:
+    approved, counters = options.approval.stops if options.approval else None, world.records.counters
+    moment = Moment(world.now, counters.epoch, approved, no_hold_for=options.no_hold_for)
+    outcome = schedule(world.board, moment, counters.serial, may_displace=may_displace)
+    world.wake_at = min(world.wake_at, moment.wake_at)
+    return outcome
+
+
+def _hold_events(before: dict[str, Hold], after: dict[str, Hold]) -> list[e.Event]:
+    events: list[e.Event] = [e.HoldDropped(job_id) for job_id in sorted(before.keys() - after.keys())]
+    for job_id, hold in after.items():
+        old = before.get(job_id)
+        if old is None or (old.group, old.nodes) != (hold.group, hold.nodes):
+            events.append(e.Held(job_id, hold.group, hold.nodes))
+    return events
 
 
 def _can_start(world: World, booking: Booking) -> bool:

@@ -29,16 +29,17 @@ class Outcome(NamedTuple):
     drafted: set[str]  # the projects that got a draft, even if it was taken back
 
 
-def schedule(board: Board, moment: Moment, serial: int) -> Outcome:
+def schedule(board: Board, moment: Moment, serial: int, *, may_displace: bool = True) -> Outcome:
     """`serial` is above every start counter."""
-    return _Pass(board, moment, serial).run()
+    return _Pass(board, moment, serial, may_displace).run()
 
 
 class _Pass:
-    def __init__(self, board: Board, moment: Moment, serial: int) -> None:
+    def __init__(self, board: Board, moment: Moment, serial: int, may_displace: bool) -> None:
         self._board = board
         self._moment = moment
         self._serial = serial
+        self._may_displace = may_displace
         self._placer = Placer(board)
         self._displacer = Displacer(board, moment)
         self._holds = Holds(board, moment)
@@ -155,7 +156,7 @@ class _Pass:
         )
 
     def _displace(self, turn: Turn) -> bool:
-        found = self._displacer.find(turn)
+        found = self._displacer.find(turn) if self._may_displace else None
         if found is None:
             return False
         running = [victim for victim in found.victims if victim.state == "running"]

@@ -1,7 +1,11 @@
 """Room is held for a large job, so that small ones can't starve it."""
 
+import gc
+import weakref
+
 import pytest
 
+from reconciler.planning.forecast import forecast
 from tests.support.clusters import Lab, reasons, starts
 
 
@@ -39,6 +43,16 @@ def test_held_room_is_lent_to_a_job_whose_timeout_ends_in_time(timeout, started)
     lab = crowded(timeout="1h")
     lab.exit("a/a1")
     assert starts(lab.job("a/short", timeout=timeout).plan()) == started
+
+
+def test_a_gang_may_borrow_held_room_for_some_of_its_replicas():
+    lab = Lab().pool(count=2, gpus=4).projects(a=8, b=8).jobs("a", 8, timeout="1h")
+    lab.apply()
+    lab.job("b/big", 4).apply()
+    for job_id in {nodes[0]: job_id for job_id, nodes in lab.running().items()}.values():
+        lab.exit(job_id)
+    lab.job("a/gang", replicas=2, timeout="10m").apply()
+    assert sorted(lab.running()["a/gang"]) == ["gpu-0", "gpu-1"]
 
 
 def test_held_room_is_not_lent_where_nobody_knows_when_the_holder_could_start():
@@ -83,3 +97,30 @@ def test_a_hold_ends_with_its_job_or_its_node(how):
         lab.put("Job", "b/big", suspend=True)
     lab.apply()
     assert not any(job.hold for job in lab.records.jobs.values())
+
+
+def test_two_jobs_whose_reclaims_are_taken_back_dont_swap_a_hold_for_ever():
+    lab = Lab().pool("p", 1, 4, {"memory": "32Gi"}).pool("q", 3, 4, {"memory": "32Gi"}, quotaGroup="other")
+    lab.projects(a={"default": 2, "other": 1}, b={"default": 4, "other": 1})
+    large = {"memory": "20Gi"}
+    for job_id, gpus, resources, spec in [
+        ("a/low", 3, large, {}),
+        ("a/gang", 3, large, {"replicas": 3, "priority": 1}),
+        ("a/high", 3, large, {"priority": 2}),
+        ("b/small", 1, {}, {"priority": 1}),
+        ("b/first", 1, large, {}),
+        ("b/second", 1, large, {}),
+    ]:
+        lab.now += 10
+        lab.job(job_id, gpus, resources, **spec).settle()
+    assert [job_id for job_id in ("b/first", "b/second") if lab.records.jobs[job_id].hold] == ["b/first"]
+    assert not lab.step().events
+
+
+def test_a_hold_keeps_nothing_of_a_past_step_alive():
+    lab = crowded()
+    world = forecast(lab.desired, lab.observed, lab.now).world
+    kind = weakref.ref(world.board.sites.by_name["gpu-0"].kind)
+    del world
+    gc.collect()
+    assert kind() is None
