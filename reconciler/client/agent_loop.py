@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 
+from reconciler.agent.doorbell import Doorbell
 from reconciler.agent.session import Session
-from reconciler.backends.local.doorbell import Doorbell
 from reconciler.client.agent_link import Answer, Link
 from reconciler.client.connection import Unavailable
 from reconciler.model.errors import ReconcilerError

@@ -90,6 +90,11 @@ def format_duration(seconds: float) -> str:
     return f"-{text}" if seconds < 0 else text
 
 
+def rounded_duration(seconds: float) -> str:
+    """A measured time: to the second, and from an hour up to the minute."""
+    return format_duration(round(seconds) if seconds < 3600 else round(seconds / 60) * 60)
+
+
 def parse_percent(text: str) -> int:
     """Millionths of the whole. A whole number may go without its sign; `0.5` would be ambiguous."""
     match = _PERCENT.fullmatch(text.strip())

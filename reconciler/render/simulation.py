@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from reconciler.model.names import counted, first_few
-from reconciler.model.quantities import format_duration
+from reconciler.model.quantities import rounded_duration
 from reconciler.model.simulation import History, PlayedProject, Simulation
 from reconciler.render.text import clean, gpus, number, section, table
 
@@ -50,9 +50,7 @@ def _row(project: PlayedProject) -> tuple[str, ...]:
 
 
 def _time(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    return format_duration(round(seconds) if seconds < 3600 else round(seconds / 60) * 60)
+    return "-" if seconds is None else rounded_duration(seconds)
 
 
 def _pending(played: Simulation) -> list[str]:

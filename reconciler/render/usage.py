@@ -10,7 +10,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, fields
 
 from reconciler.model.jobs import project_of
-from reconciler.model.quantities import format_duration
+from reconciler.model.quantities import rounded_duration
 from reconciler.model.usage import Displacement, QuotaChange, Usage, Use, Waits
 from reconciler.render.text import clean, moment, number, section, table
 
@@ -42,7 +42,12 @@ def usage_text(usage: Usage) -> Iterator[str]:
     header = ("PROJECT", "GROUP", "USED", "WITHIN QUOTA", "OVER QUOTA", "GUARANTEED", "PEAK GPUS")
     yield from section("GPU-hours", table(header, uses, "  ") if uses else ())
     waits = [
-        (each.project, each.waits, *map(_time, (each.median, each.longest, each.total)), each.still_waiting)
+        (
+            each.project,
+            each.waits,
+            *map(rounded_duration, (each.median, each.longest, each.total)),
+            each.still_waiting,
+        )
         for each in usage.waits
     ]
     columns = ("PROJECT", "WAITS", "MEDIAN", "LONGEST", "TOTAL", "STILL WAITING")
@@ -67,10 +72,6 @@ def _displacements(usage: Usage) -> Iterator[str]:
 
 def _hours(hours: float) -> str:
     return "<0.01" if 0 < hours < 0.005 else number(hours)
-
-
-def _time(seconds: float) -> str:
-    return format_duration(round(seconds) if seconds < 3600 else round(seconds / 60) * 60)
 
 
 def usage_csv(usage: Usage, which: str) -> str:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from reconciler.agent import doorbell
 from reconciler.agent.replicas import log_folder
 from reconciler.agent.supervisor import logs
 from reconciler.backends.fleet import SecretLookup
-from reconciler.backends.local import doorbell, teardown
+from reconciler.backends.local import teardown
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.host import check_host
 from reconciler.backends.local.lease import hold_lease

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle, islice
 
 from reconciler.agent import disk
+from reconciler.agent.doorbell import Doorbell
 from reconciler.backends.fleet import Fleet, SecretLookup
-from reconciler.backends.local.doorbell import Doorbell
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.host import check_host, note_host
 from reconciler.backends.local.machines import known_machines

@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from reconciler.model.gpu_map import condition
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted
-from reconciler.model.quantities import format_duration
+from reconciler.model.quantities import rounded_duration
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self';"
@@ -64,10 +64,6 @@ def number(value: float) -> str:
     return "<0.01" if 0 < value < 0.005 else f"{value:,.2f}".rstrip("0").rstrip(".")
 
 
-def _duration(seconds: float) -> str:
-    return format_duration(round(seconds) if seconds < 3600 else round(seconds / 60) * 60)
-
-
 def _utc(at: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at))
 
@@ -85,4 +81,4 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 _TEMPLATES.globals.update(link=link, counted=counted, condition=condition, project_of=project_of)
-_TEMPLATES.filters.update(number=number, duration=_duration, utc=_utc, sentence=_sentence)
+_TEMPLATES.filters.update(number=number, duration=rounded_duration, utc=_utc, sentence=_sentence)
