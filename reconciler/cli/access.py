@@ -174,7 +174,7 @@ def _access(where: Where) -> "Access | RemoteAccess":
 
 
 def _folder(where: Where) -> Path:
-    from reconciler.store.access import default_server_dir
+    from reconciler.store.folders import default_server_dir
 
     return where.state_dir or default_server_dir()
 

@@ -70,7 +70,7 @@ def restore(
 
 
 def _state_folder(command: str, state_dir: Path | None, server: str | None, kubernetes: bool) -> Path:
-    from reconciler.store.access import default_server_dir
+    from reconciler.store.folders import default_server_dir
 
     if kubernetes:
         raise ReconcilerError(

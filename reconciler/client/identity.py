@@ -13,7 +13,7 @@ from reconciler.agent.disk import explained
 from reconciler.agent.supervisor import files
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.value import Value, digest
-from reconciler.store.access import state_root
+from reconciler.store.folders import state_root
 from reconciler.wire.tokens import Token
 from reconciler.wire.versions import decode
 

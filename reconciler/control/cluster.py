@@ -77,7 +77,7 @@ def find_backend(place: Place) -> "Backend | None":
 
 def _last_applied_from(folder: Path) -> Path | None:
     from reconciler.backends.local import stored_state
-    from reconciler.store.access import state_root
+    from reconciler.store.folders import state_root
 
     found = []
     for state_dir in sorted(state_root().iterdir()) if state_root().is_dir() else ():

@@ -29,7 +29,8 @@ from reconciler.server.dashboard.sessions import sign_in_link
 from reconciler.server.election import Replica
 from reconciler.server.parts import Parts
 from reconciler.server.tls import listen_settings
-from reconciler.store.access import Access, default_server_dir
+from reconciler.store.access import Access
+from reconciler.store.folders import default_server_dir
 from reconciler.wire.addresses import is_loopback
 
 _log = logging.getLogger("reconciler")

@@ -1,7 +1,6 @@
 """What can't live in git: who may talk to a server, and the values of projects' secrets."""
 
 import hmac
-import os
 import re
 import time
 from collections.abc import Callable
@@ -165,17 +164,3 @@ def check_secret(value: bytes) -> str:
     if "\0" in text or text.encode() != value:
         raise ReconcilerError("the secret's value isn't UTF-8 text", "Encode it first, as with `base64`.")
     return text
-
-
-def default_server_dir() -> Path:
-    """Beside the clusters' own folders, whose names never start with a dot."""
-    return state_root() / ".server"
-
-
-def state_root() -> Path:
-    """It holds every default state folder."""
-    given = Path(os.environ.get("XDG_STATE_HOME", ""))
-    try:
-        return (given if given.is_absolute() else Path.home() / ".local" / "state") / "reconciler"
-    except RuntimeError as error:
-        raise ReconcilerError("can't find your home folder", "Give --state-dir.") from error

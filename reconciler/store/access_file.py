@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from reconciler.model.errors import ReconcilerError
+from reconciler.store.failures import disk_trouble
 from reconciler.store.formats import has_schema
 
 VERSION = 1
@@ -85,13 +86,8 @@ class AccessFile:
     @contextmanager
     def _explained(self, verb: str) -> Iterator[None]:
         try:
-            yield
-        except (OSError, sqlite3.OperationalError) as error:
-            raise ReconcilerError(
-                f"can't {verb} the tokens and secrets in {self.path}: "
-                f"{getattr(error, 'strerror', None) or error}",
-                "Check the free space and the permissions there.",
-            ) from error
+            with disk_trouble(f"{verb} the tokens and secrets in {self.path}"):
+                yield
         except UnicodeEncodeError:
             raise ReconcilerError("a name or value isn't valid UTF-8") from None
         except sqlite3.DatabaseError as error:

@@ -10,6 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from reconciler.model.errors import ReconcilerError
+from reconciler.store.failures import disk_trouble
 from reconciler.store.formats import has_schema
 
 T = TypeVar("T")
@@ -123,12 +124,8 @@ class Database:
     @contextmanager
     def _explained(self, verb: str) -> Iterator[None]:
         try:
-            yield
-        except (OSError, sqlite3.OperationalError) as error:
-            raise ReconcilerError(
-                f"can't {verb} the state in {self.path}: {getattr(error, 'strerror', None) or error}",
-                "Check the free space and the permissions there. Running jobs carry on.",
-            ) from error
+            with disk_trouble(f"{verb} the state in {self.path}", "Running jobs carry on."):
+                yield
         except UnicodeEncodeError as error:
             raise ReconcilerError(
                 f"{error.object!r} isn't valid UTF-8, so the state can't hold it"

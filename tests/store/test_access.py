@@ -9,7 +9,8 @@ import pytest
 from reconciler.backends.local.folder import default_state_dir
 from reconciler.model.errors import ReconcilerError
 from reconciler.store import access_file
-from reconciler.store.access import Access, AlreadyJoined, RevokedCredential, default_server_dir
+from reconciler.store.access import Access, AlreadyJoined, RevokedCredential
+from reconciler.store.folders import default_server_dir
 from reconciler.wire.tokens import Token
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from reconciler.agent.disk import explained, safe_name
 from reconciler.model.desired import BackendKind, Revision
-from reconciler.store.access import state_root
+from reconciler.store.folders import state_root
 from reconciler.store.store import read_header
 
 
