@@ -10,6 +10,7 @@ from reconciler.backends.agents import AgentsBackend, backend
 from reconciler.backends.agents.roster import SETTLING, SILENT_AFTER
 from reconciler.backends.local import LocalBackend, stored_state
 from reconciler.model import events as e
+from reconciler.model.desired import Project
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.hardware import Gpu, Hardware, Link
 from reconciler.model.records import Placement
@@ -103,6 +104,46 @@ def test_a_revision_wakes_only_the_nodes_whose_jobs_it_changes(rig):
     held = rig.n0.sync(rig.backend, times=2)
     rig.accept(job("a", "sleep 600", timeout=60))
     assert (woken, rig.backend.has_news_for("n0", held)) == (["n0"], True)
+
+
+def test_a_running_replica_hears_of_a_new_timeout_and_grace_period(rig):
+    def order():
+        return rig.n0.sync(rig.backend, times=2).assignment.replicas[0]
+
+    a = job("a", "sleep 600")
+    rig.manage()
+    rig.accept(a)
+    rig.start(a)
+    assert (order().deadline, order().grace_period) == (None, 5)
+    rig.accept(job("a", "sleep 600", timeout=600))
+    assert order().deadline == rig.records().jobs[a.id].attempt.started_at + 600
+    rig.commit(e.Edited(a.id, (), 7.0))
+    assert order().grace_period == 7
+
+
+def test_a_start_that_is_still_to_come_has_the_latest_secret_and_user(rig):
+    def reply():  # which never reaches the agent
+        return rig.backend.sync("n0", rig.n0.session.request())
+
+    a, secrets = job("a", "true", secrets={"TOKEN": "hf"}), {"hf": "old"}
+    rig.stop_server()
+    rig.start_server(secrets=lambda project, name: secrets[name])
+    rig.manage()
+    rig.accept(a)
+    rig.start(a)
+    replies, last = [reply()], rig.backend.accepted()
+    secrets["hf"] = "new"
+    replies.append(reply())
+    desired = replace(last.desired, content_hash="next", projects={"p": Project("p", run_as="ann")})
+    rig.backend.accept(replace(last, desired=desired), last.desired.content_hash)
+    replies.append(reply())
+    starts = [each.assignment.replicas[0].start for each in replies]
+    assert [(each.secrets["TOKEN"], each.run_as) for each in starts] == [
+        ("old", ""),
+        ("new", ""),
+        ("new", "ann"),
+    ]
+    assert len({each.tag for each in replies}) == 3
 
 
 def test_a_secret_is_sent_only_until_its_replica_has_started(rig):
