@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from reconciler.model.errors import ReconcilerError
-from reconciler.store.access_file import AccessFile
+from reconciler.store.access_file import AccessFile, stamp_of
 from reconciler.wire.access import LARGEST_SECRET, Grant, SecretEntry, TokenRole
 from reconciler.wire.join import check_node_name
 from reconciler.wire.tokens import Token
@@ -51,7 +51,7 @@ class Access:
 
     def find(self, token: Token) -> Grant | None:
         """Whether it is valid or not: see `Grant.state`."""
-        stamp = self._file.stamp()  # first, so that a write during the query outdates its answer
+        stamp = stamp_of(self.path)  # first, so that a write during the query outdates its answer
         for digest, *fields in self._file.rows(f"SELECT digest, {_GRANT} FROM grants WHERE id = ?", token.id):
             if hmac.compare_digest(digest, token.digest):
                 grant = Grant(*fields)
@@ -61,11 +61,14 @@ class Access:
         return None
 
     def recall(self, token: Token) -> Grant | None:
-        """What `find` gave, if the file hasn't changed since. It opens nothing, and waits for no lock."""
+        """What `find` gave, if the file hasn't changed since. It opens nothing, and waits for no lock.
+
+        Grants that are kept elsewhere than in the state folder are never recalled.
+        """
         if token.id not in self._found:
             return None
         stamp, digest, grant = self._found[token.id]
-        return grant if hmac.compare_digest(digest, token.digest) and stamp == self._file.stamp() else None
+        return grant if hmac.compare_digest(digest, token.digest) and stamp == stamp_of(self.path) else None
 
     def grants(self) -> list[Grant]:
         return [Grant(*row) for row in self._file.rows(f"SELECT {_GRANT} FROM grants ORDER BY rowid")]

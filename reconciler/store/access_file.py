@@ -43,16 +43,6 @@ class AccessFile:
             with closing(self._connect()) as connection:
                 return connection.execute(query, values).fetchall() if self._has_schema(connection) else []
 
-    def stamp(self) -> tuple[int, ...] | None:
-        """Any later write changes it. None where that isn't sure."""
-        try:
-            status = self.path.stat()
-        except OSError:
-            return None
-        if time.time() - max(status.st_mtime, status.st_ctime) < _COARSEST_CLOCK:
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
     @contextmanager
     def write(self) -> Iterator[sqlite3.Connection]:
         """One transaction, on disk when it returns."""
@@ -92,6 +82,17 @@ class AccessFile:
             raise ReconcilerError("a name or value isn't valid UTF-8") from None
         except sqlite3.DatabaseError as error:
             raise ReconcilerError(f"{self.path} is damaged: {error}", "Restore it from a backup.") from error
+
+
+def stamp_of(path: Path) -> tuple[int, ...] | None:
+    """Any later write changes it. None where that isn't sure."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    if time.time() - max(status.st_mtime, status.st_ctime) < _COARSEST_CLOCK:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _create_private(path: Path) -> None:
