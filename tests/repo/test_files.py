@@ -132,8 +132,8 @@ def test_a_commit_from_before_the_folder_is_an_error(folder):
 
 
 def test_a_commit_with_a_lost_object_is_an_error(tmp_path, folder):
-    commit(folder)
-    blob = git(folder, "rev-parse", "HEAD:./pool.yaml")
+    commit(write(folder, {"lost": job(name="never-read")}))  # a process keeps the objects that it last read
+    blob = git(folder, "rev-parse", "HEAD:./lost.yaml")
     (tmp_path / ".git" / "objects" / blob[:2] / blob[2:]).unlink()
     assert load(folder, "HEAD").desired is None
     assert load(folder).diagnostics == ()

@@ -28,6 +28,9 @@ class AtRest:
     def accepted(self):
         return Accepted(self.lab.desired, Revision("/repo"), 0)
 
+    def attempted(self):
+        return None
+
     def observe(self):
         return self.lab.observed
 
