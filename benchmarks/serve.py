@@ -30,7 +30,7 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.bench import Bench, CheckFailed, check
+from benchmarks.bench import Bench, CheckFailed, check, expect
 from benchmarks.rows import Bar, Row, duration
 from benchmarks.serve_agents import Agent, Connections
 from benchmarks.serve_repo import INTERACTIVE, Repo
@@ -151,6 +151,7 @@ class Trial:
             await _until(lambda: not self._seen_at, "the last commits' jobs to start")
             for task in tasks:
                 task.cancel()
+        expect("jobs stopped before their end", sum(agent.stops for agent in self._agents), 0)
         return Figures(self._latencies, self._memory, idle, busy, self._endings)
 
     async def _cores(self, seconds: float) -> float:

@@ -64,6 +64,7 @@ class Agent:
         """`started` gets the job and the attempt's serial, as the order to start it arrives."""
         self.name = name
         self.syncs = 0
+        self.stops = 0  # of replicas that hadn't ended
         self._started = started
         self._connections = Connections(port)
         self._credential = Token.generate()
@@ -134,6 +135,7 @@ class Agent:
         for order in assignment.replicas:
             status = before.get(order.serial)
             if order.stop and (status is None or status.state == "running"):
+                self.stops += 1
                 status = ReplicaStatus(order.serial, 0, "exited", 143, interrupted=True, ended_at=time.time())
             elif status is None and order.start:
                 status = ReplicaStatus(order.serial, 0, "running", master_port=29500)

@@ -67,8 +67,22 @@ class Displacer:
                 is_promising = leaves and claimant.might_get_under_limits(leaves)
                 if is_promising and (found := self._cheapest(claimant, leaves, mask)):
                     self.successes += 1
-                    return found
+                    return self._without_swap(claimant, leaves, mask, found)
         return None
+
+    def _without_swap(
+        self, claimant: Claimant, leaves: list[Account], mask: int, found: Displacement
+    ) -> Displacement:
+        """A job that has just got its held room gives it up, rather than start at the cost of one like it."""
+        moment, bookings = self.moment, self.board.bookings
+        served = (bookings[job_id] for job_id in moment.served if job_id in bookings)
+        yielding = {each.id for each in served if any(_yields_to(each, victim) for victim in found.victims)}
+        if not yielding:
+            return found
+        moment.served -= yielding
+        other = self._cheapest(claimant, leaves, mask)
+        moment.served |= yielding
+        return min(found, other or found, key=lambda each: _total_loss(each.victims, moment.now))
 
     def _cheapest(self, claimant: Claimant, leaves: list[Account], mask: int) -> Displacement | None:
         now = self.moment.now
@@ -121,6 +135,11 @@ class Displacer:
         stale = next((at for at, entry in enumerate(entries) if _is_booked(entry)), len(entries))
         del entries[:stale]
         return entries
+
+
+def _yields_to(served: Booking, victim: Booking) -> bool:
+    """A larger job doesn't, or its project's stream of small ones could starve it."""
+    return victim.account is served.account and victim.state == "running" and served.charge <= victim.charge
 
 
 def _is_booked(entry: _Entry) -> bool:

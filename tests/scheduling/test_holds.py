@@ -6,7 +6,7 @@ import weakref
 import pytest
 
 from reconciler.planning.forecast import forecast
-from tests.support.clusters import Lab, reasons, starts
+from tests.support.clusters import Lab, reasons, starts, stops
 
 
 def crowded(**spec):
@@ -68,6 +68,40 @@ def test_the_older_hold_is_served_first():
         lab.exit(f"a/a{number}")
         lab.apply()
     assert list(lab.running()) == ["b/big"]
+
+
+def beside_idle_gpus(gpus):
+    """`a` and `b` fill a node each. GPUs that neither can use keep both below their fair share."""
+    lab = Lab().pool(count=2, gpus=gpus, labels={"new": "yes"}).pool("old", gpus=8).projects(a=gpus, b=gpus)
+    for project in "ab":
+        lab.jobs(project, gpus, constraints=["new"]).apply()
+    lab.now += 3600
+    return lab
+
+
+def test_a_held_job_doesnt_start_at_the_cost_of_a_running_one_like_it():
+    lab = beside_idle_gpus(2)
+    for project in "ab":
+        lab.jobs(project, 4, first=3, constraints=["new"]).apply()
+    for ended, started in (("b/b1", "b/b3"), ("b/b2", "b/b4"), ("a/a1", "a/a3"), ("a/a2", "a/a4")):
+        lab.now += 60
+        lab.exit(ended)
+        plan = lab.apply()
+        assert (stops(plan), starts(plan)) == ([], [started])
+
+
+@pytest.mark.parametrize(
+    ("priority", "stopped", "started"),
+    [(0, ["a/a3", "a/a4"], ["a/big", "b/b5", "b/b6"]), (-1, [], ["b/b5", "b/b6"])],
+)
+def test_a_larger_held_job_keeps_its_room_unless_it_has_the_lower_priority(priority, stopped, started):
+    lab = beside_idle_gpus(4)
+    lab.job("a/big", 2, constraints=["new"], priority=priority).apply()
+    lab.jobs("b", 2, first=5, constraints=["new"]).apply()
+    lab.exit("b/b1")
+    lab.exit("b/b2")
+    plan = lab.apply()
+    assert (sorted(job for job, _ in stops(plan)), sorted(starts(plan))) == (stopped, started)
 
 
 def test_nothing_is_held_behind_a_service_that_cant_be_displaced():
