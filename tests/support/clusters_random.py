@@ -265,6 +265,7 @@ class BusyLab(RandomLab):
         self.put("SimulatedNode", name, count=self.chance.randint(self._size, 3 * self._size))
 
     def _edit_project(self, name=None):
+        name = name or self.chance.choice(self.teams)
         super()._edit_project(name)
         quota = self.documents["Project", name]["quota"]
         quota = {group: gpus * self._size for group, gpus in quota.items()}
