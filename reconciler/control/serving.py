@@ -146,12 +146,17 @@ class Controller:
     def set_cordon(self, node: str, *, cordoned: bool) -> None:
         self._write(partial(commit_cordon, self._backend, node, cordoned=cordoned))
 
-    def apply(self, offer: Offer) -> Receipt:
-        """For `apply --server`."""
+    def apply(self, make_offer: Callable[[], Offer]) -> Receipt:
+        """For `apply --server`. `make_offer` may set resets going, and one of those that fails isn't retried."""
+        serial = self._write(self._serial)
+        offer = make_offer()
         with self._judging:
-            return self._write(partial(self._apply, offer))
+            return self._write(partial(self._apply, offer, retry_up_to=serial))
 
-    def _apply(self, offer: Offer) -> Receipt:
+    def _serial(self) -> int:
+        return self._backend.observe().records.counters.serial if self.accepted else 0
+
+    def _apply(self, offer: Offer, *, retry_up_to: int) -> Receipt:
         desired, revision, approval = offer.loaded.require(), offer.loaded.revision, offer.approval
         replacing = offer.replacing
         if self.follows:
@@ -165,7 +170,7 @@ class Controller:
             replacing = self.accepted.desired.content_hash if self.accepted else ""
         Candidate(self._backend, offer.loaded).check(allow_mass_removal=offer.allow_mass_removal)
         self._accept(Accepted(desired, revision, time.time(), approval), replacing)
-        self._retry_up_to = self._backend.observe().records.counters.serial
+        self._retry_up_to = max(self._retry_up_to, retry_up_to)
         self._note(Attempted(revision, time.time(), desired.content_hash))
         return Receipt(desired.content_hash, self._journal.cursor)
 

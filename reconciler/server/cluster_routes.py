@@ -98,13 +98,13 @@ async def apply(parts: Served, request: Request) -> Response:
     """Loads and checks the files, and accepts them. The work goes on after the answer: see /progress."""
     sent = await read(request, Submission, VERSION)
 
-    def accept() -> Receipt:
+    def make_offer() -> Offer:
         if parts.follower:  # the change may have been pushed a moment ago
             parts.follower.look()
         loaded = load_files(Files(dict(sorted(sent.files.items())), [], sent.revision))
-        return parts.controller.apply(Offer(loaded, sent.replacing, sent.allow_mass_removal, sent.approval))
+        return Offer(loaded, sent.replacing, sent.allow_mass_removal, sent.approval)
 
-    return answer(await run_in_threadpool(accept))
+    return answer(await run_in_threadpool(parts.controller.apply, make_offer))
 
 
 @writing.get("/progress", openapi_extra=described(ProgressPage))
