@@ -42,10 +42,13 @@ def test_jobs_run_on_stops_get_through_and_new_jobs_go_elsewhere(fleet, small_di
     fleet.serve(fleet.repo)
     agent = fleet.agent("gpu-0")
     pids = {name: pid(name) for name in ("stays", "ends", "goes")}
-    with pytest.raises(OSError, match="No space"):
-        (small_disk / "filler").write_bytes(bytes(1 << 20))
 
-    fleet.write("more", job("new", resources={}))
+    # A running agent may find the disk full on a write of its own, and then `new` is never sent to it.
+    with agent.paused():
+        with pytest.raises(OSError, match="No space"):
+            (small_disk / "filler").write_bytes(bytes(1 << 20))
+        fleet.write("more", job("new", resources={}))
+        fleet.until("jobs", "attempt", {"new": 1})
     fleet.until("nodes", "ready", {"gpu-0": False})
     fleet.agent("gpu-1")
     assert fleet.until("jobs", "attempt", {"new": 2})["new"]["placements"][0]["node"] == "gpu-1"

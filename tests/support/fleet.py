@@ -12,10 +12,11 @@ It is a `Lab`, whose commands go to the server with an admin token.
 import os
 import re
 import select
+import signal
 import socket
 import subprocess
 import threading
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 import yaml
@@ -74,6 +75,14 @@ class Daemon:
             return match
 
         return eventually(found)
+
+    @contextmanager
+    def paused(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def kill(self):
         self.process.kill()
