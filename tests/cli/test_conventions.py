@@ -50,11 +50,10 @@ def test_ctrl_c_speaks_of_going_on_only_in_apply(lab):
 
     started = lab.top / "started"
     lab.write("jobs", job("a1", command=f"echo begun; touch {started}; sleep 600"))
-    options = {"stderr": subprocess.PIPE, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
-    with lab.start("apply", "--yes", "--wait", "-o", "json", **options) as applying:
+    with lab.start("apply", "--yes", "--wait", "-o", "json", stderr=subprocess.PIPE) as applying:
         eventually(started.exists)
         output, said = interrupted(applying)
     assert "`reconciler apply` goes on" in said and json.loads(output)["error"] == "interrupted"
-    with lab.start("logs", "-f", "a1", **options) as following:
+    with lab.start("logs", "-f", "a1", stderr=subprocess.PIPE) as following:
         assert following.stdout.readline() == "begun\n"
         assert interrupted(following) == ("", "\nInterrupted.\n")
