@@ -7,7 +7,8 @@ import pytest
 from reconciler.model import events as e
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.records import Placement, Records
-from tests.backends.harness import Driver, blocked_until, eventually, job
+from tests.backends.harness import Driver, blocked_until, job
+from tests.support.cli import eventually
 
 SAVES_ON_TERM = "trap 'echo saved; exit 0' TERM; echo up; while :; do sleep 0.02; done"
 MEET = """
@@ -119,7 +120,10 @@ def test_a_deadline_strikes_with_no_writer(connect):
     eventually(lambda: driver.statuses(a)[0].state != "running")
     [end] = driver.statuses(a)
     assert (end.state, end.timed_out, end.interrupted) == ("exited", True, True)
-    assert end.ended_at >= driver.records().jobs[a.id].attempt.started_at + 0.6
+    deadline = driver.records().jobs[a.id].attempt.started_at + 0.6
+    assert end.ended_at >= (
+        int(deadline) if end.ended_at.is_integer() else deadline
+    )  # Kubernetes drops the rest
 
 
 def test_a_gang_meets_at_the_port_that_rank_0_reports(driver):

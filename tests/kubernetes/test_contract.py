@@ -1,9 +1,11 @@
 """The back ends' contract suite, against a real control plane, as the service account that we ship."""
 
+import time
+
 import pytest
 
 from tests.backends import test_contract_replicas as replicas
-from tests.backends.harness import job
+from tests.backends.harness import Driver, job
 from tests.backends.test_contract_replicas import *  # noqa: F403
 from tests.backends.test_contract_resets import *  # noqa: F403
 from tests.backends.test_contract_state import *  # noqa: F403
@@ -23,3 +25,17 @@ def test_a_start_that_may_work_later_is_refused(driver):
     [end] = driver.run(job("a", "true", image=" "))
     assert (end.state, end.exit_code) == ("refused", None)
     assert end.message.startswith("Kubernetes refused its Pod: ")
+
+
+def test_a_pod_that_has_not_begun_gets_all_of_its_timeout(connect, plane, kubelet):
+    """The kubelet counts from the whole second in which it takes the Pod."""
+    kubelet.frozen = {"n0"}
+    a, driver = job("a", "sleep 60"), Driver(connect())
+    with driver.backend.lease():
+        driver.accept(a)
+        driver.start(a)
+        driver.until(lambda: driver.statuses(a))
+        started_at = driver.records().jobs[a.id].attempt.started_at
+        deadline = int(started_at) + 3600.001
+        driver.accept(job("a", "sleep 60", timeout=deadline - started_at))
+    assert int(time.time()) + plane.job_pods()[a.id, 0]["spec"]["activeDeadlineSeconds"] >= deadline

@@ -226,6 +226,7 @@ def fix_deadlines(view: View, state: Contents, scene: Scene) -> Iterator[Write]:
     for replica in replicas_of(state):
         pod = scene.pods.get(replica.name)
         if pod and replica.deadline < math.inf and not statuses.has_ended(pod):
-            limit = max(math.ceil(replica.deadline - (seconds(pod.status.start_time) or time.time())), 1)
+            began = seconds(pod.status.start_time) or int(time.time())  # a kubelet counts from a whole second
+            limit = max(math.ceil(replica.deadline - began), 1)
             if limit < (pod.spec.active_deadline_seconds or 1 << 31):
                 yield partial(view.patch_pod, pod, {}, {"activeDeadlineSeconds": limit})
