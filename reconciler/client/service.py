@@ -148,7 +148,11 @@ class RemoteService:
     def _follow(self, receipt: Receipt, wait: bool) -> Iterator[Progress | Result]:
         cursor = receipt.cursor
         while True:
-            page: ProgressPage = self._get("progress", ProgressPage, cursor=cursor)
+            try:
+                page: ProgressPage = self._get("progress", ProgressPage, cursor=cursor)
+            except Unavailable as outage:
+                hint = "It has accepted the revision, and goes on with it once it is back. Run `apply` again to watch."
+                raise Unavailable(outage.message, hint) from outage
             cursor = page.cursor
             yield from page.items
             if page.trouble:

@@ -270,6 +270,23 @@ def test_apply_sees_a_push_at_once_and_ends_on_a_failed_hook(fleet):
     assert fleet.apply()["failedNodes"] == []
 
 
+def test_apply_that_loses_its_server_says_that_the_revision_stands(fleet):
+    fleet.serve()
+    agent = fleet.agent("gpu-0")
+    fleet.apply()
+    agent.kill()
+    fleet.restart_server()
+    fleet.write("jobs", job("a1"))
+    with fleet.start("apply", "--yes") as applying:
+        assert any(line.startswith("waiting") for line in applying.stdout)
+        fleet.server.kill()
+        assert "has accepted the revision" in applying.communicate(timeout=60)[0]
+    assert applying.returncode == 1
+    fleet.restart_server()
+    agent.start()
+    fleet.until_states(a1="running")
+
+
 def test_apply_waits_for_agents_to_come_back_after_a_restart(fleet):
     fleet.serve()
     agent = fleet.agent("gpu-0")
