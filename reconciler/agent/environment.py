@@ -1,7 +1,6 @@
 """The variables that replicas and hooks are given."""
 
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from reconciler.agent.launcher import inherited_environment
 from reconciler.agent.settings import AgentSettings
 from reconciler.agent.users import User
+from reconciler.model.job_variables import torchrun_defaults, trusted_variables
 from reconciler.model.policy import Policy
 from reconciler.wire.assignment import Start
 
@@ -37,26 +37,22 @@ def for_replica(
     inherited: Mapping[str, str],
 ) -> dict[str, str]:
     """Later wins: what it inherits, our defaults, its `env` and secrets, and what it must be able to trust."""
-    gang = {
-        "NODE_RANK": str(rank),
-        "NNODES": str(start.replicas),
-        "MASTER_ADDR": start.master.address,
-        "MASTER_PORT": str(master_port),
-    }
-    # torchrun takes the default of each flag from PET_<FLAG>, and reads none of the plain names.
-    torchrun = {f"PET_{name}": value for name, value in gang.items()}
-    torchrun["PET_NPROC_PER_NODE"] = str(len(start.gpus) or 1)
+    trusted = trusted_variables(
+        job=start.job,
+        node=node,
+        attempt=start.attempt,
+        rank=rank,
+        replicas=start.replicas,
+        master=(start.master.address, master_port),
+        ports=ports,
+    )
     return {
         "PYTHONUNBUFFERED": "1",
         **inherited,
-        **torchrun,
+        **torchrun_defaults(trusted, len(start.gpus)),
         **start.launch.env,
         **start.secrets,
-        **gang,
-        **{f"PORT_{re.sub(r'[^A-Z0-9]', '_', name.upper())}": str(port) for name, port in ports.items()},
-        "RECONCILER_JOB": start.job,
-        "RECONCILER_NODE": node,
-        "RECONCILER_ATTEMPT": str(start.attempt),
+        **trusted,
     }
 
 

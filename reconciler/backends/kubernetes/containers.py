@@ -1,6 +1,5 @@
 """What is inside a replica's Pod: its container, the checkout that comes before it, and their volumes."""
 
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 from typing import Any
@@ -11,6 +10,7 @@ from reconciler.agent.supervisor.source import SCRIPT, checkout_environment
 from reconciler.backends.kubernetes import names
 from reconciler.backends.kubernetes.marks import PodMark
 from reconciler.backends.kubernetes.statuses import MASTER_PORT
+from reconciler.model.job_variables import torchrun_defaults, trusted_variables
 from reconciler.model.jobs import Job, Launch, Mount, Request, Source
 
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "void"}  # CUDA's images would get every GPU
@@ -97,19 +97,17 @@ def _host_paths(prefix: str, mounts: Iterable[Mount]) -> tuple[list[dict[str, An
 
 
 def _trusted(request: Request, mark: PodMark, namespace: str) -> dict[str, str]:
-    """The variables that a job's `env` can't override."""
     first = f"{names.replica_pod(mark.job, mark.store, mark.serial, 0)}.{names.GANG_SERVICE}.{namespace}.svc"
-    return {
-        "NODE_RANK": str(mark.rank),
-        "NNODES": str(mark.replicas),
-        "MASTER_ADDR": first if mark.replicas > 1 else "127.0.0.1",
-        "MASTER_PORT": str(MASTER_PORT),
-        **{f"PORT_{re.sub('[^A-Z0-9]', '_', key.upper())}": str(port) for key, port in mark.ports.items()},
-        "RECONCILER_JOB": mark.job,
-        "RECONCILER_NODE": mark.node,
-        "RECONCILER_ATTEMPT": str(mark.attempt),
-        **({} if request.gpus else _NO_GPU),
-    }
+    trusted = trusted_variables(
+        job=mark.job,
+        node=mark.node,
+        attempt=mark.attempt,
+        rank=mark.rank,
+        replicas=mark.replicas,
+        master=(first if mark.replicas > 1 else "127.0.0.1", MASTER_PORT),
+        ports=mark.ports,
+    )
+    return trusted if request.gpus else trusted | _NO_GPU
 
 
 def _environment(
@@ -117,8 +115,7 @@ def _environment(
 ) -> tuple[dict[str, str], list[dict[str, Any]]]:
     """The plain values, and the references to secrets."""
     launch, secret = job.launch, names.project_secret(job.project)
-    defaults = {f"PET_{key}": trusted[key] for key in ("NODE_RANK", "NNODES", "MASTER_ADDR", "MASTER_PORT")}
-    defaults |= {"PET_NPROC_PER_NODE": str(request.gpus or 1), "PYTHONUNBUFFERED": "1"}
+    defaults = torchrun_defaults(trusted, request.gpus) | {"PYTHONUNBUFFERED": "1"}
     plain = {key: value for key, value in (defaults | launch.env).items() if key not in launch.secrets}
     secrets: list[dict[str, Any]] = [
         {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}

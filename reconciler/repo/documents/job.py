@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, WithJsonSchema
 
 from reconciler.model.errors import BadValue
+from reconciler.model.job_variables import GANG
 from reconciler.model.mig import FAMILIES
 from reconciler.model.quantities import parse_percent
 from reconciler.model.value import MILLION
@@ -40,7 +41,7 @@ from reconciler.repo.documents.launch import Image, MountSpec, SourceSpec
 from reconciler.repo.documents.placement import Selectors, SelectorsOrMap, Tolerations
 from reconciler.repo.suggest import did_you_mean
 
-_SET_BY_US = frozenset(("CUDA_VISIBLE_DEVICES", "NODE_RANK", "NNODES", "MASTER_ADDR", "MASTER_PORT"))
+_SET_BY_US = frozenset(("CUDA_VISIBLE_DEVICES", *GANG))
 _PORT = r"[A-Za-z][A-Za-z0-9_-]{0,62}"
 _MIG_PROFILES = sorted({name for family in FAMILIES for name in family.profiles})
 

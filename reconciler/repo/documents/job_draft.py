@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from reconciler.model.job_variables import port_variable
 from reconciler.model.jobs import Launch, Mount, Source, run_hash
 from reconciler.repo.documents.demands import Checked
 from reconciler.repo.documents.fields import Fault
@@ -95,7 +96,7 @@ def _variable_faults(spec: JobSpec) -> Iterator[Fault]:
     ]
     claims += [(("secrets", key), key, "secrets") for key in spec.secrets or ()]
     claims += [
-        (("ports", index), f"PORT_{port.upper().replace('-', '_')}", f"the port {port}")
+        (("ports", index), port_variable(port), f"the port {port}")
         for index, port in enumerate(spec.ports or ())
     ]
     for path, variable, source in claims:
