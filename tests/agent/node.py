@@ -17,7 +17,8 @@ from reconciler.model.jobs import Launch, Request
 from reconciler.model.policy import NO_POLICY
 from reconciler.model.records import ResetOrder
 from reconciler.wire.assignment import VERSION, Assignment, Master, NodeConfig, ReplicaOrder, Start
-from tests.backends.harness import eventually, machines
+from tests.backends.harness import machines
+from tests.support.cli import eventually
 
 ONE_GPU = Request(gpus=1)
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can run jobs as other users")

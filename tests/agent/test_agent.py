@@ -13,7 +13,7 @@ from reconciler.agent.supervisor import processes
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.policy import Maintenance, Policy
 from tests.agent.node import order
-from tests.backends.harness import eventually
+from tests.support.cli import eventually
 
 
 def environment(node, **options):

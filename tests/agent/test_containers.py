@@ -12,7 +12,7 @@ import pytest
 from reconciler.agent.supervisor import processes
 from reconciler.model.jobs import Mount, Request
 from tests.agent.node import as_root, order
-from tests.backends.harness import eventually
+from tests.support.cli import eventually
 from tests.support.podman import IMAGE, podman, private_podman
 
 IN_IMAGE = {"image": IMAGE}

@@ -16,7 +16,7 @@ from reconciler.model.jobs import Request
 from reconciler.model.policy import Policy
 from reconciler.model.records import Undo
 from tests.agent.node import order
-from tests.backends.harness import eventually
+from tests.support.cli import eventually
 from tests.support.fake_pynvml import FakeGpu
 
 CGPU = Policy("limited", "cgpu", compute_policy=5)

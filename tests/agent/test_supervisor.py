@@ -14,7 +14,8 @@ from reconciler.agent.replicas import log_folder
 from reconciler.agent.runs import Run
 from reconciler.agent.supervisor import files, logs, processes
 from tests.agent.node import order
-from tests.backends.harness import blocked_until, eventually
+from tests.backends.harness import blocked_until
+from tests.support.cli import eventually
 
 LOOP = "while :; do sleep 0.02; done"
 DAEMON = """

@@ -33,14 +33,6 @@ def accepted(jobs=(), nodes=("n0", "n1"), cluster="lab"):
     return Accepted(desired, Revision("/repo", "abc"), 1.0)
 
 
-def eventually(check):
-    deadline = time.monotonic() + PATIENCE
-    while not (found := check()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-    return found
-
-
 def blocked_until(path):
     """A piece of shell that waits for a file."""
     return f"while [ ! -e '{path}' ]; do sleep 0.02; done"

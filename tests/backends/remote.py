@@ -13,7 +13,8 @@ from reconciler.agent.session import Session
 from reconciler.backends.agents import AgentsBackend
 from reconciler.model import events as e
 from reconciler.wire.sync import SyncReply, SyncRequest
-from tests.backends.harness import Driver, eventually, machines
+from tests.backends.harness import Driver, machines
+from tests.support.cli import eventually
 
 
 class Node:

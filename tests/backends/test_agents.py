@@ -17,7 +17,8 @@ from reconciler.model.records import Placement
 from reconciler.model.reports import ForeignProcess, ReplicaStatus, ResetStatus
 from reconciler.planning.options import Options
 from reconciler.planning.step import step
-from tests.backends.harness import accepted, eventually, job
+from tests.backends.harness import accepted, job
+from tests.support.cli import eventually
 from tests.support.clusters import Lab
 
 

@@ -16,7 +16,8 @@ from reconciler.model import events as e
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.records import Placement
 from reconciler.store.access import Access
-from tests.backends.harness import Driver, eventually, job
+from tests.backends.harness import Driver, job
+from tests.support.cli import eventually
 
 
 @pytest.fixture

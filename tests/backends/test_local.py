@@ -14,8 +14,9 @@ from reconciler.model import events as e
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.policy import Policy
 from reconciler.model.records import Placement
-from tests.backends.harness import PATIENCE, Driver, accepted, blocked_until, eventually, job
+from tests.backends.harness import PATIENCE, Driver, accepted, blocked_until, job
 from tests.support import fake_pynvml
+from tests.support.cli import eventually
 
 ROOT = Path(__file__).parents[2]
 

@@ -18,8 +18,9 @@ from reconciler.model.records import Placement, Records
 from reconciler.model.taints import Taint, Toleration
 from reconciler.planning.options import Options
 from reconciler.planning.record import record
-from tests.backends.harness import Driver, blocked_until, eventually, job
+from tests.backends.harness import Driver, blocked_until, job
 from tests.backends.test_contract_replicas import SAVES_ON_TERM
+from tests.support.cli import eventually
 from tests.support.kube import LEASE, NODES, OURS, pod_path
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
