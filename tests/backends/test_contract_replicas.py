@@ -121,9 +121,9 @@ def test_a_deadline_strikes_with_no_writer(connect):
     [end] = driver.statuses(a)
     assert (end.state, end.timed_out, end.interrupted) == ("exited", True, True)
     deadline = driver.records().jobs[a.id].attempt.started_at + 0.6
-    assert end.ended_at >= (
-        int(deadline) if end.ended_at.is_integer() else deadline
-    )  # Kubernetes drops the rest
+    # Kubernetes reports times in whole seconds.
+    earliest = int(deadline) if end.ended_at.is_integer() else deadline
+    assert end.ended_at >= earliest
 
 
 def test_a_gang_meets_at_the_port_that_rank_0_reports(driver):
