@@ -21,6 +21,14 @@ class KubernetesSettings(Value, frozen=True):
     hook_image: str = ""  # empty: the back end's own choice
 
 
+class FairShare(Value, frozen=True):
+    """How GPUs beyond the quotas are evened out."""
+
+    max_work_lost: float = 3600.0  # GPU-seconds that a job beyond quota may throw away to start at once
+    patience: float = 86400.0  # how long a project is below its fair share before it may throw away more
+    half_life: float | None = None  # of past use; None: it is not remembered
+
+
 class Cluster(Value, frozen=True):
     name: str
     backend: BackendKind | None = None
@@ -30,6 +38,7 @@ class Cluster(Value, frozen=True):
     schedule_label: str = "gpu.schedule"
     placement_label: str = "gpu.placement"
     kubernetes: KubernetesSettings | None = None
+    fair_share: FairShare = FairShare()
 
 
 class Pool(Value, frozen=True):

@@ -41,6 +41,7 @@ class Terms(Value, frozen=True, cache_hash=True):
     priority: int = 0
     preemptible: bool = True
     timeout: float | None = None
+    checkpoint_every: float | None = None  # it saves its work this often, and resumes from there
 
 
 class Mount(Value, frozen=True):
@@ -65,6 +66,13 @@ class Launch(Value, frozen=True):
     mounts: tuple[Mount, ...] = ()
     source: Source | None = None
     secrets: dict[str, str] = {}  # by variable, the name of one of its project's secrets
+
+    @property
+    def has_outside_storage(self) -> bool:
+        """Whether it names a place to write other than its own folder, which stays on its node."""
+        if self.image:
+            return any(not mount.read_only for mount in self.mounts)
+        return self.workdir.startswith("/")
 
 
 class Job(Value, frozen=True):

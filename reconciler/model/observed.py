@@ -1,6 +1,7 @@
 """All that the planner may know of a cluster at one moment."""
 
 from reconciler.model.desired import BackendKind
+from reconciler.model.prerequisites import Prerequisites
 from reconciler.model.records import Records
 from reconciler.model.reports import NodeReport
 from reconciler.model.value import Value
@@ -20,3 +21,4 @@ class Observed(Value, frozen=True):
     nodes: dict[str, NodeReport]
     records: Records
     paused: str = ""  # why no job may be placed and no node moved yet: the back end doesn't know enough
+    prerequisites: Prerequisites = Prerequisites()
