@@ -64,6 +64,10 @@ def _gpus(millionths: int | None) -> str:
     return "" if millionths is None else f"{millionths / MILLION:.6f}".rstrip("0").rstrip(".")
 
 
+def _duration(seconds: float | None) -> str:
+    return "" if seconds is None else format_duration(seconds)
+
+
 def _cluster(cluster: Cluster) -> Fields:
     return _labels(cluster.labels) | {
         "backend": cluster.backend or "",
@@ -71,6 +75,9 @@ def _cluster(cluster: Cluster) -> Fields:
         "kubernetes hook image": cluster.kubernetes.hook_image if cluster.kubernetes else "",
         "default constraints": _listed(cluster.default_constraints),
         "default tolerations": _listed(cluster.default_tolerations),
+        "fairShare.maxWorkLost": f"{cluster.fair_share.max_work_lost / 3600:.12g} GPU-hours",
+        "fairShare.patience": format_duration(cluster.fair_share.patience),
+        "fairShare.halfLife": _duration(cluster.fair_share.half_life),
         "policy labels": f"{cluster.schedule_label}, {cluster.placement_label}",
     }
 
@@ -168,7 +175,8 @@ def _job(job: Job) -> Fields:
         "tolerations": _listed(terms.tolerations),
         "priority": str(terms.priority or ""),
         "preemptible": "" if terms.preemptible else "false",
-        "timeout": "" if terms.timeout is None else format_duration(terms.timeout),
+        "timeout": _duration(terms.timeout),
+        "checkpointEvery": _duration(terms.checkpoint_every),
         "restart": "" if job.restart == "never" else job.restart,
         "suspend": "true" if job.suspend else "",
         "maxParallel": str(job.max_parallel or ""),

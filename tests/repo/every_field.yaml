@@ -5,6 +5,7 @@ spec:
   backend: local
   labels: {region: eu}
   jobDefaults: {constraints: [region=eu], tolerations: [spot=true]}
+  fairShare: {maxWorkLost: 0.5, patience: 12h, halfLife: 7d}
   policyLabels: {schedule: example.org/schedule, placement: example.org/placement}
   kubernetes: {resources: ack, hookImage: example.org/busybox}
 ---
@@ -94,6 +95,7 @@ spec:
   restart: on-failure
   maxRetries: 1
   timeout: 1h
+  checkpointEvery: 30m
   gracePeriod: 30s
   suspend: false
   run: 2

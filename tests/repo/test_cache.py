@@ -77,6 +77,7 @@ JOB_FIELDS = [
         "source: {repo: /r, ref: HEAD}",
         "source: {repo: /r}",
         "timeout: 1h",
+        "checkpointEvery: 30m",
         "ports: [http]",
         "run:",
         "oops: 1",

@@ -81,6 +81,8 @@ MISTAKES = [
     (job("replicas: 0"), "bad-value", 6, "from 1"),
     (job("timeout: 30"), "bad-value", 6, "30s"),
     (job("timeout: 0s"), "bad-value", 6, "longer"),
+    (job("checkpointEvery: 0"), "bad-value", 6, "longer"),
+    (job("checkpointEvery: 30"), "bad-value", 6, "30m"),
     (job("suspend: maybe"), "bad-value", 6, "true or false"),
     (job("constraints:", "  - a=b", "  - a b"), "bad-selector", 8, "key=value"),
     (job("constraints: [zone in (a, b]"), "bad-selector", 6, "key in (a,b)"),
@@ -175,6 +177,24 @@ def test_every_problem_at_once(repo):
     with pytest.raises(InvalidInput, match="4 errors") as raised:
         loaded.require()
     assert raised.value.diagnostics == loaded.diagnostics
+
+
+@pytest.mark.parametrize(
+    ("typed", "code", "fix"),
+    [
+        ("fairShare: {maxWorkLost: -1}", "bad-value", "GPU-hours"),
+        ("fairShare: {maxWorkLost: 1 GPU-hour}", "bad-value", "GPU-hours"),
+        ("fairShare: {maxWorkLost: [1]}", "wrong-type", "GPU-hours"),
+        ("fairShare: {patience: 1}", "bad-value", "1h"),
+        ("fairShare: {halfLife: 0}", "bad-value", "remove the field"),
+        ("fairShare: {halflife: 7d}", "unknown-field", "halfLife"),
+        ("halfLife: 7d", "unknown-field", "under fairShare"),
+    ],
+)
+def test_mistakes_in_fair_share(repo, typed, code, fix):
+    problem = only(repo(cluster=doc("Cluster", "lab", typed)))
+    assert (problem.code, problem.line) == (code, 6)
+    assert fix in problem.hint
 
 
 def test_a_repo_needs_a_cluster(repo):

@@ -6,7 +6,7 @@ import msgspec
 import pytest
 import yaml
 
-from reconciler.model.desired import Cluster, DesiredState, NodeSettings, Project
+from reconciler.model.desired import Cluster, DesiredState, FairShare, NodeSettings, Project
 from reconciler.model.hardware import GIB, Link
 from reconciler.model.jobs import Launch, Request, Terms
 from reconciler.model.policy import Maintenance, Policy, Rollout
@@ -34,6 +34,7 @@ def test_job(repo):
         "restart: on-failure",
         "maxRetries: 0",
         "timeout: 1h30m",
+        "checkpointEvery: 30m",
         "gracePeriod: 0s",
         "suspend: True",
     )
@@ -41,7 +42,7 @@ def test_job(repo):
     tolerations = (Toleration("", None, "NoExecute"), Toleration("spot", "true"), Toleration("x", ""))
     constraints = parse_selector("a=1,b=2,c=3,d=4", {})
     request = Request(gpus=2, cpu=500, memory=16 * 10**9)
-    assert loaded.terms == Terms(request, 4, "fabric", constraints, tolerations, -5, False, 5400)
+    assert loaded.terms == Terms(request, 4, "fabric", constraints, tolerations, -5, False, 5400, 1800)
     assert loaded.launch == Launch(("train",), {"A": "1", "B": "2"}, "/data", ("http", "metrics"))
     assert (loaded.restart, loaded.max_retries, loaded.grace_period, loaded.suspend) == (
         "on-failure",
@@ -76,6 +77,7 @@ def test_a_string_command_is_run_by_sh(repo):
         *((edit, True) for edit in ("env: {A: 1}", "workdir: /x", "ports: [a]", "replicas: 2", "run: 2")),
         ("resources: {cpu: 1}", True),
         *((edit, False) for edit in ("priority: 1", "constraints: a", "timeout: 1h", "env: {}", "run: 1")),
+        ("checkpointEvery: 30m", False),
     ],
 )
 def test_what_makes_a_job_run_again(repo, edit, runs_again):
@@ -116,6 +118,26 @@ def test_cluster(repo):
     defaults = (parse_selector("t=job", {}), (Toleration("t"),))
     assert desired.cluster == Cluster("lab", "agents", {"r": "eu"}, *defaults, schedule_label="mode")
     assert desired.jobs["team/j"].terms == Terms(Request())
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("{maxWorkLost: 0.5}", FairShare(max_work_lost=1800)),
+        ("{maxWorkLost: 2}", FairShare(max_work_lost=7200)),
+        ("{maxWorkLost: 1h30m}", FairShare(max_work_lost=5400)),
+        ("{maxWorkLost: 0, patience: 0}", FairShare(0, 0)),
+        ("{patience: 2h, halfLife: 7d}", FairShare(3600, 7200, 7 * 86400)),
+    ],
+)
+def test_fair_share(repo, typed, meant):
+    assert repo(cluster=doc("Cluster", "lab", f"fairShare: {typed}")).require().cluster.fair_share == meant
+
+
+@pytest.mark.parametrize("typed", ["null", "{}", "{maxWorkLost: 1, patience: 1d, halfLife: null}"])
+def test_a_repo_with_default_fair_share_keeps_the_hash_that_earlier_releases_stored(repo, typed):
+    desired = repo(cluster=doc("Cluster", "lab", f"fairShare: {typed}"), job=job("timeout: 1h")).require()
+    assert desired.content_hash == "5c7d0f50117736cb04f5"
 
 
 def test_policies(repo):

@@ -32,6 +32,11 @@ def test_a_workload_job_is_the_job_that_yaml_gives(play, repo, encoding):
     assert arrivals == [Arrival(same.jobs["team/j"], 9.5, 1000), Arrival(same.jobs["team/a"], 0, None)]
 
 
+def test_a_workload_job_can_checkpoint(play):
+    (arrival,) = play(GOOD.replace('"project"', '"checkpointEvery": "30m", "project"'))
+    assert arrival.job.terms.checkpoint_every == 1800
+
+
 @pytest.mark.parametrize(
     ("line", "code"),
     [

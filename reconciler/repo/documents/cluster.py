@@ -9,6 +9,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Wit
 from reconciler.model.desired import DEFAULT_GROUP, BackendKind
 from reconciler.model.errors import BadValue
 from reconciler.model.label_types import TypeName
+from reconciler.model.quantities import parse_duration
+from reconciler.model.value import MILLION
 from reconciler.repo.documents.fields import (
     NUMERIC_SCHEMA,
     Amount,
@@ -21,7 +23,9 @@ from reconciler.repo.documents.fields import (
     Section,
     Text,
     WrongType,
+    above_zero,
     check_name,
+    from_text,
     parse_amount,
 )
 from reconciler.repo.documents.launch import UnixUser
@@ -40,6 +44,17 @@ def _amounts(value: Any) -> int | dict[str, int]:
 def _quota(value: Any) -> dict[str, int]:
     amounts = _amounts(value)
     return amounts if isinstance(amounts, dict) else {DEFAULT_GROUP: amounts}
+
+
+def _gpu_time(text: str) -> float:
+    """GPU-seconds, from a number of GPU-hours or from a duration on one GPU."""
+    try:
+        return parse_duration(text) if text.strip()[-1:].isalpha() else parse_amount(text) * 3600 / MILLION
+    except BadValue:
+        raise BadValue(
+            f"{text!r} is not an amount of GPU time",
+            "Write GPU-hours, like 1 or 0.5, or a time on one GPU, like 30m.",
+        ) from None
 
 
 def _pattern(text: str) -> str:
@@ -68,6 +83,8 @@ def _paths(paths: list[str]) -> list[str]:
 _AMOUNTS = WithJsonSchema(
     {"anyOf": [NUMERIC_SCHEMA, {"type": "object", "additionalProperties": NUMERIC_SCHEMA}]}
 )
+_GpuTime = Annotated[float, from_text(_gpu_time, "a number of GPU-hours"), WithJsonSchema(NUMERIC_SCHEMA)]
+_HalfLife = Annotated[Duration, above_zero("a half-life of zero would forget past use at once")]
 
 
 class JobDefaults(Section):
@@ -91,6 +108,15 @@ class KubernetesSpec(Section):
     """The image of the Pods that run hooks. It needs nsenter. Default: busybox."""
 
 
+class FairShareSpec(Section):
+    max_work_lost: _GpuTime | None = None
+    """The GPU-hours of others' work that a job beyond quota may throw away to start at once. Default: 1."""
+    patience: Duration | None = None
+    """How long a project is below its fair share before it may throw away more. Default: 1d."""
+    half_life: _HalfLife | None = None
+    """Past use beyond quota lowers a claim on spare GPUs, and fades by half in this time. Default: off."""
+
+
 class ClusterSpec(Section):
     """The cluster itself. A repo has exactly one, and stored state belongs to its name."""
 
@@ -100,6 +126,8 @@ class ClusterSpec(Section):
     """Labels for every managed node."""
     job_defaults: JobDefaults | None = None
     """What is added to every job."""
+    fair_share: FairShareSpec | None = None
+    """How GPUs beyond the quotas are evened out between projects."""
     policy_labels: PolicyLabels | None = None
     """The keys of the labels that a GpuPolicy sets."""
     kubernetes: KubernetesSpec | None = None

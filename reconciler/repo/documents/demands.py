@@ -16,7 +16,7 @@ from reconciler.repo.reading.packing import pack, unpack
 
 DEMAND_FIELDS = frozenset(
     (
-        *("resources", "replicas", "sameLabel", "priority", "preemptible", "timeout"),
+        *("resources", "replicas", "sameLabel", "priority", "preemptible", "timeout", "checkpointEvery"),
         *("constraints", "matchLabels", "requiredLabels", "tolerations", "toleratedTaints"),
     )
 )
@@ -49,6 +49,7 @@ def check_demands(spec: JobSpec) -> Checked:
         priority=spec.priority,
         preemptible=spec.preemptible,
         timeout=spec.timeout,
+        checkpoint_every=spec.checkpoint_every,
     )
     fields = {
         "constraints": spec.constraints,

@@ -147,12 +147,15 @@ def _single_line(text: str) -> str:
     return text
 
 
-def _positive(seconds: float) -> float:
-    if not seconds:
-        raise BadValue(
-            "a time limit of zero would end it at once", "Write a longer time, or remove the field."
-        )
-    return seconds
+def above_zero(problem: str) -> AfterValidator:
+    """For a duration. `problem` says what is wrong with zero."""
+
+    def validate(seconds: float) -> float:
+        if not seconds:
+            raise BadValue(problem, "Write a longer time, or remove the field.")
+        return seconds
+
+    return AfterValidator(validate)
 
 
 def one_or_many(item: dict[str, Any], *others: dict[str, Any]) -> WithJsonSchema:
@@ -186,4 +189,4 @@ Duration = Annotated[
     from_text(parse_duration, "a duration"),
     WithJsonSchema({"anyOf": [{"type": "string"}, {"const": 0}]}),
 ]
-TimeLimit = Annotated[Duration, AfterValidator(_positive)]
+TimeLimit = Annotated[Duration, above_zero("a time limit of zero would end it at once")]

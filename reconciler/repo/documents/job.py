@@ -29,6 +29,7 @@ from reconciler.repo.documents.fields import (
     Program,
     Section,
     TimeLimit,
+    above_zero,
     as_list,
     check_argument,
     from_text,
@@ -128,6 +129,7 @@ _Ports = Annotated[
 _Matrix = Annotated[
     dict[Variable, Annotated[list[Argument], AfterValidator(_axis)]], BeforeValidator(_matrix)
 ]
+_CheckpointInterval = Annotated[Duration, above_zero("the time between checkpoints can't be zero")]
 _GpuMemory = Annotated[tuple[int, int], from_text(_gpu_memory, "a size"), WithJsonSchema(NUMERIC_SCHEMA)]
 
 
@@ -202,6 +204,8 @@ class JobSpec(Section):
     """With restart: on-failure, how often it is tried again. Default: 3."""
     timeout: TimeLimit | None = None
     """How long each attempt may run, like 1h30m."""
+    checkpoint_every: _CheckpointInterval | None = None
+    """How often it saves its work, like 30m. It must resume from there when it is started again."""
     grace_period: Duration = 30.0
     """The time from SIGTERM to SIGKILL. Default: 30s."""
     suspend: Boolean = False

@@ -2,10 +2,11 @@
 
 from msgspec.structs import replace
 
-from reconciler.model.desired import Cluster, KubernetesSettings
+from reconciler.model.desired import Cluster, FairShare, KubernetesSettings
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.hardware import DETECTED_LABELS
 from reconciler.model.selector_syntax import normalized
+from reconciler.repo.documents.cluster import FairShareSpec
 from reconciler.repo.documents.demands import distinct_tolerations
 from reconciler.repo.documents.entries import API_VERSION
 from reconciler.repo.resolve.inventory import Inventory, place_of
@@ -32,6 +33,8 @@ def resolve_cluster(inventory: Inventory) -> tuple[Cluster, LabelRules]:
     cluster = Cluster(entry.name, spec.backend, dict(sorted(spec.labels.items())))
     if settings := spec.kubernetes:
         cluster = replace(cluster, kubernetes=KubernetesSettings(settings.resources, settings.hook_image))
+    if spec.fair_share and (changed := _changed_settings(spec.fair_share)):
+        cluster = replace(cluster, fair_share=FairShare(**changed))
     if "policyLabels" in entry.damaged:
         inventory.distrust(entry)
     if keys := spec.policy_labels:
@@ -49,3 +52,13 @@ def resolve_cluster(inventory: Inventory) -> tuple[Cluster, LabelRules]:
             default_tolerations=distinct_tolerations(defaults.tolerations),
         )
     return cluster, rules
+
+
+def _changed_settings(spec: FairShareSpec) -> dict[str, float]:
+    """Those that differ from their defaults.
+
+    The content hash leaves out a field only if it is the default object itself. An equal copy would give a
+    repo that spells out a default another hash than one that doesn't.
+    """
+    defaults = FairShare()
+    return {name: value for name, value in spec if value not in (None, getattr(defaults, name))}
