@@ -95,6 +95,7 @@ class Pinned(JobEvent, frozen=True):
 class StopOrdered(JobEvent, frozen=True):
     reason: StopReason
     claimant: str = ""
+    saved: bool = False  # it resumes from its last checkpoint
 
 
 class Ended(JobEvent, frozen=True):
