@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.bench import Bench, CheckFailed
+from benchmarks.bench import Bench, CheckFailed, Slice
 from benchmarks.hardware import hardware, load_average
 from benchmarks.registry import BENCHMARKS
 from benchmarks.rows import Row, table
@@ -27,6 +27,13 @@ def positive(text: str) -> float:
 
 def count(text: str) -> int:
     return int(positive(str(int(text))))
+
+
+def trace_slice(text: str) -> Slice:
+    part = Slice(*map(int, text.split(":")))
+    if min(part.nodes, part.every) < 1 or part.first < 0:
+        raise ValueError(text)
+    return part
 
 
 def parse() -> argparse.Namespace:
@@ -48,7 +55,15 @@ def parse() -> argparse.Namespace:
         metavar="PROGRAM",
         help="time this one, which is in another virtual environment",
     )
-    add("--trace", type=Path, metavar="DIR", help="the folder of Alibaba's 2023 GPU trace")
+    add("--trace", type=Path, metavar="DIR", help="holds Alibaba's trace or Philly's, or a folder of each")
+    add(
+        "--slice",
+        type=trace_slice,
+        action="append",
+        default=[],
+        metavar="NODES[:EVERY[:FIRST]]",
+        help="for `sharing`: play one job in EVERY, from number FIRST, on NODES; may be repeated",
+    )
     options = parser.parse_args()
     options.names = list(dict.fromkeys(options.names)) or [
         n for n, each in BENCHMARKS.items() if each.default
@@ -80,7 +95,15 @@ def main() -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the peers' servers end too
     with tempfile.TemporaryDirectory(prefix="bench-") as scratch:
         top = (options.keep or Path(scratch)).resolve()
-        bench = Bench(top, options.reconciler, options.scale, options.runs, options.trace, bool(options.keep))
+        bench = Bench(
+            top,
+            options.reconciler,
+            options.scale,
+            options.runs,
+            options.trace,
+            shows_commands=bool(options.keep),
+            slices=tuple(dict.fromkeys(options.slice)),
+        )
         bench.byte_compile()
         for name in options.names:
             print(f"{name}: {BENCHMARKS[name].about}", file=sys.stderr, flush=True)

@@ -8,7 +8,7 @@ import csv
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from benchmarks.bench import Bench, check
+from benchmarks.bench import Bench
 from benchmarks.clusters import projects
 from benchmarks.repos import Document, Repo, Spec
 
@@ -55,11 +55,7 @@ def read_tasks(bench: Bench) -> list[Task]:
 def _rows(bench: Bench, name: str) -> list[dict[str, str]]:
     """At a smaller scale, an even sample."""
     source = "cluster-trace-gpu-v2023/csv in github.com/alibaba/clusterdata"
-    check(
-        bench.trace and (bench.trace / name).is_file(), f"give --trace the folder that holds {name}: {source}"
-    )
-    assert bench.trace
-    with (bench.trace / name).open(newline="") as file:
+    with bench.trace_file(name, source).open(newline="") as file:
         return list(csv.DictReader(file))[:: max(1, round(1 / bench.scale))]
 
 

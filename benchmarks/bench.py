@@ -33,6 +33,17 @@ class Ran(NamedTuple):
     output: bytes
 
 
+class Slice(NamedTuple):
+    """A part of a trace, and the size of the cluster that it is played on."""
+
+    nodes: int
+    every: int = 1  # one job in this many
+    first: int = 0  # starting with this one
+
+    def __str__(self) -> str:
+        return f"{self.nodes}:{self.every}" + (f":{self.first}" if self.first else "")
+
+
 @dataclass(frozen=True)
 class Bench:
     top: Path
@@ -41,6 +52,7 @@ class Bench:
     runs: int = 3
     trace: Path | None = None
     shows_commands: bool = False
+    slices: tuple[Slice, ...] = ()  # instead of the usual ones
 
     @property
     def python(self) -> Path:
@@ -57,6 +69,13 @@ class Bench:
     def folder(self, name: str) -> Path:
         (self.top / name).mkdir(parents=True, exist_ok=True)
         return self.top / name
+
+    def trace_file(self, name: str, source: str) -> Path:
+        """In the folder of traces, or in one directly inside it."""
+        places = [self.trace / name, *sorted(self.trace.glob(f"*/{name}"))] if self.trace else []
+        found = [each for each in places if each.is_file()]
+        check(found, f"give --trace the folder that holds {name}: {source}")
+        return found[0]
 
     def environment(self, cache: Path | None = None) -> dict[str, str]:
         """Nothing of the user's own state or settings; unless it is given one, an empty cache."""

@@ -59,16 +59,16 @@ def idle_cluster(bench: Bench, name: str, nodes: int, quotas: Mapping[str, int])
     return repo
 
 
-def policy_change(bench: Bench, name: str, nodes: int, waiting: int = 0) -> Repo:
-    """Two jobs fill each node, and a commit takes their pool from cgpu to share, a node at a time."""
-    quotas = teams(max(1, nodes // 50), nodes)
+def policy_change(
+    bench: Bench, name: str, nodes: int, quotas: Mapping[str, int], jobs: Sequence[Document]
+) -> Repo:
+    """The jobs are applied, and a commit takes their pool from cgpu to share, a node at a time."""
     repo = cluster(bench, name, nodes, quotas, {"gpu": {"gpuPolicy": "old"}})
     policies = {"old": "cgpu", "new": "share"}
     repo.write(
         "policies", (Document("GpuPolicy", name, {"schedule": each}) for name, each in policies.items())
     )
-    half = {"gpus": GPUS_A_NODE // 2, "gpuMemory": "100%"}
-    repo.write_jobs([job(f"team-{n % len(quotas)}", f"j{n}", half) for n in range(2 * nodes + waiting)])
+    repo.write_jobs(jobs)
     repo.settle()
     repo.forget_machines()
     repo.write("pools", [pool("gpu", gpuPolicy="new", rollout={"maxUnavailable": 1})])

@@ -8,7 +8,6 @@ from benchmarks.clusters import GPUS_A_NODE, cluster, mixed_jobs, teams
 from benchmarks.plans import Plan, Planning
 from benchmarks.repos import Repo
 from benchmarks.rows import Row
-from benchmarks.scaling import rolling_out
 
 
 def timed(work: str, planning: Planning) -> Row:
@@ -61,9 +60,3 @@ def newcomers(bench: Bench) -> Iterator[Row]:
 
     work = f"{len(old)} projects fill {nodes:,} nodes, and {5 * nodes:,} jobs of {len(new)} others arrive"
     yield timed(work, Planning(repo, half_changes_hands))
-
-
-def rollout_with_queue(bench: Bench) -> Iterator[Row]:
-    nodes = bench.sized(5000, least=4)
-    work = f"a policy change across {nodes:,} busy nodes, with {2 * nodes:,} more jobs waiting"
-    yield timed(work, rolling_out(bench, "rollout-queue", nodes, waiting=2 * nodes))

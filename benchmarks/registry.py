@@ -17,14 +17,19 @@ BENCHMARKS = {
     "rollout": Benchmark("scaling:rollout", "a policy change on busy nodes, beside a tenth of it"),
     "reclaim": Benchmark("scaling:reclaim", "a gang that reclaims, beside a tenth of it"),
     "no-fit": Benchmark("scaling:no_fit", "a gang that can never fit, beside a tenth of it"),
+    "rollout-queue": Benchmark("queues:rollout", "a policy change with a long queue, beside a tenth of it"),
+    "backlog": Benchmark("queues:backlog", "simulate with a standing backlog, beside a tenth of it"),
     "serve": Benchmark("serve:run", "from a commit to its job's start, with 1,000 agents"),
     "at-rest": Benchmark("planner:at_rest", "the planner, with 50,000 jobs and nothing to do", False),
     "newcomers": Benchmark("planner:newcomers", "the planner, as half of the GPUs change hands", False),
-    "rollout-queue": Benchmark("planner:rollout_with_queue", "the planner, on a rollout with a queue", False),
+    "victims": Benchmark("victims:run", "the choice of victims, beside an exhaustive search", False),
     "kubernetes": Benchmark("kubernetes:run", "plan on a real control plane, beside kubectl", False),
     "dashboard": Benchmark("dashboard:run", "the dashboard's pages, with 5,000 nodes", False),
     "trace": Benchmark("trace:run", "plan and check all of Alibaba's trace; needs --trace", False),
     "packing": Benchmark(
         "packing:run", "GPUs allocated on that trace, beside best fit; needs --trace", False
+    ),
+    "sharing": Benchmark(
+        "sharing:run", "the Philly trace, beside three plain policies; needs --trace", False
     ),
 }

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 
 from benchmarks.bench import Bench, check, expect
-from benchmarks.clusters import GPUS_A_NODE, gang_arrival, policy_change
+from benchmarks.clusters import GPUS_A_NODE, gang_arrival, job, policy_change, teams
 from benchmarks.large_repo import large_repo
 from benchmarks.plans import Plan, Planning
 from benchmarks.rows import Bar, Row, as_long, duration
 
 GANG = "large/gang"
+MUST, AIM = 15, 10  # times as long, for ten times the size
 
 
 def beside_a_tenth(bench: Bench, work: str, size: int, build: Callable[[int], Planning]) -> Iterator[Row]:
@@ -16,26 +17,34 @@ def beside_a_tenth(bench: Bench, work: str, size: int, build: Callable[[int], Pl
     full, tenth = build(size), build(size // 10)
     costs = bench.medians(full.command, tenth.command, full.planner, tenth.planner)
     ceiling = large_repo(bench).uncached.wall
-    row = as_long(f"`plan --observed -o json`: {work}", costs[0], "a tenth", costs[1], 15, 10, full.digest)
+    row = as_long(f"`plan --observed -o json`: {work}", costs[0], "a tenth", costs[1], MUST, AIM, full.digest)
     yield row.also(Bar(f"under the large repo's {duration(ceiling)}", costs[0].wall < ceiling))
     yield as_long("the planner's part of that", costs[2], "a tenth", costs[3])
 
 
-def rolling_out(bench: Bench, name: str, nodes: int, waiting: int = 0) -> Planning:
-    def every_node_changes(plan: Plan) -> None:
-        for step in ("cordon", "reset", "relabel", "uncordon"):
-            expect(f"nodes with a {step}", len({each["node"] for each in plan.of_type(step)}), nodes)
+def every_node_changes(plan: Plan, nodes: int) -> None:
+    for step in ("cordon", "reset", "relabel", "uncordon"):
+        expect(f"nodes with a {step}", len({each["node"] for each in plan.of_type(step)}), nodes)
+
+
+def rolling_out(bench: Bench, nodes: int) -> Planning:
+    """Two jobs fill each node."""
+
+    def every_job_moves(plan: Plan) -> None:
+        every_node_changes(plan, nodes)
         check(len(plan.of_type("stop")) >= 2 * nodes, "not every node was busy")
         expect("starts", len(plan.started()), len(plan.of_type("stop")))
-        expect("jobs left waiting", len(plan.pending), waiting)
+        expect("jobs left waiting", len(plan.pending), 0)
 
-    return Planning(policy_change(bench, f"{name}-{nodes}", nodes, waiting), every_node_changes)
+    quotas, half = teams(max(1, nodes // 50), nodes), {"gpus": GPUS_A_NODE // 2, "gpuMemory": "100%"}
+    jobs = [job(f"team-{n % len(quotas)}", f"j{n}", half) for n in range(2 * nodes)]
+    return Planning(policy_change(bench, f"rollout-{nodes}", nodes, quotas, jobs), every_job_moves)
 
 
 def rollout(bench: Bench) -> Iterator[Row]:
     nodes = 10 * bench.sized(500, least=2)
     work = f"a policy change across {nodes:,} busy nodes"
-    return beside_a_tenth(bench, work, nodes, lambda size: rolling_out(bench, "rollout", size))
+    return beside_a_tenth(bench, work, nodes, lambda size: rolling_out(bench, size))
 
 
 def reclaim(bench: Bench) -> Iterator[Row]:

@@ -2,20 +2,14 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from benchmarks.__main__ import rows_of
-from benchmarks.bench import Bench, CheckFailed
+from benchmarks.bench import CheckFailed
+from benchmarks.queues import queued_rollout
 from benchmarks.rows import Cost, as_fast, as_long, without_peer
-from benchmarks.scaling import rolling_out
 from tests.support.cli import PROJECT
-
-
-@pytest.fixture
-def bench(tmp_path):
-    return Bench(tmp_path, Path(sys.executable).with_name("reconciler"), scale=0.001, runs=1)
 
 
 def test_the_command_prints_a_table_and_judges_no_smaller_size(tmp_path):
@@ -35,7 +29,7 @@ def test_a_benchmark_passes_its_own_checks(bench, name):
 
 
 def test_a_plan_that_leaves_the_work_undone_gets_no_time(bench):
-    planning = rolling_out(bench, "rollout", nodes=4, waiting=8)
+    planning = queued_rollout(bench, nodes=4, projects=2)
     planning.planner()
     pools = planning.repo.folder / "pools.yaml"
     pools.write_text(pools.read_text().replace("new", "old"))
