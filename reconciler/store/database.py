@@ -15,7 +15,7 @@ from reconciler.store.formats import has_schema
 
 T = TypeVar("T")
 
-VERSION = 1
+VERSION = 2  # version 1 has the same tables, and no fields or events that this one lacks
 _APPLICATION_ID = 0x52434E4C
 _BUSY_SECONDS = 30
 _SCHEMA = (
@@ -74,6 +74,8 @@ class Database:
                     for statement in _SCHEMA:
                         connection.execute(statement)
                     connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
+                # With the write, so that an older release never meets what it can't read.
+                if connection.execute("PRAGMA user_version").fetchone()[0] < VERSION:
                     connection.execute(f"PRAGMA user_version = {VERSION}")
                 yield connection
                 connection.commit()

@@ -302,3 +302,14 @@ def test_a_newer_or_damaged_state_is_refused(connect, plane, change, message):
     plane.patch(f"{OURS}/configmaps/reconciler-state", change)
     with pytest.raises(ReconcilerError, match=message), connect().lease():
         pass
+
+
+def test_a_state_of_version_1_is_read_as_it_is_and_the_first_write_makes_it_version_2(connect, plane):
+    head, a, driver = f"{OURS}/configmaps/reconciler-state", job("a", "true"), Driver(connect())
+    with driver.backend.lease():
+        driver.run(a)
+        records = driver.records()
+    plane.patch(head, {"data": {"version": "1"}})
+    assert (connect().observe().records, plane.get(head)["data"]) == (records, {"version": "1"})
+    with connect().lease():
+        assert (connect().observe().records, plane.get(head)["data"]) == (records, {"version": "2"})

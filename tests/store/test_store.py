@@ -49,7 +49,7 @@ def test_the_serial_is_checked_inside_the_transaction(store):
 @pytest.mark.parametrize(
     ("statement", "message"),
     [
-        ("PRAGMA user_version = 2", "format version 2"),
+        ("PRAGMA user_version = 3", "format version 3"),
         ("PRAGMA application_id = 0", "another program's"),
         ("UPDATE meta SET body = '[' WHERE name = 'header'", "is damaged"),
     ],

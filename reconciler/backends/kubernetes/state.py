@@ -31,7 +31,7 @@ T = TypeVar("T")
 Launches = dict[str, ReplicaStatus | None]
 """By the name of its Pod, each replica that must not be started (again), and its end once that is known."""
 
-VERSION = 1
+VERSION = 2  # version 1 is read as it is, and every write of the head stores this one
 HEAD_BYTES = 256_000  # of changes and events, before compression
 KEPT_SEGMENTS = 100
 
