@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from reconciler.control.files import read_versioned
 from reconciler.model.desired import Accepted
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.jobs import Launch
 from reconciler.model.observed import Observed, Target
 from reconciler.model.policy import Maintenance, Policy, redact
 from reconciler.model.records import NodeRecord, Records, ResetOrder
@@ -70,7 +69,7 @@ def shareable_state(accepted: Accepted) -> Accepted:
         for name, pool in desired.pools.items()
     }
     policies = {name: _shareable_policy(policy) for name, policy in desired.policies.items()}
-    jobs = {name: replace(job, launch=Launch(())) for name, job in desired.jobs.items()}
+    jobs = {name: replace(job, launch=job.launch.redacted()) for name, job in desired.jobs.items()}
     return replace(accepted, desired=replace(desired, pools=pools, policies=policies, jobs=jobs))
 
 

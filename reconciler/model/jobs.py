@@ -74,6 +74,10 @@ class Launch(Value, frozen=True):
             return any(not mount.read_only for mount in self.mounts)
         return self.workdir.startswith("/")
 
+    def redacted(self) -> "Launch":
+        """A stand-in that can be shared. It keeps only whether there is outside storage."""
+        return Launch((), workdir="/" if self.has_outside_storage else "")
+
 
 class Job(Value, frozen=True):
     project: str

@@ -34,7 +34,7 @@ class Displacement(Value, frozen=True):
     reason: str
     group: str
     gpus: float
-    gpu_hours: float  # what the attempt had used when it was told to stop
+    gpu_hours: float  # what the attempt had used when it was told to stop, since its last checkpoint if any
 
 
 class QuotaChange(Value, frozen=True):

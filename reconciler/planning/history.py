@@ -1,7 +1,8 @@
 """Turns the event log into a workload, so that what the cluster really ran can be played against another repo.
 
 A run is one job from its submission until it finishes, or is changed, suspended or removed. A simulation starts
-a displaced job's duration again, so a duration here is the running time that no displacement cut short.
+a displaced job again from its last checkpoint, or else from nothing. So a duration here is the running time
+that no displacement threw away.
 """
 
 from collections import Counter
@@ -17,7 +18,7 @@ from reconciler.model.jobs import Job, Launch, Terms, project_of, run_hash
 from reconciler.model.simulation import History
 from reconciler.model.workload import Arrival
 
-_STAND_IN = Launch(("true",))
+_STAND_IN = ("true",)
 _LONGEST_NAME = 128
 
 Span = tuple[float, float]
@@ -32,6 +33,7 @@ class _Run:
     grace_period: float = 30.0
     stretches: list[list[Span]] = field(default_factory=lambda: [[]])  # attempts, parted by displacements
     running_since: float | None = None
+    stop: tuple[float, e.StopOrdered] | None = None  # of the attempt that runs, with its time
     closed: float = inf
     finished: bool = False
 
@@ -71,6 +73,8 @@ def _runs(events: Iterable[e.LoggedEvent]) -> list[_Run]:
         if not isinstance(event, e.JobEvent):
             continue
         run = latest.get(event.job)
+        if isinstance(event, e.StopOrdered) and (stopping := running.get(event.job)):
+            stopping.stop = stopping.stop or (at, event)
         match event:
             case e.Submitted():
                 if run:
@@ -93,13 +97,23 @@ def _runs(events: Iterable[e.LoggedEvent]) -> list[_Run]:
 def _end_attempt(run: _Run, event: e.Ended) -> None:
     assert run.running_since is not None
     span = run.running_since, max(event.at, run.running_since)
-    run.running_since = None
+    stop, run.stop, run.running_since = run.stop, None, None
     if event.how != "refused":
         run.stretches[-1].append(span)
     if event.then == "finish":
         run.closed, run.finished = span[1], True
     elif event.how in ("stopped", "vanished"):
-        run.stretches.append([])
+        # A job that vanished was never judged to have lost its checkpoints.
+        until, saved = (stop[0], stop[1].saved) if stop else (span[1], True)
+        every = run.terms.checkpoint_every
+        run.stretches.append(_checkpointed(run.stretches[-1], until, every) if saved and every else [])
+
+
+def _checkpointed(spans: list[Span], until: float, every: float) -> list[Span]:
+    """The same attempts, with the last one cut back to its last checkpoint before `until`."""
+    *earlier, (start, end) = spans
+    kept = (min(until, end) - start) // every * every
+    return [*earlier, (start, start + kept)] if kept > 0 else earlier
 
 
 def _spans(run: _Run, since: float) -> list[Span]:
@@ -122,8 +136,9 @@ def _arrival(job_id: str, run: _Run, current: Job | None, spans: list[Span] | No
     if spans and len(spans) > 1 and not is_service and _length(spans) > (terms.timeout or inf):
         terms = replace(terms, timeout=None)  # its retries are played as one attempt
     project, _, name = job_id.partition("/")
-    hashed = run_hash(_STAND_IN, terms.request, terms.replicas, 1)
-    job = Job(project, name, terms, _STAND_IN, hashed, "always" if is_service else "never")
+    launch = replace(current.launch.redacted(), command=_STAND_IN) if current else Launch(_STAND_IN)
+    hashed = run_hash(launch, terms.request, terms.replicas, 1)
+    job = Job(project, name, terms, launch, hashed, "always" if is_service else "never")
     return Arrival(replace(job, grace_period=run.grace_period), round(at, 3), duration)
 
 

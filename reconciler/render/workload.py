@@ -25,6 +25,7 @@ def _spec(job: Job) -> dict[str, object]:
     spec: dict[str, object] = {
         "project": job.project,
         "command": job.launch.command,
+        "workdir": job.launch.workdir or None,
         "resources": _resources(terms.request) or None,
         "replicas": terms.replicas if terms.replicas > 1 else None,
         "sameLabel": terms.same_label or None,
@@ -34,6 +35,7 @@ def _spec(job: Job) -> dict[str, object]:
         "preemptible": None if terms.preemptible else False,
         "restart": None if job.restart == "never" else job.restart,
         "timeout": None if terms.timeout is None else format_duration(terms.timeout),
+        "checkpointEvery": terms.checkpoint_every and format_duration(terms.checkpoint_every),
         "gracePeriod": None if job.grace_period == 30 else format_duration(job.grace_period),
     }
     return {field: value for field, value in spec.items() if value is not None}

@@ -1,8 +1,11 @@
 import json
 
 import pytest
+from msgspec.structs import replace
 
-from reconciler.model.events import LoggedEvent
+from reconciler.control.snapshots import shareable_state
+from reconciler.model.desired import Accepted, Revision
+from reconciler.model.events import LoggedEvent, StopOrdered
 from reconciler.planning.history import history
 from reconciler.render.workload import workload_line
 from tests.support.clusters import Lab
@@ -145,6 +148,7 @@ def test_jobs_of_a_project_that_is_gone_are_left_out_and_counted():
         {"resources": {"gpuMemory": "1234567891", "memory": "77B"}},
         {"resources": {"migProfile": "1g.10gb"}},
         {"replicas": 3, "sameLabel": "rack", "priority": -2, "preemptible": False, "timeout": "1h0.5s"},
+        {"checkpointEvery": "30m"},
         {"constraints": ["a in (x,y)", "!b", "c", "d!=", "mem-gb gt 3", "cuda-version>=12.10"]},
         {"tolerations": ["a", "b=", "c=d:NoExecute", {"operator": "Exists"}]},
         {"tolerations": [{"operator": "Exists", "effect": "NoSchedule"}]},
@@ -161,3 +165,43 @@ def test_terms_load_back_the_same_and_the_launch_does_not(spec):
 def test_the_grace_period_is_kept():
     lab = Diary().job("a/j", gracePeriod=0).at(0)
     assert read(lab, lab.lines())[0].job.grace_period == 0
+
+
+def with_stops_saved(lab, *saved):
+    """Says of each stop in the log, in order, whether the job's checkpoints counted."""
+    stops = [at for at, each in enumerate(lab.logged) if isinstance(each.event, StopOrdered)]
+    for at, value in zip(stops, saved, strict=True):
+        lab.logged[at] = replace(lab.logged[at], event=replace(lab.logged[at].event, saved=value))
+    return lab
+
+
+@pytest.mark.parametrize(
+    ("saved", "duration"), [((True, True), 90 + 60 + 5), ((False, True), 60 + 5), ((True, False), 5)]
+)
+def test_a_duration_counts_the_work_that_checkpoints_kept(saved, duration):
+    lab = Diary().job("a/j", checkpointEvery="30s", workdir="/shared").at(0)
+    lab.job("b/first").at(100).at(110, "b/first").job("b/second").at(180).at(190, "b/second").at(195, "a/j")
+    assert with_stops_saved(lab, *saved).replayable()["a/j"] == (0, duration)
+
+
+def test_a_removed_job_ran_for_what_it_kept_and_all_of_its_last_attempt():
+    lab = Diary().job("a/j", checkpointEvery="30s").at(0).job("b/j").at(100).at(110, "b/j")
+    lab.delete("Job", "a/j")
+    assert with_stops_saved(lab.at(130), True, True).replayable()["a/j"] == (0, 90 + 20)
+
+
+@pytest.mark.parametrize(
+    ("spec", "outside"),
+    [
+        ({"workdir": "hush"}, False),
+        ({"workdir": "/hush"}, True),
+        ({"image": "hush", "workdir": "/hush"}, False),
+        ({"image": "hush", "mounts": [{"source": "/hush", "target": "/hush"}]}, True),
+    ],
+)
+def test_outside_storage_is_kept_without_its_path_also_through_a_server(spec, outside):
+    lab = Diary().job("a/j", checkpointEvery="30m", **spec).at(0)
+    assert read(lab, lab.lines())[0].job.launch.has_outside_storage == outside
+    assert "hush" not in lab.lines()[0]
+    served = shareable_state(Accepted(lab.desired, Revision("/repo"), 0)).desired
+    assert history(lab.logged, served) == history(lab.logged, lab.desired)

@@ -8,7 +8,9 @@ from math import inf
 import pytest
 from msgspec.structs import astuple, replace
 
-from reconciler.model.events import LoggedEvent
+from reconciler.model.events import LoggedEvent, Started, StopOrdered
+from reconciler.model.jobs import Request, Terms
+from reconciler.model.records import Placement
 from reconciler.planning.lifecycle import take_in_endings
 from reconciler.planning.timeline import Timeline
 from reconciler.planning.usage import levels, usage
@@ -94,6 +96,15 @@ def test_a_dispute_worked_out_by_hand(dispute):
     ]
     dispute.act()
     assert dispute.usage().projects == found.projects
+
+
+@pytest.mark.parametrize(("saved", "lost"), [(True, 2 * 0.25), (False, 2 * 3.25)])
+def test_a_job_that_resumes_loses_only_what_ran_since_its_last_checkpoint(saved, lost):
+    terms, timeline = Terms(Request(2), checkpoint_every=HOUR / 2), Timeline()
+    started = Started("a/j", 1, terms, (Placement("n", (0, 1)),), 30, "default", 2)
+    stopped = StopOrdered("a/j", "reclaim", "b/j", saved)
+    timeline.feed([LoggedEvent(1, 100, started), LoggedEvent(2, 100 + 3.25 * HOUR, stopped)])
+    assert [each.gpu_hours for each in usage(timeline, 0, 4 * HOUR).displacements] == [lost]
 
 
 def test_the_period_clips_at_both_ends(dispute):
