@@ -5,3 +5,4 @@ metadata: {name: example-lab}
 spec:
   backend: local
   labels: {site: lab-1}
+  fairShare: {halfLife: 7d}

@@ -57,6 +57,9 @@ def submit(
     ] = False,
     restart: Annotated[_Text, flag("--restart", "WHEN", "never (the default), on-failure or always.")] = None,
     timeout: Annotated[_Text, flag("--timeout", "DURATION", "The limit for each attempt: 1h30m.")] = None,
+    checkpoint_every: Annotated[
+        _Text, flag("--checkpoint-every", "DURATION", "How often it saves work that it resumes from: 30m.")
+    ] = None,
     file: Annotated[
         _Text,
         flag("--file", "PATH", "The file in the repo to add it to. By default, jobs/PROJECT/NAME.yaml."),
@@ -93,6 +96,7 @@ def submit(
         preemptible=not firm,
         restart=restart,
         timeout=timeout,
+        checkpoint_every=checkpoint_every,
     )
     edited = editing.submit(folder, job, file, commit=commit)
     _report(edited, folder, output, "added", "It starts once the repo is applied.")

@@ -47,7 +47,7 @@ def test_every_flag_has_its_effect(lab):
     flags = (
         "-g 2 --gpu-memory 50% --gpu-compute 30 --cpu 500m --memory 1Gi --replicas 2 --priority -3 --timeout 1m"
         " --match-labels a=1,b=2 --constraints c=3 --constraints !d --tolerate spot --tolerate e=5:NoExecute"
-        " --restart always --no-preemptible --workdir /data -e K=a=b --file x/y.yml -C ."
+        " --restart always --no-preemptible --workdir /data -e K=a=b --file x/y.yml -C . --checkpoint-every 30m"
     )
     done = lab.run("submit", "all", "-p", "team-b", *flags.split(), "--", "run", "-g", "1")
     assert "warning: --constraints: no pool could ever take team-b/all" in done.stderr
@@ -56,6 +56,7 @@ def test_every_flag_has_its_effect(lab):
     terms = found.terms
     assert terms.request == Request(2, 0, 500_000, 300_000, "", 500, 1 << 30)
     assert (terms.replicas, terms.priority, terms.timeout, terms.preemptible) == (2, -3, 60, False)
+    assert terms.checkpoint_every == 1800
     assert list(map(str, terms.constraints)) == ["a=1", "b=2", "c=3", "!d"]
     assert list(map(str, terms.tolerations)) == ["e=5:NoExecute", "spot"]
     assert (found.restart, found.launch.workdir, found.launch.env) == ("always", "/data", {"K": "a=b"})

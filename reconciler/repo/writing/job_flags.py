@@ -32,6 +32,7 @@ _FLAGS: dict[FieldPath, str] = {
     ("preemptible",): "--no-preemptible",
     ("restart",): "--restart",
     ("timeout",): "--timeout",
+    ("checkpointEvery",): "--checkpoint-every",
 }
 _FIELD_PREFIX = re.compile(r"^spec[.\w\[\]-]*(?::| (?=is ))\s?")
 _REWORDINGS = {
@@ -70,6 +71,7 @@ class JobFlags:
     preemptible: bool = True
     restart: str | None = None
     timeout: str | None = None
+    checkpoint_every: str | None = None
 
     @property
     def id(self) -> str:
@@ -105,6 +107,7 @@ class JobFlags:
             "preemptible": None if self.preemptible else False,
             "restart": self.restart,
             "timeout": self.timeout,
+            "checkpointEvery": self.checkpoint_every,
         }
         _check_encodable(spec)
         return document("Job", self.name, spec)

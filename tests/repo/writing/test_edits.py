@@ -143,6 +143,7 @@ def test_a_job_goes_where_its_project_allows(lab, paths, expected):
         ({"constraints": ["a=b", "zone in (a"]}, "^--constraints: "),
         ({"match_labels": ["a=(("]}, "^--match-labels: "),
         ({"tolerations": ["a:Never"]}, "^--tolerate: 'Never' is not"),
+        ({"timeout": "1h", "checkpoint_every": "0"}, "^--checkpoint-every: .* can't be zero"),
         ({"timeout": "5", "replicas": "0"}, "2 errors\n  --replicas: .*\n  --timeout: "),
     ],
 )
