@@ -26,9 +26,11 @@ rules:
   # Jobs and hooks.
   - {apiGroups: [""], resources: [pods], verbs: [get, create, patch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  # So that a job whose Pod would be refused displaces nothing.
+  - {apiGroups: [""], resources: [limitranges], verbs: [list]}
   # The names by which a gang's replicas find each other.
   - {apiGroups: [""], resources: [services], verbs: [create]}
-  # The state.
+  # The state, and the times at which secrets were set.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, delete]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [reconciler-state], verbs: [update]}
   # The server's tokens and certificate. Kubernetes can't limit `create` to one name.

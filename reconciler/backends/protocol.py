@@ -46,7 +46,8 @@ class Backend(Protocol):
     def observe(self) -> Observed:
         """Fresh reports, and records that the caller may keep. It changes nothing, and needs no lease.
 
-        A replica that is in the records and in no report has not started yet.
+        A replica that is in the records and in no report has not started yet. The prerequisites hold
+        only what is sure, and a change of them ends a `wait`.
         """
         ...
 

@@ -1,4 +1,4 @@
-"""The observed state as a file that can be shared: it holds no commands, env or output."""
+"""The observed state as a file that can be shared: it holds no commands, env, output or names of secrets."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from reconciler.model.desired import Accepted
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.observed import Observed, Target
 from reconciler.model.policy import Maintenance, Policy, redact
+from reconciler.model.prerequisites import Prerequisites
 from reconciler.model.records import NodeRecord, Records, ResetOrder
 from reconciler.model.reports import NodeReport, ResetStatus
 
@@ -25,9 +26,10 @@ class Snapshot(msgspec.Struct, rename="camel"):
     at: float
     nodes: dict[str, NodeReport]
     records: Records
+    prerequisites: Prerequisites = Prerequisites()
 
     def observed(self) -> Observed:
-        return Observed(self.target, self.at, self.nodes, self.records)
+        return Observed(self.target, self.at, self.nodes, self.records, prerequisites=self.prerequisites)
 
 
 def snapshot_of(observed: Observed) -> Snapshot:
@@ -44,7 +46,9 @@ def snapshot_of(observed: Observed) -> Snapshot:
         )
         for name, report in observed.nodes.items()
     }
-    return Snapshot(_KIND, FORMAT_VERSION, observed.target, observed.at, nodes, records)
+    return Snapshot(
+        _KIND, FORMAT_VERSION, observed.target, observed.at, nodes, records, observed.prerequisites
+    )
 
 
 def read_snapshot(path: Path, cluster: str | None = None) -> Observed:

@@ -1,6 +1,9 @@
 """What a back end knows in advance of whether a job can start."""
 
-from reconciler.model.jobs import Job
+from typing import Literal
+
+from reconciler.model.jobs import Job, Request
+from reconciler.model.quantities import format_cpu, format_size
 from reconciler.model.value import Value, digest
 
 
@@ -9,15 +12,50 @@ def secret_key(project: str, name: str) -> str:
     return digest((project, name))
 
 
+class RequestBound(Value, frozen=True):
+    """How much of a resource one replica may ask for, in the units of `Request`."""
+
+    resource: Literal["cpu", "memory", "gpus"]  # whole GPUs only
+    source: str  # what sets it, like "the LimitRange small"
+    least: int = 0
+    most: int | None = None  # below `least` where no amount is allowed
+
+    def violation(self, request: Request) -> str:
+        if self.resource == "gpus" and request.mode != "whole":
+            return ""
+        amount: int = getattr(request, self.resource)
+        if self.most is not None and self.most < self.least:
+            return f"no Pod of ours can meet the rules for {self.resource} in {self.source}"
+        if amount < self.least:
+            allowed = f"at least {self._format(self.least)}"
+        elif self.most is not None and amount > self.most:
+            allowed = f"at most {self._format(self.most)}"
+        else:
+            return ""
+        return (
+            f"resources.{self.resource} is {self._format(amount)}, and must be {allowed} under {self.source}"
+        )
+
+    def _format(self, amount: int) -> str:
+        if self.resource == "gpus":
+            return str(amount)
+        return format_cpu(amount) if self.resource == "cpu" else format_size(amount)
+
+
 class Prerequisites(Value, frozen=True):
     secrets: dict[str, float] | None = None  # by `secret_key`, when each was last set; None: not known
+    has_unlisted_secrets: bool = False  # others may be set too, so none is known to be missing
+    bounds: tuple[RequestBound, ...] = ()
 
     def unmet(self, job: Job) -> str:
         """Why the job's start would be refused on any node; empty where no cause is known."""
-        if self.secrets is not None:
+        if self.secrets is not None and not self.has_unlisted_secrets:
             for name in job.launch.secrets.values():
                 if secret_key(job.project, name) not in self.secrets:
                     return f"the secret {job.project}/{name} is not set"
+        for bound in self.bounds:
+            if violation := bound.violation(job.terms.request):
+                return violation
         return ""
 
     def secrets_set_at(self, job: Job) -> float:

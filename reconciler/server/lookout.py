@@ -54,7 +54,7 @@ class Sight:
             0 <= new.at - old.at < _LONGEST_REUSE
             and (old.records.counters.serial, old.paused) == (new.records.counters.serial, new.paused)
             and _applied_at(self.reading) == _applied_at(later)
-            and old.nodes == new.nodes
+            and (old.nodes, old.prerequisites) == (new.nodes, new.prerequisites)
         )
 
 

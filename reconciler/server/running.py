@@ -63,7 +63,7 @@ def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
         source = Branch(Mirror(state_dir / "mirror", settings.git, settings.branch), settings.path)
     stored, access = stored_state(state_dir), replica.access if replica else Access(state_dir)
     cluster = stored.cluster if stored else ""
-    agents = None if settings.local or replica else AgentsBackend(state_dir, cluster, secrets=access.secret)
+    agents = None if settings.local or replica else AgentsBackend(state_dir, cluster)
     if agents and (warning := raise_open_files_limit()):  # not with --local, whose jobs would inherit it
         _log.warning(warning)
     shared = replica.backend if replica else agents

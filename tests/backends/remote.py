@@ -100,10 +100,8 @@ class Rig(Driver):
         self.nodes = self.n0, self.n1 = [Node(name, folder) for name in ("n0", "n1")]
         self.start_server()
 
-    def start_server(self, **options):
-        self.backend = AgentsBackend(
-            self.folder / "state", "lab", lambda: time.time() + self.skipped, **options
-        )
+    def start_server(self):
+        self.backend = AgentsBackend(self.folder / "state", "lab", lambda: time.time() + self.skipped)
         self._lease = self.backend.lease()
         self._lease.__enter__()
 

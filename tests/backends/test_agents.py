@@ -17,6 +17,7 @@ from reconciler.model.records import Placement
 from reconciler.model.reports import ForeignProcess, ReplicaStatus, ResetStatus
 from reconciler.planning.options import Options
 from reconciler.planning.step import step
+from reconciler.store.access import Access
 from tests.backends.harness import accepted, job
 from tests.support.cli import eventually
 from tests.support.clusters import Lab
@@ -122,18 +123,17 @@ def test_a_running_replica_hears_of_a_new_timeout_and_grace_period(rig):
     assert order().grace_period == 7
 
 
-def test_a_start_that_is_still_to_come_has_the_latest_secret_and_user(rig):
+def test_a_start_that_is_still_to_come_has_the_latest_secret_and_user(rig, state):
     def reply():  # which never reaches the agent
         return rig.backend.sync("n0", rig.n0.session.request())
 
-    a, secrets = job("a", "true", secrets={"TOKEN": "hf"}), {"hf": "old"}
-    rig.stop_server()
-    rig.start_server(secrets=lambda project, name: secrets[name])
+    a = job("a", "true", secrets={"TOKEN": "hf"})
+    Access(state).set_secret("p", "hf", "old")
     rig.manage()
     rig.accept(a)
     rig.start(a)
     replies, last = [reply()], rig.backend.accepted()
-    secrets["hf"] = "new"
+    Access(state).set_secret("p", "hf", "new")
     replies.append(reply())
     desired = replace(last.desired, content_hash="next", projects={"p": Project("p", run_as="ann")})
     rig.backend.accept(replace(last, desired=desired), last.desired.content_hash)
@@ -147,9 +147,8 @@ def test_a_start_that_is_still_to_come_has_the_latest_secret_and_user(rig):
     assert len({each.tag for each in replies}) == 3
 
 
-def test_a_secret_is_sent_only_until_its_replica_has_started(rig):
-    rig.stop_server()
-    rig.start_server(secrets=lambda project, name: f"{project}/{name}")
+def test_a_secret_is_sent_only_until_its_replica_has_started(rig, state):
+    Access(state).set_secret("p", "hf", "p/hf")
     a = job("a", "true", secrets={"TOKEN": "hf"})
     rig.manage()
     rig.accept(a)

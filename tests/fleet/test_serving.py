@@ -10,6 +10,8 @@ from pathlib import Path
 import httpx
 import pytest
 
+from reconciler.client.service import RemoteService
+from reconciler.repo.load import load
 from reconciler.wire.join import SYNC_PATH
 from reconciler.wire.tokens import Token
 from tests.support.cli import COMMAND, doc, eventually, job
@@ -299,3 +301,17 @@ def test_apply_waits_for_agents_to_come_back_after_a_restart(fleet):
         agent.start()
         assert "exit code 7" in applying.communicate(timeout=60)[0]
     assert applying.returncode == 1
+
+
+def test_a_plan_through_the_server_knows_which_secrets_are_set(fleet):
+    fleet.write("jobs", job("a1", secrets={"TOKEN": "hub"}, suspend=True))
+    fleet.serve(fleet.repo)
+    desired = load(fleet.repo).require()
+
+    def unmet():
+        state = RemoteService(fleet.url, fleet.token("read")).state(desired)
+        return state.observed.prerequisites.unmet(desired.jobs["team-a/a1"])
+
+    assert unmet() == "the secret team-a/hub is not set"
+    fleet.run("secret", "set", "team-a/hub", "--from-file", "cluster.yaml")
+    assert unmet() == ""

@@ -266,7 +266,7 @@ class ControlPlane:
             NODES,
             BUDGETS,
             LEASE,
-            *(f"{OURS}/{each}" for each in ("configmaps", "secrets", "services")),
+            *(f"{OURS}/{each}" for each in ("configmaps", "limitranges", "secrets", "services")),
         ):
             self.delete(path)
 

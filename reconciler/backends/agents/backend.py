@@ -8,7 +8,8 @@ from pathlib import Path
 
 from reconciler.backends.agents.exchange import Exchange
 from reconciler.backends.agents.vetting import line
-from reconciler.backends.fleet import Fleet, SecretLookup
+from reconciler.backends.fleet import Fleet
+from reconciler.backends.known_secrets import KnownSecrets
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.lease import hold_lease
 from reconciler.backends.past import check_still_kept, find_attempt
@@ -23,7 +24,7 @@ from reconciler.wire.sync import SyncReply, SyncRequest
 from reconciler.wire.versions import check_version
 
 LOG_PATIENCE = 10.0
-_TICK_SECONDS = 0.5  # silence rings no bell
+_TICK_SECONDS = 0.5  # neither silence nor a new secret rings a bell
 
 
 class AgentsBackend:
@@ -32,16 +33,10 @@ class AgentsBackend:
     Agents are given assignments only while the lease is held.
     """
 
-    def __init__(
-        self,
-        state_dir: Path,
-        cluster: str,
-        clock: Callable[[], float] = time.time,
-        secrets: SecretLookup = lambda project, name: None,
-    ) -> None:
+    def __init__(self, state_dir: Path, cluster: str, clock: Callable[[], float] = time.time) -> None:
         self._folder = StateFolder(state_dir.resolve())
         self._cluster = cluster
-        self._secrets = secrets
+        self._secrets = KnownSecrets(self._folder.path)
         self._store = Store(self._folder.database, cluster, "agents")
         self._reader = Store(self._folder.database, cluster, "agents")  # a connection for each call
         self._disk = threading.RLock()  # one write at a time; taken before `_memory`, and never by `sync`
@@ -60,7 +55,8 @@ class AgentsBackend:
     @contextmanager
     def lease(self) -> Iterator[None]:
         with hold_lease(self._folder):
-            fleet = Fleet(self._store, self._secrets, self._memory)
+            fleet = Fleet(self._store, self._secrets.access.secret, self._memory)
+            self._secrets.notice_change()  # those set so far are no news
             with self._memory:
                 self._exchange.introduce(fleet.machines)
                 self._exchange.fleet = fleet
@@ -89,17 +85,19 @@ class AgentsBackend:
             fleet.note(attempted=attempted)
 
     def observe(self) -> Observed:
-        target, exchange = self.target, self._exchange
+        target, exchange, prerequisites = self.target, self._exchange, self._secrets.prerequisites()
         with self._memory:
             if fleet := exchange.fleet:
                 now = exchange.roster.tick()
                 exchange.has_news, self._shown = False, self._by_time(fleet)
                 paused = exchange.pause(fleet.records, fleet.header.recovering)
-                return Observed(target, now, exchange.roster.reports(), fleet.records.copy(), paused)
+                reports, records = exchange.roster.reports(), fleet.records.copy()
+                return Observed(target, now, reports, records, paused, prerequisites)
         _, records, machines = self._reader.contents()
         with self._memory:
             exchange.introduce(machines)
-            return Observed(target, exchange.roster.tick(), exchange.roster.reports(), records)
+            now = exchange.roster.tick()
+            return Observed(target, now, exchange.roster.reports(), records, prerequisites=prerequisites)
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
         with self._writing() as fleet:
@@ -111,16 +109,22 @@ class AgentsBackend:
         until = time.monotonic() + timeout
         with self._writing() as fleet:
             self._save(fleet)
-        with self._memory:
-            while True:
-                self._exchange.roster.tick()
+        while True:
+            secrets_changed = self._secrets.notice_change()  # it reads the disk, so not under `_memory`
+            with self._memory:
                 left = until - time.monotonic()
-                if self._interrupted or self._exchange.has_news or left <= 0:
-                    break
-                if self._shown is not None and self._by_time(fleet) != self._shown:
-                    break
-                self._memory.wait(min(left, _TICK_SECONDS))
-            self._interrupted, self._exchange.has_news, self._shown = False, False, self._by_time(fleet)
+                if not self._has_news(fleet) and not secrets_changed and left > 0:
+                    self._memory.wait(min(left, _TICK_SECONDS))
+                    if not self._has_news(fleet):
+                        continue
+                self._interrupted, self._exchange.has_news, self._shown = False, False, self._by_time(fleet)
+                return
+
+    def _has_news(self, fleet: Fleet) -> bool:
+        self._exchange.roster.tick()
+        if self._interrupted or self._exchange.has_news:
+            return True
+        return self._shown is not None and self._by_time(fleet) != self._shown
 
     def interrupt(self) -> None:
         with self._memory:

@@ -8,6 +8,7 @@ from reconciler.backends.kubernetes.api import Api
 from reconciler.backends.kubernetes.lease import Election
 from reconciler.backends.kubernetes.logs import Logs
 from reconciler.backends.kubernetes.matching import Matcher
+from reconciler.backends.kubernetes.pod_specs import settings_of
 from reconciler.backends.kubernetes.privilege import refuse_forbidden_hooks
 from reconciler.backends.kubernetes.reports import reports
 from reconciler.backends.kubernetes.state import Contents, State
@@ -115,7 +116,8 @@ class KubernetesBackend:
         cluster = self._planned or (state.accepted.desired.cluster if state.accepted else Cluster(""))
         now = time.time()
         nodes = reports(self._view, state, self._view.scene(state.head.store), cluster, now)
-        return Observed(self.target, now, nodes, state.records.copy())
+        prerequisites = self._view.prerequisites.current(settings_of(cluster).resources)
+        return Observed(self.target, now, nodes, state.records.copy(), prerequisites=prerequisites)
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
         self.election.check()

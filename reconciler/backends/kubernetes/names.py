@@ -9,6 +9,7 @@ DEFAULT_NAMESPACE = "reconciler"
 LEASE = "reconciler"
 HEAD = "reconciler-state"
 ACCESS = "reconciler-access"
+SECRET_TIMES = "reconciler-secret-times"
 GANG_SERVICE = "reconciler-gangs"
 
 PREFIX = "gpu-reconciler/"

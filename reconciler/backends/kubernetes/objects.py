@@ -205,6 +205,22 @@ class Secret(Object, frozen=True):
     data: dict[str, bytes] = {}
 
 
+class LimitRule(Part, frozen=True):
+    type: str = ""
+    min: dict[str, str] = {}
+    max: dict[str, str] = {}
+    default: dict[str, str] = {}  # of a container's limit; the API server fills it in from `max`
+    max_limit_request_ratio: dict[str, str] = {}
+
+
+class LimitRangeSpec(Part, frozen=True):
+    limits: tuple[LimitRule, ...] | None = None
+
+
+class LimitRange(Object, frozen=True):
+    spec: LimitRangeSpec = msgspec.field(default_factory=LimitRangeSpec)
+
+
 class LeaseSpec(Part, frozen=True):
     holder_identity: str = ""
     lease_duration_seconds: int = 0

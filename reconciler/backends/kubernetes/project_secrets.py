@@ -1,15 +1,23 @@
-"""A project's secrets, as the keys of one Secret. Only a kubelet needs to read it, so our own roles can't."""
+"""A project's secrets, as the keys of one Secret. Only a kubelet needs to read it, so our own roles can't.
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+So that a server still notices a secret that has been set, `secret set` notes the time in a ConfigMap.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import datetime
+from typing import TypeVar
 
 from reconciler.backends.kubernetes.api import Api, ApiError
-from reconciler.backends.kubernetes.names import can_have_secrets, project_secret
-from reconciler.backends.kubernetes.objects import Metadata, Object, Part, seconds
+from reconciler.backends.kubernetes.names import SECRET_TIMES, can_have_secrets, project_secret
+from reconciler.backends.kubernetes.objects import ConfigMap, Metadata, Object, Part, seconds
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.prerequisites import secret_key
 from reconciler.store.access import check_name, check_secret
 from reconciler.wire.access import SecretEntry
+
+T = TypeVar("T", bound=Object)
 
 
 class _Write(Part, frozen=True):
@@ -31,6 +39,13 @@ class _Secret(Object, frozen=True):
         return max(seconds(moment) or 0.0 for moment in moments)
 
 
+def noted_times(api: Api) -> dict[str, float]:
+    """By `secret_key`, when `secret set` last stored each secret."""
+    note = api.get(api.path("configmaps", SECRET_TIMES), ConfigMap)
+    times = note.data if note else {}
+    return {key: float(text) for key, text in times.items() if re.fullmatch("[0-9]{1,12}", text)}
+
+
 class ProjectSecrets:
     def __init__(self, api: Api) -> None:
         self._api = api
@@ -47,27 +62,36 @@ class ProjectSecrets:
         ]
 
     def set_secret(self, project: str, name: str, value: str) -> None:
-        path, data = self._path(project, name), {name: value.encode(errors="surrogatepass")}
+        secret, data = self._secret_of(project, name), {name: value.encode(errors="surrogatepass")}
         check_secret(data[name])
         with self._explained():
-            try:
-                self._api.send("PATCH", path, {"data": data})
-            except ApiError as error:
-                if error.code != 404:
-                    raise
-                self._api.create(
-                    "secrets", Object, {"metadata": {"name": project_secret(project)}, "data": data}
-                )
+            stored = self._merge("secrets", secret, _Secret, data)
+        # By the cluster's clock, not this machine's. Kubernetes drops the fraction of a second, so round up.
+        note = {secret_key(project, name): str(int(stored.updated_at) + 1)}
+        with suppress(ApiError):  # the right to Secrets is enough to set one
+            self._merge("configmaps", SECRET_TIMES, Object, note)
+
+    def _merge(self, resource: str, name: str, kind: type[T], data: Mapping[str, object]) -> T:
+        """Adds keys to an object, which it creates if there is none."""
+        try:
+            return self._api.call("PATCH", self._api.path(resource, name), kind, {"data": data})
+        except ApiError as error:
+            if error.code != 404:
+                raise
+        return self._api.create(resource, kind, {"metadata": {"name": name}, "data": data})
 
     def delete_secret(self, project: str, name: str) -> None:
-        path = self._path(project, name)
+        path = self._api.path("secrets", self._secret_of(project, name))
         with self._explained():
             secret = self._api.get(path, _Secret)
             if secret is None or name not in secret.data:
                 raise ReconcilerError(f"there is no secret {project}/{name}", "See `reconciler secret list`.")
             self._api.send("PATCH", path, {"data": {name: None}})
+        with suppress(ApiError):
+            note = self._api.path("configmaps", SECRET_TIMES)
+            self._api.send("PATCH", note, {"data": {secret_key(project, name): None}})
 
-    def _path(self, project: str, name: str) -> str:
+    def _secret_of(self, project: str, name: str) -> str:
         check_name(project, "project")
         check_name(name, "secret")
         if not can_have_secrets(project):
@@ -75,7 +99,7 @@ class ProjectSecrets:
                 f"no Kubernetes Secret can be named after the project {project}",
                 "Give the project a name of lower-case letters, digits and '-'.",
             )
-        return self._api.path("secrets", project_secret(project))
+        return project_secret(project)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

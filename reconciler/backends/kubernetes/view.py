@@ -11,6 +11,7 @@ from reconciler.backends.kubernetes.marks import pod_mark
 from reconciler.backends.kubernetes.mirror import Mirror
 from reconciler.backends.kubernetes.names import NAMESPACE_LABEL
 from reconciler.backends.kubernetes.objects import GuestPod, Node, Object, Pod
+from reconciler.backends.kubernetes.prerequisites import PrerequisitesPoller
 from reconciler.backends.kubernetes.statuses import has_ended
 
 Item = TypeVar("Item", bound=Object)
@@ -37,7 +38,13 @@ class View:
         self.nodes = Mirror(api, NODES, Node, {}, lambda _: self.news.set())
         self.guests = Mirror(api, ALL_PODS, GuestPod, guests, lambda _: self.news.set())
         self.pods = Mirror(api, api.path("pods"), Pod, ours, self._notice)
-        self._mirrors: tuple[Mirror[Any], ...] = (self.nodes, self.guests, self.pods)
+        self.prerequisites = PrerequisitesPoller(api, self.news.set)
+        self._sources: tuple[Mirror[Any] | PrerequisitesPoller, ...] = (
+            self.nodes,
+            self.guests,
+            self.pods,
+            self.prerequisites,
+        )
         self._lock = threading.Lock()
         self._is_loaded = self._is_watching = False
 
@@ -53,14 +60,14 @@ class View:
                 return
             watch |= self._is_loaded
             with ThreadPoolExecutor() as pool:
-                list(pool.map(Mirror.load, self._mirrors))
+                list(pool.map(lambda source: source.load(), self._sources))
             self._is_loaded, self._is_watching = True, watch
-            for mirror in self._mirrors if watch else ():
-                mirror.watch()
+            for source in self._sources if watch else ():
+                source.watch()
 
     def close(self) -> None:
-        for mirror in self._mirrors:
-            mirror.close()
+        for source in self._sources:
+            source.close()
 
     def scene(self, store: str) -> Scene:
         scene = Scene({each.name: each for each in self.nodes.items()}, {}, defaultdict(list), [])

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from reconciler.agent import doorbell
 from reconciler.agent.replicas import log_folder
 from reconciler.agent.supervisor import logs
-from reconciler.backends.fleet import SecretLookup
+from reconciler.backends.known_secrets import KnownSecrets
 from reconciler.backends.local import teardown
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.host import check_host
@@ -25,23 +25,16 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
 from reconciler.model.observed import Observed, Target
 from reconciler.model.reports import NodeReport
-from reconciler.store.access import Access
 from reconciler.store.store import Store
 from reconciler.wire.logs import LogChunk
 
 
 class LocalBackend:
-    def __init__(
-        self,
-        state_dir: Path,
-        cluster: str,
-        machines: Mapping[str, Machine] = {},
-        secrets: SecretLookup | None = None,
-    ) -> None:
+    def __init__(self, state_dir: Path, cluster: str, machines: Mapping[str, Machine] = {}) -> None:
         """`machines` are the nodes until a desired state has been accepted."""
         self._folder = StateFolder(state_dir.resolve())
         self._cluster = cluster
-        self._secrets = secrets or Access(self._folder.path).secret
+        self._secrets = KnownSecrets(self._folder.path)
         self._store = Store(self._folder.database, cluster)
         self._reader = Store(self._folder.database, cluster)  # a connection for each call, so for any thread
         self._interrupted = threading.Event()
@@ -59,6 +52,7 @@ class LocalBackend:
     def lease(self) -> Iterator[None]:
         with hold_lease(self._folder):
             self._leased = True
+            self._secrets.notice_change()  # those set so far are no news
             try:
                 yield
             finally:
@@ -80,12 +74,11 @@ class LocalBackend:
             writer.fleet.note(attempted=attempted)
 
     def observe(self) -> Observed:
+        prerequisites = self._secrets.prerequisites()
         if self._leased:
             with self._writing() as writer:
-                reports = writer.reports()
-                return Observed(
-                    self.target, time.time(), reports, writer.fleet.records.copy(), writer.pause()
-                )
+                reports, records = writer.reports(), writer.fleet.records.copy()
+                return Observed(self.target, time.time(), reports, records, writer.pause(), prerequisites)
         # Records first: a writer may go on meanwhile, and reports that are newer than them do no harm.
         _, records, machines = self._store.contents()
         machines = machines or known_machines(self._given, {}, ())
@@ -95,7 +88,8 @@ class LocalBackend:
         placed = {
             each.node for job in records.jobs.values() if job.attempt for each in job.attempt.placements
         }
-        return Observed(self.target, time.time(), still_present(reports, records.nodes, placed), records)
+        present = still_present(reports, records.nodes, placed)
+        return Observed(self.target, time.time(), present, records, prerequisites=prerequisites)
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
         with self._writing() as writer:

@@ -7,7 +7,8 @@ from itertools import cycle, islice
 
 from reconciler.agent import disk
 from reconciler.agent.doorbell import Doorbell
-from reconciler.backends.fleet import Fleet, SecretLookup
+from reconciler.backends.fleet import Fleet
+from reconciler.backends.known_secrets import KnownSecrets
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.host import check_host, note_host
 from reconciler.backends.local.machines import known_machines
@@ -20,16 +21,18 @@ from reconciler.model.reports import NodeReport
 from reconciler.store.store import KnownMachine, Store
 from reconciler.wire.assignment import Master
 
-_TICK_SECONDS = 0.5  # for what rings no bell: a killed supervisor, a hand edit, another program on a GPU
+_TICK_SECONDS = (
+    0.5  # for what rings no bell: a killed supervisor, a new secret, a hand edit, another GPU user
+)
 _IDLE_READS = 32  # idle simulated nodes are read again in turn, this many a pass
 _ADDRESS = "127.0.0.1"
 
 
 class Writer:
     def __init__(
-        self, folder: StateFolder, store: Store, given: Mapping[str, Machine], secrets: SecretLookup
+        self, folder: StateFolder, store: Store, given: Mapping[str, Machine], secrets: KnownSecrets
     ) -> None:
-        self.fleet = Fleet(store, secrets)
+        self.fleet = Fleet(store, secrets.access.secret)
         if not self.fleet.header.id and disk.entries(folder.nodes):
             raise ReconcilerError(
                 f"{folder.database} is gone, but the nodes in {folder.path} may still run jobs",
@@ -38,6 +41,7 @@ class Writer:
         check_host(folder)
         self._folder = folder
         self._given = given
+        self._secrets = secrets
         self._doorbell: Doorbell | None = None
         self._loaded: Nodes | None = None
         self._reports: dict[str, NodeReport] = {}
@@ -88,7 +92,7 @@ class Writer:
             self._nodes()
             self._sync(self._busy)
             left = until - time.monotonic()
-            if self._refresh() or left <= 0 or interrupted.is_set():
+            if self._refresh() or self._secrets.notice_change() or left <= 0 or interrupted.is_set():
                 interrupted.clear()
                 if self.fleet.header.recovering and not self.pause():
                     self.fleet.note(recovered=True)
