@@ -34,6 +34,8 @@ def main() -> None:
     gc.disable()
     try:
         app = build_app(command)
+        if command == "simulate":  # it keeps nearly all that it makes, so there is seldom anything to collect
+            gc.set_threshold(200_000)
         if command not in _BRIEF and not is_completing():
             gc.enable()
         app(prog_name="reconciler")

@@ -76,16 +76,17 @@ def _take_in_jobs(world: World, desired: DesiredState, changed: Iterable[str]) -
     written = [desired.jobs[job_id] for job_id in changed if job_id in desired.jobs]
     world.change_jobs(written, [each for each in changed if each not in desired.jobs], desired.content_hash)
     for job_id in changed:
-        if booking := world.board.bookings.get(job_id):  # it holds the job as it was
+        if booking := world.state.bookings.get(job_id):  # it holds the job as it was
             world.nodes_with_news.update(node.name for node in booking.nodes())
-            world.board.release(booking)
-        world.books.sync(job_id)
+            world.state.release(booking)
+        world.sync.update(job_id)
 
 
 def _take_in_nodes(world: World, observed: Observed) -> bool:
     """False where that can't be done, and the world is then spoilt."""
     if (
-        (world.target, world.paused) != (observed.target, observed.paused)
+        (world.target, world.paused, world.prerequisites)
+        != (observed.target, observed.paused, observed.prerequisites)
         or world.reports.keys() != observed.nodes.keys()
         or world.records != observed.records
     ):

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from math import inf
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from reconciler.control.cluster import empty_cluster
 from reconciler.control.service import Readings
 from reconciler.control.snapshots import read_snapshot
@@ -34,6 +36,8 @@ def play_workload(
             else "the repo has no SimulatedNode to play the workload on",
             "Declare a SimulatedNode, or give a real cluster's `reconciler snapshot` as --observed FILE.",
         )
+    if observed.target.backend == "kubernetes":  # where no working folder outlives its job
+        desired = replace(desired, cluster=replace(desired.cluster, backend="kubernetes"))
     return simulate(
         desired, observed.nodes, load_workload(workload, desired), queue=queue, on_progress=on_progress
     )

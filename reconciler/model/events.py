@@ -8,7 +8,7 @@ from typing import Literal
 
 from reconciler.model.jobs import Request, Terms
 from reconciler.model.policy import Policy, Rollout
-from reconciler.model.records import Placement, ResetOrder, StopReason
+from reconciler.model.records import Placement, Probation, ResetOrder, StopReason
 from reconciler.model.reports import ResetStatus
 from reconciler.model.taints import Taint
 from reconciler.model.value import Value
@@ -37,6 +37,26 @@ class MixCounted(_Event, frozen=True):
     mix: tuple[tuple[Request, int], ...]
 
 
+class SharesCompared(_Event, frozen=True):
+    """Projects that have fallen below their fair share, and that no longer are."""
+
+    below: tuple[str, ...]
+    caught_up: tuple[str, ...]
+
+
+class BorrowingChanged(_Event, frozen=True):
+    gpus: dict[str, float]  # in use beyond quota from now on
+    half_life: float
+
+
+class WeightsUpdated(_Event, frozen=True):
+    factors: dict[str, float]
+
+
+class PastUseForgotten(_Event, frozen=True):
+    """The Cluster no longer has a half-life."""
+
+
 class JobEvent(_Event, frozen=True):
     job: str
 
@@ -62,6 +82,8 @@ class Forgotten(JobEvent, frozen=True):
 class Claimed(JobEvent, frozen=True):
     placements: tuple[Placement, ...]
     displacing: bool
+    was_held: bool = False
+    yields_to: tuple[str, ...] = ()
 
 
 class ClaimDropped(JobEvent, frozen=True):
@@ -84,6 +106,8 @@ class Started(JobEvent, frozen=True):
     grace_period: float
     group: str
     gpus: float  # its charge
+    was_held: bool = False
+    yields_to: tuple[str, ...] = ()
 
 
 class Pinned(JobEvent, frozen=True):
@@ -95,7 +119,7 @@ class Pinned(JobEvent, frozen=True):
 class StopOrdered(JobEvent, frozen=True):
     reason: StopReason
     claimant: str = ""
-    saved: bool = False  # it resumes from its last checkpoint
+    checkpoint_every: float | None = None  # where it can resume from its last checkpoint
 
 
 class Ended(JobEvent, frozen=True):
@@ -109,6 +133,12 @@ class Ended(JobEvent, frozen=True):
     message: str = ""
     retries: int = 0
     not_before: float | None = None
+    probation: Probation | None = None
+    refused_by: tuple[str, ...] = ()
+
+
+class ProbationEnded(JobEvent, frozen=True):
+    mended: bool  # by an edit or a secret, so its failures are forgotten; else its time has passed
 
 
 class BackOffEnded(JobEvent, frozen=True):
@@ -188,6 +218,10 @@ class OperatorUncordoned(NodeEvent, frozen=True):
 Event = (
     RepoChanged
     | MixCounted
+    | SharesCompared
+    | BorrowingChanged
+    | WeightsUpdated
+    | PastUseForgotten
     | Submitted
     | Edited
     | Forgotten
@@ -200,6 +234,7 @@ Event = (
     | StopOrdered
     | Ended
     | BackOffEnded
+    | ProbationEnded
     | Noted
     | Cordoned
     | DrainBegan

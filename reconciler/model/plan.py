@@ -22,8 +22,9 @@ class Stop(_Action, frozen=True):
     reason: StopReason
     nodes: tuple[str, ...]
     gpus: float
-    gpu_hours: float  # the work of this attempt so far
+    gpu_hours: float  # the work at risk: all of this attempt's, or at most that since a checkpoint
     claimant: str = msgspec.field(default="", name="for")
+    checkpointed: bool = False  # it resumes from its last checkpoint
 
     @property
     def is_chosen(self) -> bool:
@@ -87,6 +88,8 @@ class Share(Value, frozen=True):
     before: float
     after: float
     parent: str = ""
+    past_use: float | None = None  # GPU-hours beyond quota, decayed; None without a half-life
+    weight_factor: float = 1.0  # the part of its weight that past use leaves it
 
 
 class Plan(Value, frozen=True):

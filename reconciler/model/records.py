@@ -4,6 +4,7 @@ A serial is the value of `Records.serial` after some event, so no two things eve
 """
 
 from collections.abc import Sequence
+from math import log
 from typing import Literal
 
 import msgspec
@@ -50,6 +51,8 @@ class Attempt(Value, frozen=True):
     stop: StopReason | None = None
     stopped_at: float = 0.0
     constraints: tuple[str, ...] = ()  # the job's own, as last seen; tells an edit from a change of labels
+    was_held: bool = False  # room had been held for it
+    yields_to: tuple[str, ...] = ()  # the jobs whose held room it has borrowed
 
 
 class Claim(Value, frozen=True):
@@ -59,6 +62,8 @@ class Claim(Value, frozen=True):
     placements: tuple[Placement, ...]
     since: float
     displacing: bool = False  # jobs were stopped for it
+    was_held: bool = False
+    yields_to: tuple[str, ...] = ()
 
 
 class Hold(Value, frozen=True):
@@ -67,6 +72,15 @@ class Hold(Value, frozen=True):
     serial: int
     group: str
     nodes: tuple[str, ...]  # one for each replica
+    since: float = 0.0
+
+
+class Probation(Value, frozen=True):
+    """A job that was refused, or failed at once, is likely to again. For a while it takes only free room."""
+
+    failures: int  # in a row
+    until: float | None  # None once that time has passed
+    fingerprint: str  # of what an edit or a newly set secret changes
 
 
 class JobRecord(Value, frozen=True):
@@ -87,6 +101,10 @@ class JobRecord(Value, frozen=True):
     claim: Claim | None = None
     hold: Hold | None = None
     commit: str = ""  # its `source` is pinned to this for as long as the run hash lasts
+    folder_on: tuple[str, ...] = ()  # by rank, the nodes of its last attempt that really ran
+    longest_run: float = 0.0  # of its attempts there since it last finished; says whether it has a checkpoint
+    probation: Probation | None = None
+    refused_by: tuple[str, ...] = ()  # nodes, since its last good run
 
 
 class Undo(Value, frozen=True):
@@ -123,6 +141,27 @@ class NodeRecord(Value, frozen=True):
     lost: bool = False  # from when its jobs were given up until it is back with none of them left
 
 
+class PastUse(Value, frozen=True):
+    """Of GPUs beyond quota."""
+
+    at: float
+    until_then: float  # GPU-seconds, decayed
+    gpus: float  # in use since then
+
+    def gpu_seconds(self, now: float, half_life: float) -> float:
+        kept: float = 0.5 ** (max(now - self.at, 0) / half_life)
+        return self.until_then * kept + self.gpus * (1 - kept) * half_life / log(2)
+
+
+class ShareHistory(Value, frozen=True):
+    """The keys are `GROUP/PROJECT`, and `GROUP/PROJECT/own` for a department's own jobs."""
+
+    below_since: dict[str, float] = {}  # the projects that use less than their fair share
+    borrowed: dict[str, PastUse] = {}
+    weight_factors: dict[str, float] = {}  # those that past use has made less than 1
+    weighed_at: float = 0.0
+
+
 class Counters(Value, frozen=True):
     serial: int = 0
     epoch: int = 0  # rises when the repo changes, a job ends by itself or a back-off ends
@@ -130,6 +169,7 @@ class Counters(Value, frozen=True):
     jobs_since_mix: int = 0
     mix: tuple[tuple[Request, int], ...] = ()  # the commonest requests, counted; packing leaves room for them
     operator_cordons: tuple[str, ...] = ()  # not in the nodes' records: one in no pool has none
+    shares: ShareHistory = ShareHistory()
 
 
 class Records(msgspec.Struct, rename="camel"):

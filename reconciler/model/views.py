@@ -112,6 +112,8 @@ class Standing(Value, frozen=True):
     quota: float
     fair_share: float
     limit: float | None
+    past_use: float | None  # GPU-hours beyond quota, decayed; None without a half-life
+    weight_factor: float  # the part of its weight that past use leaves it
 
 
 class JobExplanation(Value, frozen=True, tag_field="kind", tag="job"):
@@ -123,6 +125,8 @@ class JobExplanation(Value, frozen=True, tag_field="kind", tag="job"):
     ahead: tuple[str, ...]
     suggestions: tuple[str, ...]  # the smallest change first
     events: tuple[EventView, ...]
+    waits_for: str  # where only the work that would be lost keeps it from displacing
+    waits_until: float | None
 
 
 class LabelOrigin(Value, frozen=True):

@@ -8,7 +8,7 @@ from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Stop
 from reconciler.planning.node_view import drifted_labels, unusable_gpus
 from reconciler.planning.world import World
-from reconciler.scheduling.board import Booking
+from reconciler.scheduling.state import Booking
 
 _DISPLACING = ("reclaim", "priority", "drain")
 
@@ -26,14 +26,15 @@ def cautions_before(world: World) -> Iterator[str]:
 
 def over_quota(world: World) -> set[str]:
     """The jobs that aren't preemptible, but count as such."""
-    return {each.id for account in world.board.accounts.all for each in world.board.excess(account)}
+    tops = (top for root in world.state.accounts.roots.values() for top in root.children)
+    return {each.id for top in tops for each in world.state.excess(top)}
 
 
 def cautions_after(
     world: World, was_over_quota: Collection[str] = (), actions: Iterable[Action] = ()
 ) -> Iterator[str]:
-    board = world.board
-    running = [each for each in board.bookings.values() if each.state == "running" and each.id in world.jobs]
+    state = world.state
+    running = [each for each in state.bookings.values() if each.state == "running" and each.id in world.jobs]
     displaced = {each.job for each in actions if isinstance(each, Stop) and each.reason in _DISPLACING}
     excess = over_quota(world) & {each.id for each in running} | displaced.intersection(was_over_quota)
     found = [
@@ -59,18 +60,18 @@ def evictions(before: Observed, after: World) -> Iterator[str]:
 
 
 def _about_job(world: World, booking: Booking) -> Iterator[str]:
-    board, cluster, terms = world.board, world.desired.cluster, booking.job.terms
+    state, cluster, terms = world.state, world.desired.cluster, booking.job.terms
     for requirement in terms.constraints + cluster.default_constraints:
-        matching = board.sites.labels.matching(requirement)
+        matching = state.nodes.labels.matching(requirement)
         if booking.mask & matching != booking.mask:
             failing = [node.name for node in booking.nodes() if not node.bit & matching]
             yield f"{booking.id} keeps running on {first_few(failing)}, which no longer matches `{requirement}`"
-    for node, take in booking.spots:
+    for node, take in booking.replicas:
         if node.empty.holds(take):
             continue
         causes = unusable_gpus(
             world.reports[node.name], world.records.nodes[node.name], world.goals[node.name]
         )
-        for gpu in node.kind.placement(node.name, take).gpus:
+        for gpu in node.type.placement(node.name, take).gpus:
             if gpu in causes:
                 yield f"{booking.id} keeps running on GPU {gpu} of {node.name}, which is {causes[gpu]}"

@@ -27,7 +27,7 @@ def stopped_at_once(world: World, name: str, record: NodeRecord) -> list[str]:
     """The jobs that a drain which began now would stop without waiting."""
     running, rollout = world.running_on(name), rollout_of(record, world.goals[name])
     waits = foreign_processes(world.reports[name], rollout) or not all(
-        map(world.board.is_preemptible, running)
+        map(world.state.is_preemptible, running)
     )
     return [] if waits else [each.id for each in running]
 
@@ -40,7 +40,7 @@ def press_drain(world: World, name: str, record: NodeRecord, options: Options) -
     if not report.ready:
         return Blocked(name, "draining: the node is not ready")
     running = world.running_on(name)
-    firm = [each.id for each in running if not world.board.is_preemptible(each)]
+    firm = [each.id for each in running if not world.state.is_preemptible(each)]
     evicting = rollout.on_timeout == "evict"
     if foreign := foreign_processes(report, rollout):
         processes = first_few(list(dict.fromkeys(map(describe, foreign))))

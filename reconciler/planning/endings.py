@@ -4,13 +4,16 @@ from typing import Literal
 
 from reconciler.model import events as e
 from reconciler.model.jobs import Job
-from reconciler.model.records import Attempt, JobRecord, StopReason
+from reconciler.model.prerequisites import Prerequisites
+from reconciler.model.records import Attempt, JobRecord, Probation, StopReason
 from reconciler.model.reports import ReplicaStatus
+from reconciler.model.value import digest
 
 How = Literal["succeeded", "failed", "stopped", "refused", "vanished"]
 
 _LONGEST_BACK_OFF = 300.0
 _HEALTHY_RUN = 60.0  # an attempt that lasted so long is retried at once
+FIRST_PROBATION, LONGEST_PROBATION = 300.0, 6 * 3600.0
 
 
 def has_ended(status: ReplicaStatus | None) -> bool:
@@ -30,15 +33,19 @@ def reason_to_stop_the_rest(statuses: list[ReplicaStatus | None]) -> StopReason 
 
 
 def ending(
-    job_id: str, job: Job | None, record: JobRecord, statuses: list[ReplicaStatus], now: float
+    job_id: str,
+    job: Job | None,
+    record: JobRecord,
+    statuses: list[ReplicaStatus],
+    now: float,
+    known: Prerequisites,
 ) -> e.Ended:
     attempt = record.attempt
     assert attempt
     how, status = _verdict(attempt, statuses)
     at = min(max(each.ended_at or now for each in statuses), now)
-    message = (
-        "timed out" if how == "failed" and (attempt.stop == "timeout" or status.timed_out) else status.message
-    )
+    timed_out = how == "failed" and (attempt.stop == "timeout" or status.timed_out)
+    message = "timed out" if timed_out else status.message
     then: Literal["finish", "retry", "requeue"] = "finish"
     retries, delay = record.retries, 0.0
     quick = at - attempt.started_at < _HEALTHY_RUN
@@ -56,7 +63,27 @@ def ending(
     # A refusal is timed from now: it may have waited unseen, and must not win the room straight back.
     resumes = (now if how == "refused" else at) + delay
     not_before = resumes if resumes > now else None
-    return e.Ended(job_id, record.attempts, how, then, at, status.exit_code, message, retries, not_before)
+    probation, refused_by = record.probation, record.refused_by
+    has_failed = how == "refused" or (delay > 0 and not timed_out)
+    if job and has_failed:
+        failures = probation.failures if probation else 0
+        length = min(FIRST_PROBATION * 2.0 ** min(failures, 16), LONGEST_PROBATION)
+        probation = Probation(failures + 1, now + length, fingerprint(job, known))
+        if not known.unmet(job):  # or no node is to blame
+            nodes = {attempt.placements[each.rank].node for each in statuses if each.state == "refused"}
+            # A second refusal by one node means that the job has been round the others.
+            refused_by = tuple(sorted(nodes.union(refused_by) if nodes.isdisjoint(refused_by) else nodes))
+    elif not quick or then == "finish":
+        probation, refused_by = None, ()
+    code = status.exit_code
+    return e.Ended(
+        job_id, record.attempts, how, then, at, code, message, retries, not_before, probation, refused_by
+    )
+
+
+def fingerprint(job: Job, known: Prerequisites) -> str:
+    """Changes with a newly set secret, and with an edit that leaves the run hash alone."""
+    return digest((job.terms, known.secrets_set_at(job), known.unmet(job)))
 
 
 def _verdict(attempt: Attempt, statuses: list[ReplicaStatus]) -> tuple[How, ReplicaStatus]:

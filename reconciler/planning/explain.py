@@ -1,10 +1,12 @@
 """Why a job or a node is where it is."""
 
 from collections.abc import Iterator
+from math import inf
 
 from reconciler.model.jobs import Job, project_of
 from reconciler.model.membership import policy_labels
-from reconciler.model.names import natural_key
+from reconciler.model.names import first_few, natural_key
+from reconciler.model.quantities import format_duration
 from reconciler.model.views import (
     EventView,
     GpuUse,
@@ -16,11 +18,15 @@ from reconciler.model.views import (
     Standing,
 )
 from reconciler.planning.obstacles import describe_gpus, lasting_sieves, shortage
+from reconciler.planning.options import Options
 from reconciler.planning.remedies import remedies
+from reconciler.planning.share_history import past_use, weight_factor
+from reconciler.planning.starts import pass_context
 from reconciler.planning.views import job_views, node_view
 from reconciler.planning.world import World
-from reconciler.scheduling.accounts import parting
-from reconciler.scheduling.queue import Order
+from reconciler.scheduling.eligibility import candidates
+from reconciler.scheduling.queue import order_of
+from reconciler.scheduling.victim_search import find_victims
 
 
 def explain_job(
@@ -42,15 +48,16 @@ def explain_job(
         len(world.reports),
         tuple(_ruled_out(world, waiting)) if waiting else (),
         tuple(_standings(world, job_id, job)),
-        tuple(_ahead(world, queued)) if queued else (),
+        tuple(dict.fromkeys(_ahead(world, queued))) if queued else (),
         tuple(suggestions),
         events,
+        *(_wait_for_patience(world, queued) if queued else ("", None)),
     )
 
 
 def _ruled_out(world: World, job: Job) -> Iterator[RuledOut]:
-    sites, request = world.board.sites, job.terms.request
-    left = sum(sites.groups.values())
+    index, request = world.state.nodes, job.terms.request
+    left = sum(index.groups.values())
     if unmanaged := len(world.reports) - left.bit_count():
         yield RuledOut("in no pool", unmanaged)
     for sieve in lasting_sieves(world, job.terms):
@@ -59,61 +66,81 @@ def _ruled_out(world: World, job: Job) -> Iterator[RuledOut]:
             left &= ~sieve.failing
     lacking = {"gpus": describe_gpus(request), "cpu": "its CPU", "memory": "its memory"}
     busy = dict.fromkeys(lacking, 0)
-    for peers in world.board.ledger.all_peers():
-        if peers.mask & left and (resource := shortage(peers.kind, peers.room, request)):
-            busy[resource] += (peers.mask & left).bit_count()
+    for each in world.state.capacity.classes():
+        if each.mask & left and (resource := shortage(each.type, each.free, request)):
+            busy[resource] += (each.mask & left).bit_count()
     yield from (RuledOut(f"too busy for {lacking[each]}", nodes) for each, nodes in busy.items() if nodes)
 
 
 def _standings(world: World, job_id: str, job: Job | None) -> Iterator[Standing]:
-    board = world.board
-    leaves = board.accounts.by_project.get(project_of(job_id), {})
-    booking = board.bookings.get(job_id)
-    groups = [booking.account.group] if booking else list(board.sites.scopes(job.terms)) if job else []
-    shares = board.fair_shares()
+    state = world.state
+    leaves = state.accounts.by_project.get(project_of(job_id), {})
+    booking = state.bookings.get(job_id)
+    groups = [booking.account.group] if booking else list(state.nodes.scopes(job.terms)) if job else []
+    shares = state.fair_shares()
     for group in groups or [group for group, leaf in leaves.items() if leaf.quota or leaf.used]:
         for account in leaves[group].path:
             if account.parent and account.parent.name != account.name:
                 limit = min((world.gpus(each.most) for each in account.own_limits), default=None)
-                used, quota, share = map(world.gpus, (account.used, account.quota, shares[account]))
-                yield Standing(account.name, group, used, quota, share, limit)
+                used, quota, share = map(world.gpus, (account.used, account.quota, shares.of(account)))
+                yield Standing(
+                    account.name,
+                    group,
+                    used,
+                    quota,
+                    share,
+                    limit,
+                    past_use(world, account),
+                    weight_factor(account),
+                )
+
+
+def _wait_for_patience(world: World, job: Job) -> tuple[str, float | None]:
+    """What it waits for, and until when, if all that keeps it from displacing is the work that would be lost."""
+    state, context, settings = world.state, pass_context(world, Options()), world.desired.cluster.fair_share
+    below_since, queued = context.below_share_since, state.queue.get(job.id)
+    for each in candidates(state, queued) if queued and not queued.past.on_probation else ():
+        since = below_since.get(each.account.key)
+        context.below_share_since = {each.account.key: -inf}
+        if found := find_victims(state, context, each, world.scheduler.holds.access(each)):
+            lost = sum(victim.seconds_at_risk(world.now) * victim.gpus for victim in found.victims)
+            cause = (
+                f"Displacing {first_few([victim.id for victim in found.victims])} would lose {round(lost / 3600, 1):g}"
+                f" GPU-hours. Beyond its quota a job may lose at most {round(settings.max_work_lost / 3600, 2):g}"
+                f" (fairShare.maxWorkLost), so it waits for a job to end, or until {job.project} has been below its"
+                f" fair share for {format_duration(settings.patience)} (fairShare.patience)"
+            )
+            if since is None:
+                return f"{cause}. It isn't below it now", None
+            if (until := since + settings.patience) > world.now:
+                return f"{cause}: in {format_duration(max(round(until - world.now), 1))}", until
+    return "", None
 
 
 def _ahead(world: World, job: Job) -> Iterator[str]:
-    """Pending jobs that want some of the same nodes and get their turn first."""
-    board = world.board
-    ticket, scopes = board.queue.ticket(job.id), board.sites.scopes(job.terms)
-    if ticket is None:
+    """Pending jobs that want some of the same nodes and get them first: those with a hold, then by rank."""
+    state = world.state
+    queued, scopes = state.queue.get(job.id), state.nodes.scopes(job.terms)
+    if queued is None:
         return
-    holders = sorted(board.holds, key=lambda each: board.holds[each].serial)
-    place = {job_id: at for at, job_id in enumerate(holders)}
-    mine = place.get(job.id, len(holders))
-    found: list[tuple[int, bool, Order, str]] = []
-    for lane in board.queue.lanes():
-        head = lane.tickets[0]
-        for group, scope in board.sites.scopes(head.job.terms).items():
-            if group not in scopes or not scope.mask & scopes[group].mask:
-                continue
-            own, other = (board.accounts.by_project[each][group] for each in (job.project, lane.project))
-            if own is other:
-                earlier = [each for each in lane.tickets if each.order < ticket.order]
-            else:
-                depth = parting(own, other)
-                ours, theirs = (
-                    (each.standing(each.used + charge), each.last_start, each.name)
-                    for each, charge in (
-                        (own.path[depth], scopes[group].smallest),
-                        (other.path[depth], scope.smallest),
-                    )
-                )
-                earlier = [head] if theirs < ours else []
-            earlier = earlier if job.id not in place else []
-            earlier += (each for each in lane.tickets if place.get(each.job.id, mine) < mine)
-            found += (
-                (place.get(each.job.id, len(place)), own is other, each.order, each.job.id)
-                for each in earlier
-            )
-    yield from dict.fromkeys(each[-1] for each in sorted(found))
+    for each in candidates(state, queued):
+        access = world.scheduler.holds.access(each)
+        yield from (hold.holder.queued.id for hold in access.closed_by)
+    for account in list(state.ranking().projects()) if job.id not in state.holds else ():
+        if (scope := scopes.get(account.group)) is None:
+            continue
+        classes = state.backlog(account).classes
+        rivals = [
+            each
+            for each in classes
+            if state.nodes.scopes(each.jobs[0].job.terms)[account.group].mask & scope.mask
+        ]
+        if account.name != job.project:
+            yield from (each.jobs[0].id for each in rivals)
+            continue
+        own = (each for rival in rivals for each in rival.jobs if each.order < queued.order)
+        yield from (each.id for each in sorted(own, key=order_of))
+        return
 
 
 def explain_node(world: World, name: str, reason: str, events: tuple[EventView, ...]) -> NodeExplanation:
@@ -144,20 +171,20 @@ def explain_node(world: World, name: str, reason: str, events: tuple[EventView, 
         record.failure.output if record and record.failure else "",
         tuple(_origins(world, name, view.labels)),
         gpus,
-        tuple(sorted(job_id for job_id, hold in world.board.holds.items() if name in hold.nodes)),
+        tuple(sorted(job_id for job_id, hold in world.state.holds.items() if name in hold.nodes)),
         events,
     )
 
 
 def _uses(world: World, name: str, gpu: int) -> Iterator[GpuUse]:
-    board = world.board
-    node = board.sites.by_name[name]
-    bookings = board.on_node[node] | board.stopping_on.get(node, {})
+    state = world.state
+    node = state.nodes.by_name[name]
+    bookings = state.on_node[node] | state.stopping_on.get(node, {})
     for booking in sorted(bookings, key=lambda each: natural_key(each.id)):
         for _, take in bookings[booking] if booking.state != "claimed" else ():
             for at, memory, compute in take.slots:
-                if (slot := node.kind.slots[at]).gpu == gpu:
-                    share = world.gpus(max(memory, compute) * slot.worth // board.unit)
+                if (slot := node.type.slots[at]).gpu == gpu:
+                    share = world.gpus(max(memory, compute) * slot.worth // state.unit)
                     yield GpuUse(booking.id, share, slot.profile or None)
 
 

@@ -7,12 +7,13 @@ from reconciler.model.desired import DesiredState
 from reconciler.model.names import natural_key
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Pending, Plan, Share
-from reconciler.planning.bookkeeping import is_pending
 from reconciler.planning.cautions import cautions_after, cautions_before, evictions, over_quota
 from reconciler.planning.lifecycle import take_in_endings
 from reconciler.planning.obstacles import Verdicts
 from reconciler.planning.options import Options
 from reconciler.planning.predict import predict
+from reconciler.planning.share_history import past_use, weight_factor
+from reconciler.planning.state_sync import is_pending
 from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
 from reconciler.scheduling.accounts import Account
@@ -26,7 +27,7 @@ class Forecast(NamedTuple):
 def forecast(desired: DesiredState, observed: Observed, now: float) -> Forecast:
     world = World(desired, observed, now)
     take_in_endings(world, losses=False)
-    before = {account: account.used for account in world.board.accounts.all}
+    before = {account: account.used for account in world.state.accounts.all}
     warnings, was_over_quota = list(cautions_before(world)), over_quota(world)
     if world.paused:
         warnings.append(f"nothing starts yet, and this plan may change: {world.paused}")
@@ -70,17 +71,18 @@ def pending(world: World) -> Iterator[Pending]:
 
 def shares(world: World, before: dict[Account, int] | None = None) -> Iterator[Share]:
     """Departments come before their projects. A project is listed in the groups where it has a stake."""
-    fair, accounts = world.board.fair_shares(), world.board.accounts
+    fair, accounts = world.state.fair_shares(), world.state.accounts
     listed = []
     for account in accounts.all:
         assert account.parent
         if account.name != account.parent.name:  # a department's own jobs are in its sum
             was = account.used if before is None else before[account]
-            listed.append((account, (account.quota, fair[account], was, account.used)))
+            listed.append((account, (account.quota, fair.of(account), was, account.used)))
     with_stake = {account.name for account, amounts in listed if any(amounts)}
-    main_group = max(accounts.roots, key=world.board.sites.capacity)
+    main_group = max(accounts.roots, key=world.state.nodes.gpus_in)
     for account, amounts in listed:
         if any(amounts) or (account.name not in with_stake and account.group == main_group):
             quota, share, earlier, after = map(world.gpus, amounts)
             parent = account.parent.name if account.parent else ""
-            yield Share(account.name, account.group, quota, share, earlier, after, parent)
+            history = past_use(world, account), weight_factor(account)
+            yield Share(account.name, account.group, quota, share, earlier, after, parent, *history)

@@ -1,4 +1,4 @@
-"""Reads each GPU's tenants off the scheduler's board."""
+"""Reads each GPU's tenants off the scheduler's state."""
 
 from collections.abc import Iterator
 
@@ -19,11 +19,11 @@ def gpu_map(world: World) -> Iterator[MappedNode]:
 
 
 def _pieces(world: World, name: str, gpus: int) -> tuple[tuple[Piece, ...], ...]:
-    board, unit = world.board, world.board.unit
-    node = board.sites.by_name[name]
-    slots = node.kind.slots
+    state, unit = world.state, world.state.unit
+    node = state.nodes.by_name[name]
+    slots = node.type.slots
     tenants: list[list[Piece]] = [[] for _ in slots]
-    for booking, spots in (board.on_node[node] | board.stopping_on.get(node, {})).items():
+    for booking, spots in (state.on_node[node] | state.stopping_on.get(node, {})).items():
         for _, take in spots if booking.state != "claimed" else ():
             for at, memory, compute in take.slots:
                 share = round(max(memory, compute) * slots[at].worth / (unit * unit), 6)

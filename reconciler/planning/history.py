@@ -104,9 +104,8 @@ def _end_attempt(run: _Run, event: e.Ended) -> None:
         run.closed, run.finished = span[1], True
     elif event.how in ("stopped", "vanished"):
         # A job that vanished was never judged to have lost its checkpoints.
-        until, saved = (stop[0], stop[1].saved) if stop else (span[1], True)
-        every = run.terms.checkpoint_every
-        run.stretches.append(_checkpointed(run.stretches[-1], until, every) if saved and every else [])
+        until, every = (stop[0], stop[1].checkpoint_every) if stop else (span[1], run.terms.checkpoint_every)
+        run.stretches.append(_checkpointed(run.stretches[-1], until, every) if every else [])
 
 
 def _checkpointed(spans: list[Span], until: float, every: float) -> list[Span]:

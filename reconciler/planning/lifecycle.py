@@ -5,7 +5,7 @@ from reconciler.model.jobs import Job
 from reconciler.model.records import Attempt, JobRecord, StopReason
 from reconciler.model.reports import ReplicaStatus
 from reconciler.model.selectors import as_texts, selects
-from reconciler.planning.endings import ending, has_ended, reason_to_stop_the_rest
+from reconciler.planning.endings import ending, fingerprint, has_ended, reason_to_stop_the_rest
 from reconciler.planning.options import Options
 from reconciler.planning.stopping import stop
 from reconciler.planning.world import World
@@ -29,12 +29,8 @@ def follow_jobs(world: World, options: Options) -> None:
 
 def _repo_changed(world: World) -> e.RepoChanged:
     desired = world.desired
-    projects = {
-        name: e.Entitlement(dict(sorted(project.quota.items())), project.parent)
-        for name, project in sorted(desired.projects.items())
-    }
     suspended = sorted(job_id for job_id, job in desired.jobs.items() if job.suspend)
-    return e.RepoChanged(world.content_hash, projects, tuple(suspended))
+    return e.RepoChanged(world.content_hash, world.entitlements, tuple(suspended))
 
 
 def take_in_endings(world: World, *, losses: bool = True) -> None:
@@ -83,7 +79,11 @@ def _end_if_over(world: World, job_id: str, statuses: list[ReplicaStatus | None]
     if not all(map(has_ended, statuses)):
         return False
     ended = [status for status in statuses if status]
-    world.emit(ending(job_id, world.jobs.get(job_id), world.records.jobs[job_id], ended, world.now))
+    world.emit(
+        ending(
+            job_id, world.jobs.get(job_id), world.records.jobs[job_id], ended, world.now, world.prerequisites
+        )
+    )
     return True
 
 
@@ -98,7 +98,7 @@ def _follow_attempt(world: World, job_id: str, job: Job | None, attempt: Attempt
     if _end_if_over(world, job_id, statuses):
         return
     if lost or attempt.stop:
-        world.books.sync(job_id)  # each replica's room is free once its own exit is confirmed
+        world.sync.update(job_id)  # each replica's room is free once its own exit is confirmed
         return
     deadline = None if job is None or job.terms.timeout is None else attempt.started_at + job.terms.timeout
     if reason := reason_to_stop_the_rest(statuses):
@@ -143,10 +143,18 @@ def _reason_in_repo(world: World, job: Job | None, attempt: Attempt) -> StopReas
 
 
 def _follow_waiting(world: World, job_id: str, job: Job | None, record: JobRecord) -> None:
+    if job and (probation := record.probation) and not record.attempt:
+        if probation.fingerprint != fingerprint(job, world.prerequisites):
+            world.emit(e.ProbationEnded(job_id, mended=True))
+        elif probation.until is not None and probation.until <= world.now:
+            world.emit(e.ProbationEnded(job_id, mended=False))
+        elif probation.until is not None:
+            world.set_alarm(job_id, probation.until)
+        record = world.records.jobs[job_id]
     if record.not_before is not None:
         if record.not_before <= world.now:
             world.emit(e.BackOffEnded(job_id))
         else:
             world.set_alarm(job_id, record.not_before)
-    elif record.claim and not world.books.wants_room(job, record):
+    elif record.claim and not world.sync.wants_room(job, record):
         world.emit(e.ClaimDropped(job_id))

@@ -10,7 +10,7 @@ from reconciler.model.records import NodeRecord
 from reconciler.model.reports import ForeignProcess, NodeReport
 from reconciler.model.taints import Taint, merge_taints
 from reconciler.planning.goals import Goal
-from reconciler.scheduling.sites import Service, Site
+from reconciler.scheduling.nodes import NodeInfo, Service
 
 _fault = attrgetter("fault")
 
@@ -36,8 +36,10 @@ def describe(process: ForeignProcess) -> str:
     return f"{process.name}, pid {process.pid}" if process.pid else process.name
 
 
-def unusable_gpus(report: NodeReport, record: NodeRecord, goal: Goal) -> dict[int, str]:
-    """Each GPU that takes no new jobs, with the cause."""
+def unusable_gpus(
+    report: NodeReport, record: NodeRecord, goal: Goal, *, for_good: bool = False
+) -> dict[int, str]:
+    """Each GPU that takes no new jobs, with the cause. `for_good` leaves out those that are only in use."""
     disabled = goal.settings.disabled_gpus
     if not (report.foreign or report.guests or disabled or any(map(_fault, report.hardware.gpus))):
         return {}
@@ -47,6 +49,8 @@ def unusable_gpus(report: NodeReport, record: NodeRecord, goal: Goal) -> dict[in
     }
     for guest in report.guests:
         causes |= dict.fromkeys(guest.gpus, f"used by {guest.name}, which isn't ours")
+    if for_good:
+        causes.clear()
     for index, gpu in enumerate(report.hardware.gpus):
         if index in disabled or gpu.uuid in disabled:
             causes[index] = "disabled in the repo"
@@ -63,30 +67,30 @@ def drifted_labels(report: NodeReport, record: NodeRecord) -> dict[str, str | No
     return {key: found.get(key) for key, value in record.labels.items() if found.get(key) != value}
 
 
-def site_of(report: NodeReport, record: NodeRecord | None, goal: Goal, *, emptying: bool) -> Site:
+def node_info(report: NodeReport, record: NodeRecord | None, goal: Goal, *, emptying: bool) -> NodeInfo:
     """`emptying`: every job on it has been told to stop, and can be expected to."""
     if record is None:
-        return Site(report.hardware)
+        return NodeInfo(report.hardware)
     service = _service(report, record, goal, emptying)
     unusable = frozenset(unusable_gpus(report, record, goal))
     taken = report.reserved_cpu, report.reserved_memory
     for guest in report.guests:
         taken = taken[0] + guest.cpu, taken[1] + guest.memory
     if service == "arriving":
-        return replace(goal_site(report, goal), unusable=unusable, service=service, taken=taken)
+        return replace(goal_info(report, goal), unusable=unusable, service=service, taken=taken)
     labels, taints = report.own_labels() | record.labels, all_taints(report, record.taints)
-    return Site(report.hardware, record.policy, record.group, labels, taints, unusable, service, taken)
+    return NodeInfo(report.hardware, record.policy, record.group, labels, taints, unusable, service, taken)
 
 
 def all_taints(report: NodeReport, ours: tuple[Taint, ...]) -> tuple[Taint, ...]:
     return merge_taints(report.taints, ours) if report.taints else ours
 
 
-def goal_site(report: NodeReport, goal: Goal) -> Site:
+def goal_info(report: NodeReport, goal: Goal) -> NodeInfo:
     """The node once it is as the repo wants it."""
     group = goal.pool.quota_group if goal.pool else None
     labels, taints = report.own_labels() | goal.labels, all_taints(report, goal.taints)
-    return Site(report.hardware, goal.policy, group, labels, taints)
+    return NodeInfo(report.hardware, goal.policy, group, labels, taints)
 
 
 def _service(report: NodeReport, record: NodeRecord, goal: Goal, emptying: bool) -> Service:

@@ -9,14 +9,16 @@ from reconciler.model.names import counted, first_few
 from reconciler.model.policy import MODE_TAKEN
 from reconciler.model.quantities import format_cpu, format_duration, format_percent, format_size
 from reconciler.model.records import JobRecord
-from reconciler.model.selectors import Requirement, selects
-from reconciler.model.taints import Taint, untolerated
-from reconciler.planning.node_view import goal_site
+from reconciler.model.selectors import Requirement
+from reconciler.model.taints import Taint
 from reconciler.planning.placeholders import is_placeholder
 from reconciler.planning.world import World
-from reconciler.scheduling.placing import has_room
-from reconciler.scheduling.rooms import Kind, Room
-from reconciler.scheduling.sites import reach_of
+from reconciler.scheduling.accounts import Limit
+from reconciler.scheduling.eligibility import candidates, full_matrix
+from reconciler.scheduling.nodes import node_terms
+from reconciler.scheduling.placement import has_room
+from reconciler.scheduling.queue import NO_PAST, QueuedJob
+from reconciler.scheduling.resources import FreeResources, NodeType
 
 
 class Sieve(NamedTuple):
@@ -48,39 +50,39 @@ def describe_gpus(request: Request) -> str:
     return f"{part}{compute} of {'a GPU' if request.gpus == 1 else 'each of ' + gpus}"
 
 
-def shortage(kind: Kind, room: Room, request: Request) -> str:
+def shortage(kind: NodeType, room: FreeResources, request: Request) -> str:
     """The resource that one replica lacks in this room; empty where it fits."""
     if kind.fit(room, request):
         return ""
     if not kind.takes_mode(request):
         return "policy"
-    if not kind.fit(Room(request.cpu, request.memory, room.slots), request):
+    if not kind.fit(FreeResources(request.cpu, request.memory, room.slots), request):
         return "gpus"
     return "cpu" if request.cpu > room.cpu else "memory"
 
 
 def lasting_sieves(world: World, terms: Terms) -> Iterator[Sieve]:
     """What rules out nodes in pools, whatever runs on them."""
-    sites, cluster, request = world.board.sites, world.desired.cluster, terms.request
-    managed = sum(sites.groups.values())
+    index, cluster, request = world.state.nodes, world.desired.cluster, terms.request
+    managed = sum(index.groups.values())
     for requirement in dict.fromkeys(terms.constraints + cluster.default_constraints):
-        yield Sieve(requirement, f"not `{requirement}`", managed & ~sites.labels.matching(requirement))
-    repelling = sites.labels.repelling(terms.tolerations + cluster.default_tolerations)
+        yield Sieve(requirement, f"not `{requirement}`", managed & ~index.labels.matching(requirement))
+    repelling = index.labels.repelling(terms.tolerations + cluster.default_tolerations)
     for taint in sorted(repelling, key=str):
         if taint.effect != "PreferNoSchedule":
             yield Sieve(taint, f"tainted `{taint}`", managed & repelling[taint])
     if terms.same_label:
-        labelled = sum(sites.labels.values(terms.same_label).values())
+        labelled = sum(index.labels.values(terms.same_label).values())
         yield Sieve("sameLabel", f"without the label `{terms.same_label}`", managed & ~labelled)
     short = dict.fromkeys(("policy", "gpus", "cpu", "memory", ""), 0)
-    for (kind, empty), nodes in sites.empties.items():
+    for (kind, empty), nodes in index.empties.items():
         short[shortage(kind, empty, request)] |= nodes & managed
     takers = " or ".join(schedule for schedule, mode in MODE_TAKEN.items() if mode == request.mode)
     yield Sieve("policy", f"under a GPU policy other than {takers}", short["policy"])
     yield Sieve("gpus", f"too small for {describe_gpus(request)}", short["gpus"])
     yield Sieve("cpu", f"too small for {format_cpu(request.cpu)} CPU", short["cpu"])
     yield Sieve("memory", f"too small for {format_size(request.memory)} memory", short["memory"])
-    serving = (sites.open | sites.arriving) & ~(0 if terms.preemptible else sites.waiting)
+    serving = (index.open | index.arriving) & ~(0 if terms.preemptible else index.waiting)
     yield Sieve("service", "out of service, or waiting for a rollout", managed & ~serving)
 
 
@@ -94,7 +96,7 @@ class Verdicts:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._limited = {account.name for account in world.board.accounts.all if account.limits}
+        self._limited = {account.name for account in world.state.accounts.all if account.limits}
         self._known: dict[Hashable, Verdict] = {}
 
     def of(self, job: Job, record: JobRecord) -> Verdict:
@@ -107,7 +109,7 @@ class Verdicts:
             cause = record.message or ending
             return Verdict(f"backing off for {wait} after its last attempt ({cause})")
         if record.attempt:
-            silent = world.books.silent_nodes(record.attempt)
+            silent = world.sync.silent_nodes(record.attempt)
             where = f" on {first_few(silent)}, from which there is no word" if silent else ""
             return Verdict(f"waits for its last attempt to exit{where}")
         if world.paused:
@@ -115,25 +117,48 @@ class Verdicts:
         if record.claim:
             nodes = first_few(list(dict.fromkeys(each.node for each in record.claim.placements)))
             return Verdict(f"starts on {nodes} once the room promised to it is free")
-        if job.max_parallel and not world.board.matrix_room(job):
-            return Verdict(f"its matrix is at its maxParallel of {job.max_parallel}")
+        if matrix := full_matrix(world.state, job):
+            return Verdict(f"its matrix is at its maxParallel of {matrix.most}")
+        queued = world.state.queue.get(job.id) or QueuedJob.of(job.id, job, 0, NO_PAST, ())
+        if queued.past.checkpoint_on:
+            nodes = first_few(list(dict.fromkeys(queued.past.checkpoint_on)))
+            return Verdict(f"waits for room on {nodes}, where its checkpoint is")
         is_own = record.hold or not job.terms.preemptible or job.project in self._limited
-        key = reach_of(job.terms), is_own and job.project, record.hold is not None
+        key = (
+            job.terms.request,
+            node_terms(job.terms),
+            queued.past.refused_by,
+            is_own and job.project,
+            record.hold is not None,
+        )
         if (verdict := self._known.get(key)) is None:
-            verdict = self._known[key] = self._judge(job, record)
-        return verdict
+            verdict = self._known[key] = self._judge(queued, record)
+        return (
+            verdict._replace(reason=f"{verdict.reason}; {self._probation(job, record)}")
+            if queued.past.on_probation
+            else verdict
+        )
 
-    def _judge(self, job: Job, record: JobRecord) -> Verdict:
-        board, terms = self._world.board, job.terms
-        scopes = board.sites.scopes(terms)
-        if not scopes:
+    def _probation(self, job: Job, record: JobRecord) -> str:
+        world, probation = self._world, record.probation
+        if (unmet := world.prerequisites.unmet(job)) or not (probation and probation.until):
+            return f"it takes only free room, as {unmet}"
+        left = format_duration(max(round(probation.until - world.now), 1))
+        return f"for {left} it takes only free room, after {counted(probation.failures, 'failed start')}"
+
+    def _judge(self, queued: QueuedJob, record: JobRecord) -> Verdict:
+        state, terms = self._world.state, queued.job.terms
+        if not (options := candidates(state, queued)):
             return self._unplaceable(terms)
-        leaves = board.accounts.by_project[job.project]
-        masks = [scope.within(leaves[group].headroom(terms.preemptible)) for group, scope in scopes.items()]
+        masks = [each.eligible for each in options]
         if not any(masks):
-            return Verdict(self._bound(job, next(iter(scopes))))
-        if any(has_room(board, terms, mask) for mask in masks):
-            holders = [job_id for job_id in sorted(board.holds) if job_id != job.id]
+            return Verdict(self._limit_reached(options[0].limits))
+        if any(has_room(state, terms, mask) for mask in masks):
+            if not any(has_room(state, terms, each.eligible & each.preferred) for each in options):
+                return Verdict(
+                    f"the only free room is on {first_few(queued.past.refused_by)}, which refused it"
+                )
+            holders = [job_id for job_id in sorted(state.holds) if job_id != queued.id]
             return Verdict(
                 f"the free room is held for {first_few(holders)}" if holders else "starts at the next apply"
             )
@@ -144,21 +169,18 @@ class Verdicts:
         held = "; room is being held for it" if record.hold else ""
         return Verdict(f"no room for {wanted} on the {nodes} that it can use{held}")
 
-    def _bound(self, job: Job, group: str) -> str:
-        world = self._world
-        account = world.board.accounts.by_project[job.project][group]
-        tightest = min(account.limits, key=lambda each: each.most - each.used, default=None)
-        if tightest and (
-            job.terms.preemptible or tightest.most - tightest.used <= account.quota - account.firm
-        ):
-            used, most = world.gpus(tightest.used), world.gpus(tightest.most)
-            return f"it would take {tightest.project} past its limit: {used} of {most} GPUs are in use"
-        firm, quota = world.gpus(account.firm), world.gpus(account.quota)
-        return f"it isn't preemptible, and such jobs must stay within the quota: {firm} of {quota} GPUs are in use"
+    def _limit_reached(self, limits: tuple[Limit, ...]) -> str:
+        of_gpus = (each for each in reversed(limits) if each.field != "maxParallel")
+        tightest = min(of_gpus, key=lambda each: (each.most - each.used, each.field))
+        in_use = f"{self._world.gpus(tightest.used)} of {self._world.gpus(tightest.most)} GPUs are in use"
+        if tightest.field == "limit":
+            return f"it would take {tightest.owner} past its limit: {in_use}"
+        owner = "" if tightest is limits[-1] else f" of {tightest.owner}"
+        return f"it isn't preemptible, and such jobs must stay within the quota{owner}: {in_use}"
 
     def _unplaceable(self, terms: Terms) -> Verdict:
-        sites = self._world.board.sites
-        left = sum(sites.groups.values())
+        index = self._world.state.nodes
+        left = sum(index.groups.values())
         if not left:
             return Verdict("no node is in a pool", self._fits_a_goal(terms))
         causes = []
@@ -166,7 +188,7 @@ class Verdicts:
             if failing := sieve.failing & left:
                 causes.append(f"{failing.bit_count():,} {sieve.text}")
                 left &= ~failing
-        placeable = bool(sites.scopes_among(terms, -1)) or self._fits_a_goal(terms)
+        placeable = bool(index.scopes_among(terms, -1)) or self._fits_a_goal(terms)
         if not left:
             return Verdict(f"no node can take it: {'; '.join(causes)}", placeable)
         one = f"one `{terms.same_label}`" if terms.same_label else "one quota group"
@@ -178,16 +200,8 @@ class Verdicts:
 
     def _fits_a_goal(self, terms: Terms) -> bool:
         """Whether a node whose transition is held up could take a replica afterwards."""
-        world, cluster = self._world, self._world.desired.cluster
-        for name in world.blocked.keys() | world.budgets.waiting.keys():
-            site = goal_site(world.reports[name], world.goals[name])
-            repelling = untolerated(site.taints, terms.tolerations + cluster.default_tolerations)
-            kind = world.board.sites.kind_of(site)
-            if (
-                site.group is not None
-                and selects(terms.constraints + cluster.default_constraints, site.labels)
-                and all(taint.effect == "PreferNoSchedule" for taint in repelling)
-                and kind.fit(kind.capacity, terms.request)
-            ):
-                return True
-        return False
+        world = self._world
+        return any(
+            world.checkpoints.will_take(name, terms)
+            for name in world.blocked.keys() | world.budgets.waiting.keys()
+        )

@@ -4,7 +4,17 @@ from msgspec.structs import replace
 
 from reconciler.model import events as e
 from reconciler.model.jobs import project_of
-from reconciler.model.records import Attempt, Claim, Hold, JobRecord, NodeRecord, Records, ResetOrder
+from reconciler.model.records import (
+    Attempt,
+    Claim,
+    Hold,
+    JobRecord,
+    NodeRecord,
+    PastUse,
+    Records,
+    ResetOrder,
+    ShareHistory,
+)
 from reconciler.model.selectors import as_texts
 
 _ENDS_BY_ITSELF = ("timeout", "lost", "failed")
@@ -37,8 +47,31 @@ def record(records: Records, event: e.Event | e.JobEvent, now: float) -> None:
         records.nodes[event.node] = _changed_node(node, event, records.counters.serial, now)
     elif isinstance(event, e.RepoChanged):
         records.counters = replace(records.counters, content_hash=event.content_hash)
-    else:
+    elif isinstance(event, e.MixCounted):
         records.counters = replace(records.counters, mix=event.mix, jobs_since_mix=0)
+    else:
+        records.counters = replace(records.counters, shares=_changed_shares(counters.shares, event, now))
+
+
+def _changed_shares(shares: ShareHistory, event: e.Event, now: float) -> ShareHistory:
+    match event:
+        case e.SharesCompared():
+            below = shares.below_since | dict.fromkeys(event.below, now)
+            for key in event.caught_up:
+                del below[key]
+            return replace(shares, below_since=below)
+        case e.BorrowingChanged():
+            borrowed = dict(shares.borrowed)
+            for key, gpus in event.gpus.items():
+                so_far = borrowed[key].gpu_seconds(now, event.half_life) if key in borrowed else 0.0
+                borrowed[key] = PastUse(now, round(so_far, 3), gpus)
+            return replace(shares, borrowed=borrowed)
+        case e.WeightsUpdated():
+            borrowed = {key: use for key, use in shares.borrowed.items() if use.gpus or key in event.factors}
+            return replace(shares, borrowed=borrowed, weight_factors=event.factors, weighed_at=now)
+        case e.PastUseForgotten():
+            return ShareHistory(shares.below_since)
+    raise AssertionError(f"{event} doesn't apply to {shares}")
 
 
 def _opens_epoch(records: Records, event: e.Event | e.JobEvent) -> bool:
@@ -50,15 +83,31 @@ def _opens_epoch(records: Records, event: e.Event | e.JobEvent) -> bool:
         return event.reason in _ENDS_BY_ITSELF
     if isinstance(event, e.Noted):
         return event.node not in records.nodes
-    return isinstance(event, (e.RepoChanged, e.BackOffEnded, e.Returned, e.OperatorUncordoned))
+    return isinstance(
+        event, (e.RepoChanged, e.BackOffEnded, e.ProbationEnded, e.Returned, e.OperatorUncordoned)
+    )
 
 
 def _submitted(records: Records, event: e.Submitted) -> JobRecord:
     old = records.jobs.get(event.job)
     if old is None:
         return JobRecord(records.counters.serial, event.run_hash, records.counters.epoch)
-    first_seen = records.counters.epoch if old.outcome else old.first_seen
-    return JobRecord(old.serial, event.run_hash, first_seen, attempts=old.attempts, attempt=old.attempt)
+    return JobRecord(
+        old.serial,
+        event.run_hash,
+        records.counters.epoch if old.outcome else old.first_seen,
+        attempts=old.attempts,
+        attempt=old.attempt,
+        folder_on=folder_nodes(old),
+        longest_run=old.longest_run,
+    )
+
+
+def folder_nodes(job: JobRecord) -> tuple[str, ...]:
+    """By rank, the nodes that have the job's working folder as it last left it."""
+    if job.folder_on or job.refusals or not job.last_placements:
+        return job.folder_on
+    return tuple(each.node for each in job.last_placements)  # a record of format version 1
 
 
 def _started(records: Records, event: e.Started, now: float) -> JobRecord:
@@ -72,6 +121,8 @@ def _started(records: Records, event: e.Started, now: float) -> JobRecord:
         event.placements,
         event.grace_period,
         constraints=as_texts(event.terms.constraints),
+        was_held=event.was_held,
+        yields_to=event.yields_to,
     )
     return replace(
         job, attempts=event.attempt, attempt=attempt, claim=None, hold=None, exit_code=None, message=""
@@ -85,19 +136,30 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
             attempt = replace(job.attempt, constraints=event.constraints, grace_period=event.grace_period)
             return replace(job, attempt=attempt)
         case e.Claimed():
-            claim = Claim(records.counters.serial, event.placements, now, event.displacing)
+            claim = Claim(
+                records.counters.serial,
+                event.placements,
+                now,
+                event.displacing,
+                event.was_held,
+                event.yields_to,
+            )
             return replace(job, claim=claim, hold=None)
         case e.ClaimDropped():
             return replace(job, claim=None)
         case e.Held():
-            serial = job.hold.serial if job.hold else records.counters.serial
-            return replace(job, hold=Hold(serial, event.group, event.nodes))
+            first = job.hold or Hold(records.counters.serial, "", (), now)
+            return replace(job, hold=Hold(first.serial, event.group, event.nodes, first.since))
         case e.HoldDropped():
             return replace(job, hold=None)
         case e.Pinned():
             return replace(job, commit=event.commit)
         case e.BackOffEnded():
             return replace(job, not_before=None)
+        case e.ProbationEnded() if event.mended:
+            return replace(job, probation=None, refused_by=(), not_before=None)
+        case e.ProbationEnded() if job.probation:
+            return replace(job, probation=replace(job.probation, until=None))
         case e.StopOrdered() if job.attempt:
             displaced_in = records.counters.epoch if event.claimant else job.displaced_in
             attempt = replace(job.attempt, stop=event.reason, stopped_at=now)
@@ -107,10 +169,23 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
     raise AssertionError(f"{event} doesn't apply to {job}")
 
 
+def after_running(job: JobRecord, attempt: Attempt, until: float) -> tuple[tuple[str, ...], float]:
+    """The job's `folder_on` and `longest_run`, once this attempt has run until then."""
+    nodes = tuple([each.node for each in attempt.placements])
+    return nodes, max(until - attempt.started_at, job.longest_run if nodes == job.folder_on else 0.0)
+
+
 def _ended(job: JobRecord, attempt: Attempt, event: e.Ended) -> JobRecord:
+    folder_on, longest_run = folder_nodes(job), job.longest_run
+    if event.how != "refused":
+        folder_on, longest_run = after_running(job, attempt, min(event.at, attempt.stopped_at or event.at))
     job = replace(
         job,
         attempt=None,
+        folder_on=folder_on,
+        longest_run=0.0 if event.then == "finish" else longest_run,
+        probation=event.probation,
+        refused_by=event.refused_by,
         last_placements=attempt.placements,
         exit_code=event.exit_code,
         message=event.message,

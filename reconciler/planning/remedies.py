@@ -20,7 +20,8 @@ from reconciler.model.value import MILLION
 from reconciler.planning.forecast import forecast
 from reconciler.planning.obstacles import lasting_sieves
 from reconciler.planning.world import World
-from reconciler.scheduling.placing import has_room
+from reconciler.scheduling.eligibility import eligible_nodes, full_matrix
+from reconciler.scheduling.placement import has_room
 
 _MOST_AT_ONCE = 3
 _MOST_EDITS = 16
@@ -37,20 +38,23 @@ class _Edit(NamedTuple):
 
 def remedies(world: World, job: Job) -> list[str]:
     """Edits that would start it now. Failing those, for a job that fits nowhere, edits that let it queue."""
-    board = world.board
-    if not board.matrix_room(job):
-        return [f"raise maxParallel of {job.matrix} above {job.max_parallel}"]
-    leaves, by_name = board.accounts.by_project[job.project], board.sites.by_name
-    held = {node for job_id, hold in board.holds.items() if job_id != job.id for node in hold.nodes}
-    unheld = ~sum(by_name[name].bit for name in held & by_name.keys())
+    state = world.state
+    if matrix := full_matrix(state, job):
+        return [f"raise maxParallel of {matrix.owner} above {matrix.most}"]
+    if (queued := state.queue.get(job.id)) and queued.past.checkpoint_on:
+        return [
+            "remove `checkpointEvery`, to start from nothing on another node",
+            *_changes_of_rank(world, job),
+        ]
+    held = {node for job_id, hold in state.holds.items() if job_id != job.id for node in hold.nodes}
+    unheld = ~state.nodes.mask_of(held)
 
     def starts_on(terms: Terms) -> int:
-        scopes = board.sites.scopes(terms).items()
-        masks = (scope.within(leaves[group].headroom(terms.preemptible)) & unheld for group, scope in scopes)
-        return sum(mask for mask in masks if has_room(board, terms, mask))
+        masks = (mask & unheld for mask in eligible_nodes(state, replace(job, terms=terms)))
+        return sum(mask for mask in masks if has_room(state, terms, mask))
 
     def queues_for(terms: Terms) -> int:
-        return sum(scope.mask for scope in board.sites.scopes(terms).values())
+        return sum(scope.mask for scope in state.nodes.scopes(terms).values())
 
     if starts_on(job.terms):
         return []
@@ -124,7 +128,7 @@ def _ask_for(text: str, request: Request) -> _Edit:
 
 def _drop_constraint(world: World, requirement: Requirement) -> _Edit:
     def describe(nodes: int) -> str:
-        values = world.board.sites.labels.values(requirement.key)
+        values = world.state.nodes.labels.values(requirement.key)
         counts = Counter({value: (mask & nodes).bit_count() for value, mask in sorted(values.items())})
         counts[f"no {requirement.key}"] = (nodes & ~sum(values.values())).bit_count()
         have = [
@@ -182,12 +186,12 @@ def _changes_of_rank(world: World, job: Job) -> Iterator[str]:
     yield from _if_it_starts(
         world, job, replace(desired, jobs=desired.jobs | {job.id: raised}), f"set `priority: {top + 1}`"
     )
-    for group, scope in world.board.sites.scopes(job.terms).items():
-        account = world.board.accounts.by_project[job.project][group]
+    for group, scope in world.state.nodes.scopes(job.terms).items():
+        account = world.state.accounts.by_project[job.project][group]
         for limit in account.limits:
-            if limit.used + scope.smallest > limit.most:
-                needed = -(-(limit.used + scope.smallest) // world.board.unit)
-                owner = desired.projects[limit.project]
+            if limit.used + scope.charge > limit.most:
+                needed = -(-(limit.used + scope.charge) // world.state.unit)
+                owner = desired.projects[limit.owner]
                 lifted = replace(
                     owner,
                     limit=owner.limit and max(owner.limit, needed * MILLION),
@@ -195,7 +199,7 @@ def _changes_of_rank(world: World, job: Job) -> Iterator[str]:
                 )
                 edited = replace(desired, projects=desired.projects | {owner.name: lifted})
                 yield from _if_it_starts(world, job, edited, f"raise the limit of {owner.name} to {needed}")
-        needed = -(-(account.used + scope.smallest) // world.board.unit)
+        needed = -(-(account.used + scope.charge) // world.state.unit)
         if needed * MILLION > project.quota.get(group, 0):
             richer = replace(project, quota=project.quota | {group: needed * MILLION})
             edited = replace(desired, projects=desired.projects | {project.name: richer})

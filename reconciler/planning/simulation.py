@@ -85,7 +85,7 @@ class _Run:
 
     def play_next_instant(self) -> bool:
         world, arrivals, endings = self._world, self._arrivals, self._endings
-        if self._is_stuck or not (arrivals or self._to_end or world.board.queue):
+        if self._is_stuck or not (arrivals or self._to_end or world.state.queue):
             return False
         now = min(arrivals[0].at if arrivals else inf, endings[0][0] if endings else inf, world.next_wake())
         if now == inf:
@@ -108,7 +108,9 @@ class _Run:
             world.change_jobs((), dropped, world.content_hash)
             self._settle(Options())
         if new:
-            self._allocated = sum(root.used for root in world.board.accounts.roots.values())
+            self._allocated = sum(
+                top.used for root in world.state.accounts.roots.values() for top in root.children
+            )
         return True
 
     def _end_due_jobs(self) -> list[str]:
@@ -141,18 +143,18 @@ class _Run:
             predict(self._world, events)
 
     def _started(self, tally: Tally, event: e.Started) -> None:
-        now, duration = self._world.now, tally.arrival.duration
+        now = self._world.now
         if tally.start is None:
             self._last_headway = now
         tally.begin_attempt(event, now)
-        if duration is not None and tally.due is None:
+        if (duration := tally.remaining) is not None and tally.due is None:
             tally.due = now + duration
             heappush(self._endings, (tally.due, event.job))
 
     def _stopped(self, tally: Tally, event: e.StopOrdered) -> None:
         now = self._world.now
-        if event.claimant:
-            tally.displace(now)
+        if event.claimant or not tally.is_service:
+            tally.stop(event, now)
         if event.reason != "timeout" or not tally.is_service:
             tally.due = None
         elif not self._arrivals and self._has_stalled():
@@ -172,15 +174,16 @@ class _Run:
         world = self._world
         idle = (world.now - self._last_headway - _BACK_OFF_ALLOWANCE) / 2
         idle -= max(project.min_runtime for project in world.desired.projects.values())
-        live = (self._tallies[job_id].arrival for job_id in (*self._to_end, *world.board.bookings))
+        idle -= world.desired.cluster.fair_share.patience
+        live = (self._tallies[job_id].arrival for job_id in (*self._to_end, *world.state.bookings))
         return idle > 0 and all(idle > (each.duration or 0) + (each.job.terms.timeout or 0) for each in live)
 
     def result(self) -> Simulation:
         world, end = self._world, self._last_news
         reasons = {each.job: each.reason for each in pending(world)}
         jobs = tuple(tally.played(end, reasons.get(job_id, "")) for job_id, tally in self._tallies.items())
-        roots = world.board.accounts.roots
-        capacity = sum(map(world.board.sites.capacity, roots))
+        roots = world.state.accounts.roots
+        capacity = sum(map(world.state.nodes.gpus_in, roots))
         allocation = self._allocated / capacity if capacity else 0.0
         gpus = world.gpus(capacity)
         gpu_seconds = sum(tally.gpu_seconds(end) for tally in self._tallies.values())

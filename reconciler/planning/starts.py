@@ -6,74 +6,82 @@ from reconciler.model.records import Claim, Hold
 from reconciler.planning.options import Options
 from reconciler.planning.stopping import stop
 from reconciler.planning.world import World
-from reconciler.scheduling.board import Booking
-from reconciler.scheduling.claimant import Moment, in_stop_order
-from reconciler.scheduling.placing import has_room
-from reconciler.scheduling.scheduler import Outcome, schedule
+from reconciler.scheduling.context import PassContext
+from reconciler.scheduling.placement import has_room
+from reconciler.scheduling.scheduler import Decisions
+from reconciler.scheduling.state import Booking
 
-_PATIENCE = 10.0  # how long a job waits for promised room while other room stands idle
+_LONGEST_IDLE_WAIT = 10.0  # for promised room, while other room stands idle
 
 
 def follow_claims(world: World) -> None:
     claims = {job_id: claim for job_id in world.claims if (claim := world.records.jobs[job_id].claim)}
     for job_id in sorted(claims, key=lambda each: -claims[each].serial):  # the youngest gives way first
-        booking = world.board.bookings.get(job_id)
+        booking = world.state.bookings.get(job_id)
         if booking is None or not _still_valid(world, booking, claims[job_id]):
             world.emit(e.ClaimDropped(job_id))
             del claims[job_id]
     for job_id in sorted(claims, key=lambda each: claims[each].serial):
-        booking = world.board.bookings[job_id]
+        booking = world.state.bookings[job_id]
         if _can_start(world, booking):
             _start(world, booking)
         elif _has_waited_in_vain(world, booking, claims[job_id]):
             world.emit(e.ClaimDropped(job_id))
 
 
+def pass_context(world: World, options: Options) -> PassContext:
+    counters = world.records.counters
+    return PassContext(
+        world.now,
+        counters.epoch,
+        counters.serial,
+        counters.shares.below_since,
+        lambda booking: world.sync.as_displaced(booking, world.now),
+        options.approval.stops if options.approval else None,
+        options.no_hold_for,
+    )
+
+
 def follow_queue(world: World, options: Options) -> None:
-    board = world.board
-    if not board.queue and not board.holds:
+    state = world.state
+    if not state.queue and not state.holds:
         return
     claims = sorted(world.claims)
-    outcome = _schedule(world, options, may_displace=True)
-    if outcome.drafted and not board.drafts and _hold_events(board.holds, outcome.holds):
-        # Every draft was taken back. Holds that moved because of them could move back in the next step, for ever.
-        board.accounts.restore_starts(world.records.last_starts, outcome.drafted)
-        outcome = _schedule(world, options, may_displace=False)
-    drafts = [(draft, draft.placements()) for draft in board.drafts]
-    cancelled = [job_id for job_id in claims if job_id not in board.bookings]
-    stops = [
-        (victim, draft) for draft, _ in drafts for victim in in_stop_order(outcome.victims.get(draft, ()))
-    ]
-    for victim, _ in stops:
-        victim.state = "stopping"
-        board.add_stopping(victim)
+    decisions = world.scheduler.run(pass_context(world, options))
+    world.wake_at = min(world.wake_at, decisions.wake_at)
+    cancelled = [job_id for job_id in claims if job_id not in state.bookings]
+    for victims in decisions.starts.values():
+        for victim in victims:
+            state.add_stopping(victim)
     for job_id in cancelled:
         world.emit(e.ClaimDropped(job_id))
-    waiting = []
-    for draft, placements in drafts:
-        if draft not in outcome.victims and _can_start(world, draft):
-            _start(world, draft)
-        else:
-            waiting.append((draft, placements))
-    for victim, draft in stops:
-        stop(world, victim.id, "priority" if victim.account is draft.account else "reclaim", draft.id)
-    for draft, placements in waiting:
-        world.emit(e.Claimed(draft.id, placements, draft in outcome.victims))
-    for event in _hold_events(board.holds, outcome.holds):
+    promises = {
+        draft: e.Claimed(draft.id, draft.placements(), bool(victims), draft.was_held, draft.yields_to)
+        for draft, victims in decisions.starts.items()
+        if victims or not _can_start(world, draft)
+    }
+    for event in _hold_events(state.holds, decisions):  # first, so that a later serial means a later job
         world.emit(event)
-    board.accounts.restore_starts(world.records.last_starts, outcome.drafted)
+    for draft, victims in decisions.starts.items():
+        if draft not in promises:
+            _start(world, draft)
+        for victim in sorted(victims, key=lambda each: (each.charge, each.id)):
+            stop(world, victim.id, "priority" if _outranks(draft, victim) else "reclaim", draft.id)
+    for promise in promises.values():
+        world.emit(promise)
+    for project in decisions.projects:
+        state.note_start(project, world.records.last_starts.get(project, 0))
 
 
-def _schedule(world: World, options: Options, *, may_displace: bool) -> Outcome:
-    approved, counters = options.approval.stops if options.approval else None, world.records.counters
-    moment = Moment(world.now, counters.epoch, approved, no_hold_for=options.no_hold_for)
-    outcome = schedule(world.board, moment, counters.serial, may_displace=may_displace)
-    world.wake_at = min(world.wake_at, moment.wake_at)
-    return outcome
+def _outranks(draft: Booking, victim: Booking) -> bool:
+    return victim.account is draft.account and victim.job.terms.priority < draft.job.terms.priority
 
 
-def _hold_events(before: dict[str, Hold], after: dict[str, Hold]) -> list[e.Event]:
-    events: list[e.Event] = [e.HoldDropped(job_id) for job_id in sorted(before.keys() - after.keys())]
+def _hold_events(before: dict[str, Hold], decisions: Decisions) -> list[e.Event]:
+    """A start or a claim ends its job's hold by itself."""
+    after = decisions.holds
+    ended = sorted(before.keys() - after.keys() - {draft.id for draft in decisions.starts})
+    events: list[e.Event] = [e.HoldDropped(job_id) for job_id in ended]
     for job_id, hold in after.items():
         old = before.get(job_id)
         if old is None or (old.group, old.nodes) != (hold.group, hold.nodes):
@@ -82,43 +90,45 @@ def _hold_events(before: dict[str, Hold], after: dict[str, Hold]) -> list[e.Even
 
 
 def _can_start(world: World, booking: Booking) -> bool:
-    return world.records.jobs[booking.id].attempt is None and world.board.can_start(booking)
+    return world.records.jobs[booking.id].attempt is None and world.state.can_start(booking)
 
 
 def _start(world: World, booking: Booking) -> None:
     job, placements, gpus = booking.job, booking.placements(), world.gpus(booking.charge)
-    attempt = world.records.jobs[booking.id].attempts + 1
     event = e.Started(
-        booking.id, attempt, job.terms, placements, job.grace_period, booking.account.group, gpus
+        booking.id,
+        world.records.jobs[booking.id].attempts + 1,
+        job.terms,
+        placements,
+        job.grace_period,
+        booking.account.group,
+        gpus,
+        booking.was_held,
+        booking.yields_to,
     )
     world.emit(event, Start(booking.id, placements, gpus))
-    world.board.accounts.note_start(job.project, world.records.counters.serial)
+    world.state.note_start(job.project, world.records.counters.serial)
 
 
 def _still_valid(world: World, booking: Booking, claim: Claim) -> bool:
-    board, job, account = world.board, booking.job, booking.account
-    scope = board.sites.scopes(job.terms).get(account.group)
+    nodes, terms = world.state.nodes, booking.job.terms
+    scope = nodes.scopes(terms).get(booking.account.group)
     return (
         scope is not None
         and booking.placements() == claim.placements
-        and any(
-            booking.mask & domain == booking.mask for domain in board.sites.domains(job.terms, scope.mask)
-        )
-        and all(node.room.plus(take).holds(take) for node, take in booking.spots)
-        and not (booking.charge and any(limit.used > limit.most for limit in account.limits))
-        and (job.terms.preemptible or booking not in board.excess(account))
-        and not board.matrix_is_overfull(job)
+        and any(booking.mask & domain == booking.mask for domain in nodes.domains(terms, scope.mask))
+        and all(node.free.plus(allocation).holds(allocation) for node, allocation in booking.replicas)
+        and not any(limit.amount(booking.charge) and limit.used > limit.most for limit in booking.limits)
     )
 
 
 def _has_waited_in_vain(world: World, booking: Booking, claim: Claim) -> bool:
-    board, terms = world.board, booking.job.terms
-    if claim.displacing or world.records.jobs[booking.id].attempt:
+    state, terms, record = world.state, booking.job.terms, world.records.jobs[booking.id]
+    is_at_its_folder = tuple(each.node for each in claim.placements) == world.sync.folder_on(record)
+    if claim.displacing or record.attempt or is_at_its_folder or state.waits_for_a_limit(booking):
         return False
-    if any(limit.present + booking.charge > limit.most for limit in booking.account.limits):
+    if world.now < claim.since + _LONGEST_IDLE_WAIT:
+        world.wake_at = min(world.wake_at, claim.since + _LONGEST_IDLE_WAIT)
         return False
-    if world.now < claim.since + _PATIENCE:
-        world.wake_at = min(world.wake_at, claim.since + _PATIENCE)
-        return False
-    idle = board.sites.open & ~sum(node.bit for node in board.stopping_on)
-    return has_room(board, terms, board.sites.scopes(terms)[booking.account.group].mask & idle)
+    idle = state.nodes.open & ~sum(node.bit for node in state.stopping_on)
+    return has_room(state, terms, state.nodes.scopes(terms)[booking.account.group].mask & idle)

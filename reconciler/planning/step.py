@@ -13,6 +13,7 @@ from reconciler.model.plan import Action, Blocked
 from reconciler.planning.lifecycle import follow_jobs
 from reconciler.planning.losses import absences, follow_losses
 from reconciler.planning.options import Options
+from reconciler.planning.share_history import record_shares, update_weights
 from reconciler.planning.starts import follow_claims, follow_queue
 from reconciler.planning.transitions import follow_nodes
 from reconciler.planning.world import World
@@ -40,7 +41,9 @@ def advance(world: World, options: Options) -> tuple[list[Event], list[Action]]:
         return world.events, world.actions
     follow_nodes(world, options)
     follow_claims(world)
+    update_weights(world)
     follow_queue(world, options)
+    record_shares(world)
     return world.events, world.actions
 
 
@@ -49,4 +52,4 @@ def waits(world: World) -> list[Blocked]:
         name: Blocked(name, world.budgets.why_waiting(name)) for name in world.budgets.waiting
     }
     found |= absences(world)
-    return [found[name] for name in sorted(found, key=lambda each: world.board.sites.by_name[each].index)]
+    return [found[name] for name in sorted(found, key=lambda each: world.state.nodes.by_name[each].index)]

@@ -1,5 +1,7 @@
 """Orders a job to stop. The order is recorded before any signal, so its exit is never taken for its end."""
 
+from math import inf
+
 from reconciler.model import events as e
 from reconciler.model.plan import Stop
 from reconciler.model.records import StopReason
@@ -7,10 +9,15 @@ from reconciler.planning.world import World
 
 
 def stop(world: World, job_id: str, reason: StopReason, claimant: str = "") -> None:
-    attempt = world.records.jobs[job_id].attempt
+    attempt, job = world.records.jobs[job_id].attempt, world.jobs.get(job_id)
     assert attempt
-    booking = world.board.stopping.get(job_id) or world.board.bookings.get(job_id)
+    booking = world.state.stopping.get(job_id) or world.state.bookings.get(job_id)
     gpus = world.gpus(booking.charge) if booking else 0
-    hours = round(gpus * max(world.now - attempt.started_at, 0) / 3600, 3)
-    nodes = tuple(dict.fromkeys(placement.node for placement in attempt.placements))
-    world.emit(e.StopOrdered(job_id, reason, claimant), Stop(job_id, reason, nodes, gpus, hours, claimant))
+    nodes = [placement.node for placement in attempt.placements]
+    # An edited job may be other work altogether.
+    interval = world.checkpoints.interval(job, nodes) if job and job.run_hash == attempt.run_hash else inf
+    hours = round(gpus * min(max(world.now - attempt.started_at, 0), interval) / 3600, 3)
+    event = e.StopOrdered(job_id, reason, claimant, interval if interval < inf else None)
+    world.emit(
+        event, Stop(job_id, reason, tuple(dict.fromkeys(nodes)), gpus, hours, claimant, interval < inf)
+    )

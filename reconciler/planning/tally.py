@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import ceil
 
-from reconciler.model.events import Started
+from reconciler.model.events import Started, StopOrdered
 from reconciler.model.jobs import project_of
 from reconciler.model.names import natural_key
 from reconciler.model.records import Placement
@@ -25,12 +25,22 @@ class Tally:
     _displaced: int = 0
     _used: float = 0.0  # GPU-seconds, in attempts that have ended
     _lost: float = 0.0
+    _saved: float = 0.0  # seconds of its duration that a checkpoint has
+    _displaced_work: float = 0.0  # the GPU-seconds in that checkpoint that displaced attempts did
 
     @property
     def is_service(self) -> bool:
         return self.arrival.job.restart == "always"
 
+    @property
+    def remaining(self) -> float | None:
+        """Of its duration, for an attempt that starts now."""
+        return None if self.arrival.duration is None else max(self.arrival.duration - self._saved, 0.0)
+
     def begin_attempt(self, event: Started, now: float) -> None:
+        if self._saved and self._last and not self.arrival.job.launch.has_outside_storage:
+            if [each.node for each in event.placements] != [each.node for each in self._last.placements]:
+                self._lose_checkpoint()
         self.start = now if self.start is None else self.start
         self._last, self._running_since = event, now
 
@@ -38,9 +48,19 @@ class Tally:
         self._used += self._used_by_attempt(now)
         self._running_since = None
 
-    def displace(self, now: float) -> None:
-        self._displaced += 1
-        self._lost += self._used_by_attempt(now)
+    def stop(self, event: StopOrdered, now: float) -> None:
+        assert self._last and self._running_since is not None
+        ran, every = now - self._running_since, event.checkpoint_every
+        saved = ran // every * every if every else 0.0
+        self._saved += saved
+        if event.claimant:
+            self._displaced += 1
+            self._lost += self._last.gpus * (ran - saved)
+            self._displaced_work += self._last.gpus * saved
+
+    def _lose_checkpoint(self) -> None:
+        self._lost += self._displaced_work
+        self._saved = self._displaced_work = 0.0
 
     def finish(self, outcome: PlayedState, now: float) -> None:
         self._outcome, self._end = outcome, now

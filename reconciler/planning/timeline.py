@@ -40,7 +40,6 @@ class _Attempt(NamedTuple):
     holding: Holding
     began: float
     node: str  # of rank 0, whose quota group is the job's
-    checkpoint_every: float | None
 
 
 class Timeline:
@@ -88,7 +87,7 @@ class Timeline:
                 self._leave_queue(event.job, at, started=True)
                 holding = Holding(project_of(event.job), event.group, round(event.gpus * MILLION), at)
                 node = event.placements[0].node
-                self._running[event.job] = _Attempt(holding, at, node, event.terms.checkpoint_every)
+                self._running[event.job] = _Attempt(holding, at, node)
                 self._led_from[node].add(event.job)
             case e.Ended() if attempt := self._running.pop(event.job, None):
                 self._led_from[attempt.node].discard(event.job)
@@ -106,8 +105,8 @@ class Timeline:
             case e.StopOrdered() if event.claimant and (attempt := self._running.get(event.job)):
                 group, gpus = attempt.holding.group, attempt.holding.amount / MILLION
                 lost = max(at - attempt.began, 0)
-                if event.saved and attempt.checkpoint_every:
-                    lost %= attempt.checkpoint_every
+                if event.checkpoint_every:
+                    lost %= event.checkpoint_every
                 work = round(gpus * lost / HOUR, 9)
                 self.displacements.append(
                     Displacement(at, event.job, event.claimant, event.reason, group, gpus, work)

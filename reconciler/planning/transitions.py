@@ -19,6 +19,7 @@ from reconciler.planning.options import Options
 from reconciler.planning.relabelling import evict_untolerating, relabel
 from reconciler.planning.resets import is_mended, reset_order, with_current_hooks
 from reconciler.planning.world import World
+from reconciler.scheduling.displacement import cost
 
 
 def follow_nodes(world: World, options: Options) -> None:
@@ -34,7 +35,7 @@ def follow_nodes(world: World, options: Options) -> None:
 
 def _sweep(world: World, options: Options) -> None:
     """In node order. News of a later node joins this sweep, as it would if all nodes had news."""
-    by_name, nodes = world.board.sites.by_name, world.board.ledger.nodes
+    by_name, nodes = world.state.nodes.by_name, world.state.capacity.nodes
     ahead = [by_name[name].index for name in world.nodes_with_news if name in by_name]
     heapify(ahead)
     behind: set[str] = set()
@@ -165,13 +166,13 @@ class _Mover:
         elif self._may_cordon():
             running = world.running_on(self._name)
             would_wait = bool(foreign) or any(not each.job.terms.preemptible for each in running)
-            work = sum(each.work(world.now) for each in running)
-            return would_wait, bool(running), work, len(running), world.board.sites.by_name[self._name].index
+            work = sum(cost(each, world.now) for each in running)
+            return would_wait, bool(running), work, len(running), world.state.nodes.by_name[self._name].index
         return None
 
     def _promised(self) -> list[str]:
-        board = self._world.board
-        here = board.on_node[board.sites.by_name[self._name]]
+        state = self._world.state
+        here = state.on_node[state.nodes.by_name[self._name]]
         return sorted(each.id for each in here if each.state == "claimed" and each.protected)
 
     def _may_cordon(self) -> bool:

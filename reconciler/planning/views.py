@@ -73,11 +73,14 @@ def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[
 
 
 def node_view(world: World, name: str) -> NodeView:
-    report, record, board = world.reports[name], world.records.nodes.get(name), world.board
-    node = board.sites.by_name[name]
-    bookings = board.on_node[node] | board.stopping_on.get(node, {})
+    report, record, state = world.reports[name], world.records.nodes.get(name), world.state
+    node = state.nodes.by_name[name]
+    bookings = state.on_node[node] | state.stopping_on.get(node, {})
     used = sum(
-        spot.take.charge for each, spots in bookings.items() if each.state != "claimed" for spot in spots
+        replica.allocation.charge
+        for each, replicas in bookings.items()
+        if each.state != "claimed"
+        for replica in replicas
     )
     ours = record.labels if record and report.serial < record.serial else report.carried_labels
     return NodeView(

@@ -6,6 +6,7 @@ a step costs what has changed rather than the size of the cluster.
 
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 from heapq import heappop, heappush
 from math import inf
 
@@ -20,16 +21,18 @@ from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Blocked
 from reconciler.model.records import JobRecord, NodeRecord
 from reconciler.model.reports import NodeReport, ReplicaStatus
-from reconciler.planning.bookkeeping import Books
 from reconciler.planning.budget import Budgets
+from reconciler.planning.checkpoints import Checkpoints
 from reconciler.planning.goals import Goal, goal_of
-from reconciler.planning.node_view import site_of
+from reconciler.planning.node_view import node_info
 from reconciler.planning.record import record
-from reconciler.scheduling.board import Board, Booking
+from reconciler.planning.state_sync import StateSync
 from reconciler.scheduling.fair_share import Amount
+from reconciler.scheduling.nodes import NodeInfo
 from reconciler.scheduling.packing import Packer
-from reconciler.scheduling.rooms import unit_for
-from reconciler.scheduling.sites import Site
+from reconciler.scheduling.resources import unit_for
+from reconciler.scheduling.scheduler import Scheduler
+from reconciler.scheduling.state import Booking, SchedulerState
 
 
 class World:
@@ -40,6 +43,7 @@ class World:
         self.target = observed.target
         self.now = now
         self.paused = observed.paused
+        self.prerequisites = observed.prerequisites
         self.records = observed.records.copy()
         self.reports = {name: observed.nodes[name] for name in sorted(observed.nodes, key=natural_key)}
         self.events: list[e.Event] = []  # of the step in progress
@@ -57,7 +61,7 @@ class World:
         self.wake_at = inf  # for nodes and the scheduler; jobs have alarms
         self._alarms: list[tuple[float, str]] = []
         self._displaced: set[str] = set()
-        self._shown: dict[str, tuple[NodeReport, NodeRecord | None]] = {}  # what each site was made from
+        self._shown: dict[str, tuple[NodeReport, NodeRecord | None]] = {}  # what each info was made from
         self._membership = Membership(desired.pools.values())
         self._operator_cordons = set(self.records.counters.operator_cordons)
         self.absent = [  # those that may be lost, or may be back
@@ -67,32 +71,56 @@ class World:
         ]
         self.goals = {name: self._goal(name) for name in self.reports}
         self.budgets = Budgets(desired)
-        self.board = self._empty_board()
-        self.books = Books(self.board, self.jobs, self.records, self.reports, self.replicas)
+        self.state = self._empty_state()
+        self.scheduler = Scheduler(self.state)
+        self.checkpoints = Checkpoints(self.state, desired.cluster, self.records, self.reports, self.goals)
+        self.sync = StateSync(
+            self.state,
+            self.jobs,
+            self.records,
+            self.reports,
+            self.replicas,
+            self.checkpoints,
+            self.prerequisites,
+        )
+        self.weighed_in = self.records.counters.epoch  # the last epoch in which the weights were looked at
+        self.has_recorded_shares = False
+        self.state.racks.named.update(job.terms.same_label for job in self.jobs.values())
+        self._set_weights()
         for name in self.reports:
             self.budgets.count(name, self.reports[name], self.records.nodes.get(name), self.goals[name])
         for job_id, job_record in self.records.jobs.items():
             self._index(job_id, None, job_record)
         for name in self.reports:
-            self.board.sites.update(self.board.sites.by_name[name], self._site(name))
+            self.state.update_node(self.state.nodes.by_name[name], self._info(name))
         for job_id in self.records.jobs:
-            self.books.sync(job_id)
-        self.board.accounts.restore_starts(self.records.last_starts, self.records.last_starts)
+            self.sync.update(job_id)
+        for project, serial in self.records.last_starts.items():
+            self.state.note_start(project, serial)
+
+    @cached_property
+    def entitlements(self) -> dict[str, e.Entitlement]:
+        projects = sorted(self.desired.projects.items())
+        return {name: e.Entitlement(dict(sorted(each.quota.items())), each.parent) for name, each in projects}
+
+    def _set_weights(self) -> None:
+        is_remembered = self.desired.cluster.fair_share.half_life is not None
+        self.state.set_weights(self.records.counters.shares.weight_factors if is_remembered else {})
 
     def _goal(self, name: str) -> Goal:
         goal = goal_of(self.desired, self._membership, name, self.reports[name], self.records.nodes.get(name))
         return replace(goal, operator_cordon=True) if name in self._operator_cordons else goal
 
-    def _site(self, name: str) -> Site:
+    def _info(self, name: str) -> NodeInfo:
         report, record = self._shown[name] = self.reports[name], self.records.nodes.get(name)
         emptying = record is not None and record.cordoned and self._is_emptying(name)
-        return site_of(report, record, self.goals[name], emptying=emptying)
+        return node_info(report, record, self.goals[name], emptying=emptying)
 
     def _is_emptying(self, name: str) -> bool:
         attempts = (self.records.jobs[job_id].attempt for job_id in self.attempts_on.get(name, ()))
-        return all(each and each.stop and not self.books.silent_nodes(each) for each in attempts)
+        return all(each and each.stop and not self.sync.silent_nodes(each) for each in attempts)
 
-    def _empty_board(self) -> Board:
+    def _empty_state(self) -> SchedulerState:
         desired, records = self.desired, self.records
         # A deleted project's jobs use GPUs until they have stopped.
         running = {project_of(job_id) for job_id, each in records.jobs.items() if each.attempt}
@@ -103,20 +131,23 @@ class World:
             *(project.quota for project in projects.values()),
         )
         unit = unit_for({gpu.memory for report in self.reports.values() for gpu in report.hardware.gpus})
-        return Board(desired.cluster, projects, groups, self.reports, unit, Packer(records.counters.mix))
+        labels = {name: report.labels | self.goals[name].labels for name, report in self.reports.items()}
+        keeps_folders = "kubernetes" not in (self.target.backend, desired.cluster.backend)
+        packer = Packer(records.counters.mix)
+        return SchedulerState(desired.cluster, projects, groups, labels, unit, packer, keeps_folders)
 
     def observed(self) -> Observed:
         nodes = {
             name: replace(report, replicas=tuple(self.replicas[name].values()))
             for name, report in self.reports.items()
         }
-        return Observed(self.target, self.now, nodes, self.records.copy(), self.paused)
+        return Observed(self.target, self.now, nodes, self.records.copy(), self.paused, self.prerequisites)
 
     def gpus(self, amount: Amount) -> float:
         """A scheduler's amount as GPUs, for people to read. Whole numbers stay whole."""
-        if not amount % self.board.unit:
-            return int(amount // self.board.unit)
-        gpus = round(float(amount / self.board.unit), 6)
+        if not amount % self.state.unit:
+            return int(amount // self.state.unit)
+        gpus = round(float(amount / self.state.unit), 6)
         return int(gpus) if gpus.is_integer() else gpus
 
     def emit(self, event: e.Event, action: Action | None = None) -> None:
@@ -131,12 +162,17 @@ class World:
             record(records, event, self.now)
             if isinstance(event, e.NodeEvent):
                 self.nodes_with_news.add(event.node)
-            elif isinstance(event, e.MixCounted) and event.mix != self.board.ledger.packer.mix:
-                self.board.ledger.repack(Packer(event.mix))
+                if isinstance(event, (e.Lost, e.Returned)):  # a job may wait for it, or have given up on it
+                    for job_id in [each for each, job in records.jobs.items() if event.node in job.folder_on]:
+                        self.sync.update(job_id)
+            elif isinstance(event, e.WeightsUpdated):
+                self._set_weights()
+            elif isinstance(event, e.MixCounted) and event.mix != self.state.capacity.packer.mix:
+                self.state.capacity.repack(Packer(event.mix))
         if records.counters.epoch != epoch:
             displaced, self._displaced = self._displaced, set()
             for job_id in displaced:
-                self.books.sync(job_id)
+                self.sync.update(job_id)
 
     def submit(self, job_id: str, job: Job) -> None:
         """As `emit`, but quicker for a job that is new: it has nothing to take back."""
@@ -146,14 +182,14 @@ class World:
         else:
             self.events.append(event)
             record(self.records, event, self.now)
-            self.books.enqueue(job_id, job, self.records.jobs[job_id])
+            self.sync.enqueue(job_id, job, self.records.jobs[job_id])
 
     def _change_job(self, event: e.JobEvent) -> None:
         job_id, jobs = event.job, self.records.jobs
         old = jobs.get(job_id)
         record(self.records, event, self.now)
         self._index(job_id, old, jobs.get(job_id))
-        self.books.sync(job_id)
+        self.sync.update(job_id)
         if not isinstance(event, e.Started) or event.terms.timeout is not None:  # else nothing follows yet
             self.jobs_with_news.add(job_id)
         if old and old.attempt and isinstance(event, e.Ended):  # its nodes' cue to forget it
@@ -181,38 +217,38 @@ class World:
     def running_on(self, name: str) -> list[Booking]:
         """The jobs on a node that haven't been told to stop."""
         return [
-            self.board.bookings[job_id]
+            self.state.bookings[job_id]
             for job_id in sorted(self.attempts_on.get(name, ()))
             if (attempt := self.records.jobs[job_id].attempt)
             and not attempt.stop
-            and job_id in self.board.bookings
+            and job_id in self.state.bookings
         ]
 
     def refresh_node(self, name: str) -> None:
         """Shows the scheduler and the budgets what has become of a node."""
-        board, node_record = self.board, self.records.nodes.get(name)
+        state, node_record = self.state, self.records.nodes.get(name)
         is_draining = node_record is not None and node_record.phase == "draining"
         (self.draining.add if is_draining else self.draining.discard)(name)
-        # Only under a cordon does a site depend on the jobs there.
+        # Only under a cordon does a info depend on the jobs there.
         if self._shown[name] == (self.reports[name], node_record) and not (
             node_record and node_record.cordoned
         ):
             return
         self.budgets.count(name, self.reports[name], node_record, self.goals[name])
-        node, site = board.sites.by_name[name], self._site(name)
-        if site == board.sites.site(node):
+        node, info = state.nodes.by_name[name], self._info(name)
+        if info == state.nodes.info(node):
             return
         staying: list[Booking] = []
         stopping: list[Booking] = []
-        if board.sites.reshapes(node, site):
-            staying, stopping = list(board.on_node[node]), list(board.stopping_on.get(node, ()))
+        if state.nodes.reshapes(node, info):
+            staying, stopping = list(state.on_node[node]), list(state.stopping_on.get(node, ()))
         for booking in staying:
-            board.release(booking)
+            state.release(booking)
         for booking in stopping:
-            board.drop_stopping(booking)
-        board.sites.update(node, site)
+            state.drop_stopping(booking)
+        state.update_node(node, info)
         for booking in staying + stopping:
-            self.books.sync(booking.id)
+            self.sync.update(booking.id)
 
     def report(self, name: str, report: NodeReport) -> None:
         """News from a node. Its hardware and labels are as they were."""
@@ -228,11 +264,15 @@ class World:
 
     def change_jobs(self, added: Iterable[Job], removed: Iterable[str], content_hash: str) -> None:
         """As if a commit had added and removed these jobs."""
+        rack_labels = self.state.racks.named
         for job in added:
+            if old := self.jobs.get(job.id):
+                rack_labels[old.terms.same_label] -= 1
+            rack_labels[job.terms.same_label] += 1
             self.jobs[job.id] = job
             self.jobs_with_news.add(job.id)
         for job_id in removed:
-            del self.jobs[job_id]
+            rack_labels[self.jobs.pop(job_id).terms.same_label] -= 1
             self.jobs_with_news.add(job_id)
         self.content_hash = content_hash
 

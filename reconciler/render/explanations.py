@@ -6,6 +6,7 @@ from reconciler.model import views as v
 from reconciler.model.hardware import GIB
 from reconciler.model.names import counted, first_few
 from reconciler.model.records import where
+from reconciler.render.plan_text import past_use_note
 from reconciler.render.text import clean, gpus, indented, moment, number, section, styled, table
 from reconciler.render.views import job_note, node_state
 
@@ -23,6 +24,9 @@ def _job(explanation: v.JobExplanation) -> Iterator[str]:
     note = f": {job_note(job)}" if job_note(job) else ""
     yield styled(f"{job.job} {verb} {job.state}{place}", "bold") + clean(note)
     yield clean(f"It asks for {job.request}.")
+    if explanation.waits_for:
+        until = "" if explanation.waits_until is None else f", at {moment(explanation.waits_until)}"
+        yield clean(f"{explanation.waits_for}{until}.")
     ruled_out = ((f"{each.nodes:,}", each.cause) for each in explanation.ruled_out)
     yield from section(f"Of {counted(explanation.nodes, 'node')}", table((), ruled_out, "  "))
     yield from section("Standing", map(_standing, explanation.standings))
@@ -43,6 +47,11 @@ def _standing(standing: v.Standing) -> str:
         f"  {standing.name} uses {gpus(standing.used)} in {standing.group},"
         f" {f'{number(over)} over' if over > 0 else 'within'} its quota of {number(standing.quota)}"
         f" (fair share {number(standing.fair_share)}{limit})"
+        + (
+            f"; {past_use_note(standing.past_use, standing.weight_factor)}"
+            if standing.past_use and standing.weight_factor < 1
+            else ""
+        )
     )
 
 

@@ -16,6 +16,8 @@ _MOST_LINES = 25
 _MOST_NAMES = 4
 _SIGNS = {"added": styled("+", "green"), "removed": styled("-", "red"), "changed": styled("~", "yellow")}
 
+_NOTICEABLE = 0.99  # of a weight
+
 
 def plan_text(review: Review, *, full: bool = False) -> Iterator[str]:
     digest, plan = Digest(review), review.plan
@@ -49,7 +51,8 @@ def _disruptions(review: Review, digest: Digest, most: int | None) -> Iterator[s
         yield styled(f"  Mass removal: {review.mass_removal}.", "red")
         yield f"  It needs --allow-mass-removal, or the commit trailer `{MASS_REMOVAL_TRAILER}`."
     if stops := digest.first_stops:
-        yield f"  {counted(len(stops), 'job')} stopped, with {number(digest.gpu_hours, 1)} GPU-hours of work so far"
+        work = "work at risk" if any(each.checkpointed for each in stops) else "work so far"
+        yield f"  {counted(len(stops), 'job')} stopped, with {number(digest.gpu_hours, 1)} GPU-hours of {work}"
         rows = (
             (each.job, gpus(each.gpus), digest.why(each), f"then {digest.fate(each)}")
             for each in stops[:most]
@@ -125,6 +128,13 @@ def shares_table(shares: Sequence[Share], most: int | None) -> Iterator[str]:
     if rows:
         yield from table(("PROJECT", "GROUP", "QUOTA", "FAIR SHARE", "IN USE"), rows, "  ")
     yield from _more(len(shares), most, "row")
+    for each in shown:
+        if each.past_use and each.weight_factor <= _NOTICEABLE:
+            yield f"  {each.name} in {each.group}: {past_use_note(each.past_use, each.weight_factor)}"
+
+
+def past_use_note(gpu_hours: float, weight_factor: float) -> str:
+    return f"past use of {number(gpu_hours, 1)} GPU-hours beyond quota leaves it {weight_factor:.0%} of its weight"
 
 
 def waiting(by_reason: dict[str, list[str]], most: int | None) -> Iterator[str]:

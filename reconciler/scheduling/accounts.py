@@ -1,88 +1,124 @@
-"""Each project's use of each quota group, as a tree of departments."""
+"""Each project's use of each quota group, as a tree of departments, and the limits on it."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from math import lcm
+from functools import reduce
+from math import inf
+from operator import or_
+from typing import Literal
 
 from reconciler.model.desired import Project
+from reconciler.model.jobs import Job
 from reconciler.model.value import MILLION
 
-Standing = tuple[int, int]
-"""A tier (within quota; beyond it; beyond it with no weight), and a ratio scaled to a whole number."""
+_NO_WEIGHT = 1e15  # above every standing of an account that has a weight
 
 
 @dataclass(eq=False, slots=True)
 class Limit:
-    project: str
+    """A bound on what may run: a project's `limit`, its `quota` for jobs that aren't preemptible, or a matrix's."""
+
+    field: Literal["limit", "quota", "maxParallel"]
+    owner: str  # a project or a matrix
     most: int
     used: int = 0  # once every stop and every claim has gone through
     present: int = 0  # by processes that exist now
 
+    def amount(self, charge: int) -> int:
+        """What a job with this charge counts for."""
+        return 1 if self.field == "maxParallel" else charge
+
+    def excess(self, charge: int) -> int:
+        """By how much one more job would pass it. Zero or less where it wouldn't."""
+        amount = self.amount(charge)
+        return amount and self.used + amount - self.most
+
 
 @dataclass(eq=False, slots=True)
 class Account:
-    """Jobs are charged to leaves. A department's own jobs have a leaf of the same name under it."""
+    """A project or a department in one group. Jobs are charged to leaves, so a department has one for its own."""
 
     name: str
     group: str
     quota: int
-    weight: int
+    stated_weight: int
     parent: "Account | None"
+    key: str = ""  # its name in the records
+    weight: int = 0  # less than the stated one where past use has lowered it
     children: "list[Account]" = field(default_factory=list)
+    leaves: "list[Account]" = field(default_factory=list)
     path: "tuple[Account, ...]" = ()  # from the top level down to itself
     own_limits: tuple[Limit, ...] = ()
     limits: tuple[Limit, ...] = ()  # its departments' too
+    quotas: tuple[Limit, ...] = ()  # for jobs that aren't preemptible, one for each account on its path
     min_runtime: float = 0.0
     oversubscribed: bool = False  # its children's quotas add up to more than its own
     used: int = 0
-    firm: int = 0  # the part used by jobs that aren't preemptible
+    promised: int = 0  # the part of that for jobs that haven't started
     last_start: int = 0
-    per_quota: int = 0
-    per_weight: int = 0
-    _borrowers: "list[tuple[Standing, Account]] | None" = None
+    gpus_on: dict[int, int] = field(default_factory=dict)  # of a leaf, by the node's bit
+    gpu_nodes: int = 0  # those nodes
+    gpuless_nodes: int = 0  # any that has had a job of its with no GPU
+    cheap_until: float = -inf  # after that, each of its running jobs would lose more than `maxWorkLost`
+    borrowers: "dict[Account, float]" = field(
+        default_factory=dict
+    )  # its children beyond quota, with their standings
 
-    def standing(self, used: int) -> Standing:
-        if used <= self.quota:
-            return 0, used * self.per_quota
-        return (1, (used - self.quota) * self.per_weight) if self.weight else (2, used - self.quota)
+    _above: "dict[tuple[float, float], set[Account]]" = field(default_factory=dict)
 
-    def borrowers(self) -> "list[tuple[Standing, Account]]":
-        """Its children that are over quota."""
-        if self._borrowers is None:
-            self._borrowers = [
-                (each.standing(each.used), each) for each in self.children if each.used > each.quota
+    def standing(self, used: int, weight: int | None = None) -> float:
+        """From -1 to 0 within quota, and above 0 beyond it. Division is exactly rounded, so equals tie."""
+        over, weight = used - self.quota, self.weight if weight is None else weight
+        if over <= 0:
+            return over and over / self.quota
+        return over / weight if weight else _NO_WEIGHT * over
+
+    def count_on(self, node: int, charge: int) -> None:
+        if not charge:
+            self.gpuless_nodes |= node
+        elif left := self.gpus_on.get(node, 0) + charge:
+            self.gpus_on[node], self.gpu_nodes = left, self.gpu_nodes | node
+        else:
+            del self.gpus_on[node]
+            self.gpu_nodes ^= node
+
+    def nodes(self) -> int:
+        """At least those on which it has jobs."""
+        return reduce(or_, [each.gpu_nodes | each.gpuless_nodes for each in self.leaves], 0)
+
+    def note_standing(self) -> None:
+        assert self.parent
+        self.parent._above.clear()
+        if self.used > self.quota:
+            self.parent.borrowers[self] = self.standing(self.used)
+        else:
+            self.parent.borrowers.pop(self, None)
+
+    def borrowers_above(self, standing: float, cheap_at: float) -> "set[Account]":
+        """The projects under those of its children that stand higher, if they may have a cheap job at that time."""
+        if (found := self._above.get((standing, cheap_at))) is None:
+            leaves = [
+                leaf for each, theirs in self.borrowers.items() if theirs > standing for leaf in each.leaves
             ]
-        return self._borrowers
+            found = {each for each in leaves if each.promised or each.cheap_until >= cheap_at}
+            self._above[standing, cheap_at] = found
+        return found
 
-    def charge(self, amount: int) -> None:
-        account: Account | None = self
-        while account:
-            account.used += amount
-            account._borrowers = None
-            account = account.parent
-        for limit in self.limits:
-            limit.used += amount
+    def has_quota_for(self, charge: int) -> bool:
+        return self.used + charge <= self.quota > 0
 
-    def headroom(self, preemptible: bool) -> int | None:
-        """How much more a job may be charged; None for no bound."""
-        if preemptible and not self.limits:
-            return None
-        bounds = [limit.most - limit.used for limit in self.limits]
-        if not preemptible:
-            bounds.append(self.quota - self.firm)
-        return max(min(bounds), 0)
-
-    def leaves(self) -> "Iterable[Account]":
-        if not self.children:
-            yield self
-        for child in self.children:
-            yield from child.leaves()
+    def quota_depth(self, charge: int) -> int:
+        """How deep on its path the last account is that has the quota for a job; -1 where none has."""
+        for depth in range(len(self.path) - 1, -1, -1):
+            if self.path[depth].has_quota_for(charge):
+                return depth
+        return -1
 
 
 def parting(one: Account, other: Account) -> int:
-    """The depth at which the paths of two different leaves part."""
+    """The depth at which two leaves are compared: where their paths part, or else the last."""
     depth = 0
-    while one.path[depth] is other.path[depth]:
+    while one.path[depth] is other.path[depth] is not one:
         depth += 1
     return depth
 
@@ -94,26 +130,25 @@ class Accounts:
         for name in sorted(projects):
             self._children.setdefault(projects[name].parent, []).append(projects[name])
         self._overall = {
-            name: Limit(name, project.limit * self._millionth)
+            name: Limit("limit", name, project.limit * self._millionth)
             for name, project in projects.items()
             if project.limit is not None
         }
-        self.roots = {group: Account("", group, 0, 0, None) for group in sorted(groups)}
+        self._matrices: dict[tuple[str, int], Limit] = {}
+        self.roots = {group: Account("", group, 0, 0, None, group) for group in sorted(groups)}
         self.by_project: dict[str, dict[str, Account]] = {name: {} for name in projects}  # leaves, by group
         self.all: list[Account] = []
         for root in self.roots.values():
             for project in self._children.get("", ()):
                 self._add(project, root)
-        scale = lcm(*(n // self._millionth for each in self.all for n in (each.quota, each.weight) if n))
-        for each in self.all:
-            each.per_quota = scale * self._millionth // each.quota if each.quota else 0
-            each.per_weight = scale * self._millionth // each.weight if each.weight else 0
+        self.has_departments = len(self._children) > 1
+        self.by_key = {account.key: account for account in self.all}
 
     def _add(self, project: Project, parent: Account) -> None:
         account = self._open(project, parent, project.quota.get(parent.group, 0), project.weight)
         limits = [self._overall[project.name]] if project.name in self._overall else []
         if parent.group in project.group_limits:
-            limits.append(Limit(project.name, project.group_limits[parent.group] * self._millionth))
+            limits.append(Limit("limit", project.name, project.group_limits[parent.group] * self._millionth))
         account.own_limits = tuple(limits)
         account.limits += account.own_limits
         if children := self._children.get(project.name):
@@ -123,29 +158,27 @@ class Accounts:
             account.oversubscribed = unassigned < 0
             account = self._open(project, account, max(unassigned, 0) // self._millionth, None)
         self.by_project[project.name][parent.group] = account
+        for each in (self.roots[parent.group], *account.path):
+            each.leaves.append(account)
 
     def _open(self, project: Project, parent: Account, quota: int, weight: int | None) -> Account:
-        weight = (quota or MILLION) if weight is None else weight
-        account = Account(
-            project.name, parent.group, quota * self._millionth, weight * self._millionth, parent
-        )
+        weight = ((quota or MILLION) if weight is None else weight) * self._millionth
+        key = f"{parent.group}/{project.name}{'/own' if parent.name == project.name else ''}"
+        account = Account(project.name, parent.group, quota * self._millionth, weight, parent, key, weight)
         account.path = (*parent.path, account)
         account.limits = parent.limits
+        account.quotas = (*parent.quotas, Limit("quota", project.name, account.quota))
         account.min_runtime = project.min_runtime
         parent.children.append(account)
         self.all.append(account)
         return account
 
-    def note_start(self, project: str, counter: int) -> None:
-        for leaf in self.by_project.get(project, {}).values():
-            for account in leaf.path:
-                if counter > account.last_start:
-                    account.last_start = counter
+    def matrix_limit(self, job: Job) -> Limit | None:
+        if not job.max_parallel:
+            return None
+        limit = Limit("maxParallel", job.matrix, job.max_parallel)
+        return self._matrices.setdefault((job.matrix, job.max_parallel), limit)
 
-    def restore_starts(self, last_starts: Mapping[str, int], projects: Iterable[str]) -> None:
-        """Takes back what was noted of these projects but not recorded."""
-        for project in projects:
-            for leaf in self.by_project.get(project, {}).values():
-                leaf.last_start = last_starts.get(project, 0)
-                for department in leaf.path[-2::-1]:
-                    department.last_start = max(child.last_start for child in department.children)
+    def limits_on(self, job: Job, account: Account) -> tuple[Limit, ...]:
+        limits = account.limits if job.terms.preemptible else account.limits + account.quotas
+        return (matrix, *limits) if (matrix := self.matrix_limit(job)) else limits

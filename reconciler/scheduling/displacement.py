@@ -1,332 +1,292 @@
-"""Searches for the jobs to stop so that a pending one can start.
+"""Whom a pending job may displace, and on what ground. `victim_search` looks for the cheapest such set."""
 
-The search changes nothing, and looks at each node a bounded number of times.
-"""
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from math import inf
+from operator import or_
+from typing import Literal, NamedTuple
 
-from bisect import insort
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from heapq import heappop, heappush
-from typing import NamedTuple
+from reconciler.model.value import MILLION
+from reconciler.scheduling.accounts import Account, parting
+from reconciler.scheduling.context import PassContext
+from reconciler.scheduling.eligibility import Candidate
+from reconciler.scheduling.state import Booking, SchedulerState, age_order
 
-from reconciler.scheduling.accounts import Account, Limit, Standing
-from reconciler.scheduling.board import Board, Booking, less_all, plus_all
-from reconciler.scheduling.claimant import Claimant, Moment, Taken, with_victim
-from reconciler.scheduling.ledger import Node
-from reconciler.scheduling.rooms import Room
-from reconciler.scheduling.turns import Turn
+SETTLING_TIME = 60.0
+"""While nothing new happens, a job is safe for so long after its start. So no plan starts a job only to stop it."""
 
-_NODES_COMPARED = 64
-_NODES_COMPARED_IN_BULK = 2
-_BULK = 100  # displacements in one pass; where so many jobs go, it matters less which go first
+MOST_DISPLACEMENTS = 3
+"""Of one job in one pass, which can take its own decisions back. After that the job stays, so that a pass ends."""
 
-Loss = tuple[int, float, int, int]
-_Entry = tuple[Loss, int, Booking]
-_EVERYWHERE = -1
+Ground = Literal["loan", "priority", "gpus", "cpu and memory"]
+"""It borrowed the claimant's held room; it is the project's own; or its project borrows GPUs; or it borrows those."""
 
 
-class Displacement(NamedTuple):
-    victims: list[Booking]
-    mask: int  # where the claimant fits once they are gone
+Source = Literal["others", "own", "both"]
+"""The projects that victims come from."""
+
+_SOURCES: tuple[Source, ...] = ("others", "own", "both")
 
 
-def loss(booking: Booking, now: float) -> Loss:
-    """Lowest is displaced first: by priority, then work lost, then the latest to start."""
-    latest = booking.serial if booking.state != "draft" else booking.sequence
-    return booking.job.terms.priority, booking.work(now), booking.state != "draft", -latest
+class Victim(NamedTuple):
+    booking: Booking
+    ground: Ground
 
 
-@dataclass(slots=True)
-class _Lineup:
-    """One project's possible victims on some nodes, in the order of `loss`. Released ones go when met."""
-
-    entries: list[_Entry] = field(default_factory=list)
-    last_sequence: int = 0
+def cost(booking: Booking, now: float) -> float:
+    """GPU-seconds lost. The small terms put a job with no GPU in order of age, and prefer fewer stops."""
+    return booking.seconds_at_risk(now) * (booking.gpus + 1e-3) + 1e-3 if booking.state == "running" else 1e-6
 
 
-class Displacer:
-    def __init__(self, board: Board, moment: Moment) -> None:
-        self.board = board
-        self.moment = moment
-        self.successes = 0
-        self._lineups: dict[tuple[Account, int], _Lineup] = {}
-
-    def find(self, turn: Turn) -> Displacement | None:
-        """Reclaim comes first: a job displaced by priority would only go on to reclaim."""
-        terms, account = turn.ticket.job.terms, turn.account
-        for charge, mask in turn.scope.levels:
-            if not terms.preemptible and charge > max(account.quota - account.firm, 0):
-                break
-            claimant = Claimant(self.board, self.moment, turn.ticket, account, charge)
-            own = [account] if claimant.outranks_its_own() else []
-            rivals = claimant.rivals()
-            if not claimant.might_get_under_limits(rivals + own):
-                continue
-            rivals = [leaf for leaf in rivals if self._has_victims(leaf)]
-            for leaves in (rivals, own, rivals + own) if rivals and own else (rivals + own,):
-                is_promising = leaves and claimant.might_get_under_limits(leaves)
-                if is_promising and (found := self._cheapest(claimant, leaves, mask)):
-                    self.successes += 1
-                    return self._without_swap(claimant, leaves, mask, found)
-        return None
-
-    def _without_swap(
-        self, claimant: Claimant, leaves: list[Account], mask: int, found: Displacement
-    ) -> Displacement:
-        """A job that has just got its held room gives it up, rather than start at the cost of one like it."""
-        moment, bookings = self.moment, self.board.bookings
-        served = (bookings[job_id] for job_id in moment.served if job_id in bookings)
-        yielding = {each.id for each in served if any(_yields_to(each, victim) for victim in found.victims)}
-        if not yielding:
-            return found
-        moment.served -= yielding
-        other = self._cheapest(claimant, leaves, mask)
-        moment.served |= yielding
-        return min(found, other or found, key=lambda each: _total_loss(each.victims, moment.now))
-
-    def _cheapest(self, claimant: Claimant, leaves: list[Account], mask: int) -> Displacement | None:
-        now = self.moment.now
-        found = [
-            Displacement(victims, domain)
-            for domain in self.board.sites.domains(claimant.ticket.job.terms, mask)
-            if (victims := _Search(self, claimant, leaves, domain).run())
-        ]
-        return min(found, key=lambda each: _total_loss(each.victims, now), default=None)
-
-    def _is_exposed(self, booking: Booking) -> bool:
-        firm = booking.state == "running" and not self.board.is_preemptible(booking)
-        return not (firm or self.moment.shields(booking))
-
-    def stop_no_more(self) -> None:
-        """For the rest of the pass only drafts and claims are displaced."""
-        self.moment.approved = frozenset()
-        self._lineups.clear()
-
-    def _has_victims(self, leaf: Account) -> bool:
-        lineup = self._lineups.get((leaf, _EVERYWHERE))
-        if lineup and lineup.entries and _is_booked(lineup.entries[-1]):
-            return True
-        return bool(self._lined_up(leaf, _EVERYWHERE))
-
-    def lineup(self, leaf: Account, mask: int) -> Iterator[Booking]:
-        entries = self._lined_up(leaf, mask)
-        return (booking for _, sequence, booking in entries if booking.sequence == sequence)
-
-    def _lined_up(self, leaf: Account, mask: int) -> list[_Entry]:
-        board = self.board
-        if (lineup := self._lineups.get((leaf, mask))) is None:
-            lineup = self._lineups[leaf, mask] = _Lineup()
-            if mask != _EVERYWHERE:
-                lineup.entries = [each for each in self._lined_up(leaf, _EVERYWHERE) if each[2].mask & mask]
-                lineup.last_sequence = board.sequence
-        entries, seen, new = lineup.entries, lineup.last_sequence, []
-        for booking in reversed(board.of_account[leaf]):
-            if booking.sequence <= seen:
-                break
-            if booking.mask & mask and self._is_exposed(booking):
-                new.append((loss(booking, self.moment.now), booking.sequence, booking))
-        if len(new) > len(entries) // 16:
-            entries += new
-            entries.sort()
-        else:
-            for entry in new:
-                insort(entries, entry)
-        lineup.last_sequence = board.sequence
-        stale = next((at for at, entry in enumerate(entries) if _is_booked(entry)), len(entries))
-        del entries[:stale]
-        return entries
+def is_too_young(booking: Booking, context: PassContext, safe_for: float = 0) -> bool:
+    """Whether a job is safe for now. If so, the scheduler will look again when that ends."""
+    safe_for = max(
+        safe_for, booking.account.min_runtime, SETTLING_TIME if booking.epoch == context.epoch else 0
+    )
+    until = booking.started_at + safe_for
+    if is_safe := bool(safe_for) and context.now < until < inf:
+        context.alarms[until] = context.alarms.get(until, 0) | booking.mask
+    return is_safe
 
 
-def _yields_to(served: Booking, victim: Booking) -> bool:
-    """A larger job doesn't, or its project's stream of small ones could starve it."""
-    return victim.account is served.account and victim.state == "running" and served.charge <= victim.charge
+def claimants(state: SchedulerState, context: PassContext, job: Candidate) -> Iterator["Claimant"]:
+    """The ways in which the job might displace, in the order to try them.
+
+    Reclaim comes before priority, as a job that was displaced by priority would only go on to reclaim.
+    """
+    outranks_its_own = min(state.priorities[job.account], default=inf) < job.terms.priority
+    for charge, _ in job.scope.charges:
+        if job.limits and any(limit.excess(charge) > 0 and limit.field != "limit" for limit in job.limits):
+            return
+        for source in _SOURCES if outranks_its_own else _SOURCES[:1]:
+            claimant = Claimant(state, context, job, charge, source)
+            if source == "own" or claimant.losers or claimant.takes_cpu or claimant.loans:
+                yield claimant
 
 
-def _is_booked(entry: _Entry) -> bool:
-    return entry[2].sequence == entry[1]
+class Claimant:
+    """A pending job that looks for victims, at one of the charges that it could have."""
 
-
-def _total_loss(victims: Sequence[Booking], now: float) -> tuple[int, float, int]:
-    work = sum(max(victim.work(now), 0.0) for victim in victims)
-    stops = sum(victim.state == "running" for victim in victims)
-    return max(victim.job.terms.priority for victim in victims), work, stops
-
-
-class _Search:
-    """Makes room one replica at a time, always at the cost of the project of highest standing."""
-
-    def __init__(self, displacer: Displacer, claimant: Claimant, leaves: list[Account], mask: int) -> None:
-        self._displacer = displacer
-        self._board = displacer.board
-        self._now = displacer.moment.now
-        self._claimant = claimant
-        self._leaves = dict.fromkeys(leaves)
-        self._mask = mask
-        self._terms = claimant.ticket.job.terms
-        self._victims: dict[Booking, None] = {}
-        self._taken: Taken = {}
-        self._rooms: dict[Node, Room] = {}
-        self._lacking = self._terms.replicas - self._board.ledger.count(
-            self._terms.request, mask, self._terms.replicas
+    def __init__(
+        self, state: SchedulerState, context: PassContext, job: Candidate, charge: int, source: Source
+    ) -> None:
+        self.state, self.context, self.job, self.charge, self.source = state, context, job, charge, source
+        self.account = account = job.account
+        self.outranked = (
+            {}
+            if source == "others"
+            else dict.fromkeys(
+                each for each in state.of_account[account] if each.job.terms.priority < job.terms.priority
+            )
         )
-
-    def run(self) -> list[Booking] | None:
-        offers = {leaf: self._offers(leaf) for leaf in self._leaves}
-        while self._lacking > 0:
-            for leaf in sorted(offers, key=lambda each: self._rank(each, self._taken), reverse=True):
-                if victims := self._claimant.may_take_from(leaf, self._taken) and next(offers[leaf], None):
-                    break
-                del offers[leaf]
-            else:
-                return None
-            for victim in victims:
-                self._add(victim)
-        while (limit := self._exceeded_limit()) is not None:
-            if (relief := self._relief(limit)) is None:
-                return None
-            self._add(relief)
-        for victim in self._dearest_first(list(self._victims)):
-            self._add(victim, -1)
-            if self._lacking > 0 or self._exceeded_limit():
-                self._add(victim)
-        return list(self._victims) if self._claimant.is_fair(self._victims, {}) else None
-
-    def _rank(self, leaf: Account, taken: Taken) -> tuple[bool, list[Standing], int, str]:
-        standings = [account.standing(account.used - taken.get(account, 0)) for account in leaf.path]
-        return leaf is not self._claimant.account, standings, leaf.last_start, leaf.name
-
-    def _dearest_first(self, victims: list[Booking]) -> list[Booking]:
-        victims.sort(key=lambda victim: loss(victim, self._now), reverse=True)
-        ranks = {leaf: self._rank(leaf, {}) for leaf in {victim.account for victim in victims}}
-        return sorted(victims, key=lambda victim: ranks[victim.account])
-
-    def _count(self, node: Node, room: Room) -> int:
-        return (
-            node.kind.count(room, self._terms.request, self._terms.replicas) if node.bit & self._mask else 0
+        self.own_victims = min(
+            charge, sum([each.charge for each in self.outranked])
+        )  # the most that they free
+        patience, hold = state.settings.patience, state.holds.get(job.queued.id)
+        is_patient = not patience or context.now >= context.below_share_since.get(account.key, inf) + patience
+        self.max_work_lost = inf if is_patient else state.settings.max_work_lost
+        self._hold_is_overdue = hold is not None and context.now >= hold.since + patience
+        has_quota = account.quota_depth(charge - self.own_victims) >= 0
+        self._lower_is_cheap: dict[tuple[Account, int], bool] = {}
+        # What may be displaced at all, which is quick to ask:
+        self.most_lost_by_one = inf if has_quota else self.max_work_lost
+        self.loans = state.loans_from(job.queued.id)
+        self.by_right = (
+            self.outranked | self.loans if self.outranked else self.loans
+        )  # whatever the standings
+        self.takes_cpu = (
+            source != "own" and has_quota and state.exceeding_shares > 0 and job.scope.modest_on > 0
         )
+        self.losers = set() if source == "own" else self._rivals()  # the projects that might lose GPUs
 
-    def _add(self, victim: Booking, sign: int = 1) -> None:
-        if sign > 0:
-            self._victims[victim] = None
-        else:
-            del self._victims[victim]
-        self._taken = with_victim(self._taken, victim, sign)
-        for node in victim.nodes():
-            before = self._rooms.get(node, node.room)
-            after = (plus_all if sign > 0 else less_all)(before, self._board.on_node[node][victim])
-            self._rooms[node] = after
-            self._lacking -= self._count(node, after) - self._count(node, before)
+    def _rivals(self) -> set[Account]:
+        found: set[Account] = set()
+        net_charge = self.charge - self.own_victims
+        for own in self.account.path:
+            if own.parent and (own.has_quota_for(net_charge) or not self.job.queued.past.displaced):
+                cheap_at = self.context.now if self.most_lost_by_one < inf else -inf
+                above = own.parent.borrowers_above(own.standing(own.used + net_charge), cheap_at)
+                found = found | above if found else above
+        return found
 
-    def _is_candidate(self, booking: Booking) -> bool:
-        return (
-            booking.account in self._leaves
-            and booking not in self._victims
-            and self._claimant.may_displace(booking)
-        )
+    def promising(self, nodes: int) -> int:
+        """Leaves out those on which too little could be freed, where that is quicker to see than by looking."""
+        request, state = self.job.terms.request, self.state
+        projects = state.accounts.roots[self.account.group].leaves
+        if self.outranked and self.job.terms.replicas == 1 and not self.job.limits:  # others alone won't do
+            return nodes & reduce(or_, [each.mask for each in self.outranked])
+        if len(projects) > 32 * nodes.bit_count():
+            return nodes
+        mask = reduce(or_, [each.gpu_nodes | each.gpuless_nodes for each in self.losers], 0)
+        if self.takes_cpu:
+            gpus = 0 if request.gpu_compute else self.job.scope.charge // self.job.terms.replicas
+            mask |= sum(
+                [each.mask for each in state.capacity.classes(with_free_gpus=True) if each.free_gpus >= gpus]
+            )
+        if request.gpus > 1 and (request.mode == "whole" or request.gpu_memory_share == MILLION):
+            empties = state.nodes.empties.items()
+            if filled := sum(
+                [nodes for (node_type, _), nodes in empties if len(node_type.slots) == request.gpus]
+            ):
+                mask &= ~(
+                    filled & reduce(or_, [each.gpu_nodes for each in projects if each not in self.losers], 0)
+                )
+        return nodes & reduce(or_, [each.mask for each in self.by_right], mask)
 
-    def _offers(self, leaf: Account) -> Iterator[list[Booking]]:
-        """Sets of victims that each make room for another replica, cheapest first."""
-        heap: list[tuple[tuple[int, tuple[int, float, int], Loss], int, Node]] = []
+    def running_in_reach(self) -> Iterator[Iterable[Booking]]:
+        """Lists of running jobs, each cheapest first, without those that lose too much or have only just started."""
+        context, state = self.context, self.state
 
-        def consider(node: Node) -> list[Booking]:
-            if victims := self._clear(node):
-                strangers = sum(victim.account is not leaf for victim in victims)
-                dearest = max(loss(victim, self._now) for victim in victims)
-                heappush(heap, ((strangers, _total_loss(victims, self._now), dearest), node.index, node))
-            return victims
+        def is_settling(booking: Booking) -> bool:
+            return booking.epoch == context.epoch and booking.started_at + SETTLING_TIME > context.now
 
-        sites = self._sites(leaf)
-        compared = _NODES_COMPARED if self._displacer.successes < _BULK else _NODES_COMPARED_IN_BULK
-        while True:
-            for booking, node in sites:
-                # Every node further down the lineup costs at least this one job.
-                if consider(node) == [booking] or len(heap) >= max(compared, 2 * self._lacking):
-                    break
-            if not heap:
-                return
-            node = heappop(heap)[2]
-            if victims := self._clear(node):
-                yield victims
-                consider(node)
+        for (_, interval), alike in state.running.items():
+            longest = self.most_lost_by_one / (alike[0].gpus or 1)
+            first = (
+                bisect_left(alike, (context.now - longest - 1, 0), key=age_order) if longest < interval else 0
+            )
+            last = bisect_left(alike, True, key=is_settling) if is_settling(alike[-1]) else len(alike)
+            if last < len(alike):
+                until = alike[last].started_at + SETTLING_TIME
+                context.alarms[until] = context.alarms.get(until, 0) | state.changes.started[context.epoch]
+            if first < last:
+                yield map(alike.__getitem__, range(last - 1, first - 1, -1))
 
-    def _sites(self, leaf: Account) -> Iterator[tuple[Booking, Node]]:
-        seen: set[Node] = set()
-        for booking in self._displacer.lineup(leaf, self._mask):
-            if leaf is self._claimant.account and booking.job.terms.priority >= self._terms.priority:
-                return
-            for node, _ in booking.spots:
-                if node in seen or not node.bit & self._mask:
-                    continue
-                if not self._might_clear(node):
-                    seen.add(node)
-                elif self._is_candidate(booking):
-                    seen.add(node)
-                    yield booking, node
+    def suspects(self, bookings: Iterable[Booking], mask: int) -> Iterator[Booking]:
+        """A quick first sieve for `as_victims`, among the jobs on these nodes."""
+        losers, by_right, takes_cpu = self.losers, self.by_right, self.takes_cpu
+        most, now = self.most_lost_by_one, self.context.now
+        for each in bookings:
+            loses = each.account in losers and (most == inf or each.seconds_at_risk(now) * each.gpus <= most)
+            if (loses or (takes_cpu and each.exceeds_share) or each in by_right) and each.mask & mask:
+                yield each
 
-    def _might_clear(self, node: Node) -> bool:
-        """A quick sum that rules out most nodes: the GPUs that aren't in use by jobs which must stay."""
-        if node.kind.mode != "whole":
-            return True
-        own, priority = self._claimant.account, self._terms.priority
-        spare = len(node.kind.slots) * node.kind.unit
-        for booking, spots in self._board.on_node[node].items():
-            account = booking.account
-            if account not in self._leaves or (account is own and booking.job.terms.priority >= priority):
-                for _, take in spots:
-                    spare -= take.charge
-        return max(spare, 0) >= self._terms.request.gpus * node.kind.unit
+    def has_a_right_to(self, booking: Booking) -> bool:
+        """Whether it could take the job's GPUs, if that lost no work and nothing shielded the job."""
+        return self.state.is_preemptible(booking) and self._ground_for_gpus(booking) is not None
 
-    def _clear(self, node: Node) -> list[Booking]:
-        """The victims that make room for one more replica on the node; none where that can't be done."""
-        here = self._board.on_node[node]
-        start = self._rooms.get(node, node.room)
-        had = self._count(node, start)
-        candidates = sorted(filter(self._is_candidate, here), key=lambda each: loss(each, self._now))
-        everything = plus_all(start, (spot for each in candidates for spot in here[each]))
-        if self._count(node, everything) <= had:
+    def as_victims(self, booking: Booking) -> list[Victim]:
+        """The job on each ground that holds for it alone."""
+        if booking.protected or not self.state.is_preemptible(booking):
             return []
-        chosen, room, taken, rest = [], start, self._taken, list(candidates)
-        while self._count(node, room) <= had:
-            allowed = [
-                each for each in rest if self._claimant.may_take_from(each.account, taken, each.charge)
-            ]
-            if not allowed:
-                # Jobs that were no help may have used up what fairness allows, so start again from all.
-                chosen = self._trim(node, candidates, everything, had)
-                return chosen if self._claimant.is_fair(chosen, self._taken) else []
-            leaf = max({each.account for each in allowed}, key=lambda each: self._rank(each, taken))
-            victim = next(each for each in allowed if each.account is leaf)
-            rest.remove(victim)
-            chosen.append(victim)
-            room, taken = plus_all(room, here[victim]), with_victim(taken, victim)
-        chosen = self._trim(node, chosen, room, had)
-        alone = self._terms.replicas == 1 and not self._claimant.account.limits
-        return chosen if not alone or self._claimant.is_fair(chosen, self._taken) else []
+        ground, found = self._ground_for_gpus(booking), []
+        if ground and self._is_affordable(victim := Victim(booking, ground)):
+            found.append(victim)
+        if (
+            self.takes_cpu
+            and booking.exceeds_share
+            and booking.account is not self.account
+            and self.is_within_quota(booking.account)
+        ):
+            found.append(Victim(booking, "cpu and memory"))
+        return [] if found and self._is_shielded(found[0]) else found
 
-    def _trim(self, node: Node, victims: list[Booking], room: Room, had: int) -> list[Booking]:
-        needed = []
-        for victim in self._dearest_first(victims):
-            without = less_all(room, self._board.on_node[node][victim])
-            if self._count(node, without) > had:
-                room = without
-            else:
-                needed.append(victim)
-        return needed
+    def _ground_for_gpus(self, booking: Booking) -> Ground | None:
+        if booking in self.loans:
+            return "loan"
+        if booking in self.outranked:
+            return "priority"
+        return (
+            "gpus"
+            if booking.account in self.losers and self._may_take_gpus(booking, {}, self.own_victims)
+            else None
+        )
 
-    def _exceeded_limit(self) -> Limit | None:
-        charge = self._claimant.charge
-        for account in self._claimant.account.path if charge else ():
-            for limit in account.own_limits:
-                if limit.used - self._taken.get(account, 0) + charge > limit.most:
-                    return limit
-        return None
+    def is_within_quota(self, rival: Account, own_victims: int | None = None) -> bool:
+        """At the level where its project is compared with that one."""
+        net_charge = self.charge - (self.own_victims if own_victims is None else own_victims)
+        return self.account.path[parting(self.account, rival)].has_quota_for(net_charge)
 
-    def _relief(self, limit: Limit) -> Booking | None:
-        """A victim, on any node, that makes way under a limit."""
-        leaves = [leaf for leaf in self._leaves if limit in leaf.limits]
-        for leaf in sorted(leaves, key=lambda each: self._rank(each, self._taken), reverse=True):
-            for booking in self._displacer.lineup(leaf, _EVERYWHERE):
-                allowed = booking.charge and self._claimant.may_take_from(leaf, self._taken, booking.charge)
-                if allowed and self._is_candidate(booking):
-                    return booking
-        return None
+    def _may_take_gpus(self, booking: Booking, taken: dict[Account, int], own_victims: int) -> bool:
+        """`taken`: what earlier victims take off each account."""
+        path, depth = booking.account.path, parting(self.account, booking.account)
+        own, other = self.account.path[depth], path[depth]
+        within_quota = own.has_quota_for(self.charge - own_victims)
+        is_running = booking.state == "running"
+        theirs = 0
+        for account in reversed(path[depth:]):
+            # No running job is stopped because of a start that may yet be taken back.
+            theirs = account.used - taken.get(account, 0) - (account.promised if is_running else 0)
+            if account is other or not (account.parent and account.parent.oversubscribed):
+                over = theirs - account.quota
+                if over <= 0 or (not within_quota and booking.charge > over):
+                    return False
+        if within_quota:
+            return True
+        ours = own.used + self.charge - own_victims
+        if self.job.queued.past.displaced or other.standing(theirs) <= own.standing(ours):
+            return False
+        if not is_running or other.standing(theirs, other.stated_weight) > own.standing(
+            ours, own.stated_weight
+        ):
+            return True
+        # Only past use speaks for it. That drifts, so it must be a clear gain, or two teams would swap for ever.
+        leaves_some = theirs - booking.charge > other.quota
+        return leaves_some and other.standing(theirs - booking.charge // 2) >= own.standing(ours)
+
+    def _is_shielded(self, victim: Victim) -> bool:
+        booking, context = victim.booking, self.context
+        if context.times_displaced[booking.id] >= MOST_DISPLACEMENTS:
+            return True
+        served = booking.was_held and victim.ground == "gpus" and not self.is_within_quota(booking.account)
+        if booking.state != "running":
+            return served and booking.charge > self.charge
+        if context.approved is not None and booking.id not in context.approved:
+            return True
+        if booking.epoch == context.epoch and self.job.queued.past.displaced and victim.ground != "loan":
+            return True  # so a chain of displacements runs out of jobs, and can't cycle
+        return is_too_young(booking, context, self.state.settings.patience if served else 0)
+
+    def _counted_loss(self, victim: Victim, own_victims: int) -> float:
+        """The GPU-seconds that count against `maxWorkLost`. A job with no GPU counts as having one."""
+        booking, ground = victim
+        if ground == "loan" and (self._hold_is_overdue or booking.checkpoint_interval < inf):
+            return 0
+        if ground in ("priority", "cpu and memory") or self.is_within_quota(booking.account, own_victims):
+            return 0
+        return booking.seconds_at_risk(self.context.now) * (booking.gpus or 1)
+
+    def _is_affordable(self, victim: Victim) -> bool:
+        if self.max_work_lost == inf or not (loss := self._counted_loss(victim, self.own_victims)):
+            return True
+        if loss > self.max_work_lost:
+            return False
+        # It would go on to displace a job of lower priority in its own project, whose loss is then the real one.
+        account, priority = victim.booking.account, victim.booking.job.terms.priority
+        if victim.ground == "loan" or min(self.state.priorities[account]) == priority:
+            return True
+        if (account, priority) not in self._lower_is_cheap:
+            lower = [each for each in self.state.of_account[account] if each.job.terms.priority < priority]
+            losses = (
+                each.seconds_at_risk(self.context.now) * each.gpus
+                for each in reversed(lower)
+                if each.charge and each.job.terms.preemptible
+            )
+            self._lower_is_cheap[account, priority] = min(losses, default=0) <= self.max_work_lost
+        return self._lower_is_cheap[account, priority]
+
+    def allows(self, victims: Iterable[Victim], *, is_complete: bool = True) -> bool:
+        """Judges a whole set. Smallest first keeps each project's standing up for longest."""
+        in_order = sorted(victims, key=lambda each: (each.ground != "loan", each.booking.charge))
+        own_victims = self.own_victims
+        if is_complete and own_victims:
+            own_victims = sum(
+                each.booking.charge for each in in_order if each.booking.account is self.account
+            )
+        running: dict[Account, int] = {}
+        promised: dict[Account, int] = {}
+        lost = 0.0
+        for victim in in_order:
+            booking, ground = victim
+            taken = running if booking.state == "running" else promised
+            if ground == "cpu and memory":
+                if not self.is_within_quota(booking.account, own_victims):
+                    return False
+                continue
+            if ground == "gpus" and not self._may_take_gpus(booking, taken, own_victims):
+                return False
+            for account in booking.account.path:
+                taken[account] = taken.get(account, 0) + booking.charge
+            lost += self._counted_loss(victim, own_victims) if self.max_work_lost < inf else 0
+        return lost <= self.max_work_lost

@@ -1,55 +1,116 @@
-"""The share of a group that each project would have if GPUs could be divided freely."""
+"""The share of a group that each project would have if GPUs could be divided freely.
 
-from collections.abc import Mapping
+Each department divides what it gets among its children in two steps: by quota, up to their quotas, and then what
+is left by weight. No child gets more than it can use. Either step raises all the children that want more to one
+common standing, as water fills a basin. That level is kept up to date, so a change costs little however many
+projects there are.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
 from fractions import Fraction
+from math import inf
 
 from reconciler.scheduling.accounts import Account
 
 Amount = int | Fraction
 
 
-def fair_shares(root: Account, capacity: int, demand: Mapping[Account, int]) -> dict[Account, Amount]:
-    """For every account under the root. `demand` is by leaf, and includes what runs."""
-    appetites: dict[Account, int] = {}
-    _appetite(root, demand, appetites)
-    shares: dict[Account, Amount] = {}
-    _divide(root, capacity, appetites, shares)
-    return shares
+class _Basin:
+    """Divides an amount by weight, giving no account more than it wants."""
+
+    def __init__(self) -> None:
+        self._claims: dict[Account, tuple[float, int, int, str]] = {}
+        self._in_order: list[tuple[float, int, int, str]] = []  # by the level at which each is satisfied
+        self._satisfied = 0  # the first so many
+        self._given = 0  # to those
+        self._weights = 0  # of the others
+        self.wanted = 0
+
+    def set(self, account: Account, weight: int, wanted: int) -> None:
+        if old := self._claims.pop(account, None):
+            at = bisect_left(self._in_order, old)
+            del self._in_order[at]
+            self._count(old, at < self._satisfied, -1)
+        if weight and wanted:
+            claim = self._claims[account] = wanted / weight, wanted, weight, account.key
+            at = bisect_left(self._in_order, claim)
+            self._in_order.insert(at, claim)
+            self._count(claim, at < self._satisfied, 1)
+
+    def _count(self, claim: tuple[float, int, int, str], satisfied: bool, sign: int) -> None:
+        self.wanted += sign * claim[1]
+        if satisfied:
+            self._satisfied += sign
+            self._given += sign * claim[1]
+        else:
+            self._weights += sign * claim[2]
+
+    def level(self, amount: Amount) -> tuple[Amount, int]:
+        """What is left for the accounts that aren't satisfied, and the sum of their weights."""
+        while self._satisfied and not self._is_satisfied(self._satisfied - 1, amount):
+            self._move(self._in_order[self._satisfied - 1], -1)
+        while self._weights and self._is_satisfied(self._satisfied, amount):
+            self._move(self._in_order[self._satisfied], 1)
+        return amount - self._given, self._weights
+
+    def _is_satisfied(self, at: int, amount: Amount) -> bool:
+        _, wanted, weight, _ = self._in_order[at]
+        return wanted * self._weights <= (amount - self._given) * weight
+
+    def _move(self, claim: tuple[float, int, int, str], sign: int) -> None:
+        self._count(claim, False, -sign)
+        self._count(claim, True, sign)
+
+    def part(self, account: Account, amount: Amount) -> Amount:
+        _, wanted, weight, _ = self._claims.get(account, (0, 0, 0, ""))
+        left, weights = self.level(amount)
+        return wanted if wanted * weights <= left * weight else Fraction(left * weight, weights)
 
 
-def _appetite(account: Account, demand: Mapping[Account, int], appetites: dict[Account, int]) -> int:
-    """The most that an account can use; the rest of its part passes to others."""
-    wanted = demand.get(account, 0) + sum(_appetite(child, demand, appetites) for child in account.children)
-    bounds = [max(limit.most - (limit.used - account.used), 0) for limit in account.own_limits]
-    if not account.weight:
-        bounds.append(account.quota)
-    appetites[account] = min([wanted, *bounds])
-    return appetites[account]
+class FairShares:
+    def __init__(self) -> None:
+        self.gpus: dict[Account, int] = {}  # in service, by the root of each group
+        self._basins: defaultdict[Account, tuple[_Basin, _Basin]] = defaultdict(lambda: (_Basin(), _Basin()))
+        self._wanting: defaultdict[Account, dict[Account, float]] = defaultdict(dict)  # children's standings
 
+    def update(self, leaf: Account, waiting: int) -> None:
+        """`waiting` is what its pending jobs ask for."""
+        wanted = leaf.used + waiting
+        for account in reversed(leaf.path):
+            assert account.parent
+            for limit in account.own_limits:
+                wanted = min(wanted, max(limit.most - limit.used + account.used, 0))
+            by_quota, by_weight = self._basins[account.parent]
+            by_quota.set(account, account.quota, min(wanted, account.quota))
+            by_weight.set(account, account.weight, max(wanted - account.quota, 0))
+            if account.used < (wanted if account.weight else min(wanted, account.quota)):
+                self._wanting[account.parent][account] = account.standing(account.used)
+            else:
+                self._wanting[account.parent].pop(account, None)
+            wanted = by_quota.wanted + by_weight.wanted
 
-def _divide(
-    parent: Account, amount: Amount, appetites: Mapping[Account, int], shares: dict[Account, Amount]
-) -> None:
-    children = parent.children
-    guaranteed = _fill(amount, {each: (each.quota, min(each.quota, appetites[each])) for each in children})
-    spare = amount - sum(guaranteed.values())
-    extra = _fill(spare, {each: (each.weight, appetites[each] - guaranteed[each]) for each in children})
-    for child in children:
-        shares[child] = guaranteed[child] + extra[child]
-        if child.children:
-            _divide(child, shares[child], appetites, shares)
+    def of(self, account: Account) -> Amount:
+        if account.parent is None:
+            return self.gpus[account]
+        amount, (by_quota, by_weight) = self.of(account.parent), self._basins[account.parent]
+        return by_quota.part(account, amount) + by_weight.part(account, max(amount - by_quota.wanted, 0))
 
+    def below_share(self) -> set[Account]:
+        """The projects that use less than their fair share."""
+        found: set[Account] = set()
+        for parent, wanting in self._wanting.items():
+            level = self._level(parent) if wanting else 0.0
+            found.update(
+                [each for each, standing in wanting.items() if standing < level and not each.children]
+            )
+        return found
 
-def _fill(amount: Amount, claims: Mapping[Account, tuple[int, Amount]]) -> dict[Account, Amount]:
-    """Divides by weight; `claims` has each account's weight and the most that it takes."""
-    given: dict[Account, Amount] = dict.fromkeys(claims, 0)
-    hungry = {account: claim for account, claim in claims.items() if all(claim)}
-    while hungry:
-        weights = sum(weight for weight, _ in hungry.values())
-        sated = [each for each, (weight, most) in hungry.items() if most * weights <= amount * weight]
-        if not sated:
-            return given | {each: Fraction(amount * weight, weights) for each, (weight, _) in hungry.items()}
-        for account in sated:
-            given[account] = hungry.pop(account)[1]
-            amount -= given[account]
-    return given
+    def _level(self, parent: Account) -> float:
+        """The standing that each of its children has at its fair share, unless it wants less."""
+        amount, (by_quota, by_weight) = self.of(parent), self._basins[parent]
+        if amount < by_quota.wanted:
+            left, quotas = by_quota.level(amount)
+            return float((left - quotas) / quotas)
+        left, weights = by_weight.level(amount - by_quota.wanted)
+        return float(left / weights) if weights else inf

@@ -1,237 +1,294 @@
-"""Keeps room for a project's first job as other jobs end, so that small jobs can't starve it.
+"""Keeps room for a large job as other jobs end, so that small jobs can't starve it.
 
-A hold names nodes. During a pass it takes from each the part of a replica's needs that is free; what is
-busy stays open to reclaim.
+A hold names nodes, and keeps the part of its job's needs that is free there. What is busy stays open to reclaim.
+`Holds.access` is the rule: whom a hold keeps out, and who may borrow its room until its job can start.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
-from functools import reduce
-from heapq import heapify, heappop, heappush
+from dataclasses import dataclass, field
 from math import inf
-from operator import attrgetter, or_
 
 from reconciler.model.jobs import Job
 from reconciler.model.records import Hold
-from reconciler.scheduling.accounts import Account
-from reconciler.scheduling.board import Board, Booking, less_all, plus_all
-from reconciler.scheduling.claimant import Claimant, Moment
-from reconciler.scheduling.ledger import Node, Spot
-from reconciler.scheduling.node_sets import lowest
-from reconciler.scheduling.rooms import Room
-from reconciler.scheduling.turns import Turn
+from reconciler.scheduling.accounts import Account, parting
+from reconciler.scheduling.capacity import Node, ReplicaPlacement, less_all, plus_all
+from reconciler.scheduling.context import PassContext
+from reconciler.scheduling.eligibility import Candidate, candidate
+from reconciler.scheduling.hold_nodes import HoldChooser
+from reconciler.scheduling.placement import has_room
+from reconciler.scheduling.resources import FreeResources
+from reconciler.scheduling.state import SchedulerState
 
-_NEWER_THAN_ANY_RECORD = 1 << 62
-_last_change = attrgetter("changed")
+MOST_HOLDS = 3
+"""In a group, for the oldest jobs. Each keeps GPUs idle, and with more of them large jobs start no sooner.
+
+Jobs within quota may have as many besides. A hold that has lasted for `LONGEST_IDLE` no longer counts.
+"""
+
+LONGEST_IDLE = 86400.0
+"""How long a hold keeps room idle before it lends it to any job that can be displaced."""
 
 
 @dataclass(slots=True)
-class _Kept:
-    turn: Turn
-    nodes: Counter[Node]  # with the replicas on each
+class HeldRoom:
+    holder: Candidate
+    record: Hold
+    nodes: dict[Node, int]  # with the replicas for each
     mask: int
-    spots: list[Spot]
-    ready_by: float | None = None
-    is_loose: bool = False  # lifted and restored, it might take other room than it has
-    has_services: bool = False  # on its nodes, so that what it takes depends on the standings
+    least_free: float  # GPUs, on any of them
+    ready_by: float = inf  # by the timeouts of the jobs in its way
+    in_the_way: tuple[Account, ...] = ()  # whose jobs have GPUs on its nodes, and didn't borrow them
+    is_settled: bool = True  # all of that stays so until a job comes or goes on its nodes
+    # Judged at the start of each round:
+    quota_depth: int = -1
+    is_open: bool = False  # jobs within quota keep needing its room, which would idle in vain
+    lends_to_all: bool = False  # it has kept room idle for long enough
+
+
+@dataclass(slots=True)
+class Access:
+    """What the holds mean for one job."""
+
+    chooser: HoldChooser
+    held: int = 0  # the nodes of all the other jobs' holds
+    closed: int = 0  # the nodes of those that keep it out
+    lent: int = 0  # the nodes of those whose room it may only borrow
+    no_victims: int = 0  # the nodes on which it may not displace, as the holder has the better claim
+    closed_by: list[HeldRoom] = field(default_factory=list)
+    yields_to: list[HeldRoom] = field(default_factory=list)
+    _kept: dict[Node, list[ReplicaPlacement]] = field(default_factory=dict)
+
+    def kept_on(self, node: Node) -> list[ReplicaPlacement]:
+        """What the job has to leave of the node's free room, as it was when this was first asked."""
+        if (kept := self._kept.get(node)) is None:
+            kept = self._kept[node] = []
+            for hold in self.closed_by:
+                if replicas := hold.nodes.get(node):
+                    portions = self.chooser.portions(hold.holder, node, less_all(node.free, kept), replicas)
+                    kept += (ReplicaPlacement(node, each.free) for each in portions)
+        return kept
+
+    def free_on(self, node: Node) -> FreeResources:
+        return less_all(node.free, self.kept_on(node)) if node.bit & self.closed else node.free
 
 
 class Holds:
-    def __init__(self, board: Board, moment: Moment) -> None:
-        self._board = board
-        self._moment = moment
-        self.all = dict(sorted(board.holds.items(), key=lambda each: each[1].serial))  # oldest first
-        self._kept: dict[str, _Kept] = {}
-        self._ever_held = 0  # nodes
-        self._bounded: dict[str, float] = {}
-        self._loose_until = -inf
-        self._is_stale = False
-        self._reckoned_at = -1  # the ledger's `changes`
-        self._holders: dict[Account, Turn] = {}
+    def __init__(self, state: SchedulerState) -> None:
+        self._state = state
+        self._chooser = HoldChooser(state)
+        self.all: dict[str, HeldRoom] = {}  # by job
+        self.active: list[HeldRoom] = []  # those whose jobs still wait
+        self.wake_at = inf
+        self._terms: dict[str, tuple[int, object]] = {}  # as last judged: nodes, and whom each keeps out
 
-    def holder(self, account: Account) -> Turn | None:
-        return self._holders.get(account)
+    def access(self, job: Candidate) -> Access:
+        access = Access(self._chooser)
+        for hold in self.active:
+            if hold.mask & job.usable and hold.holder.queued.id != job.queued.id:
+                access.held |= hold.mask
+                depth = parting(job.account, hold.holder.account)
+                within_quota = job.account.quota_depth(job.scope.charge) >= depth
+                if not self._keeps_out(hold.holder, hold.quota_depth >= depth, job, within_quota):
+                    continue
+                if self._lends(hold, job, within_quota):
+                    access.lent |= hold.mask
+                    access.yields_to.append(hold)
+                elif hold.is_open and not within_quota:
+                    continue
+                else:
+                    access.closed |= hold.mask
+                    access.closed_by.append(hold)
+                access.no_victims |= 0 if within_quota else hold.mask
+        return access
 
-    def keep(self, turn: Turn, *, choose: bool) -> bool:
-        """Takes the job's room off the ledger. With `choose`, first moves it to where it is closest to fitting."""
-        job_id = turn.ticket.id
-        old = self.all.get(job_id)
-        if choose or old is None:
-            if not (nodes := self._choose(turn, Counter(old.nodes if old else ()))):
-                self.drop(job_id)
-                return False
-            self.all[job_id] = Hold(old.serial if old else _NEWER_THAN_ANY_RECORD, turn.scope.group, nodes)
-        spots, counts = [], Counter(self._board.sites.by_name[name] for name in self.all[job_id].nodes)
-        for node, replicas in counts.items():
-            spots += self._spots_in(node.room, turn, node, replicas)
-        for spot in spots:
-            self._board.ledger.take(spot)
-        kept = self._kept[job_id] = _Kept(turn, counts, sum(node.bit for node in counts), spots)
-        self._ever_held |= kept.mask
-        self._is_stale = True
-        self._holders[turn.account] = turn
+    def strictest_access(self) -> Access:
+        """At least that of any job which has no timeout and no checkpoints."""
+        closed_by = [hold for hold in self.active if not (hold.lends_to_all or hold.is_open)]
+        return Access(self._chooser, closed=-1 if closed_by else 0, closed_by=closed_by)
+
+    def _keeps_out(
+        self, holder: Candidate, holder_within_quota: bool, job: Candidate, within_quota: bool
+    ) -> bool:
+        if job.account is holder.account:
+            return holder.queued.order < job.queued.order and (holder_within_quota or not within_quota)
+        if within_quota:
+            return holder_within_quota and holder.queued.first_seen < job.queued.first_seen
+        return holder_within_quota or job.queued.id not in self.all or _age(holder) < _age(job)
+
+    def _lends(self, hold: HeldRoom, job: Candidate, within_quota: bool) -> bool:
+        if _latest_end(job.queued.job, self._context.now) <= hold.ready_by < inf:
+            return True
+        can_yield = job.terms.preemptible and not job.account.min_runtime
+        loses_little = self._state.checkpoint_interval(job.queued.job) < inf
+        return can_yield and (loses_little or (hold.lends_to_all and not (within_quota or hold.is_open)))
+
+    def renew(self, context: PassContext) -> None:
+        """At the start of a pass: ends holds, moves them, and adds new ones."""
+        state, self._context = self._state, context
+        self._chooser.begin_pass(context)
+        known, self.all = self.all, {}
+        touched, state.changes.touched = state.changes.touched, 0
+        holders = (self._holder(job_id, known.get(job_id), touched) for job_id in state.holds)
+        for job in sorted(filter(None, holders), key=_age):
+            hold = known.get(job.queued.id)
+            if hold and hold.holder is job and not self._might_move(hold):
+                self._keep(hold)
+            else:
+                self._hold(job, state.holds[job.queued.id])
+        self._add_holds()
+
+    def _might_move(self, hold: HeldRoom) -> bool:
+        chooser = self._chooser
+        return bool(hold.mask & chooser.taken) or chooser.has_emptier_node(
+            hold.holder, hold.mask, hold.least_free
+        )
+
+    def _holder(self, job_id: str, known: HeldRoom | None, touched: int) -> Candidate | None:
+        """None where the job has stopped waiting, or has to give way to another of its project."""
+        state, queued = self._state, self._state.queue.get(job_id)
+        if queued is None or queued.past.on_probation or state.queue.class_of(job_id).jobs[0] is not queued:
+            return None
+        is_unchanged = (
+            known and known.is_settled and known.holder.queued is queued and not known.mask & touched
+        )
+        job = known.holder if known and is_unchanged else candidate(state, queued, state.holds[job_id].group)
+        return None if job and self._first_large_job(job.account, above=job.terms.priority) else job
+
+    def _add_holds(self) -> None:
+        """For the projects below their fair share, those that have waited longest first."""
+        state, now = self._state, self._context.now
+        counts: Counter[tuple[str, bool]] = Counter()  # by group, and whether within quota
+        for hold in self.all.values():
+            counts[_slot(hold.holder)] += now < hold.record.since + LONGEST_IDLE
+
+        def has_slot(group: str, within_quota: bool) -> bool:
+            return counts[group, True] + (0 if within_quota else counts[group, False]) < MOST_HOLDS
+
+        if not any([has_slot(group, True) for group in state.nodes.groups]):
+            return
+        due = (
+            state.fair_shares().below_share().difference([hold.holder.account for hold in self.all.values()])
+        )
+        if not any([has_slot(group, False) for group in state.nodes.groups]):
+            due = {each for each in due if each.used < each.quota or len(each.path) > 1}
+        backlogs = state.queue.backlogs
+        for _, _, account in sorted(
+            [(backlogs[each].classes[0].order[1], each.key, each) for each in due if backlogs[each].large]
+        ):
+            could_be_within_quota = account.quota_depth(min(backlogs[account].charges)) >= 0
+            job = self._first_large_job(account) if has_slot(account.group, could_be_within_quota) else None
+            if job and has_slot(*_slot(job)) and job.queued.id not in self.all:
+                unheld = 0 if job.queued.past.checkpoint_on else job.eligible & ~self._chooser.taken
+                if not has_room(state, job.terms, unheld):
+                    counts[_slot(job)] += self._hold(job, Hold(self._context.serial, account.group, (), now))
+                    if not any([has_slot(group, True) for group in state.nodes.groups]):
+                        return
+
+    def _first_large_job(self, account: Account, above: float = -inf) -> Candidate | None:
+        for job_class in self._state.backlog(account).classes:
+            queued = job_class.jobs[0]
+            if queued.job.terms.priority <= above:
+                break
+            if job_class.is_large and not (
+                queued.past.on_probation or queued.id in self._context.no_hold_for
+            ):
+                job = candidate(self._state, queued, account.group)
+                if job and job.eligible:
+                    return job
+        return None
+
+    def _hold(self, job: Candidate, record: Hold) -> bool:
+        if (choice := self._chooser.choose(job, record.nodes)) is None:
+            return False
+        names = tuple(sorted(node.name for node, replicas in choice.nodes.items() for _ in range(replicas)))
+        if names != record.nodes:
+            record = Hold(record.serial, record.group, names, record.since)
+        hold = HeldRoom(
+            job, record, choice.nodes, sum([node.bit for node in choice.nodes]), choice.least_free
+        )
+        in_the_way = [each for node in hold.nodes for each in self._state.on_node[node]]
+        hold.is_settled = not (
+            job.limits or any([each.queued or each.job.restart == "always" for each in in_the_way])
+        )
+        owners = [each.account for each in in_the_way if each.charge and job.queued.id not in each.yields_to]
+        hold.in_the_way = tuple(set(owners))
+        hold.ready_by = self._ready_by(hold)
+        self._keep(hold)
         return True
 
-    def _spots_in(self, room: Room, turn: Turn, node: Node, replicas: int) -> list[Spot]:
-        spots, lasting = [], self._lasting(turn, node)
-        for _ in range(replicas):
-            if part := self._board.portions.of(node.kind, room, lasting, turn.ticket.job.terms.request):
-                room, lasting = room.less(part.free), lasting.less(part.whole)
-                spots.append(Spot(node, part.free))
-        return spots
+    def _keep(self, hold: HeldRoom) -> None:
+        self.all[hold.holder.queued.id] = hold
+        self._chooser.taken |= hold.mask
 
-    def spots_on(self, nodes: Collection[Node]) -> list[Spot]:
-        mask = sum(node.bit for node in nodes)
-        near = (kept for kept in self._kept.values() if kept.mask & mask) if self._ever_held & mask else ()
-        return [spot for kept in near for spot in kept.spots if spot.node in nodes]
-
-    def spots_of(self, job_ids: Iterable[str]) -> list[Spot]:
-        return [spot for job_id in job_ids for spot in self._kept[job_id].spots]
-
-    def nodes_of(self, job_ids: Iterable[str]) -> int:
-        return reduce(or_, (self._kept[job_id].mask for job_id in job_ids), 0)
-
-    def lift(self, job_ids: Iterable[str]) -> list[Turn]:
-        """Puts the room back on the ledger, for now."""
-        turns = []
-        for job_id in [each for each in job_ids if each in self._kept]:
-            kept = self._kept.pop(job_id)
-            self._is_stale = True
-            del self._holders[kept.turn.account]
-            for spot in kept.spots:
-                self._board.ledger.give(spot)
-            turns.append(kept.turn)
-        return turns
-
-    def restore(self, turns: Iterable[Turn]) -> None:
-        for turn in turns:
-            self.keep(turn, choose=False)
-
-    def drop(self, job_id: str) -> None:
-        if job_id in self._kept:
-            self.lift([job_id])
-        self.all.pop(job_id, None)
-
-    def refit(self, nodes: Iterable[Node]) -> None:
-        """Call when the room of these nodes has changed under their holds."""
-        names = {node.name for node in nodes}
-        self.restore(self.lift(job for job, hold in self.all.items() if not names.isdisjoint(hold.nodes)))
-
-    def unused_for(self, borrower: Job) -> list[str]:
-        """The holds whose jobs, going by the timeouts of those in their way, can't start before it has ended."""
-        end = _end_of(borrower, self._moment.now)
-        return [job_id for job_id, ready in self.bounded().items() if end <= ready]
-
-    def might_shift_for(self, borrower: Job) -> bool:
-        """Whether lifting those holds and restoring them might change the ledger, as where room has come free."""
-        return bool(self.bounded()) and _end_of(borrower, self._moment.now) <= self._loose_until
-
-    def bounded(self) -> dict[str, float]:
-        """When each hold's job can start at the latest, where the timeouts of those in its way say so."""
-        if self._is_stale or self._reckoned_at != self._board.ledger.changes:
-            self._reckon()
-        return self._bounded
-
-    def _reckon(self) -> None:
-        in_order = [self._kept[job_id] for job_id in self.all if job_id in self._kept]
-        self._bounded, self._loose_until = {}, -inf
-        for at, kept in enumerate(in_order):
-            has_changed = max(map(_last_change, kept.nodes)) > self._reckoned_at
-            if kept.ready_by is None or has_changed:
-                kept.ready_by, has_changed = self._ready_by(kept), True
-                here = (booking for node in kept.nodes for booking in self._board.on_node[node])
-                kept.has_services = any(booking.job.restart == "always" for booking in here)
-            if kept.ready_by == inf:
-                continue
-            self._bounded[kept.turn.ticket.id] = kept.ready_by
-            if has_changed or kept.has_services:
-                kept.is_loose = self._is_loose(kept, in_order[at:])
-            if kept.is_loose:
-                self._loose_until = max(self._loose_until, kept.ready_by)
-        self._reckoned_at, self._is_stale = self._board.ledger.changes, False
-
-    def _is_loose(self, kept: _Kept, lifted: list[_Kept]) -> bool:
-        """If it takes the same with every younger hold lifted too, it does with any of them."""
-        rooms = {node: node.room for node in kept.nodes}
-        for node, take in (spot for each in lifted if each.mask & kept.mask for spot in each.spots):
-            if node in rooms:
-                rooms[node] = rooms[node].plus(take)
-        anew = (self._spots_in(room, kept.turn, node, kept.nodes[node]) for node, room in rooms.items())
-        return kept.spots != [spot for spots in anew for spot in spots]
-
-    def _ready_by(self, kept: _Kept) -> float:
-        request, spots, ready = kept.turn.ticket.job.terms.request, kept.spots, self._moment.now
-        for node, replicas in kept.nodes.items():
-            here = self._board.on_node[node]
-            room = plus_all(node.room, (spot for spot in spots if spot.node is node))
-            leaving = sorted(here, key=self._ends_by, reverse=True)
-            while node.kind.count(room, request, replicas) < replicas:
-                if not leaving:
+    def _ready_by(self, hold: HeldRoom) -> float:
+        request, now, ready = hold.holder.terms.request, self._context.now, -inf
+        for node, replicas in hold.nodes.items():
+            here, free = self._state.on_node[node], node.free
+            ends = [
+                (_latest_end(each.job, min(each.started_at, now)), each.id, each)
+                for each in here
+                if each.job.terms.timeout
+            ]
+            ends.sort(reverse=True)
+            while node.type.count(free, request, replicas) < replicas:
+                if not ends:
                     return inf
-                ready = max(ready, self._ends_by(leaving[-1]))
-                room = plus_all(room, here[leaving.pop()])
+                end, _, booking = ends.pop()
+                ready, free = max(ready, end), plus_all(free, here[booking])
         return ready
 
-    def _ends_by(self, booking: Booking) -> float:
-        return _end_of(booking.job, booking.started_at if booking.state == "running" else self._moment.now)
+    def begin_round(self) -> None:
+        """Judges whom each hold keeps out."""
+        state, now = self._state, self._context.now
+        self.active = [each for job_id, each in self.all.items() if job_id not in state.bookings]
+        before, self._terms, self.wake_at = self._terms, {}, inf
+        for hold in self.active:
+            account, charge, since = hold.holder.account, hold.holder.scope.charge, hold.record.since
+            hold.quota_depth = account.quota_depth(charge)
+            idle_for = LONGEST_IDLE
+            if (
+                hold.quota_depth < 0 and charge > account.quota
+            ):  # the larger than its share, the less its claim
+                idle_for *= min(float(state.fair_shares().of(account)) / charge, 1)
+            hold.lends_to_all = now >= since + idle_for
+            active = [each for each in hold.in_the_way if each.last_start > hold.record.serial]
+            hold.is_open = any([each.has_quota_for(0) for each in active])
+            moments = [
+                at
+                for at in (since + idle_for, since + LONGEST_IDLE, since + state.settings.patience)
+                if at > now
+            ]
+            self.wake_at = min(self.wake_at, *moments, inf)
+            terms = (
+                hold.record.nodes,
+                hold.quota_depth,
+                hold.is_open,
+                hold.lends_to_all,
+                hold.ready_by,
+                len(moments),
+            )
+            job_id = hold.holder.queued.id
+            self._terms[job_id] = hold.mask, (terms, job_id in state.holds and bool(state.loans_from(job_id)))
+        for job_id in before.keys() | self._terms.keys() if before != self._terms else ():
+            if (old := before.get(job_id, (0, None))) != (new := self._terms.get(job_id, (0, None))):
+                state.changes.free(old[0] | new[0])
+                for booking in state.loans_from(job_id):
+                    state.changes.expose(booking.mask)
 
-    def _lasting(self, turn: Turn, node: Node) -> Room:
-        """The room that the node will have once every job that can end has ended."""
-        room = node.empty
-        for booking, spots in self._board.on_node[node].items():
-            if booking.job.restart == "always":
-                claimant = Claimant(self._board, self._moment, turn.ticket, turn.account, turn.scope.smallest)
-                if not (
-                    claimant.may_take_from(booking.account, {}, booking.charge)
-                    and claimant.may_displace(booking)
-                ):
-                    room = less_all(room, spots)
-        return room
-
-    def _choose(self, turn: Turn, current: Counter[str]) -> tuple[str, ...]:
-        sites, terms = self._board.sites, turn.ticket.job.terms
-        mask = turn.scope.within(turn.account.headroom(terms.preemptible)) & sites.open & ~sites.waiting
-        options = [
-            found for each in sites.domains(terms, mask) if (found := self._closest(turn, each, current))
-        ]
-        return min(options)[2] if options else ()
-
-    def _closest(
-        self, turn: Turn, mask: int, current: Counter[str]
-    ) -> tuple[float, bool, tuple[str, ...]] | None:
-        """The nodes that lack the least. The current ones win ties, so a hold only ever gets closer."""
-        terms, nodes, by_name = turn.ticket.job.terms, self._board.ledger.nodes, self._board.sites.by_name
-        held = sum(by_name[name].bit for name in current if name in by_name)
-        # An entry stands for like nodes that haven't been looked at, or for the next replica on one node.
-        heap: list[tuple[float, bool, int, int, tuple[Room, Room] | None]] = []
-        for peers in self._board.ledger.all_peers():
-            if peers.mask & mask and (
-                part := self._board.portions.of(peers.kind, peers.room, peers.kind.capacity, terms.request)
-            ):
-                for moves, found in enumerate((peers.mask & mask & held, peers.mask & mask & ~held)):
-                    if found:
-                        heap.append((part.lack, bool(moves), lowest(found), found, None))
-        heapify(heap)
-        chosen: Counter[str] = Counter()
-        lacking, replicas = 0.0, 0
-        while heap and replicas < terms.replicas:
-            lack, moves, index, found, rooms = heappop(heap)
-            node = nodes[index]
-            if rooms is None:
-                if rest := found ^ node.bit:
-                    heappush(heap, (lack, moves, lowest(rest), rest, None))
-                rooms = node.room, self._lasting(turn, node)
-            else:
-                chosen[node.name] += 1
-                lacking, replicas = lacking + lack, replicas + 1
-            if part := self._board.portions.of(node.kind, *rooms, terms.request):
-                after = rooms[0].less(part.free), rooms[1].less(part.whole)
-                heappush(heap, (part.lack, chosen[node.name] >= current[node.name], index, 0, after))
-        if replicas < terms.replicas:
-            return None
-        return round(lacking, 9), chosen != current, tuple(sorted(chosen.elements()))
+    def lift(self, job_id: str) -> None:
+        """Its job has room. If that is taken back, the hold returns with the next round."""
+        if terms := self._terms.pop(job_id, None):
+            self.active = [each for each in self.active if each.holder.queued.id != job_id]
+            self._state.changes.free(terms[0])
 
 
-def _end_of(job: Job, start: float) -> float:
+def _age(job: Candidate) -> tuple[int, str, str]:
+    return job.queued.first_seen, job.queued.id, job.account.group
+
+
+def _slot(job: Candidate) -> tuple[str, bool]:
+    return job.account.group, job.account.quota_depth(job.scope.charge) >= 0
+
+
+def _latest_end(job: Job, start: float) -> float:
     return inf if job.terms.timeout is None else start + job.terms.timeout + job.grace_period

@@ -14,6 +14,11 @@ def lowest(mask: int) -> int:
 
 
 def members(mask: int) -> Iterator[int]:
+    if mask.bit_count() <= 8:  # quicker than writing out every digit
+        while mask:
+            yield (mask & -mask).bit_length() - 1
+            mask &= mask - 1
+        return
     digits = bin(mask)[:1:-1]
     at = digits.find("1")
     while at >= 0:

@@ -15,7 +15,7 @@ from math import gcd, inf
 from msgspec.structs import astuple
 
 from reconciler.model.jobs import Request
-from reconciler.scheduling.rooms import Kind, Room, Slots, Take, with_sorted_slots
+from reconciler.scheduling.resources import Allocation, FreeResources, NodeType, Slots, with_sorted_slots
 
 Mix = tuple[tuple[Request, int], ...]
 Cost = tuple[float, int, int, int, int, int]
@@ -60,24 +60,28 @@ def _sample(mix: Sequence[tuple[Request, int]], size: int) -> Mix:
 class Packer:
     def __init__(self, mix: Mix) -> None:
         self.mix = mix
-        self._outlooks: dict[Kind, _Outlook] = {}
+        self._outlooks: dict[NodeType, _Outlook] = {}
 
-    def cost(self, kind: Kind, before: Room, take: Take, after: Room) -> Cost:
+    def cost(
+        self, node_type: NodeType, before: FreeResources, allocation: Allocation, after: FreeResources
+    ) -> Cost:
         """Lowest is best. Where as much is stranded, faster links win, and then the tighter fit."""
-        outlook = self._outlooks.get(kind) or self._outlooks.setdefault(kind, _Outlook(kind, self.mix))
-        slowest, total = kind.link_quality(take)
+        outlook = self._outlooks.get(node_type) or self._outlooks.setdefault(
+            node_type, _Outlook(node_type, self.mix)
+        )
+        slowest, total = node_type.link_quality(allocation)
         stranded, free = outlook.of(after)
         return round(stranded - outlook.of(before)[0], 9), -slowest, -total, free, after.cpu, after.memory
 
 
 class _Outlook:
-    """The mix as it looks from one kind of node. Amounts of GPU are in GPUs."""
+    """The mix as it looks from one type of node. Amounts of GPU are in GPUs."""
 
-    def __init__(self, kind: Kind, mix: Mix) -> None:
-        self._kind = kind
-        mix = tuple(each for each in mix if kind.fit(kind.capacity, each[0]))
+    def __init__(self, node_type: NodeType, mix: Mix) -> None:
+        self._type = node_type
+        mix = tuple(each for each in mix if node_type.fit(node_type.capacity, each[0]))
         total = sum(count for _, count in mix)
-        gpus = {request: kind.charges(request)[0] / kind.unit for request, _ in mix}
+        gpus = {request: node_type.charges(request)[0] / node_type.unit for request, _ in mix}
         asked = sum(count * gpus[request] for request, count in mix) or inf
         self._cpu_per_gpu = sum(count * request.cpu for request, count in mix) / asked
         self._memory_per_gpu = sum(count * request.memory for request, count in mix) / asked
@@ -92,50 +96,50 @@ class _Outlook:
         ]
         self._wide = [(request, count / total) for request, count in mix if request.gpus > 1]
         first_like: dict[object, int] = {}
-        likes = [first_like.setdefault(slot[2:], at) for at, slot in enumerate(kind.slots)]
+        likes = [first_like.setdefault(slot[2:], at) for at, slot in enumerate(node_type.slots)]
         remainders = {at: _remainders(self._sizes(mix, at), total) for at in first_like.values()}
         self._remainders = [remainders[at] for at in likes]
         self._by_slots: dict[Slots, tuple[float, float, int]] = {}
-        self._known: dict[Room, tuple[float, int]] = {}
+        self._known: dict[FreeResources, tuple[float, int]] = {}
 
     def _sizes(self, mix: Mix, slot: int) -> tuple[tuple[int, int], ...]:
         """How many grains of this slot the requests would take, counted."""
         sizes: Counter[int] = Counter()
         for request, count in mix:
-            if need := self._kind.needs(request).get(slot):
-                sizes[max(round(max(need) * _GRAINS / self._kind.unit), 1)] += count
+            if need := self._type.needs(request).get(slot):
+                sizes[max(round(max(need) * _GRAINS / self._type.unit), 1)] += count
         return tuple(sorted(sizes.items()))
 
-    def of(self, room: Room) -> tuple[float, int]:
+    def of(self, room: FreeResources) -> tuple[float, int]:
         """The GPUs expected to be stranded, and the free amount."""
         if (known := self._known.get(room)) is None:
             if len(self._known) > _CACHE_SIZE:
                 self._known.clear()
                 self._by_slots.clear()
-            like = with_sorted_slots(room) if self._kind.slots_alike else room
+            like = with_sorted_slots(room) if self._type.slots_alike else room
             if (gpus := self._by_slots.get(like.slots)) is None:
                 gpus = self._by_slots[like.slots] = self._reckon_gpus(like)
             stranded, usable, free = gpus
             known = self._known[room] = stranded + self._unfed(usable, room.cpu, room.memory), free
         return known
 
-    def _reckon_gpus(self, room: Room) -> tuple[float, float, int]:
+    def _reckon_gpus(self, room: FreeResources) -> tuple[float, float, int]:
         """What is stranded whatever the CPU and memory, what jobs could fill, and the free amount."""
-        kind = self._kind
-        free = kind.free_gpus(room)
+        node_type = self._type
+        free = node_type.free_gpus(room)
         if not self._appetites:
             return 0.0, 0.0, free
         wasted = usable = 0.0
-        for left, slot, remainders in zip(room.slots, kind.slots, self._remainders, strict=True):
-            grains = round(max(min(left), 0) * _GRAINS / kind.unit)
-            grain = slot.worth / kind.unit / _GRAINS
+        for left, slot, remainders in zip(room.slots, node_type.slots, self._remainders, strict=True):
+            grains = round(max(min(left), 0) * _GRAINS / node_type.unit)
+            grain = slot.worth / node_type.unit / _GRAINS
             wasted += remainders[grains] * grain
             usable += (grains - remainders[grains]) * grain
         shut_out = sum(share for request, share in self._wide if not self._has_gpus_for(request, room.slots))
         return wasted + _TOO_FEW_GPUS * shut_out * usable, usable, free
 
     def _has_gpus_for(self, request: Request, slots: Slots) -> bool:
-        needs = self._kind.needs(request).items()
+        needs = self._type.needs(request).items()
         fitting = sum(memory <= slots[at][0] and compute <= slots[at][1] for at, (memory, compute) in needs)
         return fitting >= request.gpus
 

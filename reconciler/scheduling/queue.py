@@ -1,91 +1,210 @@
-"""Pending jobs, in lanes: jobs that the scheduler can't tell apart, and that therefore fail together."""
+"""Pending jobs, in classes: jobs of one project that the scheduler can't tell apart, and that fail together."""
 
 from bisect import bisect_left, insort
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from reconciler.model.jobs import Job, Terms
 from reconciler.model.names import natural_key
+from reconciler.scheduling.accounts import Account, Accounts, Limit
+from reconciler.scheduling.nodes import NodeIndex, node_terms
 
 Order = tuple[int, int, str]
-_order_of = attrgetter("order")
+order_of = attrgetter("order")
 
 
-class Ticket(Struct, frozen=True):
-    """A job's place within its project."""
+class Past(Struct, frozen=True, cache_hash=True):
+    """What a job's earlier attempts mean for its next start."""
 
+    displaced: bool = False  # in this epoch
+    on_probation: bool = False  # it is likely to fail, so it takes only free room
+    refused_by: tuple[str, ...] = ()  # nodes
+    checkpoint_on: tuple[
+        str, ...
+    ] = ()  # by rank, the nodes that it waits for, as only they have its checkpoint
+
+
+NO_PAST = Past()
+
+
+class QueuedJob(Struct, frozen=True):
     id: str
-    order: Order
+    order: Order  # within its project
     job: Job
     first_seen: int
-    displaced: bool  # in this epoch, so that it makes no claim beyond quota
+    past: Past
+    folder_on: tuple[str, ...]  # by rank, the nodes that have its working folder
 
     @staticmethod
-    def of(job_id: str, job: Job, first_seen: int, displaced: bool) -> "Ticket":
-        return Ticket(
-            job_id, (-job.terms.priority, first_seen, natural_key(job.name)), job, first_seen, displaced
-        )
+    def of(job_id: str, job: Job, first_seen: int, past: Past, folder_on: tuple[str, ...]) -> "QueuedJob":
+        order = -job.terms.priority, first_seen, natural_key(job.name)
+        return QueuedJob(job_id, order, job, first_seen, past, folder_on)
 
 
-class Lane(Struct, eq=False):
-    """Once it is empty, it is dead for good."""
+class JobClass(Struct, eq=False):
+    """Once it has no job, it is never used again."""
 
     key: Hashable
-    project: str
+    jobs: list[QueuedJob]  # in order
+    matrix_limit: Limit | None
+    shape: object  # the same object for the classes that differ only in CPU and memory
+    failed_in: set[Account] = set()  # where its first job has had a turn, and couldn't start
+    # As it was last put into the backlogs:
+    order: Order = (0, 0, "")
+    charges: dict[Account, int] = {}
+    is_large: bool = False  # one job that ends might not free enough for it
+    startable: int = 0  # jobs, within its matrix's limit
+
+
+@dataclass(slots=True)
+class Backlog:
+    """What waits for one account."""
+
+    classes: list[JobClass] = field(default_factory=list)  # in the order of their first jobs
+    charges: Counter[int] = field(default_factory=Counter)  # of the classes
+    demand: int = 0
+    large: int = 0  # classes
+
+
+@dataclass(slots=True)
+class _Family:
+    """The classes with the same `node_terms`, which a change of nodes affects together."""
+
     terms: Terms
-    tickets: list[Ticket]  # in order
+    outline: Hashable
+    classes: set[JobClass]
 
 
 class Queue:
-    def __init__(self) -> None:
-        self._lanes: dict[str, dict[Hashable, Lane]] = {}  # by project
-        self._places: dict[str, tuple[Lane, Ticket]] = {}
-        self.changed: defaultdict[str, dict[Lane, None]] = defaultdict(dict)  # since `Backlogs` last looked
+    def __init__(self, nodes: NodeIndex, accounts: Accounts) -> None:
+        self._nodes = nodes
+        self._accounts = accounts
+        self._classes: dict[Hashable, JobClass] = {}
+        self._jobs: dict[str, tuple[JobClass, QueuedJob]] = {}
+        self._families: dict[Hashable, _Family] = {}
+        self._in_matrix: defaultdict[Limit, set[JobClass]] = defaultdict(set)
+        self._stale: dict[JobClass, Job] = {}
+        self._node_updates = -1
+        self._plain_terms: dict[Terms, Terms] = {}
+        self._shapes: dict[Hashable, object] = {}
+        self.priorities_seen: set[int] = set()  # of any job, running ones too
+        self.has_had_gpuless_jobs = False
+        self.backlogs = {
+            leaf: Backlog() for leaves in accounts.by_project.values() for leaf in leaves.values()
+        }
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._jobs)
 
-    def projects(self) -> Collection[str]:
-        return self._lanes.keys()
+    def classes(self) -> Collection[JobClass]:
+        return self._classes.values()
 
-    def lanes_of(self, project: str) -> Collection[Lane]:
-        return self._lanes.get(project, {}).values()
+    def get(self, job_id: str) -> QueuedJob | None:
+        found = self._jobs.get(job_id)
+        return found[1] if found else None
 
-    def lanes(self) -> Iterator[Lane]:
-        for lanes in self._lanes.values():
-            yield from lanes.values()
+    def class_of(self, job_id: str) -> JobClass:
+        return self._jobs[job_id][0]
 
-    def ticket(self, job_id: str) -> Ticket | None:
-        place = self._places.get(job_id)
-        return place[1] if place else None
-
-    def add(self, ticket: Ticket) -> Lane:
-        job = ticket.job
-        if ticket.id in self._places:
-            self.discard(ticket.id)
-        lanes = self._lanes.get(job.project) or self._lanes.setdefault(job.project, {})
-        key = (job.terms, job.max_parallel and job.matrix, job.grace_period, ticket.displaced)
-        if (lane := lanes.get(key)) is None:
-            lane = lanes[key] = Lane(key, job.project, job.terms, [ticket])
-        elif ticket.order > lane.tickets[-1].order:
-            lane.tickets.append(ticket)
+    def add(self, queued: QueuedJob) -> None:
+        job = queued.job
+        if queued.id in self._jobs:
+            self.discard(queued.id)
+        matrix = self._accounts.matrix_limit(job)
+        storage = job.terms.checkpoint_every and job.launch.has_outside_storage
+        key = job.project, job.terms, matrix, job.grace_period, storage, queued.past
+        if (job_class := self._classes.get(key)) is None:
+            job_class = self._classes[key] = JobClass(key, [queued], matrix, self._shape(job.terms, key[2:]))
+            self.priorities_seen.add(job.terms.priority)
+            self.has_had_gpuless_jobs |= not job.terms.request.gpus or bool(job.terms.request.gpu_compute)
+            if matrix:
+                self._in_matrix[matrix].add(job_class)
+        elif queued.order > job_class.jobs[-1].order:
+            job_class.jobs.append(queued)
         else:
-            insort(lane.tickets, ticket, key=_order_of)
-        self._places[ticket.id] = lane, ticket
-        self.changed[lane.project][lane] = None
-        return lane
+            insort(job_class.jobs, queued, key=order_of)
+            if job_class.jobs[0] is queued:
+                job_class.failed_in.clear()
+        self._jobs[queued.id] = job_class, queued
+        self._stale[job_class] = job
+
+    def _shape(self, terms: Terms, rest: Hashable) -> object:
+        if (plain := self._plain_terms.get(terms)) is None:
+            plain = self._plain_terms[terms] = replace(terms, request=replace(terms.request, cpu=0, memory=0))
+        return self._shapes.setdefault((plain, rest), object())
 
     def discard(self, job_id: str) -> None:
-        if (place := self._places.pop(job_id, None)) is None:
+        if (found := self._jobs.pop(job_id, None)) is None:
             return
-        lane, ticket = place
-        tickets = lane.tickets
-        del tickets[0 if tickets[0] is ticket else bisect_left(tickets, ticket.order, key=_order_of)]
-        self.changed[lane.project][lane] = None
-        if not tickets:
-            del self._lanes[lane.project][lane.key]
-            if not self._lanes[lane.project]:
-                del self._lanes[lane.project]
+        job_class, queued = found
+        jobs = job_class.jobs
+        del jobs[0 if jobs[0] is queued else bisect_left(jobs, queued.order, key=order_of)]
+        self._stale[job_class] = queued.job
+        if not jobs:
+            del self._classes[job_class.key]
+            if job_class.matrix_limit:
+                self._in_matrix[job_class.matrix_limit].remove(job_class)
+
+    def note_use(self, limit: Limit) -> None:
+        for job_class in self._in_matrix.get(limit, ()):
+            self._stale[job_class] = job_class.jobs[0].job
+
+    def is_current(self) -> bool:
+        return not self._stale and self._node_updates == self._nodes.updates
+
+    def update_backlogs(self) -> list[tuple[Account, JobClass]]:
+        """Returns each backlog that has changed, with the class that changed it."""
+        if self._node_updates != self._nodes.updates:
+            self._node_updates = self._nodes.updates
+            self._families = {key: family for key, family in self._families.items() if family.classes}
+            for family in self._families.values():
+                if (outline := self._nodes.outline(family.terms)) != family.outline:
+                    family.outline = outline
+                    self._stale.update((each, each.jobs[0].job) for each in family.classes if each.jobs)
+        changed: list[tuple[Account, JobClass]] = []
+        for job_class, job in self._stale.items():
+            for account, charge in job_class.charges.items():
+                self._remove(self.backlogs[account], job_class, charge)
+                changed.append((account, job_class))
+            self._measure(job_class, job)
+            for account, charge in job_class.charges.items():
+                backlog = self.backlogs[account]
+                insort(backlog.classes, job_class, key=order_of)
+                backlog.charges[charge] += 1
+                backlog.large += job_class.is_large
+                backlog.demand += charge * job_class.startable
+                changed.append((account, job_class))
+        self._stale.clear()
+        return changed
+
+    def _remove(self, backlog: Backlog, job_class: JobClass, charge: int) -> None:
+        at = bisect_left(backlog.classes, job_class.order, key=order_of)
+        del backlog.classes[backlog.classes.index(job_class, at)]
+        backlog.demand -= charge * job_class.startable
+        backlog.charges[charge] -= 1
+        backlog.large -= job_class.is_large
+        if not backlog.charges[charge]:
+            del backlog.charges[charge]
+
+    def _measure(self, job_class: JobClass, job: Job) -> None:
+        terms, jobs, matrix = job.terms, job_class.jobs, job_class.matrix_limit
+        key = node_terms(terms)
+        if (family := self._families.get(key)) is None:
+            family = self._families[key] = _Family(terms, self._nodes.outline(terms), set())
+        (family.classes.add if jobs else family.classes.discard)(job_class)
+        job_class.startable = min(len(jobs), matrix.most - matrix.used) if matrix else len(jobs)
+        job_class.charges = {}
+        if job_class.startable <= 0:
+            job_class.failed_in.clear()
+        if job_class.startable > 0:
+            leaves = self._accounts.by_project[job.project]
+            scopes = self._nodes.scopes(terms).items()
+            is_one_gpu = terms.replicas == terms.request.gpus == 1 and terms.request.mode in ("whole", "mig")
+            job_class.is_large = not is_one_gpu or any([scope.modest_on != scope.mask for _, scope in scopes])
+            job_class.order = jobs[0].order
+            job_class.charges = {leaves[group]: scope.charge for group, scope in scopes}

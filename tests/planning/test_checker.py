@@ -1,19 +1,34 @@
 """The planner is broken on purpose, one way at a time, and the checker has to notice."""
 
 import ast
+from math import inf
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
-from reconciler.planning import budget, forecast, transitions
-from reconciler.scheduling import accounts, claimant, displacement, ledger, node_sets, scheduler, sparing
+from reconciler.model import events
+from reconciler.model.prerequisites import Prerequisites
+from reconciler.planning import budget, checkpoints, forecast, starts, transitions
+from reconciler.scheduling import (
+    accounts,
+    capacity,
+    displacement,
+    drafts,
+    node_sets,
+    resources,
+    scheduler,
+    state,
+)
 from tests.support import checker
+from tests.support.clusters import DAY, HOUR, Lab
 from tests.support.clusters_random import RandomLab
 
 
 def forget_bookings(patch):
-    patch.setattr(ledger.Ledger, "take", lambda self, spot: None)
-    patch.setattr(ledger.Ledger, "give", lambda self, spot: None)
+    patch.setattr(capacity.CapacityIndex, "take", lambda *_: None)
+    patch.setattr(capacity.CapacityIndex, "give", lambda *_: None)
 
 
 def ignore_constraints(patch):
@@ -25,22 +40,19 @@ def ignore_taints(patch):
 
 
 def spare_nobody(patch):
-    patch.setattr(displacement._Search, "_dearest_first", lambda self, victims: [])
-    patch.setattr(displacement._Search, "_trim", lambda self, node, victims, room, had: victims)
-    patch.setattr(sparing.Stops, "spare", lambda self: False)
-    patch.setattr(sparing.Stops, "review", lambda self: False)
+    patch.setattr(drafts, "STOPS_RECONSIDERED", 0)
 
 
 def forecast_one_step(patch):
     patch.setattr(forecast, "run_to_rest", lambda world, options: forecast.advance(world, options)[1])
 
 
-def reclaim_from_anybody(patch):
-    patch.setattr(claimant.Claimant, "may_take_from", lambda *_: True)
+def count_every_job_as_within_quota(patch):
+    patch.setattr(accounts.Account, "has_quota_for", lambda *_: True)
 
 
 def ignore_limits(patch):
-    patch.setattr(accounts.Account, "headroom", lambda self, preemptible: None)
+    patch.setattr(accounts.Accounts, "limits_on", lambda *_: ())
 
 
 def ignore_budgets(patch):
@@ -52,11 +64,82 @@ def skip_drains(patch):
 
 
 def skip_gangs(patch):
-    take_turn = scheduler._Pass._take_turn
+    candidate = scheduler.candidate
+
+    def nowhere_for_gangs(*arguments):
+        job = candidate(*arguments)
+        return job if job.terms.replicas == 1 else replace(job, usable=0, eligible=0, preferred=0)
+
+    patch.setattr(scheduler, "candidate", nowhere_for_gangs)
+
+
+def displace_nobody(patch):
+    patch.setattr(scheduler, "find_victims", lambda *_: None)
+
+
+def change_settings(patch, **settings):
+    """For the planner alone."""
+    world = forecast.World
+
+    def changed(desired, *arguments):
+        cluster = replace(desired.cluster, fair_share=replace(desired.cluster.fair_share, **settings))
+        return world(replace(desired, cluster=cluster), *arguments)
+
+    patch.setattr(forecast, "World", changed)
+
+
+def have_no_patience(patch):
+    change_settings(patch, patience=0)
+
+
+def lose_any_work(patch):
+    change_settings(patch, max_work_lost=inf)
+
+
+def ignore_checkpoints(patch):
+    patch.setattr(checkpoints.Checkpoints, "interval", lambda *_: inf)
+
+
+def leave_checkpoints_behind(patch):
+    patch.setattr(checkpoints.Checkpoints, "waits_for", lambda *_: ())
+
+
+def ignore_missing_secrets(patch):
+    patch.setattr(Prerequisites, "unmet", lambda *_: "")
+
+
+def ignore_past_use(patch):
+    patch.setattr(state.SchedulerState, "set_weights", lambda *_: None)
+
+
+def ignore_departments_quotas(patch):
+    limits_on = accounts.Accounts.limits_on
+
+    def only_its_own(self, job, account):
+        return tuple(each for each in limits_on(self, job, account) if each not in account.quotas[:-1])
+
+    patch.setattr(accounts.Accounts, "limits_on", only_its_own)
+
+
+def let_nothing_settle(patch):
+    patch.setattr(displacement, "SETTLING_TIME", 0)
+
+
+def double_each_share_of_cpu(patch):
+    beyond_share = resources.NodeType.beyond_share
     patch.setattr(
-        scheduler._Pass,
-        "_take_turn",
-        lambda self, turn: turn.ticket.job.terms.replicas == 1 and take_turn(self, turn),
+        resources.NodeType,
+        "beyond_share",
+        lambda self, empty, gpus, *held: beyond_share(self, empty, 2 * gpus, *held),
+    )
+
+
+def forget_loans(patch):
+    started = events.Started
+    patch.setattr(
+        starts,
+        "e",
+        SimpleNamespace(**vars(events) | {"Started": lambda *a: replace(started(*a), yields_to=())}),
     )
 
 
@@ -66,13 +149,14 @@ def skip_gangs(patch):
         (forget_bookings, "booked twice"),
         (ignore_constraints, "constraint"),
         (ignore_taints, "taint"),
-        (spare_nobody, "wasted stop"),
         (forecast_one_step, "rest"),
-        (reclaim_from_anybody, "unfair"),
+        (count_every_job_as_within_quota, "unfair"),
         (ignore_limits, "limit"),
         (ignore_budgets, "budget"),
         (skip_drains, "order"),
         (skip_gangs, "idle"),
+        (displace_nobody, "quota"),
+        (ignore_missing_secrets, "probation"),
     ],
 )
 def test_the_checker_notices(fault, rule, monkeypatch):
@@ -86,6 +170,76 @@ def test_the_checker_notices(fault, rule, monkeypatch):
             if violations:
                 break
     pytest.fail(f"no plan was found to break the rule {rule!r}")
+
+
+def two_claimants():
+    lab = Lab().pool(gpus=4).projects(a=0, b=3).job("a/large", 3).after(DAY).job("a/small").after(100)
+    return lab.job("b/first").job("b/second", 2)
+
+
+def old_borrowers():
+    return Lab().pool(gpus=2).projects(a=0, b=0).jobs("a", 2).after(DAY).job("b/new")
+
+
+def borrowed_cpu():
+    lab = Lab().pool(gpus=4, machine={"cpu": 8}).projects(a=4, b=0).job("b/cpu", 0, {"cpu": 8})
+    return lab.after(DAY).job("a/hungry", 1, {"cpu": 4})
+
+
+def modest_claimant():
+    return borrowed_cpu().job("a/hungry", 1, {"cpu": 2})
+
+
+def local_checkpoint():
+    lab = Lab().pool("x", labels={"zone": "x"}).projects(a=0, b=1).job("a/j", checkpointEvery="30m")
+    return lab.after(HOUR).pool("y").job("b/new", constraints="zone=x")
+
+
+def month_of_borrowing():
+    lab = Lab().fair_share(halfLife="7d", patience=0).pool(gpus=8).projects(a=0, b=0).jobs("a", 8)
+    return lab.after(30 * DAY).jobs("b", 8).after(100).job("a/news")
+
+
+def oversubscribed_department():
+    lab = Lab().pool(gpus=2).put("Project", "x", quota=1)
+    for name in "ab":
+        lab.put("Project", name, parent="x", quota=1).job(f"{name}/firm", preemptible=False)
+    return lab
+
+
+def just_started():
+    lab = (
+        Lab().pool(gpus=2).put("Project", "a", minRuntime="86410s").projects(b=2, c=0).job("a/first").after(0)
+    )
+    return lab.job("b/big", 2).after(0).job("c/small").after(DAY).after(10)
+
+
+def held_room():
+    lab = Lab().pool(gpus=2).projects(a=1, b=2, c=0).job("a/long").after(100).job("b/big", 2).after(100)
+    return lab.job("c/saves", checkpointEvery="30m")
+
+
+@pytest.mark.parametrize(
+    ("cluster", "fault", "rule"),
+    [
+        (two_claimants, spare_nobody, "wasted stop"),
+        (old_borrowers, have_no_patience, "work lost"),
+        (old_borrowers, lose_any_work, "work lost"),
+        (borrowed_cpu, double_each_share_of_cpu, "unfair"),
+        (modest_claimant, displace_nobody, "quota"),
+        (local_checkpoint, ignore_checkpoints, "work at risk"),
+        (local_checkpoint, leave_checkpoints_behind, "checkpoint"),
+        (month_of_borrowing, ignore_past_use, "unfair"),
+        (oversubscribed_department, ignore_departments_quotas, "limit"),
+        (just_started, let_nothing_settle, "unfair"),
+        (held_room, forget_loans, "hold"),
+    ],
+)
+def test_the_checker_notices_what_random_clusters_seldom_show(cluster, fault, rule, monkeypatch):
+    lab = cluster()
+    lab.plan()
+    fault(monkeypatch)
+    assert rule in {each.rule for each in lab.checked_forecast()[2]}
 
 
 def test_the_checker_imports_nothing_of_the_product():

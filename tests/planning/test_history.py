@@ -171,7 +171,8 @@ def with_stops_saved(lab, *saved):
     """Says of each stop in the log, in order, whether the job's checkpoints counted."""
     stops = [at for at, each in enumerate(lab.logged) if isinstance(each.event, StopOrdered)]
     for at, value in zip(stops, saved, strict=True):
-        lab.logged[at] = replace(lab.logged[at], event=replace(lab.logged[at].event, saved=value))
+        event = replace(lab.logged[at].event, checkpoint_every=30 if value else None)
+        lab.logged[at] = replace(lab.logged[at], event=event)
     return lab
 
 

@@ -2,11 +2,13 @@
 
 import copy
 import random
+from math import inf
 
 import msgspec
 import pytest
 from msgspec.structs import replace
 
+from reconciler.model.jobs import project_of
 from reconciler.model.plan import Stop
 from reconciler.model.records import Records
 from reconciler.planning.forecast import forecast, run_to_rest
@@ -14,17 +16,22 @@ from reconciler.planning.options import Options
 from reconciler.planning.predict import end_attempt, predict
 from reconciler.planning.step import advance, step
 from reconciler.planning.world import World
-from reconciler.scheduling.claimant import Claimant
-from reconciler.scheduling.prospects import Prospects
-from tests.support.clusters_random import BusyLab, RandomLab, seeds
-
-CONTENTION = {"gangs", "priorities", "weights", "departments", "limits", "cpu", "constraints"}
+from reconciler.scheduling import turn_filter
+from tests.support.clusters import DAY
+from tests.support.clusters_random import CONTENTION, BusyLab, RandomLab, seeds
 
 
 @pytest.mark.parametrize("seed", seeds(120))
 def test_every_plan_passes_the_checker(seed):
     lab = RandomLab(seed)
     for _ in lab.rounds(7):
+        lab.apply()
+
+
+@pytest.mark.parametrize("seed", seeds(8))
+def test_every_plan_for_a_long_queue_passes_the_checker(seed):
+    lab = BusyLab(seed)
+    for _ in lab.rounds(5):
         lab.apply()
 
 
@@ -37,14 +44,14 @@ def test_crowded_clusters_come_to_rest_and_stay_there(seed):
         assert len(stopped) == len(set(stopped))
 
 
-def play(lab, seed):
+def play(lab, seed, advance=advance):
     """Every event, as the lab's jobs arrive in bursts, time out or end, and are slow to stop."""
     chance, log = random.Random(seed), []
     waiting = chance.sample(list(lab.desired.jobs.values()), len(lab.desired.jobs))
     world, burst = World(replace(lab.desired, jobs={}), lab.observed, lab.now), len(waiting) // 4
     run_to_rest(world, Options())
     for tick in range(16):
-        world.advance_to(world.now + chance.choice((1, 20, 60, 200)))
+        world.advance_to(world.now + chance.choice((1, 20, 60, 200, 200, DAY if tick % 4 == 3 else 1)))
         arrivals = [waiting.pop() for _ in range(min(chance.choice((1, 2, burst)), len(waiting)))]
         world.change_jobs(arrivals, (), f"commit {tick}")
         for job_id, record in sorted(world.records.jobs.items()):
@@ -58,14 +65,51 @@ def play(lab, seed):
     return log
 
 
+def give_every_turn(patch):
+    def next_account(self, done):
+        return next((each for each in self._state.ranking().projects() if each not in done), None)
+
+    def turns(self, account, first):
+        return ((at, turn_filter.ANYWHERE) for at in range(first, len(self._state.backlog(account).classes)))
+
+    patch.setattr(turn_filter.TurnFilter, "next_account", next_account)
+    patch.setattr(turn_filter.TurnFilter, "turns", turns)
+
+
 @pytest.mark.parametrize("seed", seeds(16))
-def test_passing_over_hopeless_turns_changes_no_plan(seed, monkeypatch):
+def test_the_turn_filter_changes_no_decision(seed, monkeypatch):
     lab = BusyLab(seed)
-    quick = play(lab, seed)
-    monkeypatch.setattr(Prospects, "hopeless", lambda *_: lambda *_: False)
-    monkeypatch.setattr(Prospects, "might_backfill", lambda *_: True)
-    monkeypatch.setattr(Claimant, "might_get_under_limits", lambda *_: True)
-    assert quick == play(lab, seed)
+    filtered = play(lab, seed)
+    monkeypatch.setattr(turn_filter, "FEW", seed % 3)
+    with_few = play(lab, seed)
+    give_every_turn(monkeypatch)
+    unfiltered = play(lab, seed)
+    assert filtered == unfiltered
+    assert with_few == unfiltered
+
+
+@pytest.mark.parametrize("seed", seeds(60))
+def test_time_alone_comes_to_rest_and_no_two_projects_displace_each_other_in_turn(seed):
+    lab = RandomLab(seed, CONTENTION)  # no timeouts and no restarts, which would be news
+    for _ in lab.rounds(4):
+        lab.apply()
+    lab.now = max(lab.now, *(each.not_before or 0 for each in lab.records.jobs.values()))
+    lab.now = max(
+        lab.now, 0, *(each.probation.until or 0 for each in lab.records.jobs.values() if each.probation)
+    )
+    lab.apply()
+    epoch, end, taken = lab.records.counters.epoch, lab.now + 42 * DAY, {}
+    while (wake_at := lab.settle().wake_at) <= end:
+        assert wake_at > lab.now
+        lab.now = wake_at
+        for stop in lab.apply().actions:
+            if isinstance(stop, Stop):
+                taken.setdefault((project_of(stop.claimant), project_of(stop.job)), []).append(lab.now)
+    assert (wake_at, lab.records.counters.epoch) == (inf, epoch)
+    for (ours, theirs), times in taken.items():
+        assert ours == theirs or not any(times[0] < at < times[-1] for at in taken.get((theirs, ours), ()))
+    lab.now = end
+    assert not lab.plan().actions
 
 
 @pytest.mark.parametrize("seed", seeds(30))
@@ -91,6 +135,18 @@ def test_a_kept_world_steps_like_a_new_one(seed):
             assert (events, actions) == (fresh.events, fresh.actions)
             predict(world, events)
         lab.observed = world.observed()
+
+
+@pytest.mark.parametrize("seed", seeds(10))
+def test_a_world_that_is_kept_for_days_steps_like_a_new_one(seed):
+    def advance_both(world, options):
+        desired = replace(world.desired, jobs=dict(world.jobs), content_hash=world.content_hash)
+        fresh = step(desired, world.observed(), world.now, options)
+        events, actions = advance(world, options)
+        assert (events, actions) == (fresh.events, fresh.actions)
+        return events, actions
+
+    play(BusyLab(seed), seed, advance_both)
 
 
 @pytest.mark.parametrize("seed", seeds(30))

@@ -102,7 +102,7 @@ def test_a_dispute_worked_out_by_hand(dispute):
 def test_a_job_that_resumes_loses_only_what_ran_since_its_last_checkpoint(saved, lost):
     terms, timeline = Terms(Request(2), checkpoint_every=HOUR / 2), Timeline()
     started = Started("a/j", 1, terms, (Placement("n", (0, 1)),), 30, "default", 2)
-    stopped = StopOrdered("a/j", "reclaim", "b/j", saved)
+    stopped = StopOrdered("a/j", "reclaim", "b/j", terms.checkpoint_every if saved else None)
     timeline.feed([LoggedEvent(1, 100, started), LoggedEvent(2, 100 + 3.25 * HOUR, stopped)])
     assert [each.gpu_hours for each in usage(timeline, 0, 4 * HOUR).displacements] == [lost]
 

@@ -4,7 +4,7 @@ import pytest
 
 from reconciler.model.approval import Approval
 from reconciler.model.plan import Stop
-from tests.support.clusters import Lab, starts, stops, story
+from tests.support.clusters import DAY, Lab, starts, stops, story
 
 
 def applied(lab):
@@ -144,13 +144,13 @@ def test_priority_never_displaces_a_job_that_isnt_preemptible():
     assert not lab.job("a/new", priority=9).plan().actions
 
 
-@pytest.mark.parametrize(("rival", "stopped"), [(False, [("a/old", "priority")]), (True, [])])
-def test_priority_does_not_grow_a_project_past_another_that_ranks_ahead(rival, stopped):
+@pytest.mark.parametrize("rival", [False, True])
+def test_priority_may_grow_a_project_whoever_else_waits(rival):
     lab = Lab().pool("x", gpus=2, labels={"zone": "x"}).pool("y").projects(a=1, b=1, c=1)
     applied(lab.job("a/old", constraints="zone=x").job("c/firm", constraints="!zone"))
     if rival:
         lab.job("b/waiting", constraints="!zone")
-    assert stops(lab.job("a/new", 2, priority=1).plan()) == stopped
+    assert stops(lab.job("a/new", 2, priority=1).plan()) == [("a/old", "priority")]
 
 
 def test_min_runtime_puts_off_a_reclaim_and_says_when_to_look_again():
@@ -171,11 +171,10 @@ def test_the_newest_excess_over_a_lowered_quota_counts_as_preemptible():
 
 
 def test_jobs_that_arrive_together_are_not_started_and_then_displaced():
-    """a/big ranks ahead of b/first, which can't reclaim from it; b/second, within quota, can."""
-    lab = Lab().pool(gpus=4).projects(a=3, b=1).job("a/big", 4).job("b/first", 4, priority=1).job("b/second")
-    lab.put("Project", "b", weight=0)
+    """`a` ranks first by its small job, and starts the big one. b/one, within quota, takes that back."""
+    lab = Lab().pool(gpus=4).projects(a=3, b=1).job("a/big", 4, priority=1).job("a/small").job("b/one")
     plan = lab.plan()
-    assert (starts(plan), stops(plan)) == (["b/second"], [])
+    assert (sorted(starts(plan)), stops(plan)) == (["a/small", "b/one"], [])
 
 
 def test_a_stop_that_nobody_approved_is_not_made():
@@ -218,3 +217,22 @@ def test_no_job_is_stopped_beside_room_that_is_only_held():
     plan = lab.job("a/1big", gpus=4).job("a/2small").apply()
     assert [(type(each).__name__, each.job) for each in plan.actions] == [("Start", "a/2small")]
     assert lab.records.jobs["a/1big"].hold
+
+
+def test_a_gang_of_gpu_shares_displaces_beside_a_job_that_is_still_exiting():
+    """Both replicas need the GPU of the exiting job. One that avoids it leaves no room for the other."""
+    lab = Lab().put("GpuPolicy", "p", schedule="share", placement="spread").projects(a=4, b=0)
+    lab.pool(gpus=3, machine={"cpu": 12}, gpuPolicy="p").job("b/cpu", 0, {"cpu": 12})
+    for name, share in enumerate(("75%", "75%", "50%", "50%")):
+        applied(lab.job(f"a/j{name}", 1, {"gpuMemory": share}))
+    lab.delete("Job", "a/j3")
+    lab.job("a/gang", 2, {"gpuMemory": "25%", "cpu": 1}, replicas=2).apply()
+    assert "a/gang" in lab.running()
+
+
+def test_a_claim_that_rests_on_its_projects_loss_doesnt_outlive_the_sparing_of_that_job():
+    """b/new takes a/big, so that a/new is within quota and takes c/big. That leaves room for b/new too."""
+    lab = Lab().pool("x", gpus=3, labels={"zone": "x"}).pool("y", gpus=3).projects(a=1, b=1, c=0)
+    lab.job("c/big", 3, constraints="zone=x").after(9 * DAY).job("a/big", 3).after(100)
+    stopped = dict(stops(lab.job("b/new").job("a/new", constraints="zone=x").plan()))
+    assert "a/big" in stopped

@@ -21,7 +21,7 @@ def test_under_an_endless_stream_of_small_jobs_a_gang_starts_in_bounded_time():
     lab = Lab().pool(count=2, gpus=4).projects(a=8, b=8).jobs("a", 12)
     lab.apply()
     lab.job("b/gang", 4, replicas=2).apply()
-    for ended in range(1, 9):
+    for ended in range(1, 13):  # the four that were waiting are older than the gang, and within quota
         assert "b/gang" not in lab.running()
         lab.now += 60
         lab.exit(f"a/a{ended}")
@@ -90,18 +90,15 @@ def test_a_held_job_doesnt_start_at_the_cost_of_a_running_one_like_it():
         assert (stops(plan), starts(plan)) == ([], [started])
 
 
-@pytest.mark.parametrize(
-    ("priority", "stopped", "started"),
-    [(0, ["a/a3", "a/a4"], ["a/big", "b/b5", "b/b6"]), (-1, [], ["b/b5", "b/b6"])],
-)
-def test_a_larger_held_job_keeps_its_room_unless_it_has_the_lower_priority(priority, stopped, started):
+@pytest.mark.parametrize("priority", [0, -1])
+def test_a_held_job_beyond_quota_leaves_the_room_to_jobs_within_quota(priority):
     lab = beside_idle_gpus(4)
     lab.job("a/big", 2, constraints=["new"], priority=priority).apply()
     lab.jobs("b", 2, first=5, constraints=["new"]).apply()
     lab.exit("b/b1")
     lab.exit("b/b2")
     plan = lab.apply()
-    assert (sorted(job for job, _ in stops(plan)), sorted(starts(plan))) == (stopped, started)
+    assert (sorted(job for job, _ in stops(plan)), sorted(starts(plan))) == ([], ["b/b5", "b/b6"])
 
 
 def test_nothing_is_held_behind_a_service_that_cant_be_displaced():
@@ -133,7 +130,7 @@ def test_a_hold_ends_with_its_job_or_its_node(how):
     assert not any(job.hold for job in lab.records.jobs.values())
 
 
-def test_two_jobs_whose_reclaims_are_taken_back_dont_swap_a_hold_for_ever():
+def test_two_jobs_that_reclaim_memory_in_two_groups_start_and_come_to_rest():
     lab = Lab().pool("p", 1, 4, {"memory": "32Gi"}).pool("q", 3, 4, {"memory": "32Gi"}, quotaGroup="other")
     lab.projects(a={"default": 2, "other": 1}, b={"default": 4, "other": 1})
     large = {"memory": "20Gi"}
@@ -147,14 +144,14 @@ def test_two_jobs_whose_reclaims_are_taken_back_dont_swap_a_hold_for_ever():
     ]:
         lab.now += 10
         lab.job(job_id, gpus, resources, **spec).settle()
-    assert [job_id for job_id in ("b/first", "b/second") if lab.records.jobs[job_id].hold] == ["b/first"]
+    assert {"b/first", "b/second"} <= lab.running().keys()
     assert not lab.step().events
 
 
 def test_a_hold_keeps_nothing_of_a_past_step_alive():
     lab = crowded()
     world = forecast(lab.desired, lab.observed, lab.now).world
-    kind = weakref.ref(world.board.sites.by_name["gpu-0"].kind)
+    node_type = weakref.ref(world.state.nodes.by_name["gpu-0"].type)
     del world
     gc.collect()
-    assert kind() is None
+    assert node_type() is None

@@ -3,11 +3,12 @@
 It imports nothing from `reconciler.scheduling` or `reconciler.planning`.
 """
 
+import copy
 from collections import Counter
 from typing import NamedTuple
 
 from tests.support.checker_cluster import MILLION, Cluster, satisfied, taint_from_text, tolerated
-from tests.support.checker_fairness import Displacement, forbidden, judge, shifted
+from tests.support.checker_fairness import Displacement, forbidden, judge, owed_room, shifted
 
 
 class Violation(NamedTuple):
@@ -16,7 +17,10 @@ class Violation(NamedTuple):
 
 
 def check_plan(desired, before, plan, after=None, replan=None):
-    """`after` is the state once the plan is done, read only for held room; `replan` is the plan from there."""
+    """`after` is the state once the plan is done, and `replan` is the plan from there.
+
+    Of `after`, only what a plan doesn't show is read: held room, news, probation, weights and working folders.
+    """
     replay = Replay(desired, before, plan, after)
     found = [Violation(*each) for each in replay.violations()]
     if replan is not None and replan.actions:
@@ -56,13 +60,14 @@ class Replay:
     def __init__(self, desired, before, plan, after):
         self.desired, self.plan, self.now = desired, plan, plan.at
         self.records = before.records.jobs
-        self.cluster = Cluster(desired, before)
+        self.cluster = Cluster(desired, before, plan.at, after)
         self.nodes = self.cluster.nodes
         self.holds = {job: r.hold for job, r in (after or before).records.jobs.items() if r.hold}
         holds = [*self.holds.values(), *(r.hold for r in self.records.values() if r.hold)]
         self.held_nodes = {node for hold in holds for node in hold.nodes}
         self.stage = {name: self._first_stage(node.record) for name, node in self.nodes.items()}
         self.started = set()
+        self.stops_jobs = any(_kind(action) == "stop" for action in plan.actions)
         self.displacements = {}
         self.position = 0
         self.reported = {
@@ -79,7 +84,8 @@ class Replay:
         for job, record in self.records.items():
             if attempt := record.attempt:
                 facts = attempt.request, attempt.placements, attempt.started_at, attempt.serial
-                self.cluster.add(self.cluster.make_run(job, *facts))
+                history = attempt.epoch, attempt.was_held, attempt.yields_to
+                self.cluster.add(self.cluster.make_run(job, *facts, *history))
                 if attempt.stop or all(self._ends(job)):
                     self._leave(self.cluster.runs[job], attempt.stop)
         self.last_serial = before.records.counters.serial
@@ -108,6 +114,8 @@ class Replay:
         for claimant in self.displacements:
             yield "wasted stop", f"jobs are stopped for {claimant}, which doesn't start"
         yield from self._jobs_at_the_end()
+        yield from self._holds_at_the_end()
+        yield from self._patience_at_the_end()
         yield from self._nodes_at_the_end()
 
     # Jobs
@@ -124,6 +132,7 @@ class Replay:
         self.cluster.remove(run)
         ends = [] if run.job in self.started else self._ends(run.job)
         placements = self.records[run.job].attempt.placements if ends else ()
+        self._note_folder(run, placements, ends)
         left = [
             p
             for p, end in zip(placements, ends, strict=True)
@@ -138,6 +147,15 @@ class Replay:
             unlucky = {"refused", "vanished", "gone"}.intersection(ends)
             (self.undecided if again or unlucky else self.finished).add(run.job)
 
+    def _note_folder(self, run, placements, ends):
+        """Only of a job that this plan stops is it plain how long it ran."""
+        folders, names = self.cluster.folders, tuple(each.node for each in placements)
+        if ends and not any(ends) and not self.records[run.job].attempt.stop:
+            old_names, longest = folders[run.job]
+            folders[run.job] = names, max(self.now - run.started_at, longest if names == old_names else 0)
+        elif later := self.cluster.later.jobs.get(run.job):
+            folders[run.job] = later.folder_on, later.longest_run
+
     def _waiting(self, job):
         finished = job.id in self.finished and job.run_hash == self._last_hash(job.id)
         return not (finished or job.suspend or job.id in self.cluster.runs)
@@ -146,7 +164,9 @@ class Replay:
         return (self.records[job].attempt or self.records[job]).run_hash
 
     def _backing_off(self, job):
-        record = self.records.get(job.id)
+        record, later = self.records.get(job.id), self.cluster.later.jobs.get(job.id)
+        if record and record.probation and later and not later.probation:  # mended, so it tries again at once
+            return False
         return bool(record and record.run_hash == job.run_hash and (record.not_before or 0) > self.now)
 
     def _start(self, action):
@@ -162,13 +182,15 @@ class Replay:
             yield "gang", "it spans quota groups"
         if terms.same_label and len({node.labels.get(terms.same_label) for node in nodes}) > 1:
             yield "gang", f"its nodes differ in {terms.same_label}"
-        run = cluster.make_run(
-            job.id, request, action.placements, self.now, self.last_serial + 1 + self.position
-        )
+        if (home := cluster.home(job)) and home != sorted(node.name for node in nodes):
+            yield "checkpoint", f"its checkpoint is on {home}"
+        order = self.last_serial + 1 + self.position
+        run = cluster.make_run(job.id, request, action.placements, self.now, order, cluster.epoch)
         if ceiling := cluster.ceiling(job, run.group, run.charge):
             yield "limit", f"it passes {ceiling}"
         if abs(action.gpus - run.charge) > 0.01:
             yield "charge", f"its charge is {run.charge}"
+        yield from self._in_held_room(job, run)
         cluster.add(run)
         self.started.add(job.id)
         if job.id in self.displacements:
@@ -188,6 +210,42 @@ class Replay:
                 yield "policy", "the instance has another profile"
             if over := node.overbooked(request, placement):
                 yield "booked twice", f"{node.name}: {', '.join(over)}"
+
+    def _in_held_room(self, job, run):
+        """A job beyond quota may only borrow it. Where jobs are stopped, it may have their room instead."""
+        cluster, record, later = self.cluster, self.records.get(job.id), self.cluster.later.jobs.get(job.id)
+        if (
+            (record and (record.hold or record.claim))
+            or not (later and later.attempt)
+            or later.attempt.was_held
+        ):
+            return
+        if self.stops_jobs or any(
+            cluster.used[name, run.group] + run.charge <= cluster.quota(name, run.group) > 0
+            for name in cluster.path(job.project)
+        ):
+            return
+        for holder, hold in self.holds.items():
+            other, before = self.desired.jobs[holder], self.records.get(holder)
+            if other.project == job.project or not before or before.hold != hold:
+                continue
+            if later.first_seen <= before.first_seen:
+                continue  # it may have had a hold of its own for a moment, and the older job's goes first
+            there = (cluster.runs[each] for name in hold.nodes for each in self.nodes[name].jobs)
+            if any(each.order > hold.serial and cluster.quota(each.project, each.group) for each in there):
+                continue  # a job within quota may have moved in, so that the room would idle in vain
+            left = {name: self.nodes[name].emptied() for name in hold.nodes}
+            for placement in run.placements:
+                if placement.node in left:
+                    left[placement.node].book(run, placement, 1)
+            if all(
+                left[name].room_for(other.terms.request, n) == n for name, n in Counter(hold.nodes).items()
+            ):
+                continue
+            if not (job.terms.preemptible or job.terms.timeout):
+                yield "hold", f"it takes the room of {holder}, and can't be displaced"
+            elif holder not in later.attempt.yields_to:
+                yield "hold", f"it takes the room of {holder}, and doesn't yield to it"
 
     def _causes_to_stop(self, run):
         job = self.desired.jobs.get(run.job)
@@ -220,6 +278,9 @@ class Replay:
         if run is None or run.job in self.unconfirmed:
             yield "life", "the job isn't running"
             return
+        at_risk = action.gpus * cluster.seconds_at_risk(run) / 3600
+        if abs(action.gpu_hours - at_risk) > 0.001:
+            yield "work at risk", f"it has {at_risk} GPU-hours at risk"
         if action.reason in ("reclaim", "priority"):
             yield from self._displace(action, run)
         elif action.reason == "drain":
@@ -231,6 +292,9 @@ class Replay:
         elif action.reason not in self._causes_to_stop(run):
             yield "wrong stop", "that isn't so"
         self._leave(run, action.reason)
+        if displacement := self.displacements.get(action.claimant):
+            names = {each.node for victim in displacement.victims for each in victim.placements}
+            displacement.cleared = {name: copy.copy(self.nodes[name]) for name in names}
 
     def _may_evict(self, node):
         since = node.record.since if node.record and node.record.phase == "draining" else self.now
@@ -242,14 +306,30 @@ class Replay:
         cluster = self.cluster
         if victim.job in self.started:
             yield "wasted stop", "this plan started it"
-        if cause := forbidden(cluster, action, victim, self.now):
+        if cause := forbidden(cluster, action, victim):
             yield "unfair", cause
+        if not all(self.nodes[each.node].report.ready for each in victim.placements):
+            yield "unfair", "it has a replica on a silent node"
+        if (claimant := self.desired.jobs.get(action.claimant)) and cluster.on_probation(claimant):
+            yield "probation", f"{claimant.id} may take only free room"
+        cluster.displaced.add(victim.job)
         if action.claimant not in self.displacements:
             promised = filter(None, map(self._coming_run, self.displacements))
             open_nodes = {name for name, node in self.nodes.items() if node.in_service}
             used = shifted(cluster, cluster.used, come=promised)
-            self.displacements[action.claimant] = Displacement(action.claimant, used, open_nodes)
+            views = [used, shifted(cluster, used, self._losses_before_its_start(action.claimant))]
+            self.displacements[action.claimant] = Displacement(action.claimant, views, open_nodes)
         self.displacements[action.claimant].victims.append(victim)
+
+    def _losses_before_its_start(self, claimant):
+        """Of its project, to others. A claimant that was moved is listed late, so these may have come first."""
+        project = claimant.split("/")[0]
+        for action in self.plan.actions[self.position :]:
+            if _kind(action) == "start" and action.job == claimant:
+                return
+            taker = getattr(action, "claimant", "").split("/")[0]
+            if taker not in ("", project) and (run := self.cluster.runs_of[project].get(action.job)):
+                yield run
 
     def _judge_displacements(self):
         claimants = set(self.displacements)
@@ -276,7 +356,6 @@ class Replay:
 
     def _jobs_at_the_end(self):
         reasons = {each.job: each.reason for each in self.plan.pending}
-        free_nodes = [node for name, node in self.nodes.items() if name not in self.held_nodes]
         tried = set()
         for job in self.desired.jobs.values():
             if job.id in self.undecided - self.started or job.id in self.unconfirmed:
@@ -287,17 +366,78 @@ class Replay:
                 continue
             if not reasons.get(job.id):
                 yield "reason", f"{job.id} waits with no reason given"
-            shape = job.project, job.terms, job.matrix
+            record = self.cluster.later.jobs.get(job.id)
+            has_a_past = bool(record and (record.attempts or job.launch.secrets))
+            shape = job.project, job.terms, job.matrix, has_a_past and job.id
             if shape not in tried and not self._backing_off(job):
                 tried.add(shape)
-                if room := self.cluster.fits(job, free_nodes):
-                    yield "idle", f"{job.id} fits on {room[:3]}, but waits: {reasons.get(job.id)}"
+                for rule, message in self._needless_wait(job):
+                    yield rule, f"{job.id} {message}, but waits: {reasons.get(job.id)}"
         for run in self.cluster.runs.values():
             if run.job not in self.unconfirmed and (causes := self._causes_to_stop(run)):
                 yield "life", f"{run.job} runs on, though {causes}"
+
+    def _needless_wait(self, job):
+        cluster, nodes = self.cluster, list(self.nodes.values())
+        if on_probation := cluster.on_probation(job):
+            others = [node for node in nodes if node.name not in cluster.refusers(job)]
+            if any(
+                not cluster.objection(job, n) and n.emptied().room_for(job.terms.request, 1) for n in others
+            ):
+                nodes = others
+        held = {name for holder, hold in self.holds.items() if holder != job.id for name in hold.nodes}
+        if room := cluster.fits(job, [node for node in nodes if node.name not in held]):
+            yield "idle", f"fits on {room[:3]}"
+        elif job.terms.replicas == 1 and not on_probation:
+            first = (hold for holder, hold in self.holds.items() if self._goes_first(holder, job))
+            closed = cluster.refusers(job).union(*(hold.nodes for hold in first))
+            others = (runs for project, runs in cluster.runs_of.items() if project != job.project)
+            hopeful = held.union(at.node for runs in others for run in runs.values() for at in run.placements)
+            for name in cluster.home(job) or sorted(hopeful):
+                if name not in closed and (gone := owed_room(cluster, job, self.nodes[name])) is not None:
+                    yield "quota", f"is within quota, and would fit on {name} without {gone}"
+                    return
+
+    def _goes_first(self, holder, job):
+        """Whether the holder is older than the job, and within quota where the two are compared."""
+        cluster, hold, other = self.cluster, self.holds[holder], self.desired.jobs.get(holder)
+        if other is None or holder == job.id:
+            return False
+        if other.project == job.project:
+            is_older = other.terms.priority >= job.terms.priority
+        else:
+            is_older = cluster.later.jobs[holder].first_seen <= cluster.later.jobs[job.id].first_seen
+        usable = (node for node in self.nodes.values() if node.group == hold.group and node.hardware.gpus)
+        least = min((cluster.run_on(other, [node.name]).charge for node in usable), default=0)
+        return is_older and any(
+            cluster.used[name, hold.group] + least * other.terms.replicas
+            <= cluster.quota(name, hold.group)
+            > 0
+            for name in cluster.path(other.project)
+        )
+
+    def _holds_at_the_end(self):
+        pending, holding = {each.job for each in self.plan.pending}, set()
         for holder, hold in self.holds.items():
-            if holder not in reasons or not all(self.nodes[name].in_service for name in hold.nodes):
+            if holder not in pending or not all(self.nodes[name].in_service for name in hold.nodes):
                 yield "hold", f"{hold} is for {holder}, which can't use it"
+                continue
+            job = self.desired.jobs[holder]
+            if self.cluster.on_probation(job):
+                yield "probation", f"room is held for {holder}"
+            if (job.project, hold.group) in holding:
+                yield "hold", f"{job.project} has two holds in {hold.group}"
+            holding.add((job.project, hold.group))
+
+    def _patience_at_the_end(self):
+        cluster = self.cluster
+        before, after = (each.counters.shares.below_since for each in (cluster.records, cluster.later))
+        waiting = {name for each in self.plan.pending for name in cluster.path(each.job.split("/")[0])}
+        for key, since in after.items() if after is not before else ():
+            if since not in (before.get(key), self.now):
+                yield "patience", f"{key} hasn't been below its share since {since}"
+            if key.split("/")[1] not in waiting:
+                yield "patience", f"{key} counts as below its share, and has no job waiting"
 
     # Nodes
 
@@ -388,16 +528,10 @@ class Replay:
             if name not in blocked and (problem := self._unfinished(node)):
                 yield "unfinished", f"{name} isn't listed as blocked, but {problem}"
 
-    def _wanted_labels(self, node):
-        cluster, pool = self.desired.cluster, node.wanted
-        labels = cluster.labels | pool.labels | (node.settings.labels if node.settings else {})
-        labels[cluster.schedule_label] = pool.policy.schedule
-        return labels | ({cluster.placement_label: pool.policy.placement} if pool.policy.placement else {})
-
     def _coming_labels(self, node):
         """One commit may change a node's label and a job's constraint together."""
         at_once = node.wanted and not node.needs_transition
-        return node.own_labels | self._wanted_labels(node) if at_once else node.labels
+        return node.own_labels | node.wanted_labels(self.desired.cluster) if at_once else node.labels
 
     def _unfinished(self, node):
         pool = node.wanted
@@ -405,10 +539,14 @@ class Replay:
             return "it matches two pools"
         if pool is None:
             return "it is still ours" if node.pool or node.cordoned or node.jobs or node.taints else ""
-        stated = (*pool.taints, *(node.settings.taints if node.settings else ()))
-        taints = {(t.key, t.effect): (t.key, t.value, t.effect) for t in stated}
         have = node.pool, node.set_labels, node.taints, node.cordoned, node.needs_transition
-        want = pool.name, self._wanted_labels(node), set(taints.values()), node.state != "active", False
+        want = (
+            pool.name,
+            node.wanted_labels(self.desired.cluster),
+            node.wanted_taints(),
+            node.state != "active",
+            False,
+        )
         if node.state == "drained" and node.jobs:
             return "it still runs jobs"
         return f"it has {have}, not {want}" if have != want else ""

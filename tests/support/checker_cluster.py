@@ -3,12 +3,16 @@
 It reads the model's values but calls none of their logic, so that a mistake there can't hide itself.
 """
 
+import copy
 import fnmatch
+import hashlib
+import json
 import math
 import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import NamedTuple
 
 MILLION = 10**6
 SI = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "p": 10**15}
@@ -65,6 +69,35 @@ def schedules_for(request):
     return {"default", "topology"} if request.gpus else None
 
 
+def has_outside_storage(launch):
+    if launch.image:
+        return any(not mount.read_only for mount in launch.mounts)
+    return launch.workdir.startswith("/")
+
+
+def lacks_a_secret(job, known):
+    """A snapshot lists secrets by a hash of their project and name."""
+    if known.secrets is None or known.has_unlisted_secrets:
+        return False
+    texts = (json.dumps([job.project, name], separators=(",", ":")) for name in job.launch.secrets.values())
+    hashes = (hashlib.sha256(text.encode()).hexdigest() for text in texts)
+    return not all(any(each.startswith(key) for key in known.secrets) for each in hashes)
+
+
+def is_out_of_bounds(request, known):
+    return any(
+        not each.least <= getattr(request, each.resource) <= (math.inf if each.most is None else each.most)
+        for each in known.bounds
+        if each.resource != "gpus" or schedules_for(request) == {"default", "topology"}
+    )
+
+
+class Spot(NamedTuple):
+    node: str
+    gpus: tuple
+    instance: int = 0
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     job: str
@@ -74,6 +107,9 @@ class Run:
     order: float  # rises with each start
     group: str
     charge: Fraction
+    epoch: int | None = None  # of the news that it started after; None where that isn't known
+    was_held: bool = False
+    yields_to: tuple = ()
 
     @property
     def project(self):
@@ -110,14 +146,43 @@ class Node:
             for process in report.foreign
             if not any(fnmatch.filter((process.name, process.name.split("/")[-1]), each) for each in ignored)
         ]
-        self.barred = {process.gpu for process in self.foreign} | {
+        self.broken = {
             index
             for index, gpu in enumerate(self.hardware.gpus)
             if gpu.fault or index in disabled or gpu.uuid in disabled
         }
+        self.barred = self.broken | {process.gpu for process in self.foreign}
         self.cpu = self.memory = 0
         self.booked = Counter()  # (GPU, "memory" | "compute" | an instance) -> the fraction taken
         self.jobs = Counter()
+
+    def __copy__(self):
+        other = object.__new__(Node)
+        other.__dict__ = self.__dict__ | {"booked": Counter(self.booked), "jobs": Counter(self.jobs)}
+        return other
+
+    def emptied(self):
+        other = copy.copy(self)
+        other.cpu, other.memory, other.booked, other.jobs = 0, 0, Counter(), Counter()
+        return other
+
+    def wanted_labels(self, cluster):
+        pool = self.wanted
+        labels = cluster.labels | pool.labels | (self.settings.labels if self.settings else {})
+        labels[cluster.schedule_label] = pool.policy.schedule
+        return labels | ({cluster.placement_label: pool.policy.placement} if pool.policy.placement else {})
+
+    def wanted_taints(self):
+        stated = (*self.wanted.taints, *(self.settings.taints if self.settings else ()))
+        return set({(t.key, t.effect): (t.key, t.value, t.effect) for t in stated}.values())
+
+    def as_wanted(self, cluster):
+        """Empty, and as the repo wants it."""
+        other, pool = self.emptied(), self.wanted
+        other.set_labels, other.taints = self.wanted_labels(cluster), self.wanted_taints()
+        other.policy, other.schedule, other.group = pool.policy, pool.policy.schedule, pool.quota_group
+        other.barred = self.broken
+        return other
 
     def _is_in(self, pool):
         if pool.selector is not None and all(satisfied(term, self.own_labels) for term in pool.selector):
@@ -167,9 +232,20 @@ class Node:
             return Fraction(int(request.mig_profile.split("g")[0]), slices)
         return max(self.needs(request, gpu, None).values())
 
-    def book(self, run, placement, sign):
-        self.cpu += sign * run.request.cpu
-        self.memory += sign * run.request.memory
+    def beyond_share(self, run):
+        """Whether it holds more CPU here, and more memory, than goes with its GPUs."""
+        here = [each for each in run.placements if each.node == self.name]
+        gpus = sum(self.charge(run.request, gpu) for each in here for gpu in each.gpus)
+        part = Fraction(gpus, len(self.hardware.gpus)) if self.hardware.gpus else 1
+        return (
+            len(here) * run.request.cpu > part * self.hardware.cpu,
+            len(here) * run.request.memory > part * self.hardware.memory,
+        )
+
+    def book(self, run, placement, sign, only_gpus=False):
+        if not only_gpus:
+            self.cpu += sign * run.request.cpu
+            self.memory += sign * run.request.memory
         self.jobs[run.job] += sign
         self.jobs = +self.jobs
         for gpu in placement.gpus:
@@ -219,8 +295,18 @@ class Node:
 
 
 class Cluster:
-    def __init__(self, desired, observed):
-        self.desired, self.records = desired, observed.records
+    def __init__(self, desired, observed, now=0, after=None):
+        self.desired, self.records, self.now = desired, observed.records, now
+        self.settings, self.prerequisites = desired.cluster.fair_share, observed.prerequisites
+        self.keeps_folders = observed.target.backend != "kubernetes"
+        self.later = (after or observed).records
+        # A plan takes in all of its news before it decides anything.
+        self.epoch = self.later.counters.epoch if after else math.nan
+        self.weight_factors = [each.counters.shares.weight_factors for each in (self.later, self.records)]
+        self.displaced = {
+            job for job, record in self.records.jobs.items() if record.displaced_in == self.epoch
+        }
+        self.folders = {job: (r.folder_on, r.longest_run) for job, r in self.records.jobs.items()}
         self.nodes = {
             name: Node(name, report, observed.records.nodes.get(name), desired)
             for name, report in observed.nodes.items()
@@ -240,11 +326,23 @@ class Cluster:
         known = self.desired.projects.get(project)
         return Fraction(known.quota.get(group, 0), MILLION) if known else Fraction(0)
 
-    def make_run(self, job, request, placements, started_at, order):
+    def is_oversubscribed(self, department, group):
+        children = (name for name, each in self.desired.projects.items() if each.parent == department)
+        return sum(self.quota(name, group) for name in children) > self.quota(department, group)
+
+    def run_on(self, job, names):
+        """The job on these nodes, charged for their dearest GPUs."""
+        request, spots = job.terms.request, []
+        for node in map(self.nodes.get, names):
+            gpus = sorted(range(len(node.hardware.gpus)), key=lambda gpu: -node.charge(request, gpu))
+            spots.append(Spot(node.name, tuple(gpus[: request.gpus])))
+        return self.make_run(job.id, request, spots, self.now, math.inf)
+
+    def make_run(self, job, request, placements, started_at, order, *history):
         known = tuple(each for each in placements if each.node in self.nodes)
         charge = sum(self.nodes[each.node].charge(request, gpu) for each in known for gpu in each.gpus)
         group = self.nodes[known[0].node].group if known else "default"
-        return Run(job, request, known, started_at, order, group, Fraction(charge))
+        return Run(job, request, known, started_at, order, group, Fraction(charge), *history)
 
     def add(self, run):
         self.runs[run.job] = self.runs_of[run.project][run.job] = run
@@ -270,29 +368,89 @@ class Cluster:
         node.group = group
         for run in runs:
             self.remove(run)
-            self.add(self.make_run(run.job, run.request, run.placements, run.started_at, run.order))
+            facts = run.request, run.placements, run.started_at, run.order
+            self.add(self.make_run(run.job, *facts, run.epoch, run.was_held, run.yields_to))
 
     def protected(self, run):
         """Not preemptible, and not among the newest that an edit left beyond quota."""
         jobs = self.desired.jobs
         if run.job not in jobs or jobs[run.job].terms.preemptible:
             return False
-        older = sum(
-            other.charge
-            for other in self.runs_of[run.project].values()
-            if other.group == run.group
-            and other.order < run.order
-            and other.job in jobs
-            and not jobs[other.job].terms.preemptible
+        top, kept = self.path(run.project)[0], Counter()
+        related = (runs for project, runs in self.runs_of.items() if self.path(project)[0] == top)
+        for other in sorted(
+            (each for runs in related for each in runs.values()), key=lambda each: each.order
+        ):
+            if other.group == run.group and other.job in jobs and not jobs[other.job].terms.preemptible:
+                path = self.path(other.project)
+                fits = all(kept[name] + other.charge <= self.quota(name, run.group) for name in path)
+                if other.job == run.job:
+                    return fits or not run.charge
+                kept.update(dict.fromkeys(path, other.charge * fits))
+        raise AssertionError(f"{run.job} isn't running")
+
+    def on_probation(self, job):
+        record = self.later.jobs.get(job.id)
+        until = record and record.probation and record.probation.until
+        known = self.prerequisites
+        return (
+            (until or 0) > self.now
+            or lacks_a_secret(job, known)
+            or is_out_of_bounds(job.terms.request, known)
         )
-        return not run.charge or older + run.charge <= self.quota(run.project, run.group)
+
+    def refusers(self, job):
+        records = (each.jobs.get(job.id) for each in (self.records, self.later))
+        return {name for record in records if record for name in record.refused_by}
+
+    def can_return(self, job, names):
+        """Whether these nodes, one for each replica, will ever take the job again."""
+        domains = set()
+        for name, count in Counter(names).items():
+            node, record = self.nodes.get(name), self.later.nodes.get(name)
+            if not (node and node.wanted) or node.state == "drained" or (record and record.lost):
+                return False
+            node = node.as_wanted(self.desired.cluster)
+            if self._mismatch(job, node) or node.room_for(job.terms.request, count) < count:
+                return False
+            domains.add((node.group, node.labels.get(job.terms.same_label)))
+        return len(domains) == 1
+
+    def has_checkpoints(self, run):
+        """Ones that it could get back to."""
+        job, record = self.desired.jobs.get(run.job), self.records.jobs.get(run.job)
+        if not (job and job.terms.checkpoint_every):
+            return False
+        attempt = record and record.attempt and record.attempt.serial == run.order and record.attempt
+        if attempt and attempt.run_hash != job.run_hash:
+            return False
+        names = [each.node for each in (attempt or run).placements]
+        return has_outside_storage(job.launch) or (self.keeps_folders and self.can_return(job, names))
+
+    def seconds_at_risk(self, run):
+        age = max(self.now - run.started_at, 0)
+        return (
+            min(age, self.desired.jobs[run.job].terms.checkpoint_every) if self.has_checkpoints(run) else age
+        )
+
+    def home(self, job):
+        """The nodes that it waits for, as only they have its checkpoint; else empty."""
+        names, longest_run = self.folders.get(job.id, ((), 0))
+        every = job.terms.checkpoint_every
+        if not (every and self.keeps_folders) or longest_run < every or has_outside_storage(job.launch):
+            return []
+        return sorted(names) if len(names) == job.terms.replicas and self.can_return(job, names) else []
 
     def objection(self, job, node):
         """Why the job may not start on the node however empty it is, as (rule, cause); else None."""
-        cluster, terms = self.desired.cluster, job.terms
         if not node.in_service:
             return "cordon", "it is out of service"
-        labels = node.labels
+        if node.needs_transition and not job.terms.preemptible:
+            return "policy", "it waits for a transition"
+        return self._mismatch(job, node)
+
+    def _mismatch(self, job, node):
+        cluster, terms, labels = self.desired.cluster, job.terms, node.labels
         for term in (*cluster.default_constraints, *terms.constraints):
             if not satisfied(term, labels):
                 return "constraint", f"it fails {term}"
@@ -304,8 +462,6 @@ class Cluster:
                 return "taint", f"it has the taint {taint}"
         if node.schedule not in (schedules_for(terms.request) or {node.schedule}):
             return "policy", f"its policy is {node.schedule}"
-        if node.needs_transition and not terms.preemptible:
-            return "policy", "it waits for a transition"
         return None
 
     def ceiling(self, job, group, charge):
@@ -314,11 +470,9 @@ class Cluster:
             return "maxParallel"
         if not charge:
             return ""
-        if not job.terms.preemptible and self.firm[job.project, group] + charge > self.quota(
-            job.project, group
-        ):
-            return "the quota for jobs that aren't preemptible"
         for name in self.path(job.project):
+            if not job.terms.preemptible and self.firm[name, group] + charge > self.quota(name, group):
+                return f"{name}'s quota for jobs that aren't preemptible"
             project = self.desired.projects[name]
             if (self.used[name, group] + charge) * MILLION > project.group_limits.get(group, math.inf):
                 return f"{name}'s limit in {group}"
@@ -331,9 +485,10 @@ class Cluster:
     def fits(self, job, nodes):
         """Nodes among these that could take the whole job now; empty if there are none."""
         terms, request = job.terms, job.terms.request
-        found = defaultdict(list)
+        found, home = defaultdict(list), Counter(self.home(job))
         for node in nodes:
-            if (room := node.room_for(request, terms.replicas)) and not self.objection(job, node):
+            most = home[node.name] if home else terms.replicas
+            if (room := node.room_for(request, most)) and not self.objection(job, node):
                 dearest = max((node.charge(request, g) for g in range(len(node.hardware.gpus))), default=0)
                 domain = node.group, node.labels[terms.same_label] if terms.same_label else ""
                 found[domain] += [(dearest * request.gpus, node.name)] * room

@@ -1,27 +1,38 @@
-"""The checker's reading of the rules of reclaim and priority, and of "no wasted stop"."""
+"""The checker's reading of who may displace whom, of "no wasted stop", and of "quota at once"."""
 
+import copy
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from itertools import combinations
 
 from tests.support.checker_cluster import MILLION
+
+SETTLING_TIME = 60
+_MOST_TRIED = 8  # jobs whose every subset is tried
 
 
 @dataclass
 class Displacement:
     claimant: str
-    used: Counter  # as the first victim was stopped, with room promised to earlier claimants counted
+    views: list  # the use as the first victim was stopped, with room promised to earlier claimants counted
     open_nodes: set  # in service at that moment
     victims: list = field(default_factory=list)
+    cleared: dict = field(default_factory=dict)  # copies of the victims' nodes, as the last one left them
     run: object = None  # the claimant's, once it has started
 
 
-def standing(cluster, project, group, used):
+def subsets(items):
+    return (each for size in range(len(items) + 1) for each in combinations(items, size))
+
+
+def standing(cluster, project, group, used, factors):
     quota = cluster.quota(project, group)
     if used <= quota:
         return 0, used / quota if quota else 0
     stated = cluster.desired.projects[project].weight
     weight = (quota or 1) if stated is None else Fraction(stated, MILLION)
+    weight *= Fraction(str(factors.get(f"{group}/{project}", 1)))
     return (1, (used - quota) / weight) if weight else (2, used - quota)
 
 
@@ -40,38 +51,168 @@ def shifted(cluster, used, gone=(), come=()):
     return used
 
 
-def unfair(cluster, run, victims, used):
-    """Why these victims may not make way for `run`, from a use that counts them and not it; else empty."""
-    after = shifted(cluster, used, victims, [run])
-    rivals = {}
+def is_within_quota(cluster, run, rival, after):
+    """Where the run's project is compared with the rival, by a use that counts the run."""
+    ours = (parting(cluster, run.project, rival) or [run.project])[0]
+    return after[ours, run.group] <= cluster.quota(ours, run.group) > 0
+
+
+def _over_quota_at(cluster, ours, theirs):
+    """The levels at which a victim must be borrowing. Quotas that a department can't honour protect nobody."""
+    if not (pair := parting(cluster, ours, theirs)):
+        return []
+    path = cluster.path(theirs)
+    below = path[path.index(pair[1]) + 1 :]
+    return [(pair[1], None), *((name, cluster.desired.projects[name].parent) for name in below)]
+
+
+def not_borrowed(cluster, run, victims, used, after):
+    """Why the quotas protect the GPUs of these victims from `run`; else empty."""
+    taken = {}
     for victim in victims:
-        if victim.project != run.project and (pair := parting(cluster, run.project, victim.project)):
-            rivals.setdefault((*pair, victim.group), []).append(victim)
-    for (ours, theirs, group), taken in rivals.items():
-        will_be = standing(cluster, ours, run.group, after[ours, run.group])
-        left, quota = after[theirs, group], cluster.quota(theirs, group)
-        before_last = left + max(victim.charge for victim in taken)  # the order that is kindest to the plan
-        if before_last <= quota:
-            return f"{theirs} isn't over quota"
-        if standing(cluster, theirs, group, before_last) <= will_be:
-            return f"{theirs} doesn't stand above {ours}"
-        if left < quota and will_be[0]:
-            return f"{ours} goes beyond its quota and takes {theirs} below"
+        for name, department in _over_quota_at(cluster, run.project, victim.project):
+            if not (department and cluster.is_oversubscribed(department, victim.group)):
+                taken.setdefault((name, victim.group), []).append(victim)
+    for key, gone in taken.items():
+        left, quota = used[key] - sum(each.charge for each in gone), cluster.quota(*key)
+        if left + max(each.charge for each in gone) <= quota:  # the order that is kindest to the plan
+            return f"{key[0]} isn't over quota"
+        if left < quota and not is_within_quota(cluster, run, gone[0].project, after):
+            return f"{run.project} goes beyond its quota and takes {key[0]} below"
     return ""
 
 
-def forbidden(cluster, stop, victim, now):
-    """Why this job may not be displaced by that claimant whatever the standings; else empty."""
-    jobs = cluster.desired.jobs
-    if victim.job not in jobs or stop.claimant not in jobs:
-        return "one of the two isn't in the repo"
+def _not_evening_out(cluster, run, victims, used, after, factors):
+    """Why a claim beyond quota may not have the GPUs of these victims, whatever that loses; else empty."""
+    rivals = {}
+    for victim in victims:
+        if run.job in cluster.displaced:
+            return f"{run.job} has been displaced since the last news"
+        if victim.was_held and cluster.now < victim.started_at + cluster.settings.patience:
+            return f"room was held for {victim.job} less than `patience` ago"
+        if pair := parting(cluster, run.project, victim.project):
+            rivals.setdefault((*pair, victim.group), []).append(victim.charge)
+    for (ours, theirs, group), charges in rivals.items():
+        left = used[theirs, group] - sum(charges)
+        stands_above = [
+            standing(cluster, theirs, group, left + max(charges), weights)
+            > standing(cluster, ours, run.group, after[ours, run.group], weights)
+            for weights in (factors, {})
+        ]
+        if not stands_above[0]:
+            return f"{theirs} doesn't stand above {ours}"
+        if not stands_above[1] and left <= cluster.quota(theirs, group):
+            return f"only past use speaks for it, and it leaves {theirs} nothing beyond its quota"
+    return ""
+
+
+def _too_dear(cluster, run, victims):
+    settings = cluster.settings
+    since = cluster.records.counters.shares.below_since.get(f"{run.group}/{run.project}")
+    if not settings.patience or (since is not None and cluster.now >= since + settings.patience):
+        return ""
+    lost = sum(cluster.seconds_at_risk(each) * (each.charge or 1) for each in victims)
+    return f"that loses {float(lost):g} GPU-seconds" if lost > settings.max_work_lost + 0.01 else ""
+
+
+def _is_free_loan(cluster, run, victim):
+    hold = run.job in cluster.records.jobs and cluster.records.jobs[run.job].hold
+    return cluster.has_checkpoints(victim) or (hold and cluster.now >= hold.since + cluster.settings.patience)
+
+
+def _for_gpus(cluster, run, victims, for_cpu, used):
+    """Yields (rule, cause) for each set of weights, with None where those allow it."""
+    after = shifted(cluster, used, [each for each in victims if each not in for_cpu], [run])
+    loans = [each for each in victims if run.job in each.yields_to]
+    taken = [each for each in victims if each.project != run.project and each not in (*loans, *for_cpu)]
+    beyond = [each for each in taken if not is_within_quota(cluster, run, each.project, after)]
+    counted = beyond + [
+        each
+        for each in loans
+        if not (is_within_quota(cluster, run, each.project, after) or _is_free_loan(cluster, run, each))
+        and not outranks(cluster, run.job, each.job)
+    ]
+    for factors in cluster.weight_factors:
+        cause = not_borrowed(cluster, run, taken, used, after)
+        cause = cause or _not_evening_out(cluster, run, beyond, used, after, factors)
+        if not all(is_within_quota(cluster, run, each.project, after) for each in for_cpu):
+            cause = "only a job within quota reclaims CPU or memory"
+        dear = _too_dear(cluster, run, counted)
+        yield ("unfair", cause) if cause else ("work lost", dear) if dear else None
+
+
+def _fits_beside_their_gpus(run, victims, nodes):
+    nodes = {each.node: copy.copy(nodes[each.node]) for each in run.placements}
+    for victim in victims:
+        for placement in victim.placements:
+            if node := nodes.get(placement.node):
+                node.book(victim, placement, 1, only_gpus=True)
+    counts = Counter(each.node for each in run.placements)
+    if all(nodes[name].room_for(run.request, count) == count for name, count in counts.items()):
+        return True
+    for placement in run.placements:  # a gang of GPU shares may fit in a way that `room_for` doesn't try
+        nodes[placement.node].book(run, placement, 1)
+    return not any(nodes[each.node].overbooked(run.request, each) for each in run.placements)
+
+
+def unfair(cluster, run, victims, views, cleared):
+    """(rule, cause) where these victims may not make way for `run`; else None.
+
+    Each view is a use that counts them and not it. The cluster has neither.
+    """
+    names = {each.node for each in run.placements}
+    hungry = [
+        victim
+        for victim in victims
+        if victim.project != run.project
+        and any(
+            any(node.beyond_share(victim)) and run.charge and not any(node.beyond_share(run))
+            for node in (cluster.nodes[name] for name in names)
+        )
+    ]
+    found = []
+    for for_cpu in subsets(hungry) if len(hungry) <= _MOST_TRIED else ((), hungry):
+        moments = cluster.nodes, cluster.nodes | cleared
+        if not for_cpu or any(_fits_beside_their_gpus(run, for_cpu, nodes) for nodes in moments):
+            found += [each for used in views for each in _for_gpus(cluster, run, victims, for_cpu, used)]
+            if None in found:
+                return None
+    return found[0]
+
+
+def outranks(cluster, claimant, victim):
+    ours, theirs = cluster.desired.jobs[claimant], cluster.desired.jobs[victim]
+    return ours.project == theirs.project and ours.terms.priority > theirs.terms.priority
+
+
+def shield(cluster, claimant, victim):
+    """Why this job may not be displaced whatever the standings; else empty."""
+    age = cluster.now - victim.started_at
+    if victim.job not in cluster.desired.jobs:
+        return "it isn't in the repo"
     if cluster.protected(victim):
         return "it isn't preemptible"
-    if now - victim.started_at < cluster.desired.projects[victim.project].min_runtime:
+    if age < cluster.desired.projects[victim.project].min_runtime:
         return "it hasn't had its minRuntime"
-    if (victim.project == jobs[stop.claimant].project) != (stop.reason == "priority"):
-        return "priority is within a project, and reclaim between two"
-    if stop.reason == "priority" and jobs[victim.job].terms.priority >= jobs[stop.claimant].terms.priority:
+    if victim.epoch == cluster.epoch:
+        if age < SETTLING_TIME:
+            return "it has only just started, with no news since"
+        if claimant in cluster.displaced and claimant not in victim.yields_to:
+            return "it started since the last news, and the claimant has been displaced since"
+    return ""
+
+
+def forbidden(cluster, stop, victim):
+    """Why this job may not be displaced by that claimant whatever the standings; else empty."""
+    if stop.claimant not in cluster.desired.jobs:
+        return "the claimant isn't in the repo"
+    if cause := shield(cluster, stop.claimant, victim):
+        return cause
+    by_priority = outranks(cluster, stop.claimant, victim.job)
+    if by_priority != (stop.reason == "priority"):
+        return "the reason is `priority` just where the victim is its own project's, and lower"
+    is_own = victim.project == cluster.desired.jobs[stop.claimant].project
+    if is_own and not by_priority and stop.claimant not in victim.yields_to:
         return "its priority isn't lower"
     return ""
 
@@ -85,12 +226,11 @@ def judge(cluster, displacement, held_nodes, claimants, awaited):
     run, job = cluster.runs[displacement.claimant], cluster.desired.jobs[displacement.claimant]
     victims = displacement.victims
     undone = shifted(cluster, cluster.used, [run], victims)
-    views = displacement.used, undone, shifted(cluster, undone, come=awaited)
-    causes = [unfair(cluster, run, victims, used) for used in views]
-    if all(causes):
-        yield "unfair", f"{run.job} displaces {[victim.job for victim in victims]}, but {causes[0]}"
+    views = *displacement.views, undone, shifted(cluster, undone, come=awaited)
     cluster.remove(run)
-    nodes = [cluster.nodes[name] for name in displacement.open_nodes - held_nodes]
+    if found := unfair(cluster, run, victims, views, displacement.cleared):
+        yield found[0], f"{run.job} displaces {[victim.job for victim in victims]}, but {found[1]}"
+    nodes = [cluster.nodes[name] for name in displacement.open_nodes - held_nodes - cluster.refusers(job)]
     for victim in victims:
         again = cluster.runs.get(victim.job)
         # Where it took its new room from a third job, sparing it would spare that one too.
@@ -98,11 +238,49 @@ def judge(cluster, displacement, held_nodes, claimants, awaited):
         if again and back is victim:
             cluster.remove(again)
         cluster.add(back)
-        others = [each for each in victims if each is not victim]
-        room = cluster.fits(job, nodes)
-        if room and not any(unfair(cluster, run, others, used) for used in views):
-            yield "wasted stop", f"{run.job} would fit on {room[:3]} with {victim.job} spared"
+        if room := cluster.fits(job, nodes):
+            there = cluster.run_on(job, room)
+            if not unfair(cluster, there, [each for each in victims if each is not victim], views, {}):
+                yield "wasted stop", f"{run.job} would fit on {room[:3]} with {victim.job} spared"
         cluster.remove(back)
         if again and back is victim:
             cluster.add(again)
     cluster.add(run)
+
+
+def owed_room(cluster, job, node):
+    """The jobs whose borrowed room would make a place here for one replica within quota; else None."""
+    if not cluster.quota(job.project, node.group) or cluster.objection(job, node):
+        return None
+    if not node.emptied().room_for(job.terms.request, 1):
+        return None
+    run = cluster.run_on(job, [node.name])
+    after = shifted(cluster, cluster.used, come=[run])
+    if not is_within_quota(cluster, run, run.project, after) or cluster.ceiling(job, run.group, run.charge):
+        return None
+    rivals = [
+        each
+        for each in map(cluster.runs.get, sorted(node.jobs))
+        if parting(cluster, run.project, each.project)
+        and is_within_quota(cluster, run, each.project, after)
+        and not shield(cluster, job.id, each)
+        and all(cluster.nodes[at.node].report.ready for at in each.placements)
+    ][:_MOST_TRIED]
+    takes_cpu = run.charge and not any(node.beyond_share(run))
+    for victims in subsets([each for each in rivals if each.charge]):
+        if not_borrowed(cluster, run, victims, cluster.used, after):
+            continue
+        cleared, gone = copy.copy(node), list(victims)
+        for each in rivals:
+            here = [at for at in each.placements if at.node == node.name]
+            cpu, memory = node.beyond_share(each)
+            if each in victims:
+                for placement in here:
+                    cleared.book(each, placement, -1)
+            elif takes_cpu and (cpu or memory):
+                cleared.cpu -= cpu * len(here) * each.request.cpu
+                cleared.memory -= memory * len(here) * each.request.memory
+                gone.append(each)
+        if cleared.room_for(run.request, 1):
+            return [each.job for each in gone]
+    return None

@@ -10,16 +10,20 @@ from msgspec.structs import replace
 from reconciler.model import events as e
 from reconciler.model.observed import Observed, Target
 from reconciler.model.plan import Start, Stop
+from reconciler.model.prerequisites import Prerequisites, secret_key
 from reconciler.model.records import Records
 from reconciler.model.reports import ReplicaStatus, ResetStatus
+from reconciler.planning.explain import explain_job
 from reconciler.planning.forecast import forecast
 from reconciler.planning.options import Options
 from reconciler.planning.predict import with_machines
 from reconciler.planning.record import record
-from reconciler.planning.step import step
+from reconciler.planning.step import advance, step
+from reconciler.planning.world import World
 from reconciler.repo.load import load
 from tests.support.checker import check_plan, check_processes
 
+HOUR, DAY = 3600, 86400
 _EMPTY = tempfile.TemporaryDirectory(prefix="empty-repo-")
 
 
@@ -88,6 +92,9 @@ class Lab:
         assert self.load().desired, self.load().diagnostics
         return self.load().desired
 
+    def fair_share(self, **settings):
+        return self.put("Cluster", "lab", fairShare=settings or None)
+
     # The planner
 
     @property
@@ -122,6 +129,17 @@ class Lab:
         assert not violations, violations
         return plan
 
+    def after(self, seconds):
+        """Applies, and then lets so much time pass."""
+        self.apply()
+        self.now += seconds
+        return self
+
+    def explain(self, job_id):
+        present, stepped = (World(self.desired, self.observed, self.now) for _ in range(2))
+        advance(stepped, Options())
+        return explain_job(present, stepped, job_id, (), applied=True)
+
     def step(self, **options):
         """Takes one step from scratch and commits it. No node answers."""
         taken = step(self.desired, self.observed, self.now, Options(**options))
@@ -153,6 +171,14 @@ class Lab:
             if not taken.events:
                 return taken._replace(actions=actions)
         raise AssertionError(f"no rest: {self.log[-20:]}")
+
+    def set_secrets(self, *names):
+        """From now on exactly these are set, each as PROJECT/NAME."""
+        known = self._observed.prerequisites.secrets or {}
+        keys = (secret_key(*name.split("/")) for name in names)
+        secrets = {key: known.get(key, self.now) for key in keys}
+        self._observed = replace(self._observed, prerequisites=Prerequisites(secrets))
+        return self
 
     # The nodes
 

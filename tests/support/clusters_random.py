@@ -5,7 +5,7 @@ import os
 import random
 
 from reconciler.model.reports import ForeignProcess
-from tests.support.clusters import Lab
+from tests.support.clusters import DAY, Lab
 
 POLICIES = {
     "plain": {"schedule": "default"},
@@ -17,9 +17,12 @@ POLICIES = {
 }
 TAINTS = ["spot=true:NoSchedule", "slow:PreferNoSchedule", "broken:NoExecute"]
 CONSTRAINTS = ["zone=a", "zone!=a", "zone in (b,c)", "gpu-count gt 2", "gpu-mem-gb>=80", "rack", "!rack"]
+CONTENTION = {"gangs", "priorities", "weights", "departments", "limits", "cpu", "constraints"}
+CONTENTION |= {"fairShare", "halfLife", "checkpoints", "days", "no GPU"}
 _BUSY_RATES = {
     **dict.fromkeys(("gangs", "priorities", "departments", "limits", "cpu", "memory"), (0, 0.2, 0.5, 0.7)),
     **dict.fromkeys(("firm", "restarts", "constraints", "matrices", "minRuntime", "weights"), (0, 0.15)),
+    **dict.fromkeys(("fairShare", "halfLife", "checkpoints", "no GPU"), (0, 0.5)),
     "timeouts": (0.6, 0.9, 1),
     "groups": (0, 0.8),
 }
@@ -52,6 +55,8 @@ class RandomLab(Lab):
             self._add_pool(name)
         self.teams = list("abcd"[: chance.randint(2, 4)])
         self.put("Project", "x").put("Project", "y")
+        self._edit_fair_share()
+        self._set_secrets()
         for name in self.teams:
             self._edit_project(name)
         for _ in range(chance.randint(3, 12)):
@@ -114,6 +119,17 @@ class RandomLab(Lab):
             minRuntime=self._maybe("minRuntime", "5m"),
         )
 
+    def _edit_fair_share(self):
+        settings = {
+            "patience": self._pick("fairShare", 0, 0, "10m", "3d"),
+            "maxWorkLost": self._pick("fairShare", 0, 0.05, 100),
+            "halfLife": self._pick("halfLife", "1h", "7d"),
+        }
+        self.fair_share(**{key: value for key, value in settings.items() if value is not None})
+
+    def _set_secrets(self):
+        self.set_secrets(*(f"{team}/key" for team in self.teams if self.chance.random() < 0.4))
+
     def _edit_department(self):
         spec = {"quota": self._pick("departments", 1, 2, 6), "limit": self._pick("limits", 6, 7)}
         self.put("Project", self.chance.choice("xy"), weight=self._pick("weights", 0, 2), **spec)
@@ -144,13 +160,16 @@ class RandomLab(Lab):
             "tolerations": self._pick("taints", ["spot"], ["spot=true:NoSchedule", "broken"]),
             "timeout": self._pick("timeouts", "2m", "20m"),
             "restart": self._pick("restarts", "always", "on-failure"),
+            "checkpointEvery": self._pick("checkpoints", "30s", "30m"),
             "suspend": self._maybe("suspend", self.chance.random() < 0.3),
         }
 
     def _add_job(self, project=None):
         self._names += 1
         project = project or self.chance.choice(self.teams)
-        spec = self._terms()
+        spec = self._terms() | {"secrets": self._maybe("secrets", {"KEY": "key"})}
+        if spec["checkpointEvery"] and self.chance.random() < 0.5:
+            spec["workdir"] = "/shared"
         if replicas := self._pick("gangs", 2, 2, 3):
             spec |= {"replicas": replicas, "sameLabel": self._pick("sameLabel", "zone", "rack")}
         if self._maybe("matrices", self.chance.random() < 0.4):
@@ -211,7 +230,7 @@ class RandomLab(Lab):
         """One commit of a few changes. One that the loader refuses is taken back."""
         edits = [self._add_jobs] * 5 + [self._edit_job, self._delete_job, self._start_a_transition] * 2
         edits += [self._edit_project, self._edit_department, self._edit_pool, self._edit_node]
-        edits += [self._move_nodes, self._resize]
+        edits += [self._move_nodes, self._resize, self._edit_fair_share]
         before = copy.deepcopy(self.documents)
         for change in self.chance.choices(edits, k=self.chance.randint(1, 3)):
             change()
@@ -221,7 +240,9 @@ class RandomLab(Lab):
     def happen(self):
         """Time passes, jobs end, and nodes have accidents."""
         chance = self.chance
-        self.now += chance.choice((0, 1, 100, 1000))
+        self.now += self._pick("days", 7200, DAY, 3 * DAY, 20 * DAY) or chance.choice((0, 1, 100, 1000))
+        if self._maybe("secrets", True):
+            self._set_secrets()
         for job_id in self.running():
             if chance.random() < 0.12:
                 code, state = chance.choice([(0, "exited")] * 3 + [(1, "exited"), (None, "refused")])

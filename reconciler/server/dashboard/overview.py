@@ -44,7 +44,7 @@ class Bar(NamedTuple):
 def palette_of(sight: Sight, picked: str = "") -> Palette:
     world = sight.reading.world
     return Palette(
-        {*world.desired.projects, *map(project_of, world.board.stopping)}, picked, family(sight, picked)
+        {*world.desired.projects, *map(project_of, world.state.stopping)}, picked, family(sight, picked)
     )
 
 

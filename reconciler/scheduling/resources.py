@@ -36,52 +36,56 @@ Parts = tuple[tuple[int, int, int], ...]
 """A slot, and so much of its memory and compute."""
 
 
-class Take(Struct, frozen=True, cache_hash=True):
+class Allocation(Struct, frozen=True, cache_hash=True):
     cpu: int
     memory: int
     slots: Parts
     charge: int = 0
 
 
-class Room(Struct, frozen=True, cache_hash=True, order=True):
+class FreeResources(Struct, frozen=True, cache_hash=True, order=True):
     """A slot is a GPU, or under MIG an instance. Amounts go below zero where a node has shrunk."""
 
     cpu: int
     memory: int
     slots: Slots
 
-    def less(self, take: Take) -> "Room":
-        return _changed(self, take, -1)
+    def less(self, allocation: Allocation) -> "FreeResources":
+        return _changed(self, allocation, -1)
 
-    def plus(self, take: Take) -> "Room":
-        return _changed(self, take, 1)
+    def plus(self, allocation: Allocation) -> "FreeResources":
+        return _changed(self, allocation, 1)
 
-    def holds(self, take: Take) -> bool:
-        if (take.cpu and take.cpu > self.cpu) or (take.memory and take.memory > self.memory):
+    def holds(self, allocation: Allocation) -> bool:
+        if (allocation.cpu and allocation.cpu > self.cpu) or (
+            allocation.memory and allocation.memory > self.memory
+        ):
             return False
-        for slot, memory, compute in take.slots:
+        for slot, memory, compute in allocation.slots:
             if memory > self.slots[slot][0] or compute > self.slots[slot][1]:
                 return False
         return True
 
 
 @lru_cache(_ROOMS_REMEMBERED)
-def _shared(room: Room) -> Room:
+def _shared(room: FreeResources) -> FreeResources:
     """A cluster has few distinct rooms. As one object each, they are looked up without being compared."""
     return room
 
 
 @lru_cache(2 * _ROOMS_REMEMBERED)
-def _changed(room: Room, take: Take, sign: int) -> Room:
+def _changed(room: FreeResources, allocation: Allocation, sign: int) -> FreeResources:
     slots = list(room.slots)
-    for slot, memory, compute in take.slots:
+    for slot, memory, compute in allocation.slots:
         slots[slot] = (slots[slot][0] + sign * memory, slots[slot][1] + sign * compute)
-    return _shared(Room(room.cpu + sign * take.cpu, room.memory + sign * take.memory, tuple(slots)))
+    return _shared(
+        FreeResources(room.cpu + sign * allocation.cpu, room.memory + sign * allocation.memory, tuple(slots))
+    )
 
 
 @lru_cache(_ROOMS_REMEMBERED)
-def with_sorted_slots(room: Room) -> Room:
-    return _shared(Room(room.cpu, room.memory, tuple(sorted(room.slots))))
+def with_sorted_slots(room: FreeResources) -> FreeResources:
+    return _shared(FreeResources(room.cpu, room.memory, tuple(sorted(room.slots))))
 
 
 class Slot(NamedTuple):
@@ -92,34 +96,38 @@ class Slot(NamedTuple):
     worth: int  # what the whole slot is charged
 
 
-class Kind:
+class NodeType:
     """Nodes with the same hardware and policy, which therefore answer alike."""
 
     def __init__(self, hardware: Hardware, policy: Policy, unit: int) -> None:
-        # It settles ties between kinds, whatever order the nodes came in.
+        # It settles ties between types, whatever order the nodes came in.
         *common, gpus, links, parts = self.traits(hardware, policy)
         self.key = repr((*common, list(gpus), links, parts))
         self.unit = unit
         self.schedule = policy.schedule
         self.mode = MODE_TAKEN[policy.schedule]
         self.slots = tuple(_slots(hardware, policy, unit))
-        self.capacity = _shared(Room(hardware.cpu, hardware.memory, ((unit, unit),) * len(self.slots)))
+        self.capacity = _shared(
+            FreeResources(hardware.cpu, hardware.memory, ((unit, unit),) * len(self.slots))
+        )
+        self.gpus = sum(slot.worth for slot in self.slots)
         self.links = link_table(hardware) if policy.schedule == "topology" else None
         self.slots_alike = self.links is None and len({slot[2:] for slot in self.slots}) <= 1
         self._parts = hardware.gpu_parts
         self._spread = policy.placement == "spread"
         self._by_place = {(slot.gpu, slot.instance): at for at, slot in enumerate(self.slots)}
         self._needs: dict[Request, dict[int, tuple[int, int]]] = {}
-        self._fits: dict[tuple[Request, Room], tuple[Take, Room] | None] = {}
-        self._choices: dict[tuple[Request, Slots], Take | None] = {}
-        self._takes: dict[tuple[Request, tuple[int, ...]], Take] = {}
-        self._takes_at: dict[tuple[Request, tuple[int, ...], int | None], Take] = {}
-        self._places: dict[Take, tuple[tuple[int, ...], int | None]] = {}
+        self._fits: dict[tuple[Request, FreeResources], tuple[Allocation, FreeResources] | None] = {}
+        self._choices: dict[tuple[Request, Slots], Allocation | None] = {}
+        self._allocations: dict[tuple[Request, tuple[int, ...]], Allocation] = {}
+        self._allocations_at: dict[tuple[Request, tuple[int, ...], int | None], Allocation] = {}
+        self._places: dict[Allocation, tuple[tuple[int, ...], int | None]] = {}
         self._charges: dict[Request, tuple[int, int]] = {}
+        self._free_gpus: dict[Slots, int] = {}
 
     @staticmethod
     def traits(hardware: Hardware, policy: Policy) -> tuple[Any, ...]:
-        """What nodes of one kind have in common."""
+        """What nodes of one type have in common."""
         gpus = tuple(map(_model_and_memory, hardware.gpus))
         links = hardware.links if policy.schedule == "topology" else ()
         mode = policy.schedule, policy.placement, policy.mig_profiles
@@ -159,26 +167,32 @@ class Kind:
     def _charge(self, slot: int, need: tuple[int, int]) -> int:
         return min(max(need), self.unit) * self.slots[slot].worth // self.unit
 
-    def fit(self, room: Room, request: Request) -> tuple[Take, Room] | None:
-        """What one replica would take by this kind's policy, and the room left."""
+    def fit(self, room: FreeResources, request: Request) -> tuple[Allocation, FreeResources] | None:
+        """What one replica would take by this type's policy, and the room left."""
         key = request, room
         if (fitted := self._fits.get(key)) is None and key not in self._fits:
             if len(self._fits) > _CACHE_SIZE:
-                for cache in (self._fits, self._choices, self._takes, self._takes_at, self._places):
+                for cache in (
+                    self._fits,
+                    self._choices,
+                    self._allocations,
+                    self._allocations_at,
+                    self._places,
+                ):
                     cache.clear()
-            take = self._choose(room, request)
-            fitted = self._fits[key] = (take, room.less(take)) if take else None
+            allocation = self._choose(room, request)
+            fitted = self._fits[key] = (allocation, room.less(allocation)) if allocation else None
         return fitted
 
-    def _choose(self, room: Room, request: Request) -> Take | None:
+    def _choose(self, room: FreeResources, request: Request) -> Allocation | None:
         if request.cpu > max(room.cpu, 0) or request.memory > max(room.memory, 0):
             return None
         key = request, room.slots
-        if (take := self._choices.get(key)) is None and key not in self._choices:
-            take = self._choices[key] = self._choose_slots(room.slots, request)
-        return take
+        if (allocation := self._choices.get(key)) is None and key not in self._choices:
+            allocation = self._choices[key] = self._choose_slots(room.slots, request)
+        return allocation
 
-    def _choose_slots(self, free: Slots, request: Request) -> Take | None:
+    def _choose_slots(self, free: Slots, request: Request) -> Allocation | None:
         needs = self.needs(request).items()
         fitting = [at for at, (memory, compute) in needs if memory <= free[at][0] and compute <= free[at][1]]
         if len(fitting) < request.gpus:
@@ -187,17 +201,19 @@ class Kind:
             fitting = list(best_linked(self.links, tuple(fitting), request.gpus))
         elif self.mode in ("memory", "memory+compute"):
             fitting.sort(key=lambda at: (min(free[at]), sum(free[at])), reverse=self._spread)
-        return self._take(request, tuple(sorted(fitting[: request.gpus])))
+        return self._allocation(request, tuple(sorted(fitting[: request.gpus])))
 
-    def _take(self, request: Request, slots: tuple[int, ...]) -> Take:
-        if (take := self._takes.get((request, slots))) is None:
+    def _allocation(self, request: Request, slots: tuple[int, ...]) -> Allocation:
+        if (allocation := self._allocations.get((request, slots))) is None:
             needs = {at: self._need(request, self.slots[at]) for at in slots}
             charge = sum(self._charge(at, need) for at, need in needs.items())
             parts = tuple((at, *need) for at, need in needs.items())
-            take = self._takes[request, slots] = Take(request.cpu, request.memory, parts, charge)
-        return take
+            allocation = self._allocations[request, slots] = Allocation(
+                request.cpu, request.memory, parts, charge
+            )
+        return allocation
 
-    def count(self, room: Room, request: Request, most: int) -> int:
+    def count(self, room: FreeResources, request: Request, most: int) -> int:
         """How many replicas fit, up to `most`."""
         if not (request.gpus or request.cpu or request.memory):
             return most
@@ -207,35 +223,44 @@ class Kind:
             room = fitted[1]
         return most
 
-    def take_at(self, request: Request, placement: Placement) -> Take:
+    def allocation_at(self, request: Request, placement: Placement) -> Allocation:
         """What a replica that is already placed takes. GPUs that the node no longer has are left out."""
         key = request, placement.gpus, placement.instance
-        if (take := self._takes_at.get(key)) is None:
+        if (allocation := self._allocations_at.get(key)) is None:
             places = ((gpu, placement.instance) for gpu in placement.gpus)
             slots = tuple(self._by_place[place] for place in places if place in self._by_place)
-            take = self._takes_at[key] = self._take(request, slots)
-        return take
+            allocation = self._allocations_at[key] = self._allocation(request, slots)
+        return allocation
 
-    def placement(self, node: str, take: Take) -> Placement:
-        if (place := self._places.get(take)) is None:
-            slots = [self.slots[at] for at, _, _ in take.slots]
+    def placement(self, node: str, allocation: Allocation) -> Placement:
+        if (place := self._places.get(allocation)) is None:
+            slots = [self.slots[at] for at, _, _ in allocation.slots]
             gpus = tuple(slot.gpu for slot in slots)
-            place = self._places[take] = gpus, slots[0].instance if slots else None
+            place = self._places[allocation] = gpus, slots[0].instance if slots else None
         return Placement(node, *place)
 
-    def without(self, gpus: frozenset[int], cpu: int = 0, memory: int = 0) -> Room:
+    def without(self, gpus: frozenset[int], cpu: int = 0, memory: int = 0) -> FreeResources:
         """An empty node's room, less these GPUs, and so much CPU and memory."""
         if not (gpus or cpu or memory):
             return self.capacity
         free = tuple((0, 0) if slot.gpu in gpus else (self.unit, self.unit) for slot in self.slots)
-        return _shared(Room(self.capacity.cpu - cpu, self.capacity.memory - memory, free))
+        return _shared(FreeResources(self.capacity.cpu - cpu, self.capacity.memory - memory, free))
 
-    def free_gpus(self, room: Room) -> int:
-        free = zip(room.slots, self.slots, strict=True)
-        return sum(max(min(each), 0) * slot.worth for each, slot in free) // self.unit
+    def free_gpus(self, room: FreeResources) -> int:
+        if (gpus := self._free_gpus.get(room.slots)) is None:
+            if len(self._free_gpus) > _CACHE_SIZE:
+                self._free_gpus.clear()
+            free = zip(room.slots, self.slots, strict=True)
+            gpus = sum(max(min(each), 0) * slot.worth for each, slot in free) // self.unit
+            self._free_gpus[room.slots] = gpus
+        return gpus
 
-    def link_quality(self, take: Take) -> tuple[int, int]:
-        return link_quality(self.links, [at for at, _, _ in take.slots]) if self.links else (0, 0)
+    def beyond_share(self, empty: FreeResources, gpus: int, cpu: int, memory: int) -> tuple[bool, bool]:
+        """Whether so much CPU, and so much memory, are more than the part of a node's that goes with those GPUs."""
+        return cpu * self.gpus > empty.cpu * gpus, memory * self.gpus > empty.memory * gpus
+
+    def link_quality(self, allocation: Allocation) -> tuple[int, int]:
+        return link_quality(self.links, [at for at, _, _ in allocation.slots]) if self.links else (0, 0)
 
 
 def _slots(hardware: Hardware, policy: Policy, unit: int) -> Iterable[Slot]:

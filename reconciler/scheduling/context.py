@@ -1,0 +1,21 @@
+"""What holds for one pass of the scheduler."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from reconciler.scheduling.queue import QueuedJob
+from reconciler.scheduling.state import Booking
+
+
+@dataclass(slots=True)
+class PassContext:
+    now: float
+    epoch: int
+    serial: int  # no record has a higher one
+    below_share_since: Mapping[str, float]  # by account
+    as_displaced: Callable[[Booking], QueuedJob]  # a running job, as it would queue again
+    approved: frozenset[str] | None = None  # the only running jobs that may be stopped
+    no_hold_for: frozenset[str] = frozenset()
+    times_displaced: Counter[str] = field(default_factory=Counter)  # by job, in this pass
+    alarms: dict[float, int] = field(default_factory=dict)  # when a job on these nodes becomes displaceable

@@ -1,0 +1,178 @@
+"""The decisions of one pass: the starts that it has drafted, and the running jobs that it would stop for them.
+
+Nothing has happened yet, so a decision can be taken back. That is needed in one case. A large victim can leave
+more room than its claimant takes, and an earlier claimant that fits there no longer needs its own victims.
+"""
+
+from itertools import islice
+
+from reconciler.scheduling.capacity import ReplicaPlacement
+from reconciler.scheduling.context import PassContext
+from reconciler.scheduling.displacement import cost
+from reconciler.scheduling.eligibility import Candidate, candidates
+from reconciler.scheduling.holds import Access, Holds
+from reconciler.scheduling.placement import Placer
+from reconciler.scheduling.queue import QueuedJob
+from reconciler.scheduling.state import Booking, SchedulerState
+from reconciler.scheduling.victim_search import Displacement
+
+STOPS_RECONSIDERED = 64
+"""After a displacement: the latest so many claimants, and so many victims of each."""
+
+
+class Drafts:
+    def __init__(self, state: SchedulerState, context: PassContext, holds: Holds) -> None:
+        self._state = state
+        self._context = context
+        self._holds = holds
+        self._placer = Placer(state)
+        self._serial = context.serial
+        self.victims_of: dict[Booking, list[Booking]] = {}  # by draft, the running jobs to stop for it
+        self.projects: set[str] = set()  # that got a draft, even if it was taken back
+
+    def place(self, job: Candidate, mask: int, access: Access) -> Booking | None:
+        """In free room. Room that is held for another job comes last, even where the job may use it."""
+        placer, capacity = self._placer, self._state.capacity
+        mask &= job.eligible
+        replicas = None
+        if job.queued.folder_on:
+            replicas = placer.at_its_folder(job, mask & ~access.closed & ~access.lent)
+        replicas = replicas or placer.anywhere(job, mask & ~access.held)
+        if not replicas and capacity.best(job.terms.request, mask & access.held):
+            kept: list[ReplicaPlacement] = []
+            for node in capacity.nodes_in(mask & access.closed):
+                if node.type.fit(node.free, job.terms.request) and node.type.fit(
+                    access.free_on(node), job.terms.request
+                ):
+                    kept += access.kept_on(node)
+                else:
+                    mask ^= node.bit
+            for each in kept:
+                capacity.take(each)
+            replicas = placer.anywhere(job, mask)
+            for each in kept:
+                capacity.give(each)
+        return self._draft(job, replicas, access) if replicas else None
+
+    def place_in_any_group(self, queued: QueuedJob) -> Booking | None:
+        for each in candidates(self._state, queued):
+            if draft := self.place(each, each.preferred, self._holds.access(each)):
+                return draft
+        return None
+
+    def _draft(self, job: Candidate, replicas: list[ReplicaPlacement], access: Access) -> Booking:
+        state, queued = self._state, job.queued
+        self._serial += 1
+        draft = Booking(queued.id, queued.job, job.account, replicas, "draft", self._serial, queued)
+        state.queue.discard(draft.id)
+        draft.was_held = draft.id in state.holds
+        lenders = (hold for hold in access.yields_to if any(node in hold.nodes for node, _ in replicas))
+        draft.yields_to = tuple([hold.holder.queued.id for hold in lenders])
+        state.book(draft, taken=True)
+        if access.held & draft.mask:  # whoever may displace it can now have room that was kept from them
+            state.changes.expose(draft.mask)
+        self._holds.lift(draft.id)
+        state.note_start(queued.job.project, self._serial)
+        self.projects.add(queued.job.project)
+        return draft
+
+    def displace(self, job: Candidate, found: Displacement, access: Access) -> None:
+        state = self._state
+        for node in {node for victim in found.victims for node in victim.nodes()}:
+            access.free_on(node)  # what the victims leave goes to the claimant, and not to a hold
+        earlier, cleared = list(islice(reversed(self.victims_of), STOPS_RECONSIDERED)), 0
+        for victim in found.victims:
+            self._context.times_displaced[victim.id] += 1
+            self._requeue(victim)
+            cleared |= victim.mask
+        running = [each for each in found.victims if each.state == "running"]
+        self._placer.note_stops(running)
+        (job,) = (each for each in candidates(state, job.queued) if each.account is job.account)
+        claimant = self.place(job, found.mask, access)
+        assert claimant, "the search has counted the room"
+        self._stop_for(claimant, running)
+        before = (
+            sum(map(len, self.victims_of.values())) if earlier and len(earlier) < STOPS_RECONSIDERED else 0
+        )
+        for each in earlier:
+            if each.mask & cleared or each.limits or state.capacity.best(each.job.terms.request, cleared):
+                self._reconsider(each.id, cleared)
+        if (
+            before and sum(map(len, self.victims_of.values())) < before
+        ):  # which may have left room for this one
+            self._reconsider(claimant.id, 0)
+
+    def _requeue(self, booking: Booking) -> None:
+        self._state.release(booking)
+        self._state.queue.add(booking.queued or self._context.as_displaced(booking))
+
+    def _restore(self, booking: Booking) -> None:
+        self._state.queue.discard(booking.id)
+        self._state.book(booking)
+
+    def _stop_for(self, claimant: Booking, victims: list[Booking]) -> None:
+        claimant.protected = bool(victims)  # or they would be stopped for a job that has no right to them
+        if victims:
+            self.victims_of[claimant] = victims
+        else:
+            self.victims_of.pop(claimant, None)
+
+    def _reconsider(self, job_id: str, cleared: int) -> None:
+        """Spares all of a claimant's victims if it can, or else one at a time, dearest first."""
+        state = self._state
+        claimant = state.bookings.get(job_id)
+        if (
+            claimant is None
+            or not (victims := self.victims_of.get(claimant))
+            or self._spare(claimant, victims)
+        ):
+            return
+        has_room_there = state.capacity.best(claimant.job.terms.request, cleared)
+        for victim in sorted(victims, key=lambda each: (-cost(each, self._context.now), each.id))[
+            :STOPS_RECONSIDERED
+        ]:
+            if len(victims) > 1 and (victim.mask & cleared or claimant.limits or has_room_there):
+                self._spare(state.bookings[job_id], [victim])
+
+    def _spare(self, claimant: Booking, victims: list[Booking]) -> bool:
+        """Puts them back if every claimant can do without their room. Other drafts in the way queue again."""
+        state, projects = self._state, {each.account.path[0] for each in victims}
+        again = [state.bookings[each.id] for each in victims if each.id in state.bookings]  # in other room
+        # A later claim may rest on what a victim's project has lost.
+        later = (each for each in self.victims_of if each.serial > claimant.serial)
+        if any(each.account.path[0] in projects for each in later) or any(each.protected for each in again):
+            return False
+        in_the_way = {each for victim in victims for node in victim.nodes() for each in state.on_node[node]}
+        for limit in {limit for each in victims for limit in each.limits}:
+            if limit.used + sum([limit.amount(each.charge) for each in victims]) > limit.most:
+                in_the_way.update(each for each in state.promised if limit in each.limits)
+        drafts = [each for each in in_the_way.union([claimant]).difference(again) if each.state == "draft"]
+        drafts.sort(key=lambda each: (not each.protected, each.serial))
+        for each in (*drafts, *again):
+            self._requeue(each)
+        for victim in victims:
+            self._restore(victim)
+        placed: dict[Booking, tuple[Booking, list[Booking]]] = {}
+        for draft in drafts:
+            still_stopped = [each for each in self.victims_of.get(draft, ()) if each not in victims]
+            if new := self._put_back(draft):
+                placed[draft] = new, still_stopped
+            needs_them = new and (new is draft or all(each.mask & new.mask for each in still_stopped))
+            if draft.protected and not needs_them:
+                for each in (*(new for new, _ in placed.values()), *victims):
+                    self._requeue(each)
+                for each in (*drafts, *again):
+                    self._restore(each)
+                return False
+        for draft, (new, still_stopped) in placed.items():
+            self._stop_for(draft, [])
+            new.serial = draft.serial  # it keeps its place among the decisions
+            self._stop_for(new, still_stopped)
+        return True
+
+    def _put_back(self, draft: Booking) -> Booking | None:
+        """Where it was, or for a claimant in any free room."""
+        if self._state.fits(draft):
+            self._restore(draft)
+            return draft
+        return self.place_in_any_group(draft.queued) if draft.queued and draft.protected else None

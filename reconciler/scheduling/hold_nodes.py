@@ -1,0 +1,132 @@
+"""Chooses the nodes to hold for a job, and works out what a hold keeps of each."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+from math import inf
+from typing import NamedTuple
+
+from reconciler.model.jobs import Request
+from reconciler.scheduling.capacity import Node, less_all, plus_all
+from reconciler.scheduling.context import PassContext
+from reconciler.scheduling.displacement import Claimant
+from reconciler.scheduling.eligibility import Candidate
+from reconciler.scheduling.resources import Allocation, FreeResources, NodeType
+from reconciler.scheduling.state import SchedulerState
+
+
+class Portion(NamedTuple):
+    """Of a node, for one replica."""
+
+    lack: float  # how far it is from fitting
+    free: Allocation  # the part of its needs that is free
+
+
+class _Option(NamedTuple):
+    """A place for one replica. The lowest is the best."""
+
+    is_taken: bool  # by the hold of an older job
+    lack: float
+    is_new: bool
+    node: int
+    free_gpus: int
+
+
+class Choice(NamedTuple):
+    nodes: dict[Node, int]  # with the replicas for each
+    least_free: float  # GPUs, on any of them
+
+
+class HoldChooser:
+    def __init__(self, state: SchedulerState) -> None:
+        self._state = state
+        self._portions = lru_cache(10_000)(_portions)  # its own, so that the cache dies with the state
+
+    def begin_pass(self, context: PassContext) -> None:
+        self._context = context
+        self.taken = 0  # the nodes of the holds so far, which are those of older jobs
+        by_free_gpus: dict[int, int] = {}
+        for each in self._state.capacity.classes(with_free_gpus=True):
+            by_free_gpus[each.free_gpus] = by_free_gpus.get(each.free_gpus, 0) | each.mask
+        self._by_free_gpus = sorted(by_free_gpus.items(), reverse=True)
+
+    def holdable(self, job: Candidate) -> int:
+        return job.eligible & job.preferred & self._state.nodes.open & ~self._state.nodes.waiting
+
+    def has_emptier_node(self, job: Candidate, current: int, least_free: float) -> bool:
+        others = self.holdable(job) & ~current & ~self.taken if job.terms.request.gpus else 0
+        return any([gpus > least_free and nodes & others for gpus, nodes in self._by_free_gpus])
+
+    def choose(self, job: Candidate, old: tuple[str, ...]) -> Choice | None:
+        """The nodes that lack the least. The old ones stay unless another has more free GPUs."""
+        index, mask = self._state.nodes, self.holdable(job)
+        current = index.mask_of(old) & mask
+        domains = index.domains(job.terms, current)
+        best = self._closest(job, current, old) if current and len(domains) == 1 else []
+        least_free = min([each.free_gpus for each in best], default=-inf)
+        if not best or current & self.taken or self.has_emptier_node(job, current, least_free):
+            found = (self._closest(job, domain, old) for domain in index.domains(job.terms, mask))
+            best = min(filter(None, found), key=_total, default=[])
+        nodes = Counter(self._state.capacity.nodes[each.node] for each in best)
+        return Choice(nodes, min([each.free_gpus for each in best])) if best else None
+
+    def _closest(self, job: Candidate, mask: int, old: tuple[str, ...]) -> list[_Option]:
+        state, replicas, home = self._state, job.terms.replicas, job.queued.past.checkpoint_on
+        loans, stays = state.loans_from(job.queued.id), Counter(old)
+        options: list[_Option] = []
+        others = 0
+        for node in self._emptiest_first(mask, state.nodes.mask_of(old)):
+            free = plus_all(node.free, [each for loan in loans for each in state.on_node[node].get(loan, ())])
+            portions = self.portions(job, node, free, home.count(node.name) if home else replicas)
+            is_taken, gpus = bool(node.bit & self.taken), node.type.free_gpus(free)
+            for at, portion in enumerate(portions):
+                options.append(_Option(is_taken, portion.lack, at >= stays[node.name], node.index, gpus))
+            others += bool(portions) and node.name not in stays
+            if others >= replicas:
+                break
+        return sorted(options)[:replicas] if len(options) >= replicas else []
+
+    def _emptiest_first(self, mask: int, current: int) -> Iterator[Node]:
+        capacity = self._state.capacity
+        yield from capacity.nodes_in(mask & current)
+        for others in (mask & ~current & ~self.taken, mask & ~current & self.taken):
+            levels = [nodes & others for _, nodes in self._by_free_gpus]
+            for level in filter(None, (*levels, others & ~sum(levels))):
+                yield from capacity.nodes_in(level)
+
+    def portions(self, job: Candidate, node: Node, free: FreeResources, most: int) -> tuple[Portion, ...]:
+        lasting = node.empty
+        for booking in [each for each in self._state.on_node[node] if each.job.restart == "always"]:
+            claimant = Claimant(self._state, self._context, job, job.scope.charge, "both")
+            if not claimant.has_a_right_to(booking):
+                lasting = less_all(lasting, self._state.on_node[node][booking])
+        return self._portions(node.type, free, lasting, job.terms.request, most)
+
+
+def _total(options: list[_Option]) -> tuple[float, ...]:
+    return tuple(round(sum(column), 9) for column in zip(*options, strict=True))
+
+
+def _portions(
+    node_type: NodeType, free: FreeResources, lasting: FreeResources, request: Request, most: int
+) -> tuple[Portion, ...]:
+    """`lasting` is what the node will have free once every job that can end has ended."""
+    portions: list[Portion] = []
+    while len(portions) < most and node_type.fit(lasting, request):
+        slots = []
+        for at, (memory, compute) in node_type.needs(request).items():
+            if memory <= lasting.slots[at][0] and compute <= lasting.slots[at][1]:
+                have = _up_to(memory, free.slots[at][0]), _up_to(compute, free.slots[at][1])
+                slots.append((1 - sum(have) / (memory + compute), (at, memory, compute), (at, *have)))
+        slots = sorted(slots)[: request.gpus]
+        cpu, memory = _up_to(request.cpu, free.cpu), _up_to(request.memory, free.memory)
+        lack = sum(each[0] for each in slots) / max(request.gpus, 1)
+        lack += (request.cpu - cpu) / max(request.cpu, 1) + (request.memory - memory) / max(request.memory, 1)
+        portions.append(Portion(round(lack, 9), Allocation(cpu, memory, tuple(each[2] for each in slots))))
+        free = free.less(portions[-1].free)
+        lasting = lasting.less(Allocation(request.cpu, request.memory, tuple(each[1] for each in slots)))
+    return tuple(portions)
+
+
+def _up_to(need: int, free: int) -> int:
+    return max(min(need, free), 0)

@@ -1,0 +1,52 @@
+"""Whose turn it is.
+
+Projects rank by the standing that they would have with their smallest waiting job, lowest first. Ties go to
+the one that least recently started a job, then by name. Two projects are compared where their paths through the
+departments part, and the groups compete as one.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from typing import NamedTuple
+
+from reconciler.scheduling.accounts import Account
+
+
+class Rank(NamedTuple):
+    standing: float
+    last_start: int
+    name: str
+    group: str
+    charge: int  # that the standing counts
+
+
+class Ranking:
+    def __init__(self, has_departments: bool) -> None:
+        self._has_departments = has_departments
+        self.of: dict[Account, Rank] = {}
+        self._children: defaultdict[Account | None, tuple[list[Rank], list[Account]]] = defaultdict(
+            lambda: ([], [])
+        )
+
+    def update(self, leaf: Account, charge: int | None) -> None:
+        """`charge` is that of its smallest waiting job; None where it has none."""
+        for account in reversed(leaf.path):
+            ranks, siblings = self._children[account.parent if len(account.path) > 1 else None]
+            if old := self.of.pop(account, None):
+                at = bisect_left(ranks, old)
+                del ranks[at], siblings[at]
+            if charge is not None:
+                standing = account.standing(account.used + charge)
+                rank = self.of[account] = Rank(
+                    standing, account.last_start, account.name, account.group, charge
+                )
+                ranks.insert(at := bisect_left(ranks, rank), rank)
+                siblings.insert(at, account)
+            charge = ranks[0].charge if ranks else None  # a department goes by its first project's job
+
+    def projects(self, parent: Account | None = None) -> list[Account]:
+        """Those that have jobs waiting, in order."""
+        children = self._children[parent][1]
+        if not self._has_departments:
+            return children
+        return [leaf for each in children for leaf in (self.projects(each) if each.children else [each])]

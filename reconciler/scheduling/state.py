@@ -1,0 +1,377 @@
+"""All that the scheduler works on: nodes, accounts, the queue, and who has booked what."""
+
+from bisect import bisect_left, insort
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import inf
+from operator import attrgetter
+from typing import Literal
+
+from reconciler.model.desired import Cluster, Project
+from reconciler.model.jobs import Job
+from reconciler.model.records import Hold, Placement
+from reconciler.scheduling.accounts import Account, Accounts, Limit
+from reconciler.scheduling.capacity import CapacityIndex, Node, ReplicaPlacement, less_all
+from reconciler.scheduling.changes import Changes
+from reconciler.scheduling.fair_share import FairShares
+from reconciler.scheduling.nodes import NodeIndex, NodeInfo
+from reconciler.scheduling.packing import Packer
+from reconciler.scheduling.queue import Backlog, Queue, QueuedJob
+from reconciler.scheduling.racks import Racks
+from reconciler.scheduling.ranking import Ranking
+from reconciler.scheduling.resources import FreeResources
+
+age_order = attrgetter("started_at", "serial")
+
+
+@dataclass(eq=False, slots=True)
+class Booking:
+    """A job's room. A `draft` is a start that the pass in progress has decided on, and can take back for nothing."""
+
+    id: str
+    job: Job
+    account: Account
+    replicas: list[ReplicaPlacement]
+    state: Literal["running", "claimed", "draft", "stopping"]
+    serial: int  # of its attempt or claim; a draft's is higher than those
+    queued: QueuedJob | None = None  # a draft's or a claim's place in the queue, should it be taken back
+    started_at: float = inf
+    epoch: int = 0  # in which it started
+    protected: bool = False  # may not be displaced
+    was_held: bool = False  # it started in room that was held for it
+    yields_to: tuple[str, ...] = ()  # the jobs whose held room it has borrowed
+    checkpoint_interval: float = inf  # where it can get back to its checkpoints
+    # Worked out when it is booked:
+    charge: int = 0
+    gpus: float = 0.0
+    mask: int = 0  # its nodes
+    limits: tuple[Limit, ...] = ()
+    exceeds_share: bool = False  # of some node's CPU or memory
+    _placements: tuple[Placement, ...] = ()
+
+    def nodes(self) -> list[Node]:
+        return list({node: None for node, _ in self.replicas})
+
+    def placements(self) -> tuple[Placement, ...]:
+        if not self._placements:
+            self._placements = tuple([node.type.placement(node.name, each) for node, each in self.replicas])
+        return self._placements
+
+    def seconds_at_risk(self, now: float) -> float:
+        """The running time that a stop would throw away."""
+        return min(max(now - self.started_at, 0.0), self.checkpoint_interval)
+
+
+def _has_room(booking: Booking, free: dict[Node, FreeResources]) -> bool:
+    """On these of its nodes."""
+    for node, allocation in booking.replicas if free else ():
+        if node in free:
+            if not free[node].holds(allocation):
+                return False
+            free[node] = free[node].less(allocation)
+    return True
+
+
+class SchedulerState:
+    def __init__(
+        self,
+        cluster: Cluster,
+        projects: Mapping[str, Project],
+        groups: Iterable[str],
+        node_labels: Mapping[str, Mapping[str, str]],
+        unit: int,
+        packer: Packer,
+        keeps_folders: bool,
+    ) -> None:
+        """`keeps_folders`: a job's working folder stays on its node after the job has stopped."""
+        self.unit = unit
+        self.settings = cluster.fair_share
+        self.keeps_folders = keeps_folders
+        self.capacity = CapacityIndex(packer)
+        self.nodes = NodeIndex(cluster, self.capacity, node_labels, unit)
+        self.racks = Racks(list(node_labels.values()))
+        self.accounts = Accounts(projects, groups, unit)
+        self.queue = Queue(self.nodes, self.accounts)
+        self.changes = Changes(self.accounts)
+        self.holds: dict[str, Hold] = {}
+        self.bookings: dict[str, Booking] = {}
+        self.promised: dict[Booking, None] = {}  # the claims, and then the drafts in the order decided
+        self.running: defaultdict[tuple[int, float], list[Booking]] = defaultdict(list)
+        """By charge and checkpoint interval, oldest first. So each list is in the order of the work at risk."""
+        self.on_node: defaultdict[Node, dict[Booking, list[ReplicaPlacement]]] = defaultdict(dict)
+        self.of_account: defaultdict[Account, dict[Booking, None]] = defaultdict(dict)
+        self.priorities: defaultdict[Account, Counter[int]] = defaultdict(Counter)  # of its bookings
+        self.stopping: dict[
+            str, Booking
+        ] = {}  # their room counts as free, though their processes still exist
+        self.stopping_on: dict[Node, dict[Booking, list[ReplicaPlacement]]] = {}
+        self.changed_use: set[Account] = set()  # since whoever records it last cleared this
+        self._loans: dict[str, dict[Booking, None]] = {}  # by the job whose held room they have borrowed
+        self.exceeding_shares = 0  # bookings
+        self._ranking = Ranking(self.accounts.has_departments)
+        self._unranked: set[Account] = set()
+        self._fair_shares = FairShares()
+        self._unshared: set[Account] = set()
+        self._excess: dict[Account, set[Booking]] = {}  # by top-level account
+
+    def update_node(self, node: Node, info: NodeInfo) -> None:
+        self.nodes.update(node, info)
+        self._fair_shares.gpus = {}
+        self.changes.free(node.bit)
+        self.changes.touched = -1
+
+    def book(self, booking: Booking, *, taken: bool = False) -> None:
+        """`taken`: its replicas are already off the capacity index."""
+        self._measure(booking)
+        self.bookings[booking.id] = booking
+        self.of_account[booking.account][booking] = None
+        for replica in booking.replicas:
+            if not (here := self.on_node[replica.node]):
+                self.racks.toggle(replica.node.index)
+            here.setdefault(booking, []).append(replica)
+            booking.account.count_on(replica.node.bit, replica.allocation.charge)
+            if not taken:
+                self.capacity.take(replica)
+        self._count(booking, 1)
+        self._index(booking)
+
+    def release(self, booking: Booking) -> None:
+        self._unindex(booking)
+        del self.bookings[booking.id]
+        del self.of_account[booking.account][booking]
+        for replica in booking.replicas:
+            if self.on_node[replica.node].pop(booking, None) and not self.on_node[replica.node]:
+                self.racks.toggle(replica.node.index)
+            booking.account.count_on(replica.node.bit, -replica.allocation.charge)
+            self.capacity.give(replica)
+        self._count(booking, -1)
+
+    def confirm(
+        self,
+        booking: Booking,
+        state: Literal["running", "claimed"],
+        serial: int,
+        protected: bool,
+        started_at: float = inf,
+        checkpoint_interval: float = inf,
+    ) -> None:
+        """Books it as the records have it, or makes a draft a claim or a start, or a claim a start."""
+        is_booked = self.bookings.get(booking.id) is booking
+        if is_booked:
+            if (booking.state, booking.serial, booking.protected) == (state, serial, protected):
+                return
+            self._unindex(booking)
+        booking.state, booking.serial, booking.protected = state, serial, protected
+        booking.started_at, booking.checkpoint_interval = started_at, checkpoint_interval
+        if state == "running":
+            booking.queued = None
+        if is_booked:
+            self._index(booking)
+        else:
+            self.book(booking)
+
+    def _measure(self, booking: Booking) -> None:
+        job = booking.job
+        booking.charge = booking.mask = 0
+        for node, allocation in booking.replicas:
+            booking.charge += allocation.charge
+            booking.mask |= node.bit
+            if allocation.cpu or allocation.memory:
+                beyond = node.type.beyond_share(
+                    node.empty, allocation.charge, allocation.cpu, allocation.memory
+                )
+                booking.exceeds_share |= any(beyond)
+        booking.gpus = booking.charge / self.unit
+        booking.limits = self.accounts.limits_on(job, booking.account)
+
+    def checkpoint_interval(self, job: Job) -> float:
+        """Infinite where the job saves nothing, or only in a folder that goes when it stops."""
+        every = job.terms.checkpoint_every
+        return every if every and (self.keeps_folders or job.launch.has_outside_storage) else inf
+
+    def _count(self, booking: Booking, sign: int) -> None:
+        account, priority = booking.account, booking.job.terms.priority
+        for each in account.path:
+            each.used += sign * booking.charge
+            each.note_standing()
+        for limit in booking.limits:
+            limit.used += sign * limit.amount(booking.charge)
+            self.queue.note_use(limit)
+        priorities = self.priorities[account]
+        priorities[priority] += sign
+        self.queue.priorities_seen.add(priority)
+        if not priorities[priority]:
+            del priorities[priority]
+        for holder in booking.yields_to:
+            loans = self._loans.setdefault(holder, {})
+            loans.update({booking: None}) if sign > 0 else loans.pop(booking)
+            if not loans:
+                del self._loans[holder]
+        self.exceeding_shares += sign * booking.exceeds_share
+        self.note_change(account.name)
+        if sign < 0:
+            self.changes.release(account, booking.mask, booking.charge, is_limited=bool(booking.limits))
+            if priorities and max(priorities) > priority:  # those may now be the project's first to go
+                self.changes.grow(account)
+
+    def _index(self, booking: Booking) -> None:
+        if booking.state == "running":
+            insort(self.running[booking.charge, booking.checkpoint_interval], booking, key=age_order)
+            booking.account.cheap_until = max(booking.account.cheap_until, self._cheap_until(booking))
+            self.changes.start(booking.account, booking.mask, booking.epoch)
+        else:
+            self.promised[booking] = None
+            self.changes.promise(booking.account, booking.mask)
+        self._count_state(booking, 1)
+
+    def _cheap_until(self, booking: Booking) -> float:
+        longest = self.settings.max_work_lost / (booking.gpus or 1)
+        return booking.started_at + longest + 1 if longest < booking.checkpoint_interval else inf
+
+    def _unindex(self, booking: Booking) -> None:
+        if booking.state == "running":
+            alike = self.running[key := (booking.charge, booking.checkpoint_interval)]
+            del alike[bisect_left(alike, age_order(booking), key=age_order)]
+            if not alike:
+                del self.running[key]
+        else:
+            del self.promised[booking]
+        self._count_state(booking, -1)
+
+    def _count_state(self, booking: Booking, sign: int) -> None:
+        if booking.state in ("running", "stopping"):
+            for limit in booking.limits:
+                limit.present += sign * limit.amount(booking.charge)
+        else:
+            for each in booking.account.path:
+                each.promised += sign * booking.charge
+        self.changed_use.add(booking.account)
+        if not booking.job.terms.preemptible:
+            self._excess.pop(booking.account.path[0], None)
+
+    def add_stopping(self, booking: Booking) -> None:
+        booking.state = "stopping"
+        self._measure(booking)
+        self.stopping[booking.id] = booking
+        for replica in booking.replicas:
+            self.stopping_on.setdefault(replica.node, {}).setdefault(booking, []).append(replica)
+        self._count_state(booking, 1)
+
+    def drop_stopping(self, booking: Booking) -> None:
+        del self.stopping[booking.id]
+        for node in booking.nodes():
+            del self.stopping_on[node][booking]
+            if not self.stopping_on[node]:
+                del self.stopping_on[node]
+        self._count_state(booking, -1)
+
+    def note_start(self, project: str, serial: int) -> None:
+        """`serial` is that of the project's latest start, or draft."""
+        for leaf in self.accounts.by_project.get(project, {}).values():
+            old, leaf.last_start = leaf.last_start, serial
+            for department in leaf.path[-2::-1]:
+                others = (each.last_start for each in department.children) if serial < old else ()
+                department.last_start = max(others, default=max(serial, department.last_start))
+        self.note_change(project)
+
+    def set_weights(self, factors: Mapping[str, float]) -> None:
+        """`factors` has the part of its weight that each account keeps, where that is not all."""
+        for account in self.accounts.all:
+            factor = factors.get(account.key)
+            weight = round(account.stated_weight * factor) if factor else account.stated_weight
+            if weight != account.weight:
+                account.weight = weight
+                account.note_standing()
+                self.changes.grow(account)
+                for leaf in account.leaves:
+                    self.note_change(leaf.name)
+                    self.changes.relieve(leaf)
+
+    def note_change(self, project: str) -> None:
+        """Call when its use, its weight or its last start has changed."""
+        leaves = self.accounts.by_project.get(project, {}).values()
+        self._unranked.update(leaves)
+        self._unshared.update(leaves)
+
+    def _update_backlogs(self) -> None:
+        if self.queue.is_current():
+            return
+        for account, job_class in self.queue.update_backlogs():
+            self._unranked.add(account)
+            self._unshared.add(account)
+            self.changes.enqueue(account, job_class)
+
+    def backlog(self, account: Account) -> Backlog:
+        self._update_backlogs()
+        return self.queue.backlogs[account]
+
+    def loans_from(self, holder: str) -> dict[Booking, None]:
+        """The jobs that have borrowed room of the job's present hold."""
+        hold, loans = self.holds.get(holder), self._loans.get(holder)
+        return {each: None for each in loans if each.started_at >= hold.since} if hold and loans else {}
+
+    def latest_promises(self) -> list[Booking]:
+        return sorted(self.promised, key=attrgetter("serial"), reverse=True)
+
+    def ranking(self) -> Ranking:
+        self._update_backlogs()
+        for leaf in self._unranked:
+            self._ranking.update(leaf, min(self.queue.backlogs[leaf].charges, default=None))
+        self._unranked.clear()
+        return self._ranking
+
+    def fair_shares(self) -> FairShares:
+        """A job that could run in several groups counts as demand in each."""
+        self._update_backlogs()
+        shares = self._fair_shares
+        if not shares.gpus:
+            shares.gpus = {root: self.nodes.gpus_in(group) for group, root in self.accounts.roots.items()}
+        for leaf in self._unshared:
+            shares.update(leaf, self.queue.backlogs[leaf].demand)
+        self._unshared.clear()
+        return shares
+
+    def excess(self, top: Account) -> set[Booking]:
+        """The newest jobs under a top-level account that aren't preemptible, but no longer fit a quota."""
+        if top not in self._excess:
+            found = self._excess[top] = set()
+            overfull = any(each.used > each.most for leaf in top.leaves for each in leaf.quotas)
+            jobs = [each for leaf in top.leaves if overfull for each in self.of_account[leaf]]
+            kept: Counter[Limit] = Counter()
+            for job in sorted(jobs, key=lambda each: (each.state != "running", each.serial)):
+                if job.charge and not job.job.terms.preemptible:
+                    quotas = job.account.quotas
+                    if any(kept[quota] + job.charge > quota.most for quota in quotas):
+                        found.add(job)
+                    else:
+                        kept.update(dict.fromkeys(quotas, job.charge))
+        return self._excess[top]
+
+    def is_preemptible(self, booking: Booking) -> bool:
+        return booking.job.terms.preemptible or booking in self.excess(booking.account.path[0])
+
+    def can_start(self, booking: Booking) -> bool:
+        """Whether the room that it has booked is free at this moment: room frees only on a confirmed exit."""
+        if booking.id in self.stopping or booking.mask & self.nodes.open != booking.mask:
+            return False
+        if booking.limits and self.waits_for_a_limit(booking):
+            return False
+        busy = (node for node in booking.nodes() if node in self.stopping_on) if self.stopping_on else ()
+        return _has_room(booking, {node: self._free_now(node) for node in busy})
+
+    def fits(self, booking: Booking) -> bool:
+        """Whether a booking that has been released could be put back as it was."""
+        within_limits = all(limit.excess(booking.charge) <= 0 for limit in booking.limits)
+        return within_limits and _has_room(booking, {node: node.free for node in booking.nodes()})
+
+    def waits_for_a_limit(self, booking: Booking) -> bool:
+        amounts = ((limit, limit.amount(booking.charge)) for limit in booking.limits)
+        return any(amount and limit.present + amount > limit.most for limit, amount in amounts)
+
+    def _free_now(self, node: Node) -> FreeResources:
+        free = node.empty
+        for other, replicas in (*self.on_node[node].items(), *self.stopping_on[node].items()):
+            if other.state in ("running", "stopping"):
+                free = less_all(free, replicas)
+        return free

@@ -1,0 +1,28 @@
+"""Cases where a world that is kept between steps could miss what a new one sees."""
+
+from reconciler.planning.forecast import run_to_rest
+from reconciler.planning.options import Options
+from reconciler.planning.predict import predict
+from reconciler.planning.step import advance
+from reconciler.planning.world import World
+from tests.support.clusters import Lab
+
+
+def test_news_exposes_a_job_whose_claim_came_good_with_the_news_before():
+    lab = Lab().pool(gpus=2).projects(a=0, b=0, c=2).jobs("a", 2).after(100).job("b/j")
+    world = World(lab.desired, lab.observed, lab.now)
+    predict(world, advance(world, Options())[0])
+    world.change_jobs([lab.job("c/owed", 2).desired.jobs["c/owed"]], (), "second")
+    run_to_rest(world, Options())
+    world.advance_to(world.now + 1)
+    world.change_jobs((), (), "third")
+    run_to_rest(world, Options())
+    assert world.records.jobs["c/owed"].attempt
+
+
+def test_a_plan_rests_where_a_hold_is_made_anew_over_a_loan_from_the_old_one():
+    lab = Lab().pool(gpus=2).projects(a=1, b=2, c=1).job("a/long").after(100).job("b/big", 2).after(100)
+    lab.job("c/saves", checkpointEvery="30m").after(100).put("Job", "b/big", suspend=True).after(100)
+    lab.exit("a/long")
+    lab.put("Job", "b/big", suspend=None).apply()
+    assert not lab.plan().actions
