@@ -21,8 +21,8 @@ from benchmarks.bench import Bench, check
 from benchmarks.clusters import cluster, mixed_jobs
 from benchmarks.repos import Document
 from benchmarks.rows import Row, duration
-from reconciler.control.cluster import empty_cluster
-from reconciler.control.serving import Controller
+from reconciler.control.backend_choice import empty_cluster
+from reconciler.control.serving.controller import Controller
 from reconciler.model.desired import Accepted
 from reconciler.model.events import LoggedEvent
 from reconciler.model.observed import Observed

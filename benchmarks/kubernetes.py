@@ -18,7 +18,7 @@ from benchmarks.rows import Cost, Row, as_long, without_peer
 from tests.support import kube
 
 OUR_LISTING = (
-    "from reconciler.control.cluster import Kubernetes; from reconciler.backends.kubernetes import api, objects;"
+    "from reconciler.control.backend_choice import Kubernetes; from reconciler.backends.kubernetes import api, objects;"
     " found, _ = Kubernetes().api().list(api.NODES, objects.Node, {})"
 )
 OTHER_LISTINGS = {

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from reconciler.control.snapshots import read_snapshot
-from reconciler.planning.forecast import forecast
+from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.repo.load import load
+from reconciler.reports.forecast import forecast
 
 
 def main(repo: Path, snapshot: Path) -> None:

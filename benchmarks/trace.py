@@ -9,7 +9,7 @@ from benchmarks.bench import Bench, expect
 from benchmarks.plans import Plan, Planning
 from benchmarks.repos import Repo
 from benchmarks.rows import Row
-from reconciler.control.snapshots import read_snapshot
+from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.model import plan as model
 from reconciler.model.observed import Observed
 from reconciler.model.records import Records

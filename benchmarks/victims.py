@@ -21,9 +21,9 @@ from reconciler.model.desired import DesiredState
 from reconciler.model.observed import Observed, Target
 from reconciler.model.plan import Plan, Start, Stop
 from reconciler.model.records import Placement, Records
-from reconciler.planning.forecast import forecast
 from reconciler.planning.predict import with_machines
 from reconciler.repo.load import load
+from reconciler.reports.forecast import forecast
 
 CASES = 2000
 NOW = 1e9

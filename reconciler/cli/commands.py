@@ -6,53 +6,53 @@ from typing import Annotated
 import typer
 
 from reconciler import installed_version
-from reconciler.cli.errors import explained
-from reconciler.cli.help_pages import Command, Group
-from reconciler.cli.output import show
-from reconciler.cli.targets import targeted
+from reconciler.cli.common.backend_options import targeted
+from reconciler.cli.common.errors import explained
+from reconciler.cli.common.help_pages import Command, Group
+from reconciler.cli.common.output import show
 
 # By name, where its function is in this package. A group has a function named for its one verb, or a dict.
 SECTIONS: dict[str, dict[str, str]] = {
     "Write the repo": {
-        "init": "starting.init",
-        "import": "importing.import_repo",
-        "submit": "editing.submit",
-        "delete": "editing.delete",
-        "prune": "editing.prune",
-        "schema": "checking.schema",
+        "init": "authoring.init.init",
+        "import": "authoring.import_cluster.import_repo",
+        "submit": "authoring.edit_jobs.submit",
+        "delete": "authoring.edit_jobs.delete",
+        "prune": "authoring.edit_jobs.prune",
+        "schema": "authoring.validate.schema",
     },
     "Review a change": {
-        "validate": "checking.validate",
-        "plan": "planning.plan",
-        "simulate": "replay.simulate",
-        "comment": "starting.comment",
+        "validate": "authoring.validate.validate",
+        "plan": "applying.plan.plan",
+        "simulate": "inspecting.simulate.simulate",
+        "comment": "authoring.init.comment",
     },
     "Change the cluster": {
-        "apply": "applying.apply",
-        "serve": "serving.serve",
-        "cordon": "applying.cordon",
-        "uncordon": "applying.uncordon",
-        "down": "applying.down",
+        "apply": "applying.apply.apply",
+        "serve": "serving.serve.serve",
+        "cordon": "applying.apply.cordon",
+        "uncordon": "applying.apply.uncordon",
+        "down": "applying.apply.down",
     },
     "Look at the cluster": {
-        "status": "reading.status",
-        "jobs": "reading.jobs",
-        "logs": "reading.logs",
-        "explain": "reading.explain",
-        "nodes": "reading.nodes",
-        "pools": "reading.pools",
-        "labels": "reading.labels",
-        "events": "reading.events",
-        "usage": "usage.usage",
-        "snapshot": "reading.snapshot",
-        "history": "replay.history",
+        "status": "inspecting.reads.status",
+        "jobs": "inspecting.reads.jobs",
+        "logs": "inspecting.reads.logs",
+        "explain": "inspecting.reads.explain",
+        "nodes": "inspecting.reads.nodes",
+        "pools": "inspecting.reads.pools",
+        "labels": "inspecting.reads.labels",
+        "events": "inspecting.reads.events",
+        "usage": "inspecting.usage.usage",
+        "snapshot": "inspecting.reads.snapshot",
+        "history": "inspecting.simulate.history",
     },
     "Machines, access and backups": {
-        "agent": "agent.run",
-        "token": "access.TOKEN",
-        "secret": "access.SECRET",
-        "backup": "backups.backup",
-        "restore": "backups.restore",
+        "agent": "serving.agent.run",
+        "token": "serving.access.TOKEN",
+        "secret": "serving.access.SECRET",
+        "backup": "serving.backup.backup",
+        "restore": "serving.backup.restore",
     },
 }
 
@@ -102,7 +102,7 @@ def app_with(only: str) -> typer.Typer:
 
 
 def _add(app: typer.Typer, name: str, heading: str, place: str) -> None:
-    module, _, attribute = place.partition(".")
+    module, _, attribute = place.rpartition(".")
     found = getattr(import_module(f"{__package__}.{module}"), attribute)
     if name not in _GROUP_SUMMARIES:
         app.command(name, cls=Command, rich_help_panel=heading)(explained(targeted(found)))

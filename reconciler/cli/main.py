@@ -6,9 +6,9 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from reconciler.cli.completion import is_completing, mend_zsh_script, prepare_completion
+from reconciler.cli.common.completion import is_completing, mend_zsh_script, prepare_completion
+from reconciler.cli.common.output import Failed
 from reconciler.cli.no_plugins import skip_pydantic_plugins
-from reconciler.cli.output import Failed
 
 if TYPE_CHECKING:
     import typer
@@ -44,7 +44,7 @@ def main() -> None:
     except SystemExit as ending:
         if ending.code != _USAGE_ERROR:
             raise
-        from reconciler.cli.errors import show_bad_usage
+        from reconciler.cli.common.errors import show_bad_usage
 
         show_bad_usage(ending.__context__, sys.argv[1:])  # Typer exits while it handles the error
         sys.exit(1)

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from queue import SimpleQueue
 
-from reconciler.agent.doorbell import Doorbell
+from reconciler.agent.exit_pipe import Doorbell
 from reconciler.agent.session import Session
 from reconciler.client.agent_link import Answer, Link
 from reconciler.client.connection import Unavailable

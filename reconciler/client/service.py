@@ -11,8 +11,8 @@ import msgspec
 from msgspec.structs import replace
 
 from reconciler.client.connection import Refused, Unavailable, call, connect
+from reconciler.control.inspecting.snapshots import FORMAT_VERSION, Snapshot
 from reconciler.control.service import Offer, State
-from reconciler.control.snapshots import FORMAT_VERSION, Snapshot
 from reconciler.model import views as v
 from reconciler.model.desired import Accepted, Cluster, DesiredState
 from reconciler.model.diagnostics import InvalidInput

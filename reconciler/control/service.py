@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from reconciler.control.snapshots import Snapshot
+from reconciler.control.inspecting.snapshots import Snapshot
 from reconciler.model import views as v
 from reconciler.model.approval import Approval
 from reconciler.model.desired import Accepted, DesiredState

@@ -7,7 +7,7 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.membership import Membership
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Plan, Stop
-from reconciler.planning.goals import goal_of
+from reconciler.planning.nodes.goals import goal_of
 
 _FEW_JOBS = 5
 _FEW_NODES = 1

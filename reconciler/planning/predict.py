@@ -8,7 +8,7 @@ from reconciler.model import events as e
 from reconciler.model.desired import DesiredState
 from reconciler.model.observed import Observed
 from reconciler.model.reports import NodeReport, ReplicaStatus, ResetStatus
-from reconciler.planning.endings import has_ended
+from reconciler.planning.jobs.endings import has_ended
 from reconciler.planning.world import World
 
 

@@ -11,9 +11,9 @@ from reconciler.model.jobs import Job, Launch, Request, Terms
 from reconciler.model.prerequisites import Prerequisites
 from reconciler.model.records import Attempt, JobRecord, Placement, Records
 from reconciler.model.reports import NodeReport, ReplicaStatus
-from reconciler.planning.checkpoints import Checkpoints
-from reconciler.planning.endings import has_ended
-from reconciler.planning.placeholders import is_placeholder
+from reconciler.planning.jobs.checkpoints import Checkpoints
+from reconciler.planning.jobs.endings import has_ended
+from reconciler.planning.jobs.placeholders import is_placeholder
 from reconciler.planning.record import after_running, folder_nodes
 from reconciler.scheduling.capacity import ReplicaPlacement
 from reconciler.scheduling.queue import NO_PAST, Past, QueuedJob

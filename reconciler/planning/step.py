@@ -10,12 +10,12 @@ from reconciler.model.desired import DesiredState
 from reconciler.model.events import Event
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Blocked
-from reconciler.planning.lifecycle import follow_jobs
-from reconciler.planning.losses import absences, follow_losses
+from reconciler.planning.jobs.lifecycle import follow_jobs
+from reconciler.planning.jobs.share_history import record_shares, update_weights
+from reconciler.planning.jobs.starts import follow_claims, follow_queue
+from reconciler.planning.nodes.silent_nodes import absences, follow_losses
+from reconciler.planning.nodes.transitions import follow_nodes
 from reconciler.planning.options import Options
-from reconciler.planning.share_history import record_shares, update_weights
-from reconciler.planning.starts import follow_claims, follow_queue
-from reconciler.planning.transitions import follow_nodes
 from reconciler.planning.world import World
 
 

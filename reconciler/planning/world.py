@@ -21,10 +21,10 @@ from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Blocked
 from reconciler.model.records import JobRecord, NodeRecord
 from reconciler.model.reports import NodeReport, ReplicaStatus
-from reconciler.planning.budget import Budgets
-from reconciler.planning.checkpoints import Checkpoints
-from reconciler.planning.goals import Goal, goal_of
-from reconciler.planning.node_view import node_info
+from reconciler.planning.jobs.checkpoints import Checkpoints
+from reconciler.planning.nodes.disruption_budget import Budgets
+from reconciler.planning.nodes.goals import Goal, goal_of
+from reconciler.planning.nodes.node_info import node_info
 from reconciler.planning.record import record
 from reconciler.planning.state_sync import StateSync
 from reconciler.scheduling.fair_share import Amount

@@ -7,10 +7,10 @@ from reconciler.model.names import counted, first_few
 from reconciler.model.plan import Action, Cordon, Relabel, Reset, Start, Stop
 from reconciler.model.progress import NodeFailure, Result, Tally
 from reconciler.model.records import where
-from reconciler.planning.narration import tell_ending
 from reconciler.render.plan_text import blocked, waiting
 from reconciler.render.text import Style, clean, indented, section, styled
 from reconciler.render.views import job_counts
+from reconciler.reports.event_text import tell_ending
 
 _MOST_LINES = 10
 

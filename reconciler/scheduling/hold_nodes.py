@@ -55,7 +55,7 @@ class HoldChooser:
 
     def has_emptier_node(self, job: Candidate, current: int, least_free: float) -> bool:
         others = self.holdable(job) & ~current & ~self.taken if job.terms.request.gpus else 0
-        return any([gpus > least_free and nodes & others for gpus, nodes in self._by_free_gpus])
+        return any(gpus > least_free and nodes & others for gpus, nodes in self._by_free_gpus)
 
     def choose(self, job: Candidate, old: tuple[str, ...]) -> Choice | None:
         """The nodes that lack the least. The old ones stay unless another has more free GPUs."""

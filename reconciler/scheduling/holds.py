@@ -164,12 +164,12 @@ class Holds:
         def has_slot(group: str, within_quota: bool) -> bool:
             return counts[group, True] + (0 if within_quota else counts[group, False]) < MOST_HOLDS
 
-        if not any([has_slot(group, True) for group in state.nodes.groups]):
+        if not any(has_slot(group, True) for group in state.nodes.groups):
             return
         due = (
             state.fair_shares().below_share().difference([hold.holder.account for hold in self.all.values()])
         )
-        if not any([has_slot(group, False) for group in state.nodes.groups]):
+        if not any(has_slot(group, False) for group in state.nodes.groups):
             due = {each for each in due if each.used < each.quota or len(each.path) > 1}
         backlogs = state.queue.backlogs
         for _, _, account in sorted(
@@ -181,7 +181,7 @@ class Holds:
                 unheld = 0 if job.queued.past.checkpoint_on else job.eligible & ~self._chooser.taken
                 if not has_room(state, job.terms, unheld):
                     counts[_slot(job)] += self._hold(job, Hold(self._context.serial, account.group, (), now))
-                    if not any([has_slot(group, True) for group in state.nodes.groups]):
+                    if not any(has_slot(group, True) for group in state.nodes.groups):
                         return
 
     def _first_large_job(self, account: Account, above: float = -inf) -> Candidate | None:
@@ -208,7 +208,7 @@ class Holds:
         )
         in_the_way = [each for node in hold.nodes for each in self._state.on_node[node]]
         hold.is_settled = not (
-            job.limits or any([each.queued or each.job.restart == "always" for each in in_the_way])
+            job.limits or any(each.queued or each.job.restart == "always" for each in in_the_way)
         )
         owners = [each.account for each in in_the_way if each.charge and job.queued.id not in each.yields_to]
         hold.in_the_way = tuple(set(owners))
@@ -252,7 +252,7 @@ class Holds:
                 idle_for *= min(float(state.fair_shares().of(account)) / charge, 1)
             hold.lends_to_all = now >= since + idle_for
             active = [each for each in hold.in_the_way if each.last_start > hold.record.serial]
-            hold.is_open = any([each.has_quota_for(0) for each in active])
+            hold.is_open = any(each.has_quota_for(0) for each in active)
             moments = [
                 at
                 for at in (since + idle_for, since + LONGEST_IDLE, since + state.settings.patience)

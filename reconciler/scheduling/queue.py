@@ -205,6 +205,6 @@ class Queue:
             leaves = self._accounts.by_project[job.project]
             scopes = self._nodes.scopes(terms).items()
             is_one_gpu = terms.replicas == terms.request.gpus == 1 and terms.request.mode in ("whole", "mig")
-            job_class.is_large = not is_one_gpu or any([scope.modest_on != scope.mask for _, scope in scopes])
+            job_class.is_large = not is_one_gpu or any(scope.modest_on != scope.mask for _, scope in scopes)
             job_class.order = jobs[0].order
             job_class.charges = {leaves[group]: scope.charge for group, scope in scopes}

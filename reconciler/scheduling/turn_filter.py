@@ -230,7 +230,7 @@ class TurnFilter:
         state = self._state
         for node in state.capacity.nodes_in(freed):
             if node.node_class and (node.node_class.free_gpus or state.queue.has_had_gpuless_jobs):
-                is_held = any([node.bit & hold.mask for hold in self._holds.active])
+                is_held = any(node.bit & hold.mask for hold in self._holds.active)
                 free = self._holds.strictest_access().free_on(node) if is_held else node.free
                 yield from self._failed.fitting(node, free, node.free)
 

@@ -407,9 +407,9 @@ class _Search:
 
     def _exceeded_limit(self) -> Limit | None:
         for limit in self._job.limits:
-            if (excess := limit.excess(self._claimant.charge)) > 0:
-                if excess > sum(each.charge for each in self._chosen if limit in each.limits):
-                    return limit
+            excess = limit.excess(self._claimant.charge)
+            if excess > 0 and excess > sum(each.charge for each in self._chosen if limit in each.limits):
+                return limit
         return None
 
     def _relief(self, limit: Limit) -> Victim | None:

@@ -15,8 +15,8 @@ from reconciler.server.auth import Refusal, handle_refusals, require
 from reconciler.server.bodies import answer
 from reconciler.server.dashboard.pages import add_dashboard
 from reconciler.server.limits import Allowance, BodyLimit
-from reconciler.server.lookout import Lookout
 from reconciler.server.parts import Parts
+from reconciler.server.view_cache import Lookout
 from reconciler.store.access import Access
 from reconciler.wire.api import PREFIX, VERSION, Failure
 

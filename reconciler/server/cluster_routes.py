@@ -5,8 +5,8 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
+from reconciler.control.inspecting.snapshots import Snapshot, shareable_state
 from reconciler.control.service import Offer
-from reconciler.control.snapshots import Snapshot, shareable_state
 from reconciler.model import views as v
 from reconciler.model.desired import Accepted
 from reconciler.model.events import LoggedEvent

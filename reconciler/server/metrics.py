@@ -8,12 +8,12 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from reconciler.control.vitals import Histogram
+from reconciler.control.serving.loop_metrics import Histogram
 from reconciler.model.gpu_map import condition
 from reconciler.model.jobs import project_of
-from reconciler.planning.views import job_state, listed_jobs
-from reconciler.server.lookout import Sight
+from reconciler.reports.views import job_state, listed_jobs
 from reconciler.server.parts import Parts
+from reconciler.server.view_cache import Sight
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

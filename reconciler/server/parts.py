@@ -7,9 +7,9 @@ from fastapi import Depends, Request
 from msgspec.structs import replace
 
 from reconciler.backends.protocol import Backend
-from reconciler.control.following import Follower
-from reconciler.control.reading import Reading
-from reconciler.control.serving import Controller
+from reconciler.control.inspecting.reads import Reading
+from reconciler.control.serving.controller import Controller
+from reconciler.control.serving.repo_follower import Follower
 from reconciler.model.views import StatusView
 
 

@@ -16,9 +16,9 @@ import uvicorn
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.local import LocalBackend, default_state_dir, stored_state
 from reconciler.backends.protocol import Backend
-from reconciler.control.cluster import Kubernetes
-from reconciler.control.following import Branch, Folder, Follower
-from reconciler.control.serving import Controller
+from reconciler.control.backend_choice import Kubernetes
+from reconciler.control.serving.controller import Controller
+from reconciler.control.serving.repo_follower import Branch, Folder, Follower
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.progress import Progress
 from reconciler.repo.cluster_name import find_cluster_name

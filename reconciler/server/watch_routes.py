@@ -7,9 +7,9 @@ from reconciler.model.gpu_map import Overview
 from reconciler.server import metrics
 from reconciler.server.auth import require
 from reconciler.server.bodies import answer
-from reconciler.server.lookout import Shared, Sight
 from reconciler.server.openapi import described
 from reconciler.server.parts import Served
+from reconciler.server.view_cache import Shared, Sight
 from reconciler.wire.api import PREFIX
 
 router = APIRouter(dependencies=[Depends(require("read"))], tags=["read"])

@@ -4,7 +4,7 @@ import json
 import threading
 import time
 
-from reconciler.control.snapshots import read_snapshot
+from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.store import access_file
 from reconciler.store.access import Access
 from tests.backends.harness import PATIENCE, job

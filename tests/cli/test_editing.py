@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from reconciler.control import editing
-from reconciler.control.cluster import Place
-from reconciler.control.local import LocalService
+from reconciler.control.authoring import edit_jobs
+from reconciler.control.backend_choice import Place
+from reconciler.control.local_service import LocalService
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.jobs import Request
 from reconciler.model.review import MASS_REMOVAL_TRAILER
@@ -24,7 +24,7 @@ def place(lab, monkeypatch):
 
 
 def submit(lab, name="new", file=None):
-    return editing.submit(lab.repo, JobFlags(name, "team-a", ["work"]), file, commit=True)
+    return edit_jobs.submit(lab.repo, JobFlags(name, "team-a", ["work"]), file, commit=True)
 
 
 def submit_json(lab, *arguments, status=0):
@@ -108,10 +108,10 @@ def test_a_commit_that_cannot_be_made_changes_nothing(lab, place):
     hook.write_text("#!/bin/sh\necho not today\nexit 1\n")
     hook.chmod(0o755)
     refused("not today", lambda: submit(lab))
-    refused("not today", lambda: editing.delete(*place, ["*"], commit=True))
+    refused("not today", lambda: edit_jobs.delete(*place, ["*"], commit=True))
     assert (lab.git("status", "--porcelain"), lab.git("rev-parse", "HEAD")) == ("", head)
     lab.write("jobs", job("a"), job("b", priority=1))
-    refused("uncommitted edits in jobs.yaml", lambda: editing.delete(*place, ["a"], commit=True))
+    refused("uncommitted edits in jobs.yaml", lambda: edit_jobs.delete(*place, ["a"], commit=True))
     (lab.repo / ".git/MERGE_HEAD").write_text(head)
     refused("merge is under way", lambda: submit(lab))
 
@@ -123,7 +123,7 @@ def test_with_no_state_the_trailer_assumes_that_every_job_runs(lab, place, total
     sweep = job("sweep", matrix={"N": list(range(deleted))})
     lab.write("jobs", sweep, *(job(f"j{at}") for at in range(total - deleted)), job("idle", suspend=True))
     lab.commit()
-    assert editing.delete(*place, ["sweep", "idle"], commit=True).mass_removal == needed
+    assert edit_jobs.delete(*place, ["sweep", "idle"], commit=True).mass_removal == needed
     assert has_trailer(lab) == needed
 
 
@@ -133,7 +133,7 @@ def test_the_trailer_follows_what_really_runs(lab, place):
     lab.commit()
     lab.apply()
     for pattern, needed in (("w*", False), ("r[0-3]", False), ("r[45]", True), ("r6", False)):
-        editing.delete(*place, [pattern], commit=True)
+        edit_jobs.delete(*place, [pattern], commit=True)
         assert has_trailer(lab) == needed, pattern
     lab.apply()
     assert lab.states() == {}
@@ -150,7 +150,7 @@ def test_prune_takes_only_what_finished_as_the_repo_has_it(lab, place):
     ]
     finished = [quick("done"), quick("failed", "false"), quick("sweep", matrix={"N": [1, 2]})]
     lab.write("jobs", *kept, *finished, quick("edited"), quick("promoted"))
-    assert "nothing has been applied" in editing.prune(*place, 0).warnings[0]
+    assert "nothing has been applied" in edit_jobs.prune(*place, 0).warnings[0]
     lab.apply()
     eventually(lambda: sum(state in ("succeeded", "failed") for state in lab.states().values()) == 7)
     kept += [quick("edited", run=2), quick("promoted", restart="always"), quick("new")]

@@ -5,7 +5,7 @@ import jsonschema
 import pytest
 import yaml
 
-from reconciler.control.starter import start_repo
+from reconciler.control.authoring.init import start_repo
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.load import load
 from tests.support.cli import PROJECT

@@ -36,7 +36,7 @@ def example(lab):
 def test_validate_imports_no_heavy_module_nor_another_command(example):
     modules = imported(example, "validate")
     assert "reconciler.repo.load" in modules
-    assert not modules & {*HEAVY, "email", "reconciler.scheduling", "reconciler.cli.reading"}
+    assert not modules & {*HEAVY, "email", "reconciler.scheduling", "reconciler.cli.inspecting.reads"}
 
 
 def test_a_plan_from_a_snapshot_imports_no_back_end(example):
@@ -57,8 +57,8 @@ def test_help_and_version_load_nothing(lab, flag):
 def test_completion_imports_only_the_command_that_is_typed(lab):
     lab.env |= {"_RECONCILER_COMPLETE": "complete_zsh", "_TYPER_COMPLETE_ARGS": "reconciler plan --o"}
     modules = imported(lab)
-    assert "reconciler.cli.planning" in modules
-    assert not modules & {"reconciler.cli.reading", "reconciler.repo", "rich.console"}
+    assert "reconciler.cli.applying.plan" in modules
+    assert not modules & {"reconciler.cli.inspecting.reads", "reconciler.repo", "rich.console"}
 
 
 def test_the_help_lists_every_command_under_its_heading(lab):

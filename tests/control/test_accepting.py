@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from reconciler.control.accepting import Candidate
+from reconciler.control.serving.revision_check import Candidate
 from reconciler.model.desired import Accepted
 from reconciler.model.errors import ReconcilerError
 from tests.support.clusters import Lab

@@ -1,4 +1,4 @@
-from reconciler.control.journal import Journal
+from reconciler.control.serving.progress_log import Journal
 from reconciler.model.plan import Uncordon
 from reconciler.model.progress import Tally
 

@@ -6,17 +6,17 @@ from operator import itemgetter
 import pytest
 from msgspec.structs import replace
 
-from reconciler.control import keeping
-from reconciler.control.keeping import Keeper
+from reconciler.control.applying import world_cache
+from reconciler.control.applying.world_cache import Keeper
 from reconciler.model.approval import Approval
 from reconciler.model.reports import ReplicaStatus
-from reconciler.planning.cordons import set_cordon
-from reconciler.planning.forecast import pending
+from reconciler.planning.nodes.cordons import set_cordon
 from reconciler.planning.options import Options
 from reconciler.planning.record import record
 from reconciler.planning.step import advance, waits
-from reconciler.planning.views import count_states
 from reconciler.planning.world import World
+from reconciler.reports.forecast import pending
+from reconciler.reports.views import count_states
 from tests.support.clusters_random import RandomLab, seeds
 
 
@@ -108,7 +108,7 @@ class ServedLab(RandomLab):
 
 @pytest.mark.parametrize("seed", seeds(12))
 def test_a_kept_world_takes_in_news_like_a_new_one(seed, monkeypatch):
-    monkeypatch.setattr(keeping, "_LONGEST_KEPT", 1e9)
+    monkeypatch.setattr(world_cache, "_LONGEST_KEPT", 1e9)
     lab = ServedLab(seed)
     for _ in range(80):
         lab.step_both_ways()

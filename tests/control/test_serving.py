@@ -7,9 +7,8 @@ import pytest
 
 from reconciler.backends.agents import AgentsBackend
 from reconciler.backends.local import LocalBackend
-from reconciler.control import serving
 from reconciler.control.service import Offer
-from reconciler.control.serving import Controller
+from reconciler.control.serving.controller import Controller
 from reconciler.model.errors import ReconcilerError
 from tests.support.cli import eventually
 from tests.support.clusters import Lab
@@ -42,7 +41,7 @@ def test_going_back_is_followed_even_where_the_last_verdict_was_never_noted(cont
     first, second = lab.load(), lab.job("a/a1").load()
     controller.offer(first)
     with monkeypatch.context() as patch, pytest.raises(ReconcilerError):
-        patch.setattr(serving, "history_warnings", fail)
+        patch.setattr("reconciler.control.serving.controller.history_warnings", fail)
         controller.offer(second)
     assert controller.accepted.desired == second.desired
     controller.offer(first)

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from reconciler.control.reading import Reading
+from reconciler.control.inspecting.reads import Reading
 from reconciler.model.errors import ReconcilerError
-from reconciler.server import lookout
+from reconciler.server import view_cache
 from tests.support.cli import eventually
 from tests.support.clusters import Lab
 from tests.support.dashboard import AtRest
@@ -21,7 +21,7 @@ class Watched:
         self.now, self.cost, self.reads, self.error = 100.0, 0.0, 0, None
         self.gate = threading.Event()
         self.gate.set()
-        self.lookout = lookout.Lookout(self.read)
+        self.lookout = view_cache.Lookout(self.read)
 
     def read(self):
         assert self.gate.wait(60)
@@ -41,7 +41,7 @@ class Watched:
 @pytest.fixture
 def watched(monkeypatch):
     watched = Watched()
-    monkeypatch.setattr(lookout, "time", SimpleNamespace(monotonic=lambda: watched.now))
+    monkeypatch.setattr(view_cache, "time", SimpleNamespace(monotonic=lambda: watched.now))
     return watched
 
 

@@ -5,14 +5,14 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from reconciler.control.reading import Reading
+from reconciler.control.inspecting.reads import Reading
 from reconciler.model.gpu_map import Piece, project_tags
 from reconciler.render.gpu_map import watch_text
 from reconciler.server.dashboard.drawing import Palette, blocks
 from reconciler.server.dashboard.overview import overview
 from reconciler.server.dashboard.rendering import render
-from reconciler.server.lookout import Sight
-from reconciler.server.past import Past
+from reconciler.server.event_totals import Past
+from reconciler.server.view_cache import Sight
 from tests.support.clusters import Lab
 from tests.support.dashboard import AtRest, text_of
 

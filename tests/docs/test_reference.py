@@ -8,8 +8,8 @@ from enum import Enum
 import pytest
 import typer
 
+from reconciler.cli.common.backend_options import Where
 from reconciler.cli.main import build_app
-from reconciler.cli.targets import Where
 from tests.support.cli import PROJECT
 from tests.support.golden import assert_golden
 from tests.support.manual import DOCS, PAGES, blocks

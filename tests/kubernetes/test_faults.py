@@ -9,7 +9,7 @@ from reconciler.backends.kubernetes import api, blobs, state, statuses
 from reconciler.backends.kubernetes.mirror import Mirror
 from reconciler.backends.kubernetes.names import CORDON, MARK
 from reconciler.backends.kubernetes.objects import Node
-from reconciler.control.loop import take_step
+from reconciler.control.applying.loop import take_step
 from reconciler.model import events as e
 from reconciler.model.desired import Accepted, Cluster, DesiredState, Pool, Project, Revision
 from reconciler.model.errors import ReconcilerError

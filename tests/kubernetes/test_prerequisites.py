@@ -13,7 +13,7 @@ from reconciler.backends.kubernetes.marks import VERSION, PodMark
 from reconciler.backends.kubernetes.prerequisites import PrerequisitesPoller
 from reconciler.backends.kubernetes.project_secrets import ProjectSecrets
 from reconciler.backends.kubernetes.resources import WHOLE
-from reconciler.control.snapshots import read_snapshot
+from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.model.hardware import GIB
 from reconciler.model.jobs import Request, Source
 from tests.backends.harness import PATIENCE, job

@@ -1,7 +1,7 @@
 from msgspec.structs import astuple
 
-from reconciler.planning.changes import changes
 from reconciler.repo.load import load
+from reconciler.reports.desired_diff import changes
 from tests.repo.helpers import BASE, doc, job, write
 
 

@@ -10,7 +10,9 @@ from msgspec.structs import replace
 
 from reconciler.model import events
 from reconciler.model.prerequisites import Prerequisites
-from reconciler.planning import budget, checkpoints, forecast, starts, transitions
+from reconciler.planning.jobs import checkpoints, starts
+from reconciler.planning.nodes import disruption_budget, transitions
+from reconciler.reports import forecast
 from reconciler.scheduling import (
     accounts,
     capacity,
@@ -56,7 +58,7 @@ def ignore_limits(patch):
 
 
 def ignore_budgets(patch):
-    patch.setattr(budget.Budgets, "_spent", lambda self, pool: False)
+    patch.setattr(disruption_budget.Budgets, "_spent", lambda self, pool: False)
 
 
 def skip_drains(patch):

@@ -3,11 +3,11 @@ import json
 import pytest
 from msgspec.structs import replace
 
-from reconciler.control.snapshots import shareable_state
+from reconciler.control.inspecting.snapshots import shareable_state
 from reconciler.model.desired import Accepted, Revision
 from reconciler.model.events import LoggedEvent, StopOrdered
-from reconciler.planning.history import history
 from reconciler.render.workload import workload_line
+from reconciler.reports.history import history
 from tests.support.clusters import Lab
 from tests.support.workloads import by_job, play, read
 

@@ -1,10 +1,10 @@
 """Cases where a world that is kept between steps could miss what a new one sees."""
 
-from reconciler.planning.forecast import run_to_rest
 from reconciler.planning.options import Options
 from reconciler.planning.predict import predict
 from reconciler.planning.step import advance
 from reconciler.planning.world import World
+from reconciler.reports.forecast import run_to_rest
 from tests.support.clusters import Lab
 
 

@@ -6,12 +6,12 @@ from msgspec.structs import replace
 from reconciler.model import events as e
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.reports import ReplicaStatus
-from reconciler.planning.cordons import set_cordon
-from reconciler.planning.explain import explain_node
-from reconciler.planning.forecast import forecast
-from reconciler.planning.narration import narrate
+from reconciler.planning.nodes.cordons import set_cordon
 from reconciler.planning.record import record
 from reconciler.planning.world import World
+from reconciler.reports.event_text import narrate
+from reconciler.reports.explain import explain_node
+from reconciler.reports.forecast import forecast
 from tests.support.clusters import Lab, story
 
 

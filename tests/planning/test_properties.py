@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from reconciler.model.jobs import project_of
 from reconciler.model.plan import Stop
 from reconciler.model.records import Records
-from reconciler.planning.forecast import forecast, run_to_rest
 from reconciler.planning.options import Options
 from reconciler.planning.predict import end_attempt, predict
 from reconciler.planning.step import advance, step
 from reconciler.planning.world import World
+from reconciler.reports.forecast import forecast, run_to_rest
 from reconciler.scheduling import turn_filter
 from tests.support.clusters import DAY
 from tests.support.clusters_random import CONTENTION, BusyLab, RandomLab, seeds

@@ -11,11 +11,11 @@ from msgspec.structs import astuple, replace
 from reconciler.model.events import LoggedEvent, Started, StopOrdered
 from reconciler.model.jobs import Request, Terms
 from reconciler.model.records import Placement
-from reconciler.planning.lifecycle import take_in_endings
-from reconciler.planning.timeline import Timeline
-from reconciler.planning.usage import levels, usage
+from reconciler.planning.jobs.lifecycle import take_in_endings
 from reconciler.planning.world import World
 from reconciler.render.usage import usage_csv, usage_text
+from reconciler.reports.timeline import Timeline
+from reconciler.reports.usage import levels, usage
 from reconciler.server.dashboard.charts import averages
 from reconciler.server.dashboard.rendering import render
 from tests.support.clusters import Lab

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from reconciler.planning.forecast import forecast
+from reconciler.reports.forecast import forecast
 from tests.support.clusters import Lab
 
 CASES = json.loads(Path(__file__).with_name("fair_share_cases.json").read_text())

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 
-from reconciler.planning.forecast import forecast
+from reconciler.reports.forecast import forecast
 from tests.support.clusters import Lab, reasons, starts, stops
 
 

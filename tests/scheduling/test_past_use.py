@@ -3,8 +3,8 @@
 import msgspec
 import pytest
 
-from reconciler.control.snapshots import read_snapshot, snapshot_of
-from reconciler.planning.forecast import forecast
+from reconciler.control.inspecting.snapshots import read_snapshot, snapshot_of
+from reconciler.reports.forecast import forecast
 from tests.support.clusters import DAY, HOUR, Lab, stops
 
 MONTH = 30 * DAY

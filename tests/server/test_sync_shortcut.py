@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from reconciler.backends.agents import AgentsBackend
-from reconciler.control.serving import Controller
+from reconciler.control.serving.controller import Controller
 from reconciler.model.hardware import Hardware
 from reconciler.model.reports import NodeReport
 from reconciler.server.agent_routes import LARGER

@@ -7,7 +7,7 @@ import pytest
 from reconciler.agent import session
 from reconciler.backends.agents.roster import Peer
 from reconciler.model.jobs import Job, Launch, Request, Terms
-from reconciler.planning import transitions
+from reconciler.planning.nodes import transitions
 from tests.simulation.rules import Broken
 from tests.simulation.world import simulate, simulated
 

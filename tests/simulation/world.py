@@ -17,7 +17,7 @@ from msgspec.json import decode, encode
 from reconciler.backends.agents import AgentsBackend
 from reconciler.backends.backups import backup, restore
 from reconciler.model.errors import ReconcilerError
-from reconciler.planning.cordons import set_cordon
+from reconciler.planning.nodes.cordons import set_cordon
 from reconciler.planning.options import Options
 from reconciler.planning.step import step
 from reconciler.wire.sync import SyncReply, SyncRequest

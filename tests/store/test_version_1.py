@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from reconciler.backends.backups import backup, restore
-from reconciler.control.snapshots import read_snapshot
+from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.load import load
 from reconciler.store import database

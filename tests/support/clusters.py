@@ -13,14 +13,14 @@ from reconciler.model.plan import Start, Stop
 from reconciler.model.prerequisites import Prerequisites, secret_key
 from reconciler.model.records import Records
 from reconciler.model.reports import ReplicaStatus, ResetStatus
-from reconciler.planning.explain import explain_job
-from reconciler.planning.forecast import forecast
 from reconciler.planning.options import Options
 from reconciler.planning.predict import with_machines
 from reconciler.planning.record import record
 from reconciler.planning.step import advance, step
 from reconciler.planning.world import World
 from reconciler.repo.load import load
+from reconciler.reports.explain import explain_job
+from reconciler.reports.forecast import forecast
 from tests.support.checker import check_plan, check_processes
 
 HOUR, DAY = 3600, 86400

@@ -4,8 +4,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from reconciler.planning.simulation import simulate
 from reconciler.repo.workload import load_workload
+from reconciler.reports.simulation import simulate
 
 
 def line(job_id, arrival=0, duration=None, gpus=1, resources=(), **spec):

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from reconciler.backends.agents.exchange import Exchange
-from reconciler.backends.agents.vetting import line
+from reconciler.backends.agents.report_validation import line
+from reconciler.backends.attempt_logs import check_still_kept, find_attempt
 from reconciler.backends.fleet import Fleet
 from reconciler.backends.known_secrets import KnownSecrets
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.lease import hold_lease
-from reconciler.backends.past import check_still_kept, find_attempt
 from reconciler.model.desired import Accepted, Attempted
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent

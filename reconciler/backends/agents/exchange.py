@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
+from reconciler.backends.agents.report_validation import flaw_in, trimmed
 from reconciler.backends.agents.roster import SETTLING, Peer, Roster
-from reconciler.backends.agents.vetting import flaw_in, trimmed
 from reconciler.backends.fleet import Fleet
 from reconciler.backends.recovery import accounted, has_old_copies, recovery_notice
 from reconciler.model.desired import Machine

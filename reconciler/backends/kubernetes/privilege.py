@@ -11,8 +11,8 @@ from reconciler.model.names import first_few, natural_key
 from reconciler.model.observed import Observed
 from reconciler.model.policy import MODE_TAKEN, NO_POLICY, Policy
 from reconciler.model.records import NodeRecord
-from reconciler.planning.goals import found_schedule, goal_of
-from reconciler.planning.resets import reset_order
+from reconciler.planning.nodes.goals import found_schedule, goal_of
+from reconciler.planning.nodes.resets import reset_order
 
 
 def refuse_forbidden_hooks(

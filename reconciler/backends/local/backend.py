@@ -8,9 +8,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from reconciler.agent import doorbell
+from reconciler.agent import exit_pipe
 from reconciler.agent.replicas import log_folder
 from reconciler.agent.supervisor import logs
+from reconciler.backends.attempt_logs import check_still_kept, find_attempt
 from reconciler.backends.known_secrets import KnownSecrets
 from reconciler.backends.local import teardown
 from reconciler.backends.local.folder import StateFolder
@@ -19,7 +20,6 @@ from reconciler.backends.local.lease import hold_lease
 from reconciler.backends.local.machines import known_machines
 from reconciler.backends.local.nodes import Nodes, still_present
 from reconciler.backends.local.writer import Writer
-from reconciler.backends.past import check_still_kept, find_attempt
 from reconciler.model.desired import Accepted, Attempted, Machine
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
@@ -101,7 +101,7 @@ class LocalBackend:
 
     def interrupt(self) -> None:
         self._interrupted.set()
-        doorbell.ring(self._folder.doorbell)
+        exit_pipe.ring(self._folder.doorbell)
 
     def events(
         self, job: str = "", node: str = "", after: int = 0, limit: int | None = None

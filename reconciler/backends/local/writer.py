@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle, islice
 
 from reconciler.agent import disk
-from reconciler.agent.doorbell import Doorbell
+from reconciler.agent.exit_pipe import Doorbell
 from reconciler.backends.fleet import Fleet
 from reconciler.backends.known_secrets import KnownSecrets
 from reconciler.backends.local.folder import StateFolder

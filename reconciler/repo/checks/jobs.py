@@ -6,7 +6,7 @@ from functools import cache
 from reconciler.model.desired import DesiredState
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.jobs import Job
-from reconciler.planning.placeholders import is_placeholder
+from reconciler.planning.jobs.placeholders import is_placeholder
 from reconciler.repo.checks.allowance import Allowances, Shortfall
 from reconciler.repo.checks.reach import Obstacle, Reach
 from reconciler.repo.documents.demands import decode_demands

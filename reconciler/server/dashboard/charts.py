@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from reconciler.model.usage import Use
 from reconciler.model.value import MILLION
-from reconciler.planning.timeline import HOUR
-from reconciler.planning.usage import Level, levels, summed
+from reconciler.reports.timeline import HOUR
+from reconciler.reports.usage import Level, levels, summed
 from reconciler.server.dashboard.overview import palette_of
-from reconciler.server.lookout import Sight
-from reconciler.server.past import KEPT
+from reconciler.server.event_totals import KEPT
+from reconciler.server.view_cache import Sight
 
 PERIODS = {"1h": HOUR, "6h": 6 * HOUR, "24h": 24 * HOUR, "7d": 7 * 24 * HOUR, "30d": KEPT}
 _WIDTH, _HEIGHT = 240, 100

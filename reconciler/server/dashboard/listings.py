@@ -11,12 +11,12 @@ from reconciler.model.jobs import project_of
 from reconciler.model.names import natural_key
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.selectors import selects
-from reconciler.planning.narration import narrate
-from reconciler.planning.views import job_state, listed_jobs
+from reconciler.reports.event_text import narrate
+from reconciler.reports.views import job_state, listed_jobs
 from reconciler.server.auth import Refusal
 from reconciler.server.dashboard.drawing import BLOCK, slices
 from reconciler.server.dashboard.overview import family, palette_of, pool_maps
-from reconciler.server.lookout import Sight
+from reconciler.server.view_cache import Sight
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from reconciler.model.jobs import project_of
 from reconciler.model.names import natural_key
 from reconciler.model.plan import Blocked, Share
 from reconciler.model.views import EventView, NodeView, PoolView
-from reconciler.planning.narration import narrate
+from reconciler.reports.event_text import narrate
 from reconciler.server.dashboard.drawing import Palette, blocks, slices
-from reconciler.server.lookout import Sight
+from reconciler.server.view_cache import Sight
 
 _MOST_WITH_JOBS = 12  # nodes
 _MOST_IN_DETAIL = 64

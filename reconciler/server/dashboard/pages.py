@@ -12,8 +12,8 @@ from reconciler.server.auth import Refusal
 from reconciler.server.dashboard import charts, listings, overview, sign_in
 from reconciler.server.dashboard.rendering import HEADERS, Document, render, send
 from reconciler.server.dashboard.sessions import Sessions
-from reconciler.server.lookout import Sight
 from reconciler.server.parts import Served
+from reconciler.server.view_cache import Sight
 
 Count = Annotated[int, Query(ge=0, le=2**62)]
 

@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 import yaml
 
-from reconciler.control.importing import import_repo
+from reconciler.control.authoring.import_cluster import import_repo
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.hardware import GIB
 from reconciler.model.membership import managed_labels, managed_taints
 from reconciler.model.observed import Observed, Target
 from reconciler.model.records import Records
 from reconciler.model.reports import NodeReport
-from reconciler.planning.forecast import forecast
 from reconciler.repo.load import load
+from reconciler.reports.forecast import forecast
 from tests.support.clusters import story
 
 NODES = Path(__file__).with_name("nodes.yaml").read_text()

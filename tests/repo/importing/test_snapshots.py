@@ -3,17 +3,17 @@
 import msgspec
 import pytest
 
-from reconciler.control.importing import import_repo
-from reconciler.control.snapshots import read_snapshot, snapshot_of
+from reconciler.control.authoring.import_cluster import import_repo
+from reconciler.control.inspecting.snapshots import read_snapshot, snapshot_of
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.hardware import Hardware
 from reconciler.model.policy import redact
-from reconciler.planning.cordons import set_cordon
-from reconciler.planning.forecast import forecast
 from reconciler.planning.guards import refuse_mig_change
+from reconciler.planning.nodes.cordons import set_cordon
 from reconciler.planning.predict import with_machines
 from reconciler.planning.record import record
 from reconciler.repo.load import load
+from reconciler.reports.forecast import forecast
 from tests.support.clusters import Lab, reasons, starts, story
 from tests.support.clusters_random import RandomLab, seeds
 

@@ -4,9 +4,9 @@ import codecs
 
 import pytest
 
-from reconciler.control import editing
-from reconciler.control.cluster import Place
-from reconciler.control.local import LocalService
+from reconciler.control.authoring import edit_jobs
+from reconciler.control.backend_choice import Place
+from reconciler.control.local_service import LocalService
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.load import load
 from reconciler.repo.writing.files import FileChange, write_changes
@@ -33,11 +33,11 @@ def text_of(name, command="[work]"):
 
 
 def delete(lab, *patterns):
-    return editing.delete(LocalService(Place(lab.repo, lab.state)), lab.repo, patterns)
+    return edit_jobs.delete(LocalService(Place(lab.repo, lab.state)), lab.repo, patterns)
 
 
 def submit(lab, name="new", file=None, **flags):
-    return editing.submit(lab.repo, JobFlags(name, "team-a", **({"command": ["work"]} | flags)), file)
+    return edit_jobs.submit(lab.repo, JobFlags(name, "team-a", **({"command": ["work"]} | flags)), file)
 
 
 def files(lab):

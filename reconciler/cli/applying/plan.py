@@ -1,0 +1,86 @@
+"""`plan`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reconciler.cli.common.backend_options import Where
+from reconciler.cli.common.options import HERE, Folder, Full, Revision, Snapshot
+from reconciler.cli.common.output import Failed, show, show_bytes, show_json
+from reconciler.model.errors import ReconcilerError
+
+_HAS_ACTIONS = 2
+
+
+class PlanFormat(StrEnum):
+    text = "text"
+    json = "json"
+    markdown = "markdown"
+
+
+def plan(
+    folder: Folder = HERE,
+    revision: Revision = None,
+    base: Annotated[
+        str | None,
+        typer.Option(
+            "--base", metavar="REV", help="Play this commit first, so that the plan shows your change alone."
+        ),
+    ] = None,
+    snapshot: Snapshot = None,
+    offline: Annotated[
+        bool,
+        typer.Option(
+            "--offline", help="Ask no cluster: list the changes, and play them on any simulated nodes."
+        ),
+    ] = False,
+    after: Annotated[
+        Path | None,
+        typer.Option("--after", metavar="FILE", help="Write the snapshot predicted once the plan is done."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option("--out", metavar="FILE", help="Save the plan, for `apply --plan`.")
+    ] = None,
+    detailed_exitcode: Annotated[
+        bool, typer.Option("--detailed-exitcode", help="Exit with 2 where there are actions.")
+    ] = False,
+    full: Full = False,
+    output: Annotated[PlanFormat, typer.Option("-o", "--output", help="What to print.")] = PlanFormat.text,
+    *,
+    where: Where,
+) -> None:
+    """Show what `apply` would do. It changes nothing."""
+    from reconciler.control.applying.plan import PlanRequest, make_plan
+    from reconciler.control.applying.saved_plans import save_plan
+    from reconciler.control.inspecting.snapshots import snapshot_of
+    from reconciler.control.versioned_files import write_json
+
+    if offline and snapshot:
+        raise ReconcilerError(
+            "--offline and --observed exclude each other", "With a snapshot, leave out --offline."
+        )
+    if offline and out:
+        raise ReconcilerError(
+            "an offline plan can't be saved, as it has no target", "Use --observed with a snapshot."
+        )
+    review, world = make_plan(where.service(folder), PlanRequest(folder, revision, base, snapshot, offline))
+    if after:
+        write_json(after, snapshot_of(world.observed()))
+    if out:
+        save_plan(out, review)
+    if output == PlanFormat.json:
+        from reconciler.render.plan_json import plan_json
+
+        show_json(plan_json(review))
+    elif output == PlanFormat.markdown:
+        from reconciler.render.plan_markdown import plan_markdown
+
+        show_bytes(f"{plan_markdown(review)}\n".encode())
+    else:
+        from reconciler.render.plan_text import plan_text
+
+        show(plan_text(review, full=full))
+    if detailed_exitcode and (review.plan.actions or (review.changes and not review.has_nodes)):
+        raise Failed(_HAS_ACTIONS)

@@ -1,0 +1,1 @@
+"""Commands that write and check a repo: `init`, `import`, `submit`, `delete`, `prune` and `validate`."""

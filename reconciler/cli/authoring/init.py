@@ -1,0 +1,86 @@
+"""`init`, and the `comment` that its CI runs."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reconciler.cli.common.options import HERE, Format, Output
+from reconciler.cli.common.output import show, show_json
+
+_SAID = {
+    "created": "Posted the plan.",
+    "updated": "Updated the plan's comment.",
+    "unchanged": "The plan's comment is up to date.",
+    "skipped": "There is no comment to update.",
+    "read-only": "No comment: a fork's token is read-only. The plan is in the job's summary.",
+}
+
+
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write it.")] = HERE,
+    name: Annotated[
+        str | None,
+        typer.Option("--name", metavar="NAME", help="The cluster's name. By default, the folder's."),
+    ] = None,
+    install_from: Annotated[
+        str | None,
+        typer.Option(
+            "--install-from",
+            metavar="SPEC",
+            help="What CI gives to `pip install`: a git URL, or a wheel's URL or path."
+            " By default, where this copy came from.",
+        ),
+    ] = None,
+    output: Output = Format.text,
+) -> None:
+    """Write a starter repo that works at once, with CI for its pull requests. It overwrites nothing."""
+    from reconciler.control.authoring.init import start_repo
+    from reconciler.render.text import clean, next_command, warning_lines
+
+    started = start_repo(folder, name, install_from)
+    paths = [Path(os.path.relpath(path)) for path in started.files]
+    if output == Format.json:
+        show_json(
+            {
+                "name": started.name,
+                "files": [clean(str(path)) for path in paths],
+                "installFrom": started.install_from or None,
+                "warnings": started.warnings,
+            }
+        )
+        return
+    listed = (f"{path.parent}/" if path.parent.name == ".schemas" else str(path) for path in paths)
+    show(f"wrote {clean(each)}" for each in dict.fromkeys(listed))
+    show(warning_lines(started.warnings), error=True)
+    ready = f"The cluster {started.name} is ready. To run its first job:"
+    show(["", ready, next_command("apply", folder, "--wait")])
+
+
+def comment(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The output of `plan -o markdown`.")],
+    key: Annotated[
+        str,
+        typer.Option(
+            "--key", metavar="NAME", help="Names the comment. Give each cluster in a repository its own."
+        ),
+    ] = "plan",
+    create: Annotated[bool, typer.Option(help="Post a comment where there is none to update.")] = True,
+    output: Output = Format.text,
+) -> None:
+    """In CI, keep one comment with the plan on the pull or merge request.
+
+    The token is `GITHUB_TOKEN`, or in GitLab `RECONCILER_GITLAB_TOKEN`.
+    """
+    from reconciler.render.plan_markdown import MARKER
+    from reconciler.repo.documents.fields import check_name
+    from reconciler.repo.starter.comments import keep_comment, read_plan
+    from reconciler.repo.starter.forges import thread_of
+
+    plan = read_plan(file, MARKER)
+    outcome = keep_comment(thread_of(os.environ), MARKER, check_name(key), plan, create=create)
+    if output == Format.json:
+        show_json({"comment": outcome})
+    else:
+        show([_SAID[outcome]])

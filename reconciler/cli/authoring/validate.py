@@ -1,0 +1,77 @@
+"""`validate` and `schema`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reconciler import installed_version
+from reconciler.cli.common.options import HERE, Folder, Format, Output, Revision
+from reconciler.cli.common.output import Failed, path_prefix, show, show_json
+
+
+class Report(StrEnum):
+    text = "text"
+    json = "json"
+    github = "github"
+    sarif = "sarif"
+    junit = "junit"
+
+
+def validate(
+    folder: Folder = HERE,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    base: Annotated[
+        str | None, typer.Option("--base", metavar="REV", help="Also check the change from this commit.")
+    ] = None,
+    revision: Revision = None,
+    output: Annotated[Report, typer.Option("-o", "--output", help="What to print.")] = Report.text,
+) -> None:
+    """Check the repo, offline, and show every problem at once."""
+    from reconciler.control.authoring import validate as validation
+    from reconciler.model.names import counted
+    from reconciler.render import diagnostics as render
+    from reconciler.repo.git import work_tree_of
+
+    loaded, found = validation.validate(folder, revision, base)
+    failed = any(strict or each.severity == "error" for each in found)
+    # CI systems want paths from the checkout's top.
+    from_top = path_prefix(folder, work_tree_of(folder) or folder)
+    if output == Report.json:
+        show_json(render.diagnostics_json(found))
+    elif output == Report.sarif:
+        show_json(render.sarif(found, from_top, installed_version()))
+    elif output == Report.junit:
+        show([render.junit(found, from_top, strict=strict)])
+    elif output == Report.github:
+        show(render.github_annotations(found, from_top))
+    else:
+        show(render.diagnostics_text(found, path_prefix(folder, Path.cwd())))
+        if failed or loaded.desired is None:
+            show([f"Not valid: {render.tally(found)}."])
+        else:
+            desired = loaded.desired
+            sizes = (
+                (len(desired.pools), "pool"),
+                (len(desired.projects), "project"),
+                (len(desired.jobs), "job"),
+            )
+            warnings = f", with {counted(len(found), 'warning')}" if found else ""
+            show([f"Valid{warnings}: {', '.join(counted(*each) for each in sizes)}."])
+    if failed:
+        raise Failed
+
+
+def schema(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write them.")] = Path("schemas"),
+    output: Output = Format.text,
+) -> None:
+    """Write the JSON Schemas of the YAML documents, for editors and other tools."""
+    from reconciler.repo.schemas import write_schemas
+
+    paths = [str(path) for path in write_schemas(folder)]
+    if output == Format.json:
+        show_json({"files": paths})
+    else:
+        show(f"wrote {path}" for path in paths)

@@ -1,0 +1,1 @@
+"""What all commands share: options, prompts, errors, help and printing."""

@@ -1,0 +1,123 @@
+"""The options that choose a cluster's back end, added in one place to every command that needs one."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+
+from reconciler.cli.common.options import StateDir
+from reconciler.model.errors import ReconcilerError
+
+if TYPE_CHECKING:
+    from reconciler.control.backend_choice import Kubernetes, Place
+    from reconciler.control.service import Readings, Service
+
+Server = Annotated[
+    str | None,
+    typer.Option(
+        "--server", envvar="RECONCILER_SERVER", metavar="URL", help="Work through this `reconciler serve`."
+    ),
+]
+Token = Annotated[
+    str | None,
+    typer.Option(
+        "--token",
+        envvar="RECONCILER_TOKEN",
+        metavar="TOKEN",
+        help="For --server; better set in the environment.",
+    ),
+]
+OnKubernetes = Annotated[
+    bool, typer.Option("--kubernetes", help="Work on the Kubernetes cluster of KUBECONFIG, or of this Pod.")
+]
+Context = Annotated[
+    str | None,
+    typer.Option("--context", metavar="NAME", help="For --kubernetes; by default the current one."),
+]
+Namespace = Annotated[
+    str | None,
+    typer.Option(
+        "--namespace", metavar="NAME", help="For --kubernetes; by default the context's, or else reconciler."
+    ),
+]
+
+
+def chosen_cluster(kubernetes: bool, context: str | None, namespace: str | None) -> "Kubernetes | None":
+    if not kubernetes:
+        if context or namespace:
+            raise ReconcilerError("--context and --namespace go with --kubernetes", "Give --kubernetes too.")
+        return None
+    from reconciler.control.backend_choice import Kubernetes
+
+    return Kubernetes(context, namespace)
+
+
+class Where(NamedTuple):
+    state_dir: StateDir = None
+    server: Server = None
+    token: Token = None
+    kubernetes: OnKubernetes = False
+    context: Context = None
+    namespace: Namespace = None
+
+    def cluster(self) -> "Kubernetes | None":
+        if self.kubernetes and self.server:
+            hint = "Give one of them, and mind RECONCILER_SERVER."
+            raise ReconcilerError("--kubernetes and --server each say where the cluster is", hint)
+        return chosen_cluster(self.kubernetes, self.context, self.namespace)
+
+    def service(self, folder: Path) -> "Service":
+        cluster = self.cluster()
+        if self.server:
+            from reconciler.client.service import RemoteService
+
+            return RemoteService(self.server, self.token or "")
+        from reconciler.control.backend_choice import Place
+        from reconciler.control.local_service import LocalService
+
+        return LocalService(Place(folder, self.state_dir, cluster))
+
+    def reading(self, folder: Path, snapshot: Path | None = None) -> "Readings":
+        if snapshot is None:
+            return self.service(folder).reading()
+        from reconciler.control.backend_choice import Place
+        from reconciler.control.inspecting.reads import Reading
+
+        return Reading(Place(folder), snapshot)
+
+    def local_place(self, folder: Path, command: str) -> "Place":
+        from reconciler.control.backend_choice import Place
+
+        if self.cluster() or self.server:
+            hint = "Leave out --server and --kubernetes, and unset RECONCILER_SERVER."
+            raise ReconcilerError(f"`{command}` is for the local back end only", hint)
+        return Place(folder, self.state_dir)
+
+
+def targeted(command: Callable[..., None]) -> Callable[..., None]:
+    """Puts the fields of `Where` in the place of a command's parameter `where`."""
+    signature = inspect.signature(command)
+    if "where" not in signature.parameters:
+        return command
+
+    @wraps(command)
+    def run(invocation: typer.Context, **arguments: Any) -> None:
+        where = Where(*(arguments.pop(name) for name in Where._fields))
+        if _is_typed(invocation, "state_dir") and not _is_typed(invocation, "server"):
+            where = where._replace(server=None)  # a flag wins over the environment
+        command(where=where, **arguments)
+
+    own = [each for each in signature.parameters.values() if each.name != "where"]
+    added = [each.replace(kind=each.KEYWORD_ONLY) for each in inspect.signature(Where).parameters.values()]
+    added.append(inspect.Parameter("invocation", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
+    vars(run)["__signature__"] = signature.replace(parameters=own + added)
+    run.__annotations__ = {each.name: each.annotation for each in own + added}
+    return run
+
+
+def _is_typed(invocation: typer.Context, name: str) -> bool:
+    source = invocation.get_parameter_source(name)
+    return source is not None and source.name == "COMMANDLINE"

@@ -1,0 +1,163 @@
+"""The commands that only look. They answer from the applied state, even where the repo no longer loads."""
+
+from collections.abc import Callable, Iterable
+from typing import Annotated, TypeVar
+
+import typer
+
+from reconciler.cli.common.backend_options import Where
+from reconciler.cli.common.options import HERE, Folder, FolderOption, Format, Output, Snapshot
+from reconciler.cli.common.output import show, show_bytes, show_json
+from reconciler.model.errors import ReconcilerError
+
+T = TypeVar("T")
+
+
+def _present(value: T, output: Format, as_text: Callable[[T], Iterable[str]]) -> None:
+    if output == Format.json:
+        show_json(value)
+    else:
+        show(as_text(value))
+
+
+def status(
+    folder: Folder = HERE,
+    output: Output = Format.text,
+    snapshot: Snapshot = None,
+    watch: Annotated[
+        bool, typer.Option("-w", "--watch", help="Draw the GPUs and each project's share, until Ctrl-C.")
+    ] = False,
+    *,
+    where: Where,
+) -> None:
+    """Show the applied revision, the pools, each project's share, and rollouts in progress."""
+    from reconciler.render.views import status_text
+
+    if not watch:
+        _present(where.reading(folder, snapshot).status(), output, status_text)
+        return
+    if output == Format.json or snapshot:
+        raise ReconcilerError("--watch goes with neither `-o json` nor --observed", "Leave one of them out.")
+    from reconciler.cli.inspecting import status_watch as watching
+
+    service = where.service(folder)
+    watching.watch(lambda: service.reading().overview())
+
+
+def jobs(
+    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
+) -> None:
+    """List the jobs, where they run, and why they wait."""
+    from reconciler.render.views import jobs_text
+
+    _present(where.reading(folder, snapshot).jobs(), output, jobs_text)
+
+
+def nodes(
+    folder: Folder = HERE,
+    selector: Annotated[
+        str,
+        typer.Option(
+            "-l", "--selector", metavar="SELECTOR", help="Only nodes whose labels match: gpu-model=a100."
+        ),
+    ] = "",
+    output: Output = Format.text,
+    snapshot: Snapshot = None,
+    *,
+    where: Where,
+) -> None:
+    """List the nodes, with their pools, states and GPUs in use."""
+    from reconciler.render.views import nodes_text
+
+    _present(where.reading(folder, snapshot).nodes(selector), output, nodes_text)
+
+
+def pools(
+    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
+) -> None:
+    """List the node pools, with their labels and taints."""
+    from reconciler.render.views import pools_text
+
+    _present(where.reading(folder, snapshot).pools(), output, pools_text)
+
+
+def labels(
+    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
+) -> None:
+    """List each label key with its values, its nodes and who uses it."""
+    from reconciler.render.views import labels_text
+
+    _present(where.reading(folder, snapshot).labels(), output, labels_text)
+
+
+def events(
+    folder: Folder = HERE,
+    job: Annotated[str, typer.Option("--job", metavar="JOB", help="Only this job's events.")] = "",
+    node: Annotated[str, typer.Option("--node", metavar="NODE", help="Only this node's events.")] = "",
+    limit: Annotated[
+        int | None, typer.Option("-n", "--limit", min=1, metavar="N", help="Only the newest N events.")
+    ] = None,
+    output: Output = Format.text,
+    *,
+    where: Where,
+) -> None:
+    """List what has happened, oldest first."""
+    from reconciler.render.views import events_text
+
+    _present(where.reading(folder).events(job, node, limit), output, events_text)
+
+
+def snapshot(
+    folder: Folder = HERE,
+    output: Annotated[Format, typer.Option("-o", "--output", help="It is JSON either way.")] = Format.json,
+    *,
+    where: Where,
+) -> None:
+    """Print the cluster's state as JSON, for `plan --observed`. It holds no commands, env or secrets."""
+    show_json(where.reading(folder).snapshot())
+
+
+def logs(
+    job: Annotated[
+        str, typer.Argument(metavar="JOB", help="PROJECT/NAME, or the name alone if it is unique.")
+    ],
+    follow: Annotated[
+        bool, typer.Option("-f", "--follow", help="Wait for more, until the replica ends.")
+    ] = False,
+    replica: Annotated[
+        int, typer.Option("--replica", min=0, metavar="N", help="Which replica of a gang, from 0.")
+    ] = 0,
+    attempt: Annotated[
+        int | None,
+        typer.Option("--attempt", min=1, metavar="N", help="Which attempt, from 1. By default, the latest."),
+    ] = None,
+    folder: FolderOption = HERE,
+    output: Output = Format.text,
+    *,
+    where: Where,
+) -> None:
+    """Print a job's standard output and error."""
+    from reconciler.control.inspecting.logs import read_logs
+
+    chunks = read_logs(where.reading(folder), job, attempt, replica, follow=follow)
+    if output == Format.json:
+        show_json({"text": b"".join(chunks).decode(errors="replace")})
+    else:
+        for chunk in chunks:
+            show_bytes(chunk)
+
+
+def explain(
+    name: Annotated[
+        str, typer.Argument(metavar="JOB|NODE", help="A job's id or unique name, or a node's name.")
+    ],
+    folder: FolderOption = HERE,
+    output: Output = Format.text,
+    snapshot: Snapshot = None,
+    *,
+    where: Where,
+) -> None:
+    """Say why a job or a node is where it is, and the smallest change that would help."""
+    from reconciler.render.explanations import explanation_text
+
+    _present(where.reading(folder, snapshot).explain(name), output, explanation_text)

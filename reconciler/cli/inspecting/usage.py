@@ -1,0 +1,53 @@
+"""`usage`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from reconciler.cli.common.backend_options import Where
+from reconciler.cli.common.durations import seconds_of
+from reconciler.cli.common.options import HERE, Folder
+from reconciler.cli.common.output import show, show_bytes, show_json
+from reconciler.model.errors import ReconcilerError
+
+
+class Format(StrEnum):
+    text = "text"
+    json = "json"
+    csv = "csv"
+
+
+class Table(StrEnum):
+    projects = "projects"
+    waits = "waits"
+    displacements = "displacements"
+    quota_changes = "quota-changes"
+
+
+def usage(
+    folder: Folder = HERE,
+    since: Annotated[str, typer.Option("--since", metavar="DURATION", help="How far back to count.")] = "30d",
+    output: Annotated[Format, typer.Option("-o", "--output", help="What to print.")] = Format.text,
+    table: Annotated[
+        Table | None, typer.Option("--table", help="The table that `-o csv` prints. By default, projects.")
+    ] = None,
+    *,
+    where: Where,
+) -> None:
+    """Show each project's GPU-hours within and over quota, its waits, and who displaced whom."""
+    from reconciler.render.text import warning_lines
+    from reconciler.render.usage import usage_csv, usage_text
+
+    if table and output != Format.csv:
+        raise ReconcilerError("--table goes with `-o csv`", "The other formats have every table.")
+    seconds = seconds_of("--since", since)
+    found = where.reading(folder).usage(seconds)
+    if output == Format.json:
+        show_json(found)
+    elif output == Format.csv:
+        show_bytes(usage_csv(found, table or Table.projects).encode())
+    else:
+        show(usage_text(found))
+    if output != Format.json:
+        show(warning_lines(found.warnings), error=True)

@@ -1,0 +1,223 @@
+"""`token` and `secret`: what can't live in git."""
+
+import sys
+import time
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from reconciler.cli.common.backend_options import Where
+from reconciler.cli.common.durations import seconds_of
+from reconciler.cli.common.options import Format, Output
+from reconciler.cli.common.output import show, show_json
+from reconciler.model.errors import ReconcilerError
+
+if TYPE_CHECKING:
+    from reconciler.client.access import RemoteAccess
+    from reconciler.store.access import Access
+
+
+class RoleChoice(StrEnum):
+    agent = "agent"
+    read = "read"
+    admin = "admin"
+
+
+_Secret = Annotated[str, typer.Argument(metavar="[PROJECT/]NAME", help="As a job's `secrets` name it.")]
+_Project = Annotated[
+    str, typer.Option("-p", "--project", metavar="PROJECT", help="Whose it is.", show_default=False)
+]
+
+
+def create_token(
+    role: Annotated[
+        RoleChoice,
+        typer.Option("--role", help="`agent` joins machines, `read` looks, `admin` also changes things."),
+    ],
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="To know it by.", show_default=False)
+    ] = "",
+    expires: Annotated[
+        str | None, typer.Option("--expires", metavar="DURATION", help="Such as 30d. By default, never.")
+    ] = None,
+    output: Output = Format.text,
+    *,
+    where: Where,
+) -> None:
+    """Print a new token. It can't be shown again.
+
+    With neither --server nor --state-dir, it is for a `serve` on this machine with its default state folder.
+    """
+    from reconciler.server.tls import fingerprint
+    from reconciler.store.access import Access
+
+    lifetime = None if expires is None else seconds_of("--expires", expires)
+    access = _access(where)
+    if isinstance(access, Access):
+        token = access.create_token(role.value, name, lifetime, fingerprint(access.state_dir))
+    else:
+        token = access.create_token(role.value, name, lifetime)
+    _show(output, {"token": token, "role": role.value, "name": name}, token)
+
+
+def list_tokens(output: Output = Format.text, *, where: Where) -> None:
+    """List the tokens and the nodes' credentials."""
+    import msgspec
+
+    from reconciler.render.text import moment, table
+
+    grants, now = _access(where).grants(), time.time()
+    if output == Format.json:
+        show_json([msgspec.to_builtins(each) | {"state": each.state(now)} for each in grants])
+        return
+    rows = [
+        (
+            *(each.id, each.role, each.name or "-", each.state(now), moment(each.created_at)),
+            "never" if each.expires_at is None else moment(each.expires_at),
+        )
+        for each in grants
+    ]
+    show(table(("ID", "ROLE", "NAME", "STATE", "CREATED", "EXPIRES"), rows) if rows else ["No tokens."])
+
+
+def revoke_token(
+    which: Annotated[
+        str, typer.Argument(metavar="ID_OR_NAME", help="Or a node's name, or the token itself.")
+    ],
+    output: Output = Format.text,
+    *,
+    where: Where,
+) -> None:
+    """Revoke a token or a node's credential, at once."""
+    from reconciler.wire.join import is_node_name
+    from reconciler.wire.tokens import Token
+
+    if which.startswith("rcn1."):
+        which = Token.parse(which).id
+    if not is_node_name(which):  # which every id and every token's name would do for
+        raise ReconcilerError(f"{which!r} is neither an id nor a name", "See `reconciler token list`.")
+    grant = _access(where).revoke(which)
+    if grant.role == "node":
+        text = f"Revoked the credential of node {grant.name}. It is now silent, and its name is free."
+    else:
+        stay = " The nodes that joined with it stay." if grant.role == "agent" else ""
+        text = f"Revoked the {grant.role} token {grant.id}.{stay}"
+    _show(output, grant, text)
+
+
+def set_secret(
+    secret: _Secret,
+    project: _Project = "",
+    from_file: Annotated[
+        Path | None, typer.Option("--from-file", metavar="FILE", help="Instead of standard input.")
+    ] = None,
+    output: Output = Format.text,
+    *,
+    where: Where,
+) -> None:
+    """Store a project's secret, read from standard input or a file, less one final line break.
+
+    With neither --server nor --state-dir, it is for a `serve` on this machine with its default state folder.
+    For the local back end, give as --state-dir the folder that `reconciler status` shows.
+    """
+    from reconciler.store.access import check_secret
+
+    project, name = _parted(secret, project)
+    access = _access(where)
+    access.set_secret(project, name, check_secret(_read_value(from_file)))
+    place = "" if where.server or where.kubernetes else f" in {_folder(where)}"
+    text = f"Stored {project}/{name}{place}. Jobs get it when they next start."
+    _show(output, {"project": project, "name": name}, text)
+
+
+def list_secrets(project: _Project = "", output: Output = Format.text, *, where: Where) -> None:
+    """List the secrets' names."""
+    from reconciler.render.text import moment, table
+
+    secrets = [each for each in _access(where).secrets() if project in ("", each.project)]
+    if output == Format.json:
+        show_json(secrets)
+        return
+    rows = [(f"{each.project}/{each.name}", moment(each.updated_at)) for each in secrets]
+    show(table(("SECRET", "UPDATED"), rows) if rows else ["No secrets."])
+
+
+def delete_secret(
+    secret: _Secret, project: _Project = "", output: Output = Format.text, *, where: Where
+) -> None:
+    """Delete a secret. Running jobs keep the value that they were given."""
+    project, name = _parted(secret, project)
+    _access(where).delete_secret(project, name)
+    _show(output, {"project": project, "name": name}, f"Deleted {project}/{name}.")
+
+
+TOKEN: dict[str, Callable[..., None]] = {"create": create_token, "list": list_tokens, "revoke": revoke_token}
+SECRET: dict[str, Callable[..., None]] = {"set": set_secret, "list": list_secrets, "delete": delete_secret}
+
+
+def _access(where: Where) -> "Access | RemoteAccess":
+    if cluster := where.cluster():
+        from reconciler.backends.kubernetes.access import ClusterAccess
+        from reconciler.server.tls import fingerprint
+
+        return ClusterAccess(cluster.api(), fingerprint)
+    if where.server:
+        from reconciler.client.access import RemoteAccess
+
+        return RemoteAccess(where.server, where.token)
+    from reconciler.store.access import Access
+
+    return Access(_folder(where))
+
+
+def _folder(where: Where) -> Path:
+    from reconciler.store.folders import default_server_dir
+
+    return where.state_dir or default_server_dir()
+
+
+def _show(output: Format, value: object, text: str) -> None:
+    if output == Format.json:
+        show_json(value)
+    else:
+        show([text])
+
+
+def _parted(secret: str, project: str) -> tuple[str, str]:
+    from reconciler.store.access import check_name
+
+    if "=" in secret:
+        raise ReconcilerError(
+            "a secret's value doesn't go on the command line, where others can see it",
+            "Pipe it in, or give --from-file.",
+        )
+    named, _, name = secret.rpartition("/")
+    if not (named or project) or (named and project and named != project):
+        raise ReconcilerError("a secret belongs to one project", "Write PROJECT/NAME, or NAME -p PROJECT.")
+    check_name(named or project, "project")
+    check_name(name, "secret")
+    return named or project, name
+
+
+def _read_value(path: Path | None) -> bytes:
+    from getpass import getpass
+
+    from reconciler.wire.access import LARGEST_SECRET
+
+    enough = LARGEST_SECRET + len(b"\r\n") + 1
+    try:
+        if path:
+            with path.open("rb") as file:
+                value = file.read(enough)
+        elif sys.stdin and sys.stdin.isatty():
+            return getpass("Value (not shown): ").encode(errors="surrogateescape")
+        else:
+            value = sys.stdin.buffer.read(enough) if sys.stdin else b""
+    except OSError as error:
+        raise ReconcilerError(f"can't read {path or 'standard input'}: {error.strerror}") from error
+    except EOFError:
+        return b""
+    return value[:-2] if value.endswith(b"\r\n") else value.removesuffix(b"\n")

@@ -1,0 +1,90 @@
+"""`backup` and `restore`, on the machine that holds the state."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from reconciler.cli.common.options import Format, Output
+from reconciler.cli.common.output import show, show_json
+from reconciler.model.errors import ReconcilerError
+
+if TYPE_CHECKING:
+    from reconciler.backends.backups import Manifest
+
+_StateDir = Annotated[
+    Path | None,
+    typer.Option(
+        "--state-dir",
+        envvar="RECONCILER_STATE_DIR",
+        metavar="DIR",
+        help="Where the state is kept. By default, where `serve` keeps it.",
+    ),
+]
+# Most commands take these two, so they get a reason rather than "no such option".
+_Server = Annotated[str | None, typer.Option("--server", hidden=True)]
+_OnKubernetes = Annotated[bool, typer.Option("--kubernetes", hidden=True)]
+
+
+def backup(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The backup to write, such as lab.tar.gz.")],
+    state_dir: _StateDir = None,
+    output: Output = Format.text,
+    server: _Server = None,
+    kubernetes: _OnKubernetes = False,
+) -> None:
+    """Copy a server's state, with its tokens, secrets and TLS key, to one file.
+
+    Run it on the server's machine. It is safe while the server runs.
+    """
+    from reconciler.backends import backups
+
+    folder = _state_folder("backup", state_dir, server, kubernetes)
+    manifest = backups.backup(folder, file)
+    if output == Format.json:
+        show_json(_summary(file, folder, manifest))
+    else:
+        show([f"Wrote {file} ({', '.join(manifest.files)} of {folder}). Keep it as private as that folder."])
+
+
+def restore(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="What `reconciler backup` wrote.")],
+    state_dir: _StateDir = None,
+    output: Output = Format.text,
+    server: _Server = None,
+    kubernetes: _OnKubernetes = False,
+) -> None:
+    """Put a backup into a state folder that holds no state. Stop the old server first."""
+    from reconciler.backends import backups
+    from reconciler.render.text import moment
+
+    folder = _state_folder("restore", state_dir, server, kubernetes)
+    manifest = backups.restore(file, folder)
+    lines = [
+        f"Restored the state of {moment(manifest.at)} into {folder}.",
+        "Jobs that began since then will be stopped and run again. Tokens revoked since then are valid again.",
+    ]
+    show(lines, error=output == Format.json)
+    if output == Format.json:
+        show_json(_summary(file, folder, manifest))
+
+
+def _state_folder(command: str, state_dir: Path | None, server: str | None, kubernetes: bool) -> Path:
+    from reconciler.store.folders import default_server_dir
+
+    if kubernetes:
+        raise ReconcilerError(
+            f"on Kubernetes the state is in the cluster, so `{command}` doesn't apply",
+            "Back up the namespace's ConfigMaps and Secrets together, with the rest of the cluster.",
+        )
+    if server is not None:
+        raise ReconcilerError(
+            f"`{command}` takes no --server: a backup holds every secret and the TLS key, which no route carries",
+            "Run it on the server's machine, with the server's --state-dir.",
+        )
+    return state_dir or default_server_dir()
+
+
+def _summary(file: Path, folder: Path, manifest: "Manifest") -> dict[str, object]:
+    found = {"cluster": manifest.cluster, "at": manifest.at, "files": manifest.files}
+    return {"file": str(file), "stateDir": str(folder)} | found

@@ -1,0 +1,99 @@
+"""`serve`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from reconciler.cli.common.backend_options import Context, Namespace, OnKubernetes, chosen_cluster
+from reconciler.cli.common.durations import seconds_of
+from reconciler.cli.common.options import StateDir
+from reconciler.cli.common.output import show
+from reconciler.model.errors import ReconcilerError
+
+
+def serve(
+    folder: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="DIR", help="A folder to follow. With neither this nor --git, use `apply --server`."
+        ),
+    ] = None,
+    git: Annotated[
+        str | None, typer.Option("--git", metavar="URL", help="A git repository to follow.")
+    ] = None,
+    branch: Annotated[
+        str | None, typer.Option("--branch", metavar="B", help="Its branch; by default main.")
+    ] = None,
+    path: Annotated[
+        str, typer.Option("--path", metavar="P", help="The cluster repo's folder within it.")
+    ] = "",
+    interval: Annotated[
+        str, typer.Option("--interval", metavar="DURATION", help="How often to look for a change.")
+    ] = "30s",
+    local: Annotated[
+        bool, typer.Option("--local", help="Run jobs on this machine, as `apply` does, instead of on agents.")
+    ] = False,
+    kubernetes: OnKubernetes = False,
+    context: Context = None,
+    namespace: Namespace = None,
+    listen: Annotated[
+        str, typer.Option("--listen", metavar="HOST:PORT", help="Port 0 picks a free one.")
+    ] = "127.0.0.1:8640",
+    tls: Annotated[
+        bool, typer.Option("--tls", help="Speak TLS on loopback too, as it does elsewhere.")
+    ] = False,
+    cert: Annotated[
+        Path | None,
+        typer.Option("--tls-cert", metavar="FILE", help="A certificate to use instead of a generated one."),
+    ] = None,
+    key: Annotated[
+        Path | None, typer.Option("--tls-key", metavar="FILE", help="That certificate's key.")
+    ] = None,
+    webhook_secret: Annotated[
+        str,
+        typer.Option(
+            "--webhook-secret",
+            envvar="RECONCILER_WEBHOOK_SECRET",
+            metavar="SECRET",
+            show_default=False,
+            help="Fetch at once on a webhook signed with this; better set in the environment.",
+        ),
+    ] = "",
+    state_dir: StateDir = None,
+) -> None:
+    """Keep the cluster as the repo says, and serve the API to commands and agents."""
+    import logging
+
+    from reconciler.cli.applying.apply_progress import plain
+    from reconciler.render.text import clean
+    from reconciler.server.running import Settings, run_server
+
+    cluster = chosen_cluster(kubernetes, context, namespace)
+    if cluster and local:
+        raise ReconcilerError(
+            "jobs run on this machine or on Kubernetes, not both", "Leave out one of the flags."
+        )
+    if folder and git:
+        raise ReconcilerError("a server follows a folder or a git repository, not both")
+    if not git and (branch or path or webhook_secret):
+        raise ReconcilerError("--branch, --path and a webhook secret go with --git", "Give --git URL too.")
+    if folder and not folder.is_dir():
+        raise ReconcilerError(f"{folder} is not a folder", "To follow a git repository, use --git URL.")
+    if Path(path).is_absolute() or ".." in Path(path).parts:
+        raise ReconcilerError(f"--path {path} leads out of the repository", "Give a folder from its top.")
+    if (seconds := seconds_of("--interval", interval)) <= 0:
+        raise ReconcilerError("--interval must be more than zero", "Write it like 30s.")
+
+    class Lines(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            show(map(clean, self.format(record).splitlines()), error=record.levelno >= logging.WARNING)
+
+    log = logging.getLogger("reconciler")
+    log.addHandler(Lines())
+    log.setLevel(logging.INFO)
+    settings = Settings(
+        folder, git, branch or "main", path, seconds, local, listen, tls, cert, key, webhook_secret, state_dir
+    )
+    with plain(False) as display:
+        run_server(settings._replace(kubernetes=cluster), lambda progress: display(progress, ""))

@@ -1,0 +1,129 @@
+"""Observe, step, commit, and sleep until there is news."""
+
+import time
+from collections.abc import Iterator
+
+from reconciler.backends.protocol import Backend
+from reconciler.control.applying.world_cache import Keeper
+from reconciler.model import events as e
+from reconciler.model.approval import Approval
+from reconciler.model.desired import DesiredState
+from reconciler.model.progress import NodeFailure, Progress, Rest, Result, Tally
+from reconciler.planning.options import Options
+from reconciler.planning.step import advance, waits
+from reconciler.planning.world import World
+from reconciler.reports.forecast import forecast, pending
+from reconciler.reports.views import count_states, job_state
+
+_LONGEST_SLEEP = 30.0
+_NEAR_DEADLINE = 30.0  # a drain that times out so soon is seen through
+_MOST_REFUSALS = 3  # after so many failed starts in a row, `--wait` no longer waits for a job
+
+
+def run_to_rest(
+    backend: Backend, desired: DesiredState, options: Options, *, wait: bool
+) -> Iterator[Progress | Result]:
+    """Until there is nothing more to do, or nothing more that has been approved. The result comes last."""
+    backend.wait(0)
+    keeper = Keeper()
+    while True:
+        world, progress = take_step(backend, desired, options, keeper)
+        yield from progress
+        if world.events:
+            continue
+        if not work_is_under_way(world):
+            rest = rest_of(world, options.approval)
+            if rest.ends_apply(wait=wait):
+                yield rest.result
+                return
+        sleep(backend, world)
+
+
+def take_step(
+    backend: Backend, desired: DesiredState, options: Options, keeper: Keeper | None = None
+) -> tuple[World, list[Progress]]:
+    """The world that it returns may be changed by the keeper's next step."""
+    observed, keeper = backend.observe(), keeper or Keeper()
+    world = keeper.take(desired, observed, options)
+    events, actions = advance(world, options)
+    if events:
+        backend.commit(events, observed.at, observed.records.counters.serial)
+    keeper.give_back(world)
+    tally = Tally(*keeper.counts(), tuple(waits(world)), world.paused)
+    return world, [*_news(events), *actions, tally]
+
+
+def sleep(backend: Backend, world: World) -> None:
+    backend.wait(min(max(world.next_wake() - time.time(), 0.0), _LONGEST_SLEEP))
+
+
+def rest_of(world: World, approval: Approval | None) -> Rest:
+    return Rest(
+        _result(world, approval is not None and exceeds(world, approval)),
+        any(
+            each.node in world.draining and 0 < (each.deadline or 0) - world.now <= _NEAR_DEADLINE
+            for each in waits(world)
+        ),
+        any(
+            record.attempt
+            or (record.not_before and record.refusals < _MOST_REFUSALS and not world.jobs[job_id].suspend)
+            for job_id, record in world.records.jobs.items()
+        ),
+    )
+
+
+def exceeds(world: World, approval: Approval) -> bool:
+    if any(node.phase == "failed" for node in world.records.nodes.values()):
+        return False  # a forecast would take the retry for granted
+    return not approval.covers(forecast(world.desired, world.observed(), world.now).plan.disruption())
+
+
+def _news(events: list[e.Event]) -> Iterator[Progress]:
+    for event in events:
+        if isinstance(event, e.Ended) and event.how != "stopped":
+            yield event
+        elif isinstance(event, e.ResetEnded) and event.status.state == "failed":
+            yield NodeFailure(event.node, event.status.message, event.status.output)
+
+
+def work_is_under_way(world: World) -> bool:
+    """Whether a node that can answer has yet to finish something that it was told to do."""
+    if world.paused:  # the back end is still hearing from its nodes
+        return True
+    for name, node in world.records.nodes.items():
+        report = world.reports.get(name)
+        if report and report.ready and (report.serial < node.serial or node.phase == "resetting"):
+            return True
+        if report and report.ready and node.phase == "draining":
+            in_time = world.now < node.since + node.rollout.drain_timeout
+            if in_time and any(not guest.obstacle for guest in report.guests):
+                return True
+    for job in world.records.jobs.values():
+        for rank, placement in enumerate(job.attempt.placements) if job.attempt else ():
+            report = world.reports.get(placement.node)
+            if job.attempt and report and report.ready:
+                status = world.replica(placement.node, job.attempt.serial, rank)
+                if status is None or (job.attempt.stop and status.state == "running"):
+                    return True
+    return False
+
+
+def _result(world: World, needs_approval: bool) -> Result:
+    failed_nodes = tuple(
+        NodeFailure(name, node.failure.message, node.failure.output)
+        for name, node in world.records.nodes.items()
+        if node.phase == "failed" and node.failure
+    )
+    failed_jobs = sorted(
+        job_id
+        for job_id, record in world.records.jobs.items()
+        if job_state(world.jobs.get(job_id), record) == "failed" or record.refusals >= _MOST_REFUSALS
+    )
+    return Result(
+        count_states(world),
+        tuple(pending(world)),
+        tuple(waits(world)),
+        failed_nodes,
+        tuple(failed_jobs),
+        needs_approval,
+    )

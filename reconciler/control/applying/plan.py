@@ -1,0 +1,117 @@
+"""Makes a plan, against a back end, a snapshot or nothing. It changes nothing."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
+
+from reconciler.control.applying.guards import (
+    history_warnings,
+    mass_removal_is_allowed,
+    refuse_unsupported,
+    wrong_backend,
+)
+from reconciler.control.authoring.validate import PullRequest, load_change, with_change
+from reconciler.control.backend_choice import empty_cluster
+from reconciler.control.inspecting.snapshots import read_snapshot
+from reconciler.control.service import Service
+from reconciler.model.desired import Accepted, DesiredState
+from reconciler.model.diagnostics import Diagnostic
+from reconciler.model.observed import Observed
+from reconciler.model.review import Review
+from reconciler.planning.guards import mass_removal, refuse_mig_change
+from reconciler.planning.predict import with_machines
+from reconciler.planning.world import World
+from reconciler.repo.load import collector_paused, invalid
+from reconciler.reports.desired_diff import changes
+from reconciler.reports.forecast import forecast
+
+
+class PlanRequest(NamedTuple):
+    folder: Path
+    revision: str | None = None
+    base: str | None = None
+    snapshot: Path | None = None
+    offline: bool = False
+
+
+class Planned(NamedTuple):
+    review: Review
+    after: World
+
+
+def make_plan(service: Service, request: PlanRequest) -> Planned:
+    change = load_change(request.folder, request.revision, request.base, merged=True)
+    desired = refuse_errors(change)
+    if request.offline:
+        return review_change(change, empty_cluster(desired), None, "offline")
+    if request.snapshot:
+        return review_change(change, read_snapshot(request.snapshot, desired.cluster.name), None, "snapshot")
+    return review_change(change, *service.state(desired), "live")
+
+
+def refuse_errors(change: PullRequest) -> DesiredState:
+    refuse(change.diagnostics)
+    return change.loaded.require()
+
+
+def refuse(diagnostics: tuple[Diagnostic, ...]) -> None:
+    if any(each.severity == "error" for each in diagnostics):
+        raise invalid("the cluster repo", diagnostics)
+
+
+def review_change(
+    change: PullRequest,
+    observed: Observed,
+    accepted: Accepted | None,
+    source: Literal["live", "snapshot", "offline"],
+) -> Planned:
+    desired, revision, base = change.loaded.require(), change.loaded.revision, change.base
+    last = base or (accepted.desired if accepted else None)
+    diagnostics = with_change(last, change.loaded) if last and not base else change.diagnostics
+    refuse(diagnostics)
+    refuse_unsupported(desired, observed)
+    with collector_paused():
+        if base:
+            observed = forecast(base, with_machines(observed, base), observed.at).world.observed()
+        observed = with_machines(observed, desired)
+        refuse_mig_change(desired, observed)
+        plan, after = forecast(desired, observed, observed.at)
+    removal = mass_removal(desired, last, observed, plan)
+    warnings = [
+        *change.notes,
+        *_located(each for each in diagnostics if each.code != "stranded"),
+        *plan.warnings,
+    ]
+    if source != "offline" and (refusal := wrong_backend(desired, plan.target)):
+        warnings.append(f"{refusal}, so `apply` refuses it here")
+    if accepted and not base:
+        warnings += history_warnings(accepted, revision, desired)
+    since = change.base_commit or (accepted.revision.commit if accepted else "")
+    if removal and mass_removal_is_allowed(revision, since, is_branch=bool(base)):
+        warnings.append(f"mass removal, which a commit's trailer allows: {removal}")
+        removal = ""
+    has_nodes = bool(observed.nodes) or source != "offline"
+    plan = replace(plan, warnings=tuple(warnings))
+    review = Review(
+        plan if has_nodes else replace(plan, pending=(), projects=()),
+        revision,
+        desired.content_hash,
+        source,
+        change.base_commit,
+        tuple(changes(base or DesiredState(desired.cluster, ""), desired))
+        if base or source == "offline"
+        else (),
+        tuple(_located(each for each in diagnostics if each.code == "stranded")),
+        removal,
+        has_nodes,
+        {name: node.pool for name, node in (observed.records.nodes | after.records.nodes).items()},
+    )
+    return Planned(review, after)
+
+
+def _located(diagnostics: Iterable[Diagnostic]) -> list[str]:
+    return [
+        f"{each.message} ({each.file}:{each.line})" if each.file else each.message for each in diagnostics
+    ]

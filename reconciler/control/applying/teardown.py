@@ -1,0 +1,45 @@
+"""Finds what `down` would stop. It gets through where the state is damaged, as it is the way out of that."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from reconciler.backends.local import LocalBackend, stored_state
+from reconciler.backends.local.folder import StateFolder
+from reconciler.backends.protocol import Backend
+from reconciler.control.backend_choice import Place, locate_state
+from reconciler.model.errors import ReconcilerError
+from reconciler.planning.guards import running_jobs
+
+
+class Teardown(NamedTuple):
+    backend: Backend
+    running: list[str] | None  # None: the state can't be read
+
+
+@contextmanager
+def begin_teardown(place: Place) -> Iterator[Teardown | None]:
+    """Holds the lease. None where there is no state."""
+    if not place.folder.is_dir():
+        raise ReconcilerError(
+            f"{place.folder} is not a folder", "Give the folder that holds the cluster repo."
+        )
+    name, state_dir = locate_state(place)
+    if state_dir is None:
+        raise ReconcilerError(f"can't tell which cluster {place.folder} is for", "Give its --state-dir.")
+    if not StateFolder(state_dir).lock.exists() and stored_state(state_dir) is None:
+        yield None
+        return
+    stored = None
+    with suppress(ReconcilerError):
+        stored = stored_state(state_dir)
+    if stored and name not in (None, stored.cluster):
+        raise ReconcilerError(
+            f"the state in {state_dir} belongs to the cluster {stored.cluster!r}, not {name!r}"
+        )
+    backend = LocalBackend(state_dir, stored.cluster if stored else name or "")
+    with backend.lease():
+        running = None
+        with suppress(ReconcilerError):
+            running = sorted(running_jobs(backend.observe()))
+        yield Teardown(backend, running)

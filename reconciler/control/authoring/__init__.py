@@ -1,0 +1,1 @@
+"""Writes and checks a repo. Nothing here touches a cluster."""

@@ -1,0 +1,1 @@
+"""Answers questions about a cluster. Nothing here changes it."""

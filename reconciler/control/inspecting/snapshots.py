@@ -1,0 +1,123 @@
+"""The observed state as a file that can be shared: it holds no commands, env, output or names of secrets."""
+
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from reconciler.control.versioned_files import read_versioned
+from reconciler.model.desired import Accepted
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.observed import Observed, Target
+from reconciler.model.policy import Maintenance, Policy, redact
+from reconciler.model.prerequisites import Prerequisites
+from reconciler.model.records import NodeRecord, Records, ResetOrder
+from reconciler.model.reports import NodeReport, ResetStatus
+
+FORMAT_VERSION = 1
+_KIND = "snapshot"
+_HINT = "Write one with `reconciler snapshot > FILE` or `reconciler plan --after FILE`."
+
+
+class Snapshot(msgspec.Struct, rename="camel"):
+    kind: str
+    format_version: int
+    target: Target
+    at: float
+    nodes: dict[str, NodeReport]
+    records: Records
+    prerequisites: Prerequisites = Prerequisites()
+
+    def observed(self) -> Observed:
+        return Observed(self.target, self.at, self.nodes, self.records, prerequisites=self.prerequisites)
+
+
+def snapshot_of(observed: Observed) -> Snapshot:
+    records = observed.records.copy()
+    records.nodes = {name: _shareable_record(record) for name, record in records.nodes.items()}
+    records.jobs = {
+        name: replace(job, message="") if job.message else job for name, job in records.jobs.items()
+    }
+    nodes = {
+        name: replace(
+            report,
+            replicas=tuple(replace(each, message="") for each in report.replicas),
+            reset=_shareable_status(report.reset),
+        )
+        for name, report in observed.nodes.items()
+    }
+    return Snapshot(
+        _KIND, FORMAT_VERSION, observed.target, observed.at, nodes, records, observed.prerequisites
+    )
+
+
+def read_snapshot(path: Path, cluster: str | None = None) -> Observed:
+    snapshot = read_versioned(path, Snapshot, _KIND, FORMAT_VERSION, _HINT)
+    if cluster is not None and snapshot.target.cluster != cluster:
+        raise ReconcilerError(
+            f"{path} is a snapshot of the cluster {snapshot.target.cluster!r}, but the repo is for {cluster!r}",
+            _HINT,
+        )
+    if problem := _inconsistency(snapshot):
+        raise ReconcilerError(f"{path} is damaged: {problem}", _HINT)
+    return snapshot.observed()
+
+
+def shareable_state(accepted: Accepted) -> Accepted:
+    """The applied repo for a reader: enough to plan against, with no command or env."""
+    desired = accepted.desired
+    pools = {
+        name: replace(
+            pool, policy=_shareable_policy(pool.policy), maintenance=_shareable_maintenance(pool.maintenance)
+        )
+        for name, pool in desired.pools.items()
+    }
+    policies = {name: _shareable_policy(policy) for name, policy in desired.policies.items()}
+    jobs = {name: replace(job, launch=job.launch.redacted()) for name, job in desired.jobs.items()}
+    return replace(accepted, desired=replace(desired, pools=pools, policies=policies, jobs=jobs))
+
+
+def _shareable_maintenance(maintenance: Maintenance | None) -> Maintenance | None:
+    return maintenance and replace(maintenance, run=redact(maintenance.run))
+
+
+def _inconsistency(snapshot: Snapshot) -> str:
+    for job_id, job in snapshot.records.jobs.items():
+        if job.attempt and not job.attempt.placements:
+            return f"{job_id} runs on no node"
+    for name, node in snapshot.records.nodes.items():
+        in_reset = node.phase in ("resetting", "failed")
+        if in_reset and not (node.order and node.order.undo and (node.failure or node.phase != "failed")):
+            return f"{name} is {node.phase}, but its reset is not described"
+    return ""
+
+
+def _shareable_record(record: NodeRecord) -> NodeRecord:
+    return replace(
+        record,
+        policy=_shareable_policy(record.policy),
+        dirty=record.dirty and tuple(map(_shareable_policy, record.dirty)),
+        order=record.order and _shareable_order(record.order),
+        failure=_shareable_status(record.failure),
+    )
+
+
+def _shareable_order(order: ResetOrder) -> ResetOrder:
+    return replace(
+        order,
+        undo=tuple(replace(each, policy=_shareable_policy(each.policy)) for each in order.undo),
+        target=_shareable_policy(order.target),
+        maintenance=_shareable_maintenance(order.maintenance),
+    )
+
+
+def _shareable_policy(policy: Policy) -> Policy:
+    return replace(
+        policy, setup=redact(policy.setup), reset=redact(policy.reset), verify=redact(policy.verify)
+    )
+
+
+def _shareable_status(status: ResetStatus | None) -> ResetStatus | None:
+    if status is None or status.state != "failed":
+        return status
+    return replace(status, message=f"the {status.stage} step failed", output="")

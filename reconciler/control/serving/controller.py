@@ -1,0 +1,233 @@
+"""The loop of `serve`. Its thread is the back end's only writer; other threads hand it their writes."""
+
+import dataclasses
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from reconciler.backends.protocol import Backend
+from reconciler.control.applying.guards import history_warnings, mass_removal_is_allowed
+from reconciler.control.applying.loop import exceeds, rest_of, sleep, take_step, work_is_under_way
+from reconciler.control.applying.world_cache import Keeper
+from reconciler.control.local_service import commit_cordon
+from reconciler.control.service import Offer
+from reconciler.control.serving.loop_metrics import Vitals
+from reconciler.control.serving.progress_log import Journal
+from reconciler.control.serving.revision_check import Candidate
+from reconciler.model.desired import Accepted, Attempted
+from reconciler.model.diagnostics import InvalidInput
+from reconciler.model.difference import sharing_jobs
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.progress import Progress, Rest
+from reconciler.planning.options import Options
+from reconciler.planning.world import World
+from reconciler.repo.load import Loaded
+from reconciler.wire.api import ProgressPage, Receipt
+
+T = TypeVar("T")
+
+_PAUSE_AFTER_TROUBLE = 2.0
+_LONGEST_WAIT_FOR_A_STEP = 1.0
+_log = logging.getLogger("reconciler")
+
+
+class Controller:
+    def __init__(self, backend: Backend, follows: str, tell: Callable[[Progress], None]) -> None:
+        """The caller holds the back end's lease. `follows` names the repo that it follows, if any."""
+        self._backend = backend
+        self.follows = follows
+        self._tell = tell
+        self._writes: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+        self._stopping = threading.Event()
+        self._retry_up_to = 0
+        self._judging = threading.Lock()  # one revision at a time, from its verdict to the note of that
+        self._keeper = Keeper()
+        self._stepping = threading.RLock()  # over the next two, since a step changes the world
+        self._quiet: World | None = None  # of a step with no events, until its rest is worked out
+        self._rest: Rest | None = None
+        self._lock = threading.Lock()  # over what follows; taken after `_stepping`
+        self._journal = Journal()
+        self.accepted = backend.accepted()
+        self.attempted = backend.attempted()
+        self.trouble = ""
+        self.needs_approval = False
+        self.vitals = Vitals()
+
+    def run(self) -> None:
+        """Until `stop`. Nothing ends it sooner: jobs need a server that keeps trying."""
+        while not self._stopping.is_set():
+            try:
+                self._do_writes()
+                self._pass()
+            except ReconcilerError as error:
+                self._be_troubled(f"{error.message}. {error.hint}".strip())
+            except Exception as error:
+                _log.exception("the loop failed")
+                self._be_troubled(f"the loop failed: {error!r}")
+
+    def stop(self) -> None:
+        self._stopping.set()
+        self._backend.interrupt()
+
+    def _be_troubled(self, trouble: str) -> None:
+        if trouble != self.trouble:
+            _log.error(trouble)
+        self.trouble = trouble
+        self.vitals.failures += 1
+        self._stopping.wait(_PAUSE_AFTER_TROUBLE)
+
+    def _pass(self) -> None:
+        backend, accepted = self._backend, self.accepted
+        if accepted is None:
+            self._stopping.wait(0.05)  # a local back end has no nodes to wait on yet
+            return
+        options = Options(self._retry_up_to, accepted.approval, back_off=True)
+        with self._stepping:
+            self._quiet = self._rest = None
+            with self.vitals.step():
+                world, progress = take_step(backend, accepted.desired, options, self._keeper)
+            self.trouble = ""
+            if accepted.approval and not world.events and not work_is_under_way(world):
+                self.needs_approval = exceeds(world, accepted.approval)
+                if not self.needs_approval and not world.blocked:  # the approved plan is done
+                    self._accept(replace(accepted, approval=None), accepted.desired.content_hash)
+            with self._lock:
+                self._journal.add(progress)
+            self._quiet = None if world.events else world
+        for each in progress:
+            self._tell(each)
+        if not world.events:
+            sleep(backend, world)
+
+    def progress(self, cursor: int) -> ProgressPage:
+        if not self._stepping.acquire(timeout=_LONGEST_WAIT_FOR_A_STEP):
+            return self._page(cursor, None)
+        try:
+            world, self._quiet = self._quiet, None
+            if world and not work_is_under_way(world):
+                rest = rest_of(world, None)
+                self._rest = replace(rest, result=replace(rest.result, needs_approval=self.needs_approval))
+            return self._page(cursor, self._rest)
+        finally:
+            self._stepping.release()
+
+    def _page(self, cursor: int, rest: Rest | None) -> ProgressPage:
+        with self._lock:
+            journal, content_hash = self._journal, self.accepted.desired.content_hash if self.accepted else ""
+            return ProgressPage(journal.cursor, journal.since(cursor), content_hash, rest, self.trouble)
+
+    def _write(self, write: Callable[[], T]) -> T:
+        done: Future[T] = Future()
+        self._writes.put((write, done))
+        self._backend.interrupt()
+        return done.result()
+
+    def _do_writes(self) -> None:
+        while not self._writes.empty():
+            write, done = self._writes.get()
+            try:
+                done.set_result(write())
+            except Exception as error:
+                done.set_exception(error)
+
+    def _accept(self, accepted: Accepted, replacing: str) -> None:
+        self._backend.accept(accepted, replacing)
+        with self._stepping, self._lock:
+            self.accepted, self.needs_approval = accepted, False
+            self._quiet = self._rest = None
+
+    def set_cordon(self, node: str, *, cordoned: bool) -> None:
+        self._write(partial(commit_cordon, self._backend, node, cordoned=cordoned))
+
+    def apply(self, make_offer: Callable[[], Offer]) -> Receipt:
+        """For `apply --server`. `make_offer` may set resets going, and one of those that fails isn't retried."""
+        serial = self._write(self._serial)
+        offer = make_offer()
+        with self._judging:
+            return self._write(partial(self._apply, offer, retry_up_to=serial))
+
+    def _serial(self) -> int:
+        return self._backend.observe().records.counters.serial if self.accepted else 0
+
+    def _apply(self, offer: Offer, *, retry_up_to: int) -> Receipt:
+        desired, revision, approval = offer.loaded.require(), offer.loaded.revision, offer.approval
+        replacing = offer.replacing
+        if self.follows:
+            # The followed revision may be applied by hand, to retry a failure or to get it past a guard.
+            if not self.attempted or self.attempted.content_hash != desired.content_hash:
+                raise ReconcilerError(
+                    f"the server follows {self.follows}, and this is not what that holds now",
+                    "Commit the change there instead.",
+                )
+            revision, approval = self.attempted.revision, None
+            replacing = self.accepted.desired.content_hash if self.accepted else ""
+        Candidate(self._backend, offer.loaded).check(allow_mass_removal=offer.allow_mass_removal)
+        self._accept(Accepted(desired, revision, time.time(), approval), replacing)
+        self._retry_up_to = max(self._retry_up_to, retry_up_to)
+        self._note(Attempted(revision, time.time(), desired.content_hash))
+        return Receipt(desired.content_hash, self._journal.cursor)
+
+    def offer(self, loaded: Loaded) -> None:
+        """For what the followed repo holds now. A revision that is refused leaves the last good one in force."""
+        if (accepted := self.accepted) and loaded.desired:
+            loaded = dataclasses.replace(loaded, desired=sharing_jobs(accepted.desired, loaded.desired))
+        with self._judging:
+            attempt, last = self._write(partial(self._consider, loaded))
+            if attempt is None:
+                return
+            if (
+                last and not attempt.refusal
+            ):  # git is asked on this thread, while the loop starts the new jobs
+                warnings = history_warnings(last, loaded.revision, loaded.require(), followed=True)
+                attempt = replace(attempt, warnings=tuple(warnings))
+            if self.attempted is None or replace(self.attempted, at=attempt.at) != attempt:
+                self._write(partial(self._note, attempt))
+
+    def _verdict_stands(self, attempt: Attempted) -> bool:
+        """It is made once a revision: a mass removal mustn't slip through when fewer jobs run."""
+        before, in_force = self.attempted, self.accepted.desired.content_hash if self.accepted else ""
+        return (
+            before is not None
+            and bool(attempt.content_hash)
+            and (before.revision, before.content_hash) == (attempt.revision, attempt.content_hash)
+            # A later revision may have been accepted, and the note of that lost.
+            and (bool(before.refusal) or before.content_hash == in_force)
+        )
+
+    def _consider(self, loaded: Loaded) -> tuple[Attempted | None, Accepted | None]:
+        """The verdict, unless one stands, and what was in force before."""
+        revision, now = loaded.revision, time.time()
+        attempt = Attempted(revision, now, loaded.desired.content_hash if loaded.desired else "")
+        if self._verdict_stands(attempt):
+            return None, None
+        candidate = Candidate(self._backend, loaded)
+        last = candidate.last
+        since = last.revision.commit if last else ""
+        allowed = not candidate.is_slight and mass_removal_is_allowed(revision, since)
+        try:
+            desired = candidate.check(allow_mass_removal=allowed)
+        except ReconcilerError as error:
+            diagnostics = error.diagnostics if isinstance(error, InvalidInput) else ()
+            refusal = f"{error.message}. {error.hint}".strip()
+            return replace(attempt, refusal=refusal, diagnostics=diagnostics), last
+        self._accept(Accepted(desired, revision, now), candidate.replacing)
+        return replace(attempt, diagnostics=loaded.diagnostics), last
+
+    def _note(self, attempt: Attempted) -> None:
+        self._backend.note_attempt(attempt)
+        self.attempted = attempt
+        self.vitals.refusals += bool(attempt.refusal)
+        name = f"commit {attempt.revision.commit[:8]}" if attempt.revision.commit else "the repo"
+        _log.info(f"{name} was refused: {attempt.refusal}" if attempt.refusal else f"{name} is applied")
+        for each in attempt.diagnostics[:20]:
+            place = f"{each.file}:{each.line}: " if each.file else ""
+            _log.info(f"{place}{each.severity}: {each.message}")
+        for warning in attempt.warnings:
+            _log.warning(warning)

@@ -1,0 +1,58 @@
+"""A server's verdict on a revision. It trusts no check that somebody else has made."""
+
+from functools import cached_property
+
+from reconciler.backends.protocol import Backend
+from reconciler.control.applying.guards import refuse_mass_removal, refuse_unsupported, refuse_wrong_backend
+from reconciler.control.applying.plan import refuse
+from reconciler.control.authoring.validate import with_change
+from reconciler.control.backend_choice import observe_for
+from reconciler.model.desired import DesiredState
+from reconciler.model.difference import changed_jobs
+from reconciler.planning.guards import mass_removal
+from reconciler.repo.load import Loaded
+from reconciler.reports.forecast import forecast
+
+
+class Candidate:
+    """Making one may fail for a cause that passes. What `check` refuses, it refuses for good."""
+
+    def __init__(self, backend: Backend, loaded: Loaded) -> None:
+        self._loaded = loaded
+        self._target = backend.target
+        self.last = backend.accepted()
+        has_nodes = self.last or self._target.backend != "local"  # whose nodes come from the first revision
+        self._observed = observe_for(backend, loaded.desired) if loaded.desired and has_nodes else None
+
+    @property
+    def replacing(self) -> str:
+        return self.last.desired.content_hash if self.last else ""
+
+    @cached_property
+    def is_slight(self) -> bool:
+        """It changes only jobs, and at most half of those that run. So it takes no forecast to pass the guard."""
+        desired, last, observed = self._loaded.desired, self.last, self._observed
+        if not (desired and last and observed):
+            return False
+        if last.approval or observed.paused or observed.records.counters.content_hash != self.replacing:
+            return False  # stops of the last revision may be still to come, and count with this one's
+        if (changed := changed_jobs(last.desired, desired)) is None:
+            return False
+        running = {
+            job_id for job_id, job in observed.records.jobs.items() if job.attempt and not job.attempt.stop
+        }
+        ended = sum(each.state != "running" for node in observed.nodes.values() for each in node.replicas)
+        touched = len(changed & running)
+        return not touched or 2 * touched <= len(running) - ended
+
+    def check(self, *, allow_mass_removal: bool) -> DesiredState:
+        desired, last, observed = self._loaded.require(), self.last, self._observed
+        refuse_wrong_backend(desired, self._target)
+        if observed:
+            refuse_unsupported(desired, observed)
+        if last and observed and desired.content_hash != self.replacing:
+            refuse(with_change(last.desired, self._loaded))
+            if not (allow_mass_removal or self.is_slight):
+                plan = forecast(desired, observed, observed.at).plan
+                refuse_mass_removal(mass_removal(desired, last.desired, observed, plan))
+        return desired

@@ -1,0 +1,1 @@
+"""The part of a step that starts, stops and ends jobs."""

@@ -1,0 +1,69 @@
+"""When a job's checkpoints count: only where it can get back to them."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from math import inf
+
+from reconciler.model.desired import Cluster
+from reconciler.model.jobs import Job, Terms
+from reconciler.model.records import Records
+from reconciler.model.reports import NodeReport
+from reconciler.model.selectors import selects
+from reconciler.model.taints import untolerated
+from reconciler.planning.nodes.goals import Goal
+from reconciler.planning.nodes.node_info import goal_info, unusable_gpus
+from reconciler.scheduling.state import SchedulerState
+
+
+@dataclass(slots=True)
+class Checkpoints:
+    """Its fields are the world's own, and change under it."""
+
+    state: SchedulerState
+    cluster: Cluster
+    records: Records
+    reports: Mapping[str, NodeReport]
+    goals: Mapping[str, Goal]
+
+    def interval(self, job: Job, nodes: Iterable[str]) -> float:
+        """The most running time that a stop on these nodes loses."""
+        interval = self.state.checkpoint_interval(job)
+        return (
+            interval
+            if interval == inf or job.launch.has_outside_storage or self._can_return(job, nodes)
+            else inf
+        )
+
+    def waits_for(self, job: Job, nodes: tuple[str, ...], longest_run: float) -> tuple[str, ...]:
+        """These nodes, if the job has run long enough to have a checkpoint that only they have."""
+        is_local = longest_run >= self.state.checkpoint_interval(job) and not job.launch.has_outside_storage
+        return nodes if is_local and len(nodes) == job.terms.replicas and self._can_return(job, nodes) else ()
+
+    def _can_return(self, job: Job, nodes: Iterable[str]) -> bool:
+        """A cordon or a reset passes. A node that is lost, or is to stay drained, may never come back."""
+        names = list(nodes)
+        for name in set(names):
+            record, goal = self.records.nodes.get(name), self.goals.get(name)
+            if not record or not goal or record.lost or goal.settings.state == "drained":
+                return False
+            if not self.will_take(name, job.terms, names.count(name)):
+                return False
+        infos = [goal_info(self.reports[name], self.goals[name]) for name in set(names)]
+        key = job.terms.same_label
+        return len({(info.group, key and info.labels.get(key)) for info in infos}) == 1
+
+    def will_take(self, name: str, terms: Terms, replicas: int = 1) -> bool:
+        """Whether the node, once it is as the repo wants it and empty, could take so many replicas."""
+        report, goal, record = self.reports[name], self.goals[name], self.records.nodes.get(name)
+        info = goal_info(report, goal)
+        repelling = untolerated(info.taints, terms.tolerations + self.cluster.default_tolerations)
+        node_type = self.state.nodes.type_of(info)
+        broken = unusable_gpus(report, record, goal, for_good=True) if record else {}
+        empty = node_type.without(frozenset(broken), report.reserved_cpu, report.reserved_memory)
+        return (
+            info.group is not None
+            and selects(terms.constraints + self.cluster.default_constraints, info.labels)
+            and (not terms.same_label or terms.same_label in info.labels)
+            and all(taint.effect == "PreferNoSchedule" for taint in repelling)
+            and node_type.count(empty, terms.request, replicas) == replicas
+        )

@@ -1,0 +1,160 @@
+"""The life of a job outside the scheduler: being seen, changed, ended and forgotten."""
+
+from reconciler.model import events as e
+from reconciler.model.jobs import Job
+from reconciler.model.records import Attempt, JobRecord, StopReason
+from reconciler.model.reports import ReplicaStatus
+from reconciler.model.selectors import as_texts, selects
+from reconciler.planning.jobs.endings import ending, fingerprint, has_ended, reason_to_stop_the_rest
+from reconciler.planning.jobs.stops import stop
+from reconciler.planning.options import Options
+from reconciler.planning.world import World
+from reconciler.scheduling.packing import count_mix
+
+
+def follow_jobs(world: World, options: Options) -> None:
+    if world.content_hash != world.records.counters.content_hash:
+        world.emit(_repo_changed(world))
+    arrivals = {
+        job_id: job for job_id in sorted(world.jobs_with_news) if (job := _follow(world, job_id, options))
+    }
+    # After every ending, so that the jobs of one commit are first seen in one epoch.
+    for job_id, job in arrivals.items():
+        world.submit(job_id, job)
+    world.jobs_with_news.clear()
+    # Counting in ever larger strides keeps packing's scores valid for long.
+    if world.records.counters.jobs_since_mix > len(world.records.jobs) // 4:
+        world.emit(e.MixCounted(count_mix(job.terms.request for job in world.jobs.values())))
+
+
+def _repo_changed(world: World) -> e.RepoChanged:
+    desired = world.desired
+    suspended = sorted(job_id for job_id, job in desired.jobs.items() if job.suspend)
+    return e.RepoChanged(world.content_hash, world.entitlements, tuple(suspended))
+
+
+def take_in_endings(world: World, *, losses: bool = True) -> None:
+    """Only what has already happened, for those who read the cluster without acting on it.
+
+    Without `losses`, a job whose hardware is gone is left to the step, which orders its stop.
+    """
+    attempts = {job_id: record.attempt for job_id, record in world.records.jobs.items() if record.attempt}
+    for job_id in sorted(attempts):
+        if losses or not _lost_its_hardware(world, attempts[job_id]):
+            _end_if_over(world, job_id, _statuses(world, attempts[job_id]))
+
+
+def _follow(world: World, job_id: str, options: Options) -> Job | None:
+    """Returns the job if it is new, or is to run anew."""
+    records, job = world.records.jobs, world.jobs.get(job_id)
+    record = records.get(job_id)
+    removed = job is None
+    if record and record.attempt:
+        removed |= record.attempt.stop == "removed"  # if it is back, it is a new job once the old one is gone
+        _follow_attempt(world, job_id, job, record.attempt, options)
+        record = records[job_id]
+    if record is None:
+        return job
+    if removed and not record.attempt:
+        world.emit(e.Forgotten(job_id))
+        return job
+    if record.attempt and not record.attempt.stop:
+        return None
+    if job and not removed and job.run_hash != record.run_hash:
+        return job
+    _follow_waiting(world, job_id, job, record)
+    return None
+
+
+def _statuses(world: World, attempt: Attempt) -> list[ReplicaStatus | None]:
+    return [
+        world.replica(placement.node, attempt.serial, rank)
+        if placement.node in world.reports
+        else ReplicaStatus(attempt.serial, rank, "vanished", message=f"its node {placement.node} is gone")
+        for rank, placement in enumerate(attempt.placements)
+    ]
+
+
+def _end_if_over(world: World, job_id: str, statuses: list[ReplicaStatus | None]) -> bool:
+    if not all(map(has_ended, statuses)):
+        return False
+    ended = [status for status in statuses if status]
+    world.emit(
+        ending(
+            job_id, world.jobs.get(job_id), world.records.jobs[job_id], ended, world.now, world.prerequisites
+        )
+    )
+    return True
+
+
+def _follow_attempt(world: World, job_id: str, job: Job | None, attempt: Attempt, options: Options) -> None:
+    lost = not attempt.stop and _lost_its_hardware(world, attempt)
+    if lost:
+        stop(world, job_id, "lost")
+    statuses = _statuses(world, attempt)
+    record, first = world.records.jobs[job_id], statuses[0]
+    if first and first.commit and not record.commit and attempt.run_hash == record.run_hash:
+        world.emit(e.Pinned(job_id, first.commit))
+    if _end_if_over(world, job_id, statuses):
+        return
+    if lost or attempt.stop:
+        world.sync.update(job_id)  # each replica's room is free once its own exit is confirmed
+        return
+    deadline = None if job is None or job.terms.timeout is None else attempt.started_at + job.terms.timeout
+    if reason := reason_to_stop_the_rest(statuses):
+        stop(world, job_id, reason)
+    elif reason := _reason_in_repo(world, job, attempt):
+        if options.may_stop(job_id):
+            stop(world, job_id, reason)
+    elif deadline is not None and deadline <= world.now:
+        stop(world, job_id, "timeout")
+    elif job:
+        constraints = as_texts(job.terms.constraints)
+        if (constraints, job.grace_period) != (attempt.constraints, attempt.grace_period):
+            world.emit(e.Edited(job_id, constraints, job.grace_period))
+        if deadline is not None:
+            world.set_alarm(job_id, deadline)
+
+
+def _lost_its_hardware(world: World, attempt: Attempt) -> bool:
+    for placement in attempt.placements:
+        report = world.reports.get(placement.node)
+        if report is None or (placement.gpus and max(placement.gpus) >= len(report.hardware.gpus)):
+            return True
+    return False
+
+
+def _reason_in_repo(world: World, job: Job | None, attempt: Attempt) -> StopReason | None:
+    if job is None:
+        return "removed"
+    if job.suspend:
+        return "suspended"
+    if job.run_hash != attempt.run_hash:
+        return "changed"
+    if as_texts(job.terms.constraints) == attempt.constraints:
+        return None
+    added = [each for each in job.terms.constraints if str(each) not in attempt.constraints]
+    for name in {placement.node for placement in attempt.placements}:
+        goal, record, own = world.goals[name], world.records.nodes.get(name), world.reports[name].own_labels()
+        relabelled_now = record and goal.pool and not goal.needs_transition(record)
+        if not selects(added, own | (record.labels if record and not relabelled_now else goal.labels)):
+            return "changed"
+    return None
+
+
+def _follow_waiting(world: World, job_id: str, job: Job | None, record: JobRecord) -> None:
+    if job and (probation := record.probation) and not record.attempt:
+        if probation.fingerprint != fingerprint(job, world.prerequisites):
+            world.emit(e.ProbationEnded(job_id, mended=True))
+        elif probation.until is not None and probation.until <= world.now:
+            world.emit(e.ProbationEnded(job_id, mended=False))
+        elif probation.until is not None:
+            world.set_alarm(job_id, probation.until)
+        record = world.records.jobs[job_id]
+    if record.not_before is not None:
+        if record.not_before <= world.now:
+            world.emit(e.BackOffEnded(job_id))
+        else:
+            world.set_alarm(job_id, record.not_before)
+    elif record.claim and not world.sync.wants_room(job, record):
+        world.emit(e.ClaimDropped(job_id))

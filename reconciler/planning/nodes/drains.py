@@ -1,0 +1,72 @@
+"""Empties a cordoned node. No job is stopped while something else would hold the drain anyway."""
+
+from reconciler.model.names import counted, first_few
+from reconciler.model.plan import Blocked
+from reconciler.model.quantities import format_duration
+from reconciler.model.records import NodeRecord
+from reconciler.planning.jobs.stops import stop
+from reconciler.planning.nodes.node_info import describe, foreign_processes, rollout_of
+from reconciler.planning.options import Options
+from reconciler.planning.world import World
+
+
+def is_empty(world: World, name: str, record: NodeRecord) -> bool:
+    """Only the node's own word counts, and only from after the cordon."""
+    report = world.reports[name]
+    return (
+        report.ready
+        and report.serial >= record.serial
+        and not world.attempts_on.get(name)
+        and not report.guests
+        and all(replica.state != "running" for replica in world.replicas[name].values())
+        and not foreign_processes(report, rollout_of(record, world.goals[name]))
+    )
+
+
+def stopped_at_once(world: World, name: str, record: NodeRecord) -> list[str]:
+    """The jobs that a drain which began now would stop without waiting."""
+    running, rollout = world.running_on(name), rollout_of(record, world.goals[name])
+    waits = foreign_processes(world.reports[name], rollout) or not all(
+        map(world.state.is_preemptible, running)
+    )
+    return [] if waits else [each.id for each in running]
+
+
+def press_drain(world: World, name: str, record: NodeRecord, options: Options) -> Blocked:
+    """Stops the node's jobs if their time has come, and says what the drain waits for."""
+    report, rollout = world.reports[name], rollout_of(record, world.goals[name])
+    deadline = record.since + rollout.drain_timeout
+    timed_out = world.now >= deadline
+    if not report.ready:
+        return Blocked(name, "draining: the node is not ready")
+    running = world.running_on(name)
+    firm = [each.id for each in running if not world.state.is_preemptible(each)]
+    evicting = rollout.on_timeout == "evict"
+    if foreign := foreign_processes(report, rollout):
+        processes = first_few(list(dict.fromkeys(map(describe, foreign))))
+        cause = f"GPU processes that aren't ours ({processes})"
+        then = "we never signal those; end them, or list them in ignoreProcesses"
+    elif report.guests:
+        held = [f"{each.name}: {each.obstacle}" for each in report.guests if each.obstacle]
+        cause = f"work that isn't ours ({first_few(held or [each.name for each in report.guests])})"
+        then = "we go on asking it to leave, and never force it"
+    elif firm and not (timed_out and evicting):
+        cause = f"jobs that aren't preemptible ({first_few(firm)})"
+        then = "they are evicted" if evicting else "it holds until they end"
+    elif unapproved := [each.id for each in running if not options.may_stop(each.id)]:
+        return Blocked(name, f"draining: stopping {first_few(unapproved)} has not been approved")
+    else:
+        for booking in running:
+            stop(world, booking.id, "drain")
+        left = len(world.attempts_on.get(name, ()))
+        return Blocked(
+            name,
+            f"draining: waits for {counted(left, 'job')} to exit"
+            if left
+            else "draining: waits for the node's report",
+        )
+    if timed_out:
+        return Blocked(name, f"the drain has timed out on {cause}: {then}", deadline)
+    world.wake_at = min(world.wake_at, deadline)
+    remaining = format_duration(max(round(deadline - world.now), 1))
+    return Blocked(name, f"draining: waits for {cause}; in {remaining} it times out, and {then}", deadline)

@@ -1,0 +1,119 @@
+"""What the repo wants of one node, and whether getting there takes a transition."""
+
+from msgspec import Struct
+
+from reconciler.model import mig
+from reconciler.model.desired import DesiredState, NodeSettings, Pool
+from reconciler.model.membership import NO_SETTINGS, Membership, managed_labels, managed_taints, policy_labels
+from reconciler.model.policy import NO_POLICY, Maintenance, Policy
+from reconciler.model.records import NodeRecord
+from reconciler.model.reports import NodeReport
+from reconciler.model.taints import Taint
+from reconciler.planning.jobs.placeholders import is_placeholder, placeholder_hooks
+
+
+class Goal(Struct, frozen=True):
+    pool: Pool | None  # None: it is in no pool, or is leaving its last
+    labels: dict[str, str] = {}
+    taints: tuple[Taint, ...] = ()
+    settings: NodeSettings = NO_SETTINGS
+    problem: str = ""  # why the node has to be left as it is
+    operator_cordon: bool = False
+    foreign_cordon: bool = False
+
+    @property
+    def is_active(self) -> bool:
+        """False where the repo or an administrator has taken it out of service."""
+        return self.settings.state == "active" and not self.operator_cordon and not self.foreign_cordon
+
+    @property
+    def policy(self) -> Policy:
+        return self.pool.policy if self.pool else NO_POLICY
+
+    def maintenance_due(self, record: NodeRecord) -> Maintenance | None:
+        maintenance = self.pool.maintenance if self.pool else None
+        return maintenance if maintenance and maintenance.id != record.maintenance_id else None
+
+    def needs_transition(self, record: NodeRecord) -> bool:
+        if self.problem:
+            return False
+        if self.pool is None:
+            return bool(record.pool) or record.dirty is not None or record.policy != NO_POLICY
+        return (
+            record.dirty is not None
+            or not record.policy.same_setup(self.policy)
+            or self.maintenance_due(record) is not None
+        )
+
+    def is_met(self, record: NodeRecord) -> bool:
+        """Whether the node is in service, and recorded just as the repo wants it."""
+        if (pool := self.pool) is None or record.cordoned or self.settings.state != "active":
+            return False
+        wanted = "steady", None, pool.name, pool.quota_group, pool.rollout, pool.policy
+        return (
+            (record.phase, record.dirty, record.pool, record.group, record.rollout, record.policy) == wanted
+            and (record.labels, record.taints) == (self.labels, self.taints)
+            and self.maintenance_due(record) is None
+        )
+
+    def cause(self, record: NodeRecord) -> str:
+        """Why it needs a transition."""
+        old, new = record.policy.schedule, self.policy.schedule
+        if self.pool is None:
+            return f"leaves the pool {record.pool}" if record.pool else "is in no pool"
+        if old != new:
+            return f"{old} to {new}"
+        if maintenance := self.maintenance_due(record):
+            return f"maintenance {maintenance.id}"
+        return f"new settings for {new}"
+
+
+def goal_of(
+    desired: DesiredState, membership: Membership, name: str, report: NodeReport, record: NodeRecord | None
+) -> Goal:
+    own_labels = report.own_labels() if membership.goes_by_labels else None
+    pools = [] if report.retired else membership.pools_of(name, own_labels)
+    if not pools:
+        return Goal(None, policy_labels(desired.cluster, NO_POLICY))
+    pool, settings = desired.pools[pools[0]], desired.nodes.get(name, NO_SETTINGS)
+    if len(pools) > 1:
+        problem = f"it matches the pools {' and '.join(pools)}; make it match one"
+    else:
+        problem = _policy_problem(desired, pool, report, record) or _placeholder_problem(pool, record)
+    if problem:
+        return Goal(None, settings=settings, problem=problem)
+    labels, taints = managed_labels(desired, pool, name), managed_taints(desired, pool, name)
+    return Goal(pool, labels, taints, settings, foreign_cordon=report.cordoned)
+
+
+def found_schedule(desired: DesiredState, report: NodeReport) -> str:
+    """The policy that a node's own label claims."""
+    key = desired.cluster.schedule_label
+    return report.carried_labels.get(key) or report.labels.get(key) or "default"
+
+
+def _placeholder_problem(pool: Pool, record: NodeRecord | None) -> str:
+    """Adopting a node records its policy's hooks, and a transition runs them."""
+    goal, hooks = Goal(pool), placeholder_hooks(pool.policy)
+    if hooks and (record is None or goal.needs_transition(record)):
+        return f"the {hooks[0]} hook of the policy {pool.policy.name} is a placeholder; fill it in"
+    maintenance = pool.maintenance and goal.maintenance_due(record or NodeRecord())
+    if maintenance and is_placeholder(maintenance.run):
+        return f"the command of the maintenance {maintenance.id} is a placeholder; fill it in"
+    return ""
+
+
+def _policy_problem(desired: DesiredState, pool: Pool, report: NodeReport, record: NodeRecord | None) -> str:
+    if record is None:
+        found = found_schedule(desired, report)
+        if found != "default" and not pool.policy.name:
+            label = f"{desired.cluster.schedule_label}={found}"
+            return f"it is labelled {label}, which we didn't set; give the pool {pool.name} a gpuPolicy"
+    elif (record.policy.schedule == "mig") != (pool.policy.schedule == "mig"):
+        if record.pool == pool.name:
+            return f"the pool {pool.name} can't change to or from mig; delete it and declare another"
+        if record.policy.schedule == "mig" and record.pool in desired.pools:
+            return f"it stays in the mig pool {record.pool} for as long as that pool exists"
+    return (
+        mig.layout_problem(report.hardware.gpus, pool.policy.mig_profiles) if pool.policy.mig_profiles else ""
+    )

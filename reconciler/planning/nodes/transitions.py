@@ -1,0 +1,237 @@
+"""Moves each node toward its goal: cordon, drain, reset, relabel, uncordon.
+
+Every move follows from the node's record and report alone, so a run may be cut off after any of them.
+"""
+
+from heapq import heapify, heappop, heappush
+
+from reconciler.model import events as e
+from reconciler.model.names import first_few
+from reconciler.model.plan import Blocked, Cordon, Drain, Reset, Uncordon
+from reconciler.model.policy import MODE_TAKEN, NO_POLICY, Policy
+from reconciler.model.records import NodeRecord
+from reconciler.model.taints import merge_taints
+from reconciler.planning.nodes.disruption_budget import Rank
+from reconciler.planning.nodes.drains import is_empty, press_drain, stopped_at_once
+from reconciler.planning.nodes.goals import found_schedule
+from reconciler.planning.nodes.node_info import drifted_labels, foreign_processes, rollout_of
+from reconciler.planning.nodes.relabelling import evict_untolerating, relabel
+from reconciler.planning.nodes.resets import is_mended, reset_order, with_current_hooks
+from reconciler.planning.options import Options
+from reconciler.planning.world import World
+from reconciler.scheduling.displacement import cost
+
+
+def follow_nodes(world: World, options: Options) -> None:
+    world.nodes_with_news |= world.draining  # a drain also depends on the time, and on quotas
+    while True:
+        while world.nodes_with_news:
+            _sweep(world, options)
+        if (name := world.budgets.next_turn()) is None:
+            return
+        _Mover(world, name, options).cordon()
+        world.budgets.wait(name, None)
+
+
+def _sweep(world: World, options: Options) -> None:
+    """In node order. News of a later node joins this sweep, as it would if all nodes had news."""
+    by_name, nodes = world.state.nodes.by_name, world.state.capacity.nodes
+    ahead = [by_name[name].index for name in world.nodes_with_news if name in by_name]
+    heapify(ahead)
+    behind: set[str] = set()
+    last = -1
+    while ahead:
+        if (index := heappop(ahead)) == last:
+            continue
+        last, name = index, nodes[index].name
+        world.nodes_with_news = set()
+        _Mover(world, name, options).move()
+        world.refresh_node(name)
+        for other in filter(by_name.__contains__, world.nodes_with_news):
+            if by_name[other].index > index:
+                heappush(ahead, by_name[other].index)
+            else:
+                behind.add(other)
+    world.nodes_with_news = behind
+
+
+class _Mover:
+    def __init__(self, world: World, name: str, options: Options) -> None:
+        self._world = world
+        self._name = name
+        self._options = options
+        self._report = world.reports[name]
+        self._goal = world.goals[name]
+
+    @property
+    def _record(self) -> NodeRecord:
+        return self._world.records.nodes[self._name]
+
+    def _block(self, reason: str) -> None:
+        self._world.blocked[self._name] = Blocked(self._name, reason)
+
+    def move(self) -> None:
+        world, name, goal = self._world, self._name, self._goal
+        world.blocked.pop(name, None)
+        rank = None
+        if (record := world.records.nodes.get(name)) and self._is_at_rest(record):
+            evict_untolerating(world, name, self._options)
+        elif record or self._adopt():
+            was_reset = self._take_in_reset()
+            if self._record.phase == "resetting":
+                self._block(f"resetting: {goal.cause(self._record)}")
+            elif goal.problem:
+                self._block(goal.problem)
+            else:
+                self._note()
+                # A leaving node is reset even from `default`, but only once.
+                is_stripped = was_reset and goal.pool is None and self._record.policy == NO_POLICY
+                if goal.needs_transition(self._record) and not is_stripped:
+                    rank = self._transition()
+                else:
+                    self._settle()
+            evict_untolerating(world, name, self._options)
+        world.budgets.wait(name, rank)
+
+    def _is_at_rest(self, record: NodeRecord) -> bool:
+        """As nearly every node is, whenever a job starts or ends there."""
+        return self._goal.is_met(record) and not drifted_labels(self._report, record)
+
+    def _adopt(self) -> bool:
+        goal = self._goal
+        if goal.problem:
+            self._block(goal.problem)
+        elif goal.pool and not self._report.ready:
+            self._block(f"the node is not ready: {self._report.problem}".removesuffix(": "))
+        elif goal.pool:
+            found, policy, dirty = found_schedule(self._world.desired, self._report), goal.policy, None
+            if found != policy.schedule or (found == "default" and policy.setup):
+                known = next((each for each in MODE_TAKEN if each == found), None)
+                policy, dirty = (Policy(schedule=known), None) if known else (NO_POLICY, ())
+            self._world.emit(e.Noted(self._name, policy, dirty, goal.pool.quota_group, goal.pool.rollout))
+            return True
+        return False
+
+    def _take_in_reset(self) -> bool:
+        record, status = self._record, self._report.reset
+        if record.phase != "resetting" or not record.order or not status:
+            return False
+        if status.serial != record.order.serial or status.state == "running":
+            return False
+        self._world.emit(e.ResetEnded(self._name, status))
+        return status.state == "done"
+
+    def _note(self) -> None:
+        record, goal, desired = self._record, self._goal, self._world.desired
+        policy = with_current_hooks(record.policy, record, goal, desired)
+        dirty = record.dirty and tuple(
+            with_current_hooks(each, record, goal, desired) for each in record.dirty
+        )
+        stays = goal.pool and (goal.pool.name == record.pool or not goal.needs_transition(record))
+        group = goal.pool.quota_group if goal.pool and stays else record.group
+        notes = (policy, dirty, group, rollout_of(record, goal))
+        if notes != (record.policy, record.dirty, record.group, record.rollout):
+            self._world.emit(e.Noted(self._name, *notes))
+
+    def _transition(self) -> Rank | None:
+        """Returns the node's rank if it has to wait for its turn."""
+        world, name, record, goal = self._world, self._name, self._record, self._goal
+        if record.pool:
+            # Labels may describe the node as it will be, so they wait. A new taint is a warning, so it doesn't.
+            stays = goal.pool is not None and goal.pool.name == record.pool
+            taints = merge_taints(record.taints, goal.taints) if stays else record.taints
+            relabel(world, name, record.pool, record.labels, taints)
+            record = self._record
+        if not record.cordoned:
+            return self._leave_service(record)
+        if record.phase == "failed":
+            self._retry(record)
+        elif self._drain():
+            order = reset_order(self._record, goal, world.records.counters.serial + 1)
+            maintenance = order.maintenance.id if order.maintenance else ""
+            action = Reset(name, record.policy.schedule, order.target.schedule, maintenance)
+            world.emit(e.ResetOrdered(name, order), action)
+        return None
+
+    def _leave_service(self, record: NodeRecord) -> Rank | None:
+        world, goal = self._world, self._goal
+        foreign = foreign_processes(self._report, rollout_of(record, goal))
+        # Were silent nodes cordoned, they might all come back to a drain at once.
+        if record.lost or not self._report.ready:
+            self._block("the node is not ready")
+        elif not goal.is_active or not (record.pool or foreign):
+            self.cordon()
+        elif promised := self._promised():
+            self._block(f"waits for {first_few(promised)} to start, as other jobs were stopped for it")
+        elif self._may_cordon():
+            running = world.running_on(self._name)
+            would_wait = bool(foreign) or any(not each.job.terms.preemptible for each in running)
+            work = sum(cost(each, world.now) for each in running)
+            return would_wait, bool(running), work, len(running), world.state.nodes.by_name[self._name].index
+        return None
+
+    def _promised(self) -> list[str]:
+        state = self._world.state
+        here = state.on_node[state.nodes.by_name[self._name]]
+        return sorted(each.id for each in here if each.state == "claimed" and each.protected)
+
+    def _may_cordon(self) -> bool:
+        drains = self._goal.needs_transition(self._record) or self._goal.settings.state == "drained"
+        stops = (
+            stopped_at_once(self._world, self._name, self._record)
+            if drains and self._options.approval
+            else ()
+        )
+        allowed = self._options.may_cordon(self._name) and all(map(self._options.may_stop, stops))
+        if not allowed:
+            self._block("cordoning it has not been approved")
+        return allowed
+
+    def cordon(self) -> None:
+        goal, record = self._goal, self._record
+        if self._may_cordon():
+            cause = (
+                goal.cause(record) if goal.needs_transition(record) else f"its state is {goal.settings.state}"
+            )
+            self._world.emit(e.Cordoned(self._name, cause), Cordon(self._name, cause))
+
+    def _retry(self, record: NodeRecord) -> None:
+        assert record.order and record.failure
+        world, options, due = self._world, self._options, self._options.retry_at(record)
+        if is_mended(record, self._goal) or record.order.serial <= options.retry_up_to or due <= world.now:
+            world.emit(e.DrainBegan(self._name))
+        elif options.back_off:
+            world.wake_at = min(world.wake_at, due)
+            world.blocked[self._name] = Blocked(self._name, f"failed: {record.failure.message}", due)
+        else:
+            self._block(f"failed: {record.failure.message}")
+
+    def _drain(self) -> bool:
+        """Whether the node is empty."""
+        world, name, record = self._world, self._name, self._record
+        if record.phase == "steady":
+            world.emit(e.DrainBegan(name))
+        elif is_empty(world, name, record):
+            if record.phase == "draining":
+                world.emit(e.Drained(name), Drain(name))
+            return True
+        else:
+            world.blocked[name] = press_drain(world, name, record, self._options)
+        return False
+
+    def _settle(self) -> None:
+        """The node has the policy that it should have."""
+        world, name, goal = self._world, self._name, self._goal
+        relabel(world, name, goal.pool.name if goal.pool else "", goal.labels, goal.taints)
+        record, state = self._record, goal.settings.state
+        if state == "active":
+            if record.cordoned:
+                world.emit(e.Uncordoned(name), Uncordon(name))
+            elif goal.pool is None and self._report.serial >= record.serial:
+                world.emit(e.Released(name))
+        elif not record.cordoned:
+            self.cordon()
+        elif state == "drained" and record.phase != "drained":
+            self._drain()
+        elif state == "cordoned" and record.phase == "draining":
+            world.emit(e.DrainCancelled(name))

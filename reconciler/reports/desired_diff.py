@@ -1,0 +1,201 @@
+"""What differs between two desired states, by pool, project and job. It needs no cluster."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Literal, TypeVar
+
+from reconciler.model.desired import Cluster, DesiredState, NodeSettings, Pool, Project
+from reconciler.model.jobs import Job
+from reconciler.model.names import natural_key
+from reconciler.model.policy import Policy
+from reconciler.model.quantities import format_duration, format_percent
+from reconciler.model.review import Change, FieldChange
+from reconciler.model.value import MILLION
+from reconciler.reports.obstacles import describe_request
+
+T = TypeVar("T")
+Fields = dict[str, object]
+"""Text is shown. Any other value, such as a command, is only compared."""
+
+
+def changes(base: DesiredState, new: DesiredState) -> list[Change]:
+    name = new.cluster.name
+    return [
+        *_compare("cluster", {name: base.cluster}, {name: new.cluster}, _cluster, lambda old, new: ""),
+        *_compare("pool", base.pools, new.pools, _pool, _pool_disruption),
+        *_compare("node", base.nodes, new.nodes, _node, _node_disruption),
+        *_compare("project", base.projects, new.projects, _project, lambda old, new: ""),
+        *_compare("job", base.jobs, new.jobs, _job, _job_disruption),
+    ]
+
+
+def _compare(
+    kind: Literal["cluster", "pool", "node", "project", "job"],
+    base: Mapping[str, T],
+    new: Mapping[str, T],
+    fields: Callable[[T], Fields],
+    disruption: Callable[[T | None, T | None], str],
+) -> Iterator[Change]:
+    for name in sorted(
+        (each for each in base.keys() | new.keys() if base.get(each) != new.get(each)), key=natural_key
+    ):
+        old, now = base.get(name), new.get(name)
+        before, after = (fields(each) if each is not None and now is not None else {} for each in (old, now))
+        differing = tuple(
+            FieldChange(key, *(value if isinstance(value, str) else "" for value in pair))
+            for key in after | before
+            if (pair := (before.get(key, ""), after.get(key, "")))[0] != pair[1]
+            and (old is not None or isinstance(pair[1], str))
+        )
+        if old is None or now is None:
+            yield Change(kind, name, "added" if old is None else "removed", differing, disruption(old, now))
+        elif differing or disruption(old, now):
+            yield Change(kind, name, "changed", differing, disruption(old, now))
+
+
+def _listed(values: Iterable[object]) -> str:
+    return ", ".join(map(str, values))
+
+
+def _labels(labels: Mapping[str, str]) -> Fields:
+    return {f"label {key}": value or '""' for key, value in sorted(labels.items())}
+
+
+def _gpus(millionths: int | None) -> str:
+    return "" if millionths is None else f"{millionths / MILLION:.6f}".rstrip("0").rstrip(".")
+
+
+def _gpu_hours(gpu_seconds: float) -> str:
+    return "1 GPU-hour" if gpu_seconds == 3600 else f"{gpu_seconds / 3600:g} GPU-hours"
+
+
+def _duration(seconds: float | None) -> str:
+    return "" if seconds is None else format_duration(seconds)
+
+
+def _cluster(cluster: Cluster) -> Fields:
+    return _labels(cluster.labels) | {
+        "backend": cluster.backend or "",
+        "kubernetes resources": cluster.kubernetes.resources if cluster.kubernetes else "",
+        "kubernetes hook image": cluster.kubernetes.hook_image if cluster.kubernetes else "",
+        "default constraints": _listed(cluster.default_constraints),
+        "default tolerations": _listed(cluster.default_tolerations),
+        "fairShare.maxWorkLost": _gpu_hours(cluster.fair_share.max_work_lost),
+        "fairShare.patience": format_duration(cluster.fair_share.patience),
+        "fairShare.halfLife": _duration(cluster.fair_share.half_life),
+        "policy labels": f"{cluster.schedule_label}, {cluster.placement_label}",
+    }
+
+
+def _policy(policy: Policy) -> Fields:
+    return {
+        "gpuPolicy": policy.name,
+        "schedule": policy.schedule,
+        "placement": policy.placement or "",
+        "computePolicy": "" if policy.compute_policy is None else str(policy.compute_policy),
+        "migProfiles": _listed(policy.mig_profiles),
+        "setup hook": policy.setup,
+        "reset hook": policy.reset,
+        "verify hook": policy.verify,
+        "hook timeout": policy.hook_timeout,
+    }
+
+
+def _pool(pool: Pool) -> Fields:
+    rollout = pool.rollout
+    share = rollout.max_unavailable_share
+    return (
+        {"nodes": _listed(pool.nodes), "selector": _listed(pool.selector or ())}
+        | _policy(pool.policy)
+        | _labels(pool.labels)
+        | {
+            "taints": _listed(pool.taints),
+            "quotaGroup": pool.quota_group,
+            "maintenance": pool.maintenance.id if pool.maintenance else "",
+            "maintenance command": pool.maintenance.run if pool.maintenance else (),
+            "maxUnavailable": format_percent(share) if share else str(rollout.max_unavailable),
+            "drainTimeout": f"{format_duration(rollout.drain_timeout)}, then {rollout.on_timeout}",
+            "ignoreProcesses": _listed(rollout.ignore_processes),
+        }
+    )
+
+
+def _pool_disruption(old: Pool | None, new: Pool | None) -> str:
+    leaving = "drained and reset, unless a pool with the same policy takes them"
+    if old is None or not (old.nodes or old.selector is not None):
+        return ""
+    if new is None:
+        return f"its nodes are {leaving}"
+    maintained = new.maintenance and not (old.maintenance and old.maintenance.id == new.maintenance.id)
+    if maintained or not old.policy.same_setup(new.policy):
+        return "each of its nodes is drained and reset"
+    effects = [_eviction(old, new)]
+    if old.selector != new.selector or not set(old.nodes) <= set(new.nodes):
+        effects.append(f"nodes that no longer match are {leaving}")
+    return "; ".join(filter(None, effects))
+
+
+def _eviction(old: Pool | NodeSettings | None, new: Pool | NodeSettings) -> str:
+    added = [each for each in new.taints if each.effect == "NoExecute" and not (old and each in old.taints)]
+    return f"jobs that don't tolerate {_listed(added)} are stopped" if added else ""
+
+
+def _node(node: NodeSettings) -> Fields:
+    return _labels(node.labels) | {
+        "taints": _listed(node.taints),
+        "disabledGpus": _listed(node.disabled_gpus),
+        "state": node.state,
+    }
+
+
+def _node_disruption(old: NodeSettings | None, new: NodeSettings | None) -> str:
+    if new and new.state == "drained" and not (old and old.state == "drained"):
+        return "it is drained"
+    return _eviction(old, new) if new else ""
+
+
+def _project(project: Project) -> Fields:
+    def by_group(field: str, amounts: Mapping[str, int]) -> Fields:
+        return {f"{field} in {group}": _gpus(amount) for group, amount in sorted(amounts.items())}
+
+    return (
+        by_group("quota", project.quota)
+        | {"weight": _gpus(project.weight), "limit": _gpus(project.limit)}
+        | by_group("limit", project.group_limits)
+        | {
+            "parent": project.parent,
+            "runAs": project.run_as,
+            "minRuntime": format_duration(project.min_runtime) if project.min_runtime else "",
+        }
+    )
+
+
+def _job(job: Job) -> Fields:
+    terms = job.terms
+    return {
+        "resources": describe_request(terms.request),
+        "replicas": str(terms.replicas) if terms.replicas > 1 else "",
+        "sameLabel": terms.same_label,
+        "constraints": _listed(terms.constraints),
+        "tolerations": _listed(terms.tolerations),
+        "priority": str(terms.priority or ""),
+        "preemptible": "" if terms.preemptible else "false",
+        "timeout": _duration(terms.timeout),
+        "checkpointEvery": _duration(terms.checkpoint_every),
+        "restart": "" if job.restart == "never" else job.restart,
+        "suspend": "true" if job.suspend else "",
+        "maxParallel": str(job.max_parallel or ""),
+        "maxRetries": job.max_retries,
+        "gracePeriod": job.grace_period,
+    } | {field: (getattr(job.launch, field),) for field in job.launch.__struct_fields__}
+
+
+def _job_disruption(old: Job | None, new: Job | None) -> str:
+    if old is None or old.suspend:
+        return ""
+    if new is None or new.suspend:
+        return "stopped if it is running"
+    if old.run_hash != new.run_hash:
+        return "restarted if it is running, and run again if it has finished"
+    if not set(new.terms.constraints) <= set(old.terms.constraints):
+        return "restarted if its node fails the new constraints"
+    return ""

@@ -1,0 +1,134 @@
+"""Adds a timeline up over a period. Each moment is judged by the quotas that were in force then."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import pairwise
+from math import inf
+from statistics import median
+from typing import NamedTuple
+
+from reconciler.model import events as e
+from reconciler.model.names import natural_key
+from reconciler.model.usage import QuotaChange, Usage, Use, Waits
+from reconciler.model.value import MILLION
+from reconciler.reports.timeline import HOUR, Era, Timeline
+
+_TRUNCATED = (
+    "the oldest events are no longer kept: attempts and waits that began before the rest are missing,"
+    " and quotas count as 0 until the first revision that is kept"
+)
+
+Key = tuple[str, str]
+"""A project and a quota group."""
+
+
+class Level(NamedTuple):
+    """A stretch in which neither use nor quota changed. Amounts are millionths of a GPU."""
+
+    start: float
+    end: float
+    used: int
+    quota: int
+
+
+def usage(timeline: Timeline, since: float, until: float, unnoticed: Iterable[e.Event] = ()) -> Usage:
+    since = min(max(since, timeline.began), until)
+    return summed(timeline, levels(timeline, since, until, unnoticed), since, until)
+
+
+def summed(timeline: Timeline, found: Mapping[Key, list[Level]], since: float, until: float) -> Usage:
+    eras = [era for era, _ in _eras(timeline, since, until)]
+    shares = {name: each for era in eras for name, each in era.shares.items()}
+    uses = [
+        _use(key, shares[key[0]].parent if key[0] in shares else "", found[key])
+        for key in sorted(found, key=lambda key: ([*map(natural_key, _path(shares, key[0])[::-1])], key[1]))
+    ]
+    return Usage(
+        since,
+        until,
+        tuple(each for each in uses if each.peak_gpus or each.quota_hours),
+        tuple(_waits(timeline, since, until)),
+        tuple(each for each in timeline.displacements if since <= each.at <= until),
+        tuple(each for each in _quota_changes(timeline) if since < each.at <= until),
+        (_TRUNCATED,) if timeline.truncated else (),
+    )
+
+
+def levels(
+    timeline: Timeline, since: float, until: float, unnoticed: Iterable[e.Event] = ()
+) -> dict[Key, list[Level]]:
+    changes: defaultdict[Key, Counter[float]] = defaultdict(Counter)
+    for project, group, amount, start, end in timeline.holdings(unnoticed):
+        if amount and max(start, since) < min(end, until):
+            changes[project, group][max(start, since)] += amount
+            changes[project, group][min(end, until)] -= amount
+    pending = {key: sorted(each.items(), reverse=True) for key, each in changes.items()}
+    used: Counter[Key] = Counter()
+    found: defaultdict[Key, list[Level]] = defaultdict(list)
+    for era, end in _eras(timeline, since, until):  # a project may move between departments
+        steps: defaultdict[Key, Counter[float]] = defaultdict(Counter)
+        for key, later in pending.items():
+            own = Counter({era.start: used[key]})
+            while later and later[-1][0] < end:
+                at, amount = later.pop()
+                own[at] += amount
+                used[key] += amount
+            for name in _path(era.shares, key[0]):
+                steps[name, key[1]].update(own)
+        quotas = _quotas(era)
+        for key in steps.keys() | quotas.keys():
+            level = 0
+            for start, stop in pairwise(sorted({era.start, end, *steps[key]})):
+                level += steps[key][start]
+                found[key].append(Level(start, stop, level, quotas.get(key, 0)))
+    return found
+
+
+def _eras(timeline: Timeline, since: float, until: float) -> Iterator[tuple[Era, float]]:
+    """Clipped to the period, each with its end. A clock that was set back can't make them overlap."""
+    start = since
+    for era, following in pairwise([Era(-inf, {}), *timeline.eras, Era(inf, {})]):
+        if start < (end := min(following.start, until)):
+            yield Era(start, era.shares), end
+            start = end
+
+
+def _path(shares: Mapping[str, e.Entitlement], name: str) -> list[str]:
+    """The project, then its departments."""
+    path = [name]
+    while name in shares and (name := shares[name].parent) and name not in path:
+        path.append(name)
+    return path
+
+
+def _quotas(era: Era) -> dict[Key, int]:
+    return {(name, group): quota for name, each in era.shares.items() for group, quota in each.quota.items()}
+
+
+def _use(key: Key, parent: str, found: list[Level]) -> Use:
+    within = sum((each.end - each.start) * min(each.used, each.quota) for each in found)
+    over = sum((each.end - each.start) * max(each.used - each.quota, 0) for each in found)
+    quota = sum((each.end - each.start) * each.quota for each in found)
+    total, within, over, quota = (round(x / MILLION / HOUR, 9) for x in (within + over, within, over, quota))
+    return Use(*key, parent or None, total, within, over, quota, max(each.used for each in found) / MILLION)
+
+
+def _waits(timeline: Timeline, since: float, until: float) -> Iterator[Waits]:
+    lengths: defaultdict[str, list[float]] = defaultdict(list)
+    waiting: Counter[str] = Counter()
+    for project, start, end, _ in timeline.all_waits():
+        if end >= since and start <= until:
+            lengths[project].append(min(end, until) - max(start, since))
+            waiting[project] += end > until
+    for project in sorted(lengths, key=natural_key):
+        each = lengths[project]
+        figures = (round(figure, 3) for figure in (median(each), max(each), sum(each)))
+        yield Waits(project, len(each), waiting[project], *figures)
+
+
+def _quota_changes(timeline: Timeline) -> Iterator[QuotaChange]:
+    for before, after in pairwise(timeline.eras):
+        old, new = _quotas(before), _quotas(after)
+        for key in sorted(old.keys() | new.keys()):
+            if old.get(key, 0) != new.get(key, 0):
+                yield QuotaChange(after.start, *key, old.get(key, 0) / MILLION, new.get(key, 0) / MILLION)

@@ -1,0 +1,163 @@
+"""The cluster as it stands, for people and scripts to read."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+
+from reconciler.model.hardware import DETECTED_LABELS
+from reconciler.model.jobs import Job
+from reconciler.model.membership import policy_labels
+from reconciler.model.names import natural_key
+from reconciler.model.records import JobRecord
+from reconciler.model.views import JobState, JobView, LabelValueView, LabelView, NodeView, PoolView
+from reconciler.planning.nodes.goals import found_schedule
+from reconciler.planning.nodes.node_info import all_taints, unusable_gpus
+from reconciler.planning.world import World
+from reconciler.reports.obstacles import Verdicts, describe_request
+
+_STATES: tuple[JobState, ...] = ("running", "stopping", "pending", "suspended", "succeeded", "failed")
+
+
+def job_state(job: Job | None, record: JobRecord | None) -> JobState:
+    if record and record.attempt:
+        return "stopping" if record.attempt.stop else "running"
+    if record and record.outcome and (job is None or job.run_hash == record.run_hash):
+        return record.outcome
+    return "suspended" if job and job.suspend else "pending"
+
+
+def listed_jobs(world: World) -> set[str]:
+    """Those in the repo, and removed ones whose processes still exist."""
+    return world.jobs.keys() | {job_id for job_id, record in world.records.jobs.items() if record.attempt}
+
+
+def count_states(world: World) -> dict[JobState, int]:
+    counts = Counter(
+        job_state(world.jobs.get(each), world.records.jobs.get(each)) for each in listed_jobs(world)
+    )
+    return {state: counts[state] for state in _STATES}
+
+
+def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[JobView]:
+    """`stepped` is the world one step on, in which room that has just come free is given out."""
+    verdicts = Verdicts(stepped)
+    for job_id in sorted(job_ids, key=natural_key):
+        job = world.jobs.get(job_id)
+        record = world.records.jobs.get(job_id) or JobRecord(0, job.run_hash if job else "", 0)
+        state, attempt = job_state(job, record), record.attempt
+        finished = state in ("succeeded", "failed")
+        reason = record.message if finished else (attempt and attempt.stop) or ""
+        if job and state == "pending":
+            then = stepped.records.jobs.get(job_id, record)
+            reason = "starts at the next apply" if then.attempt else verdicts.of(job, then).reason
+        placements = attempt.placements if attempt else record.last_placements if finished else ()
+        serving = [
+            (world.replica(each.node, attempt.serial, rank), each.node)
+            for rank, each in enumerate(placements)
+            if attempt and job and job.launch.ports and each.node in world.reports
+        ]
+        request = attempt.request if attempt else world.jobs[job_id].terms.request
+        replicas = len(placements) or world.jobs[job_id].terms.replicas
+        yield JobView(
+            job_id,
+            state,
+            record.attempts,
+            record.exit_code,
+            placements,
+            f"{replicas} x {describe_request(request)}" if replicas > 1 else describe_request(request),
+            reason,
+            attempt.started_at if attempt else None,
+            record.ended_at if finished else None,
+            tuple(status.ports if status else {} for status, _ in serving),
+            tuple((status and status.address) or node for status, node in serving),
+        )
+
+
+def node_view(world: World, name: str) -> NodeView:
+    report, record, state = world.reports[name], world.records.nodes.get(name), world.state
+    node = state.nodes.by_name[name]
+    bookings = state.on_node[node] | state.stopping_on.get(node, {})
+    used = sum(
+        replica.allocation.charge
+        for each, replicas in bookings.items()
+        if each.state != "claimed"
+        for replica in replicas
+    )
+    ours = record.labels if record and report.serial < record.serial else report.carried_labels
+    return NodeView(
+        name,
+        (record.pool or None) if record else None,
+        report.ready,
+        bool(record and record.cordoned) or world.goals[name].operator_cordon or report.cordoned,
+        record.policy.schedule if record else found_schedule(world.desired, report),
+        dict(sorted((report.own_labels() | ours).items())),
+        tuple(map(str, all_taints(report, record.taints if record else ()))),
+        ("lost" if record.lost else record.phase) if record else "unmanaged",
+        len(report.hardware.gpus),
+        world.gpus(used),
+        unusable_gpus(report, record, world.goals[name]) if record else {},
+        tuple(sorted(world.attempts_on.get(name, ()), key=natural_key)),
+    )
+
+
+def pool_views(world: World) -> Iterator[PoolView]:
+    members: defaultdict[str, list[NodeView]] = defaultdict(list)
+    for name, goal in world.goals.items():
+        view = node_view(world, name)
+        if pool_name := view.pool or (goal.pool and goal.pool.name):
+            members[pool_name].append(view)
+    for name in sorted(world.desired.pools, key=natural_key):
+        pool, nodes = world.desired.pools[name], members[name]
+        labels = pool.labels | (policy_labels(world.desired.cluster, pool.policy) if pool.policy.name else {})
+        yield PoolView(
+            name,
+            tuple(f"{key}={value}" for key, value in sorted(labels.items())),
+            tuple(map(str, pool.taints)),
+            pool.policy.schedule,
+            pool.policy.name or None,
+            pool.quota_group,
+            len(nodes),
+            sum(node.cordoned or not node.ready for node in nodes),
+            sum(node.gpus for node in nodes),
+            round(sum(node.gpus_used for node in nodes), 3),
+        )
+
+
+def label_views(world: World) -> Iterator[LabelView]:
+    desired = world.desired
+    nodes: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    pools: defaultdict[str, defaultdict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for name, report in world.reports.items():
+        goal = world.goals[name]
+        for key, value in (report.own_labels() | (goal.labels if goal.pool else {})).items():
+            nodes[key][value].append(name)
+    for pool in desired.pools.values():
+        for key, value in (desired.cluster.labels | pool.labels).items():
+            pools[key][value].append(pool.name)
+    for name, settings in desired.nodes.items():
+        for key, value in settings.labels.items() if name not in world.reports else ():
+            nodes[key][value].append(name)
+    users = _users(world)
+    declared = desired.label_types.keys() - DETECTED_LABELS.keys()
+    for key in sorted(nodes.keys() | pools.keys() | users.keys() | declared):
+        values = tuple(
+            LabelValueView(value, tuple(nodes[key][value]), tuple(sorted(pools[key][value])))
+            for value in sorted(nodes[key].keys() | pools[key].keys(), key=natural_key)
+        )
+        label_type = desired.label_types[key].name if key in desired.label_types else None
+        if key in (desired.cluster.schedule_label, desired.cluster.placement_label):
+            label_type = label_type or "string"
+        using = tuple(sorted(users.get(key, ()), key=natural_key))
+        yield LabelView(key, label_type, key in DETECTED_LABELS, values, using, not using)
+
+
+def _users(world: World) -> dict[str, set[str]]:
+    users: defaultdict[str, set[str]] = defaultdict(set)
+    for requirement in world.desired.cluster.default_constraints:
+        users[requirement.key].add("jobDefaults")
+    for pool in world.desired.pools.values():
+        for requirement in pool.selector or ():
+            users[requirement.key].add(f"pool {pool.name}")
+    for job_id, job in world.jobs.items():
+        for key in filter(None, (job.terms.same_label, *(each.key for each in job.terms.constraints))):
+            users[key].add(job_id)
+    return users
