@@ -1,4 +1,4 @@
-# The server for Kubernetes: see docs/kubernetes.md.
+# The server for Kubernetes: see docs/administrators/kubernetes.md.
 FROM python:3.12-slim
 
 RUN apt-get update \

@@ -14,23 +14,33 @@ from tests.support.cli import PROJECT
 from tests.support.golden import assert_golden
 from tests.support.manual import DOCS, PAGES, blocks
 
-COMMANDS = DOCS / "commands.md"
+COMMANDS = DOCS / "reference/commands.md"
 TOP = typer.main.get_command(build_app())
 MORE_IN = {
-    "ci.md": ("init", "comment"),
-    "import.md": ("import",),
-    "submitting.md": ("submit", "delete", "prune"),
+    "../administrators/ci.md": ("init", "comment"),
+    "../administrators/import.md": ("import",),
+    "../researchers/submitting.md": ("submit", "delete", "prune"),
     "cluster-repo.md#files": ("schema",),
-    "plans.md": ("validate", "plan", "apply"),
-    "simulate.md": ("simulate", "history"),
-    "server.md": ("serve",),
-    "gpu-policies.md#taking-a-node-out": ("cordon", "uncordon"),
-    "local.md#the-state-folder": ("down",),
-    "inspecting.md": ("status", "jobs", "logs", "explain", "nodes", "pools", "labels", "events", "snapshot"),
-    "monitoring.md#usage": ("usage",),
-    "agents.md": ("agent",),
-    "security.md": ("token", "secret"),
-    "failures.md#backup-and-restore": ("backup", "restore"),
+    "../administrators/plans.md": ("validate", "plan", "apply"),
+    "../administrators/simulate.md": ("simulate", "history"),
+    "../administrators/server.md": ("serve",),
+    "../administrators/gpu-policies.md#taking-a-node-out": ("cordon", "uncordon"),
+    "../administrators/local.md#the-state-folder": ("down",),
+    "../researchers/inspecting.md": (
+        "status",
+        "jobs",
+        "logs",
+        "explain",
+        "nodes",
+        "pools",
+        "labels",
+        "events",
+        "snapshot",
+    ),
+    "../administrators/monitoring.md#usage": ("usage",),
+    "../administrators/agents.md": ("agent",),
+    "../administrators/security.md": ("token", "secret"),
+    "../administrators/failures.md#backup-and-restore": ("backup", "restore"),
 }
 
 
@@ -85,7 +95,7 @@ def section(name, command):
         usage.append(value if argument.required else f"[{value}]")
     text = inspect.cleandoc(command.help).replace("\b\n", "")
     more = [
-        f"More in [{page.partition('#')[0]}]({page}).\n"
+        f"More in [{page.partition('#')[0].rpartition('/')[2]}]({page}).\n"
         for page in MORE_IN
         if name.split()[0] in MORE_IN[page]
     ]
@@ -114,7 +124,7 @@ def test_the_page_of_commands_is_current():
 
 def test_every_variable_is_listed():
     source = "".join(path.read_text(encoding="utf-8") for path in (PROJECT / "reconciler").rglob("*.py"))
-    pages = [COMMANDS, DOCS / "running-jobs.md", DOCS / "local.md"]
+    pages = [COMMANDS, DOCS / "researchers/running-jobs.md", DOCS / "administrators/local.md"]
     listed = set(re.findall(r"`([A-Z_]+)`", "".join(page.read_text(encoding="utf-8") for page in pages)))
     assert set(re.findall(r'"((?:RECONCILER|XDG)_[A-Z_]+)"', source)) - listed == set()
 
@@ -154,7 +164,7 @@ def test_every_field_is_listed_under_its_kind():
     sections = dict(
         re.findall(
             r"^## (\w+)\n(.*?)(?=^## |\Z)",
-            (DOCS / "cluster-repo.md").read_text(encoding="utf-8"),
+            (DOCS / "reference/cluster-repo.md").read_text(encoding="utf-8"),
             re.M | re.S,
         )
     )

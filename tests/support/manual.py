@@ -10,7 +10,7 @@ from tests.support.cli import PROJECT
 
 README = PROJECT / "README.md"
 DOCS = PROJECT / "docs"
-PAGES = [README, *sorted(DOCS.glob("*.md"))]
+PAGES = [README, *sorted(DOCS.rglob("*.md"))]
 
 
 class Block(NamedTuple):
