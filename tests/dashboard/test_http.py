@@ -156,7 +156,7 @@ def test_the_metrics_tell_what_happened_and_name_no_job_or_node(reader):
     assert {key: found[key] for key in wanted} == wanted
     assert found["loop_seconds_count",] > 0 and found["oldest_wait_seconds", "team-a"] > 0
     assert "/a1" not in text and "gpu-0" not in text
-    documented = (PROJECT / "docs" / "monitoring.md").read_text()
+    documented = (PROJECT / "docs" / "administrators" / "monitoring.md").read_text()
     names = {family.name.removeprefix("reconciler_") for family in text_string_to_metric_families(text)}
     assert [name for name in names if f"`{name}" not in documented] == []
 
