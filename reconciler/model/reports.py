@@ -77,6 +77,7 @@ class NodeReport(Value, frozen=True):
     guests: tuple[Guest, ...] = ()
     reserved_cpu: int = 0  # taken for good, by the system and by work that no drain moves
     reserved_memory: int = 0
+    agent_version: str | None = None  # set by the server; None: it has no agent, or none has synced yet
 
     def own_labels(self) -> dict[str, str]:
         """What a pool's selector sees."""
