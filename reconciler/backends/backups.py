@@ -22,9 +22,11 @@ from reconciler.backends.local.lease import hold_lease
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.value import Value
 from reconciler.store.store import Store, read_header
-from reconciler.wire.versions import decode
+from reconciler.wire.versions import JsonFormat
 
-VERSION = 1
+FORMAT = JsonFormat()
+"""Of the manifest. The databases in a backup have their own versions, and are migrated once restored."""
+
 _MANIFEST = "reconciler-backup.json"
 _MEMBER = re.compile(r"[^/]+\.db|tls/[^/]+")
 # A restored store goes on from the time multiplied by this, which no earlier restore of it can have reached.
@@ -55,7 +57,7 @@ def backup(state_dir: Path, dest_file: Path) -> Manifest:
         )
     header = read_header(StateFolder(folder).database)
     names = tuple(str(path.relative_to(folder)) for path in databases + keys)
-    manifest = Manifest(VERSION, header.cluster if header else "", time.time(), names)
+    manifest = Manifest(FORMAT.version, header.cluster if header else "", time.time(), names)
     with _explained(f"back up {folder} to {dest_file}"), _scratch(dest_file.parent) as scratch:
         draft = scratch / "archive"
         with open(draft, "wb", opener=_private) as file:
@@ -127,7 +129,7 @@ def _is_backup(file: Path) -> bool:
 
 def _unpack(file: Path, into: Path) -> Manifest:
     with tarfile.open(file, "r:gz") as archive:
-        manifest = decode(_member(archive, _MANIFEST).read(), Manifest, VERSION, str(file))
+        manifest = FORMAT.decode(_member(archive, _MANIFEST).read(), Manifest, str(file))
         for name in manifest.files:
             if not _MEMBER.fullmatch(name):
                 raise tarfile.TarError(f"it lists {name!r}")

@@ -35,6 +35,7 @@ class Fleet:
         self._guard = guard or nullcontext()
         self._secrets = secrets
         self._store = store
+        store.upgrade()
         self.header, self.records, self.machines = store.contents()
         self.accepted = store.accepted()
         self.ranks: dict[str, dict[str, list[int]]] = {}  # by node, then job; only nodes with a replica
@@ -81,7 +82,7 @@ class Fleet:
             if isinstance(event, Started):
                 job_serial = after.jobs[event.job].serial
                 attempts.append(PastAttempt(event.job, job_serial, event.attempt, serial, event.placements))
-        header = self._store.commit(based_on, after, logged, attempts)
+        header = self._store.commit(self.records, after, logged, attempts)
         jobs = {event.job for event in events if isinstance(event, JobEvent)}
         touched = {event.node for event in events if isinstance(event, NodeEvent)}
         with self._guard:

@@ -1,5 +1,6 @@
 """Versioned JSON files that users pass between commands."""
 
+import json
 import os
 from pathlib import Path
 from typing import TypeVar
@@ -7,32 +8,26 @@ from typing import TypeVar
 import msgspec
 
 from reconciler.model.errors import ReconcilerError
+from reconciler.wire.versions import JsonFormat
 
 T = TypeVar("T")
 
 
-class _Header(msgspec.Struct, rename="camel"):
+class _FileKind(msgspec.Struct):
     kind: str = ""
-    format_version: int = 0
 
 
-def read_versioned(path: Path, shape: type[T], kind: str, version: int, hint: str) -> T:
+def read_versioned(path: Path, shape: type[T], kind: str, format: JsonFormat, hint: str) -> T:
     try:
         data = path.read_bytes()
     except OSError as error:
         raise ReconcilerError(f"can't read {path}: {error.strerror}", hint) from error
     try:
         # PowerShell's `>` writes UTF-16, and editors add a byte-order mark.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        header = msgspec.json.decode(text, type=_Header)
-        if header.kind != kind:
+        text = data.decode(json.detect_encoding(data))
+        if msgspec.json.decode(text, type=_FileKind).kind != kind:
             raise ReconcilerError(f"{path} is not a {kind} file", hint)
-        if header.format_version > version:
-            message = (
-                f"{path} has format version {header.format_version}, and this release reads up to {version}"
-            )
-            raise ReconcilerError(message, "Upgrade reconciler.")
-        return msgspec.json.decode(text, type=shape)
+        return format.decode(text, shape, str(path))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise ReconcilerError(f"{path} is not a {kind} file: {error}", hint) from error
 

@@ -4,8 +4,10 @@ A serial is the value of `Records.serial` after some event, so no two things eve
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from math import log
-from typing import Literal
+from operator import is_not
+from typing import Any, Literal, get_args, get_origin
 
 import msgspec
 
@@ -173,10 +175,31 @@ class Counters(Value, frozen=True):
 
 
 class Records(msgspec.Struct, rename="camel"):
+    """All that the planner remembers. Each dict here is a *table*: the stores find them through `TABLES`."""
+
     counters: Counters = Counters()
     jobs: dict[str, JobRecord] = {}
     nodes: dict[str, NodeRecord] = {}
     last_starts: dict[str, int] = {}  # by project, the serial of its latest attempt
 
     def copy(self) -> "Records":
-        return Records(self.counters, dict(self.jobs), dict(self.nodes), dict(self.last_starts))
+        return Records(self.counters, **{table: dict(getattr(self, table)) for table in TABLES})
+
+    def changes_since(self, before: "Records") -> dict[str, dict[str, Any]]:
+        """By table, the entries that were set since this was copied from `before`, and None for those removed."""
+        return {table: _changes(getattr(before, table), getattr(self, table)) for table in TABLES}
+
+
+TABLES: dict[str, Any] = {
+    field.name: get_args(field.type)[1]
+    for field in msgspec.structs.fields(Records)
+    if get_origin(field.type) is dict
+}
+"""The name of each table of the records, and the type of its entries."""
+
+
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    # Entries are immutable, so identity shows a change. This runs at every commit: keep its loops in C.
+    changed = dict(compress(after.items(), map(is_not, after.values(), map(before.get, after))))
+    kept = len(after) - sum(key not in before for key in changed)
+    return changed if kept == len(before) else changed | dict.fromkeys(before.keys() - after.keys())

@@ -13,25 +13,23 @@ from pathlib import Path
 from typing import Any
 
 from reconciler.model.errors import ReconcilerError
-from reconciler.store.failures import disk_trouble
-from reconciler.store.formats import has_schema
+from reconciler.store.schema import SqliteFormat, disk_errors
 
-VERSION = 1
-_APPLICATION_ID = 0x52434E41
 _BUSY_SECONDS = 30
 _COARSEST_CLOCK = 3.0  # seconds; two writes so close together may leave a file with the same times
-SCHEMA = (
+_VERSION_1 = (
     "CREATE TABLE grants (id TEXT PRIMARY KEY, role TEXT NOT NULL, name TEXT NOT NULL,"
     " created_at REAL NOT NULL, expires_at REAL, revoked_at REAL, digest TEXT NOT NULL)",
     "CREATE UNIQUE INDEX joined ON grants (name) WHERE role = 'node' AND revoked_at IS NULL",
     "CREATE TABLE secrets (project TEXT NOT NULL, name TEXT NOT NULL, value TEXT NOT NULL,"
     " updated_at REAL NOT NULL, PRIMARY KEY (project, name))",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {VERSION}",
 )
+FORMAT = SqliteFormat(application_id=0x52434E41, version_1=_VERSION_1)
 
 
 class AccessFile:
+    """Queries and transactions on the database of tokens and secrets."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -41,7 +39,9 @@ class AccessFile:
             if not self.path.exists():
                 return []
             with closing(self._connect()) as connection:
-                return connection.execute(query, values).fetchall() if self._has_schema(connection) else []
+                return (
+                    FORMAT.read(connection, self.path, lambda db: db.execute(query, values).fetchall()) or []
+                )
 
     @contextmanager
     def write(self) -> Iterator[sqlite3.Connection]:
@@ -53,9 +53,7 @@ class AccessFile:
                 for setting in ("synchronous = EXTRA", "fullfsync = ON", "secure_delete = ON"):
                     connection.execute(f"PRAGMA {setting}")
                 connection.execute("BEGIN IMMEDIATE")
-                if not self._has_schema(connection):
-                    for statement in SCHEMA:
-                        connection.execute(statement)
+                FORMAT.upgrade(connection, self.path)
                 yield connection
                 connection.commit()
 
@@ -70,13 +68,10 @@ class AccessFile:
         uri = f"{self.path.absolute().as_uri()}?mode=rw"
         return sqlite3.connect(uri, uri=True, timeout=_BUSY_SECONDS, isolation_level=None)
 
-    def _has_schema(self, connection: sqlite3.Connection) -> bool:
-        return has_schema(connection, self.path, _APPLICATION_ID, VERSION)
-
     @contextmanager
     def _explained(self, verb: str) -> Iterator[None]:
         try:
-            with disk_trouble(f"{verb} the tokens and secrets in {self.path}"):
+            with disk_errors(f"{verb} the tokens and secrets in {self.path}"):
                 yield
         except UnicodeEncodeError:
             raise ReconcilerError("a name or value isn't valid UTF-8") from None
@@ -85,7 +80,7 @@ class AccessFile:
 
 
 def stamp_of(path: Path) -> tuple[int, ...] | None:
-    """Any later write changes it. None where that isn't sure."""
+    """A value that any later write to the file changes. None where the file is too fresh to be sure of that."""
     try:
         status = path.stat()
     except OSError:

@@ -1,4 +1,7 @@
-"""The SQLite file: its format, its transactions, and its failures as messages."""
+"""`state.db`: its format and migrations, its transactions, and its failures as messages.
+
+One process writes, through a write-ahead log, and any number read. A reader leaves no trace in the state folder.
+"""
 
 import os
 import sqlite3
@@ -10,15 +13,12 @@ from typing import TypeVar
 import msgspec
 
 from reconciler.model.errors import ReconcilerError
-from reconciler.store.failures import disk_trouble
-from reconciler.store.formats import has_schema
+from reconciler.store.schema import SqliteFormat, disk_errors
 
 T = TypeVar("T")
 
-VERSION = 2  # version 1 has the same tables, and no fields or events that this one lacks
-_APPLICATION_ID = 0x52434E4C
 _BUSY_SECONDS = 30
-_SCHEMA = (
+_VERSION_1 = (
     "CREATE TABLE meta (name TEXT PRIMARY KEY, body BLOB NOT NULL)",
     "CREATE TABLE machines (name TEXT PRIMARY KEY, body BLOB NOT NULL)",
     "CREATE TABLE jobs (name TEXT PRIMARY KEY, body BLOB NOT NULL)",
@@ -33,11 +33,24 @@ _SCHEMA = (
 )
 
 
+def _add_summaries(connection: sqlite3.Connection) -> None:
+    """The writer fills the table. Version 2 also has new events and fields, which need no change of old rows."""
+    connection.execute(
+        "CREATE TABLE summaries (serial INTEGER PRIMARY KEY, latest REAL NOT NULL, next_due INTEGER NOT NULL,"
+        " body BLOB NOT NULL)"
+    )
+
+
+FORMAT = SqliteFormat(_add_summaries, application_id=0x52434E4C, version_1=_VERSION_1)
+
+
 class DamagedStore(ReconcilerError):
-    pass
+    """The file is there, but its contents can't be read."""
 
 
 class Database:
+    """Transactions on `state.db`. The first write opens a connection, which stays until `close`."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._writer: sqlite3.Connection | None = None
@@ -46,7 +59,7 @@ class Database:
         """One consistent view, or None where nothing was ever stored. It creates no file."""
         with self._explained("read"):
             if self._writer:
-                return self._query(self._writer, query)
+                return FORMAT.read(self._writer, self.path, query)
             while (before := self._fingerprint()) is not None:
                 # Even a read-only connection makes the WAL's files. With none there, nobody is writing: read
                 # the file as it is, and check afterwards that nobody began to.
@@ -54,7 +67,7 @@ class Database:
                 uri = f"{self.path.absolute().as_uri()}?{'mode=ro' if has_wal else 'immutable=1'}"
                 try:
                     with closing(_connect(uri)) as connection:
-                        answer = self._query(connection, query)
+                        answer = FORMAT.read(connection, self.path, query)
                 except (sqlite3.Error, msgspec.DecodeError):
                     if self._fingerprint() == before:
                         raise
@@ -70,13 +83,7 @@ class Database:
             connection = self._writer = self._writer or self._open_writer()
             connection.execute("BEGIN IMMEDIATE")
             try:
-                if not self._has_schema(connection):
-                    for statement in _SCHEMA:
-                        connection.execute(statement)
-                    connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                # With the write, so that an older release never meets what it can't read.
-                if connection.execute("PRAGMA user_version").fetchone()[0] < VERSION:
-                    connection.execute(f"PRAGMA user_version = {VERSION}")
+                FORMAT.upgrade(connection, self.path)
                 yield connection
                 connection.commit()
             finally:
@@ -97,23 +104,13 @@ class Database:
             os.close(os.open(self.path, os.O_CREAT | os.O_WRONLY, 0o600))
         connection = _connect(self.path.absolute().as_uri())
         try:
-            self._has_schema(connection)
+            FORMAT.stored_version(connection, self.path)  # a file that we refuse must not be changed
             for setting in ("journal_mode = WAL", "synchronous = FULL", "fullfsync = ON"):
                 connection.execute(f"PRAGMA {setting}")
         except BaseException:
             connection.close()
             raise
         return connection
-
-    def _query(self, connection: sqlite3.Connection, query: Callable[[sqlite3.Connection], T]) -> T | None:
-        connection.execute("BEGIN")
-        try:
-            return query(connection) if self._has_schema(connection) else None
-        finally:
-            connection.rollback()
-
-    def _has_schema(self, connection: sqlite3.Connection) -> bool:
-        return has_schema(connection, self.path, _APPLICATION_ID, VERSION)
 
     def _fingerprint(self) -> tuple[bool, int, int, int] | None:
         has_wal = Path(f"{self.path}-wal").exists()
@@ -126,7 +123,7 @@ class Database:
     @contextmanager
     def _explained(self, verb: str) -> Iterator[None]:
         try:
-            with disk_trouble(f"{verb} the state in {self.path}", "Running jobs carry on."):
+            with disk_errors(f"{verb} the state in {self.path}", "Running jobs carry on."):
                 yield
         except UnicodeEncodeError as error:
             raise ReconcilerError(

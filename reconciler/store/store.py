@@ -13,10 +13,11 @@ from msgspec.structs import replace
 
 from reconciler.model.desired import Accepted, Attempted, BackendKind, Machine, Revision
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.events import JobEvent, LoggedEvent, NodeEvent, Started
-from reconciler.model.jobs import project_of
-from reconciler.model.records import Counters, JobRecord, NodeRecord, Placement, Records
+from reconciler.model.events import LoggedEvent
+from reconciler.model.log_summary import LogWindow
+from reconciler.model.records import TABLES, Counters, JobRecord, Placement, Records
 from reconciler.model.value import Value
+from reconciler.store import event_log
 from reconciler.store.database import Database
 
 T = TypeVar("T")
@@ -68,12 +69,8 @@ class Store:
 
     def contents(self) -> Contents:
         def query(connection: Connection) -> Contents:
-            records = Records(
-                _meta(connection, "counters", Counters) or Counters(),
-                _rows(connection, "jobs", JobRecord),
-                _rows(connection, "nodes", NodeRecord),
-                _rows(connection, "last_starts", int),
-            )
+            tables = {table: _rows(connection, table, kind) for table, kind in TABLES.items()}
+            records = Records(_counters(connection), **tables)
             return Contents(self._header(connection), records, _rows(connection, "machines", KnownMachine))
 
         return self._read(query) or Contents(self._new, Records(), {})
@@ -83,6 +80,12 @@ class Store:
 
     def attempted(self) -> Attempted | None:
         return self._read(lambda connection: _meta(connection, "attempted", Attempted))
+
+    def upgrade(self) -> None:
+        """For a new writer: migrates a state that an earlier release stored, and summarises its log."""
+        if self.header().id:
+            with self.database.write() as connection:
+                event_log.add_summaries(connection)
 
     def note(
         self, machines: Mapping[str, KnownMachine], attempted: Attempted | None, *, recovered: bool
@@ -97,7 +100,7 @@ class Store:
     def leap(self, floor: int) -> None:
         """For a restored copy: carries on above every serial and generation that the original may have used."""
         with self._write() as (connection, header):
-            counters = _meta(connection, "counters", Counters) or Counters()
+            counters = _counters(connection)
             if floor <= max(counters.serial, header.generation):
                 raise ReconcilerError("this machine's clock is behind the backup", "Set it, and try again.")
             header = replace(header, generation=floor, floor=floor, recovering=True)
@@ -119,26 +122,15 @@ class Store:
         return header
 
     def commit(
-        self, based_on: int, after: Records, events: Sequence[LoggedEvent], attempts: Iterable[PastAttempt]
+        self, before: Records, after: Records, log: Sequence[LoggedEvent], attempts: Iterable[PastAttempt]
     ) -> Header:
-        """Appends the events, and writes those of the records that they touch."""
-        plain = [logged.event for logged in events]
-        jobs = dict.fromkeys(event.job for event in plain if isinstance(event, JobEvent))
-        nodes = dict.fromkeys(event.node for event in plain if isinstance(event, NodeEvent))
-        projects = dict.fromkeys(project_of(event.job) for event in plain if isinstance(event, Started))
+        """Appends the events that led from `before` to `after`, and writes the records that they changed."""
         with self._write() as (connection, header):
-            check_serial(_meta(connection, "counters", Counters) or Counters(), based_on)
+            check_serial(_counters(connection), before.counters.serial)
             _put(connection, "meta", {"header": header, "counters": after.counters})
-            _put(connection, "jobs", {name: after.jobs.get(name) for name in jobs})
-            _put(connection, "nodes", {name: after.nodes.get(name) for name in nodes})
-            _put(connection, "last_starts", {name: after.last_starts.get(name) for name in projects})
-            connection.executemany(
-                "INSERT INTO events VALUES (?, ?, ?, ?)",
-                (
-                    (each.serial, getattr(event, "job", None), getattr(event, "node", None), encode(each))
-                    for each, event in zip(events, plain, strict=True)
-                ),
-            )
+            for table, changes in after.changes_since(before).items():
+                _put(connection, table, changes)
+            event_log.append(connection, log)
             connection.executemany(
                 "INSERT INTO attempts VALUES (?, ?, ?, ?, ?)",
                 (
@@ -149,17 +141,10 @@ class Store:
         return header
 
     def events(self, job: str, node: str, after: int, limit: int | None) -> list[LoggedEvent]:
-        sql = (
-            f"SELECT body FROM events WHERE serial > :after{' AND job = :job' if job else ''}"
-            f"{' AND node = :node' if node else ''} ORDER BY serial DESC LIMIT :limit"
-        )
-        count = -1 if limit is None else _storable(limit)
-        values = {"after": _storable(after), "job": job, "node": node, "limit": count}
-        decoder = msgspec.json.Decoder(LoggedEvent)
-        newest_first = self._read(
-            lambda each: [decoder.decode(body) for (body,) in each.execute(sql, values)]
-        )
-        return (newest_first or [])[::-1]
+        return self._read(lambda connection: event_log.select(connection, job, node, after, limit)) or []
+
+    def events_since(self, at: float) -> LogWindow:
+        return self._read(lambda connection: event_log.window(connection, at)) or LogWindow([], False)
 
     def attempt(self, job: str, number: int) -> PastAttempt | None:
         """Of the job that has this id now, or else of the last one that had it and ran."""
@@ -173,7 +158,7 @@ class Store:
             row = connection.execute(
                 "SELECT serial, body FROM attempts WHERE job = ? AND job_serial = ? AND number = ?"
                 " ORDER BY serial DESC LIMIT 1",
-                (job, job_serial, _storable(number)),
+                (job, job_serial, event_log.storable(number)),
             ).fetchone()
             if row is None:
                 return None
@@ -223,8 +208,8 @@ def check_serial(counters: Counters, based_on: int) -> None:
         )
 
 
-def _storable(number: int) -> int:
-    return max(0, min(number, 2**63 - 1))
+def _counters(connection: Connection) -> Counters:
+    return _meta(connection, "counters", Counters) or Counters()
 
 
 def _meta(connection: Connection, name: str, kind: type[T]) -> T | None:

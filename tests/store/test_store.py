@@ -7,7 +7,7 @@ import pytest
 
 from reconciler.model import events as e
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.records import Counters, NodeRecord, Records
+from reconciler.model.records import TABLES, Counters, NodeRecord, Records
 from reconciler.store.store import Store
 from tests.backends.harness import accepted, job
 
@@ -34,15 +34,23 @@ def test_commits_are_durable_and_in_wal_mode(store):
     assert settings == ["wal", 2]
 
 
-def test_only_the_rows_that_events_touch_are_written(store):
-    after = Records(Counters(serial=1), nodes={"n0": NodeRecord(1), "n1": NodeRecord(2)})
-    store.commit(0, after, [e.LoggedEvent(1, 0.0, e.Cordoned("n0", "test"))], [])
-    assert store.contents().records.nodes == {"n0": NodeRecord(1)}
+def test_only_the_rows_that_changed_are_written(store):
+    before = Records(nodes={"unchanged": NodeRecord(1), "removed": NodeRecord(1)})
+    store.commit(Records(), Records(nodes={"removed": before.nodes["removed"]}), [], [])
+    after = Records(Counters(serial=1), nodes={"unchanged": before.nodes["unchanged"], "new": NodeRecord(2)})
+    store.commit(before, after, [e.LoggedEvent(1, 0.0, e.Cordoned("new", "test"))], [])
+    assert store.contents().records.nodes == {"new": NodeRecord(2)}
+
+
+def test_every_field_of_the_records_is_the_counters_or_a_table():
+    assert Records.__struct_fields__ == ("counters", *TABLES)
 
 
 def test_the_serial_is_checked_inside_the_transaction(store):
     with pytest.raises(ReconcilerError, match="changed after"):
-        store.commit(5, Records(Counters(serial=6)), [e.LoggedEvent(6, 0.0, e.RepoChanged("x"))], [])
+        store.commit(
+            Records(Counters(5)), Records(Counters(6)), [e.LoggedEvent(6, 0.0, e.RepoChanged("x"))], []
+        )
     assert (store.contents().header.generation, store.events("", "", 0, None)) == (1, [])
 
 

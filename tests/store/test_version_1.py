@@ -72,7 +72,7 @@ def test_the_first_write_that_succeeds_makes_it_version_2(lab, store, monkeypatc
     assert version(lab.state) == 1
     store.accept(store.accepted(), store.header().content_hash, {})
     assert (version(lab.state), store.contents().records) == (2, records)
-    monkeypatch.setattr(database, "VERSION", 1)
+    monkeypatch.setattr(database.FORMAT, "migrations", ())
     with pytest.raises(ReconcilerError, match="format version 2, and this release knows only up to 1"):
         store.header()
 

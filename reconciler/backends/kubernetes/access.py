@@ -14,7 +14,7 @@ from reconciler.backends.kubernetes.objects import Secret
 from reconciler.backends.kubernetes.project_secrets import ProjectSecrets
 from reconciler.model.errors import ReconcilerError
 from reconciler.store.access import Access
-from reconciler.store.access_file import SCHEMA, AccessFile
+from reconciler.store.access_file import FORMAT, AccessFile
 from reconciler.wire.access import Grant, SecretEntry
 from reconciler.wire.tokens import Token
 
@@ -61,9 +61,7 @@ class _ShelvedFile(AccessFile):
         with self._explained("use"), closing(sqlite3.connect(":memory:", isolation_level=None)) as connection:
             if secret and _DATABASE in secret.data:
                 connection.deserialize(secret.data[_DATABASE])
-            if not self._has_schema(connection):
-                for statement in SCHEMA:
-                    connection.execute(statement)
+            FORMAT.upgrade(connection, self.path)  # in memory; the next write stores it
             yield connection
 
     def rows(self, query: str, *values: object) -> list[Any]:

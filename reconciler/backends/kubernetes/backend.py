@@ -15,7 +15,8 @@ from reconciler.backends.kubernetes.state import Contents, State
 from reconciler.backends.kubernetes.view import View
 from reconciler.model.desired import Accepted, Attempted, Cluster
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.events import Event, JobEvent, LoggedEvent, NodeEvent
+from reconciler.model.events import Event, LoggedEvent
+from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Observed, Target
 from reconciler.wire.logs import LogChunk
 
@@ -148,13 +149,11 @@ class KubernetesBackend:
         self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
     ) -> list[LoggedEvent]:
         self._contents()
-        found = [
-            each
-            for each in self._state.events(after)
-            if (not job or (isinstance(each.event, JobEvent) and each.event.job == job))
-            and (not node or (isinstance(each.event, NodeEvent) and each.event.node == node))
-        ]
-        return found if limit is None else found[max(len(found) - limit, 0) :]
+        return self._state.events(job, node, after, limit)
+
+    def events_since(self, at: float) -> LogWindow:
+        self._contents()
+        return self._state.events_since(at)
 
     def read_log(self, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
         return self._logs.read(self._contents(), job, attempt, rank, offset)

@@ -1,48 +1,27 @@
-"""Values of any size, compressed and cut into ConfigMaps that never change."""
+"""Blobs: values of any size, compressed and cut into shards, each a ConfigMap that never changes."""
 
 import secrets
-import zlib
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-import msgspec
-
 from reconciler.backends.kubernetes.api import Api, ApiError
+from reconciler.backends.kubernetes.head import FORMAT, Blob, Part, damaged, pack, unpack
 from reconciler.backends.kubernetes.names import BLOB_LABEL, HEAD
 from reconciler.backends.kubernetes.objects import ConfigMap, Object
 from reconciler.model.errors import ReconcilerError
 
 T = TypeVar("T")
-Blob = tuple[str, ...]
-"""The names of its ConfigMaps, in order."""
-
 SHARD_BYTES = 700_000
 
 
-class Missing(ReconcilerError):
-    pass
-
-
-def damaged(api: Api, cause: str, kind: type[ReconcilerError] = ReconcilerError) -> ReconcilerError:
-    return kind(
-        f"the state in the namespace {api.namespace} is damaged: {cause}",
-        f"Restore the ConfigMaps named {HEAD}* from a backup. Jobs keep running.",
-    )
-
-
-def pack(value: object) -> bytes:
-    return zlib.compress(msgspec.json.encode(value), 3)
-
-
-def unpack(api: Api, data: bytes, kind: type[T]) -> T:
-    try:
-        return msgspec.json.decode(zlib.decompress(data), type=kind)
-    except (zlib.error, msgspec.DecodeError) as error:
-        raise damaged(api, str(error)) from error
+class MissingBlob(ReconcilerError):
+    """The head that named it has probably been replaced since."""
 
 
 class Blobs:
+    """Writes, reads and deletes blobs. What it has read or written it keeps, until `remember_only`."""
+
     def __init__(self, api: Api) -> None:
         self._api = api
         self._known: dict[Blob, Any] = {}
@@ -54,6 +33,7 @@ class Blobs:
             body = {
                 "metadata": {"name": names[-1], "labels": {BLOB_LABEL: "true"}},
                 "immutable": True,
+                "data": {"version": str(FORMAT.version)},
                 "binaryData": {"data": data[start : start + SHARD_BYTES]},
             }
             try:
@@ -64,17 +44,20 @@ class Blobs:
         self._known[tuple(names)] = value
         return tuple(names)
 
-    def read(self, blob: Blob, kind: type[T]) -> T:
+    def read(self, blob: Blob, part: Part, kind: type[T]) -> T:
         value: T | None = self._known.get(blob)
         if value is None:
-            value = self._known[blob] = unpack(self._api, b"".join(map(self._shard, blob)), kind)
+            shards = [self._shard(name) for name in blob]
+            data = b"".join(each.binary_data.get("data", b"") for each in shards)
+            version = shards[0].data.get("version", "1")  # version 1 marked only the head
+            value = self._known[blob] = unpack(self._api, data, version, part, kind)
         return value
 
-    def _shard(self, name: str) -> bytes:
+    def _shard(self, name: str) -> ConfigMap:
         found = self._api.get(self._api.path("configmaps", name), ConfigMap)
         if found is None:
-            raise damaged(self._api, f"the ConfigMap {name} is gone", Missing)
-        return found.binary_data.get("data", b"")
+            raise damaged(self._api, f"the ConfigMap {name} is gone", MissingBlob)
+        return found
 
     def remember_only(self, blobs: Collection[Blob]) -> None:
         self._known = {blob: value for blob, value in list(self._known.items()) if blob in blobs}

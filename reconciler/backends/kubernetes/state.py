@@ -1,71 +1,43 @@
-"""The state, in ConfigMaps.
+"""The store on Kubernetes: the applied revision, the records and the event log, in ConfigMaps.
 
-Only one of them ever changes: the head. It names the blobs that hold the bulk, and holds what has changed
-since they were written. So every write is one compare-and-swap, and a new writer fences out the old one by
-putting its own name there.
+Only one ConfigMap ever changes: the head (see `head`). It names the blobs that hold the bulk, and holds what has
+changed since they were written. So every write is one compare-and-swap, and a new writer fences out the old one by
+putting its own name there. When the head has grown too large, its contents move into new blobs.
 """
 
 import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from reconciler.backends.kubernetes.api import Api, ApiError
-from reconciler.backends.kubernetes.blobs import Blob, Blobs, Missing, damaged, pack, unpack
+from reconciler.backends.kubernetes.blobs import Blobs, MissingBlob
+from reconciler.backends.kubernetes.event_log import EventLog
+from reconciler.backends.kubernetes.head import FORMAT, Head, Tables, pack, unpack
 from reconciler.backends.kubernetes.names import HEAD
 from reconciler.backends.kubernetes.objects import ConfigMap
 from reconciler.model.desired import Accepted, Attempted
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
-from reconciler.model.records import Counters, JobRecord, NodeRecord, Records
+from reconciler.model.log_summary import LogWindow
+from reconciler.model.records import TABLES, Records
 from reconciler.model.reports import ReplicaStatus
-from reconciler.model.value import Value
 from reconciler.planning.record import record
 from reconciler.store.store import check_serial
-from reconciler.wire.versions import check_version
 
 T = TypeVar("T")
 Launches = dict[str, ReplicaStatus | None]
 """By the name of its Pod, each replica that must not be started (again), and its end once that is known."""
 
-VERSION = 2  # version 1 is read as it is, and every write of the head stores this one
 HEAD_BYTES = 256_000  # of changes and events, before compression
 KEPT_SEGMENTS = 100
 
 
-class _Bulk(Value, frozen=True):
-    """In the head, None stands for an entry that has been removed."""
-
-    jobs: dict[str, JobRecord | None] = {}
-    nodes: dict[str, NodeRecord | None] = {}
-    last_starts: dict[str, int | None] = {}
-    launches: dict[str, tuple[ReplicaStatus | None] | None] = {}
-
-
-class Head(Value, frozen=True):
-    store: str = ""
-    cluster: str = ""
-    writer: str = ""
-    accepted: Blob = ()
-    attempted: Blob = ()
-    counters: Counters = Counters()
-    base: Blob = ()
-    changes: _Bulk = _Bulk()
-    history: tuple[tuple[int, Blob], ...] = ()  # each segment with the serial of its last event
-    recent: tuple[LoggedEvent, ...] = ()
-
-    def blobs(self) -> set[Blob]:
-        return {self.accepted, self.attempted, self.base, *(blob for _, blob in self.history)}
-
-    def shards(self) -> set[str]:
-        return {name for blob in self.blobs() for name in blob}
-
-
 class Contents(NamedTuple):
-    """Never changed in place, so any thread may read it."""
+    """The state as one head describes it. It is never changed in place, so any thread may read it."""
 
     head: Head
     version: str  # of the head's ConfigMap; empty where there is none
@@ -74,19 +46,23 @@ class Contents(NamedTuple):
     accepted: Accepted | None
 
 
-def _overlaid(base: Mapping[str, T | None], changes: Mapping[str, T | None]) -> dict[str, T]:
-    return {key: value for key, value in {**base, **changes}.items() if value is not None}
+def _entries(base: Tables, changes: Tables, table: str) -> dict[str, Any]:
+    merged = getattr(base, table) | getattr(changes, table)
+    return {key: value for key, value in merged.items() if value is not None}
 
 
-def _changed(before: Mapping[str, T], after: Mapping[str, T]) -> dict[str, T | None]:
-    changed = {key: value for key, value in after.items() if before.get(key) is not value}
-    return {**dict.fromkeys(before.keys() - after.keys()), **changed}
+def _with_changes(head: Head, changes: Mapping[str, Mapping[str, object]]) -> Head:
+    merged = {table: getattr(head.changes, table) | entries for table, entries in changes.items()}
+    return replace(head, changes=replace(head.changes, **merged))
 
 
 class State:
+    """Reads the state from any thread, and writes it once `take_over` has made this process its writer."""
+
     def __init__(self, api: Api) -> None:
         self._api = api
         self._blobs = Blobs(api)
+        self._log = EventLog(self._blobs)
         self._path = api.path("configmaps", HEAD)
         self._writer = ""
         self._last = Contents(Head(), "", Records(), {}, None)
@@ -94,15 +70,15 @@ class State:
         self._lock = threading.Lock()  # so that a slow reader can't put back what the writer has replaced
 
     def read(self) -> Contents:
-        """The writer knows it already."""
-        return self._last if self._is_current else self._steadily(lambda contents: contents)
+        """The writer answers from memory."""
+        return self._last if self._is_current else self._retrying(lambda contents: contents)
 
-    def _steadily(self, use: Callable[[Contents], T]) -> T:
-        """A blob may be swept away between our reading the head and reading it."""
+    def _retrying(self, use: Callable[[Contents], T]) -> T:
+        """A blob may be deleted after we have read the head that names it. Then there is a newer head."""
         for _ in range(5):
             try:
                 return use(self._fetch())
-            except Missing:
+            except MissingBlob:
                 continue
         return use(self._fetch())
 
@@ -112,11 +88,8 @@ class State:
             return Contents(Head(), "", Records(), {}, None)
         if found.metadata.resource_version == last.version:
             return last
-        version = found.data.get("version", "")
-        if not version.isdecimal():
-            raise damaged(self._api, f"the ConfigMap {HEAD} has no format version")
-        check_version(int(version), VERSION, f"the state in the namespace {self._api.namespace}")
-        head = unpack(self._api, found.binary_data.get("head", b""), Head)
+        data, version = found.binary_data.get("head", b""), found.data.get("version", "")
+        head = unpack(self._api, data, version, "head", Head)
         contents = self._contents(head, found.metadata.resource_version)
         with self._lock:
             if not self._is_current:
@@ -124,40 +97,35 @@ class State:
         return contents
 
     def _contents(self, head: Head, version: str) -> Contents:
-        base, changes = self._blobs.read(head.base, _Bulk) if head.base else _Bulk(), head.changes
-        records = Records(
-            head.counters,
-            _overlaid(base.jobs, changes.jobs),
-            _overlaid(base.nodes, changes.nodes),
-            _overlaid(base.last_starts, changes.last_starts),
-        )
-        launches = {name: end for name, (end,) in _overlaid(base.launches, changes.launches).items()}
-        accepted = self._blobs.read(head.accepted, Accepted) if head.accepted else None
+        base = self._blobs.read(head.base, "base", Tables) if head.base else Tables()
+        records = Records(head.counters, **{table: _entries(base, head.changes, table) for table in TABLES})
+        launches = {name: end for name, (end,) in _entries(base, head.changes, "launches").items()}
+        accepted = self._blobs.read(head.accepted, "accepted", Accepted) if head.accepted else None
         self._blobs.remember_only(head.blobs())
         return Contents(head, version, records, launches, accepted)
 
     def attempted(self) -> Attempted | None:
-        return self._steadily(
-            lambda now: self._blobs.read(now.head.attempted, Attempted) if now.head.attempted else None
+        return self._retrying(
+            lambda now: (
+                self._blobs.read(now.head.attempted, "attempted", Attempted) if now.head.attempted else None
+            )
         )
 
-    def events(self, after: int) -> list[LoggedEvent]:
-        def collect(now: Contents) -> list[LoggedEvent]:
-            kind = tuple[LoggedEvent, ...]
-            segments = [self._blobs.read(blob, kind) for last, blob in now.head.history if last > after]
-            return [each for part in (*segments, now.head.recent) for each in part if each.serial > after]
+    def events(self, job: str, node: str, after: int, limit: int | None) -> list[LoggedEvent]:
+        return self._retrying(lambda now: self._log.select(now.head, job, node, after, limit))
 
-        return self._steadily(collect)
+    def events_since(self, at: float) -> LogWindow:
+        return self._retrying(lambda now: self._log.window(now.head, at))
 
     def take_over(self, writer: str) -> None:
+        """Fences out the last writer, brings the head up to this release's format, and deletes stray blobs."""
         # Listed first: whatever of these the fenced head doesn't name, no head ever will.
         existing, self._writer = self._blobs.all_names(), writer
         for last_try in (False, False, True):
             now = self.read()
             try:
-                self._swap(
-                    now, replace(now.head, writer=writer, store=now.head.store or secrets.token_hex(8))
-                )
+                head = replace(now.head, writer=writer, store=now.head.store or secrets.token_hex(8))
+                self._swap(now, self._log.indexed(head))
                 break
             except ReconcilerError:
                 if last_try:
@@ -193,28 +161,18 @@ class State:
     def commit(self, events: Sequence[Event], at: float, based_on: int) -> None:
         now = self.own()
         check_serial(now.records.counters, based_on)
-        before, after, logged = now.records, now.records.copy(), []
+        after, logged = now.records.copy(), []
         for event in events:
             record(after, event, at)
             logged.append(LoggedEvent(after.counters.serial, at, event))
-        old = now.head.changes
-        changes = replace(
-            old,
-            jobs=old.jobs | _changed(before.jobs, after.jobs),
-            nodes=old.nodes | _changed(before.nodes, after.nodes),
-            last_starts=old.last_starts | _changed(before.last_starts, after.last_starts),
-        )
         if logged:
-            recent = (*now.head.recent, *logged)
-            self._swap(now, replace(now.head, counters=after.counters, changes=changes, recent=recent))
+            head = _with_changes(now.head, after.changes_since(now.records))
+            self._swap(now, replace(head, counters=after.counters, recent=(*head.recent, *logged)))
 
     def note_launches(self, launches: Launches, forgotten: Iterable[str]) -> None:
         now = self.own()
         noted = {name: (end,) for name, end in launches.items()}
-        changes = replace(
-            now.head.changes, launches={**now.head.changes.launches, **dict.fromkeys(forgotten), **noted}
-        )
-        self._swap(now, replace(now.head, changes=changes))
+        self._swap(now, _with_changes(now.head, {"launches": dict.fromkeys(forgotten) | noted}))
 
     def clear(self) -> None:
         self._swap(self.own(), Head(secrets.token_hex(8), writer=self._writer))
@@ -222,18 +180,15 @@ class State:
     def _compacted(self, head: Head) -> Head:
         if len(msgspec.json.encode((head.changes, head.recent))) < HEAD_BYTES:
             return head
-        now = self._contents(head, "")
-        launches = {name: (end,) for name, end in now.launches.items()}
-        base = _Bulk({**now.records.jobs}, {**now.records.nodes}, {**now.records.last_starts}, {**launches})
-        sealed = [(head.counters.serial, self._blobs.write(head.recent))] if head.recent else []
-        history = (*head.history, *sealed)[-KEPT_SEGMENTS:]
-        return replace(head, base=self._blobs.write(base), changes=_Bulk(), history=history, recent=())
+        old = self._blobs.read(head.base, "base", Tables) if head.base else Tables()
+        base = Tables(**{table: _entries(old, head.changes, table) for table in Tables.__struct_fields__})
+        return replace(self._log.sealed(head, KEPT_SEGMENTS), base=self._blobs.write(base), changes=Tables())
 
     def _swap(self, before: Contents, head: Head) -> None:
         head = self._compacted(head)
         body = {
             "metadata": {"name": HEAD, "resourceVersion": before.version},
-            "data": {"version": str(VERSION)},
+            "data": {"version": str(FORMAT.version)},
             "binaryData": {"head": pack(head)},
         }
         method, path = ("PUT", self._path) if before.version else ("POST", self._api.path("configmaps"))

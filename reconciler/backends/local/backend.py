@@ -23,6 +23,7 @@ from reconciler.backends.local.writer import Writer
 from reconciler.model.desired import Accepted, Attempted, Machine
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
+from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Observed, Target
 from reconciler.model.reports import NodeReport
 from reconciler.store.store import Store
@@ -107,6 +108,9 @@ class LocalBackend:
         self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
     ) -> list[LoggedEvent]:
         return self._reader.events(job, node, after, limit)
+
+    def events_since(self, at: float) -> LogWindow:
+        return self._reader.events_since(at)
 
     def read_log(self, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
         past = find_attempt(self._reader, job, attempt, rank)

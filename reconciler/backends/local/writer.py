@@ -32,13 +32,13 @@ class Writer:
     def __init__(
         self, folder: StateFolder, store: Store, given: Mapping[str, Machine], secrets: KnownSecrets
     ) -> None:
+        check_host(folder)
         self.fleet = Fleet(store, secrets.access.secret)
         if not self.fleet.header.id and disk.entries(folder.nodes):
             raise ReconcilerError(
                 f"{folder.database} is gone, but the nodes in {folder.path} may still run jobs",
                 "Put it back, or run `reconciler down` to stop them and start afresh.",
             )
-        check_host(folder)
         self._folder = folder
         self._given = given
         self._secrets = secrets

@@ -9,8 +9,9 @@ from reconciler.model.approval import Approval
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.observed import Target
 from reconciler.model.review import Review
+from reconciler.wire.versions import JsonFormat
 
-FORMAT_VERSION = 1
+FORMAT = JsonFormat(version_field="formatVersion")
 _KIND = "saved plan"
 
 
@@ -45,11 +46,9 @@ def save_plan(path: Path, review: Review) -> None:
     stops, cordons = sorted(approval.stops), sorted(approval.cordons)
     write_json(
         path,
-        SavedPlan(_KIND, FORMAT_VERSION, target, review.content_hash, review.revision.commit, stops, cordons),
+        SavedPlan(_KIND, FORMAT.version, target, review.content_hash, review.revision.commit, stops, cordons),
     )
 
 
 def read_saved_plan(path: Path) -> SavedPlan:
-    return read_versioned(
-        path, SavedPlan, _KIND, FORMAT_VERSION, "Write one with `reconciler plan --out FILE`."
-    )
+    return read_versioned(path, SavedPlan, _KIND, FORMAT, "Write one with `reconciler plan --out FILE`.")

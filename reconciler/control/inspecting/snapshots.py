@@ -13,8 +13,10 @@ from reconciler.model.policy import Maintenance, Policy, redact
 from reconciler.model.prerequisites import Prerequisites
 from reconciler.model.records import NodeRecord, Records, ResetOrder
 from reconciler.model.reports import NodeReport, ResetStatus
+from reconciler.wire.versions import JsonFormat
 
-FORMAT_VERSION = 1
+FORMAT = JsonFormat(version_field="formatVersion")
+FORMAT_VERSION = FORMAT.version
 _KIND = "snapshot"
 _HINT = "Write one with `reconciler snapshot > FILE` or `reconciler plan --after FILE`."
 
@@ -47,12 +49,12 @@ def snapshot_of(observed: Observed) -> Snapshot:
         for name, report in observed.nodes.items()
     }
     return Snapshot(
-        _KIND, FORMAT_VERSION, observed.target, observed.at, nodes, records, observed.prerequisites
+        _KIND, FORMAT.version, observed.target, observed.at, nodes, records, observed.prerequisites
     )
 
 
 def read_snapshot(path: Path, cluster: str | None = None) -> Observed:
-    snapshot = read_versioned(path, Snapshot, _KIND, FORMAT_VERSION, _HINT)
+    snapshot = read_versioned(path, Snapshot, _KIND, FORMAT, _HINT)
     if cluster is not None and snapshot.target.cluster != cluster:
         raise ReconcilerError(
             f"{path} is a snapshot of the cluster {snapshot.target.cluster!r}, but the repo is for {cluster!r}",
