@@ -4,7 +4,7 @@ resources: [namespace.yaml, rbac.yaml, server.yaml]
 
 # Set these two: the image that you built from the Dockerfile, and your cluster repo.
 images:
-  - {name: gpu-reconciler, newName: registry.example.org/gpu-reconciler, newTag: 0.1.0}
+  - {name: gpu-reconciler, newName: registry.example.org/gpu-reconciler, newTag: 0.2.0}
 configMapGenerator:
   - name: reconciler-settings
     namespace: reconciler

@@ -9,7 +9,7 @@ metadata: {name: reconciler}
 rules:
   # Labels, taints and our cordon.
   - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
-  # Other people's Pods take room, and a drain evicts them.
+  # Other Pods use a node's resources, and a drain evicts them.
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
 ---
@@ -36,7 +36,7 @@ rules:
   # The server's tokens and certificate. Kubernetes can't limit `create` to one name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [reconciler-access], verbs: [get, update]}
-  # The one writer.
+  # Leader election.
   - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
   - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [reconciler], verbs: [get, update]}
 ---

@@ -41,7 +41,8 @@ def test_yaml_is_valid(tmp_path, text):
         assert "kind" not in documents[0] or "apiVersion" in documents[0]
         return
     kinds = {each["kind"] for each in documents}
-    around = [each for each in (doc("Cluster", "lab"), doc("Project", "team-a")) if each["kind"] not in kinds]
+    needed = doc("Cluster", "lab"), doc("Project", "team-a"), doc("Project", "vision")
+    around = [each for each in needed if each["kind"] not in kinds]
     (tmp_path / "example.yaml").write_text(text)
     (tmp_path / "around.yaml").write_text(yaml.safe_dump_all(around))
     assert [each for each in load(tmp_path).diagnostics if each.severity == "error"] == []

@@ -124,7 +124,7 @@ def test_the_page_of_commands_is_current():
 
 def test_every_variable_is_listed():
     source = "".join(path.read_text(encoding="utf-8") for path in (PROJECT / "reconciler").rglob("*.py"))
-    pages = [COMMANDS, DOCS / "researchers/running-jobs.md", DOCS / "administrators/local.md"]
+    pages = [COMMANDS, DOCS / "researchers/running-jobs.md", DOCS / "administrators/gpu-policies.md"]
     listed = set(re.findall(r"`([A-Z_]+)`", "".join(page.read_text(encoding="utf-8") for page in pages)))
     assert set(re.findall(r'"((?:RECONCILER|XDG)_[A-Z_]+)"', source)) - listed == set()
 

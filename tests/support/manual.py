@@ -1,4 +1,4 @@
-"""Reads the README and docs/ as GitHub renders them."""
+"""Reads the pages at the top and in docs/ as GitHub renders them."""
 
 import re
 from itertools import pairwise
@@ -10,7 +10,7 @@ from tests.support.cli import PROJECT
 
 README = PROJECT / "README.md"
 DOCS = PROJECT / "docs"
-PAGES = [README, *sorted(DOCS.rglob("*.md"))]
+PAGES = sorted([*PROJECT.glob("*.md"), *DOCS.rglob("*.md")])
 
 
 class Block(NamedTuple):
