@@ -12,7 +12,7 @@ class Diagnostic(Value, frozen=True):
     file: str  # relative to the cluster repo, with forward slashes; empty for the repo as a whole
     line: int  # from 1
     column: int
-    code: str  # stable; listed in docs/diagnostics.md
+    code: str  # stable; listed in docs/reference/diagnostics.md
     message: str
     hint: str
     source: str = ""  # the line as typed

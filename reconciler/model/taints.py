@@ -38,6 +38,10 @@ def untolerated(taints: Iterable[Taint], tolerations: tuple[Toleration, ...]) ->
     return [taint for taint in taints if not any(each.permits(taint) for each in tolerations)]
 
 
+def distinct_tolerations(tolerations: Iterable[Toleration]) -> tuple[Toleration, ...]:
+    return tuple(sorted(set(tolerations), key=str))
+
+
 def merge_taints(*layers: Iterable[Taint]) -> tuple[Taint, ...]:
     """One taint for each key and effect, later layers winning."""
     merged = {(taint.key, taint.effect): taint for layer in layers for taint in layer}

@@ -13,7 +13,7 @@ from reconciler.repo.documents.entries import read_entries
 from reconciler.repo.documents.field_errors import unknown_field
 from reconciler.repo.documents.fields import WrongType, parse_boolean
 from reconciler.repo.load import in_order, invalid
-from reconciler.repo.reading.source import Null, printable
+from reconciler.repo.reading.source_file import Null, printable
 from reconciler.repo.reading.yaml_file import read_yaml
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.label_rules import LabelRules
@@ -21,7 +21,7 @@ from reconciler.repo.resolve.machines import resolve_machines
 
 Setting = str | bool | Path | list[str] | dict[str, str]
 
-_KINDS: dict[str, type] = {
+_SETTING_TYPES: dict[str, type] = {
     "server": str,
     "token": str,
     "state-dir": Path,
@@ -45,18 +45,19 @@ def read_config(path: Path) -> dict[str, Setting]:
     for index, document in enumerate(file.documents):
         if index or not isinstance(document.data, dict):
             message, hint = "a config file is one map", "Write lines like `name: gpu-0`."
-            problems.append(document.diagnostic("error", (), "wrong-type", message, hint))
+            problems.append(document.error((), "wrong-type", message, hint))
             break
         for key, value in document.data.items():
             try:
-                if key not in _KINDS:
-                    problem = unknown_field(document, (key,), _KINDS)
-                    problems.append(replace(problem, hint=problem.hint.replace("cluster-repo", "agents")))
+                if key not in _SETTING_TYPES:
+                    problems.append(
+                        unknown_field(document, (key,), _SETTING_TYPES, page="administrators/agents")
+                    )
                 elif type(value) is not Null:
-                    settings[key] = _setting(_KINDS[key], value, path.parent)
+                    settings[key] = _setting(_SETTING_TYPES[key], value, path.parent)
             except BadValue as error:
                 message = f"{key}: {error.message}"
-                problems.append(document.diagnostic("error", (key,), "bad-value", message, error.hint))
+                problems.append(document.error((key,), "bad-value", message, error.hint))
     if problems:  # shown without their lines, since one may hold the token
         raise invalid(name, in_order(replace(each, source="") for each in problems))
     return settings

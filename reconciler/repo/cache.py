@@ -1,7 +1,7 @@
 """Remembers what each file declares, so that a load parses only the files that have changed.
 
-It holds only what a file's own name and bytes settle, and only for a file with no problem of its own.
-Whatever depends on another file, and every diagnostic, is worked out at each load.
+The key is a hash of a file's name and bytes. The value holds only what those settle, and only for a file with
+no problem of its own. Whatever depends on another file, and every diagnostic, is worked out at each load.
 """
 
 import hashlib
@@ -10,41 +10,36 @@ from typing import Any
 
 import msgspec
 
-from reconciler.repo.cache_folder import Shelf
-from reconciler.repo.documents.entries import Entry, FileEntries, check_spec, read_entries
-from reconciler.repo.documents.job_draft import JobDraft
-from reconciler.repo.reading.packing import decode_null, pack
-from reconciler.repo.reading.source import Document, SourceFile
-from reconciler.repo.reading.yaml_fields import forget_fields
+from reconciler.model.jobs import Job
+from reconciler.repo.cache_file import CacheFile
+from reconciler.repo.documents.entries import Entry, FileEntries, JobEntry, check_spec, read_entries
+from reconciler.repo.documents.job_conversion import Constraints
+from reconciler.repo.reading.source_file import Null, SourceDocument, SourceFile
 
 SMALLEST_REPO = 64 << 10  # bytes; a smaller one is parsed in less time than the cache takes to open
 
 
-class _Stored(msgspec.Struct, array_like=True):
+class _CachedEntry(msgspec.Struct, array_like=True, gc=False):
     kind: str
     name: str
-    index: int
-    start: int
-    end: int
-    job: JobDraft | None
+    position: tuple[int, int, int]  # the document's index, start and end
+    job: tuple[Job, Constraints, dict[str, list[str]] | None, int] | None  # a JobEntry's fields
     spec: Any  # of the other kinds, as typed: they are few, and are checked again
 
 
-_decode = msgspec.msgpack.Decoder(list[_Stored], ext_hook=decode_null).decode
+# Null is the only value that msgpack has no type for.
+_encode = msgspec.msgpack.Encoder(enc_hook=lambda null: msgspec.msgpack.Ext(1, null.encode())).encode
+_decode = msgspec.msgpack.Decoder(list[_CachedEntry], ext_hook=lambda _, data: Null(data, "utf-8")).decode
 
 
 def read_all(folder: str, contents: Mapping[str, bytes]) -> list[FileEntries]:
-    shelf = Shelf.of(folder) if sum(map(len, contents.values())) >= SMALLEST_REPO else None
-    try:
-        if shelf is None:
-            return [read_entries(*file) for file in contents.items()]
-        return list(_through(shelf, contents))
-    finally:
-        forget_fields()
+    if sum(map(len, contents.values())) >= SMALLEST_REPO and (cache := CacheFile.of(folder)):
+        return list(_read_through(cache, contents))
+    return [read_entries(*file) for file in contents.items()]
 
 
-def _through(shelf: Shelf, contents: Mapping[str, bytes]) -> Iterator[FileEntries]:
-    known, used = shelf.read(), {}
+def _read_through(cache: CacheFile, contents: Mapping[str, bytes]) -> Iterator[FileEntries]:
+    known, used = cache.read(), {}
     for name, content in contents.items():
         key = hashlib.sha256(b"%s\0%s" % (name.encode(), content)).digest()
         if key in known:
@@ -53,34 +48,39 @@ def _through(shelf: Shelf, contents: Mapping[str, bytes]) -> Iterator[FileEntrie
         else:
             file = read_entries(name, content)
             if not file.problems and not file.unread:
-                used[key] = pack([_stored(entry) for entry in file.entries])
+                used[key] = _encode([_cached(entry) for entry in file.entries])
             yield file
     if not used.keys() <= known.keys():
-        shelf.write(used | _spare(known, used))
+        cache.write(used | _recent_unused(known, used))
 
 
-def _spare(known: Mapping[bytes, bytes], used: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-    """The latest of what this load didn't use: the next may be of another branch, or of the base."""
-    room, spare = sum(map(len, used.values())) // 2, {}
+def _recent_unused(known: Mapping[bytes, bytes], used: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    """What to keep of the files that this load didn't use: the next may be of another branch, or of the base."""
+    budget, spare = sum(map(len, used.values())) // 2, {}
     for key, value in known.items():
-        if key not in used and (room := room - len(value)) >= 0:
+        if key not in used and (budget := budget - len(value)) >= 0:
             spare[key] = value
     return spare
 
 
-def _stored(entry: Entry[Any]) -> _Stored:
+def _cached(entry: Entry[Any]) -> _CachedEntry:
     document: Any = entry.document
-    job, spec = (entry.spec, None) if entry.kind == "Job" else (None, document.data.get("spec", {}))
-    return _Stored(entry.kind, entry.name, document.index, document.start, document.end, job, spec)
+    position = document.index, document.start, document.end
+    if isinstance(entry, JobEntry):
+        job = entry.spec, entry.constraints, entry.matrix, entry.run
+        return _CachedEntry(entry.kind, entry.name, position, job, None)
+    return _CachedEntry(entry.kind, entry.name, position, None, document.data.get("spec", {}))
 
 
-def _restored(file: SourceFile, stored: bytes) -> FileEntries:
-    result = FileEntries([], [], [])
-    for each in _decode(stored):
-        document = Document(file, each.index, each.start, each.end, None)
-        result.entries.append(
-            Entry(each.kind, each.name, each.job, document)
-            if each.job
-            else check_spec(each.kind, each.name, each.spec, document, result.problems)
-        )
+def _restored(file: SourceFile, cached: bytes) -> FileEntries:
+    result, no_fields = FileEntries([], [], []), frozenset[str]()
+    for each in _decode(cached):
+        document = SourceDocument(file, *each.position, None)
+        if each.job:
+            job, constraints, matrix, run = each.job
+            result.entries.append(
+                JobEntry("Job", job.name, job, document, no_fields, constraints, matrix, run)
+            )
+        else:
+            result.entries.append(check_spec(each.kind, each.name, each.spec, document, result.problems))
     return result

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from reconciler.model.desired import DesiredState, Pool
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.membership import is_glob
+from reconciler.repo.checks.feasibility import Feasibility
 from reconciler.repo.checks.jobs import agent_keys, warning
 from reconciler.repo.checks.known_nodes import known_nodes, node_names
-from reconciler.repo.checks.reach import Reach
 from reconciler.repo.load import Loaded, in_order
 from reconciler.repo.resolve.inventory import Inventory
 
@@ -33,7 +33,7 @@ def _renamed(base: DesiredState, new: DesiredState, inventory: Inventory) -> Ite
         message = f"the Cluster is renamed from {old!r} to {name!r}, but stored state belongs to its name"
         hint = f"Keep the name {old!r}. Another cluster needs a folder and a state of its own."
         document = inventory.clusters[name].document
-        yield document.diagnostic("error", ("metadata", "name"), "cluster-renamed", message, hint)
+        yield document.error(("metadata", "name"), "cluster-renamed", message, hint)
 
 
 def _changed_mig_pools(base: DesiredState, new: DesiredState, inventory: Inventory) -> Iterator[Diagnostic]:
@@ -50,7 +50,7 @@ def _changed_mig_pools(base: DesiredState, new: DesiredState, inventory: Invento
             document, field = inventory.policies[pool.policy.name].document, "schedule"
         else:
             document, field = inventory.pools[name].document, "gpuPolicy"
-        yield document.diagnostic("error", ("spec", field), "mig-change", message, hint)
+        yield document.error(("spec", field), "mig-change", message, hint)
 
 
 def _moved_out_of_mig(base: DesiredState, new: DesiredState, inventory: Inventory) -> Iterator[Diagnostic]:
@@ -76,7 +76,7 @@ def _moved_out_of_mig(base: DesiredState, new: DesiredState, inventory: Inventor
             message = f"the pool {target!r} can't take {subject} while the mig pool {source!r} exists"
             hint = f"Delete the pool {source!r}, and declare another for the nodes that stay in MIG."
             path = ("spec", "nodes" if pool.nodes else "selector")
-            yield inventory.pools[target].document.diagnostic("error", path, "mig-move", message, hint)
+            yield inventory.pools[target].document.error(path, "mig-move", message, hint)
 
 
 def _stranded(base: DesiredState, new: DesiredState, inventory: Inventory) -> Iterator[Diagnostic]:
@@ -84,8 +84,8 @@ def _stranded(base: DesiredState, new: DesiredState, inventory: Inventory) -> It
     ours = {key for pool in base.pools.values() for key in pool.labels}
     ours.update(base.cluster.labels, *(node.labels for node in base.nodes.values()))
     reported = agent_keys(inventory)
-    before = Reach(base, known_nodes(base), reported, ours)
-    after = Reach(new, known_nodes(new), reported, ours)
+    before = Feasibility(base, known_nodes(base), reported, ours)
+    after = Feasibility(new, known_nodes(new), reported, ours)
     warned = set()
     for job_id, job in new.jobs.items():
         old = base.jobs.get(job_id)

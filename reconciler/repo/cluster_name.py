@@ -5,7 +5,7 @@ from pathlib import Path
 
 from reconciler.repo.reading.encoding import decode
 from reconciler.repo.reading.trees import FolderTree
-from reconciler.repo.reading.walk import Walk
+from reconciler.repo.reading.walk import FileFinder
 from reconciler.repo.reading.yaml_file import SEPARATOR, read_yaml
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
@@ -17,7 +17,7 @@ _COMMENT = r"(?m)(?:^|[ \t])#.*"
 def find_cluster_name(folder: Path) -> str | None:
     """None where no name can be made out, or several: a guess could act on the wrong cluster."""
     names: set[str] = set()
-    for content in Walk(FolderTree(folder)).read().values():
+    for content in FileFinder(FolderTree(folder)).read().values():
         text = decode(content)[0]
         if "Cluster" in text:
             for part in re.split(SEPARATOR, text):

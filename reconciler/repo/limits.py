@@ -1,4 +1,4 @@
-"""Bounds far above real use, so that a runaway file is quickly refused. docs/cluster-repo.md lists them."""
+"""Bounds far above real use, so that a runaway file is quickly refused. The repo's reference lists them."""
 
 FILE_BYTES = 32 << 20
 DOCUMENT_CHARACTERS = 2_000_000

@@ -19,7 +19,7 @@ from reconciler.repo.checks.placeholders import check_placeholders
 from reconciler.repo.checks.pools import check_capacity, check_nodes, check_pools
 from reconciler.repo.cluster_name import find_cluster_name
 from reconciler.repo.reading.files import Files, read_files
-from reconciler.repo.reading.source import Location
+from reconciler.repo.reading.source_file import Location
 from reconciler.repo.resolve.cluster import resolve_cluster
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.jobs import resolve_jobs
@@ -87,11 +87,11 @@ def _resolve(inventory: Inventory) -> DesiredState | None:
     nodes = known_nodes(desired)
     check_pools(inventory, rules, desired, nodes)
     check_placeholders(inventory)
-    if inventory.sound_but_for_jobs:  # on a broken picture of the cluster, these would only mislead
+    if inventory.is_valid_apart_from_jobs:  # on a broken picture of the cluster, these would only mislead
         check_nodes(inventory, desired, nodes)
         check_capacity(inventory, desired, nodes)
         check_jobs(inventory, desired, nodes)
-    return replace(desired, content_hash=digest(desired)) if inventory.sound else None
+    return replace(desired, content_hash=digest(desired)) if inventory.is_valid else None
 
 
 def in_order(diagnostics: Iterable[Diagnostic]) -> tuple[Diagnostic, ...]:

@@ -112,7 +112,7 @@ def _envelope(kinds: list[str], spec: Schema) -> Schema:
 
 def _spec_rule(kind: str) -> Schema:
     reference = {"$ref": f"#/definitions/{KINDS[kind].__name__}"}
-    if KINDS[kind].stand_ins:
+    if KINDS[kind].fallbacks:
         return {"properties": {"spec": reference}, "required": ["spec"]}
     return {"properties": {"spec": _or_null(reference)}}
 

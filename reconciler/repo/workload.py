@@ -1,25 +1,34 @@
-"""Reads a workload for a simulation: JSON Lines, whose specs are checked just as a Job's are."""
+"""Reads a workload for a simulation: JSON Lines, whose specs are checked just as a Job's are.
+
+A trace has tens of thousands of lines but few distinct specs, so each spec is checked once.
+"""
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from reconciler.model.desired import DesiredState
 from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.model.quantities import parse_duration
 from reconciler.model.workload import Arrival
 from reconciler.repo import limits
-from reconciler.repo.documents.entries import check_job
+from reconciler.repo.documents.entries import JobEntry, check_job
 from reconciler.repo.documents.field_errors import unknown_field
 from reconciler.repo.documents.fields import WrongType, check_name
 from reconciler.repo.documents.job import JobSpec
 from reconciler.repo.load import collector_paused, in_order, invalid
 from reconciler.repo.reading.encoding import UNDECODED, decode
-from reconciler.repo.reading.source import Document, Null, SourceFile, printable
+from reconciler.repo.reading.json_text import JSON_DECODER
+from reconciler.repo.reading.source_file import Null, SourceDocument, SourceFile, printable
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.jobs import JobResolver
 from reconciler.repo.resolve.label_rules import LabelRules
+
+T = TypeVar("T")
 
 _FIELDS = ("name", "arrival", "duration", "spec")
 _FORM = 'Write one object a line, like {"name": "j1", "arrival": 0, "duration": 60, "spec": {…}}.'
@@ -34,61 +43,74 @@ def load_workload(path: Path, desired: DesiredState) -> list[Arrival]:
         text, decoded = decode(path.read_bytes())
     except OSError as error:
         raise ReconcilerError(f"can't read {path}: {error.strerror}", "Check the workload's path.") from error
-    file, inventory = SourceFile(printable(str(path)), text), Inventory()
-    resolver = JobResolver(
-        inventory, LabelRules(inventory, desired.cluster, desired.label_types), desired.projects
-    )
+    file = SourceFile(printable(str(path)), text)
     if not decoded:
-        problem = file.diagnostic(
-            "error", text.find(UNDECODED), "encoding", "this is not UTF-8", "Save it as UTF-8."
-        )
-        raise invalid(file.name, (problem,))
-    arrivals: list[Arrival] = []
-    start = 0
+        at = text.find(UNDECODED)
+        raise invalid(file.name, (file.error(at, "encoding", "this is not UTF-8", "Save it as UTF-8."),))
+    reader, arrivals, start = _LineReader(desired), [], 0
     with collector_paused():
         for index, line in enumerate(text.split("\n")):
-            if line.strip():
-                try:
-                    document = Document(file, index, start, start + len(line), _parse(line))
-                except BadValue as error:
-                    inventory.problems.append(
-                        file.diagnostic("error", start, "syntax", error.message, error.hint)
+            try:
+                if line.strip():
+                    arrivals += reader.read(
+                        SourceDocument(file, index, start, start + len(line), _parse(line))
                     )
-                    if line.strip() in ("[", "{"):  # indented JSON: every other line would say the same
-                        break
-                else:
-                    arrivals += _arrivals(document, inventory, resolver)
+            except BadValue as error:
+                reader.inventory.problems.append(file.error(start, "syntax", error.message, error.hint))
+                if line.strip() in ("[", "{"):  # indented JSON: every other line would say the same
+                    break
             start += len(line) + 1
-    if not inventory.sound:
-        raise invalid(file.name, in_order(inventory.problems))
+    if not reader.inventory.is_valid:
+        raise invalid(file.name, in_order(reader.inventory.problems))
     return arrivals
 
 
-def _arrivals(document: Document, inventory: Inventory, resolver: JobResolver) -> list[Arrival]:
-    data: Any = document.data
-    strays = [key for key in data if key not in _FIELDS]
-    inventory.problems += [unknown_field(document, (key,), _FIELDS, JobSpec.field_names()) for key in strays]
-    values: dict[str, Any] = {}
-    for field, parse in (("name", _name), ("arrival", _seconds), ("duration", _seconds)):
-        value = data.get(field, _CONSTANTS[None])
+class _LineReader:
+    def __init__(self, desired: DesiredState) -> None:
+        self.inventory = Inventory()
+        rules = LabelRules(self.inventory, desired.cluster, desired.label_types)
+        self._resolver = JobResolver(self.inventory, rules, desired.projects)
+        self._valid_specs: dict[str, JobEntry] = {}  # by their repr
+
+    def read(self, line: SourceDocument) -> list[Arrival]:
+        data: Any = line.data
+        misplaced = [key for key in data if key not in _FIELDS]
+        for key in misplaced:
+            self.inventory.problems.append(unknown_field(line, (key,), _FIELDS, JobSpec.field_names()))
+        name = self._field(line, "name", _name, required=not misplaced)
+        at = self._field(line, "arrival", _seconds, required=not misplaced)
+        duration = self._field(line, "duration", _seconds, required=False)
+        if misplaced and "spec" not in data:
+            return []
+        entry = self._entry(name or "", data.get("spec", {}), line)
+        jobs = self._resolver.resolve(entry) if name else {}
+        return [Arrival(job, at or 0.0, duration) for job in jobs.values()]
+
+    def _field(self, line: Any, field: str, parse: Callable[[str], T], *, required: bool) -> T | None:
+        value = line.data.get(field)
         try:
-            if not isinstance(value, str):
+            if isinstance(value, dict | list):
                 raise WrongType("text" if field == "name" else "a number", value)
-            if type(value) is not Null:
-                values[field] = parse(value)
-            elif field != "duration" and not strays:
-                problem = document.diagnostic("error", (), "missing-field", f"{field} is required", _FORM)
-                inventory.problems.append(problem)
+            if value is not None:
+                return parse(value if type(value) is str else _CONSTANTS[value])
+            if required:
+                self.inventory.problems.append(line.error((), "missing-field", f"{field} is required", _FORM))
         except BadValue as error:
             message = f"{field}: {error.message}"
-            inventory.problems.append(
-                document.diagnostic("error", (field,), "bad-value", message, error.hint)
-            )
-    if strays and "spec" not in data:
-        return []
-    entry = check_job(values.get("name", ""), data.get("spec", {}), document, inventory.problems)
-    jobs = resolver.resolve(entry) if entry.name else []
-    return [Arrival(job, values.get("arrival", 0.0), values.get("duration")) for job in jobs]
+            self.inventory.problems.append(line.error((field,), "bad-value", message, error.hint))
+        return None
+
+    def _entry(self, name: str, spec: object, line: SourceDocument) -> JobEntry:
+        try:
+            key = repr(spec)
+        except RecursionError:
+            raise _too_deep() from None
+        if known := self._valid_specs.get(key):
+            return replace(known, name=name, spec=replace(known.spec, name=name), document=line)
+        entry = check_job(name, _as_text(spec, 1), line, self.inventory.problems)
+        if name and not entry.bad_fields:
+            self._valid_specs[key] = entry
+        return entry
 
 
 def _name(text: str) -> str:
@@ -107,7 +129,7 @@ def _seconds(text: str) -> float:
 
 def _parse(line: str) -> dict[str, object]:
     try:
-        data = _as_text(_DECODER.decode(line), 0)
+        data = JSON_DECODER.decode(line)
     except json.JSONDecodeError as error:
         raise BadValue(_cause(line.strip(), error), _FORM) from None
     except RecursionError:
@@ -131,7 +153,7 @@ def _as_text(value: Any, depth: int) -> object:
     """As the YAML reader would give it."""
     if isinstance(value, str):
         if not value.isascii() and any("\ud800" <= each <= "\udfff" for each in value):
-            raise BadValue("a \\u escape stands for half of a character", "Mend the text.")
+            raise BadValue("a \\u escape stands for half of a character", "Write the whole character.")
         return value
     if depth >= limits.NESTING:
         raise _too_deep()
@@ -140,17 +162,5 @@ def _as_text(value: Any, depth: int) -> object:
     return [_as_text(each, depth + 1) for each in value] if isinstance(value, list) else _CONSTANTS[value]
 
 
-def _distinct(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    fields: dict[str, object] = {}
-    for key, value in pairs:
-        if key in fields:
-            raise BadValue(f"{key!r} appears twice in one object", "Remove one.")
-        fields[key] = value
-    return fields
-
-
 def _too_deep() -> BadValue:
     return BadValue(f"lists and objects nest deeper than the limit of {limits.NESTING}", _FORM)
-
-
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=_distinct)

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from reconciler.repo import cache, cache_folder
+from reconciler.repo import cache, cache_file
 from reconciler.repo.load import load
 from tests.repo.helpers import BASE, PROJECT_ROOT, commit, doc, git, job, pool, write
 
@@ -19,7 +19,7 @@ PADDING = {"padding": "#\n" * cache.SMALLEST_REPO}
 
 
 @pytest.fixture
-def shelves(tmp_path, monkeypatch):
+def cache_dir(tmp_path, monkeypatch):
     monkeypatch.setenv("RECONCILER_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(cache, "SMALLEST_REPO", 0)
     return tmp_path / "cache"
@@ -51,7 +51,7 @@ def uncached(folder, revision=None):
         return answer(load(folder, revision))
 
 
-def test_only_a_changed_file_is_parsed_in_a_folder_or_a_commit(folder, shelves, parsed):
+def test_only_a_changed_file_is_parsed_in_a_folder_or_a_commit(folder, cache_dir, parsed):
     git(folder, "init")
     first = commit(folder)
     load(folder)
@@ -114,7 +114,7 @@ def edit(folder, chance):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_random_edits_give_the_same_with_and_without_it(folder, shelves, parsed, seed):
+def test_random_edits_give_the_same_with_and_without_it(folder, cache_dir, parsed, seed):
     chance, codes, loads = random.Random(seed), set(), 0
     load(folder)
     for _ in range(80):
@@ -150,44 +150,44 @@ def replace_with(make):
         lambda path: shutil.rmtree(path.parent),
     ],
 )
-def test_a_damaged_or_exposed_cache_is_a_miss(folder, shelves, parsed, damage):
+def test_a_damaged_or_exposed_cache_is_a_miss(folder, cache_dir, parsed, damage):
     expected = answer(load(folder))
-    damage(*shelves.iterdir())
+    damage(*cache_dir.iterdir())
     parsed.clear()
     assert answer(load(folder)) == expected
     assert len(parsed) == 5
 
 
-def test_with_nowhere_to_write_a_process_still_remembers(folder, shelves, parsed):
-    shelves.write_text("not a folder")
+def test_with_nowhere_to_write_a_process_still_remembers(folder, cache_dir, parsed):
+    cache_dir.write_text("not a folder")
     assert answer(load(folder)) == answer(load(folder))
     assert len(parsed) == 5
 
 
-def test_it_is_private_and_bounded(tmp_path, shelves, monkeypatch):
-    monkeypatch.setattr(cache_folder, "MOST_BYTES", 3000)
+def test_it_is_private_and_bounded(tmp_path, cache_dir, monkeypatch):
+    monkeypatch.setattr(cache_file, "MOST_BYTES", 3000)
     for number in range(12):
         load(write(tmp_path / str(number), BASE | {"a": job()}))
     for number in range(30):
         load(write(tmp_path / "0", {"a": job(f"run: {number}")}))
-    files = list(shelves.iterdir())
+    files = list(cache_dir.iterdir())
     assert 1 < len(files) < 12 and sum(each.stat().st_size for each in files) <= 3000
-    assert {each.stat().st_mode & 0o777 for each in (shelves, *files)} == {0o700, 0o600}
-    (shelves / "notes.txt").write_text("not ours")
-    for each in shelves.iterdir():
+    assert {each.stat().st_mode & 0o777 for each in (cache_dir, *files)} == {0o700, 0o600}
+    (cache_dir / "notes.txt").write_text("not ours")
+    for each in cache_dir.iterdir():
         os.utime(each, (0, 0))
     load(write(tmp_path / "new", BASE))
-    assert sorted(each.suffix for each in shelves.iterdir()) == [".parsed", ".txt"]
+    assert sorted(each.suffix for each in cache_dir.iterdir()) == [".parsed", ".txt"]
 
 
-def test_loads_at_once(folder, shelves):
+def test_loads_at_once(folder, cache_dir):
     def run_of_a(number):
         loaded = load(folder, overlay={"a.yaml": job(f"priority: {number % 7}", name="a").encode()})
         return loaded.require().jobs["team/a"].terms.priority
 
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(run_of_a, range(60))) == [number % 7 for number in range(60)]
-    assert len(list(shelves.iterdir())) == 1
+    assert len(list(cache_dir.iterdir())) == 1
 
 
 def test_the_command_keeps_it_in_the_users_cache_folder_unless_it_is_off(lab):
@@ -209,7 +209,7 @@ def test_a_full_disk_leaves_nothing_behind(lab):
     assert not list((lab.top / "xdg-cache" / "reconciler").iterdir())
 
 
-def test_edited_code_reads_nothing_that_the_old_code_stored(tmp_path, folder, shelves):
+def test_edited_code_reads_nothing_that_the_old_code_stored(tmp_path, folder, cache_dir):
     package = shutil.copytree(PROJECT_ROOT / "reconciler", tmp_path / "copy" / "reconciler")
     code = (
         "import pathlib, sys; from reconciler.repo.load import load;"
@@ -220,8 +220,8 @@ def test_edited_code_reads_nothing_that_the_old_code_stored(tmp_path, folder, sh
         command = [sys.executable, "-c", code, write(folder, PADDING)]
         return subprocess.check_output(command, cwd=package.parent, text=True).strip()
 
-    assert retries() == "3" and list(shelves.iterdir())
-    source = package / "repo" / "documents" / "job_draft.py"
+    assert retries() == "3" and list(cache_dir.iterdir())
+    source = package / "repo" / "documents" / "job_conversion.py"
     source.write_text(source.read_text().replace("3 if spec.max_retries", "44 if spec.max_retries"))
     assert retries() == "44"
 
@@ -229,18 +229,16 @@ def test_edited_code_reads_nothing_that_the_old_code_stored(tmp_path, folder, sh
 def test_the_codes_version_covers_all_that_decides_what_is_stored():
     code = "import sys, reconciler.repo.cache; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert {each.split(".")[1] for each in modules if each.startswith("reconciler.")} == set(
-        cache_folder.CODE
-    )
+    assert {each.split(".")[1] for each in modules if each.startswith("reconciler.")} == set(cache_file.CODE)
 
 
 @pytest.mark.parametrize("place", ["top/.cache", "top/lab/.cache", "link"])
-def test_a_cache_that_a_commit_could_bring_is_not_read(tmp_path, shelves, parsed, monkeypatch, place):
+def test_a_cache_that_a_commit_could_bring_is_not_read(tmp_path, cache_dir, parsed, monkeypatch, place):
     folder = write(tmp_path / "top" / "lab", BASE)
     git(folder.parent, "init")
     load(folder)
     (tmp_path / "link").symlink_to("top/.cache")
-    shelves.rename((tmp_path / place).resolve())
+    cache_dir.rename((tmp_path / place).resolve())
     monkeypatch.setenv("RECONCILER_CACHE_DIR", str(tmp_path / place))
     parsed.clear()
     load(folder).require()

@@ -220,7 +220,7 @@ def test_project_paths(repo, paths, file, allowed):
 
 
 def test_every_documented_code_exists():
-    page = (PROJECT_ROOT / "docs" / "diagnostics.md").read_text()
+    page = (PROJECT_ROOT / "docs" / "reference" / "diagnostics.md").read_text()
     documented = set(re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE))
     source = "".join(path.read_text() for path in (PROJECT_ROOT / "reconciler" / "repo").rglob("*.py"))
     assert {code for code in documented if f'"{code}"' not in source} == set()

@@ -13,7 +13,7 @@ from reconciler.repo import limits
 from reconciler.repo.checks.known_nodes import reported_labels, shows_hardware, usable_gpus
 
 
-class Size(NamedTuple):
+class NodeSize(NamedTuple):
     cpu: int
     memory: int
     gpus: int
@@ -36,15 +36,15 @@ class Size(NamedTuple):
         )
 
 
-class Candidate(NamedTuple):
+class CandidateNode(NamedTuple):
     pool: Pool
     labels: Mapping[str, str]
     taints: tuple[Taint, ...]
-    size: Size | None  # None: real machines, of any number and size, that report labels of their own
+    size: NodeSize | None  # None: real machines, of any number and size, that report labels of their own
     alike: int = 1  # how many simulated nodes it stands for
 
 
-def candidates(desired: DesiredState, nodes: Mapping[str, list[str]]) -> Iterator[Candidate]:
+def candidates(desired: DesiredState, nodes: Mapping[str, list[str]]) -> Iterator[CandidateNode]:
     simulated = desired.machines if shows_hardware(desired) else {}
     shown = set()
     for node, count in _first_of_each_kind(desired, simulated, nodes):
@@ -53,9 +53,9 @@ def candidates(desired: DesiredState, nodes: Mapping[str, list[str]]) -> Iterato
             shown.add(name)
             pool, gpus, hardware = desired.pools[name], usable_gpus(desired, node), machine.hardware
             gpu_memory = gpus[0].memory if gpus else 0
-            size = Size(hardware.cpu, hardware.memory, len(gpus), gpu_memory, pool.policy.mig_profiles)
+            size = NodeSize(hardware.cpu, hardware.memory, len(gpus), gpu_memory, pool.policy.mig_profiles)
             labels = (reported_labels(desired, node) or {}) | managed_labels(desired, pool, node)
-            yield Candidate(pool, labels, managed_taints(desired, pool, node), size, count)
+            yield CandidateNode(pool, labels, managed_taints(desired, pool, node), size, count)
     if simulated and desired.cluster.backend == "local":
         return
     unseen = {name: pool for name, pool in desired.pools.items() if name not in shown}
@@ -64,12 +64,12 @@ def candidates(desired: DesiredState, nodes: Mapping[str, list[str]]) -> Iterato
         if pool.selector is not None or any(
             is_glob(each) or each not in desired.nodes for each in pool.nodes
         ):
-            yield Candidate(pool, managed_labels(desired, pool, ""), pool.taints, None)
+            yield CandidateNode(pool, managed_labels(desired, pool, ""), pool.taints, None)
     for node in desired.nodes:
         for name in nodes[node] or selecting:
             if name in unseen:
                 pool = unseen[name]
-                yield Candidate(
+                yield CandidateNode(
                     pool, managed_labels(desired, pool, node), managed_taints(desired, pool, node), None
                 )
 

@@ -7,24 +7,23 @@ from reconciler.model.desired import DesiredState
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.jobs import Job
 from reconciler.planning.jobs.placeholders import is_placeholder
-from reconciler.repo.checks.allowance import Allowances, Shortfall
-from reconciler.repo.checks.reach import Obstacle, Reach
-from reconciler.repo.documents.demands import decode_demands
+from reconciler.repo.checks.feasibility import Feasibility, Obstacle
+from reconciler.repo.checks.project_limits import ProjectLimits, Shortfall
 from reconciler.repo.resolve.inventory import Inventory
 
 
 def check_jobs(inventory: Inventory, desired: DesiredState, nodes: Mapping[str, list[str]]) -> None:
     if not desired.jobs:
         return
-    reach, allowances = Reach(desired, nodes, agent_keys(inventory)), Allowances(desired.projects)
-    shortfall_of = cache(lambda project, terms: allowances.shortfall(project, terms, reach.groups(terms)))
+    feasibility, limits = Feasibility(desired, nodes, agent_keys(inventory)), ProjectLimits(desired.projects)
+    shortfall_of = cache(lambda project, terms: limits.shortfall(project, terms, feasibility.groups(terms)))
     matrices = set()
     for job in desired.jobs.values():
         terms = job.terms
-        problem: Obstacle | Shortfall | None = reach.obstacle(terms)
-        if not problem and (job.project in allowances.limited or not terms.preemptible):
+        problem: Obstacle | Shortfall | None = feasibility.obstacle(terms)
+        if not problem and (job.project in limits.limited or not terms.preemptible):
             problem = shortfall_of(job.project, terms) if job.project in desired.projects else None
-        if not problem or job.matrix in matrices or inventory.is_faulty(inventory.jobs[job.id]):
+        if not problem or job.matrix in matrices or inventory.has_errors(inventory.jobs[job.id]):
             continue
         if job.matrix:
             matrices.add(job.matrix)
@@ -49,7 +48,7 @@ def agent_keys(inventory: Inventory) -> set[str]:
 
 def warning(inventory: Inventory, job: Job, obstacle: Obstacle, code: str, verb: str) -> Diagnostic:
     entry = inventory.jobs[job.id]
-    typed = decode_demands(entry.spec.demands).clauses
+    typed = dict(entry.constraints)
     path: tuple[str, ...] = ("spec", obstacle.field)
     if obstacle.field == "constraints" and "constraints" not in typed:
         path = ("spec", "matchLabels" if "matchLabels" in typed else "requiredLabels")

@@ -5,7 +5,7 @@ from typing import Any
 
 from reconciler.model.policy import PLACEHOLDER
 from reconciler.repo.documents.entries import Entry
-from reconciler.repo.reading.source import FieldPath
+from reconciler.repo.reading.source_file import FieldPath
 from reconciler.repo.resolve.inventory import Inventory
 
 

@@ -100,10 +100,10 @@ def _labels_are_known(inventory: Inventory, name: str) -> bool:
     while name and name not in seen and name in inventory.pools:
         seen.add(name)
         entry = inventory.pools[name]
-        if entry.damaged & {"labels", "extends", "selector"}:
+        if entry.bad_fields & {"labels", "extends", "selector"}:
             return False
         name = entry.spec.extends
-    return not name and not any("labels" in entry.damaged for entry in inventory.clusters.values())
+    return not name and not any("labels" in entry.bad_fields for entry in inventory.clusters.values())
 
 
 def _check_required(
@@ -115,7 +115,7 @@ def _check_required(
         if not spec.required or spec.source == "agent" or key in given:
             continue
         lacking = [node for node in members if not _node_may_set(inventory, node, key)]
-        if (lacking or not members) and not inventory.may_hide(key, "labels"):
+        if (lacking or not members) and not inventory.may_be_unread(key, "labels"):
             message = f"the pool {pool.name!r} does not set the required label {key!r}"
             if len(lacking) < len(members):
                 message += f", nor does its node {lacking[0]!r}"
@@ -125,14 +125,14 @@ def _check_required(
 
 def _node_may_set(inventory: Inventory, node: str, key: str) -> bool:
     entries = (inventory.nodes.get(node), inventory.machines.get(node))
-    return any(entry and (key in entry.spec.labels or "labels" in entry.damaged) for entry in entries)
+    return any(entry and (key in entry.spec.labels or "labels" in entry.bad_fields) for entry in entries)
 
 
 def _check_mig(inventory: Inventory, desired: DesiredState, pool: Pool, members: list[str]) -> None:
     checked = set()
     for node in members:
         entry = inventory.machines.get(node)
-        if entry is None or entry in checked or entry.damaged:
+        if entry is None or entry in checked or entry.bad_fields:
             continue
         checked.add(entry)
         if problem := layout_problem(desired.machines[node].hardware.gpus[:1], pool.policy.mig_profiles):

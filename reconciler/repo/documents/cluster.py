@@ -30,7 +30,7 @@ from reconciler.repo.documents.fields import (
 )
 from reconciler.repo.documents.launch import UnixUser
 from reconciler.repo.documents.placement import Selectors, Tolerations
-from reconciler.repo.reading.source import Null
+from reconciler.repo.reading.source_file import Null
 
 
 def _amounts(value: Any) -> int | dict[str, int]:

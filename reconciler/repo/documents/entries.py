@@ -1,4 +1,8 @@
-"""A file's documents, each checked on its own. The result depends only on the file's name and bytes."""
+"""Checks each document of a file on its own, against the spec of its kind.
+
+The result depends only on the file's name and bytes, which is what lets it be cached. A document with a bad
+field still gives an entry, with that field at its default, so that one run reports every other problem too.
+"""
 
 from collections.abc import Collection
 from typing import Any, Generic, TypeVar
@@ -8,14 +12,14 @@ from pydantic import ValidationError
 
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import BadValue
+from reconciler.model.jobs import Job
 from reconciler.repo.documents.cluster import ClusterSpec, LabelSchemaSpec, ProjectSpec
-from reconciler.repo.documents.demands import DEMAND_FIELDS, Checked, check_demands, check_typed_demands
 from reconciler.repo.documents.field_errors import describe, unknown_field
 from reconciler.repo.documents.fields import LONGEST_NAME, LONGEST_NODE_NAME, Section, WrongType, check_name
 from reconciler.repo.documents.job import JobSpec
-from reconciler.repo.documents.job_draft import JobDraft, draft_job, job_faults
+from reconciler.repo.documents.job_conversion import Constraints, constraints_of, job_of, job_problems
 from reconciler.repo.documents.nodes import GpuPolicySpec, NodePoolSpec, NodeSpec, SimulatedNodeSpec
-from reconciler.repo.reading.source import Document, FieldPath, Null
+from reconciler.repo.reading.source_file import Null, SourceDocument
 from reconciler.repo.reading.yaml_file import read_yaml
 from reconciler.repo.suggest import did_you_mean
 
@@ -33,16 +37,26 @@ KINDS: dict[str, type[Section]] = {
 _TOP_FIELDS = frozenset(("apiVersion", "kind", "metadata", "spec"))
 _NOT_OURS = "If the file belongs to another tool, list it in .reconcilerignore."
 
-Spec = TypeVar("Spec", bound=Section | JobDraft)
+Spec = TypeVar("Spec", bound=Section | Job)
 
 
 class Entry(Struct, Generic[Spec], eq=False, gc=False):
+    """One document, checked: its kind, name and spec, and where it was typed."""
+
     kind: str
     name: str
     spec: Spec
-    document: Document
+    document: SourceDocument
     # Fields that had errors and now hold defaults. Nothing is concluded from them.
-    damaged: frozenset[str] = frozenset()
+    bad_fields: frozenset[str] = frozenset()
+
+
+class JobEntry(Entry[Job], eq=False, gc=False):
+    """A Job document. `resolve.jobs` adds the constraints to its Job, and expands the matrix."""
+
+    constraints: Constraints = ()
+    matrix: dict[str, list[str]] | None = None
+    run: int = 1
 
 
 class FileEntries(Struct):
@@ -65,7 +79,7 @@ def read_entries(name: str, content: bytes) -> FileEntries:
 
 
 def check_spec(
-    kind: str, name: str, data: object, document: Document, problems: list[Diagnostic]
+    kind: str, name: str, data: object, document: SourceDocument, problems: list[Diagnostic]
 ) -> Entry[Any]:
     model = KINDS[kind]
     if type(data) is Null:
@@ -73,44 +87,33 @@ def check_spec(
     try:
         return Entry(kind, name, model.model_validate(data), document)
     except ValidationError as error:
-        found, damaged = describe(error, model, document)
+        found, bad_fields = describe(error, model, document)
     problems += found
     intact = (
-        {key: value for key, value in data.items() if key not in damaged} if isinstance(data, dict) else {}
+        {key: value for key, value in data.items() if key not in bad_fields} if isinstance(data, dict) else {}
     )
-    stand_ins = {key: value for key, value in model.stand_ins.items() if key in damaged}
-    return Entry(kind, name, model.model_validate(intact | stand_ins), document, damaged)
+    fallbacks = {key: value for key, value in model.fallbacks.items() if key in bad_fields}
+    return Entry(kind, name, model.model_validate(intact | fallbacks), document, bad_fields)
 
 
 def check_job(
-    name: str, data: object, document: Document, problems: list[Diagnostic], strays: Collection[str] = ()
-) -> Entry[JobDraft]:
-    """`strays` are fields that stand outside the spec, and so only seem to be missing."""
-    damaged = frozenset(strays)
-    if parsed := _parse_job(data):
-        spec, demands = parsed
-    else:
-        entry = check_spec("Job", name, data, document, problems)
-        spec, demands, damaged = entry.spec, check_demands(entry.spec), damaged | entry.damaged
-    for path, code, message, hint, at_key in (*demands.faults, *job_faults(spec, damaged)) if name else ():
-        problems.append(document.diagnostic("error", ("spec", *path), code, message, hint, at_key))
-        damaged |= {str(path[0])}
-    return Entry("Job", name, draft_job(spec, demands), document, damaged)
+    name: str,
+    data: object,
+    document: SourceDocument,
+    problems: list[Diagnostic],
+    misplaced: Collection[str] = (),
+) -> JobEntry:
+    """`misplaced` are fields that stand outside the spec, and so only seem to be missing."""
+    entry = check_spec("Job", name, data, document, problems)
+    spec, bad_fields = entry.spec, entry.bad_fields.union(misplaced) if misplaced else entry.bad_fields
+    for path, code, message, hint, at_key in job_problems(spec, bad_fields) if name else ():
+        problems.append(document.error(("spec", *path), code, message, hint, at_key))
+        bad_fields |= {str(path[0])}
+    job, constraints = job_of(name, spec), constraints_of(spec)
+    return JobEntry("Job", name, job, document, bad_fields, constraints, spec.matrix, spec.run)
 
 
-def _parse_job(data: object) -> tuple[JobSpec, Checked] | None:
-    """The spec without its demands, and those apart. None where any field doesn't parse."""
-    if type(data) is not dict:
-        return None
-    rest = data.copy()
-    demands = check_typed_demands({key: rest.pop(key) for key in data if key in DEMAND_FIELDS})
-    try:
-        return (JobSpec.model_validate(rest), demands) if demands else None
-    except ValidationError:
-        return None
-
-
-def _entry(document: Document, problems: list[Diagnostic]) -> Entry[Any] | None:
+def _entry(document: SourceDocument, problems: list[Diagnostic]) -> Entry[Any] | None:
     data = document.data
     if foreign := _foreign(document):
         problems.append(foreign)
@@ -118,30 +121,27 @@ def _entry(document: Document, problems: list[Diagnostic]) -> Entry[Any] | None:
     assert isinstance(data, dict)
     kind = data["kind"]
     name = _name(document, data.get("metadata"), kind, problems)
-    strays = [key for key in data if key not in _TOP_FIELDS]
-    for key in strays:
+    misplaced = [key for key in data if key not in _TOP_FIELDS]
+    for key in misplaced:
         problem = unknown_field(document, (key,), _TOP_FIELDS, KINDS[kind].field_names())
         problems.append(problem)
-    if strays and not isinstance(data.get("spec"), dict):
+    if misplaced and not isinstance(data.get("spec"), dict):
         return None  # its fields are misplaced, not missing
+    entry: Entry[Any]
     if kind == "Job":
-        entry = check_job(name, data.get("spec", {}), document, problems, strays)
+        entry = check_job(name, data.get("spec", {}), document, problems, misplaced)
     else:
         entry = check_spec(kind, name, data.get("spec", {}), document, problems)
-        entry.damaged = entry.damaged.union(strays)
+        entry.bad_fields = entry.bad_fields.union(misplaced)
     return entry if name else None
 
 
-def _foreign(document: Document) -> Diagnostic | None:
+def _foreign(document: SourceDocument) -> Diagnostic | None:
     """Why this is not a document of ours."""
-
-    def error(path: FieldPath, code: str, message: str, hint: str) -> Diagnostic:
-        return document.diagnostic("error", path, code, message, hint)
-
-    data = document.data
+    data, error = document.data, document.error
     if not isinstance(data, dict):
         message = "this is not a reconciler document: it is not a map with apiVersion and kind"
-        return error((), "not-ours", message, f"Part documents with ---. {_NOT_OURS}")
+        return error((), "not-ours", message, f"Separate documents with a line of ---. {_NOT_OURS}")
     version, kind = data.get("apiVersion"), data.get("kind")
     if version is None:
         message = "this is not a reconciler document: it has no apiVersion"
@@ -160,7 +160,7 @@ def _foreign(document: Document) -> Diagnostic | None:
     return None
 
 
-def _name(document: Document, metadata: object, kind: str, problems: list[Diagnostic]) -> str:
+def _name(document: SourceDocument, metadata: object, kind: str, problems: list[Diagnostic]) -> str:
     """Empty where it is missing or bad."""
     fields = metadata if isinstance(metadata, dict) else {}
     for key in fields:
@@ -169,14 +169,12 @@ def _name(document: Document, metadata: object, kind: str, problems: list[Diagno
     name = fields.get("name")
     if name is None or type(name) is Null:
         message, hint = "metadata.name is required", "Add metadata: {name: NAME}."
-        problems.append(document.diagnostic("error", ("metadata",), "missing-field", message, hint))
+        problems.append(document.error(("metadata",), "missing-field", message, hint))
         return ""
     try:
         if not isinstance(name, str):
             raise WrongType("text", name)
         return check_name(name, LONGEST_NODE_NAME if kind == "Node" else LONGEST_NAME)
     except BadValue as error:
-        problems.append(
-            document.diagnostic("error", ("metadata", "name"), "bad-value", error.message, error.hint)
-        )
+        problems.append(document.error(("metadata", "name"), "bad-value", error.message, error.hint))
         return ""

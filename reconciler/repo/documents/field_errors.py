@@ -12,7 +12,7 @@ from reconciler.model.errors import BadValue
 from reconciler.repo import limits
 from reconciler.repo.documents.fields import Section, WrongType
 from reconciler.repo.documents.placement import TaintObject, TolerationObject
-from reconciler.repo.reading.source import Document, FieldPath
+from reconciler.repo.reading.source_file import FieldPath, SourceDocument
 from reconciler.repo.suggest import closest, did_you_mean
 
 _WANTED = {"string_type": "text", "list_type": "a list", "dict_type": "a map", "model_type": "a map"}
@@ -25,24 +25,28 @@ _OBJECT_FORMS: dict[str | int, type[Section]] = {
 
 
 def describe(
-    error: ValidationError, model: type[Section], document: Document
+    error: ValidationError, model: type[Section], document: SourceDocument
 ) -> tuple[list[Diagnostic], frozenset[str]]:
     """The diagnostics, and the fields of the spec that can't be trusted."""
     details = error.errors(include_url=False)
-    damaged = {str(each["loc"][0]) for each in details if each["loc"]} or set(model.field_names())
+    bad_fields = {str(each["loc"][0]) for each in details if each["loc"]} or set(model.field_names())
     details = details[: limits.FIELD_ERRORS_IN_DOCUMENT]
     meant = {_meant(model, each["loc"]) for each in details if each["type"] == "extra_forbidden"}
-    damaged.update(str(path[0]) for path in meant if path)
+    bad_fields.update(str(path[0]) for path in meant if path)
     problems = [
         _diagnostic(each, model, document)
         for each in details
         if not (each["type"] == "missing" and each["loc"] in meant)
     ]
-    return problems, frozenset(damaged)
+    return problems, frozenset(bad_fields)
 
 
 def unknown_field(
-    document: Document, path: FieldPath, known: Collection[str], in_spec: Collection[str] = ()
+    document: SourceDocument,
+    path: FieldPath,
+    known: Collection[str],
+    in_spec: Collection[str] = (),
+    page: str = "reference/cluster-repo",
 ) -> Diagnostic:
     key = str(path[-1])
     if key in in_spec:
@@ -51,19 +55,17 @@ def unknown_field(
         hint = "It starts or ends with a no-break or other special space. Indent with plain spaces."
     else:
         hint = did_you_mean(
-            key, known, "" if len(known) == 1 else "The fields are listed in docs/cluster-repo.md."
+            key, known, "" if len(known) == 1 else f"The fields are listed in docs/{page}.md."
         )
     where = f" in {dotted(path[:-1])}" if path[:-1] else ""
-    return document.diagnostic(
-        "error", path, "unknown-field", f"unknown field {key!r}{where}", hint, at_key=True
-    )
+    return document.error(path, "unknown-field", f"unknown field {key!r}{where}", hint, at_key=True)
 
 
 def dotted(path: FieldPath) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
 
 
-def _diagnostic(details: ErrorDetails, model: type[Section], document: Document) -> Diagnostic:
+def _diagnostic(details: ErrorDetails, model: type[Section], document: SourceDocument) -> Diagnostic:
     at_key = details["type"] == "value_error" and details["loc"][-1:] == ("[key]",)
     inner = details["loc"][:-1] if at_key else details["loc"]
     path, kind, found = ("spec", *inner), details["type"], details["input"]
@@ -71,7 +73,7 @@ def _diagnostic(details: ErrorDetails, model: type[Section], document: Document)
         return _extra(model, inner, document)
     if kind == "missing":
         message, hint = f"{dotted(path)} is required", f"Add {path[-1]} to {dotted(path[:-1])}."
-        return document.diagnostic("error", path, "missing-field", message, hint, at_key=True)
+        return document.error(path, "missing-field", message, hint, at_key=True)
     cause = details.get("ctx", {}).get("error")
     if kind == "literal_error":
         choices = re.findall(r"'([^']+)'", details["ctx"]["expected"])
@@ -82,10 +84,10 @@ def _diagnostic(details: ErrorDetails, model: type[Section], document: Document)
         cause = BadValue(details["msg"], "Check the value.")
     message = f"{dotted(path[:-1] if at_key else path)}: {cause.message}"
     code = "wrong-type" if isinstance(cause, WrongType) else "bad-value"
-    return document.diagnostic("error", path, code, message, cause.hint, at_key)
+    return document.error(path, code, message, cause.hint, at_key)
 
 
-def _extra(model: type[Section], inner: FieldPath, document: Document) -> Diagnostic:
+def _extra(model: type[Section], inner: FieldPath, document: SourceDocument) -> Diagnostic:
     section, path, key = _section_at(model, inner[:-1]), ("spec", *inner), inner[-1]
     if section is TolerationObject and key == "tolerationSeconds":
         hint = "It isn't supported: a toleration holds for as long as the job runs. Remove it."
@@ -94,7 +96,7 @@ def _extra(model: type[Section], inner: FieldPath, document: Document) -> Diagno
     else:
         return unknown_field(document, path, section.field_names(), model.field_names())
     message = f"unknown field {key!r} in {dotted(path[:-1])}"
-    return document.diagnostic("error", path, "unknown-field", message, hint, at_key=True)
+    return document.error(path, "unknown-field", message, hint, at_key=True)
 
 
 def _meant(model: type[Section], path: FieldPath) -> FieldPath:

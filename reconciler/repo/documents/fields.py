@@ -14,7 +14,7 @@ from reconciler.model.quantities import parse_cpu, parse_duration, parse_size
 from reconciler.model.selector_syntax import check_key
 from reconciler.model.value import MILLION
 from reconciler.repo import limits
-from reconciler.repo.reading.source import FieldPath, Null
+from reconciler.repo.reading.source_file import FieldPath, Null
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 LONGEST_NAME = 100
@@ -34,7 +34,7 @@ class Section(BaseModel):
     """A map of known fields. One set to null is as good as left out."""
 
     model_config = ConfigDict(extra="forbid", alias_generator=to_camel, defer_build=True)
-    stand_ins: ClassVar[dict[str, str]] = {}  # for required fields, so that the rest can still be checked
+    fallbacks: ClassVar[dict[str, str]] = {}  # for required fields, so that the rest can still be checked
 
     @model_validator(mode="before")
     @classmethod
@@ -49,7 +49,7 @@ class Section(BaseModel):
         return [field.alias or to_camel(name) for name, field in cls.model_fields.items()]
 
 
-class Fault(NamedTuple):
+class FieldProblem(NamedTuple):
     """Fields that each parse, but don't go together."""
 
     path: FieldPath  # within the spec

@@ -154,7 +154,7 @@ class JobSpec(Section):
     model_config = ConfigDict(
         json_schema_extra={"anyOf": [{"required": ["command"]}, {"required": ["image"]}]}
     )
-    stand_ins = {"project": "PROJECT", "command": "true"}
+    fallbacks = {"project": "PROJECT", "command": "true"}
 
     project: Name
     """The Project whose quota it uses."""

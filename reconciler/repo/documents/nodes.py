@@ -83,7 +83,7 @@ class Hooks(Section):
 class GpuPolicySpec(Section):
     """How the GPUs of a pool's nodes are handed out."""
 
-    stand_ins = {"schedule": "default"}
+    fallbacks = {"schedule": "default"}
 
     schedule: Schedule
     """Whole GPUs (default, topology), shares of one (share, cgpu, core_mem) or MIG instances (mig)."""

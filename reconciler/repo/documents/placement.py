@@ -20,7 +20,7 @@ from reconciler.repo.documents.fields import (
     as_list,
     one_or_many,
 )
-from reconciler.repo.reading.source import Null
+from reconciler.repo.reading.source_file import Null
 
 _Item = TypeVar("_Item")
 

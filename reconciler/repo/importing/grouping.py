@@ -10,15 +10,15 @@ from reconciler.model.taints import Taint
 from reconciler.repo.importing.survey import FoundNode, FoundPool
 
 
-class Loose(NamedTuple):
+class UnpooledNode(NamedTuple):
     node: FoundNode
     hardware: Hardware
     policy: Policy
     group_name: str = ""  # of the node group that its cloud keeps it in
 
 
-def group_into_pools(nodes: Iterable[Loose]) -> list[FoundPool]:
-    alike: defaultdict[tuple[object, ...], list[Loose]] = defaultdict(list)
+def group_into_pools(nodes: Iterable[UnpooledNode]) -> list[FoundPool]:
+    alike: defaultdict[tuple[object, ...], list[UnpooledNode]] = defaultdict(list)
     for each in nodes:
         found = each.hardware.detected_labels()
         shape = [found.get(key) for key in ("gpu-model", "gpu-count", "gpu-mem-gb", "cpu-cores", "arch")]
@@ -42,7 +42,7 @@ def _by_taints(nodes: list[FoundNode]) -> list[list[FoundNode]]:
     return list(pools.values())
 
 
-def _name(first: Loose) -> str:
+def _name(first: UnpooledNode) -> str:
     if first.group_name:
         return first.group_name
     found = first.hardware.detected_labels()

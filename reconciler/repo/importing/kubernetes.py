@@ -8,9 +8,9 @@ from reconciler.model.hardware import Hardware
 from reconciler.model.policy import NO_POLICY, Policy
 from reconciler.model.taints import merge_taints
 from reconciler.repo.documents.fields import LONGEST_NODE_NAME, check_name
-from reconciler.repo.importing.grouping import Loose, group_into_pools
+from reconciler.repo.importing.grouping import UnpooledNode, group_into_pools
 from reconciler.repo.importing.kubernetes_hardware import DISCOVERED, NodeHardware
-from reconciler.repo.importing.source import SOURCES, Part
+from reconciler.repo.importing.source import SOURCES, InputValue
 from reconciler.repo.importing.survey import (
     FoundNode,
     Survey,
@@ -30,12 +30,12 @@ _NODE_GROUPS = (
 )
 
 
-def is_kubernetes(part: Part) -> bool:
+def is_kubernetes(part: InputValue) -> bool:
     return part.has("kind") or part.has("items") or part.has("apiVersion")
 
 
-def survey_nodes(parts: Sequence[Part]) -> Survey:
-    nodes: dict[str, Part] = {}
+def survey_nodes(parts: Sequence[InputValue]) -> Survey:
+    nodes: dict[str, InputValue] = {}
     for node in (each for part in parts for each in _nodes(part)):
         if nodes.setdefault(name := _name(node), node) is not node:
             raise node.error(f"the node {name!r} is listed twice")
@@ -49,7 +49,7 @@ def survey_nodes(parts: Sequence[Part]) -> Survey:
     return survey
 
 
-def _nodes(part: Part) -> Iterator[Part]:
+def _nodes(part: InputValue) -> Iterator[InputValue]:
     kind = part["kind"].text()
     is_list = kind in ("List", "NodeList")
     if part["metadata"]["continue"].text():
@@ -68,7 +68,7 @@ def _nodes(part: Part) -> Iterator[Part]:
         yield item
 
 
-def _name(node: Part) -> str:
+def _name(node: InputValue) -> str:
     name = node["metadata"]["name"]
     try:
         return check_name(name.text(), LONGEST_NODE_NAME)
@@ -76,7 +76,7 @@ def _name(node: Part) -> str:
         raise name.error("it is missing" if name.is_missing else error.message) from error
 
 
-def _survey_node(survey: Survey, name: str, node: Part) -> Loose | None:
+def _survey_node(survey: Survey, name: str, node: InputValue) -> UnpooledNode | None:
     labels, reader = node["metadata"]["labels"].texts(), NodeHardware(node)
     taints, hardware = [each.taint() for each in node["spec"]["taints"].items()], reader.read()
     schedule_key = survey.keys[0]
@@ -103,7 +103,7 @@ def _survey_node(survey: Survey, name: str, node: Part) -> Loose | None:
     }
     kept = merge_taints(taint for taint in taints if not is_kubernetes_own(taint.key))
     group = next(filter(None, map(labels.get, _NODE_GROUPS)), "")
-    return Loose(FoundNode(name, survey.settable(own), kept), hardware, policy, group)
+    return UnpooledNode(FoundNode(name, survey.settable(own), kept), hardware, policy, group)
 
 
 def _policy(

@@ -11,7 +11,7 @@ from reconciler.model.hardware import GIB, Gpu, Hardware
 from reconciler.model.quantities import parse_cpu, parse_size
 from reconciler.repo import limits
 from reconciler.repo.documents.fields import parse_whole
-from reconciler.repo.importing.source import Part
+from reconciler.repo.importing.source import InputValue
 
 DISCOVERED = ("nvidia.com/", "aliyun.accelerator/")
 """The labels that those plugins keep up to date."""
@@ -28,7 +28,7 @@ _EXPONENT = re.compile(r"[0-9.]{1,20}[eE][+-]?[0-9]{1,2}")
 
 
 class NodeHardware:
-    def __init__(self, node: Part) -> None:
+    def __init__(self, node: InputValue) -> None:
         self._labels = node["metadata"]["labels"]
         status = node["status"]
         self._resources = status["allocatable" if status["capacity"].is_missing else "capacity"]
@@ -81,7 +81,7 @@ class NodeHardware:
         }
 
 
-def _amount(part: Part, parse: Callable[[str], int]) -> int:
+def _amount(part: InputValue, parse: Callable[[str], int]) -> int:
     text = part.text().strip()
     try:
         return parse(f"{Decimal(text):f}" if _EXPONENT.fullmatch(text) else text) if text else 0

@@ -10,7 +10,7 @@ from reconciler.model.quantities import format_cpu, format_duration, format_perc
 from reconciler.model.taints import Taint, merge_taints
 from reconciler.repo.documents.fields import LONGEST_NAME
 from reconciler.repo.importing.survey import ACK_KEYS, OUR_KEYS, FoundPool, Survey, as_name
-from reconciler.repo.writing.yaml_text import Document, as_number, document, section, size_text, to_yaml
+from reconciler.repo.writing.yaml_text import DocumentData, as_number, document, section, size_text, to_yaml
 
 _DRAFT_NOTE = """\
 # A draft: its pools hold stand-ins. Applied to the real cluster, it would drain every node and stop every job.
@@ -24,8 +24,8 @@ def files_of(survey: Survey, cluster: str) -> dict[str, bytes]:
     on_ack = {"resources": "ack"} if survey.keys == ACK_KEYS else None
     settings = {"backend": "local" if survey.is_draft else None, "policyLabels": keys, "kubernetes": on_ack}
     policies = _policy_names(survey.pools)
-    pools: list[Document] = []
-    exceptions: list[Document] = []
+    pools: list[DocumentData] = []
+    exceptions: list[DocumentData] = []
     for name, pool in sorted(_pool_names(survey.pools).items(), key=lambda each: natural_key(each[0])):
         labels, taints = _shared(pool)
         pools.append(_pool(name, pool, labels, taints, policies.get(pool.policy)))
@@ -64,7 +64,7 @@ def _policy_names(pools: list[FoundPool]) -> dict[Policy, str]:
     return names
 
 
-def _policy(name: str, policy: Policy) -> Document:
+def _policy(name: str, policy: Policy) -> DocumentData:
     timeout = format_duration(policy.hook_timeout) if policy.hook_timeout != NO_POLICY.hook_timeout else None
     usual = policy.compute_policy == DEFAULT_COMPUTE_POLICY.get(policy.schedule)
     spec = {
@@ -94,7 +94,7 @@ def _shared(pool: FoundPool) -> tuple[dict[str, str], tuple[Taint, ...]]:
 
 def _pool(
     name: str, pool: FoundPool, labels: Mapping[str, str], taints: tuple[Taint, ...], policy: str | None
-) -> Document:
+) -> DocumentData:
     spec = {
         "nodes": [pool.stand_in]
         if pool.stand_in
@@ -130,7 +130,9 @@ def _rollout(rollout: Rollout) -> dict[str, object]:
     return {key: value for key, value in fields(rollout).items() if value != usual[key]}
 
 
-def _exceptions(pool: FoundPool, labels: Mapping[str, str], taints: tuple[Taint, ...]) -> Iterator[Document]:
+def _exceptions(
+    pool: FoundPool, labels: Mapping[str, str], taints: tuple[Taint, ...]
+) -> Iterator[DocumentData]:
     for node in sorted(pool.nodes, key=lambda each: natural_key(each.name)):
         spec = {
             "labels": {key: value for key, value in node.labels.items() if labels.get(key) != value},
@@ -141,7 +143,7 @@ def _exceptions(pool: FoundPool, labels: Mapping[str, str], taints: tuple[Taint,
             yield document("Node", node.name, spec)
 
 
-def _machines(survey: Survey) -> Iterator[Document]:
+def _machines(survey: Survey) -> Iterator[DocumentData]:
     """NAME-0, NAME-1 and so on are one document, where they are all alike."""
     specs = {name: _machine(survey.machines[name]) for name in sorted(survey.machines, key=natural_key)}
     families: defaultdict[str, list[str]] = defaultdict(list)

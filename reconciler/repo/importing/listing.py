@@ -8,7 +8,7 @@ from reconciler.model.names import first_few
 from reconciler.model.policy import NO_POLICY, Policy
 from reconciler.model.taints import merge_taints
 from reconciler.repo import limits
-from reconciler.repo.importing.source import Part
+from reconciler.repo.importing.source import InputValue
 from reconciler.repo.importing.survey import (
     OUR_KEYS,
     FoundPool,
@@ -22,11 +22,11 @@ from reconciler.repo.importing.survey import (
 )
 
 
-def is_listing(part: Part) -> bool:
+def is_listing(part: InputValue) -> bool:
     return isinstance(part.value, list) or (part.has("data") and not part.has("kind"))
 
 
-def survey_listing(part: Part, name: str | None) -> Survey:
+def survey_listing(part: InputValue, name: str | None) -> Survey:
     survey = Survey()
     if part.has("data"):
         cluster = _chosen(part["data"], name)
@@ -64,7 +64,7 @@ def _placements(schedule: str) -> tuple[str | None, ...]:
     return ("binpack", "spread") if known and plain_policy(known, None).placement else (None,)
 
 
-def _chosen(data: Part, name: str | None) -> Part:
+def _chosen(data: InputValue, name: str | None) -> InputValue:
     clusters = [each["properties"] for each in data.items()]
     names = [each["name"].text() for each in clusters]
     if not clusters:
@@ -74,7 +74,7 @@ def _chosen(data: Part, name: str | None) -> Part:
     return clusters[names.index(name) if name in names else 0]
 
 
-def _labels(part: Part) -> dict[str, str]:
+def _labels(part: InputValue) -> dict[str, str]:
     if isinstance(part.value, dict):
         return part.texts()
     labels: dict[str, str] = {}
@@ -87,7 +87,7 @@ def _labels(part: Part) -> dict[str, str]:
     return labels
 
 
-def _pool(survey: Survey, pool: Part, labels: dict[str, str]) -> FoundPool:
+def _pool(survey: Survey, pool: InputValue, labels: dict[str, str]) -> FoundPool:
     name = pool["name"].text()
     if not name or not (pool.has("labels") or pool.has("taints")) or pool.has("cordoned"):
         raise pool.error(
@@ -103,7 +103,7 @@ def _pool(survey: Survey, pool: Part, labels: dict[str, str]) -> FoundPool:
     return FoundPool(name, policy, [], survey.settable(labels), merge_taints(taints), group)
 
 
-def _add_stand_in(survey: Survey, found: FoundPool, pool: Part) -> None:
+def _add_stand_in(survey: Survey, found: FoundPool, pool: InputValue) -> None:
     """Only our own listing counts a pool's nodes and GPUs. One with no nodes stays so."""
     counts = [pool[key].value for key in ("nodes", "gpus")]
     nodes, gpus = (
@@ -115,7 +115,7 @@ def _add_stand_in(survey: Survey, found: FoundPool, pool: Part) -> None:
         survey.machines[found.stand_in] = Machine(Hardware(0, 0, cards))
 
 
-def _policy(survey: Survey, pool: Part, labels: dict[str, str]) -> Policy:
+def _policy(survey: Survey, pool: InputValue, labels: dict[str, str]) -> Policy:
     stated = labels.get(survey.keys[0]) or (pool["gpuPolicy"].text() and pool["schedule"].text())
     schedule = known_schedule(stated)
     if schedule is None or schedule == "mig":

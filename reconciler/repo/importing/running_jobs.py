@@ -20,7 +20,7 @@ from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.value import MILLION
 from reconciler.repo.documents.job import JobSpec
 from reconciler.repo.importing.survey import Survey
-from reconciler.repo.writing.yaml_text import Document, as_number, document, section, size_text
+from reconciler.repo.writing.yaml_text import DocumentData, as_number, document, section, size_text
 
 _HUNDREDTHS = 100
 
@@ -52,7 +52,7 @@ def survey_jobs(survey: Survey, observed: Observed) -> None:
         survey.remark("a snapshot has no quotas, so each project's is what it uses now")
 
 
-def _job(survey: Survey, observed: Observed, job_id: str, attempt: Attempt) -> Document:
+def _job(survey: Survey, observed: Observed, job_id: str, attempt: Attempt) -> DocumentData:
     project, _, name = job_id.partition("/")
     nodes = [observed.records.nodes.get(each.node) for each in attempt.placements]
     constraints = [text for text in attempt.constraints if _needs_no_schema(text)]

@@ -7,7 +7,7 @@ from reconciler.model.names import natural_key
 from reconciler.model.observed import Observed
 from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, NO_POLICY, Policy
 from reconciler.model.records import NodeRecord
-from reconciler.repo.importing.grouping import Loose, group_into_pools
+from reconciler.repo.importing.grouping import UnpooledNode, group_into_pools
 from reconciler.repo.importing.running_jobs import survey_jobs
 from reconciler.repo.importing.survey import (
     FoundNode,
@@ -93,5 +93,5 @@ def _survey_reports(survey: Survey, observed: Observed) -> None:
             survey.remark(f"{key}={labels[key]} doesn't say enough, so these are left in no pool", name)
         else:
             policy = plain_policy(schedule, labels.get(placement_key)) if key in labels else NO_POLICY
-            nodes.append(Loose(FoundNode(name, {}, ()), report.hardware, policy))
+            nodes.append(UnpooledNode(FoundNode(name, {}, ()), report.hardware, policy))
     survey.pools = group_into_pools(nodes)

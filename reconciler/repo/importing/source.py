@@ -2,30 +2,26 @@
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import yaml
-
-from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.model.taint_syntax import parse_taint
 from reconciler.model.taints import Taint
 from reconciler.repo.reading.encoding import UNDECODED, decode
-from reconciler.repo.reading.source import LOADER, Null, SourceFile, printable
-from reconciler.repo.reading.yaml_builder import Builder, Refusal
-from reconciler.repo.reading.yaml_errors import explain, file_problem
+from reconciler.repo.reading.json_text import JSON_DECODER
+from reconciler.repo.reading.source_file import Null, SourceFile, printable
+from reconciler.repo.reading.yaml_file import read_yaml
 
 SOURCES = (
     "Give it the output of `reconciler snapshot`, of `kubectl get nodes -o yaml` or `-o json`,"
     " or of `reconciler pools -o json` or GET /api/process/cluster/list."
 )
 _AGAIN = "Export it again, and pass it on unedited."
-_SPACE = re.compile(r"\s*")
+_NOT_SPACE = re.compile(r"\S")
 
 
 @dataclass(frozen=True)
-class Part:
+class InputValue:
     """A value in the source. One that is missing or null reads as empty."""
 
     source: str
@@ -44,19 +40,19 @@ class Part:
     def has(self, key: str) -> bool:
         return isinstance(self.value, dict) and key in self.value
 
-    def __getitem__(self, key: str) -> "Part":
-        return Part(self.source, f"{self.path}.{key}".removeprefix("."), self._map().get(key))
+    def __getitem__(self, key: str) -> "InputValue":
+        return InputValue(self.source, f"{self.path}.{key}".removeprefix("."), self._map().get(key))
 
     def _map(self) -> dict[str, object]:
         if not isinstance(self.value, dict) and not self.is_missing:
             raise self.error("expected a map")
         return self.value if isinstance(self.value, dict) else {}
 
-    def items(self) -> list["Part"]:
+    def items(self) -> list["InputValue"]:
         if not isinstance(self.value, list) and not self.is_missing:
             raise self.error("expected a list")
         values = self.value if isinstance(self.value, list) else []
-        return [Part(self.source, f"{self.path}[{index}]", each) for index, each in enumerate(values)]
+        return [InputValue(self.source, f"{self.path}[{index}]", each) for index, each in enumerate(values)]
 
     def text(self) -> str:
         if isinstance(self.value, dict | list):
@@ -79,71 +75,42 @@ class Part:
             raise self.error(error.message, error.hint) from error
 
 
-def read_source(name: str, content: bytes) -> list[Part]:
-    """Each document, or each of several JSON values in a row."""
-    text, whole = decode(content)
-    file = SourceFile(name, text)
-    values = _json_or_yaml(file, whole) if text.lstrip().startswith(("{", "[", "//")) else _yaml(file, whole)
-    parts = [Part(name, "", value) for value in values]
-    if not (parts := [part for part in parts if not part.is_missing]):
+def read_source(name: str, content: bytes) -> list[InputValue]:
+    """Each YAML document, or each of several JSON values in a row."""
+    text, is_whole = decode(content)
+    values = (
+        _read_json(SourceFile(name, text), is_whole) if text.lstrip().startswith(("{", "[", "//")) else None
+    )
+    if values is None:
+        # A list of thousands of nodes is one document, far past the size limit of a repo's.
+        file = read_yaml(name, content, limit_size=False)
+        if problem := next(iter(file.problems), None):
+            raise ReconcilerError(f"{name}:{problem.line}: {problem.message}", problem.hint)
+        values = [document.data for document in file.documents]
+    if not (parts := [InputValue(name, "", value) for value in values if value is not None]):
         raise ReconcilerError(f"{name} is empty", SOURCES)
     return parts
 
 
-def _json_or_yaml(file: SourceFile, whole: bool) -> list[object]:
-    if not whole:
+def _read_json(file: SourceFile, is_whole: bool) -> list[object] | None:
+    """None for YAML in brackets, whose keys have no quotes."""
+    if not is_whole:
         line = file.position(file.text.find(UNDECODED))[0]
         raise ReconcilerError(f"{file.name}:{line}: this text is not UTF-8", "Save the file as UTF-8.")
+    values, end = [], 0
     try:
-        return list(_json(file))
+        while start := _NOT_SPACE.search(file.text, end):
+            value, end = JSON_DECODER.raw_decode(file.text, start.start())
+            values.append(value)
+    except BadValue as error:
+        raise ReconcilerError(f"{file.name}: {error.message}", _AGAIN) from error
     except RecursionError as error:
         raise ReconcilerError(f"{file.name} nests too deeply", SOURCES) from error
     except json.JSONDecodeError as error:
-        if not re.match(r'[\s\[{]*(?:"|//)', file.text):  # YAML in brackets, whose keys have no quotes
-            return list(_yaml(file, whole))
+        if not re.match(r'[\s\[{]*(?:"|//)', file.text):
+            return None
         cause = "it ends too early" if error.pos >= len(file.text.rstrip()) else error.msg
         if file.text.startswith("//", error.pos):
             cause = "it can't have comments"
         raise ReconcilerError(f"{file.name}:{error.lineno}: invalid JSON: {cause}", _AGAIN) from error
-
-
-def _json(file: SourceFile) -> Iterator[object]:
-    def fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
-        found = dict(pairs)
-        if len(found) < len(pairs):
-            keys = [key for key, _ in pairs]
-            twice = next(key for key in found if keys.count(key) > 1)
-            raise ReconcilerError(f"{file.name}: {twice!r} appears twice in one object", _AGAIN)
-        return found
-
-    decoder = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str, object_pairs_hook=fields)
-    end = 0
-    while (space := _SPACE.match(file.text, end)) and space.end() < len(file.text):
-        value, end = decoder.raw_decode(file.text, space.end())
-        yield value
-
-
-def _yaml(file: SourceFile, whole: bool) -> Iterator[object]:
-    """Not `read_yaml`: a list of thousands of nodes is one document, far past the limit of a repo's."""
-    if problem := file_problem(file, whole):
-        raise _refusal(problem)
-    next_event = LOADER(file.text).get_event
-    builder = Builder(file.text, next_event)
-    try:
-        next_event()  # the start of the stream
-        while type(next_event()) is yaml.DocumentStartEvent:
-            value = builder.document()
-            next_event()
-            if builder.refusals:
-                raise builder.refusals[0]
-            yield value
-    except Refusal as error:
-        raise _refusal(
-            file.diagnostic("error", error.offset, error.code, error.message, error.hint)
-        ) from error
-    except yaml.MarkedYAMLError as error:
-        raise _refusal(explain(file, 0, error)) from error
-
-
-def _refusal(problem: Diagnostic) -> ReconcilerError:
-    return ReconcilerError(f"{problem.file}:{problem.line}: {problem.message}", problem.hint)
+    return values

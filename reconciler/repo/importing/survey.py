@@ -15,9 +15,9 @@ from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, MODE_TAKEN, NO_POLIC
 from reconciler.model.selector_syntax import check_key
 from reconciler.model.taints import Taint
 from reconciler.repo.documents.fields import LONGEST_NAME
-from reconciler.repo.reading.source import printable
+from reconciler.repo.reading.source_file import printable
 from reconciler.repo.resolve.value_schema import typed_value
-from reconciler.repo.writing.yaml_text import Document
+from reconciler.repo.writing.yaml_text import DocumentData
 
 OUR_KEYS = Cluster("").schedule_label, Cluster("").placement_label
 ACK_KEYS = "ack.node.gpu.schedule", "ack.node.gpu.placement"
@@ -54,8 +54,8 @@ class Survey:
     keys: tuple[str, str] = OUR_KEYS  # of the schedule and placement labels
     pools: list[FoundPool] = field(default_factory=list)
     machines: dict[str, Machine] = field(default_factory=dict)
-    projects: list[Document] = field(default_factory=list)
-    jobs: dict[str, list[Document]] = field(default_factory=dict)  # by project
+    projects: list[DocumentData] = field(default_factory=list)
+    jobs: dict[str, list[DocumentData]] = field(default_factory=dict)  # by project
     remarks: dict[str, dict[str, None]] = field(default_factory=dict)
 
     @property

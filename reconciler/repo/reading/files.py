@@ -8,9 +8,9 @@ from reconciler.model.desired import Revision
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.git import GitError, Repository, repository_of
-from reconciler.repo.reading.source import printable
-from reconciler.repo.reading.trees import CommitTree, FolderTree, OverlaidTree, Tree
-from reconciler.repo.reading.walk import Walk
+from reconciler.repo.reading.source_file import printable
+from reconciler.repo.reading.trees import CommitTree, FileTree, FolderTree, OverlaidTree
+from reconciler.repo.reading.walk import FileFinder
 
 
 class Files(NamedTuple):
@@ -40,11 +40,11 @@ def read_files(
     return Files({}, [Diagnostic("error", "", 1, 1, code, printable(message), hint)], where)
 
 
-def _walk_folder(folder: Path, overlay: Mapping[str, bytes | None]) -> Walk:
+def _walk_folder(folder: Path, overlay: Mapping[str, bytes | None]) -> FileFinder:
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise ReconcilerError(f"{folder} {problem}", "Give the folder that holds the cluster repo.")
-    return Walk(_overlaid(FolderTree(folder), overlay))
+    return FileFinder(_overlaid(FolderTree(folder), overlay))
 
 
 def _with_commit(folder: Path, contents: Mapping[str, bytes], where: Revision) -> Revision:
@@ -52,7 +52,7 @@ def _with_commit(folder: Path, contents: Mapping[str, bytes], where: Revision) -
         repository = repository_of(folder)
         if head := repository.resolve("HEAD"):
             tree = CommitTree(repository, repository.blobs(head, _subfolder(repository, folder)))
-            committed = Walk(tree).paths
+            committed = FileFinder(tree).paths
             same = committed.keys() == contents.keys() and all(
                 tree.holds(path, contents[name]) for name, path in committed.items()
             )
@@ -76,7 +76,7 @@ def _read_commit(folder: Path, revision: str, overlay: Mapping[str, bytes | None
         raise GitError(
             f"commit {commit[:12]} has no files in {subfolder or 'it'}", "Commit the cluster repo first."
         )
-    walk = Walk(_overlaid(CommitTree(repository, blobs), overlay))
+    walk = FileFinder(_overlaid(CommitTree(repository, blobs), overlay))
     return Files(walk.read(), walk.problems, Revision(where.folder, commit, modified=bool(overlay)))
 
 
@@ -84,5 +84,5 @@ def _subfolder(repository: Repository, folder: Path) -> str:
     return "/".join(folder.relative_to(repository.top).parts)
 
 
-def _overlaid(tree: Tree, overlay: Mapping[str, bytes | None]) -> Tree:
+def _overlaid(tree: FileTree, overlay: Mapping[str, bytes | None]) -> FileTree:
     return OverlaidTree(tree, overlay) if overlay else tree

@@ -19,11 +19,11 @@ EntryType = Literal["file", "folder", "link", "submodule", "special"]
 _GIT_MODES: dict[str, EntryType] = {"120000": "link", "160000": "submodule"}
 
 
-class TooLarge(OSError):
+class FileTooLarge(OSError):
     """A file beyond the size limit."""
 
 
-class Tree(Protocol):
+class FileTree(Protocol):
     def entries(self, folder: str) -> Mapping[str, EntryType]: ...
 
     def prepare(self, paths: Iterable[str]) -> None:
@@ -48,7 +48,7 @@ class FolderTree:
     def read(self, path: str) -> bytes:
         with io.FileIO(f"{self._top}/{path}") as file:
             if os.fstat(file.fileno()).st_size > limits.FILE_BYTES:
-                raise TooLarge
+                raise FileTooLarge
             return file.readall()
 
     def link_target(self, path: str) -> str:
@@ -94,7 +94,9 @@ class CommitTree:
         if blob_id not in self._contents:
             self._fetch({blob_id})
             if blob_id not in self._contents:
-                raise TooLarge if blob_id in self._too_large else OSError(0, f"git has no object {blob_id}")
+                raise (
+                    FileTooLarge if blob_id in self._too_large else OSError(0, f"git has no object {blob_id}")
+                )
         return self._contents[blob_id]
 
     def _fetch(self, blob_ids: set[str]) -> None:
@@ -118,7 +120,7 @@ class CommitTree:
 class OverlaidTree:
     """A tree as it would be after some files are written or (None) deleted."""
 
-    def __init__(self, base: Tree, overlay: Mapping[str, bytes | None]) -> None:
+    def __init__(self, base: FileTree, overlay: Mapping[str, bytes | None]) -> None:
         self._base = base
         self._overlay = {Path(path).as_posix(): content for path, content in overlay.items()}
         self._added: dict[str, dict[str, EntryType]] = {}
@@ -143,7 +145,7 @@ class OverlaidTree:
     def read(self, path: str) -> bytes:
         content = self._overlay.get(path)
         if content is not None and len(content) > limits.FILE_BYTES:
-            raise TooLarge
+            raise FileTooLarge
         return self._base.read(path) if content is None else content
 
     def link_target(self, path: str) -> str:

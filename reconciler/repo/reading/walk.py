@@ -7,16 +7,16 @@ from functools import cache
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.quantities import format_size
 from reconciler.repo import limits
-from reconciler.repo.reading.source import Severity, printable
-from reconciler.repo.reading.trees import EntryType, TooLarge, Tree, join
+from reconciler.repo.reading.source_file import Severity, printable
+from reconciler.repo.reading.trees import EntryType, FileTooLarge, FileTree, join
 
 IGNORE_FILE = ".reconcilerignore"
 _OR_IGNORE = f"or list it in {IGNORE_FILE}."
 _MOST_LINKS = 40
 
 
-class Walk:
-    def __init__(self, tree: Tree) -> None:
+class FileFinder:
+    def __init__(self, tree: FileTree) -> None:
         self.paths: dict[str, str] = {}  # from a file's name in the repo to where it is, links followed
         self.problems: list[Diagnostic] = []
         self._tree = tree
@@ -123,7 +123,7 @@ class Walk:
         return (here, entry_type) if entry_type else None
 
     def _unreadable(self, name: str, error: Exception) -> None:
-        if isinstance(error, TooLarge):
+        if isinstance(error, FileTooLarge):
             message = f"this file is larger than the limit of {format_size(limits.FILE_BYTES)}"
             self._report("error", name, "limit", message, f"Split it, {_OR_IGNORE}")
         else:

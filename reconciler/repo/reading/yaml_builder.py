@@ -10,32 +10,31 @@ from typing import Any
 from yaml import AliasEvent, MappingEndEvent, MappingStartEvent, ScalarEvent, SequenceEndEvent
 
 from reconciler.repo import limits
-from reconciler.repo.reading.source import Null
+from reconciler.repo.reading.source_file import Null
 
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _CORE_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq"))
 
 
-class Refusal(Exception):
+class RejectedYaml(Exception):
     """YAML that parses but that we won't guess at. The offset is in the text that was parsed."""
 
     def __init__(self, offset: int, code: str, message: str, hint: str) -> None:
         self.offset, self.code, self.message, self.hint = offset, code, message, hint
 
 
-class Builder:
+class ValueBuilder:
     def __init__(self, text: str, next_event: Callable[[], Any]) -> None:
-        self.refusals: list[Refusal] = []  # those after which the document is still read, to find more
-        self.shares = False  # it has met an anchor or a merge key
+        self.rejections: list[RejectedYaml] = []  # those after which the document is still read, to find more
         self._text = text
         self._next = next_event
         self._anchors: dict[str, object] = {}
         self._measures: dict[int, tuple[int, int, object]] = {}
         self._expanded = self._expanded_in_file = 0
 
-    def document(self, depth: int = 0) -> object:
-        self.refusals, self._anchors, self._measures, self._expanded = [], {}, {}, 0
-        return self._value(self._next(), depth)
+    def document(self) -> object:
+        self.rejections, self._anchors, self._measures, self._expanded = [], {}, {}, 0
+        return self._value(self._next(), 0)
 
     def _value(self, event: Any, depth: int) -> Any:
         kind = type(event)
@@ -51,12 +50,12 @@ class Builder:
         else:
             value = self._mapping(event, depth + 1) if kind is MappingStartEvent else self._list(depth + 1)
         if event.tag is not None and event.tag not in _CORE_TAGS:
-            self._refuse_tag(event)
+            self._reject_tag(event)
         if event.anchor is not None:
             if type(value) is Null and not value:
                 message = f"YAML reads an unquoted &{event.anchor} as an anchor"
-                self._refuse(event, "needs-quotes", message, f'Quote it: "&{event.anchor}".')
-            self._anchors[event.anchor], self.shares = value, True
+                self._reject(event, "needs-quotes", message, f'Quote it: "&{event.anchor}".')
+            self._anchors[event.anchor] = value
         return value
 
     def _list(self, depth: int) -> list[object]:
@@ -86,10 +85,10 @@ class Builder:
             if key == "<<" and plain and not key_event.style:
                 if inherited is not None:
                     hint = "Merge several maps with a list: <<: [*a, *b]."
-                    self._refuse(key_event, "duplicate-key", "'<<' appears twice in this map", hint)
-                inherited, self.shares = self._merged(value, key_event), True
+                    self._reject(key_event, "duplicate-key", "'<<' appears twice in this map", hint)
+                inherited = self._merged(value, key_event)
             elif key in fields:
-                self._refuse(key_event, "duplicate-key", f"{key!r} appears twice in this map", "Remove one.")
+                self._reject(key_event, "duplicate-key", f"{key!r} appears twice in this map", "Remove one.")
             else:
                 fields[key] = value
         return fields if inherited is None else inherited | fields
@@ -98,21 +97,23 @@ class Builder:
         key = self._value(event, depth)
         if not isinstance(key, str):
             hint = "Quote a value that starts with { or [."
-            raise Refusal(event.start_mark.index, "syntax", "a key must be text, not a list or a map", hint)
+            raise RejectedYaml(
+                event.start_mark.index, "syntax", "a key must be text, not a list or a map", hint
+            )
         return str(key)
 
     def _check_colon(self, key: str, key_event: Any, event: Any) -> None:
         """`{gpus: 0,1}` is two keys to YAML, the second with no value."""
         if ":" not in self._text[key_event.end_mark.index : event.start_mark.index]:
             hint = "Inside { }, quote a value that holds a comma, and put a space after each key's colon."
-            self._refuse(key_event, "needs-quotes", f"YAML reads {key!r} as a key with no value", hint)
+            self._reject(key_event, "needs-quotes", f"YAML reads {key!r} as a key with no value", hint)
 
     def _merged(self, value: object, event: Any) -> dict[str, object]:
         merged: dict[str, object] = {}
         for each in reversed(value) if isinstance(value, list) else [value]:
             if not isinstance(each, dict):
                 hint = "Write <<: *name, where &name marks a map."
-                raise Refusal(event.start_mark.index, "syntax", "only maps can be merged with <<", hint)
+                raise RejectedYaml(event.start_mark.index, "syntax", "only maps can be merged with <<", hint)
             merged.update(each)
         return merged
 
@@ -120,7 +121,7 @@ class Builder:
         if event.anchor not in self._anchors:
             message = f"*{event.anchor} refers to no finished &{event.anchor} earlier in this document"
             hint = f'An anchor does not reach past ---. If it is meant as text, quote it: "*{event.anchor}".'
-            raise Refusal(event.start_mark.index, "syntax", message, hint)
+            raise RejectedYaml(event.start_mark.index, "syntax", message, hint)
         value = self._anchors[event.anchor]
         size, height = self._measure(value)
         self._expanded += size
@@ -133,7 +134,7 @@ class Builder:
         ):
             if count > limit:
                 message = f"aliases expand to more than the limit of {limit:,} values in one {scope}"
-                raise Refusal(
+                raise RejectedYaml(
                     event.start_mark.index, "limit", message, f"Split the {scope}, or use fewer aliases."
                 )
         return value
@@ -150,16 +151,16 @@ class Builder:
             self._measures[id(value)] = (size + 1, height + 1, value)  # held, so that its id is not reused
         return self._measures[id(value)][:2]
 
-    def _refuse_tag(self, event: Any) -> None:
+    def _reject_tag(self, event: Any) -> None:
         typed = self._text[event.start_mark.index : event.end_mark.index].partition("\n")[0].strip()
         message = f"YAML reads an unquoted {event.tag} as a tag"
-        self._refuse(event, "needs-quotes", message, f'Quote it: "{typed}".')
+        self._reject(event, "needs-quotes", message, f'Quote it: "{typed}".')
 
-    def _refuse(self, event: Any, code: str, message: str, hint: str) -> None:
-        if len(self.refusals) < limits.FIELD_ERRORS_IN_DOCUMENT:
-            self.refusals.append(Refusal(event.start_mark.index, code, message, hint))
+    def _reject(self, event: Any, code: str, message: str, hint: str) -> None:
+        if len(self.rejections) < limits.FIELD_ERRORS_IN_DOCUMENT:
+            self.rejections.append(RejectedYaml(event.start_mark.index, code, message, hint))
 
 
-def too_deep(offset: int) -> Refusal:
+def too_deep(offset: int) -> RejectedYaml:
     message = f"lists and maps nest deeper than the limit of {limits.NESTING}"
-    return Refusal(offset, "limit", message, "Check for brackets that are never closed.")
+    return RejectedYaml(offset, "limit", message, "Check for brackets that are never closed.")

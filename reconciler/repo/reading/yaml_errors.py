@@ -6,7 +6,7 @@ import yaml
 
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.repo.reading.encoding import UNDECODED
-from reconciler.repo.reading.source import LOADER, SourceFile
+from reconciler.repo.reading.source_file import LOADER, SourceFile
 from reconciler.repo.reading.yaml_builder import too_deep
 
 # Compiled on first use, which a sound repo never comes to.
@@ -23,21 +23,15 @@ def file_problem(file: SourceFile, decoded: bool) -> Diagnostic | None:
     """What makes a whole file unfit to parse."""
     if not _is_plain_ascii(file.text) and (control := re.search(_CONTROL, file.text)):
         message = f"this file holds the control character U+{ord(control[0]):04X}"
-        return file.diagnostic(
-            "error", control.start(), "encoding", message, "Remove it, and save as UTF-8 text."
-        )
+        return file.error(control.start(), "encoding", message, "Remove it, and save as UTF-8 text.")
     if ("<<<<<<<" in file.text or ">>>>>>>" in file.text) and (marker := re.search(_CONFLICT, file.text)):
         hint = "Finish the merge: keep one side, and remove the <<<<<<<, ======= and >>>>>>> lines."
-        return file.diagnostic(
-            "error", marker.start(), "merge-conflict", "this is a merge-conflict marker", hint
-        )
+        return file.error(marker.start(), "merge-conflict", "this is a merge-conflict marker", hint)
     if "```" in file.text and (fence := re.search(_FENCE, file.text)):
         message = "this is a Markdown code fence, pasted with the YAML"
-        return file.diagnostic("error", fence.start(), "syntax", message, "Remove the ``` lines.")
+        return file.error(fence.start(), "syntax", message, "Remove the ``` lines.")
     if not decoded and (offset := _undecoded_value(file.text)) is not None:
-        return file.diagnostic(
-            "error", offset, "encoding", "this text is not UTF-8", "Save the file as UTF-8."
-        )
+        return file.error(offset, "encoding", "this text is not UTF-8", "Save the file as UTF-8.")
     return None
 
 
@@ -64,20 +58,20 @@ def explain(file: SourceFile, base: int, error: yaml.MarkedYAMLError) -> Diagnos
     if found := template_problem(file, at) or template_problem(file, context):
         return found
     if "nesting" in problem:  # newer parsers have a limit of their own, and look ahead of ours
-        refusal = too_deep(at)
-        return file.diagnostic("error", at, refusal.code, refusal.message, refusal.hint)
+        rejection = too_deep(at)
+        return file.error(at, rejection.code, rejection.message, rejection.hint)
     line = file.line_at(at)
     indent = line[: len(line) - len(line.lstrip())]
     if "\t" in indent or file.text[at : at + 1] == "\t":
-        return file.diagnostic("error", at, "tab", "this line is indented with a tab", "Indent with spaces.")
+        return file.error(at, "tab", "this line is indented with a tab", "Indent with spaces.")
     for offset in (at, context, max(at - file.position(at)[1], 0)):  # the last is the line above
         if re.search(_SPECIAL_SPACE, file.line_at(offset)):
             message = "this line has a no-break or other special space where YAML needs a plain one"
-            return file.diagnostic("error", offset, "syntax", message, "Type the spaces again.")
+            return file.error(offset, "syntax", message, "Type the spaces again.")
     if during.endswith(("a tag", "an alias", "an anchor", "the next token")) or "tag handle" in problem:
         typed = re.match(_UNQUOTED, file.text[context:])[0]  # type: ignore[index]
         message = f"YAML gives {typed[:1]!r} a special meaning at the start of an unquoted value"
-        return file.diagnostic("error", context, "needs-quotes", message, f'Quote it: "{typed}".')
+        return file.error(context, "needs-quotes", message, f'Quote it: "{typed}".')
     if "mapping values are not allowed" in problem:
         hint = (
             "Quote a value that holds ': '. Otherwise check the indentation and the colon on the line above."
@@ -94,13 +88,11 @@ def explain(file: SourceFile, base: int, error: yaml.MarkedYAMLError) -> Diagnos
         at, hint = context, "Write key: value, with a space after the colon."
     else:
         hint = "Check the indentation. A value that starts with a quote must end with it."
-    return file.diagnostic("error", at, "syntax", f"invalid YAML: {problem}", hint)
+    return file.error(at, "syntax", f"invalid YAML: {problem}", hint)
 
 
 def template_problem(file: SourceFile, offset: int) -> Diagnostic | None:
     if not re.search(_TEMPLATE, file.line_at(offset).strip()):
         return None
     hint = "Render it first, quote it if it is meant as text, or list the file in .reconcilerignore."
-    return file.diagnostic(
-        "error", offset, "template", "this looks like a Helm or Jinja template, not YAML", hint
-    )
+    return file.error(offset, "template", "this looks like a Helm or Jinja template, not YAML", hint)

@@ -9,33 +9,25 @@ import yaml
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.repo import limits
 from reconciler.repo.reading.encoding import decode
-from reconciler.repo.reading.source import LOADER, Document, Null, SourceFile
-from reconciler.repo.reading.yaml_builder import Builder, Refusal
+from reconciler.repo.reading.source_file import LOADER, Null, SourceDocument, SourceFile
+from reconciler.repo.reading.yaml_builder import RejectedYaml, ValueBuilder
 from reconciler.repo.reading.yaml_errors import explain, file_problem, template_problem
-from reconciler.repo.reading.yaml_fields import NotPlain, read_plain
 
 SEPARATOR = r"(?m)^---(?=\s|$)"
 
 
 class YamlFile(NamedTuple):
-    documents: list[Document]
+    documents: list[SourceDocument]
     problems: list[Diagnostic]
     unread: list[str]  # the text of what gave no document
 
 
-def read_yaml(name: str, content: bytes) -> YamlFile:
+def read_yaml(name: str, content: bytes, *, limit_size: bool = True) -> YamlFile:
     text, decoded = decode(content)
     file = SourceFile(name, text)
-    if problem := _oversized(file) or file_problem(file, decoded):
+    if problem := (limit_size and _oversized(file)) or file_problem(file, decoded):
         return YamlFile([], [problem], [text])
-    try:
-        return YamlFile(read_plain(file), [], [])
-    except NotPlain:
-        return read_whole(file)
-
-
-def read_whole(file: SourceFile) -> YamlFile:
-    reader = _Reader(file)
+    reader = _DocumentReader(file)
     for _ in range(limits.SYNTAX_ERRORS_IN_FILE):
         if reader.read_on():
             return reader.result
@@ -53,11 +45,11 @@ def _oversized(file: SourceFile) -> Diagnostic | None:
                     f"this document is longer than the limit of {limits.DOCUMENT_CHARACTERS:,} characters"
                 )
                 hint = "Split it, or list the file in .reconcilerignore."
-                return file.diagnostic("error", start, "limit", message, hint)
+                return file.error(start, "limit", message, hint)
     return None
 
 
-class _Reader:
+class _DocumentReader:
     def __init__(self, file: SourceFile) -> None:
         self.result = YamlFile([], [], [])
         self.start = 0  # of the document being read
@@ -70,9 +62,9 @@ class _Reader:
         try:
             self._read_documents(base)
             return True
-        except Refusal as refusal:
-            failed_at = base + refusal.offset
-            problem = template_problem(file, failed_at) or self._diagnostic(base, refusal)
+        except RejectedYaml as rejection:
+            failed_at = base + rejection.offset
+            problem = template_problem(file, failed_at) or self._diagnostic(base, rejection)
         except yaml.MarkedYAMLError as error:
             failed_at = base + (error.problem_mark.index if error.problem_mark else 0)
             problem = explain(file, base, error)
@@ -86,22 +78,20 @@ class _Reader:
     def _read_documents(self, base: int) -> None:
         text = self._file.text[base:]
         next_event = LOADER(text).get_event
-        builder = Builder(text, next_event)
+        builder = ValueBuilder(text, next_event)
         next_event()  # the start of the stream
         while type(event := next_event()) is yaml.DocumentStartEvent:
             self.start = base + event.start_mark.index  # type: ignore[union-attr]
             data = builder.document()
             end = base + next_event().end_mark.index
-            document = Document(self._file, self._index, self.start, end, data)
-            if builder.refusals:
-                self.result.problems.extend(self._diagnostic(base, each) for each in builder.refusals)
-            if any(each.code != "duplicate-key" for each in builder.refusals):
+            document = SourceDocument(self._file, self._index, self.start, end, data)
+            if builder.rejections:
+                self.result.problems.extend(self._diagnostic(base, each) for each in builder.rejections)
+            if any(each.code != "duplicate-key" for each in builder.rejections):
                 self.result.unread.append(document.text)
             elif type(data) is not Null:
                 self.result.documents.append(document)
             self.start, self._index = end, self._index + 1
 
-    def _diagnostic(self, base: int, refusal: Refusal) -> Diagnostic:
-        return self._file.diagnostic(
-            "error", base + refusal.offset, refusal.code, refusal.message, refusal.hint
-        )
+    def _diagnostic(self, base: int, rejection: RejectedYaml) -> Diagnostic:
+        return self._file.error(base + rejection.offset, rejection.code, rejection.message, rejection.hint)

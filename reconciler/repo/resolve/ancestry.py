@@ -22,7 +22,7 @@ def parents_first(inventory: Inventory, entries: Mapping[str, Entry[Any]], field
                     entry, (field,), "cycle", f"{field} goes in a circle: {circle}", "Remove one link."
                 )
                 chain[name] = ""
-            elif parent and not inventory.refers(entry, field, entry.kind, parent, entries):
+            elif parent and not inventory.check_reference(entry, field, entry.kind, parent, entries):
                 chain[name] = ""
             name = chain[name]
         ordered.update(reversed(chain.items()))

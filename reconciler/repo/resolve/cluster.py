@@ -6,8 +6,8 @@ from reconciler.model.desired import Cluster, FairShare, KubernetesSettings
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.hardware import DETECTED_LABELS
 from reconciler.model.selector_syntax import normalized
+from reconciler.model.taints import distinct_tolerations
 from reconciler.repo.documents.cluster import FairShareSpec
-from reconciler.repo.documents.demands import distinct_tolerations
 from reconciler.repo.documents.entries import API_VERSION
 from reconciler.repo.resolve.inventory import Inventory, place_of
 from reconciler.repo.resolve.label_rules import LabelRules
@@ -16,7 +16,7 @@ from reconciler.repo.resolve.label_rules import LabelRules
 def resolve_cluster(inventory: Inventory) -> tuple[Cluster, LabelRules]:
     """They come together: the rules need its policy labels, and its own labels need the rules."""
     if not inventory.clusters:
-        if not inventory.may_hide("Cluster"):
+        if not inventory.may_be_unread("Cluster"):
             hint = (
                 f"Check the folder, add a document with apiVersion: {API_VERSION} and kind: Cluster,"
                 " or start one with `reconciler init DIR`."
@@ -35,8 +35,8 @@ def resolve_cluster(inventory: Inventory) -> tuple[Cluster, LabelRules]:
         cluster = replace(cluster, kubernetes=KubernetesSettings(settings.resources, settings.hook_image))
     if spec.fair_share and (changed := _changed_settings(spec.fair_share)):
         cluster = replace(cluster, fair_share=FairShare(**changed))
-    if "policyLabels" in entry.damaged:
-        inventory.distrust(entry)
+    if "policyLabels" in entry.bad_fields:
+        inventory.mark_unread(entry)
     if keys := spec.policy_labels:
         cluster = replace(cluster, schedule_label=keys.schedule, placement_label=keys.placement)
         if keys.schedule == keys.placement or DETECTED_LABELS.keys() & {keys.schedule, keys.placement}:

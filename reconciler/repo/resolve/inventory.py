@@ -6,10 +6,9 @@ from typing import Any
 
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.repo.documents.cluster import ClusterSpec, LabelSchemaSpec, ProjectSpec
-from reconciler.repo.documents.entries import Entry, FileEntries
-from reconciler.repo.documents.job_draft import JobDraft
+from reconciler.repo.documents.entries import KINDS, Entry, FileEntries, JobEntry
 from reconciler.repo.documents.nodes import GpuPolicySpec, NodePoolSpec, NodeSpec, SimulatedNodeSpec
-from reconciler.repo.reading.source import FieldPath, Severity
+from reconciler.repo.reading.source_file import FieldPath, Severity
 from reconciler.repo.suggest import did_you_mean
 
 _KIND = r"""kind["']?\s*:\s*["']?(\w+)"""
@@ -19,51 +18,43 @@ class Inventory:
     def __init__(self, files: Iterable[FileEntries] = (), complete: bool = True) -> None:
         """`complete` is false where a file could not be read at all, and so may declare anything."""
         self.problems: list[Diagnostic] = []
-        self.clusters: dict[str, Entry[ClusterSpec]] = {}
-        self.schemas: dict[str, Entry[LabelSchemaSpec]] = {}
-        self.policies: dict[str, Entry[GpuPolicySpec]] = {}
-        self.pools: dict[str, Entry[NodePoolSpec]] = {}
-        self.nodes: dict[str, Entry[NodeSpec]] = {}
-        self.projects: dict[str, Entry[ProjectSpec]] = {}
-        self.simulated: dict[str, Entry[SimulatedNodeSpec]] = {}
-        self.machines: dict[str, Entry[SimulatedNodeSpec]] = {}  # by node, filled as they are resolved
-        self.job_documents: list[Entry[JobDraft]] = []
-        self.jobs: dict[str, Entry[JobDraft]] = {}  # by id, filled as they are resolved
-        self.by_kind: dict[str, dict[str, Entry[Any]]] = {
-            "Cluster": self.clusters,
-            "LabelSchema": self.schemas,
-            "GpuPolicy": self.policies,
-            "NodePool": self.pools,
-            "Node": self.nodes,
-            "Project": self.projects,
-            "SimulatedNode": self.simulated,
-            "Job": self.jobs,
-        }
+        # Jobs are here by id, and are added as they are resolved.
+        self.by_kind: dict[str, dict[str, Any]] = {kind: {} for kind in KINDS}
+        self.clusters: dict[str, Entry[ClusterSpec]] = self.by_kind["Cluster"]
+        self.schemas: dict[str, Entry[LabelSchemaSpec]] = self.by_kind["LabelSchema"]
+        self.policies: dict[str, Entry[GpuPolicySpec]] = self.by_kind["GpuPolicy"]
+        self.pools: dict[str, Entry[NodePoolSpec]] = self.by_kind["NodePool"]
+        self.nodes: dict[str, Entry[NodeSpec]] = self.by_kind["Node"]
+        self.projects: dict[str, Entry[ProjectSpec]] = self.by_kind["Project"]
+        self.simulated: dict[str, Entry[SimulatedNodeSpec]] = self.by_kind["SimulatedNode"]
+        self.jobs: dict[str, JobEntry] = self.by_kind["Job"]
+        self.job_documents: list[JobEntry] = []
+        self.machines: dict[str, Entry[SimulatedNodeSpec]] = {}  # by node, added as they are resolved
         self._complete = complete
         self._unread: list[str] = []
-        self._faulty: set[Entry[Any]] = set()
+        self._with_errors: set[Entry[Any]] = set()
         self._hints: dict[tuple[str, str], str | None] = {}
         for file in files:
             self.problems += file.problems
             # Nothing refers to a Job, so a broken one hides nothing.
             self._unread += [text for text in file.unread if set(re.findall(_KIND, text)) != {"Job"}]
             for entry in file.entries:
-                if entry.kind == "Job":
+                if isinstance(entry, JobEntry):
                     self.job_documents.append(entry)
                 elif not self.declare(entry, entry.name):
                     self._unread.append(entry.document.text)
 
     @property
-    def sound(self) -> bool:
+    def is_valid(self) -> bool:
         return self._complete and not any(each.severity == "error" for each in self.problems)
 
     @property
-    def sound_but_for_jobs(self) -> bool:
+    def is_valid_apart_from_jobs(self) -> bool:
         entries = [entry for kind, each in self.by_kind.items() if kind != "Job" for entry in each.values()]
-        return self._complete and not any(map(self.is_faulty, entries)) and not self._unread
+        return self._complete and not any(map(self.has_errors, entries)) and not self._unread
 
-    def is_faulty(self, entry: Entry[Any]) -> bool:
-        return bool(entry.damaged) or entry in self._faulty
+    def has_errors(self, entry: Entry[Any]) -> bool:
+        return bool(entry.bad_fields) or entry in self._with_errors
 
     def declare(self, entry: Entry[Any], name: str) -> bool:
         first = self.by_kind[entry.kind].setdefault(name, entry)
@@ -75,25 +66,25 @@ class Inventory:
         message = f"{subject} is also declared at {place_of(first)}"
         self.report("error", entry, None, "duplicate-name", message, "Rename or remove one of them.")
 
-    def may_hide(self, *words: str) -> bool:
+    def may_be_unread(self, *words: str) -> bool:
         """Whether something that failed to load may declare this. If so, its absence is not news."""
         if not self._complete:
             return True
         patterns = [rf"(?<![\w.-]){re.escape(word)}(?![\w.-])" for word in words] if self._unread else []
         return any(all(re.search(each, text) for each in patterns) for text in self._unread)
 
-    def distrust(self, entry: Entry[Any]) -> None:
+    def mark_unread(self, entry: Entry[Any]) -> None:
         self._unread.append(entry.document.text)
 
-    def refers(
+    def check_reference(
         self, entry: Entry[Any], field: str, kind: str, name: str, known: Mapping[str, object]
     ) -> bool:
         """Whether a reference holds. If not, it is reported."""
         if name in known:
             return True
-        self._faulty.add(entry)
+        self._with_errors.add(entry)
         if (kind, name) not in self._hints:
-            hidden = self.may_hide(name)
+            hidden = self.may_be_unread(name)
             self._hints[kind, name] = (
                 None if hidden else did_you_mean(name, known, f"Declare the {kind} first.")
             )
@@ -119,7 +110,7 @@ class Inventory:
     ) -> None:
         """The path is within the spec. None is the document's name."""
         if severity == "error":
-            self._faulty.add(entry)
+            self._with_errors.add(entry)
         full = ("metadata", "name") if path is None else ("spec", *path)
         self.problems.append(entry.document.diagnostic(severity, full, code, message, hint, at_key))
 

@@ -1,4 +1,7 @@
-"""Job documents as jobs. Equal terms are one object, so that later work is done once for each shape."""
+"""Completes each Job with what depends on other files: its project, its constraints and its matrix's jobs.
+
+Jobs with equal terms get the same Terms object, so that the scheduler does its work once for each shape.
+"""
 
 import fnmatch
 import math
@@ -8,13 +11,11 @@ from functools import cache
 from msgspec.structs import replace
 
 from reconciler.model.jobs import Job, Launch, Request, Terms, run_hash
-from reconciler.model.policy import PLACEHOLDER
 from reconciler.model.selector_syntax import normalized
 from reconciler.model.selectors import Selector
 from reconciler.repo import limits
-from reconciler.repo.documents.demands import decode_demands
-from reconciler.repo.documents.entries import Entry
-from reconciler.repo.documents.job_draft import JobDraft
+from reconciler.repo.documents.entries import JobEntry
+from reconciler.repo.documents.job_conversion import Constraints
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.label_rules import LabelRules
 from reconciler.repo.resolve.matrix import combinations
@@ -24,86 +25,64 @@ def resolve_jobs(inventory: Inventory, rules: LabelRules) -> dict[str, Job]:
     resolver = JobResolver(inventory, rules, inventory.projects)
     jobs: dict[str, Job] = {}
     for entry in inventory.job_documents:
-        resolver.add(entry, jobs)
+        jobs.update(resolver.resolve(entry))
     _check_paths(inventory)
     return {job_id: jobs[job_id] for job_id in sorted(jobs)}
 
 
 class JobResolver:
+    """Turns Job entries into jobs, for a repo or for a workload. Problems go to the inventory."""
+
     def __init__(self, inventory: Inventory, rules: LabelRules, projects: Mapping[str, object]) -> None:
         self._inventory = inventory
         self._rules = rules
         self._projects = projects
         self._requests: dict[Request, Request] = {}
         self._terms: dict[Terms, Terms] = {}
-        self._blameless: dict[bytes, Terms] = {}  # by demands that the label rules have nothing to say of
+        self._resolved: dict[tuple[Terms, Constraints], Terms] = {}  # only those that gave no diagnostic
         self._normalized = cache(normalized)
         self._matrix_jobs = self._matrix_bytes = 0
 
-    def resolve(self, entry: Entry[JobDraft]) -> list[Job]:
-        jobs: dict[str, Job] = {}
-        self.add(entry, jobs)
-        return list(jobs.values())
+    def resolve(self, entry: JobEntry) -> dict[str, Job]:
+        """By id: one job, those of its matrix, or none where it has no usable id."""
+        job, inventory = entry.spec, self._inventory
+        terms = self._resolved.get((job.terms, entry.constraints)) or self._resolve_terms(entry)
+        if "project" in entry.bad_fields:
+            return {}
+        if job.project not in self._projects:
+            inventory.check_reference(entry, "project", "Project", job.project, self._projects)
+        if not inventory.declare(entry, job_id := job.id):
+            return {}
+        job = replace(job, terms=terms)
+        return self._expand(entry, job, entry.matrix) if entry.matrix else {job_id: job}
 
-    def add(self, entry: Entry[JobDraft], jobs: dict[str, Job]) -> None:
-        draft, inventory = entry.spec, self._inventory
-        terms = self._blameless.get(draft.demands) or self._terms_of(entry)
-        if "project" in entry.damaged:
-            return
-        if draft.project not in self._projects:
-            inventory.refers(entry, "project", "Project", draft.project, self._projects)
-        job_id, command = f"{draft.project}/{entry.name}", draft.launch.command
-        if not inventory.declare(entry, job_id):
-            return
-        # A placeholder carries the run hash of the job that it stands for.
-        imported_hash = command[1] if len(command) == 2 and command[0] == PLACEHOLDER else ""
-        job = Job(
-            draft.project,
-            entry.name,
-            terms,
-            draft.launch,
-            imported_hash or draft.run_hash,
-            draft.restart,
-            draft.max_retries,
-            draft.grace_period,
-            draft.suspend,
-        )
-        if draft.matrix:
-            jobs.update((each.id, each) for each in self._expand(entry, job, draft.matrix))
-        else:
-            jobs[job_id] = job
-
-    def _terms_of(self, entry: Entry[JobDraft]) -> Terms:
-        demands, rules = decode_demands(entry.spec.demands), self._rules
-        reported = len(self._inventory.problems)
-        typed: Selector = ()
-        for field, clauses in demands.clauses.items():
-            typed += rules.selector(entry, (field,), clauses)
-        constraints = self._normalized(typed)
-        if demands.terms.same_label:
-            rules.check_key(entry, ("sameLabel",), demands.terms.same_label)
-        request = self._requests.setdefault(demands.terms.request, demands.terms.request)
-        terms = replace(demands.terms, request=request, constraints=constraints)
+    def _resolve_terms(self, entry: JobEntry) -> Terms:
+        own, reported = entry.spec.terms, len(self._inventory.problems)
+        selector: Selector = ()
+        for field, clauses in entry.constraints:
+            selector += self._rules.selector(entry, (field,), clauses)
+        if own.same_label:
+            self._rules.check_key(entry, ("sameLabel",), own.same_label)
+        request = self._requests.setdefault(own.request, own.request)
+        terms = replace(own, request=request, constraints=self._normalized(selector))
         terms = self._terms.setdefault(terms, terms)
         if len(self._inventory.problems) == reported:
-            self._blameless[entry.spec.demands] = terms
+            self._resolved[own, entry.constraints] = terms
         return terms
 
-    def _expand(self, entry: Entry[JobDraft], job: Job, matrix: Mapping[str, list[str]]) -> list[Job]:
+    def _expand(self, entry: JobEntry, job: Job, matrix: Mapping[str, list[str]]) -> dict[str, Job]:
         if not self._within_limits(entry, job.launch, matrix):
-            return []
-        jobs, draft = [], entry.spec
+            return {}
+        jobs = {}
         for name, variables in combinations(job.name, matrix):
             launch = replace(job.launch, env=dict(sorted((job.launch.env | variables).items())))
-            hashed = run_hash(launch, job.terms.request, job.terms.replicas, draft.run)
-            one = replace(
-                job, name=name, launch=launch, run_hash=hashed, matrix=job.id, max_parallel=draft.max_parallel
-            )
+            hashed = run_hash(launch, job.terms.request, job.terms.replicas, entry.run)
+            one = replace(job, name=name, launch=launch, run_hash=hashed, matrix=job.id)
             if self._inventory.declare(entry, one.id):
-                jobs.append(one)
+                jobs[one.id] = one
         return jobs
 
-    def _within_limits(self, entry: Entry[JobDraft], launch: Launch, matrix: Mapping[str, list[str]]) -> bool:
+    def _within_limits(self, entry: JobEntry, launch: Launch, matrix: Mapping[str, list[str]]) -> bool:
         count = math.prod(map(len, matrix.values()))
         texts = [*launch.command, *launch.env, *launch.env.values(), *matrix, launch.workdir, *launch.ports]
         texts += [launch.image, *launch.secrets, *launch.secrets.values()]
@@ -135,7 +114,7 @@ def _check_paths(inventory: Inventory) -> None:
         project = entry.spec.project
         if (
             project in paths
-            and "project" not in entry.damaged
+            and "project" not in entry.bad_fields
             and not is_allowed(project, entry.document.file.name)
         ):
             message = f"jobs of {project!r} may be declared only in {', '.join(paths[project])}"

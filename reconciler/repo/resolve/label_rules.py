@@ -16,7 +16,7 @@ from reconciler.model.selectors import Requirement, Selector
 from reconciler.repo.documents.cluster import KeySpec, LabelSchemaSpec
 from reconciler.repo.documents.entries import Entry
 from reconciler.repo.documents.placement import Clause
-from reconciler.repo.reading.source import FieldPath, Severity
+from reconciler.repo.reading.source_file import FieldPath, Severity
 from reconciler.repo.resolve.inventory import Inventory, place_of
 from reconciler.repo.resolve.value_schema import BadSchema, ValueSchema, typed_value
 from reconciler.repo.suggest import closest, did_you_mean
@@ -50,8 +50,8 @@ class LabelRules:
         self._value_findings = cache(self._judge_value)
         self._clause_findings = cache(self._judge_clause)
         for entry in inventory.schemas.values():
-            if "keys" in entry.damaged:
-                inventory.distrust(entry)
+            if "keys" in entry.bad_fields:
+                inventory.mark_unread(entry)
             for key, spec in entry.spec.keys.items():
                 self._declare(entry, key, spec)
 
@@ -128,7 +128,7 @@ class LabelRules:
                 return []
             hint = "Stop using it." if spec.deprecated.lower() == "true" else spec.deprecated
             return [_Finding("warning", "deprecated-label", f"the label {key!r} is deprecated", hint)]
-        if key in self.types or key in self.policy_values or self._inventory.may_hide(key):
+        if key in self.types or key in self.policy_values or self._inventory.may_be_unread(key):
             return []
         findings = self._naming(key)
         if self._unknown_keys & {"error", "warn"}:
@@ -164,7 +164,7 @@ class LabelRules:
                 else (Requirement(check_key(key), "in", (text,)),)
             )
         except BadValue as error:
-            if isinstance(error, UntypedOrdering) and self._inventory.may_hide(error.key):
+            if isinstance(error, UntypedOrdering) and self._inventory.may_be_unread(error.key):
                 return (), []
             return (), [_Finding("error", "bad-selector", error.message, error.hint)]
         findings = []

@@ -53,7 +53,7 @@ def _links(inventory: Inventory, entry: Entry[SimulatedNodeSpec]) -> tuple[Link,
     links = set()
     for index, link in enumerate(entry.spec.gpu_links):
         gpus = tuple(sorted(set(link.gpus)))
-        if "gpus" not in entry.damaged and (len(gpus) < 2 or gpus[-1] >= entry.spec.gpus):
+        if "gpus" not in entry.bad_fields and (len(gpus) < 2 or gpus[-1] >= entry.spec.gpus):
             message = f"a link joins two or more of the node's {entry.spec.gpus} GPUs"
             inventory.error(entry, ("gpuLinks", index, "gpus"), "bad-value", message, "Indices start at 0.")
         links.add(Link(gpus, link.bandwidth))

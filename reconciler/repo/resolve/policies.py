@@ -17,9 +17,13 @@ def _policy(inventory: Inventory, entry: Entry[GpuPolicySpec]) -> Policy:
     spec = entry.spec
     hooks = spec.hooks or Hooks()
     profiles = tuple(sorted(spec.mig_profiles, key=_size, reverse=True))
-    if "schedule" not in entry.damaged:
+    if "schedule" not in entry.bad_fields:
         _check_fields(inventory, entry)
-    if spec.schedule == "mig" and "migProfiles" not in entry.damaged and not _check_layout(inventory, entry):
+    if (
+        spec.schedule == "mig"
+        and "migProfiles" not in entry.bad_fields
+        and not _check_layout(inventory, entry)
+    ):
         profiles = ()
     default_compute = DEFAULT_COMPUTE_POLICY.get(spec.schedule)
     return Policy(

@@ -66,7 +66,7 @@ def _pool(
         if not selector and any(clause.text.strip() for clause in spec.selector):
             selector = None  # it didn't parse, and must not seem to select every node
     if spec.gpu_policy:
-        inventory.refers(entry, "gpuPolicy", "GpuPolicy", spec.gpu_policy, policies)
+        inventory.check_reference(entry, "gpuPolicy", "GpuPolicy", spec.gpu_policy, policies)
     if spec.maintenance and not spec.maintenance.id.strip():
         inventory.error(
             entry, ("maintenance", "id"), "bad-value", "the id is empty", "Name the work to be done."
@@ -121,7 +121,7 @@ def _taints(inventory: Inventory, entry: Entry[Any]) -> tuple[Taint, ...]:
 
 def _check_not_inherited(inventory: Inventory, entry: Entry[NodePoolSpec], base: Entry[NodePoolSpec]) -> None:
     """On a template these fields can only have been meant for the pools that extend it."""
-    if base.spec.nodes or base.spec.selector is not None or base.damaged or entry.damaged:
+    if base.spec.nodes or base.spec.selector is not None or base.bad_fields or entry.bad_fields:
         return
     for field, attribute in zip(NodePoolSpec.field_names(), NodePoolSpec.model_fields, strict=True):
         if field in ("gpuPolicy", "quotaGroup", "lostAfter", "maintenance", "rollout"):

@@ -22,7 +22,7 @@ def resolve_projects(inventory: Inventory, pools: Mapping[str, Pool]) -> dict[st
         below[parent].update(quotas[name])
         _check_quota(inventory, entry, below[name])
     groups = {DEFAULT_GROUP, *(pool.quota_group for pool in pools.values())}
-    groups_known = not any("quotaGroup" in entry.damaged for entry in inventory.pools.values())
+    groups_known = not any("quotaGroup" in entry.bad_fields for entry in inventory.pools.values())
     projects: dict[str, Project] = {}
     for name, parent in parents.items():
         entry = inventory.projects[name]
@@ -62,7 +62,7 @@ def _check_quota(inventory: Inventory, entry: Entry[ProjectSpec], children: Mapp
 def _check_groups(inventory: Inventory, entry: Entry[ProjectSpec], groups: set[str]) -> None:
     for field, amounts in (("quota", entry.spec.quota), ("limit", entry.spec.limit)):
         for group in amounts if isinstance(amounts, dict) else ():
-            if group not in groups and not inventory.may_hide("quotaGroup", group):
+            if group not in groups and not inventory.may_be_unread("quotaGroup", group):
                 message = f"no pool is in the quota group {group!r}"
                 hint = did_you_mean(group, groups, "A pool names its group in quotaGroup.")
                 inventory.report(

@@ -4,15 +4,13 @@ The schema arrives as text, like all else. Its numbers are read by keyword, and 
 label's type, so `enum: [1.10, on]` keeps its meaning.
 """
 
-import operator
-from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
 from reconciler.model.errors import BadValue
 from reconciler.model.label_types import LabelType
 from reconciler.repo.documents.fields import parse_boolean, parse_whole
-from reconciler.repo.reading.source import FieldPath
+from reconciler.repo.reading.source_file import FieldPath
 from reconciler.repo.suggest import did_you_mean
 
 _BOUNDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
@@ -27,11 +25,6 @@ _KEYWORDS = (
     *("type", "enum", "const", "$ref", "$anchor"),
 )
 _NUMERIC = ("integer", "number", "quantity")
-_PLAIN_RULES: dict[str, Callable[[Any, Any], bool]] = {
-    "enum": lambda value, choices: value in choices,
-    "minimum": operator.ge,
-    "maximum": operator.le,
-}
 
 
 class BadSchema(BadValue):
@@ -60,24 +53,28 @@ class _Decimal(Fraction):
 
 
 class ValueSchema:
+    """The `schema` of one key in a LabelSchema. jsonschema is imported only by a repo that has one."""
+
     def __init__(self, typed: object, label_type: LabelType) -> None:
+        from jsonschema import Draft202012Validator as Validator
+        from jsonschema import SchemaError
+        from referencing import Registry
+
         self._type = label_type
-        self._schema = self._converted(typed, ())
-        # jsonschema takes longer to import than a small repo takes to load. A plain schema needs it only to
-        # word a rejection.
-        self._validator = None if _is_plain(self._schema) else _validator_of(self._schema)
+        schema = self._converted(typed, ())
+        try:
+            Validator.check_schema(schema)
+        except SchemaError as error:
+            raise BadSchema(tuple(error.path), f"invalid JSON Schema: {error.message}", "Fix it.") from None
+        # With a registry of its own, jsonschema fetches nothing.
+        self._validator = Validator(schema, registry=Registry(), format_checker=Validator.FORMAT_CHECKER)
 
     def rejection(self, text: str) -> tuple[str, str] | None:
         """Why a value of the right type fails, and a hint."""
-        value: Any = typed_value(text, self._type)
-        if _is_plain(self._schema) and all(
-            _PLAIN_RULES[keyword](value, given) for keyword, given in self._schema.items()
-        ):
-            return None
         from jsonschema.exceptions import best_match
         from referencing.exceptions import Unresolvable
 
-        self._validator = self._validator or _validator_of(self._schema)
+        value: Any = typed_value(text, self._type)
         try:
             error = best_match(self._validator.iter_errors(value))
         except (Unresolvable, RecursionError):
@@ -136,25 +133,3 @@ class ValueSchema:
         if value is None:
             raise BadValue(f"{text!r} is not of the key's type, {self._type.name}", "Change one of them.")
         return value
-
-
-def _is_plain(schema: object) -> bool:
-    return (
-        isinstance(schema, dict)
-        and schema.keys() <= _PLAIN_RULES.keys()
-        and isinstance(schema.get("enum", []), list)
-    )
-
-
-def _validator_of(schema: Any) -> Any:
-    from jsonschema import Draft202012Validator, SchemaError
-    from referencing import Registry
-
-    try:
-        Draft202012Validator.check_schema(schema)
-    except SchemaError as error:
-        raise BadSchema(tuple(error.path), f"invalid JSON Schema: {error.message}", "Mend it.") from None
-    # With a registry of its own, jsonschema fetches nothing.
-    return Draft202012Validator(
-        schema, registry=Registry(), format_checker=Draft202012Validator.FORMAT_CHECKER
-    )

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 from reconciler.model.errors import ReconcilerError
-from reconciler.repo.starter.forges import Forbidden, Thread
+from reconciler.repo.starter.forges import CommentThread, Forbidden
 
 Outcome = Literal["created", "updated", "unchanged", "skipped", "read-only"]
 
@@ -21,7 +21,7 @@ def read_plan(path: Path, marker: str) -> str:
     return rest.strip()
 
 
-def keep_comment(thread: Thread, marker: str, key: str, plan: str, *, create: bool) -> Outcome:
+def keep_comment(thread: CommentThread, marker: str, key: str, plan: str, *, create: bool) -> Outcome:
     """Anyone can paste the marker, so only the token's own comments count."""
     head = [marker, f"<!-- key: {key} -->"]
     body = "\n".join([*head, plan])

@@ -28,7 +28,7 @@ class Forbidden(ReconcilerError):
     """The token may not do this."""
 
 
-class Account(msgspec.Struct):
+class ForgeUser(msgspec.Struct):
     login: str = ""  # GitHub's word
     username: str = ""  # GitLab's
 
@@ -36,8 +36,8 @@ class Account(msgspec.Struct):
 class Comment(msgspec.Struct):
     id: int
     body: str | None = None
-    user: Account | None = None
-    author: Account | None = None
+    user: ForgeUser | None = None
+    author: ForgeUser | None = None
 
 
 class _NoRedirects(HTTPRedirectHandler):
@@ -46,17 +46,17 @@ class _NoRedirects(HTTPRedirectHandler):
 
 
 @dataclass(frozen=True, repr=False)
-class Thread:
+class CommentThread:
     api: str
     token: str
     path: str  # of its comments
     edit_path: str  # before a comment's id
     edit_method: str
-    me: Account | None  # None: ask
+    me: ForgeUser | None  # None: ask
     from_fork: bool = False
 
     def own_comments(self) -> Iterator[Comment]:
-        me = self.me or self._call("GET", "/user", Account)
+        me = self.me or self._call("GET", "/user", ForgeUser)
         for page in count(1):
             comments = self._call("GET", f"{self.path}?per_page={_PAGE}&page={page}", list[Comment])
             yield from (each for each in comments if (each.user or each.author) == me)
@@ -90,19 +90,19 @@ class Thread:
             raise ReconcilerError(f"{method} {url} failed: {error}", "Run the job again.") from error
 
 
-def thread_of(env: Mapping[str, str]) -> Thread:
+def thread_of(env: Mapping[str, str]) -> CommentThread:
     if not env.get("GITLAB_CI"):
         return _on_github(env)
     project, number = (
         quote(_variable(env, f"CI_MERGE_REQUEST_{each}"), safe="") for each in ("PROJECT_ID", "IID")
     )
     notes = f"/projects/{project}/merge_requests/{number}/notes"
-    return Thread(
+    return CommentThread(
         _api(env, "CI_API_V4_URL"), _variable(env, "RECONCILER_GITLAB_TOKEN"), notes, notes, "PUT", None
     )
 
 
-def _on_github(env: Mapping[str, str]) -> Thread:
+def _on_github(env: Mapping[str, str]) -> CommentThread:
     event, repository = Path(_variable(env, "GITHUB_EVENT_PATH", ".+")), _variable(env, "GITHUB_REPOSITORY")
     try:
         request = json.loads(event.read_bytes())["pull_request"]
@@ -111,13 +111,13 @@ def _on_github(env: Mapping[str, str]) -> Thread:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ReconcilerError(f"{event} describes no pull request", _IN_CI) from error
     issues = f"/repos/{quote(repository)}/issues"
-    return Thread(
+    return CommentThread(
         _api(env, "GITHUB_API_URL"),
         _variable(env, "GITHUB_TOKEN"),
         f"{issues}/{number}/comments",
         f"{issues}/comments",
         "PATCH",
-        Account(login=_ACTIONS_BOT),
+        ForgeUser(login=_ACTIONS_BOT),
         from_fork,
     )
 

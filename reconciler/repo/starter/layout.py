@@ -28,7 +28,7 @@ _OWNERS = ("CODEOWNERS", ".github/CODEOWNERS", ".gitlab/CODEOWNERS", "docs/CODEO
 _BLANK = re.compile(r"@([A-Z_]+)@")
 
 
-class Layout(NamedTuple):
+class StarterFiles(NamedTuple):
     files: dict[Path, str]
     warnings: list[str]
 
@@ -46,7 +46,7 @@ def top_of(folder: Path) -> Path:
     return folder if ignored else top
 
 
-def lay_out(folder: Path, top: Path, name: str, install_from: str) -> Layout:
+def lay_out(folder: Path, top: Path, name: str, install_from: str) -> StarterFiles:
     prefix = "" if folder == top else f"{folder.relative_to(top).as_posix()}/"
     escaped = re.sub(r"([ \\*?\[\]#])", r"\\\1", prefix)
     values = {
@@ -81,7 +81,7 @@ def lay_out(folder: Path, top: Path, name: str, install_from: str) -> Layout:
     with tempfile.TemporaryDirectory() as scratch:
         for schema in write_schemas(Path(scratch)):
             contents[folder / ".schemas" / schema.name] = schema.read_text(encoding="utf-8")
-    return Layout(contents, warnings)
+    return StarterFiles(contents, warnings)
 
 
 def _is_ours(path: Path) -> bool:

@@ -15,12 +15,12 @@ _FIX = f"Set INSTALL_FROM in the CI files to {_EXAMPLES}."
 _URL = re.compile(r"(?P<scheme>[A-Za-z][A-Za-z0-9+.-]*)://(?:(?P<user>[^/]*)@)?(?P<host>\[[^\]]*\]|[^/:?#]*)")
 
 
-class Source(NamedTuple):
+class InstallSource(NamedTuple):
     spec: str  # for pip; empty where it isn't known
     warnings: list[str]
 
 
-def given_source(spec: str, top: Path) -> Source:
+def given_source(spec: str, top: Path) -> InstallSource:
     if _without_credentials(spec) != spec:
         raise ReconcilerError(
             "--install-from holds a user name or password, which would be committed",
@@ -28,10 +28,10 @@ def given_source(spec: str, top: Path) -> Source:
         )
     if not spec.strip() or spec.lstrip().startswith("-"):
         raise ReconcilerError(f"--install-from {spec!r} is nothing that pip installs", f"Give {_EXAMPLES}.")
-    return Source(spec, _doubts(spec, top))
+    return InstallSource(spec, _doubts(spec, top))
 
 
-def own_source(top: Path) -> Source:
+def own_source(top: Path) -> InstallSource:
     """Where this copy came from, as its installer recorded it (PEP 610)."""
     try:
         record = json.loads(distribution("gpu-reconciler").read_text("direct_url.json") or "")
@@ -39,10 +39,12 @@ def own_source(top: Path) -> Source:
         bare = _without_credentials(url).partition("?")[0]  # a query may be a signature
         spec = f"{vcs['vcs']}+{bare}@{vcs['commit_id']}" if vcs else bare
     except (PackageNotFoundError, ValueError, KeyError, TypeError):
-        return Source("", [f"CI will fail: this copy has no record of where it was installed from. {_FIX}"])
+        return InstallSource(
+            "", [f"CI will fail: this copy has no record of where it was installed from. {_FIX}"]
+        )
     spec += f"#subdirectory={subdirectory}" if subdirectory else ""
     dropped = [f"CI may need credentials for {spec}: those in its URL were left out"] if bare != url else []
-    return Source(spec, _doubts(spec, top) or dropped)
+    return InstallSource(spec, _doubts(spec, top) or dropped)
 
 
 def _without_credentials(spec: str) -> str:

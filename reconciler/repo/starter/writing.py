@@ -8,7 +8,7 @@ from pathlib import Path
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.names import first_few
 from reconciler.repo.reading.trees import FolderTree
-from reconciler.repo.reading.walk import Walk
+from reconciler.repo.reading.walk import FileFinder
 
 
 def write_new(folder: Path, contents: Mapping[Path, str]) -> None:
@@ -31,7 +31,7 @@ def write_new(folder: Path, contents: Mapping[Path, str]) -> None:
 
 
 def _refuse_other_yaml(folder: Path) -> None:
-    if folder.is_dir() and (others := sorted(Walk(FolderTree(folder)).paths)):
+    if folder.is_dir() and (others := sorted(FileFinder(FolderTree(folder)).paths)):
         raise ReconcilerError(
             f"nothing was written, since {first_few(others)} in {folder} would be read as part of the cluster",
             "Choose a new folder, or list other YAML in .reconcilerignore.",

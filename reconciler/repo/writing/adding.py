@@ -7,9 +7,9 @@ from pathlib import Path
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.load import Loaded, invalid
-from reconciler.repo.reading.source import Document
+from reconciler.repo.reading.source_file import SourceDocument
 from reconciler.repo.resolve.jobs import may_declare, path_parts
-from reconciler.repo.writing.edits import Edit, check_rest_is_kept, id_of, try_out
+from reconciler.repo.writing.edits import Edit, check_rest_is_kept, try_out
 from reconciler.repo.writing.files import FileChange, content_of
 from reconciler.repo.writing.job_flags import JobFlags, in_terms_of_flags
 from reconciler.repo.writing.splicing import appended
@@ -34,7 +34,7 @@ def add_job(folder: Path, loaded: Loaded, job: JobFlags, file: str | None) -> tu
         change = FileChange(content, text.encode() if content is None else appended(name, content, text))
         edit = try_out(folder, {name: change})
         if written := next(
-            (e.document for e in edit.after.inventory.job_documents if id_of(e) == job.id), None
+            (e.document for e in edit.after.inventory.job_documents if e.spec.id == job.id), None
         ):
             check_rest_is_kept(name, change, [job.id])
             return edit, _warnings(edit.after, written)
@@ -46,7 +46,7 @@ def add_job(folder: Path, loaded: Loaded, job: JobFlags, file: str | None) -> tu
     )
 
 
-def _warnings(after: Loaded, written: Document) -> list[str]:
+def _warnings(after: Loaded, written: SourceDocument) -> list[str]:
     def is_about_it(each: Diagnostic) -> bool:
         return each.file == written.file.name and each.line >= written.location().line
 

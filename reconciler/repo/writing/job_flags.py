@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.repo.documents.fields import check_name
-from reconciler.repo.reading.source import Document as ReadDocument
-from reconciler.repo.reading.source import FieldPath
-from reconciler.repo.writing.yaml_text import Document, as_number, document, section
+from reconciler.repo.reading.source_file import FieldPath, SourceDocument
+from reconciler.repo.writing.yaml_text import DocumentData, as_number, document, section
 
 _COMMAND = "the command"
 _FLAGS: dict[FieldPath, str] = {
@@ -77,7 +76,7 @@ class JobFlags:
     def id(self) -> str:
         return f"{self.project}/{self.name}"
 
-    def document(self) -> Document:
+    def document(self) -> DocumentData:
         for flag, name in (("NAME", self.name), (_FLAGS["project",], self.project)):
             try:
                 check_name(name)
@@ -138,7 +137,7 @@ def _check_encodable(value: object, path: FieldPath = ()) -> None:
         raise ReconcilerError(f"{_FLAGS[path]}: {value!a} is not UTF-8", "Pass it as UTF-8 text.")
 
 
-def in_terms_of_flags(diagnostic: Diagnostic, written: ReadDocument) -> tuple[str, str]:
+def in_terms_of_flags(diagnostic: Diagnostic, written: SourceDocument) -> tuple[str, str]:
     """The message and the hint."""
     if diagnostic.message.startswith("spec.command is required"):
         return "there is no command", "Put it last, after --, like `-- python train.py`."
@@ -153,7 +152,7 @@ def in_terms_of_flags(diagnostic: Diagnostic, written: ReadDocument) -> tuple[st
     return f"{flag}{'' if message.startswith('is ') else ':'} {message}", hint
 
 
-def _flag_at(line: int, written: ReadDocument) -> str:
+def _flag_at(line: int, written: SourceDocument) -> str:
     """That of the field which the line belongs to; empty above the first."""
     starts = {}
     for path, flag in _FLAGS.items():

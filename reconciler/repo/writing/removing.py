@@ -10,17 +10,17 @@ from reconciler.model.membership import is_glob
 from reconciler.model.names import first_few, natural_key
 from reconciler.repo.load import Loaded, invalid
 from reconciler.repo.reading.encoding import decode
-from reconciler.repo.reading.source import Document
+from reconciler.repo.reading.source_file import SourceDocument
 from reconciler.repo.suggest import did_you_mean
-from reconciler.repo.writing.edits import Edit, check_rest_is_kept, id_of, try_out
+from reconciler.repo.writing.edits import Edit, check_rest_is_kept, try_out
 from reconciler.repo.writing.files import FileChange, changed_meanwhile, content_of
 from reconciler.repo.writing.splicing import without
 
 
 def find_documents(loaded: Loaded, patterns: Sequence[str]) -> tuple[list[str], list[str]]:
     """The ids of the documents, and a warning of each matrix that stays though a glob matches its jobs."""
-    documents = {id_of(entry) for entry in loaded.inventory.job_documents}
-    matrices = {job: id_of(entry) for job, entry in loaded.inventory.jobs.items() if job not in documents}
+    documents = {entry.spec.id for entry in loaded.inventory.job_documents}
+    matrices = {job: entry.spec.id for job, entry in loaded.inventory.jobs.items() if job not in documents}
     found: set[str] = set()
     passed_over: set[str] = set()
     for pattern in patterns:
@@ -65,9 +65,9 @@ def _no_match(loaded: Loaded, pattern: str, ids: Collection[str]) -> ReconcilerE
 def remove_documents(folder: Path, loaded: Loaded, ids: Iterable[str]) -> Edit:
     """The repo may have errors before, so that a broken job can be deleted, but none after."""
     wanted = set(ids)
-    by_file: defaultdict[str, list[Document]] = defaultdict(list)
+    by_file: defaultdict[str, list[SourceDocument]] = defaultdict(list)
     for entry in loaded.inventory.job_documents:
-        if id_of(entry) in wanted:
+        if entry.spec.id in wanted:
             by_file[entry.document.file.name].append(entry.document)
     changes = {}
     for name, documents in sorted(by_file.items()):

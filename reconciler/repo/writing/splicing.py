@@ -1,13 +1,14 @@
 """Adds documents to a file and cuts them out of it. Every other byte stays as it was saved."""
 
+import json
 import re
 from collections.abc import Iterable
 
 import yaml
 
 from reconciler.model.errors import ReconcilerError
-from reconciler.repo.reading.encoding import decode, encoding_of
-from reconciler.repo.reading.source import LOADER, Document
+from reconciler.repo.reading.encoding import decode
+from reconciler.repo.reading.source_file import LOADER, SourceDocument
 
 _MARK = "\ufeff"
 _END_OF_FILE = "\x1a"
@@ -18,11 +19,14 @@ _FRAME = (yaml.StreamStartToken, yaml.DirectiveToken, yaml.DocumentStartToken)
 _CLOSING = (yaml.BlockEndToken, yaml.StreamEndToken)
 
 
-class _Saved:
+class _RawText:
     """A file's text with its line ends, and whatever in it isn't valid in its encoding."""
 
     def __init__(self, name: str, content: bytes) -> None:
-        self._encoding = encoding_of(content)
+        # A codec that handles the byte-order mark itself would write it in this machine's byte order.
+        self._encoding = json.detect_encoding(content).removesuffix("-sig")
+        if self._encoding in ("utf-16", "utf-32"):
+            self._encoding += "-le" if content.startswith(b"\xff\xfe") else "-be"
         self._errors = "surrogateescape" if self._encoding == "utf-8" else "surrogatepass"
         try:
             text = content.decode(self._encoding, self._errors)
@@ -38,15 +42,15 @@ class _Saved:
 
 def appended(name: str, content: bytes, text: str) -> bytes:
     """The file with one more document, in its own encoding and line ends."""
-    saved = _Saved(name, content)
+    saved = _RawText(name, content)
     line_end = found[0] if (found := _BREAK.search(saved.text)) else "\n"
     gap = "\n" if saved.text and not saved.text.endswith(("\n", "\r")) else ""
     return saved.with_text(saved.text + f"{gap}---\n{text}".replace("\n", line_end))
 
 
-def without(name: str, content: bytes, documents: Iterable[Document]) -> bytes | None:
+def without(name: str, content: bytes, documents: Iterable[SourceDocument]) -> bytes | None:
     """None where no document and no comment of the file's own would be left."""
-    saved, plain = _Saved(name, content), decode(content)[0].split("\n")
+    saved, plain = _RawText(name, content), decode(content)[0].split("\n")
     cut = {line for document in documents for line in _lines_of(document, plain)}
     if all(_NOT_ITS_OWN.fullmatch(line) for index, line in enumerate(plain) if index not in cut):
         return None
@@ -54,7 +58,7 @@ def without(name: str, content: bytes, documents: Iterable[Document]) -> bytes |
     return saved.with_text("".join(line for index, line in enumerate(lines) if index not in cut))
 
 
-def _lines_of(document: Document, lines: list[str]) -> range:
+def _lines_of(document: SourceDocument, lines: list[str]) -> range:
     """Its `---`, its fields, and the comments among them, right above them or indented below them.
 
     A comment at the top of the file, one set off by a blank line, and one at the margin below may be about

@@ -14,7 +14,7 @@ import yaml
 from reconciler.model.quantities import format_size
 from reconciler.repo.documents.entries import API_VERSION
 
-Document = dict[str, object]
+DocumentData = dict[str, object]
 
 _PLAIN = re.compile(r"[A-Za-z/][A-Za-z0-9_./=-]*|[0-9]+(?:\.[0-9]+)?(?:[KMGT]i|[%smhd])")
 _KEYWORDS = frozenset(("y", "n", "yes", "no", "on", "off", "true", "false", "null"))
@@ -23,7 +23,7 @@ _WIDEST_ROW = 80
 _TAG = "tag:yaml.org,2002:"
 
 
-def document(kind: str, name: str, spec: Mapping[str, object]) -> Document:
+def document(kind: str, name: str, spec: Mapping[str, object]) -> DocumentData:
     """Fields that are None or empty are left out."""
     return {"apiVersion": API_VERSION, "kind": kind, "metadata": {"name": name}, "spec": section(spec)}
 
@@ -43,7 +43,7 @@ def size_text(size: int) -> str | None:
     return (f"{text}B" if text.isdigit() else text) if size else None
 
 
-def to_yaml(documents: Iterable[Document]) -> str:
+def to_yaml(documents: Iterable[DocumentData]) -> str:
     nodes = (_node(each) for each in documents)
     # The width keeps each value on one line, where nothing in it can look like a marker.
     text: str = yaml.serialize_all(nodes, Dumper=yaml.SafeDumper, allow_unicode=True, width=sys.maxsize)

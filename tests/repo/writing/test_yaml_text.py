@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
 from reconciler.repo.load import load
-from reconciler.repo.reading.source import Null
+from reconciler.repo.reading.source_file import Null
 from reconciler.repo.reading.yaml_file import read_yaml
 from reconciler.repo.writing.adding import add_job
 from reconciler.repo.writing.job_flags import JobFlags

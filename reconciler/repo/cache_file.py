@@ -29,7 +29,7 @@ _PACKAGE = Path(__file__).parents[1]
 _IMPORTED_AT = time.time()
 
 
-class Shelf:
+class CacheFile:
     # What this process last failed to write, so that a server with nowhere to write is quick too.
     _unwritten: ClassVar[dict[Path, Mapping[bytes, bytes]]] = {}
 
@@ -37,7 +37,7 @@ class Shelf:
         self._path = path
 
     @classmethod
-    def of(cls, repo: str) -> "Shelf | None":
+    def of(cls, repo: str) -> "CacheFile | None":
         """None where the cache is off."""
         chosen = os.environ.get("RECONCILER_CACHE_DIR", "")
         if chosen.lower() == "off" or not (code := _code_version()):
@@ -50,7 +50,7 @@ class Shelf:
         return cls(folder / f"{name}{_SUFFIX}")
 
     def read(self) -> Mapping[bytes, bytes]:
-        if unwritten := Shelf._unwritten.get(self._path):
+        if unwritten := CacheFile._unwritten.get(self._path):
             return unwritten
         with (
             suppress(OSError, msgspec.DecodeError),
@@ -68,7 +68,7 @@ class Shelf:
 
     def write(self, values: Mapping[bytes, bytes]) -> None:
         body, folder = msgspec.msgpack.encode(values), self._path.parent
-        Shelf._unwritten = {self._path: values}
+        CacheFile._unwritten = {self._path: values}
         if len(body) > MOST_BYTES // 2:
             return
         with suppress(OSError):
@@ -79,7 +79,7 @@ class Shelf:
                 with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
                     file.writelines((self._seal(body), body))
                 draft.replace(self._path)
-                Shelf._unwritten = {}
+                CacheFile._unwritten = {}
             finally:
                 draft.unlink(missing_ok=True)
 

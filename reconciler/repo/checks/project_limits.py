@@ -28,7 +28,7 @@ class _Bound(NamedTuple):
     group: str  # empty: over all groups
 
 
-class Allowances:
+class ProjectLimits:
     def __init__(self, projects: Mapping[str, Project]) -> None:
         self._projects = projects
         self._handed_down: Counter[tuple[str, str]] = Counter()

@@ -17,7 +17,7 @@ from reconciler.model.policy import MODE_TAKEN, Policy
 from reconciler.model.selector_syntax import normalized
 from reconciler.model.selectors import ORDERINGS, Requirement, Selector
 from reconciler.model.taints import Taint, Toleration, untolerated
-from reconciler.repo.checks.candidates import Size, candidates
+from reconciler.repo.checks.candidates import NodeSize, candidates
 from reconciler.repo.checks.contradictions import satisfiable
 from reconciler.repo.suggest import did_you_mean
 
@@ -30,7 +30,7 @@ class Obstacle(NamedTuple):
     hint: str
 
 
-class Reach:
+class Feasibility:
     def __init__(
         self,
         desired: DesiredState,
@@ -46,7 +46,7 @@ class Reach:
         self._labels: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._taints: Counter[tuple[Taint, ...]] = Counter()
         self._policies: Counter[Policy] = Counter()
-        self._sizes: Counter[Size] = Counter()
+        self._sizes: Counter[NodeSize] = Counter()
         self._groups: Counter[str] = Counter()
         self._selectors: Counter[Selector] = Counter()
         for pool, labels, taints, size, count in candidates(desired, nodes):

@@ -61,8 +61,11 @@ class SourceFile:
         source = printable(self.line_at(offset))
         return Diagnostic(severity, self.name, line, column, code, _brief(message), _brief(hint), source)
 
+    def error(self, offset: int, code: str, message: str, hint: str) -> Diagnostic:
+        return self.diagnostic("error", offset, code, message, hint)
 
-class Document(Struct, eq=False, gc=False):
+
+class SourceDocument(Struct, eq=False, gc=False):
     file: SourceFile
     index: int
     start: int  # offsets in the file's text
@@ -96,6 +99,9 @@ class Document(Struct, eq=False, gc=False):
         self, severity: Severity, path: FieldPath, code: str, message: str, hint: str, at_key: bool = False
     ) -> Diagnostic:
         return self.file.diagnostic(severity, self.offset(path, at_key), code, message, hint)
+
+    def error(self, path: FieldPath, code: str, message: str, hint: str, at_key: bool = False) -> Diagnostic:
+        return self.diagnostic("error", path, code, message, hint, at_key)
 
 
 def printable(text: str) -> str:
