@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from reconciler import installed_version
-from reconciler.cli.common.backend_options import targeted
-from reconciler.cli.common.errors import explained
-from reconciler.cli.common.help_pages import Command, Group
+from reconciler.cli.common.backend_options import with_target_flags
+from reconciler.cli.common.errors import with_error_output
+from reconciler.cli.common.help_pages import PlainCommand, PlainGroup
 from reconciler.cli.common.output import show
 
 # By name, where its function is in this package. A group has a function named for its one verb, or a dict.
@@ -87,7 +87,7 @@ def _top(
 
 def app_with(only: str) -> typer.Typer:
     app = typer.Typer(
-        cls=Group,
+        cls=PlainGroup,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
@@ -105,9 +105,11 @@ def _add(app: typer.Typer, name: str, heading: str, place: str) -> None:
     module, _, attribute = place.rpartition(".")
     found = getattr(import_module(f"{__package__}.{module}"), attribute)
     if name not in _GROUP_SUMMARIES:
-        app.command(name, cls=Command, rich_help_panel=heading)(explained(targeted(found)))
+        app.command(name, cls=PlainCommand, rich_help_panel=heading)(
+            with_error_output(with_target_flags(found))
+        )
         return
-    group = typer.Typer(cls=Group, no_args_is_help=True, help=_GROUP_SUMMARIES[name])
+    group = typer.Typer(cls=PlainGroup, no_args_is_help=True, help=_GROUP_SUMMARIES[name])
     for verb, command in (found if isinstance(found, dict) else {attribute: found}).items():
-        group.command(verb, cls=Command)(explained(targeted(command)))
+        group.command(verb, cls=PlainCommand)(with_error_output(with_target_flags(command)))
     app.add_typer(group, name=name, rich_help_panel=heading)

@@ -6,9 +6,8 @@ import os
 import sys
 from typing import TYPE_CHECKING
 
-from reconciler.cli.common.completion import is_completing, mend_zsh_script, prepare_completion
-from reconciler.cli.common.output import Failed
-from reconciler.cli.no_plugins import skip_pydantic_plugins
+from reconciler.cli.common.completion import command_being_completed, fix_zsh_script, is_completing
+from reconciler.cli.common.output import CommandFailed
 
 if TYPE_CHECKING:
     import typer
@@ -29,8 +28,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    command = prepare_completion() if is_completing() else "".join(sys.argv[1:2])
-    skip_pydantic_plugins()
+    command = command_being_completed() if is_completing() else "".join(sys.argv[1:2])
     gc.disable()
     try:
         app = build_app(command)
@@ -39,7 +37,7 @@ def main() -> None:
         if command not in _BRIEF and not is_completing():
             gc.enable()
         app(prog_name="reconciler")
-    except Failed as failure:
+    except CommandFailed as failure:
         sys.exit(failure.status)
     except SystemExit as ending:
         if ending.code != _USAGE_ERROR:
@@ -53,5 +51,5 @@ def main() -> None:
         sys.exit(1)
     finally:
         if command == "--install-completion":
-            mend_zsh_script()
+            fix_zsh_script()
         gc.freeze()  # or Python walks every object once more as it exits

@@ -1,4 +1,4 @@
-"""The service for a command that works on the back end itself, and is its writer while it runs."""
+"""Works on a back end from the command's own process, which holds the lease while it writes."""
 
 import time
 from collections.abc import Iterator
@@ -7,39 +7,41 @@ from typing import TYPE_CHECKING
 
 from reconciler.control.applying.guards import refuse_wrong_backend
 from reconciler.control.backend_choice import Place, backend_for, find_backend, observe_for
-from reconciler.control.service import Offer, State
+from reconciler.control.service import LiveState, ReviewedRevision
 from reconciler.model.desired import Accepted, DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.progress import Progress, Result
 from reconciler.planning.nodes.cordons import set_cordon
 from reconciler.planning.options import Options
 
-if TYPE_CHECKING:  # `plan` needs neither the readers nor the loop
+if TYPE_CHECKING:  # `plan` needs neither the reads nor the loop
     from reconciler.backends.protocol import Backend
-    from reconciler.control.inspecting.reads import Reading
+    from reconciler.control.inspecting.cluster_view import ClusterView
 
 
 class LocalService:
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    """The `Service` of a command that runs without a server."""
 
-    def reading(self) -> "Reading":
-        from reconciler.control.inspecting.reads import Reading
+    def __init__(self, location: Place) -> None:
+        self._location = location
 
-        return Reading(self._place)
+    def reader(self) -> "ClusterView":
+        from reconciler.control.inspecting.cluster_view import ClusterView
 
-    def state(self, desired: DesiredState) -> State:
-        return _Writer(backend_for(self._place, desired)).state(desired)
+        return ClusterView(self._location)
+
+    def state(self, desired: DesiredState) -> LiveState:
+        return _LocalApplier(backend_for(self._location, desired)).state(desired)
 
     @contextmanager
-    def writer(self, desired: DesiredState) -> Iterator["_Writer"]:
-        backend = backend_for(self._place, desired)
+    def applier(self, desired: DesiredState) -> Iterator["_LocalApplier"]:
+        backend = backend_for(self._location, desired)
         refuse_wrong_backend(desired, backend.target)
         with backend.lease():
-            yield _Writer(backend)
+            yield _LocalApplier(backend)
 
     def set_cordon(self, node: str, *, cordoned: bool) -> None:
-        backend = find_backend(self._place)
+        backend = find_backend(self._location)
         if backend is None:
             raise ReconcilerError(
                 "nothing has been applied, so there is no node to cordon", "Apply the repo first."
@@ -53,19 +55,19 @@ def commit_cordon(backend: "Backend", node: str, *, cordoned: bool) -> None:
     backend.commit(set_cordon(observed, node, cordoned), observed.at, observed.records.counters.serial)
 
 
-class _Writer:
+class _LocalApplier:
     def __init__(self, backend: "Backend") -> None:
         self._backend = backend
         self._retry_up_to: int | None = None
 
-    def state(self, desired: DesiredState) -> State:
-        return State(observe_for(self._backend, desired), self._backend.accepted())
+    def state(self, desired: DesiredState) -> LiveState:
+        return LiveState(observe_for(self._backend, desired), self._backend.accepted())
 
-    def apply(self, offer: Offer, *, wait: bool) -> Iterator[Progress | Result]:
+    def apply(self, reviewed: ReviewedRevision, *, wait: bool) -> Iterator[Progress | Result]:
         from reconciler.control.applying.loop import run_to_rest
 
-        backend, desired = self._backend, offer.loaded.require()
-        backend.accept(Accepted(desired, offer.loaded.revision, time.time()), offer.replacing)
+        backend, desired = self._backend, reviewed.loaded.require()
+        backend.accept(Accepted(desired, reviewed.loaded.revision, time.time()), reviewed.replacing)
         if self._retry_up_to is None:  # what fails in this run is left for the next
             self._retry_up_to = backend.observe().records.counters.serial
-        return run_to_rest(backend, desired, Options(self._retry_up_to, offer.approval), wait=wait)
+        return run_to_rest(backend, desired, Options(self._retry_up_to, reviewed.approval), wait=wait)

@@ -1,30 +1,31 @@
-"""What the commands need of a cluster, whether they reach its back end directly or through a server."""
+"""What the commands need of a cluster. `LocalService` does it on the back end, `RemoteService` over HTTP."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, ParamSpec, Protocol, TypeVar
 
-from reconciler.control.inspecting.snapshots import Snapshot
-from reconciler.model import views as v
 from reconciler.model.approval import Approval
 from reconciler.model.desired import Accepted, DesiredState
-from reconciler.model.events import LoggedEvent
-from reconciler.model.gpu_map import Overview
 from reconciler.model.observed import Observed
 from reconciler.model.progress import Progress, Result
-from reconciler.model.usage import Usage
 
 if TYPE_CHECKING:
+    from reconciler.control.inspecting.reads import Read
     from reconciler.repo.load import Loaded
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-class State(NamedTuple):
+
+class LiveState(NamedTuple):
+    """What a plan is made against: the cluster as it is observed, and the revision that was last applied."""
+
     observed: Observed
     accepted: Accepted | None
 
 
-class Offer(NamedTuple):
-    """A revision that has been reviewed, and is to be accepted."""
+class ReviewedRevision(NamedTuple):
+    """A revision whose plan has been reviewed, with what the user approved."""
 
     loaded: "Loaded"
     replacing: str  # the content hash that it was reviewed against
@@ -32,8 +33,8 @@ class Offer(NamedTuple):
     approval: Approval | None
 
 
-class Readings(Protocol):
-    """The read commands. None changes anything."""
+class Reader(Protocol):
+    """Answers the reads in `inspecting.reads`, as in `reader.read(reads.nodes, selector)`."""
 
     @property
     def accepted(self) -> Accepted | None:
@@ -43,46 +44,28 @@ class Readings(Protocol):
     @property
     def desired(self) -> DesiredState: ...
 
-    def status(self) -> v.StatusView: ...
-
-    def nodes(self, selector: str = "") -> list[v.NodeView]: ...
-
-    def pools(self) -> list[v.PoolView]: ...
-
-    def labels(self) -> list[v.LabelView]: ...
-
-    def jobs(self) -> list[v.JobView]: ...
-
-    def events(self, job: str = "", node: str = "", limit: int | None = None) -> list[v.EventView]: ...
-
-    def job_events(self) -> list[LoggedEvent]: ...
-
-    def usage(self, seconds: float) -> Usage: ...
-
-    def overview(self) -> Overview: ...
-
-    def explain(self, name: str) -> v.JobExplanation | v.NodeExplanation: ...
-
-    def snapshot(self) -> Snapshot: ...
-
-    def log_page(self, name: str, attempt: int | None, rank: int, offset: int) -> v.LogPage: ...
+    def read(self, read: "Read[P, T]", /, *args: P.args, **kwargs: P.kwargs) -> T: ...
 
 
-class Writer(Protocol):
-    def state(self, desired: DesiredState) -> State: ...
+class Applier(Protocol):
+    """Applies revisions. Without a server, it holds the back end's lease from the review to the end."""
 
-    def apply(self, offer: Offer, *, wait: bool) -> Iterator[Progress | Result]:
-        """Accepts the revision, and follows it to rest. The result comes last."""
+    def state(self, desired: DesiredState) -> LiveState: ...
+
+    def apply(self, reviewed: ReviewedRevision, *, wait: bool) -> Iterator[Progress | Result]:
+        """Accepts the revision, and reports progress until nothing is left to do. The result comes last."""
         ...
 
 
 class Service(Protocol):
-    def reading(self) -> Readings: ...
+    """A cluster, as a command sees it."""
 
-    def state(self, desired: DesiredState) -> State:
+    def reader(self) -> Reader: ...
+
+    def state(self, desired: DesiredState) -> LiveState:
         """With the nodes that the cluster will have once this desired state is accepted."""
         ...
 
-    def writer(self, desired: DesiredState) -> AbstractContextManager[Writer]: ...
+    def applier(self, desired: DesiredState) -> AbstractContextManager[Applier]: ...
 
     def set_cordon(self, node: str, *, cordoned: bool) -> None: ...

@@ -26,7 +26,7 @@ def sentence(text: str) -> str:
 
 
 @dataclass
-class Block:
+class MarkdownBlock:
     """A list or table that can be cut short, and then says so."""
 
     title: str
@@ -53,9 +53,9 @@ def row(cells: Sequence[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def within(limit: int, parts: Sequence[str | Block], most_unfolded: int) -> str:
+def within(limit: int, parts: Sequence[str | MarkdownBlock], most_unfolded: int) -> str:
     """Folded blocks are cut to a quarter of the others' rows before those lose any."""
-    most = 4 * max((len(part.rows) for part in parts if isinstance(part, Block)), default=0)
+    most = 4 * max((len(part.rows) for part in parts if isinstance(part, MarkdownBlock)), default=0)
     while True:
         text = "\n\n".join(
             part

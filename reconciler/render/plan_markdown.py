@@ -9,8 +9,8 @@ from reconciler.model.names import counted, first_few
 from reconciler.model.plan import Share, Stop
 from reconciler.model.records import where
 from reconciler.model.review import MASS_REMOVAL_TRAILER, Review
-from reconciler.render.digest import Digest, describe_fields, describe_revision, describe_target
-from reconciler.render.markdown import Block, code, row, sentence, within
+from reconciler.render.markdown import MarkdownBlock, code, row, sentence, within
+from reconciler.render.plan_summary import PlanSummary, describe_fields, describe_revision, describe_target
 from reconciler.render.text import number
 
 MARKER = "<!-- reconciler-plan -->"
@@ -22,7 +22,7 @@ _MOST_NAMES = 5
 
 
 def plan_markdown(review: Review) -> str:
-    digest, plan = Digest(review), review.plan
+    digest, plan = PlanSummary(review), review.plan
     changes = [
         row(
             [
@@ -49,35 +49,35 @@ def plan_markdown(review: Review) -> str:
         )
         for each in digest.node_groups
     ]
-    parts: list[str | Block] = [
+    parts: list[str | MarkdownBlock] = [
         f"{MARKER}\n## Plan for {code(plan.target.cluster)}",
         f"**{digest.total[:1].upper()}{digest.total[1:]}.**",
         *_disruptions(review, digest),
-        Block(
+        MarkdownBlock(
             "Jobs that can no longer run anywhere",
             [f"- {sentence(each)}" for each in digest.stranded],
             "jobs",
         ),
         _shares(plan.projects),
-        Block(
+        MarkdownBlock(
             "Blocked nodes",
             [f"- {code(each.node)}: {sentence(each.reason)}" for each in plan.blocked],
             "nodes",
             folded=len(plan.blocked) > _MOST_NAMES,
         ),
-        Block("Warnings", [f"- {sentence(each)}" for each in plan.warnings], "warnings"),
-        Block(
+        MarkdownBlock("Warnings", [f"- {sentence(each)}" for each in plan.warnings], "warnings"),
+        MarkdownBlock(
             "Changes in the repo", changes, "changes", ("What", "Change", "Fields"), folded=review.has_nodes
         ),
-        Block(
+        MarkdownBlock(
             "Changes to nodes",
             nodes,
             "groups of nodes",
             ("Pool", "Nodes", "Steps", "Labels and taints"),
             True,
         ),
-        Block("Jobs that start", starts, "jobs", ("Job", "GPUs", "On"), folded=True),
-        Block(
+        MarkdownBlock("Jobs that start", starts, "jobs", ("Job", "GPUs", "On"), folded=True),
+        MarkdownBlock(
             "Jobs that wait",
             [row([code(each.job), sentence(each.reason)]) for each in plan.pending],
             "jobs",
@@ -93,7 +93,7 @@ def _names(names: Sequence[str]) -> str:
     return first_few([code(name) for name in names], _MOST_NAMES)
 
 
-def _disruptions(review: Review, digest: Digest) -> Iterator[str | Block]:
+def _disruptions(review: Review, digest: PlanSummary) -> Iterator[str | MarkdownBlock]:
     yield "### Disruptions"
     if review.mass_removal:
         yield (
@@ -106,7 +106,7 @@ def _disruptions(review: Review, digest: Digest) -> Iterator[str | Block]:
             for each in review.changes
             if each.disruption
         ]
-        yield Block("What the change does to whatever runs", found, "changes")
+        yield MarkdownBlock("What the change does to whatever runs", found, "changes")
         yield "No cluster was asked, so jobs that fair share would displace are not known."
         return
     stops, drained = digest.first_stops, sum(len(group.nodes) for group in digest.drained)
@@ -117,7 +117,7 @@ def _disruptions(review: Review, digest: Digest) -> Iterator[str | Block]:
     yield f"**{counted(len(stops), 'job')}** stopped, {hours}, **{counted(drained, 'node')}** drained."
     if len(stops) > _MOST_UNFOLDED:
         yield _stops_by_project(stops)
-    yield Block(
+    yield MarkdownBlock(
         "Jobs stopped",
         [
             row(
@@ -136,10 +136,10 @@ def _disruptions(review: Review, digest: Digest) -> Iterator[str | Block]:
         folded=len(stops) > _MOST_UNFOLDED,
     )
     rows = [row([code(each.pool), _names(each.nodes), code(each.cause)]) for each in digest.drained]
-    yield Block("Nodes drained", rows, "groups of nodes", ("Pool", "Nodes", "Why"))
+    yield MarkdownBlock("Nodes drained", rows, "groups of nodes", ("Pool", "Nodes", "Why"))
 
 
-def _stops_by_project(stops: Sequence[Stop]) -> Block:
+def _stops_by_project(stops: Sequence[Stop]) -> MarkdownBlock:
     by_project: defaultdict[str, list[Stop]] = defaultdict(list)
     for stop in stops:
         by_project[project_of(stop.job)].append(stop)
@@ -147,10 +147,10 @@ def _stops_by_project(stops: Sequence[Stop]) -> Block:
         row([code(name), f"{len(own):,}", number(sum(each.gpu_hours for each in own), 1)])
         for name, own in sorted(by_project.items(), key=lambda each: (-len(each[1]), each[0]))
     ]
-    return Block("Jobs stopped, by project", rows, "projects", ("Project", "Jobs", "GPU-hours"))
+    return MarkdownBlock("Jobs stopped, by project", rows, "projects", ("Project", "Jobs", "GPU-hours"))
 
 
-def _shares(shares: Sequence[Share]) -> Block:
+def _shares(shares: Sequence[Share]) -> MarkdownBlock:
     rows = [
         row(
             [
@@ -161,7 +161,7 @@ def _shares(shares: Sequence[Share]) -> Block:
         )
         for each in sorted(shares, key=lambda each: -abs(each.after - each.before))
     ]
-    return Block(
+    return MarkdownBlock(
         "GPUs by project", rows, "projects", ("Project", "Group", "Quota", "Fair share", "Before", "After")
     )
 
@@ -182,6 +182,6 @@ def failure_markdown(message: str, diagnostics: Sequence[Diagnostic]) -> str:
     parts = (
         f"{MARKER}\n## No plan",
         sentence(message),
-        Block("Errors", rows, "errors", ("Where", "Problem", "Fix")),
+        MarkdownBlock("Errors", rows, "errors", ("Where", "Problem", "Fix")),
     )
     return within(_LIMIT, parts, _MOST_UNFOLDED)

@@ -9,7 +9,13 @@ from reconciler.model.names import counted, first_few
 from reconciler.model.plan import Blocked, Share
 from reconciler.model.records import where
 from reconciler.model.review import MASS_REMOVAL_TRAILER, Change, Review
-from reconciler.render.digest import Digest, change_in, describe_fields, describe_revision, describe_target
+from reconciler.render.plan_summary import (
+    PlanSummary,
+    change_in,
+    describe_fields,
+    describe_revision,
+    describe_target,
+)
 from reconciler.render.text import clean, gpus, number, section, styled, table
 
 _MOST_LINES = 25
@@ -20,7 +26,7 @@ _NOTICEABLE = 0.99  # of a weight
 
 
 def plan_text(review: Review, *, full: bool = False) -> Iterator[str]:
-    digest, plan = Digest(review), review.plan
+    digest, plan = PlanSummary(review), review.plan
     most = None if full else _MOST_LINES
     yield styled(f"Plan for {plan.target.cluster}", "bold") + clean(f" ({describe_target(review)})")
     yield styled(f"from {describe_revision(review)}", "dim")
@@ -46,7 +52,7 @@ def bullets(lines: Sequence[str], most: int | None) -> Iterator[str]:
     yield from _more(len(lines), most, "line")
 
 
-def _disruptions(review: Review, digest: Digest, most: int | None) -> Iterator[str]:
+def _disruptions(review: Review, digest: PlanSummary, most: int | None) -> Iterator[str]:
     if review.mass_removal:
         yield styled(f"  Mass removal: {review.mass_removal}.", "red")
         yield f"  It needs --allow-mass-removal, or the commit trailer `{MASS_REMOVAL_TRAILER}`."
@@ -87,7 +93,7 @@ def _changes(changes: Sequence[Change], most: int | None) -> Iterator[str]:
         yield from _more(len(listed), most, kind)
 
 
-def _nodes(digest: Digest, most: int | None) -> Iterator[str]:
+def _nodes(digest: PlanSummary, most: int | None) -> Iterator[str]:
     for pool, groups in groupby(digest.node_groups[:most], key=lambda group: group.pool):
         yield f"  pool {pool}" if pool else "  in no pool"
         for group in groups:
@@ -100,7 +106,7 @@ def _nodes(digest: Digest, most: int | None) -> Iterator[str]:
     yield from _more(len(digest.node_groups), most, "group")
 
 
-def _starts(digest: Digest, most: int | None) -> Iterator[str]:
+def _starts(digest: PlanSummary, most: int | None) -> Iterator[str]:
     projects = list(digest.starts_by_project.items())
     each_at_most = None if most is None or len(digest.started) <= 2 * most else 2 * most // len(projects)
     for project, starts in projects[:most]:

@@ -10,13 +10,14 @@ from starlette.types import ASGIApp
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
-from reconciler.server import access_routes, agent_routes, cluster_routes, openapi, watch_routes, webhook
+from reconciler.server import access_routes, agent_routes, apply_routes, monitoring_routes, openapi, webhook
 from reconciler.server.auth import Refusal, handle_refusals, require
 from reconciler.server.bodies import answer
 from reconciler.server.dashboard.pages import add_dashboard
 from reconciler.server.limits import Allowance, BodyLimit
 from reconciler.server.parts import Parts
-from reconciler.server.view_cache import Lookout
+from reconciler.server.read_routes import read_router
+from reconciler.server.view_cache import ViewCache
 from reconciler.store.access import Access
 from reconciler.wire.api import PREFIX, VERSION, Failure
 
@@ -24,18 +25,18 @@ _LARGEST_REPO = 256 << 20
 _log = logging.getLogger("reconciler")
 
 
-def build_app(parts: Parts, access: Access, agents: AgentsBackend | None) -> ASGIApp:
+def build_app(server: Parts, access: Access, agents: AgentsBackend | None) -> ASGIApp:
     app = FastAPI(title="reconciler", version=str(VERSION), openapi_url=None, redirect_slashes=False)
-    app.state.parts, app.state.access, app.state.agents = parts, access, agents
+    app.state.server, app.state.access, app.state.agents = server, access, agents
     larger = {
         f"{PREFIX}/apply": Allowance(_LARGEST_REPO, "admin"),
         webhook.PATH: Allowance(webhook.LARGEST, None),
     }
     app.add_middleware(BodyLimit, larger=larger | agent_routes.LARGER | access_routes.LARGER)
-    for router in (cluster_routes.reading, cluster_routes.writing, access_routes.router, webhook.router):
-        app.include_router(router)
-    app.state.lookout = Lookout(parts.reading)
-    app.include_router(watch_routes.router)
+    app.state.view_cache = ViewCache(server.view)
+    app.include_router(read_router(server, app.state.view_cache))
+    for module in (apply_routes, access_routes, webhook, monitoring_routes):
+        app.include_router(module.router)
     add_dashboard(app)
     if agents:
         app.include_router(agent_routes.router)
@@ -49,7 +50,7 @@ def build_app(parts: Parts, access: Access, agents: AgentsBackend | None) -> ASG
     @app.get("/healthz", tags=["health"])
     async def health() -> Response:
         """Anyone may call it. It is 503 while the loop can't act."""
-        if parts.controller.trouble:
+        if server.controller.trouble:
             raise Refusal(503, "the server can't act", "`reconciler status` says why.")
         return answer({"status": "ok"})
 

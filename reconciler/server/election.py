@@ -25,7 +25,7 @@ _TRY_EVERY = 1.0
 _log = logging.getLogger("reconciler")
 
 
-class Replica:
+class ServerReplica:
     def __init__(self, api: Api, state_dir: Path | None) -> None:
         self.backend = KubernetesBackend(api, standing=True)
         self.access = ClusterAccess(api, fingerprint, Access(state_dir) if state_dir else None)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from reconciler.control.inspecting.reads import Reading
+from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.control.serving.loop_metrics import Histogram
 from reconciler.model.jobs import project_of
 from reconciler.reports.timeline import HOUR, Timeline
@@ -11,7 +11,7 @@ KEPT = 30 * 24 * HOUR
 WAIT_BOUNDS = (1, 10, 60, 600, HOUR, 6 * HOUR, 24 * HOUR)
 
 
-class Past:
+class EventTotals:
     """The totals cover the whole log, so a restart doesn't reset them."""
 
     def __init__(self) -> None:
@@ -20,10 +20,10 @@ class Past:
         self.waited: defaultdict[str, Histogram] = defaultdict(lambda: Histogram(WAIT_BOUNDS))
         self._tidied = 0.0
 
-    def catch_up(self, reading: Reading) -> "Past":
-        timeline, now = self.timeline, reading.observed.at
+    def catch_up(self, view: ClusterView) -> "EventTotals":
+        timeline, now = self.timeline, view.observed.at
         waits, displacements = len(timeline.waits), len(timeline.displacements)
-        timeline.feed(reading.log_after(timeline.serial))
+        timeline.feed(view.events_after(timeline.serial))
         for wait in timeline.waits[waits:]:
             if wait.started:
                 self.waited[wait.project].add(wait.end - wait.start)

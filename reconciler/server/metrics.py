@@ -13,7 +13,7 @@ from reconciler.model.gpu_map import condition
 from reconciler.model.jobs import project_of
 from reconciler.reports.views import job_state, listed_jobs
 from reconciler.server.parts import Parts
-from reconciler.server.view_cache import Sight
+from reconciler.server.view_cache import CachedView
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -30,10 +30,10 @@ class _Fixed(Collector):
         return self._metrics
 
 
-def exposition(sight: Sight, parts: Parts) -> bytes:
-    cluster = sight.once("metrics", lambda: [*_projects(sight), *_jobs(sight), *_nodes(sight)])
+def exposition(cached: CachedView, server: Parts) -> bytes:
+    cluster = cached.memo("metrics", lambda: [*_projects(cached), *_jobs(cached), *_nodes(cached)])
     registry = CollectorRegistry()
-    registry.register(_Fixed([*cluster, *_server(parts)]))
+    registry.register(_Fixed([*cluster, *_server(server)]))
     return generate_latest(registry)
 
 
@@ -61,8 +61,8 @@ def _histogram(
     return metric
 
 
-def _projects(sight: Sight) -> Iterator[Metric]:
-    shares = {(each.name, each.group, each.parent): each for each in sight.overview.status.projects}
+def _projects(cached: CachedView) -> Iterator[Metric]:
+    shares = {(each.name, each.group, each.parent): each for each in cached.overview.status.projects}
     for name, field, meaning in (
         ("used", "after", "GPUs booked by a project, or by all of a department."),
         ("quota", "quota", "GPUs guaranteed to a project."),
@@ -72,25 +72,25 @@ def _projects(sight: Sight) -> Iterator[Metric]:
         yield _gauge(f"project_{name}_gpus", meaning, ("project", "group", "parent"), series)
 
 
-def _jobs(sight: Sight) -> Iterator[Metric]:
+def _jobs(cached: CachedView) -> Iterator[Metric]:
     """A series is there from the start, at zero, or `increase` would miss its first rise."""
-    world, past = sight.reading.world, sight.past()
+    world, totals = cached.view.world, cached.totals()
     projects = world.desired.projects
     states: Counter[tuple[str, ...]] = Counter(
-        {(name, state): 0 for name in projects for state in sight.overview.status.jobs}
+        {(name, state): 0 for name in projects for state in cached.overview.status.jobs}
     )
     for job in listed_jobs(world):
         states[project_of(job), job_state(world.jobs.get(job), world.records.jobs.get(job))] += 1
     yield _gauge("jobs", "Jobs by state. Those pending are the queue.", ("project", "state"), states)
     oldest: dict[tuple[str, ...], float] = {(name,): 0.0 for name in projects}
-    for job, since in past.timeline.queued.items():
+    for job, since in totals.timeline.queued.items():
         key = (project_of(job),)
-        oldest[key] = max(oldest.get(key, 0.0), sight.at - since)
+        oldest[key] = max(oldest.get(key, 0.0), cached.at - since)
     yield _gauge("oldest_wait_seconds", "The longest that a pending job has waited.", ("project",), oldest)
-    waits: dict[tuple[str, ...], Histogram] = {(name,): past.waited[name] for name in projects}
+    waits: dict[tuple[str, ...], Histogram] = {(name,): totals.waited[name] for name in projects}
     yield _histogram("wait_seconds", "Time in the queue before each start.", ("project",), waits)
     displaced: Series = {
-        (name, reason): past.displaced[name, reason]
+        (name, reason): totals.displaced[name, reason]
         for name in projects
         for reason in ("reclaim", "priority")
     }
@@ -99,11 +99,11 @@ def _jobs(sight: Sight) -> Iterator[Metric]:
     )
 
 
-def _nodes(sight: Sight) -> Iterator[Metric]:
-    pools = sight.overview.status.pools
+def _nodes(cached: CachedView) -> Iterator[Metric]:
+    pools = cached.overview.status.pools
     phases: Counter[tuple[str, ...]] = Counter({(pool.name, phase): 0 for pool in pools for phase in _PHASES})
     unusable: Counter[tuple[str, ...]] = Counter({(pool.name,): 0 for pool in pools})
-    for node in (each.node for each in sight.overview.nodes):
+    for node in (each.node for each in cached.overview.nodes):
         phases[node.pool or "", condition(node).replace(" ", "_") or "ready"] += 1
         unusable[node.pool or "",] += len(node.gpus_unusable)
     yield _gauge("nodes", "Nodes by phase.", ("pool", "phase"), phases)
@@ -114,12 +114,12 @@ def _nodes(sight: Sight) -> Iterator[Metric]:
     )
 
 
-def _server(parts: Parts) -> Iterator[Metric]:
-    controller, follower, vitals = parts.controller, parts.follower, parts.controller.vitals
-    yield _histogram("loop_seconds", "Time to observe, decide and commit once.", (), {(): vitals.steps})
-    if vitals.last_step:
+def _server(server: Parts) -> Iterator[Metric]:
+    controller, follower, loop = server.controller, server.follower, server.controller.metrics
+    yield _histogram("loop_seconds", "Time to observe, decide and commit once.", (), {(): loop.steps})
+    if loop.last_step:
         yield _gauge(
-            "loop_timestamp_seconds", "When the loop last finished a pass.", (), {(): vitals.last_step}
+            "loop_timestamp_seconds", "When the loop last finished a pass.", (), {(): loop.last_step}
         )
     if accepted := controller.accepted:
         yield _gauge(
@@ -127,8 +127,8 @@ def _server(parts: Parts) -> Iterator[Metric]:
         )
     errors: Series = {
         ("fetch",): follower.failures if follower else 0,
-        ("revision",): vitals.refusals,
-        ("loop",): vitals.failures,
+        ("revision",): loop.refusals,
+        ("loop",): loop.failures,
     }
     yield _counter("sync_errors", "Failed fetches, refused revisions and failed passes.", ("stage",), errors)
     failing: Series = {

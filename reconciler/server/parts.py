@@ -1,32 +1,39 @@
-"""What the routes work with."""
+"""The running server's parts, as the routes get them."""
 
 from collections.abc import Callable
-from typing import Annotated, NamedTuple
+from typing import Annotated, NamedTuple, TypeVar, cast
 
 from fastapi import Depends, Request
 from msgspec.structs import replace
 
 from reconciler.backends.protocol import Backend
-from reconciler.control.inspecting.reads import Reading
+from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.control.serving.controller import Controller
-from reconciler.control.serving.repo_follower import Follower
+from reconciler.control.serving.repo_follower import RepoFollower
+from reconciler.model.gpu_map import Overview
 from reconciler.model.views import StatusView
+
+T = TypeVar("T")
 
 
 class Parts(NamedTuple):
+    """The control loop, the repo follower if there is one, and the back end for reading."""
+
     controller: Controller
-    follower: Follower | None
-    reader: Callable[[], Backend]
+    follower: RepoFollower | None
+    backend: Callable[[], Backend]
     webhook_secret: str
 
-    def reading(self) -> Reading:
-        return Reading(None, backend=self.reader())
+    def view(self) -> ClusterView:
+        return ClusterView(None, backend=self.backend())
 
-    def status(self, reading: Reading) -> StatusView:
-        return self.with_news(reading.status())
+    def with_server_status(self, result: T) -> T:
+        """Adds what only the server knows to a status or an overview. Any other result is left as it is."""
+        if isinstance(result, Overview):
+            return cast(T, replace(result, status=self._completed(result.status)))
+        return cast(T, self._completed(result)) if isinstance(result, StatusView) else result
 
-    def with_news(self, status: StatusView) -> StatusView:
-        """Adds what only the server knows."""
+    def _completed(self, status: StatusView) -> StatusView:
         controller = self.controller
         troubles = (controller.trouble, self.follower.trouble if self.follower else "")
         warnings = [*(controller.attempted.warnings if controller.attempted else ()), *status.warnings]
@@ -43,9 +50,9 @@ class Parts(NamedTuple):
         )
 
 
-async def _parts(request: Request) -> Parts:
-    parts: Parts = request.app.state.parts
-    return parts
+async def _server(request: Request) -> Parts:
+    server: Parts = request.app.state.server
+    return server
 
 
-Served = Annotated[Parts, Depends(_parts)]
+CurrentServer = Annotated[Parts, Depends(_server)]

@@ -1,7 +1,10 @@
-"""One reading of the cluster, shared by every open page and every scrape.
+"""One view of the cluster, shared by every open dashboard page, every scrape and every polled read.
 
-A reading builds the planner's index, which takes seconds on a large cluster and isn't safe to share between
+A view builds the planner's index, which takes seconds on a large cluster and isn't safe to share between
 threads. So callers take turns, and hold no thread while they wait: agents need those.
+
+A view expires after three times what it cost to build. It is then reused if the cluster hasn't changed, and
+rebuilt otherwise. A slow rebuild runs in the background, and callers get the old view meanwhile.
 """
 
 import asyncio
@@ -9,106 +12,115 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ParamSpec, TypeVar
 
 from fastapi import Depends, Request
 from starlette.concurrency import run_in_threadpool
 
-from reconciler.control.inspecting.reads import Reading
-from reconciler.server.event_totals import Past
+from reconciler.control.inspecting import reads
+from reconciler.control.inspecting.cluster_view import ClusterView
+from reconciler.server.event_totals import EventTotals
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _SHORTEST_LIFE = 1.0
-_LIFE_PER_COST = 3  # so looking takes at most a quarter of the server's time
-_NOTICEABLE = 0.3  # a reading that takes longer is made in the background
-_STALE = 20.0  # past its life by so much, a reading isn't shown even meanwhile
-_LONGEST_REUSE = 15.0  # of a reading whose cluster hasn't changed
-_MOST_REMEMBERED = 64
+_LIFE_PER_COST = 3  # so building views takes at most a quarter of the server's time
+_SLOW = 0.3  # a view that takes longer is rebuilt in the background
+_STALE = 20.0  # a view that expired so long ago isn't shown, even during a rebuild
+_LONGEST_REUSE = 15.0  # of a view whose cluster hasn't changed
+_MOST_MEMOIZED = 64
 
 
-class Sight:
-    """A reading, and what has been worked out from it."""
+class CachedView:
+    """A `ClusterView` that remembers the reads, pages and metrics that have been computed from it."""
 
-    def __init__(self, reading: Reading, past: Past) -> None:
-        self.reading = reading
-        self.overview = reading.overview()
+    def __init__(self, view: ClusterView, totals: EventTotals) -> None:
+        self.view = view
+        self._totals = totals
+        self._memos: dict[Hashable, Any] = {}
+        self.overview = self.read(reads.overview)
         self.nodes = {each.node.name: each for each in self.overview.nodes}
-        self.at = reading.observed.at
-        self._past = past
-        self._remembered: dict[Hashable, Any] = {}
+        self.at = view.observed.at
 
-    def past(self) -> Past:
-        return self.once("past", lambda: self._past.catch_up(self.reading))
+    def read(self, read: reads.Read[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.memo((read, args, *kwargs.items()), lambda: self.view.read(read, *args, **kwargs))
 
-    def once(self, key: Hashable, work: Callable[[], T]) -> T:
-        found: T = self._remembered.pop(key) if key in self._remembered else work()
-        self._remembered[key] = found
-        if len(self._remembered) > _MOST_REMEMBERED:
-            del self._remembered[next(iter(self._remembered))]
+    def totals(self) -> EventTotals:
+        return self.memo("totals", lambda: self._totals.catch_up(self.view))
+
+    def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
+        """Computes a key's value once. The least recently used are dropped."""
+        found: T = self._memos.pop(key) if key in self._memos else compute()
+        self._memos[key] = found
+        if len(self._memos) > _MOST_MEMOIZED:
+            del self._memos[next(iter(self._memos))]
         return found
 
-    def still_holds(self, later: Reading) -> bool:
-        old, new = self.reading.observed, later.observed
+    def is_current(self, later: ClusterView) -> bool:
+        old, new = self.view.observed, later.observed
         return (
             0 <= new.at - old.at < _LONGEST_REUSE
             and (old.records.counters.serial, old.paused) == (new.records.counters.serial, new.paused)
-            and _applied_at(self.reading) == _applied_at(later)
+            and _applied_at(self.view) == _applied_at(later)
             and (old.nodes, old.prerequisites) == (new.nodes, new.prerequisites)
         )
 
 
-def _applied_at(reading: Reading) -> float | None:
-    return reading.accepted.at if reading.accepted else None
+def _applied_at(view: ClusterView) -> float | None:
+    return view.accepted.at if view.accepted else None
 
 
-class Lookout:
-    def __init__(self, read: Callable[[], Reading]) -> None:
-        self._read = read
-        self._past = Past()
-        self._turn = asyncio.Lock()
-        self._sight: Sight | None = None
+class ViewCache:
+    """Holds the server's one `CachedView`, and renews it when it has expired."""
+
+    def __init__(self, new_view: Callable[[], ClusterView]) -> None:
+        self._new_view = new_view
+        self._totals = EventTotals()
+        self._lock = asyncio.Lock()
+        self._cached: CachedView | None = None
         self._cost = 0.0
         self._expires = 0.0
         self._renewal: threading.Thread | None = None
 
-    async def use(self, work: Callable[[Sight], T]) -> T:
-        async with self._turn:
+    async def use(self, work: Callable[[CachedView], T]) -> T:
+        """Runs `work` in a thread, for one caller at a time."""
+        async with self._lock:
             return await run_in_threadpool(lambda: work(self._current()))
 
-    def _current(self) -> Sight:
+    def _current(self) -> CachedView:
         renewal = self._renewal if self._renewal and self._renewal.is_alive() else None
         if renewal and time.monotonic() > self._expires + _STALE:
             renewal.join()
-        sight, overdue = self._sight, time.monotonic() - self._expires
-        if sight and overdue < 0:
-            return sight
-        if sight and self._cost > _NOTICEABLE and overdue < _STALE:
+        cached, overdue = self._cached, time.monotonic() - self._expires
+        if cached and overdue < 0:
+            return cached
+        if cached and self._cost > _SLOW and overdue < _STALE:
             if not renewal:
-                self._renewal = threading.Thread(target=self._renew_quietly, daemon=True)
+                self._renewal = threading.Thread(target=self._renew_in_background, daemon=True)
                 self._renewal.start()
-            return sight
+            return cached
         return self._renew()
 
-    def _renew_quietly(self) -> None:
+    def _renew_in_background(self) -> None:
         with suppress(Exception):
             self._renew()
             return
-        self._sight = None  # the next caller meets the error itself
+        self._cached = None  # so the next caller tries again, and gets the error
 
-    def _renew(self) -> Sight:
-        began, sight, reading = time.monotonic(), self._sight, self._read()
-        if sight is None or not sight.still_holds(reading):
-            sight = Sight(reading, self._past)
+    def _renew(self) -> CachedView:
+        began, cached, view = time.monotonic(), self._cached, self._new_view()
+        if cached is None or not cached.is_current(view):
+            cached = CachedView(view, self._totals)
             self._cost = time.monotonic() - began
         now = time.monotonic()
-        self._sight, self._expires = sight, now + max(_SHORTEST_LIFE, _LIFE_PER_COST * (now - began))
-        return sight
+        self._cached, self._expires = cached, now + max(_SHORTEST_LIFE, _LIFE_PER_COST * (now - began))
+        return cached
 
 
-async def _lookout(request: Request) -> Lookout:
-    lookout: Lookout = request.app.state.lookout
-    return lookout
+async def _view_cache(request: Request) -> ViewCache:
+    cache: ViewCache = request.app.state.view_cache
+    return cache
 
 
-Shared = Annotated[Lookout, Depends(_lookout)]
+CurrentCache = Annotated[ViewCache, Depends(_view_cache)]

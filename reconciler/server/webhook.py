@@ -5,7 +5,7 @@ import hmac
 from fastapi import APIRouter, Request
 
 from reconciler.server.auth import Refusal
-from reconciler.server.parts import Served
+from reconciler.server.parts import CurrentServer
 from reconciler.wire.api import PREFIX
 
 PATH = f"{PREFIX}/webhook"
@@ -15,16 +15,16 @@ router = APIRouter(tags=["webhook"])
 
 
 @router.post(PATH, status_code=202)
-async def webhook(parts: Served, request: Request) -> dict[str, bool]:
+async def webhook(server: CurrentServer, request: Request) -> dict[str, bool]:
     """Signed in X-Hub-Signature-256, or with the secret itself in X-Gitlab-Token."""
-    secret = parts.webhook_secret.encode(errors="surrogateescape")
+    secret = server.webhook_secret.encode(errors="surrogateescape")
     signature = f"sha256={hmac.digest(secret, await request.body(), 'sha256').hex()}".encode()
     proofs = (("x-hub-signature-256", signature), ("x-gitlab-token", secret))
     sent = {name: request.headers.get(name, "").encode("latin-1") for name, _ in proofs}
     if not (
-        secret and parts.follower and any(hmac.compare_digest(sent[name], proof) for name, proof in proofs)
+        secret and server.follower and any(hmac.compare_digest(sent[name], proof) for name, proof in proofs)
     ):
         hint = "Give the server RECONCILER_WEBHOOK_SECRET, and the webhook the same secret."
         raise Refusal(401, "the webhook isn't signed with this server's secret", hint)
-    parts.follower.nudge()
+    server.follower.nudge()
     return {"fetching": True}

@@ -10,7 +10,7 @@ VERSION = 1
 PREFIX = f"/api/v{VERSION}"
 
 
-class Submission(Value, frozen=True):
+class ApplyRequest(Value, frozen=True):
     """The repo's files travel as they are, so that the server checks them with its own loader."""
 
     files: dict[str, bytes]
@@ -20,7 +20,7 @@ class Submission(Value, frozen=True):
     approval: Approval | None = None
 
 
-class Receipt(Value, frozen=True):
+class ApplyReceipt(Value, frozen=True):
     content_hash: str
     cursor: int  # where its progress begins
 

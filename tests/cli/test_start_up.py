@@ -11,7 +11,7 @@ from tests.repo.helpers import EXAMPLE
 HEAVY = {
     *("cryptography", "fastapi", "filelock", "git", "httpx", "jinja2", "jsonschema", "kubernetes"),
     *("pathspec", "psutil", "pynvml", "rich", "sqlite3"),
-    *(f"reconciler.{room}" for room in ("agent", "backends", "client", "server", "store")),
+    *(f"reconciler.{layer}" for layer in ("agent", "backends", "client", "server", "store")),
 }
 LISTING_MODULES = [
     sys.executable,
@@ -70,11 +70,3 @@ def test_the_help_lists_every_command_under_its_heading(lab):
 def test_an_unknown_command_names_the_near_one(lab):
     assert "Did you mean 'apply'" in lab.run("aply", status=1).stderr
     assert "Did you mean 'create'" in lab.run("token", "craete", status=1).stderr
-
-
-def test_pydantic_gets_its_own_plugin_loader_if_it_wants_more_than_the_list(lab):
-    code = (
-        "from reconciler.cli.no_plugins import skip_pydantic_plugins; skip_pydantic_plugins();"
-        "from pydantic.plugin._loader import PYDANTIC_ENTRY_POINT_GROUP as group; print(group)"
-    )
-    assert lab.run(command=[sys.executable, "-c", code]).stdout == "pydantic\n"

@@ -8,6 +8,7 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from reconciler.client.service import RemoteService
+from reconciler.control.inspecting import reads
 from reconciler.server.dashboard.pages import router
 from reconciler.server.dashboard.sessions import sign_in_link
 from reconciler.store.access import Access
@@ -127,7 +128,7 @@ def test_the_pool_listing_usage_and_the_map_through_the_server(fleet, reader):
     assert [each["claimant"] for each in remote["displacements"]] == ["team-b/b1"]
     assert (remote["since"], remote["displacements"]) == (local["since"], local["displacements"])
     assert [each["peakGpus"] for each in remote["projects"]] == [4, 1]
-    nodes = RemoteService(fleet.url, fleet.token("read")).overview().nodes
+    nodes = RemoteService(fleet.url, fleet.token("read")).read(reads.overview).nodes
     assert sorted(piece.job[:6] for each in nodes for (piece,) in each.gpus) == ["team-a"] * 3 + ["team-b"]
 
 

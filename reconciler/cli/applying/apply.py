@@ -8,7 +8,7 @@ import typer
 
 from reconciler.cli.common.backend_options import Where
 from reconciler.cli.common.options import HERE, Folder, FolderOption, Format, Full, Output, Revision, Yes
-from reconciler.cli.common.output import Failed, show, show_json
+from reconciler.cli.common.output import CommandFailed, show, show_json
 
 
 def apply(
@@ -44,7 +44,7 @@ def apply(
     from reconciler.cli.applying.apply_progress import follow
     from reconciler.cli.common.prompts import ask_for_more, confirm
     from reconciler.control.applying.apply import begin_apply
-    from reconciler.control.applying.guards import Allowances
+    from reconciler.control.applying.guards import GuardOverrides
     from reconciler.control.applying.saved_plans import read_saved_plan
     from reconciler.model.names import first_few
     from reconciler.render.plan_text import plan_text
@@ -52,7 +52,7 @@ def apply(
 
     as_json = output == Format.json
     saved_plan = read_saved_plan(saved) if saved else None
-    allow = Allowances(allow_mass_removal, allow_rollback)
+    allow = GuardOverrides(allow_mass_removal, allow_rollback)
     with begin_apply(where.service(folder), folder, revision, allow) as application:
         review = application.review()
         approval = saved_plan.approval_for(review) if saved_plan else None
@@ -84,7 +84,7 @@ def apply(
         hint = "Mend the hook or revert the change, and apply again."
         show([f"error: a transition failed, and left {failed} cordoned", hint], error=True)
     if result.failed_nodes or (wait and result.failed_jobs):
-        raise Failed
+        raise CommandFailed
 
 
 def down(folder: Folder = HERE, yes: Yes = False, output: Output = Format.text, *, where: Where) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from reconciler.cli.common.backend_options import Where
 from reconciler.cli.common.options import HERE, Folder, Full, Revision, Snapshot
-from reconciler.cli.common.output import Failed, show, show_bytes, show_json
+from reconciler.cli.common.output import CommandFailed, show, show_bytes, show_json
 from reconciler.model.errors import ReconcilerError
 
 _HAS_ACTIONS = 2
@@ -83,4 +83,4 @@ def plan(
 
         show(plan_text(review, full=full))
     if detailed_exitcode and (review.plan.actions or (review.changes and not review.has_nodes)):
-        raise Failed(_HAS_ACTIONS)
+        raise CommandFailed(_HAS_ACTIONS)

@@ -12,7 +12,7 @@ from reconciler.cli.common.options import HERE, Folder, FolderOption, Format, Ou
 from reconciler.cli.common.output import path_prefix, show, show_json
 
 if TYPE_CHECKING:
-    from reconciler.control.authoring.edit_jobs import Edited
+    from reconciler.control.authoring.edit_jobs import EditResult
 
 Commit = Annotated[bool, typer.Option("--commit", help="Commit the files that this changes, and no others.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only say what would be removed.")]
@@ -140,7 +140,7 @@ def prune(
 
 
 def _report(
-    edited: "Edited", folder: Path, output: Format, done: str, closing: str, dry_run: bool = False
+    edited: "EditResult", folder: Path, output: Format, done: str, closing: str, dry_run: bool = False
 ) -> None:
     from reconciler.model.review import MASS_REMOVAL_TRAILER
     from reconciler.render.text import clean, warning_lines

@@ -8,10 +8,10 @@ import typer
 
 from reconciler import installed_version
 from reconciler.cli.common.options import HERE, Folder, Format, Output, Revision
-from reconciler.cli.common.output import Failed, path_prefix, show, show_json
+from reconciler.cli.common.output import CommandFailed, path_prefix, show, show_json
 
 
-class Report(StrEnum):
+class ValidateFormat(StrEnum):
     text = "text"
     json = "json"
     github = "github"
@@ -26,7 +26,9 @@ def validate(
         str | None, typer.Option("--base", metavar="REV", help="Also check the change from this commit.")
     ] = None,
     revision: Revision = None,
-    output: Annotated[Report, typer.Option("-o", "--output", help="What to print.")] = Report.text,
+    output: Annotated[
+        ValidateFormat, typer.Option("-o", "--output", help="What to print.")
+    ] = ValidateFormat.text,
 ) -> None:
     """Check the repo, offline, and show every problem at once."""
     from reconciler.control.authoring import validate as validation
@@ -38,13 +40,13 @@ def validate(
     failed = any(strict or each.severity == "error" for each in found)
     # CI systems want paths from the checkout's top.
     from_top = path_prefix(folder, work_tree_of(folder) or folder)
-    if output == Report.json:
+    if output == ValidateFormat.json:
         show_json(render.diagnostics_json(found))
-    elif output == Report.sarif:
+    elif output == ValidateFormat.sarif:
         show_json(render.sarif(found, from_top, installed_version()))
-    elif output == Report.junit:
+    elif output == ValidateFormat.junit:
         show([render.junit(found, from_top, strict=strict)])
-    elif output == Report.github:
+    elif output == ValidateFormat.github:
         show(render.github_annotations(found, from_top))
     else:
         show(render.diagnostics_text(found, path_prefix(folder, Path.cwd())))
@@ -60,7 +62,7 @@ def validate(
             warnings = f", with {counted(len(found), 'warning')}" if found else ""
             show([f"Valid{warnings}: {', '.join(counted(*each) for each in sizes)}."])
     if failed:
-        raise Failed
+        raise CommandFailed
 
 
 def schema(

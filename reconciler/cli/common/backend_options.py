@@ -13,7 +13,7 @@ from reconciler.model.errors import ReconcilerError
 
 if TYPE_CHECKING:
     from reconciler.control.backend_choice import Kubernetes, Place
-    from reconciler.control.service import Readings, Service
+    from reconciler.control.service import Reader, Service
 
 Server = Annotated[
     str | None,
@@ -65,7 +65,7 @@ class Where(NamedTuple):
 
     def cluster(self) -> "Kubernetes | None":
         if self.kubernetes and self.server:
-            hint = "Give one of them, and mind RECONCILER_SERVER."
+            hint = "Give only one. If RECONCILER_SERVER is set, it counts as --server: unset it."
             raise ReconcilerError("--kubernetes and --server each say where the cluster is", hint)
         return chosen_cluster(self.kubernetes, self.context, self.namespace)
 
@@ -80,13 +80,13 @@ class Where(NamedTuple):
 
         return LocalService(Place(folder, self.state_dir, cluster))
 
-    def reading(self, folder: Path, snapshot: Path | None = None) -> "Readings":
+    def reader(self, folder: Path, snapshot: Path | None = None) -> "Reader":
         if snapshot is None:
-            return self.service(folder).reading()
+            return self.service(folder).reader()
         from reconciler.control.backend_choice import Place
-        from reconciler.control.inspecting.reads import Reading
+        from reconciler.control.inspecting.cluster_view import ClusterView
 
-        return Reading(Place(folder), snapshot)
+        return ClusterView(Place(folder), snapshot)
 
     def local_place(self, folder: Path, command: str) -> "Place":
         from reconciler.control.backend_choice import Place
@@ -97,7 +97,7 @@ class Where(NamedTuple):
         return Place(folder, self.state_dir)
 
 
-def targeted(command: Callable[..., None]) -> Callable[..., None]:
+def with_target_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Puts the fields of `Where` in the place of a command's parameter `where`."""
     signature = inspect.signature(command)
     if "where" not in signature.parameters:

@@ -1,7 +1,6 @@
-"""Tab completion is Typer's. This makes it quicker, and mends its script for zsh."""
+"""Helps Typer's tab completion: finds the one command to import, and fixes the script for zsh."""
 
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,15 +11,14 @@ def is_completing() -> bool:
     return "_RECONCILER_COMPLETE" in os.environ
 
 
-def prepare_completion() -> str:
+def command_being_completed() -> str:
     """The command whose arguments are to be completed; empty where it is the command's name that is."""
-    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]  # imported only to strip markup that we don't use
     line = os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS", "")
     finished = f"{line}.".split()[1:-1]
     return finished[0] if finished else ""
 
 
-def mend_zsh_script() -> None:
+def fix_zsh_script() -> None:
     """zsh loads it at the first Tab, which does nothing unless the script also calls what it defines."""
     with suppress(OSError, RuntimeError):  # it was installed for another shell
         path = Path.home() / ".zfunc" / "_reconciler"

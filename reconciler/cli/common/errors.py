@@ -8,26 +8,26 @@ from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
-from reconciler.cli.common.output import Failed, path_prefix, show, show_bytes, show_json
+from reconciler.cli.common.output import CommandFailed, path_prefix, show, show_bytes, show_json
 from reconciler.model.errors import ReconcilerError
 
 _AFTER_INTERRUPTION = {"apply": "Jobs keep running, and `reconciler apply` goes on from here."}
 
 
-def explained(command: Callable[..., None]) -> Callable[..., None]:
+def with_error_output(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def run(**arguments: Any) -> None:
         try:
             command(**arguments)
         except ReconcilerError as error:
             _show_error(error, str(arguments.get("output", "")), arguments.get("folder"))
-            raise Failed from error
+            raise CommandFailed from error
         except KeyboardInterrupt as error:
             hint = _AFTER_INTERRUPTION.get(command.__name__, "")
             show(["", f"Interrupted. {hint}".strip()], error=True)
             if arguments.get("output") == "json":
                 show_json({"error": "interrupted", "hint": hint, "diagnostics": []})
-            raise Failed from error
+            raise CommandFailed from error
 
     return run
 

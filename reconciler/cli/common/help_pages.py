@@ -8,7 +8,7 @@ from typing import Any
 from typer.core import TyperCommand, TyperGroup
 
 
-class Command(TyperCommand):
+class PlainCommand(TyperCommand):
     """Arguments go by their names alone. Typer's own are like `{JOB}` and `JOB <list[str]>`."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
@@ -23,7 +23,7 @@ class Command(TyperCommand):
         _write(formatter, rows)
 
 
-class Group(TyperGroup):
+class PlainGroup(TyperGroup):
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))
         rows = (

@@ -3,14 +3,16 @@
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TextIO
+from typing import TextIO, TypeVar
+
+T = TypeVar("T")
 
 _COLOUR = re.compile(r"\x1b\[\d+m")
 
 
-class Failed(Exception):
+class CommandFailed(Exception):
     """Ends the command with this exit status; what there was to say has been said."""
 
     def __init__(self, status: int = 1) -> None:
@@ -33,6 +35,14 @@ def show_json(value: object) -> None:
 
     data = msgspec.json.encode(value)
     show_bytes((msgspec.json.format(data) if is_terminal(sys.stdout) else data) + b"\n")
+
+
+def show_result(result: T, output: str, as_text: Callable[[T], Iterable[str]]) -> None:
+    """Prints a command's result in the format that `-o` chose."""
+    if output == "json":
+        show_json(result)
+    else:
+        show(as_text(result))
 
 
 def show_bytes(data: bytes) -> None:

@@ -1,23 +1,13 @@
 """The commands that only look. They answer from the applied state, even where the repo no longer loads."""
 
-from collections.abc import Callable, Iterable
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
 from reconciler.cli.common.backend_options import Where
 from reconciler.cli.common.options import HERE, Folder, FolderOption, Format, Output, Snapshot
-from reconciler.cli.common.output import show, show_bytes, show_json
+from reconciler.cli.common.output import show_bytes, show_json, show_result
 from reconciler.model.errors import ReconcilerError
-
-T = TypeVar("T")
-
-
-def _present(value: T, output: Format, as_text: Callable[[T], Iterable[str]]) -> None:
-    if output == Format.json:
-        show_json(value)
-    else:
-        show(as_text(value))
 
 
 def status(
@@ -31,26 +21,28 @@ def status(
     where: Where,
 ) -> None:
     """Show the applied revision, the pools, each project's share, and rollouts in progress."""
+    from reconciler.control.inspecting import reads
     from reconciler.render.views import status_text
 
     if not watch:
-        _present(where.reading(folder, snapshot).status(), output, status_text)
+        show_result(where.reader(folder, snapshot).read(reads.status), output, status_text)
         return
     if output == Format.json or snapshot:
         raise ReconcilerError("--watch goes with neither `-o json` nor --observed", "Leave one of them out.")
-    from reconciler.cli.inspecting import status_watch as watching
+    from reconciler.cli.inspecting import status_watch
 
     service = where.service(folder)
-    watching.watch(lambda: service.reading().overview())
+    status_watch.watch(lambda: service.reader().read(reads.overview))
 
 
 def jobs(
     folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
 ) -> None:
     """List the jobs, where they run, and why they wait."""
+    from reconciler.control.inspecting import reads
     from reconciler.render.views import jobs_text
 
-    _present(where.reading(folder, snapshot).jobs(), output, jobs_text)
+    show_result(where.reader(folder, snapshot).read(reads.jobs), output, jobs_text)
 
 
 def nodes(
@@ -67,27 +59,30 @@ def nodes(
     where: Where,
 ) -> None:
     """List the nodes, with their pools, states and GPUs in use."""
+    from reconciler.control.inspecting import reads
     from reconciler.render.views import nodes_text
 
-    _present(where.reading(folder, snapshot).nodes(selector), output, nodes_text)
+    show_result(where.reader(folder, snapshot).read(reads.nodes, selector), output, nodes_text)
 
 
 def pools(
     folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
 ) -> None:
     """List the node pools, with their labels and taints."""
+    from reconciler.control.inspecting import reads
     from reconciler.render.views import pools_text
 
-    _present(where.reading(folder, snapshot).pools(), output, pools_text)
+    show_result(where.reader(folder, snapshot).read(reads.pools), output, pools_text)
 
 
 def labels(
     folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
 ) -> None:
     """List each label key with its values, its nodes and who uses it."""
+    from reconciler.control.inspecting import reads
     from reconciler.render.views import labels_text
 
-    _present(where.reading(folder, snapshot).labels(), output, labels_text)
+    show_result(where.reader(folder, snapshot).read(reads.labels), output, labels_text)
 
 
 def events(
@@ -102,9 +97,10 @@ def events(
     where: Where,
 ) -> None:
     """List what has happened, oldest first."""
+    from reconciler.control.inspecting import reads
     from reconciler.render.views import events_text
 
-    _present(where.reading(folder).events(job, node, limit), output, events_text)
+    show_result(where.reader(folder).read(reads.events, job, node, limit), output, events_text)
 
 
 def snapshot(
@@ -114,7 +110,9 @@ def snapshot(
     where: Where,
 ) -> None:
     """Print the cluster's state as JSON, for `plan --observed`. It holds no commands, env or secrets."""
-    show_json(where.reading(folder).snapshot())
+    from reconciler.control.inspecting import reads
+
+    show_json(where.reader(folder).read(reads.snapshot))
 
 
 def logs(
@@ -139,7 +137,7 @@ def logs(
     """Print a job's standard output and error."""
     from reconciler.control.inspecting.logs import read_logs
 
-    chunks = read_logs(where.reading(folder), job, attempt, replica, follow=follow)
+    chunks = read_logs(where.reader(folder), job, attempt, replica, follow=follow)
     if output == Format.json:
         show_json({"text": b"".join(chunks).decode(errors="replace")})
     else:
@@ -158,6 +156,7 @@ def explain(
     where: Where,
 ) -> None:
     """Say why a job or a node is where it is, and the smallest change that would help."""
+    from reconciler.control.inspecting import reads
     from reconciler.render.explanations import explanation_text
 
-    _present(where.reading(folder, snapshot).explain(name), output, explanation_text)
+    show_result(where.reader(folder, snapshot).read(reads.explain, name), output, explanation_text)

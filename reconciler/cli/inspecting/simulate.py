@@ -11,7 +11,7 @@ import typer
 from reconciler.cli.common.backend_options import Where
 from reconciler.cli.common.durations import seconds_of
 from reconciler.cli.common.options import HERE, Folder, Format, Output
-from reconciler.cli.common.output import is_terminal, show, show_json
+from reconciler.cli.common.output import is_terminal, show, show_json, show_result
 
 
 def simulate(
@@ -40,10 +40,7 @@ def simulate(
 
     with _progress_bar() as on_progress:
         played = play_workload(folder, workload, snapshot, queue=not no_queue, on_progress=on_progress)
-    if output == Format.json:
-        show_json(played)
-    else:
-        show(simulation_text(played))
+    show_result(played, output, simulation_text)
 
 
 @contextmanager
@@ -77,7 +74,7 @@ def history(
     from reconciler.render.workload import workload_entry, workload_line
 
     seconds = None if since is None else seconds_of("--since", since)
-    found = read_history(where.reading(folder), seconds)
+    found = read_history(where.reader(folder), seconds)
     if output == Format.json:
         show_json([workload_entry(each) for each in found.arrivals])
     else:

@@ -12,13 +12,13 @@ from reconciler.cli.common.output import show, show_bytes, show_json
 from reconciler.model.errors import ReconcilerError
 
 
-class Format(StrEnum):
+class UsageFormat(StrEnum):
     text = "text"
     json = "json"
     csv = "csv"
 
 
-class Table(StrEnum):
+class UsageTable(StrEnum):
     projects = "projects"
     waits = "waits"
     displacements = "displacements"
@@ -28,26 +28,28 @@ class Table(StrEnum):
 def usage(
     folder: Folder = HERE,
     since: Annotated[str, typer.Option("--since", metavar="DURATION", help="How far back to count.")] = "30d",
-    output: Annotated[Format, typer.Option("-o", "--output", help="What to print.")] = Format.text,
+    output: Annotated[UsageFormat, typer.Option("-o", "--output", help="What to print.")] = UsageFormat.text,
     table: Annotated[
-        Table | None, typer.Option("--table", help="The table that `-o csv` prints. By default, projects.")
+        UsageTable | None,
+        typer.Option("--table", help="The table that `-o csv` prints. By default, projects."),
     ] = None,
     *,
     where: Where,
 ) -> None:
     """Show each project's GPU-hours within and over quota, its waits, and who displaced whom."""
+    from reconciler.control.inspecting import reads
     from reconciler.render.text import warning_lines
     from reconciler.render.usage import usage_csv, usage_text
 
-    if table and output != Format.csv:
+    if table and output != UsageFormat.csv:
         raise ReconcilerError("--table goes with `-o csv`", "The other formats have every table.")
     seconds = seconds_of("--since", since)
-    found = where.reading(folder).usage(seconds)
-    if output == Format.json:
+    found = where.reader(folder).read(reads.usage, seconds)
+    if output == UsageFormat.json:
         show_json(found)
-    elif output == Format.csv:
-        show_bytes(usage_csv(found, table or Table.projects).encode())
+    elif output == UsageFormat.csv:
+        show_bytes(usage_csv(found, table or UsageTable.projects).encode())
     else:
         show(usage_text(found))
-    if output != Format.json:
+    if output != UsageFormat.json:
         show(warning_lines(found.warnings), error=True)

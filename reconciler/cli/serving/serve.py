@@ -67,7 +67,7 @@ def serve(
 
     from reconciler.cli.applying.apply_progress import plain
     from reconciler.render.text import clean
-    from reconciler.server.running import Settings, run_server
+    from reconciler.server.startup import ServerSettings, run_server
 
     cluster = chosen_cluster(kubernetes, context, namespace)
     if cluster and local:
@@ -92,7 +92,7 @@ def serve(
     log = logging.getLogger("reconciler")
     log.addHandler(Lines())
     log.setLevel(logging.INFO)
-    settings = Settings(
+    settings = ServerSettings(
         folder, git, branch or "main", path, seconds, local, listen, tls, cert, key, webhook_secret, state_dir
     )
     with plain(False) as display:

@@ -10,12 +10,14 @@ from reconciler.model.review import MASS_REMOVAL_TRAILER, Review
 from reconciler.repo.git import is_ancestor, trailers_since
 
 
-class Allowances(NamedTuple):
+class GuardOverrides(NamedTuple):
     mass_removal: bool = False
     rollback: bool = False
 
 
-def check_guards(review: Review, desired: DesiredState, accepted: Accepted | None, allow: Allowances) -> None:
+def check_guards(
+    review: Review, desired: DesiredState, accepted: Accepted | None, allow: GuardOverrides
+) -> None:
     if accepted and not allow.rollback and _is_rollback(accepted, review.revision, desired):
         raise ReconcilerError(
             _rollback(accepted, review.revision),

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 
 from reconciler.backends.protocol import Backend
-from reconciler.control.applying.world_cache import Keeper
+from reconciler.control.applying.world_cache import WorldCache
 from reconciler.model import events as e
 from reconciler.model.approval import Approval
 from reconciler.model.desired import DesiredState
@@ -25,9 +25,9 @@ def run_to_rest(
 ) -> Iterator[Progress | Result]:
     """Until there is nothing more to do, or nothing more that has been approved. The result comes last."""
     backend.wait(0)
-    keeper = Keeper()
+    cache = WorldCache()
     while True:
-        world, progress = take_step(backend, desired, options, keeper)
+        world, progress = take_step(backend, desired, options, cache)
         yield from progress
         if world.events:
             continue
@@ -40,16 +40,16 @@ def run_to_rest(
 
 
 def take_step(
-    backend: Backend, desired: DesiredState, options: Options, keeper: Keeper | None = None
+    backend: Backend, desired: DesiredState, options: Options, cache: WorldCache | None = None
 ) -> tuple[World, list[Progress]]:
-    """The world that it returns may be changed by the keeper's next step."""
-    observed, keeper = backend.observe(), keeper or Keeper()
-    world = keeper.take(desired, observed, options)
+    """The world that it returns may be changed by the cache's next step."""
+    observed, cache = backend.observe(), cache or WorldCache()
+    world = cache.take(desired, observed, options)
     events, actions = advance(world, options)
     if events:
         backend.commit(events, observed.at, observed.records.counters.serial)
-    keeper.give_back(world)
-    tally = Tally(*keeper.counts(), tuple(waits(world)), world.paused)
+    cache.give_back(world)
+    tally = Tally(*cache.counts(), tuple(waits(world)), world.paused)
     return world, [*_news(events), *actions, tally]
 
 

@@ -36,12 +36,12 @@ class PlanRequest(NamedTuple):
     offline: bool = False
 
 
-class Planned(NamedTuple):
+class PlanResult(NamedTuple):
     review: Review
     after: World
 
 
-def make_plan(service: Service, request: PlanRequest) -> Planned:
+def make_plan(service: Service, request: PlanRequest) -> PlanResult:
     change = load_change(request.folder, request.revision, request.base, merged=True)
     desired = refuse_errors(change)
     if request.offline:
@@ -66,7 +66,7 @@ def review_change(
     observed: Observed,
     accepted: Accepted | None,
     source: Literal["live", "snapshot", "offline"],
-) -> Planned:
+) -> PlanResult:
     desired, revision, base = change.loaded.require(), change.loaded.revision, change.base
     last = base or (accepted.desired if accepted else None)
     diagnostics = with_change(last, change.loaded) if last and not base else change.diagnostics
@@ -108,7 +108,7 @@ def review_change(
         has_nodes,
         {name: node.pool for name, node in (observed.records.nodes | after.records.nodes).items()},
     )
-    return Planned(review, after)
+    return PlanResult(review, after)
 
 
 def _located(diagnostics: Iterable[Diagnostic]) -> list[str]:

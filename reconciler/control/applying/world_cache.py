@@ -21,7 +21,7 @@ from reconciler.reports.views import job_state
 _LONGEST_KEPT = 120.0  # seconds; its heaps and caches only grow
 
 
-class Keeper:
+class WorldCache:
     def __init__(self) -> None:
         self._world: World | None = None
         self._options = Options()

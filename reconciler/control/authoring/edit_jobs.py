@@ -6,6 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from reconciler.control.inspecting import reads
 from reconciler.control.service import Service
 from reconciler.model.desired import DesiredState
 from reconciler.model.names import counted, natural_key
@@ -29,7 +30,7 @@ from reconciler.reports.forecast import forecast
 _LISTED_IN_A_COMMIT = 200
 
 
-class Edited(Value, frozen=True):
+class EditResult(Value, frozen=True):
     """As JSON, the output of these commands, so no field has a default."""
 
     jobs: tuple[str, ...]  # for a matrix, the id of its document
@@ -40,7 +41,7 @@ class Edited(Value, frozen=True):
     warnings: tuple[str, ...]
 
 
-def submit(folder: Path, job: JobFlags, file: str | None = None, *, commit: bool = False) -> Edited:
+def submit(folder: Path, job: JobFlags, file: str | None = None, *, commit: bool = False) -> EditResult:
     loaded = load(folder)
     edit, warnings = add_job(folder, loaded, job, file)
     if not commit:
@@ -54,7 +55,7 @@ def submit(folder: Path, job: JobFlags, file: str | None = None, *, commit: bool
 
 def delete(
     service: Service, folder: Path, patterns: Sequence[str], *, commit: bool = False, dry_run: bool = False
-) -> Edited:
+) -> EditResult:
     loaded = load(folder)
     ids, warnings = find_documents(loaded, patterns)
     edit = remove_documents(folder, loaded, ids)
@@ -72,17 +73,17 @@ def delete(
 
 def prune(
     service: Service, folder: Path, age: float, *, commit: bool = False, dry_run: bool = False
-) -> Edited:
+) -> EditResult:
     loaded = load(folder)
-    desired, reading = loaded.require(), service.reading()
+    desired, reader = loaded.require(), service.reader()
     ids = []
-    if reading.accepted:
-        observed = reading.snapshot().observed()
-        world = World(reading.desired, observed, observed.at)
+    if reader.accepted:
+        observed = reader.read(reads.snapshot).observed()
+        world = World(reader.desired, observed, observed.at)
         take_in_endings(world)
         ids = _finished(desired, world.records, observed.at - age)
     warnings = (
-        [] if reading.accepted else ["nothing has been applied from here, so no job is known to have run"]
+        [] if reader.accepted else ["nothing has been applied from here, so no job is known to have run"]
     )
     edit = remove_documents(folder, loaded, ids) if ids else Edit({}, loaded)
     committer = Committer(folder, edit.changes) if commit else None
@@ -121,7 +122,7 @@ def _needs_trailer(service: Service, folder: Path, loaded: Loaded, edit: Edit, i
     """A trailer lifts the guard for earlier commits too, so one that only they need is not ours to give."""
     after = _as_committed(folder, loaded, edit) or edit.after.require()
     before = load(folder, "HEAD").desired if loaded.revision.modified else loaded.desired
-    accepted = service.reading().accepted
+    accepted = service.reader().accepted
     if accepted is None:
         earlier = before or loaded.desired
         return earlier is not None and _is_mass_if_all_run(earlier, ids)
@@ -164,7 +165,7 @@ def _message(verb: str, ids: Sequence[str]) -> str:
 
 def _edited(
     ids: Sequence[str], edit: Edit, warnings: list[str], commit: str | None = None, trailer: bool = False
-) -> Edited:
+) -> EditResult:
     written = tuple(name for name, change in edit.changes.items() if change.after is not None)
     removed = tuple(name for name, change in edit.changes.items() if change.after is None)
-    return Edited(tuple(ids), written, removed, commit, trailer, tuple(warnings))
+    return EditResult(tuple(ids), written, removed, commit, trailer, tuple(warnings))

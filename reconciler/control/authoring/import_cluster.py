@@ -25,7 +25,7 @@ _ELSEWHERE = "Import into an empty folder, and copy from there what you need."
 _DRAFT = "-draft"
 
 
-class Imported(Value, frozen=True):
+class ImportResult(Value, frozen=True):
     """As JSON, the command's output, so no field has a default."""
 
     cluster: str
@@ -36,7 +36,7 @@ class Imported(Value, frozen=True):
     warnings: tuple[str, ...]
 
 
-def import_repo(source: str, content: bytes, folder: Path, name: str | None = None) -> Imported:
+def import_repo(source: str, content: bytes, folder: Path, name: str | None = None) -> ImportResult:
     """`source` is the path that the content was read from, or what to call it."""
     with collector_paused():
         survey = _survey(source, content, name)
@@ -56,7 +56,7 @@ def import_repo(source: str, content: bytes, folder: Path, name: str | None = No
         warnings.append(f"a snapshot has no commands: `reconciler validate` lists {count} to fill in")
     nodes = sum(len(pool.nodes) for pool in survey.pools)
     jobs = sum(map(len, survey.jobs.values()))
-    return Imported(desired.cluster.name, tuple(files), len(survey.pools), nodes, jobs, tuple(warnings))
+    return ImportResult(desired.cluster.name, tuple(files), len(survey.pools), nodes, jobs, tuple(warnings))
 
 
 def _survey(source: str, content: bytes, name: str | None) -> Survey:

@@ -16,14 +16,14 @@ from reconciler.repo.starter.writing import write_new
 _LONGEST_DEFAULT_NAME = 60
 
 
-class Started(NamedTuple):
+class InitResult(NamedTuple):
     name: str
     files: list[Path]
     install_from: str
     warnings: list[str]
 
 
-def start_repo(folder: Path, name: str | None, install_from: str | None) -> Started:
+def start_repo(folder: Path, name: str | None, install_from: str | None) -> InitResult:
     folder = Path(os.path.realpath(folder))
     try:
         top = top_of(folder)
@@ -33,7 +33,7 @@ def start_repo(folder: Path, name: str | None, install_from: str | None) -> Star
     source = own_source(top) if install_from is None else given_source(install_from, top)
     layout = lay_out(folder, top, name, source.spec)
     write_new(folder, layout.files)
-    return Started(name, list(layout.files), source.spec, warnings + source.warnings + layout.warnings)
+    return InitResult(name, list(layout.files), source.spec, warnings + source.warnings + layout.warnings)
 
 
 def _name_for(folder: Path, given: str | None) -> tuple[str, list[str]]:

@@ -8,8 +8,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from reconciler.control.backend_choice import empty_cluster
+from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.snapshots import read_snapshot
-from reconciler.control.service import Readings
+from reconciler.control.service import Reader
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.simulation import History, Simulation
 from reconciler.repo.load import load
@@ -43,6 +44,7 @@ def play_workload(
     )
 
 
-def read_history(reading: Readings, seconds: float | None = None) -> History:
+def read_history(reader: Reader, seconds: float | None = None) -> History:
     """Of the last so many seconds, or of all time."""
-    return history(reading.job_events(), reading.desired, -inf if seconds is None else time.time() - seconds)
+    since = -inf if seconds is None else time.time() - seconds
+    return history(reader.read(reads.job_events), reader.desired, since)

@@ -15,12 +15,12 @@ from msgspec.structs import replace
 from reconciler.backends.protocol import Backend
 from reconciler.control.applying.guards import history_warnings, mass_removal_is_allowed
 from reconciler.control.applying.loop import exceeds, rest_of, sleep, take_step, work_is_under_way
-from reconciler.control.applying.world_cache import Keeper
+from reconciler.control.applying.world_cache import WorldCache
 from reconciler.control.local_service import commit_cordon
-from reconciler.control.service import Offer
-from reconciler.control.serving.loop_metrics import Vitals
-from reconciler.control.serving.progress_log import Journal
-from reconciler.control.serving.revision_check import Candidate
+from reconciler.control.service import ReviewedRevision
+from reconciler.control.serving.loop_metrics import LoopMetrics
+from reconciler.control.serving.progress_log import ProgressLog
+from reconciler.control.serving.revision_check import RevisionCheck
 from reconciler.model.desired import Accepted, Attempted
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.difference import sharing_jobs
@@ -29,7 +29,7 @@ from reconciler.model.progress import Progress, Rest
 from reconciler.planning.options import Options
 from reconciler.planning.world import World
 from reconciler.repo.load import Loaded
-from reconciler.wire.api import ProgressPage, Receipt
+from reconciler.wire.api import ApplyReceipt, ProgressPage
 
 T = TypeVar("T")
 
@@ -48,17 +48,17 @@ class Controller:
         self._stopping = threading.Event()
         self._retry_up_to = 0
         self._judging = threading.Lock()  # one revision at a time, from its verdict to the note of that
-        self._keeper = Keeper()
+        self._worlds = WorldCache()
         self._stepping = threading.RLock()  # over the next two, since a step changes the world
         self._quiet: World | None = None  # of a step with no events, until its rest is worked out
         self._rest: Rest | None = None
         self._lock = threading.Lock()  # over what follows; taken after `_stepping`
-        self._journal = Journal()
+        self._progress_log = ProgressLog()
         self.accepted = backend.accepted()
         self.attempted = backend.attempted()
         self.trouble = ""
         self.needs_approval = False
-        self.vitals = Vitals()
+        self.metrics = LoopMetrics()
 
     def run(self) -> None:
         """Until `stop`. Nothing ends it sooner: jobs need a server that keeps trying."""
@@ -80,7 +80,7 @@ class Controller:
         if trouble != self.trouble:
             _log.error(trouble)
         self.trouble = trouble
-        self.vitals.failures += 1
+        self.metrics.failures += 1
         self._stopping.wait(_PAUSE_AFTER_TROUBLE)
 
     def _pass(self) -> None:
@@ -91,15 +91,15 @@ class Controller:
         options = Options(self._retry_up_to, accepted.approval, back_off=True)
         with self._stepping:
             self._quiet = self._rest = None
-            with self.vitals.step():
-                world, progress = take_step(backend, accepted.desired, options, self._keeper)
+            with self.metrics.step():
+                world, progress = take_step(backend, accepted.desired, options, self._worlds)
             self.trouble = ""
             if accepted.approval and not world.events and not work_is_under_way(world):
                 self.needs_approval = exceeds(world, accepted.approval)
                 if not self.needs_approval and not world.blocked:  # the approved plan is done
                     self._accept(replace(accepted, approval=None), accepted.desired.content_hash)
             with self._lock:
-                self._journal.add(progress)
+                self._progress_log.add(progress)
             self._quiet = None if world.events else world
         for each in progress:
             self._tell(each)
@@ -120,8 +120,11 @@ class Controller:
 
     def _page(self, cursor: int, rest: Rest | None) -> ProgressPage:
         with self._lock:
-            journal, content_hash = self._journal, self.accepted.desired.content_hash if self.accepted else ""
-            return ProgressPage(journal.cursor, journal.since(cursor), content_hash, rest, self.trouble)
+            log, content_hash = (
+                self._progress_log,
+                self.accepted.desired.content_hash if self.accepted else "",
+            )
+            return ProgressPage(log.cursor, log.since(cursor), content_hash, rest, self.trouble)
 
     def _write(self, write: Callable[[], T]) -> T:
         done: Future[T] = Future()
@@ -146,7 +149,7 @@ class Controller:
     def set_cordon(self, node: str, *, cordoned: bool) -> None:
         self._write(partial(commit_cordon, self._backend, node, cordoned=cordoned))
 
-    def apply(self, make_offer: Callable[[], Offer]) -> Receipt:
+    def apply(self, make_offer: Callable[[], ReviewedRevision]) -> ApplyReceipt:
         """For `apply --server`. `make_offer` may set resets going, and one of those that fails isn't retried."""
         serial = self._write(self._serial)
         offer = make_offer()
@@ -156,7 +159,7 @@ class Controller:
     def _serial(self) -> int:
         return self._backend.observe().records.counters.serial if self.accepted else 0
 
-    def _apply(self, offer: Offer, *, retry_up_to: int) -> Receipt:
+    def _apply(self, offer: ReviewedRevision, *, retry_up_to: int) -> ApplyReceipt:
         desired, revision, approval = offer.loaded.require(), offer.loaded.revision, offer.approval
         replacing = offer.replacing
         if self.follows:
@@ -168,11 +171,11 @@ class Controller:
                 )
             revision, approval = self.attempted.revision, None
             replacing = self.accepted.desired.content_hash if self.accepted else ""
-        Candidate(self._backend, offer.loaded).check(allow_mass_removal=offer.allow_mass_removal)
+        RevisionCheck(self._backend, offer.loaded).check(allow_mass_removal=offer.allow_mass_removal)
         self._accept(Accepted(desired, revision, time.time(), approval), replacing)
         self._retry_up_to = max(self._retry_up_to, retry_up_to)
         self._note(Attempted(revision, time.time(), desired.content_hash))
-        return Receipt(desired.content_hash, self._journal.cursor)
+        return ApplyReceipt(desired.content_hash, self._progress_log.cursor)
 
     def offer(self, loaded: Loaded) -> None:
         """For what the followed repo holds now. A revision that is refused leaves the last good one in force."""
@@ -207,7 +210,7 @@ class Controller:
         attempt = Attempted(revision, now, loaded.desired.content_hash if loaded.desired else "")
         if self._verdict_stands(attempt):
             return None, None
-        candidate = Candidate(self._backend, loaded)
+        candidate = RevisionCheck(self._backend, loaded)
         last = candidate.last
         since = last.revision.commit if last else ""
         allowed = not candidate.is_slight and mass_removal_is_allowed(revision, since)
@@ -223,7 +226,7 @@ class Controller:
     def _note(self, attempt: Attempted) -> None:
         self._backend.note_attempt(attempt)
         self.attempted = attempt
-        self.vitals.refusals += bool(attempt.refusal)
+        self.metrics.refusals += bool(attempt.refusal)
         name = f"commit {attempt.revision.commit[:8]}" if attempt.revision.commit else "the repo"
         _log.info(f"{name} was refused: {attempt.refusal}" if attempt.refusal else f"{name} is applied")
         for each in attempt.diagnostics[:20]:

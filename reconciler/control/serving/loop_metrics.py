@@ -17,7 +17,7 @@ class Histogram:
         self.sum += value
 
 
-class Vitals:
+class LoopMetrics:
     def __init__(self) -> None:
         self.steps = Histogram((0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30))
         self.last_step = 0.0

@@ -11,7 +11,7 @@ _KEPT_DEEDS = 100_000
 _KEPT_TALLIES = 64  # one may list every node, and the next outdates it
 
 
-class Journal:
+class ProgressLog:
     def __init__(self) -> None:
         self.cursor = 0
         self._deeds: deque[tuple[int, Progress]] = deque(maxlen=_KEPT_DEEDS)

@@ -17,7 +17,7 @@ _QUIET_SECONDS = 0.5
 _log = logging.getLogger("reconciler")
 
 
-class Source(Protocol):
+class RepoSource(Protocol):
     name: str
 
     def read(self) -> Loaded | None:
@@ -27,7 +27,7 @@ class Source(Protocol):
     def taken(self) -> None: ...
 
 
-class Branch:
+class BranchSource:
     def __init__(self, mirror: Mirror, path: str) -> None:
         self.name = f"{mirror.name}, folder {path}" if path else mirror.name
         self._mirror = mirror
@@ -42,7 +42,7 @@ class Branch:
         self._taken = self._read
 
 
-class Folder:
+class FolderSource:
     def __init__(self, folder: Path, stopping: threading.Event) -> None:
         self.name = str(folder.resolve())
         self._folder = folder
@@ -85,9 +85,9 @@ class Folder:
             self._stopping.wait(1)
 
 
-class Follower:
+class RepoFollower:
     def __init__(
-        self, source: Source, interval: float, offer: Callable[[Loaded], None], stopping: threading.Event
+        self, source: RepoSource, interval: float, offer: Callable[[Loaded], None], stopping: threading.Event
     ) -> None:
         self._source = source
         self._interval = interval

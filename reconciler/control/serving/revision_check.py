@@ -14,7 +14,7 @@ from reconciler.repo.load import Loaded
 from reconciler.reports.forecast import forecast
 
 
-class Candidate:
+class RevisionCheck:
     """Making one may fail for a cause that passes. What `check` refuses, it refuses for good."""
 
     def __init__(self, backend: Backend, loaded: Loaded) -> None:

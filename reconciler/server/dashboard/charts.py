@@ -10,7 +10,7 @@ from reconciler.reports.timeline import HOUR
 from reconciler.reports.usage import Level, levels, summed
 from reconciler.server.dashboard.overview import palette_of
 from reconciler.server.event_totals import KEPT
-from reconciler.server.view_cache import Sight
+from reconciler.server.view_cache import CachedView
 
 PERIODS = {"1h": HOUR, "6h": 6 * HOUR, "24h": 24 * HOUR, "7d": 7 * 24 * HOUR, "30d": KEPT}
 _WIDTH, _HEIGHT = 240, 100
@@ -24,18 +24,20 @@ class Chart(NamedTuple):
     quota: str
 
 
-def usage_page(sight: Sight, period: str) -> dict[str, object]:
-    period, timeline = period if period in PERIODS else "24h", sight.past().timeline
-    since = min(max(sight.at - PERIODS[period], timeline.began), sight.at)
-    found = levels(timeline, since, sight.at, sight.reading.world.events)
-    usage = summed(timeline, found, since, sight.at)
+def usage_page(cached: CachedView, period: str) -> dict[str, object]:
+    period, timeline = period if period in PERIODS else "24h", cached.totals().timeline
+    since = min(max(cached.at - PERIODS[period], timeline.began), cached.at)
+    found = levels(timeline, since, cached.at, cached.view.world.events)
+    usage = summed(timeline, found, since, cached.at)
     return {
         "period": period,
         "periods": PERIODS,
         "usage": usage,
         "displacements": usage.displacements[::-1][:_MOST_DISPLACEMENTS],
-        "charts": [_chart(each, found[each.project, each.group], since, sight.at) for each in usage.projects],
-        "palette": palette_of(sight),
+        "charts": [
+            _chart(each, found[each.project, each.group], since, cached.at) for each in usage.projects
+        ],
+        "palette": palette_of(cached),
     }
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+from reconciler.control.inspecting import reads
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Started
 from reconciler.model.gpu_map import condition
@@ -11,12 +12,11 @@ from reconciler.model.jobs import project_of
 from reconciler.model.names import natural_key
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.selectors import selects
-from reconciler.reports.event_text import narrate
 from reconciler.reports.views import job_state, listed_jobs
 from reconciler.server.auth import Refusal
-from reconciler.server.dashboard.drawing import BLOCK, slices
+from reconciler.server.dashboard.map_shapes import BLOCK, slices
 from reconciler.server.dashboard.overview import family, palette_of, pool_maps
-from reconciler.server.view_cache import Sight
+from reconciler.server.view_cache import CachedView
 
 T = TypeVar("T")
 
@@ -38,30 +38,30 @@ def _page(items: Sequence[T], number: int) -> Page[T]:
     return Page(items[(number - 1) * BLOCK : number * BLOCK], number, pages, len(items))
 
 
-def jobs(sight: Sight, state: str, project: str, text: str, number: int) -> dict[str, object]:
-    within = family(sight, project)
+def jobs(cached: CachedView, state: str, project: str, text: str, number: int) -> dict[str, object]:
+    within = family(cached, project)
     named = [
         (job, its)
-        for job, its in sight.once("jobs", lambda: _in_order(sight))
+        for job, its in cached.memo("jobs", lambda: _in_order(cached))
         if text.strip().lower() in job.lower() and (not project or project_of(job) in within)
     ]
     page = _page([job for job, its in named if state in ("", its)], number)
-    views = {each.job: each for each in sight.reading.job_views(page.items)}
+    views = {each.job: each for each in cached.view.job_views(page.items)}
     return {
         "page": page,
         "rows": [views[job] for job in page.items],
-        "queued": sight.past().timeline.queued,
+        "queued": cached.totals().timeline.queued,
         "counts": dict.fromkeys(STATES, 0) | Counter(its for _, its in named),
         "state": state,
         "project": project,
         "text": text,
-        "palette": palette_of(sight),
+        "palette": palette_of(cached),
     }
 
 
-def _in_order(sight: Sight) -> list[tuple[str, str]]:
+def _in_order(cached: CachedView) -> list[tuple[str, str]]:
     """A project's pending jobs are in the order of its queue."""
-    world, found = sight.reading.world, []
+    world, found = cached.view.world, []
     for job_id in listed_jobs(world):
         job, record = world.jobs.get(job_id), world.records.jobs.get(job_id)
         state = job_state(job, record)
@@ -72,60 +72,59 @@ def _in_order(sight: Sight) -> list[tuple[str, str]]:
     return [(each[-1], STATES[each[0]]) for each in sorted(found)]
 
 
-def job(sight: Sight, job_id: str, attempt: int, replica: int) -> dict[str, object]:
+def job(cached: CachedView, job_id: str, attempt: int, replica: int) -> dict[str, object]:
     """One that has been removed still has its events and its output."""
-    reading = sight.reading
-    log = reading.backend.events(job_id, limit=_MOST_EVENTS) if reading.backend else []
-    is_listed = job_id in listed_jobs(reading.world)
-    if not (is_listed or log):
+    view, events = cached.view, cached.read(reads.events, job_id, limit=_MOST_EVENTS)
+    is_listed = job_id in listed_jobs(view.world)
+    if not (is_listed or events):
         raise Refusal(404, f"there is no job {job_id!r}")
-    starts = {each.event.attempt: each.event for each in log if isinstance(each.event, Started)}
-    record = reading.world.records.jobs.get(job_id)
-    last = [each.event.attempt for each in log if isinstance(each.event, Started)][-1:] or [0]
-    latest = record.attempts if record else last[0]
+    log = view.backend.events(job_id, limit=_MOST_EVENTS) if view.backend else []
+    starts = [each.event for each in log if isinstance(each.event, Started)]
+    record = view.world.records.jobs.get(job_id)
+    latest = record.attempts if record else starts[-1].attempt if starts else 0
     shown = attempt if 0 < attempt <= latest else latest
-    replicas = len(starts[shown].placements) if shown in starts else 1
+    replicas = {each.attempt: len(each.placements) for each in starts}.get(shown, 1)
     return {
         "job": job_id,
-        "why": sight.once(("explain", job_id), lambda: reading.explain(job_id)) if is_listed else None,
-        "events": list(narrate(log))[::-1],
+        "why": cached.read(reads.explain, job_id) if is_listed else None,
+        "events": events[::-1],
         "attempts": range(latest, max(latest - 50, 0), -1),
         "chosen": attempt,
         "attempt": shown,
         "replicas": replicas,
         "replica": min(max(replica, 0), replicas - 1),
-        "palette": palette_of(sight),
+        "palette": palette_of(cached),
     }
 
 
-def nodes(sight: Sight, selector: str, pool: str, out: bool, number: int) -> dict[str, object]:
+def nodes(cached: CachedView, selector: str, pool: str, out: bool, number: int) -> dict[str, object]:
     """The pool `-` is no pool."""
-    pools, problem = sight.once("pools", lambda: pool_maps(sight)), None
+    pools, problem = cached.memo("pools", lambda: pool_maps(cached)), None
     found = [each for one in pools if pool in ("", one.name or "-") for each in one.nodes]
     try:
-        wanted = parse_selector(selector, sight.reading.desired.label_types)
+        wanted = parse_selector(selector, cached.view.desired.label_types)
         found = [x for x in found if selects(wanted, x.node.labels) and (not out or condition(x.node))]
     except ReconcilerError as error:
         found, problem = [], error
     return {
         "page": _page(found, number),
-        "all_nodes": len(sight.nodes),
+        "all_nodes": len(cached.nodes),
         "pools": pools,
         "selector": selector,
         "pool": pool,
         "out": out,
         "problem": problem,
-        "palette": palette_of(sight),
+        "palette": palette_of(cached),
         "slices": slices,
     }
 
 
-def node(sight: Sight, name: str) -> dict[str, object]:
-    if name not in sight.nodes:
+def node(cached: CachedView, name: str) -> dict[str, object]:
+    if name not in cached.nodes:
         raise Refusal(404, f"there is no node {name!r}")
     return {
-        "mapped": sight.nodes[name],
-        "why": sight.reading.explain(name),
-        "palette": palette_of(sight),
+        "mapped": cached.nodes[name],
+        "why": cached.read(reads.explain, name),
+        "palette": palette_of(cached),
         "slices": slices,
     }

@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from reconciler.control.inspecting import reads
 from reconciler.model.gpu_map import MappedNode, condition
 from reconciler.model.jobs import project_of
 from reconciler.model.names import natural_key
 from reconciler.model.plan import Blocked, Share
-from reconciler.model.views import EventView, NodeView, PoolView
-from reconciler.reports.event_text import narrate
-from reconciler.server.dashboard.drawing import Palette, blocks, slices
-from reconciler.server.view_cache import Sight
+from reconciler.model.views import NodeView, PoolView
+from reconciler.server.dashboard.map_shapes import Palette, blocks, slices
+from reconciler.server.view_cache import CachedView
 
 _MOST_WITH_JOBS = 12  # nodes
 _MOST_IN_DETAIL = 64
@@ -26,7 +26,7 @@ class PoolMap(NamedTuple):
     out: Counter[str]  # nodes that take no jobs, by condition
 
 
-class Rollout(NamedTuple):
+class RolloutProgress(NamedTuple):
     pool: str
     cause: str
     nodes: int
@@ -35,30 +35,30 @@ class Rollout(NamedTuple):
     waiting: dict[str, list[str]]  # by cause
 
 
-class Bar(NamedTuple):
+class ShareBar(NamedTuple):
     share: Share
     depth: int
     full: float  # the GPUs that its whole width stands for
 
 
-def palette_of(sight: Sight, picked: str = "") -> Palette:
-    world = sight.reading.world
+def palette_of(cached: CachedView, picked: str = "") -> Palette:
+    world = cached.view.world
     return Palette(
-        {*world.desired.projects, *map(project_of, world.state.stopping)}, picked, family(sight, picked)
+        {*world.desired.projects, *map(project_of, world.state.stopping)}, picked, family(cached, picked)
     )
 
 
-def family(sight: Sight, name: str) -> set[str]:
+def family(cached: CachedView, name: str) -> set[str]:
     """A project, and all that are under it."""
-    projects = sight.reading.desired.projects.values() if name else ()
-    return {name}.union(*(family(sight, each.name) for each in projects if each.parent == name))
+    projects = cached.view.desired.projects.values() if name else ()
+    return {name}.union(*(family(cached, each.name) for each in projects if each.parent == name))
 
 
-def pool_maps(sight: Sight) -> list[PoolMap]:
-    views: dict[str, PoolView | None] = {each.name: each for each in sight.overview.status.pools}
+def pool_maps(cached: CachedView) -> list[PoolMap]:
+    views: dict[str, PoolView | None] = {each.name: each for each in cached.overview.status.pools}
     members: defaultdict[str, list[MappedNode]] = defaultdict(list)
-    for name, each in sight.nodes.items():
-        joining = sight.reading.world.goals[name].pool
+    for name, each in cached.nodes.items():
+        joining = cached.view.world.goals[name].pool
         members[each.node.pool or (joining.name if joining else "")].append(each)
     return [
         PoolMap(name, views.get(name), members[name], _out(members[name] if name else []))
@@ -71,49 +71,49 @@ def _out(nodes: list[MappedNode]) -> Counter[str]:
     return Counter(filter(None, (condition(each.node) for each in nodes)))
 
 
-def overview(sight: Sight, project: str) -> dict[str, object]:
-    pools, palette = pool_maps(sight), palette_of(sight, project)
+def overview(cached: CachedView, project: str) -> dict[str, object]:
+    pools, palette = pool_maps(cached), palette_of(cached, project)
     managed = [each.node for pool in pools if pool.name for each in pool.nodes]
-    rollouts = list(_rollouts(sight, pools))
+    rollouts = list(_rollouts(cached, pools))
     told = {node.name for each in rollouts for node, _ in each.under_way}
     told.update(name for each in rollouts for names in each.waiting.values() for name in names)
     return {
         "palette": palette,
         "pools": pools,
-        "with_jobs": len(sight.nodes) <= _MOST_WITH_JOBS,
-        "detailed": len(sight.nodes) <= _MOST_IN_DETAIL,
-        "zoom": 2 if len(sight.nodes) <= _MOST_IN_LARGE_DOTS else 1,
+        "with_jobs": len(cached.nodes) <= _MOST_WITH_JOBS,
+        "detailed": len(cached.nodes) <= _MOST_IN_DETAIL,
+        "zoom": 2 if len(cached.nodes) <= _MOST_IN_LARGE_DOTS else 1,
         "slices": slices,
         "blocks": blocks,
         "gpus": sum(each.gpus for each in managed),
         "gpus_used": sum(each.gpus_used for each in managed),
         "nodes": len(managed),
         "nodes_out": sum(pool.out.total() for pool in pools),
-        "bars": _bars(sight),
+        "bars": _bars(cached),
         "rollouts": rollouts,
-        "blocked": [each for each in sight.overview.status.blocked if each.node not in told],
-        "events": _recent(sight),
+        "blocked": [each for each in cached.overview.status.blocked if each.node not in told],
+        "events": cached.read(reads.events, limit=_RECENT_EVENTS)[::-1],
     }
 
 
-def _bars(sight: Sight) -> dict[str, list[Bar]]:
+def _bars(cached: CachedView) -> dict[str, list[ShareBar]]:
     """By quota group. The bars of one group have one scale."""
     groups: defaultdict[str, list[Share]] = defaultdict(list)
-    for share in sight.overview.status.projects:
+    for share in cached.overview.status.projects:
         groups[share.group].append(share)
-    found: defaultdict[str, list[Bar]] = defaultdict(list)
+    found: defaultdict[str, list[ShareBar]] = defaultdict(list)
     for group, shares in groups.items():
         full = max(max(each.after, each.quota, each.fair_share) for each in shares) * 1.04 or 1
         paths: dict[str, tuple[str, ...]] = {}
         for share in shares:  # a department comes before its projects
             paths[share.name] = (*paths.get(share.parent, ()), natural_key(share.name))
         for share in sorted(shares, key=lambda each: paths[each.name]):
-            found[group].append(Bar(share, len(paths[share.name]) - 1, full))
+            found[group].append(ShareBar(share, len(paths[share.name]) - 1, full))
     return found
 
 
-def _rollouts(sight: Sight, pools: list[PoolMap]) -> Iterator[Rollout]:
-    world, blocked = sight.reading.world, {each.node: each for each in sight.overview.status.blocked}
+def _rollouts(cached: CachedView, pools: list[PoolMap]) -> Iterator[RolloutProgress]:
+    world, blocked = cached.view.world, {each.node: each for each in cached.overview.status.blocked}
     for pool in pools:
         under_way: list[tuple[NodeView, Blocked | None]] = []
         waiting: defaultdict[str, list[str]] = defaultdict(list)
@@ -131,11 +131,6 @@ def _rollouts(sight: Sight, pools: list[PoolMap]) -> Iterator[Rollout]:
             first = under_way[0][0].name if under_way else next(iter(waiting.values()))[0]
             cause = world.goals[first].cause(world.records.nodes[first])
             under_way.sort(key=lambda each: each[0].phase != "failed")
-            yield Rollout(pool.name, cause, len(pool.nodes), len(pool.nodes) - left, under_way, waiting)
-
-
-def _recent(sight: Sight) -> list[EventView]:
-    log = sight.reading.log_after(
-        max(sight.reading.observed.records.counters.serial - 10 * _RECENT_EVENTS, 0)
-    )
-    return list(narrate(log))[::-1][:_RECENT_EVENTS]
+            yield RolloutProgress(
+                pool.name, cause, len(pool.nodes), len(pool.nodes) - left, under_way, waiting
+            )

@@ -10,10 +10,10 @@ from starlette.concurrency import run_in_threadpool
 from reconciler.model.errors import ReconcilerError
 from reconciler.server.auth import Refusal
 from reconciler.server.dashboard import charts, listings, overview, sign_in
-from reconciler.server.dashboard.rendering import HEADERS, Document, render, send
+from reconciler.server.dashboard.rendering import HEADERS, CompressedBody, render, send
 from reconciler.server.dashboard.sessions import Sessions
-from reconciler.server.parts import Served
-from reconciler.server.view_cache import Sight
+from reconciler.server.parts import CurrentServer
+from reconciler.server.view_cache import CachedView
 
 Count = Annotated[int, Query(ge=0, le=2**62)]
 
@@ -30,7 +30,7 @@ def add_dashboard(app: FastAPI) -> None:
 
 
 async def _show(
-    request: Request, section: str, template: str, values: Callable[[Sight], dict[str, object]]
+    request: Request, section: str, template: str, values: Callable[[CachedView], dict[str, object]]
 ) -> Response:
     state, query = request.app.state, request.scope["query_string"].decode("latin-1")
     address = request.scope["raw_path"].decode("latin-1") + (f"?{query}" if query else "")
@@ -39,16 +39,16 @@ async def _show(
     except Refusal as refusal:
         return sign_in.form(request, refusal, address)
 
-    def page(sight: Sight) -> Document:
-        status = state.parts.with_news(sight.overview.status)
+    def page(cached: CachedView) -> CompressedBody:
+        status = state.server.with_server_status(cached.overview.status)
         key = (address, status.trouble, status.attempted and status.attempted.at, status.warnings)
-        found: Document = sight.once(
-            key, lambda: render(template, section=section, status=status, **values(sight))
+        found: CompressedBody = cached.memo(
+            key, lambda: render(template, section=section, status=status, **values(cached))
         )
         return found
 
     try:
-        return send(request, await state.lookout.use(page))
+        return send(request, await state.view_cache.use(page))
     except (Refusal, ReconcilerError) as error:
         failure = render("failure.html", section=section, status=None, error=error)
         return send(request, failure, error.status if isinstance(error, Refusal) else 503)
@@ -56,7 +56,9 @@ async def _show(
 
 @router.get("/")
 async def front(request: Request, project: str = "") -> Response:
-    return await _show(request, "Overview", "overview.html", lambda sight: overview.overview(sight, project))
+    return await _show(
+        request, "Overview", "overview.html", lambda cached: overview.overview(cached, project)
+    )
 
 
 @router.get("/jobs")
@@ -64,21 +66,24 @@ async def jobs(
     request: Request, state: str = "", project: str = "", name: str = "", page: Count = 1
 ) -> Response:
     return await _show(
-        request, "Jobs", "jobs.html", lambda sight: listings.jobs(sight, state, project, name, page)
+        request, "Jobs", "jobs.html", lambda cached: listings.jobs(cached, state, project, name, page)
     )
 
 
 @router.get("/jobs/{project}/{name}")
 async def job(request: Request, project: str, name: str, attempt: Count = 0, replica: Count = 0) -> Response:
     return await _show(
-        request, "Jobs", "job.html", lambda sight: listings.job(sight, f"{project}/{name}", attempt, replica)
+        request,
+        "Jobs",
+        "job.html",
+        lambda cached: listings.job(cached, f"{project}/{name}", attempt, replica),
     )
 
 
 @router.get("/jobs/{project}/{name}/output")
 async def output(
     request: Request,
-    parts: Served,
+    server: CurrentServer,
     project: str,
     name: str,
     attempt: Count = 1,
@@ -89,7 +94,7 @@ async def output(
     await run_in_threadpool(request.app.state.sessions.check, request)
     async with request.app.state.log_turns:
         chunk = await run_in_threadpool(
-            lambda: parts.reader().read_log(f"{project}/{name}", attempt, replica, offset)
+            lambda: server.backend().read_log(f"{project}/{name}", attempt, replica, offset)
         )
     return Response(bytes(chunk), 200, HEADERS | {"Next-Offset": str(chunk.next_offset)}, "text/plain")
 
@@ -99,15 +104,15 @@ async def nodes(
     request: Request, selector: str = "", pool: str = "", out: str = "", page: Count = 1
 ) -> Response:
     return await _show(
-        request, "Nodes", "nodes.html", lambda sight: listings.nodes(sight, selector, pool, bool(out), page)
+        request, "Nodes", "nodes.html", lambda cached: listings.nodes(cached, selector, pool, bool(out), page)
     )
 
 
 @router.get("/nodes/{name}")
 async def node(request: Request, name: str) -> Response:
-    return await _show(request, "Nodes", "node.html", lambda sight: listings.node(sight, name))
+    return await _show(request, "Nodes", "node.html", lambda cached: listings.node(cached, name))
 
 
 @router.get("/usage")
 async def usage(request: Request, since: str = "") -> Response:
-    return await _show(request, "Usage", "usage.html", lambda sight: charts.usage_page(sight, since))
+    return await _show(request, "Usage", "usage.html", lambda cached: charts.usage_page(cached, since))

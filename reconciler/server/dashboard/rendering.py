@@ -25,14 +25,14 @@ HEADERS = {
 _TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
-class Document(NamedTuple):
+class CompressedBody(NamedTuple):
     packed: bytes
     tag: str
     media_type: str
 
 
-def _document(body: bytes, media_type: str) -> Document:
-    return Document(gzip.compress(body, 3), f'W/"{hashlib.sha256(body).hexdigest()[:24]}"', media_type)
+def _document(body: bytes, media_type: str) -> CompressedBody:
+    return CompressedBody(gzip.compress(body, 3), f'W/"{hashlib.sha256(body).hexdigest()[:24]}"', media_type)
 
 
 STATIC = {
@@ -42,11 +42,11 @@ STATIC = {
 }
 
 
-def render(template: str, /, **values: object) -> Document:
+def render(template: str, /, **values: object) -> CompressedBody:
     return _document(_TEMPLATES.get_template(template).render(values).encode(errors="replace"), "text/html")
 
 
-def send(request: Request, document: Document, status: int = 200, cache: str = "no-store") -> Response:
+def send(request: Request, document: CompressedBody, status: int = 200, cache: str = "no-store") -> Response:
     headers = HEADERS | {"ETag": document.tag, "Vary": "Accept-Encoding", "Cache-Control": cache}
     if status == 200 and request.headers.get("if-none-match") == document.tag:
         return Response(status_code=304, headers=headers)

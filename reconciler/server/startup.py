@@ -18,7 +18,7 @@ from reconciler.backends.local import LocalBackend, default_state_dir, stored_st
 from reconciler.backends.protocol import Backend
 from reconciler.control.backend_choice import Kubernetes
 from reconciler.control.serving.controller import Controller
-from reconciler.control.serving.repo_follower import Branch, Folder, Follower
+from reconciler.control.serving.repo_follower import BranchSource, FolderSource, RepoFollower
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.progress import Progress
 from reconciler.repo.cluster_name import find_cluster_name
@@ -26,7 +26,7 @@ from reconciler.repo.mirror import Mirror
 from reconciler.server.app import build_app
 from reconciler.server.capacity import collect_cycles, raise_open_files_limit, tune_interpreter
 from reconciler.server.dashboard.sessions import sign_in_link
-from reconciler.server.election import Replica
+from reconciler.server.election import ServerReplica
 from reconciler.server.parts import Parts
 from reconciler.server.tls import listen_settings
 from reconciler.store.access import Access
@@ -36,7 +36,7 @@ from reconciler.wire.addresses import is_loopback
 _log = logging.getLogger("reconciler")
 
 
-class Settings(NamedTuple):
+class ServerSettings(NamedTuple):
     folder: Path | None
     git: str | None
     branch: str
@@ -52,15 +52,17 @@ class Settings(NamedTuple):
     kubernetes: Kubernetes | None = None
 
 
-def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
+def run_server(settings: ServerSettings, tell: Callable[[Progress], None]) -> None:
     """Until SIGINT or SIGTERM. Jobs go on."""
-    replica = Replica(settings.kubernetes.api(), settings.state_dir) if settings.kubernetes else None
+    replica = ServerReplica(settings.kubernetes.api(), settings.state_dir) if settings.kubernetes else None
     state_dir = replica.access.state_dir if replica else _state_dir(settings).resolve()
     stopping = threading.Event()
     host, port = _address(settings.listen)
-    source: Branch | Folder | None = Folder(settings.folder, stopping) if settings.folder else None
+    source: BranchSource | FolderSource | None = (
+        FolderSource(settings.folder, stopping) if settings.folder else None
+    )
     if settings.git:
-        source = Branch(Mirror(state_dir / "mirror", settings.git, settings.branch), settings.path)
+        source = BranchSource(Mirror(state_dir / "mirror", settings.git, settings.branch), settings.path)
     stored, access = stored_state(state_dir), replica.access if replica else Access(state_dir)
     cluster = stored.cluster if stored else ""
     agents = None if settings.local or replica else AgentsBackend(state_dir, cluster)
@@ -76,7 +78,7 @@ def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
         if replica and not replica.wait_to_lead(stack, listener, tls):
             return
         controller = Controller(backend, source.name if source else "", tell)
-        follower = Follower(source, settings.interval, controller.offer, stopping) if source else None
+        follower = RepoFollower(source, settings.interval, controller.offer, stopping) if source else None
 
         def reader() -> Backend:
             """The local back end's writer belongs to the loop's thread, so readers go to the disk."""
@@ -100,7 +102,7 @@ def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
         watcher = None
         if follower:
             _thread(follower.run)
-            if isinstance(source, Folder):
+            if isinstance(source, FolderSource):
                 watcher = _thread(lambda: source.watch(state_dir, follower.nudge))
         shown = f"[{host}]" if ":" in host else host
         address = f"{tls.scheme}://{shown}:{listener.getsockname()[1]}"
@@ -126,7 +128,7 @@ def run_server(settings: Settings, tell: Callable[[Progress], None]) -> None:
             replica.check_not_deposed()
 
 
-def _state_dir(settings: Settings) -> Path:
+def _state_dir(settings: ServerSettings) -> Path:
     """With --local and a folder, the one that `apply` uses, so that the server takes over its jobs."""
     if settings.state_dir:
         return settings.state_dir

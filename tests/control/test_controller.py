@@ -7,7 +7,7 @@ import pytest
 
 from reconciler.backends.agents import AgentsBackend
 from reconciler.backends.local import LocalBackend
-from reconciler.control.service import Offer
+from reconciler.control.service import ReviewedRevision
 from reconciler.control.serving.controller import Controller
 from reconciler.model.errors import ReconcilerError
 from tests.support.cli import eventually
@@ -62,7 +62,7 @@ def test_apply_retries_the_resets_from_before_it_and_not_the_one_that_it_set_goi
     def fetch_and_offer():
         controller.offer(pushed)
         eventually(tries.exists)
-        return Offer(pushed, "", False, None)
+        return ReviewedRevision(pushed, "", False, None)
 
     with running(LocalBackend(tmp_path / "state", "lab")) as controller:
         controller.offer(first)

@@ -32,7 +32,7 @@ class Palette:
         return self._colours.get(project, "other")
 
 
-class Slice(NamedTuple):
+class GpuSlice(NamedTuple):
     piece: Piece
     x: float
     width: float
@@ -49,17 +49,17 @@ def _laid_out(pieces: Sequence[Piece], width: float) -> Iterator[tuple[Piece, fl
         x += piece.share * scale
 
 
-def slices(pieces: Sequence[Piece], palette: Palette) -> Iterator[Slice]:
+def slices(pieces: Sequence[Piece], palette: Palette) -> Iterator[GpuSlice]:
     for piece, x, width in _laid_out(pieces, _CELL):
         part = piece.profile or ("" if piece.share == 1 else f"{piece.share:.0%} of it")
         title = ", ".join(filter(None, (piece.job or "free", part, "stopping" * piece.stopping)))
         project = project_of(piece.job or "")
         tag = palette.tags.get(project, "")
         fits = width >= _NARROWEST_TAGGED + 5 * (len(tag) - 1)
-        yield Slice(piece, x, width, palette.colour(project) if piece.job else "free", tag * fits, title)
+        yield GpuSlice(piece, x, width, palette.colour(project) if piece.job else "free", tag * fits, title)
 
 
-class Block(NamedTuple):
+class NodeBlock(NamedTuple):
     """Some nodes side by side, each a column of dots. All dots of one colour are one path."""
 
     first: str
@@ -70,13 +70,13 @@ class Block(NamedTuple):
     summary: str
 
 
-def blocks(nodes: Sequence[MappedNode], palette: Palette) -> Iterator[Block]:
+def blocks(nodes: Sequence[MappedNode], palette: Palette) -> Iterator[NodeBlock]:
     rows = max((len(each.gpus) for each in nodes), default=0) or 1
     for start in range(0, len(nodes), BLOCK):
         yield _block(nodes[start : start + BLOCK], rows, palette)
 
 
-def _block(nodes: Sequence[MappedNode], rows: int, palette: Palette) -> Block:
+def _block(nodes: Sequence[MappedNode], rows: int, palette: Palette) -> NodeBlock:
     paths: defaultdict[str, list[str]] = defaultdict(list, free=[])
     marks: defaultdict[str, list[str]] = defaultdict(list)
     used: defaultdict[str, float] = defaultdict(float)
@@ -104,6 +104,6 @@ def _block(nodes: Sequence[MappedNode], rows: int, palette: Palette) -> Block:
     summary = [f"GPUs used: {first_few(tenants, 6) or 'none'}"]
     summary += (f"{counted(count, 'node')} {state}" for state, count in out.items())
     joined = {name: "".join(parts) for name, parts in (paths | marks).items() if parts}
-    return Block(
+    return NodeBlock(
         nodes[0].node.name, nodes[-1].node.name, rows * _PITCH + 10, joined, out.total(), "; ".join(summary)
     )

@@ -34,7 +34,7 @@ class NodeGroup(NamedTuple):
     is_drained: bool
 
 
-class Digest:
+class PlanSummary:
     def __init__(self, review: Review) -> None:
         actions = review.plan.actions
         self.stops = [each for each in actions if isinstance(each, Stop)]

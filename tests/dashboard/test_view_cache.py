@@ -1,4 +1,4 @@
-"""Sharing one reading. The clock is the test's."""
+"""Sharing one view. The clock is the test's."""
 
 import asyncio
 import threading
@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from reconciler.control.inspecting.reads import Reading
+from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.model.errors import ReconcilerError
 from reconciler.server import view_cache
 from tests.support.cli import eventually
@@ -14,14 +14,14 @@ from tests.support.clusters import Lab
 from tests.support.dashboard import AtRest
 
 
-class Watched:
+class CacheUnderTest:
     def __init__(self):
         self.lab = Lab().projects(a=1).pool()
         self.lab.apply()
         self.now, self.cost, self.reads, self.error = 100.0, 0.0, 0, None
         self.gate = threading.Event()
         self.gate.set()
-        self.lookout = view_cache.Lookout(self.read)
+        self.cache = view_cache.ViewCache(self.read)
 
     def read(self):
         assert self.gate.wait(60)
@@ -29,10 +29,10 @@ class Watched:
         self.now += self.cost
         if self.error:
             raise self.error
-        return Reading(None, backend=AtRest(self.lab))
+        return ClusterView(None, backend=AtRest(self.lab))
 
     def look(self):
-        return asyncio.run(self.lookout.use(lambda sight: sight))
+        return asyncio.run(self.cache.use(lambda cached: cached))
 
     def running(self):
         return self.look().overview.status.jobs["running"]
@@ -40,14 +40,14 @@ class Watched:
 
 @pytest.fixture
 def watched(monkeypatch):
-    watched = Watched()
+    watched = CacheUnderTest()
     monkeypatch.setattr(view_cache, "time", SimpleNamespace(monotonic=lambda: watched.now))
     return watched
 
 
-def test_many_callers_share_a_reading_until_the_cluster_changes(watched):
+def test_many_callers_share_a_view_until_the_cluster_changes(watched):
     async def crowd():
-        return await asyncio.gather(*(watched.lookout.use(lambda sight: sight) for _ in range(100)))
+        return await asyncio.gather(*(watched.cache.use(lambda cached: cached) for _ in range(100)))
 
     (first,) = set(asyncio.run(crowd()))
     assert watched.reads == 1
@@ -58,7 +58,7 @@ def test_many_callers_share_a_reading_until_the_cluster_changes(watched):
     assert watched.running() == 1
 
 
-def test_a_slow_reading_is_renewed_while_the_last_one_is_shown(watched):
+def test_a_slow_view_is_renewed_while_the_last_one_is_shown(watched):
     watched.cost = 2
     assert watched.running() == 0
     watched.lab.job("a/one").apply()

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from reconciler.control.applying import world_cache
-from reconciler.control.applying.world_cache import Keeper
+from reconciler.control.applying.world_cache import WorldCache
 from reconciler.model.approval import Approval
 from reconciler.model.reports import ReplicaStatus
 from reconciler.planning.nodes.cordons import set_cordon
@@ -25,11 +25,11 @@ class ServedLab(RandomLab):
 
     def __init__(self, seed):
         super().__init__(seed)
-        self.keeper, self.world, self.kept, self.approval = Keeper(), None, 0, None
+        self.cache, self.world, self.kept, self.approval = WorldCache(), None, 0, None
 
     def step_both_ways(self):
         desired, observed, options = self.desired, self.observed, Options(0, self.approval, back_off=True)
-        world, fresh = self.keeper.take(desired, observed, options), World(desired, observed, self.now)
+        world, fresh = self.cache.take(desired, observed, options), World(desired, observed, self.now)
         self.kept, self.world = self.kept + (world is self.world), world
         events, actions = advance(world, options)
         assert (events, actions) == advance(fresh, options)
@@ -39,8 +39,8 @@ class ServedLab(RandomLab):
             assert list(pending(world)) == list(pending(fresh))
         if self.chance.random() > 0.03:  # or else the commit fails
             self.observed = replace(observed, records=fresh.records)
-            self.keeper.give_back(world)
-            assert self.keeper.counts() == itemgetter("running", "stopping", "pending")(count_states(fresh))
+            self.cache.give_back(world)
+            assert self.cache.counts() == itemgetter("running", "stopping", "pending")(count_states(fresh))
 
     def let_agents_act(self):
         for name, report in self.observed.nodes.items():

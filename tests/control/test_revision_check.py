@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from reconciler.control.serving.revision_check import Candidate
+from reconciler.control.serving.revision_check import RevisionCheck
 from reconciler.model.desired import Accepted
 from reconciler.model.errors import ReconcilerError
 from tests.support.clusters import Lab
@@ -18,7 +18,7 @@ def running(count):
 
 def candidate(lab, last):
     backend = SimpleNamespace(target=lab.observed.target, accepted=lambda: last, observe=lambda: lab.observed)
-    return Candidate(backend, lab.load())
+    return RevisionCheck(backend, lab.load())
 
 
 def delete(lab, count):

@@ -1,0 +1,147 @@
+"""The cluster at one moment, which is what every read is computed from.
+
+It is built from the revision that was last applied, so it works even where the repo no longer loads. Before
+the first `apply` it shows the repo with nothing started yet. Each part is loaded when a read first asks for
+it: `events` never pays for the planner's index.
+"""
+
+import time
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
+
+from reconciler.backends.protocol import Backend
+from reconciler.control.backend_choice import Place, backend_for, empty_cluster, find_backend
+from reconciler.control.inspecting.snapshots import read_snapshot
+from reconciler.model.desired import Accepted, Cluster, DesiredState
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.events import LoggedEvent
+from reconciler.model.names import first_few
+from reconciler.model.observed import Observed
+from reconciler.model.plan import Blocked
+from reconciler.model.records import Records
+from reconciler.model.views import JobView
+from reconciler.planning.jobs.lifecycle import take_in_endings
+from reconciler.planning.options import Options
+from reconciler.planning.predict import with_machines
+from reconciler.planning.step import advance, waits
+from reconciler.planning.world import World
+from reconciler.repo.suggest import did_you_mean
+from reconciler.reports import views
+
+if TYPE_CHECKING:
+    from reconciler.control.inspecting.reads import Read
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class ClusterView:
+    """The desired and the observed state of one moment, from a back end or from a snapshot file."""
+
+    def __init__(
+        self, location: Place | None, snapshot: Path | None = None, backend: Backend | None = None
+    ) -> None:
+        """A server gives no location: it has no repo to fall back on."""
+        self._location = location
+        self._snapshot = snapshot
+        self._backend = backend or (find_backend(location) if location and not snapshot else None)
+        self.accepted: Accepted | None = self._backend.accepted() if self._backend else None
+        self.backend = self._backend if self.accepted else None  # before that it has no events and no logs
+
+    def read(self, read: "Read[P, T]", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return read.compute(self, *args, **kwargs)
+
+    @cached_property
+    def desired(self) -> DesiredState:
+        if self.accepted:
+            return self.accepted.desired
+        if self._location is None:
+            return DesiredState(Cluster(self.observed.target.cluster), "")
+        from reconciler.repo.load import load
+
+        return load(self._location.folder).require()
+
+    def switch_to_repo(self) -> None:
+        """Takes the desired state from the repo's files, if they load, to find a job that isn't applied yet."""
+        from reconciler.repo.load import load
+
+        if self._location:
+            self.desired = load(self._location.folder).desired or self.desired
+
+    @cached_property
+    def observed(self) -> Observed:
+        if self._snapshot:
+            return with_machines(read_snapshot(self._snapshot, self.desired.cluster.name), self.desired)
+        if self.backend:
+            return self.backend.observe()
+        if self._location:
+            return backend_for(self._location, self.desired).observe()
+        assert self._backend
+        if self._backend.target.backend == "local":  # its nodes come from the first revision
+            return Observed(self._backend.target, time.time(), {}, Records())
+        return self._backend.observe()
+
+    @cached_property
+    def world(self) -> World:
+        """The planner's index of the present. A job whose exit has been reported counts as ended."""
+        return self._world_of(self.observed)
+
+    @cached_property
+    def world_or_empty(self) -> World:
+        """For reads that the repo can answer alone: with no nodes where this machine can't act as one."""
+        try:
+            return self.world
+        except ReconcilerError:
+            if self.accepted or self._snapshot or self.desired.machines:
+                raise
+            return self._world_of(empty_cluster(self.desired))
+
+    def _world_of(self, observed: Observed) -> World:
+        world = World(self.desired, observed, observed.at)
+        take_in_endings(world)
+        return world
+
+    @cached_property
+    def next_world(self) -> World:
+        """The index after the planner's next step, which shows why a job or a node still waits."""
+        world = World(self.desired, self.observed, self.observed.at)
+        advance(world, Options())
+        return world
+
+    def share_index(self) -> None:
+        """Saves building a second index where the next step changes nothing."""
+        if not self.next_world.events:
+            self.world = self.next_world
+
+    def blocked_nodes(self) -> list[Blocked]:
+        return waits(self.next_world) if self.accepted or self._snapshot else []
+
+    def job_views(self, job_ids: Iterable[str]) -> Iterator[JobView]:
+        return views.job_views(self.world, job_ids, self.next_world)
+
+    def events_after(self, serial: int) -> list[LoggedEvent]:
+        """Leaves out what has been logged since this view's moment."""
+        if not self.backend:
+            return []
+        last = self.observed.records.counters.serial
+        return [each for each in self.backend.events(after=serial) if each.serial <= last]
+
+    def jobs_named(self, name: str) -> list[str]:
+        """The ids that match a full id, or a name without its project."""
+        ids = self._job_ids()
+        return [name] if name in ids else sorted(each for each in ids if each.partition("/")[2] == name)
+
+    def job_id(self, name: str, *, may_be_gone: bool = False) -> str:
+        """`may_be_gone` accepts any full id, since a job's events and logs outlive it."""
+        matching = self.jobs_named(name)
+        if len(matching) > 1:
+            raise ReconcilerError(f"several jobs are named {name!r}", f"Say which: {first_few(matching, 8)}.")
+        if not matching and not (may_be_gone and "/" in name):
+            hint = did_you_mean(name, self._job_ids(), "`reconciler jobs` lists them.")
+            raise ReconcilerError(f"there is no job {name!r}", hint)
+        return matching[0] if matching else name
+
+    def _job_ids(self) -> set[str]:
+        return self.desired.jobs.keys() | self.observed.records.jobs.keys()

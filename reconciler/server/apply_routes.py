@@ -1,0 +1,46 @@
+"""The routes that change the cluster, and the one that reports their progress. They need an admin token."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query, Request, Response
+from starlette.concurrency import run_in_threadpool
+
+from reconciler.control.service import ReviewedRevision
+from reconciler.repo.load import load_files
+from reconciler.repo.reading.files import Files
+from reconciler.server.auth import require
+from reconciler.server.bodies import answer, read
+from reconciler.server.openapi import described
+from reconciler.server.parts import CurrentServer
+from reconciler.wire.api import PREFIX, VERSION, ApplyReceipt, ApplyRequest, ProgressPage
+
+router = APIRouter(prefix=PREFIX, dependencies=[Depends(require("admin"))], tags=["admin"])
+
+
+@router.post("/apply", openapi_extra=described(ApplyReceipt, ApplyRequest))
+async def apply(server: CurrentServer, request: Request) -> Response:
+    """Loads and checks the files, and accepts them. The work goes on after the answer: see /progress."""
+    sent = await read(request, ApplyRequest, VERSION)
+
+    def load_revision() -> ReviewedRevision:
+        if server.follower:  # the change may have been pushed a moment ago
+            server.follower.look()
+        loaded = load_files(Files(dict(sorted(sent.files.items())), [], sent.revision))
+        return ReviewedRevision(loaded, sent.replacing, sent.allow_mass_removal, sent.approval)
+
+    return answer(await run_in_threadpool(server.controller.apply, load_revision))
+
+
+@router.get("/progress", openapi_extra=described(ProgressPage))
+def progress(server: CurrentServer, cursor: Annotated[int, Query(ge=0, le=2**62)] = 0) -> Response:
+    return answer(server.controller.progress(cursor))
+
+
+@router.put("/cordons/{node}", status_code=204)
+def cordon(server: CurrentServer, node: str) -> None:
+    server.controller.set_cordon(node, cordoned=True)
+
+
+@router.delete("/cordons/{node}", status_code=204)
+def uncordon(server: CurrentServer, node: str) -> None:
+    server.controller.set_cordon(node, cordoned=False)

@@ -1,0 +1,34 @@
+"""The routes that monitoring systems poll. They share the dashboard's view, which may be seconds old."""
+
+from fastapi import APIRouter, Depends, Response
+
+from reconciler.server import metrics
+from reconciler.server.auth import require
+from reconciler.server.bodies import answer
+from reconciler.server.parts import CurrentServer
+from reconciler.server.view_cache import CachedView, CurrentCache
+
+router = APIRouter(dependencies=[Depends(require("read"))], tags=["read"])
+
+
+@router.get("/metrics", response_class=Response)
+async def prometheus_metrics(server: CurrentServer, cache: CurrentCache) -> Response:
+    """In Prometheus' text format."""
+    body = await cache.use(lambda cached: metrics.exposition(cached, server))
+    return Response(body, media_type=metrics.CONTENT_TYPE)
+
+
+@router.get("/api/process/cluster/list")
+async def cluster_list(cache: CurrentCache) -> Response:
+    """The pools, as `{"data": [{"properties": {"name", "clustertype", "nodepools"}}]}`."""
+
+    def listing(cached: CachedView) -> Response:
+        status = cached.overview.status
+        cluster = {
+            "name": status.target.cluster,
+            "clustertype": status.target.backend,
+            "nodepools": status.pools,
+        }
+        return answer({"data": [{"properties": cluster}]})
+
+    return await cache.use(listing)

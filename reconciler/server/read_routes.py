@@ -1,0 +1,53 @@
+"""Makes a GET route of each read in `control.inspecting.reads`. It answers what `-o json` prints."""
+
+import inspect
+from collections.abc import Awaitable, Callable
+from typing import Annotated, Any, get_args, get_origin
+
+from fastapi import APIRouter, Depends, Query, Response
+from starlette.concurrency import run_in_threadpool
+
+from reconciler.control.inspecting.cluster_view import ClusterView
+from reconciler.control.inspecting.reads import READS, Read
+from reconciler.server.auth import require
+from reconciler.server.bodies import answer
+from reconciler.server.openapi import described
+from reconciler.server.parts import Parts
+from reconciler.server.view_cache import CachedView, ViewCache
+from reconciler.wire.api import PREFIX
+
+
+def read_router(server: Parts, cache: ViewCache) -> APIRouter:
+    router = APIRouter(prefix=PREFIX, dependencies=[Depends(require("read"))], tags=["read"])
+    for read in READS.values():
+        router.get(
+            f"/{read.path}",
+            name=read.compute.__name__,
+            description=inspect.getdoc(read.compute),
+            openapi_extra=described(read.signature.return_annotation),
+        )(_endpoint(read, server, cache))
+    return router
+
+
+def _endpoint(read: Read[..., Any], server: Parts, cache: ViewCache) -> Callable[..., Awaitable[Response]]:
+    async def endpoint(**query: object) -> Response:
+        def respond(view: ClusterView | CachedView) -> Response:
+            return answer(server.with_server_status(view.read(read, **query)))
+
+        if read.cached:
+            return await cache.use(respond)
+        return await run_in_threadpool(lambda: respond(server.view()))
+
+    # FastAPI finds a route's parameters in its signature.
+    parameters = [_in_query(each) for each in read.signature.parameters.values()]
+    vars(endpoint)["__signature__"] = inspect.Signature(parameters, return_annotation=Response)
+    return endpoint
+
+
+def _in_query(parameter: inspect.Parameter) -> inspect.Parameter:
+    """With the bounds of its `msgspec.Meta`, if it has one."""
+    kind, query = parameter.annotation, Query()
+    if get_origin(kind) is Annotated:
+        kind, bounds = get_args(kind)
+        query = Query(gt=bounds.gt, ge=bounds.ge, lt=bounds.lt, le=bounds.le)
+    return parameter.replace(annotation=Annotated[kind, query])
