@@ -71,6 +71,7 @@ def test_it_shows_the_standing_who_is_ahead_and_what_a_priority_would_displace(l
     found = explain("a5")
     assert found["standings"] == [
         {"name": "team-a", "group": "default", "used": 2, "quota": 1, "fairShare": 2, "limit": None}
+        | {"pastUse": None, "weightFactor": 1}
     ]
     assert found["ahead"] == ["team-a/a3", "team-a/a4"]
     assert found["ruledOut"] == [{"cause": "too busy for 1 GPU", "nodes": 2}]
