@@ -9,6 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from reconciler import installed_version
 from reconciler.agent.agent import Agent, runs_in
 from reconciler.agent.launcher import Launcher
 from reconciler.agent.replicas import log_folder
@@ -19,6 +20,7 @@ from reconciler.wire.assignment import Assignment
 from reconciler.wire.sync import LogAnswer, LogRequest, SyncReply, SyncRequest
 from reconciler.wire.versions import check_version
 
+_RELEASE = installed_version()  # read once: an upgrade on disk doesn't change the code that is running
 _JITTER = 1.0  # seconds; a smaller change in the gap between the two clocks moves no deadline
 
 
@@ -59,7 +61,7 @@ class Session:
                 replace(each, ended_at=each.ended_at and each.ended_at - self._ahead)
                 for each in report.replicas
             )
-            report = replace(report, replicas=replicas, address=self.address)
+            report = replace(report, replicas=replicas, address=self.address, agent_version=_RELEASE)
             if self.problem:
                 report = replace(report, ready=False, problem=self.problem.message)
             self._sequence += 1

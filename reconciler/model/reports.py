@@ -69,15 +69,13 @@ class NodeReport(Value, frozen=True):
     foreign: tuple[ForeignProcess, ...] = ()
     reset: ResetStatus | None = None
     problem: str = ""  # why it isn't ready, where that is known
-    silent_since: float | None = (
-        None  # set by the back end: when it was last heard, once that is too long ago
-    )
+    silent_since: float | None = None  # when it was last heard; set by the back end once that is too long ago
     taints: tuple[Taint, ...] = ()  # other people's
     cordoned: bool = False  # by somebody else, who alone lifts that
     guests: tuple[Guest, ...] = ()
     reserved_cpu: int = 0  # taken for good, by the system and by work that no drain moves
     reserved_memory: int = 0
-    agent_version: str | None = None  # set by the server; None: it has no agent, or none has synced yet
+    agent_version: str | None = None  # None: it has no agent, or none has synced since the server started
 
     def own_labels(self) -> dict[str, str]:
         """What a pool's selector sees."""

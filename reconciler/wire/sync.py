@@ -1,15 +1,24 @@
-"""The one exchange between an agent and its server. Either message may be lost, repeated or late.
+"""The sync: an agent sends its node's report, and the server replies with the node's assignment.
 
-An agent process numbers its requests, and the server takes a report only if its number is the highest yet. To
-take over from an earlier process, or to speak to a server that has restarted, it quotes the ticket of a reply.
-That ticket then lapses, so nothing that a dead process sent can count again. No disk and no clock is involved.
+Either message may be lost, repeated or late. So an agent process numbers its requests, and the server takes a
+report only if its number is the highest yet. A new process, or one whose server has restarted, must first quote
+the ticket of a reply. That ticket then expires, so a dead process's requests can never count again.
+
+Versions: a server speaks this protocol version and the one before, and replies in the version of the request. So
+upgrade the server first. Both sides ignore fields that they don't know, so a new field that is safe to ignore
+needs no new version. Any other change raises `assignment.VERSION`, and `downgraded` then translates the reply.
 """
 
+from msgspec.structs import replace
+
+from reconciler.model.errors import ReconcilerError
 from reconciler.model.reports import NodeReport
 from reconciler.model.value import Value
+from reconciler.wire import assignment
 from reconciler.wire.assignment import Assignment
+from reconciler.wire.versions import check_version
 
-VERSION = 1
+VERSION = assignment.VERSION
 HEARTBEAT = 2.0  # seconds; an agent syncs at least this often, so a server holds a request no longer
 LOG_BYTES = 128 << 10  # in one answer
 LOGS_AT_ONCE = 4  # answers in one request
@@ -53,3 +62,18 @@ class SyncReply(Value, frozen=True):
     is_news: bool = False  # the agent needs it at once
     assignment: Assignment | None = None  # None: no change
     logs: tuple[LogRequest, ...] = ()
+
+
+def check_supported(version: int, node: str) -> None:
+    check_version(version, VERSION, f"the report of {node}")
+    if version < VERSION - 1:
+        raise ReconcilerError(
+            f"the agent of {node} speaks protocol version {version}, and the server needs {VERSION - 1} or later",
+            "Upgrade reconciler on that node, and restart its agent. Its jobs keep running.",
+        )
+
+
+def downgraded(reply: SyncReply, version: int) -> SyncReply:
+    """The reply as an agent of that version can read it. No field differs between versions yet."""
+    sent = reply.assignment and replace(reply.assignment, version=version)
+    return replace(reply, version=version, assignment=sent)

@@ -21,7 +21,6 @@ from reconciler.store.store import Store
 from reconciler.wire import sync
 from reconciler.wire.logs import LogChunk
 from reconciler.wire.sync import SyncReply, SyncRequest
-from reconciler.wire.versions import check_version
 
 LOG_PATIENCE = 10.0
 _TICK_SECONDS = 0.5  # neither silence nor a new secret rings a bell
@@ -176,14 +175,14 @@ class AgentsBackend:
 
         Call it again with the same request for a fresh reply: that changes nothing.
         """
-        check_version(request.version, sync.VERSION, f"the report of {node}")
+        sync.check_supported(request.version, node)
         with self._memory:
             had_news = self._exchange.has_news
             reply = self._exchange.sync(node, request)
             if self._exchange.has_news != had_news or request.logs:
                 self._memory.notify_all()
         self._wake()
-        return reply
+        return reply if request.version == sync.VERSION else sync.downgraded(reply, request.version)
 
     def has_news_for(self, node: str, reply: SyncReply) -> bool:
         """False while the agent that this reply answers has nothing to learn, so that it can be held back."""

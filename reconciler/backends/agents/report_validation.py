@@ -49,6 +49,7 @@ def trimmed(report: NodeReport, highest_serial: int) -> NodeReport:
         ),
         reset=reset and replace(reset, message=line(reset.message), output=reset.output[-_OUTPUT:]),
         problem=line(report.problem),
+        agent_version=line(report.agent_version or "before 0.2.0")[:64],  # the first release that reports one
     )
 
 
