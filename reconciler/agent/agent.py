@@ -15,7 +15,7 @@ from reconciler.agent.commands import Commands
 from reconciler.agent.devices import Devices, Inspection
 from reconciler.agent.launcher import Launcher
 from reconciler.agent.replicas import LOGS, RUNS, Replicas
-from reconciler.agent.resets import HOOKS, Resets
+from reconciler.agent.resets import HOOKS, ProcessResetExecutor
 from reconciler.agent.runs import Run
 from reconciler.agent.settings import AgentSettings
 from reconciler.agent.supervisor import files
@@ -67,7 +67,7 @@ class Agent:
         self._replicas = Replicas(
             folder, Commands(name, folder, work, devices, launcher.ports, settings), launcher
         )
-        self._resets = Resets(name, folder, devices, launcher)
+        self._resets = ProcessResetExecutor(name, folder, devices, launcher)
 
     @property
     def is_busy(self) -> bool:

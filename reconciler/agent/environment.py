@@ -9,7 +9,6 @@ from reconciler.agent.launcher import inherited_environment
 from reconciler.agent.settings import AgentSettings
 from reconciler.agent.users import User
 from reconciler.model.job_variables import torchrun_defaults, trusted_variables
-from reconciler.model.policy import Policy
 from reconciler.wire.assignment import Start
 
 _HARMLESS = ("PATH", "LD_LIBRARY_PATH", "LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ", "CUDA_HOME")
@@ -53,13 +52,4 @@ def for_replica(
         **start.launch.env,
         **start.secrets,
         **trusted,
-    }
-
-
-def for_hook(node: str, policy: Policy) -> dict[str, str]:
-    return inherited_environment() | {
-        "RECONCILER_NODE": node,
-        "RECONCILER_POLICY": policy.name,
-        "RECONCILER_SCHEDULE": policy.schedule,
-        "RECONCILER_COMPUTE_POLICY": "" if policy.compute_policy is None else str(policy.compute_policy),
     }

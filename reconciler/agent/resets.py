@@ -1,58 +1,38 @@
-"""A drained node's way from one policy to another, step by step, with its place kept on disk."""
+"""The agent's executor of the reset sequence: hooks are supervised processes, and progress is kept in a file."""
 
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from reconciler.agent import disk, environment
+from reconciler.agent import disk
 from reconciler.agent.devices import DeviceError, Devices
-from reconciler.agent.launcher import Command, Launcher
-from reconciler.agent.runs import RUNNING, Control, Run, State
+from reconciler.agent.launcher import Command, Launcher, inherited_environment
+from reconciler.agent.reset_sequence import (
+    TRIES,
+    HookResult,
+    ResetProgress,
+    ResetStep,
+    advance,
+    begin,
+    steps_of,
+)
+from reconciler.agent.runs import RUNNING, Control, Run
 from reconciler.agent.supervisor import files, logs
-from reconciler.model.policy import Hook, Policy
+from reconciler.model.job_variables import hook_variables
 from reconciler.model.records import ResetOrder
-from reconciler.model.reports import ResetStage, ResetStatus
-from reconciler.model.value import Value
+from reconciler.model.reports import ResetStatus
 
 HOOKS = "hooks"
 _HOOK_GRACE_SECONDS = 5.0
-_TRIES = 3  # of a hook that keeps vanishing
-_OUTPUT_BYTES = 4000
 
 
-class _Step(NamedTuple):
-    """A hook, then the driver's part."""
-
-    stage: ResetStage
-    policy: Policy
-    hook: Hook
-    drive: Callable[[Policy], None] | None
-    must_succeed: bool = True
-
-
-class _Progress(Value, frozen=True):
-    status: ResetStatus
-    step: int = 0
-    tries: int = 0
-
-
-class _Failure(Exception):
-    def __init__(self, message: str, output: str = "") -> None:
-        self.message = message
-        self.output = output
-
-
-class Resets:
+class ProcessResetExecutor:
     def __init__(self, node: str, folder: Path, devices: Devices, launcher: Launcher) -> None:
         self._node = node
         self._folder = folder
         self._devices = devices
         self._launcher = launcher
         self._file = folder / "reset.json"
-        self._progress = disk.load(self._file, _Progress)
+        self._progress = disk.load(self._file, ResetProgress)
 
     @property
     def status(self) -> ResetStatus | None:
@@ -67,77 +47,56 @@ class Resets:
             self._progress = None
         if order is None:
             return
-        steps = self._steps(order)
-        progress = self._progress or self._save(
-            _Progress(ResetStatus(order.serial, "running", steps[0].stage))
-        )
-        while node_is_empty and progress.status.state == "running":
-            later = self._advance(progress, steps)
-            if later is None:
-                return
+        steps = steps_of(order, self._devices.usual_reset_hook)
+        progress = self._progress or self._save(begin(order, steps))
+        while node_is_empty and (later := advance(progress, steps, self)) != progress:
             progress = self._save(later)
 
-    def _steps(self, order: ResetOrder) -> list[_Step]:
-        devices, target = self._devices, order.target
-        steps = [
-            _Step(
-                "reset",
-                undo.policy,
-                undo.policy.reset or devices.usual_reset_hook(undo.policy),
-                devices.tear_down,
-                undo.must_succeed,
-            )
-            for undo in order.undo
-        ]
-        if order.maintenance:
-            steps.append(_Step("maintenance", target, order.maintenance.run, None))
-        return [
-            *steps,
-            _Step("setup", target, target.setup, devices.set_up),
-            _Step("verify", target, target.verify, devices.check),
-        ]
-
-    def _advance(self, progress: _Progress, steps: list[_Step]) -> _Progress | None:
-        """None while a hook runs."""
-        step, status = steps[progress.step], progress.status
-        run = Run(self._folder / HOOKS / f"{status.serial}.{progress.step}.{progress.tries}")
-        try:
-            # A claim with no hook to match: the usual uninstall script has removed itself.
-            if step.hook or run.claim():
-                end = self._run_hook(run, step)
-                if end is None:
-                    return None
-                restarted = step.stage == "maintenance" and end.state == "vanished" and run.rebooted()
-                if end.state == "vanished" and not restarted and progress.tries + 1 < _TRIES:
-                    return replace(progress, tries=progress.tries + 1)
-                if not restarted and (cause := _cause(end, step)) and step.must_succeed:
-                    raise _Failure(cause, logs.tail(run.folder, _OUTPUT_BYTES))
-            self._drive(step)
-        except _Failure as failure:
-            return _Progress(replace(status, state="failed", message=failure.message, output=failure.output))
-        if progress.step + 1 == len(steps):
-            return _Progress(replace(status, state="done"))
-        return _Progress(replace(status, stage=steps[progress.step + 1].stage), progress.step + 1)
-
-    def _run_hook(self, run: Run, step: _Step) -> State | None:
+    def run_hook(self, step: ResetStep, progress: ResetProgress) -> HookResult | None:
+        run = self._run_of(progress)
+        # The run is looked at first: the default hook, an uninstall script, removes itself as it runs.
         if run.claim() is None:
-            self._devices.let_go()
-            deadline = None if step.stage == "maintenance" else time.time() + step.policy.hook_timeout
-            run.tell(Control(_HOOK_GRACE_SECONDS, deadline))
-            env = environment.for_hook(self._node, step.policy) | {"PWD": str(self._folder)}
-            self._launcher.start(run, Command(step.hook, env, self._folder, run.folder))
+            if not step.hook:
+                return HookResult()
+            self._start(run, step)
             return None
         self._launcher.look_after(run)
-        state = run.state()
-        return None if state == RUNNING else state
+        end = run.state()
+        if end is None or end == RUNNING:
+            return None
+        if end.state == "vanished" and step.stage == "maintenance" and run.rebooted():
+            return HookResult()  # a maintenance command may end by rebooting
+        if end.timed_out:
+            return step.timed_out()._replace(vanished=end.state == "vanished")
+        if end.state == "vanished":
+            return step.failed(f"vanished {TRIES} times", end.message, vanished=True)
+        if end.state == "refused":
+            return step.failed("couldn't start", end.message)
+        if end.interrupted:
+            return step.failed("was stopped")
+        return step.failed(f"exited {end.exit_code}", end.message) if end.exit_code else HookResult()
 
-    def _drive(self, step: _Step) -> None:
+    def hook_output(self, progress: ResetProgress) -> str:
+        return logs.tail(self._run_of(progress).folder, logs.CHUNK_BYTES)
+
+    def configure_gpus(self, step: ResetStep) -> str:
+        devices = self._devices
+        actions = {"reset": devices.tear_down, "setup": devices.set_up, "verify": devices.check}
         try:
-            if step.drive:
-                step.drive(step.policy)
+            if step.stage in actions:
+                actions[step.stage](step.policy)
         except DeviceError as error:
-            if step.must_succeed:
-                raise _Failure(str(error)) from error
+            return str(error)
+        return ""
+
+    def _run_of(self, progress: ResetProgress) -> Run:
+        return Run(self._folder / HOOKS / f"{progress.status.serial}.{progress.step}.{progress.tries}")
+
+    def _start(self, run: Run, step: ResetStep) -> None:
+        self._devices.let_go()
+        run.tell(Control(_HOOK_GRACE_SECONDS, None if step.timeout is None else time.time() + step.timeout))
+        env = inherited_environment() | hook_variables(self._node, step.policy) | {"PWD": str(self._folder)}
+        self._launcher.start(run, Command(step.hook, env, self._folder, run.folder))
 
     def _clear_hooks(self) -> bool:
         """Stops the hooks of an order that was withdrawn, and says whether they are gone."""
@@ -151,23 +110,7 @@ class Resets:
             run.remove()
         return True
 
-    def _save(self, progress: _Progress) -> _Progress:
+    def _save(self, progress: ResetProgress) -> ResetProgress:
         files.replace(self._file, disk.encode(progress), durable=not self._devices.hardware.simulated)
         self._progress = progress
         return progress
-
-
-def _cause(end: State, step: _Step) -> str:
-    """Empty where the hook succeeded."""
-    name = "the maintenance command" if step.stage == "maintenance" else f"the {step.stage} hook"
-    if end.timed_out:
-        return f"{name} timed out after {step.policy.hook_timeout:g}s"
-    if end.state == "vanished":
-        return f"{name} vanished {_TRIES} times: {end.message}"
-    if end.state == "refused":
-        return f"{name} couldn't start: {end.message}"
-    if end.interrupted:
-        return f"{name} was stopped"
-    if end.exit_code:
-        return f"{name} exited {end.exit_code}" + (f": {end.message}" if end.message else "")
-    return ""

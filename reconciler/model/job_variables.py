@@ -1,7 +1,9 @@
-"""The variables that a replica is given on every back end."""
+"""The variables that replicas and hooks are given on every back end."""
 
 import re
 from collections.abc import Mapping
+
+from reconciler.model.policy import Policy
 
 GANG = ("NODE_RANK", "NNODES", "MASTER_ADDR", "MASTER_PORT")
 
@@ -33,3 +35,12 @@ def trusted_variables(
 def torchrun_defaults(trusted: Mapping[str, str], gpus: int) -> dict[str, str]:
     """torchrun takes the default of each flag from PET_<FLAG>, and reads none of the plain names."""
     return {f"PET_{name}": trusted[name] for name in GANG} | {"PET_NPROC_PER_NODE": str(gpus or 1)}
+
+
+def hook_variables(node: str, policy: Policy) -> dict[str, str]:
+    return {
+        "RECONCILER_NODE": node,
+        "RECONCILER_POLICY": policy.name,
+        "RECONCILER_SCHEDULE": policy.schedule,
+        "RECONCILER_COMPUTE_POLICY": "" if policy.compute_policy is None else str(policy.compute_policy),
+    }

@@ -1,5 +1,6 @@
 """How a node's GPUs are handed out, and the commands that set that up."""
 
+from fnmatch import fnmatchcase
 from typing import Literal
 
 from reconciler.model.value import Value, digest
@@ -17,6 +18,7 @@ MODE_TAKEN: dict[Schedule, GpuMode] = {
     "mig": "mig",
 }
 DEFAULT_COMPUTE_POLICY: dict[Schedule, int] = {"cgpu": 5, "core_mem": 3}
+LIMITED_SCHEDULES = ("cgpu", "core_mem")  # those that enforce a shared GPU's limits
 
 PLACEHOLDER = "<redacted>"  # the first word of a command that has been left out
 
@@ -57,6 +59,11 @@ class Rollout(Value, frozen=True):
     on_timeout: Literal["hold", "evict"] = "hold"
     ignore_processes: tuple[str, ...] = ()  # names or globs
     lost_after: float | None = 300.0  # the pool's `lostAfter`, here so that it outlives the pool; None: never
+
+    def ignores(self, process: str) -> bool:
+        """Whether `ignoreProcesses` matches this program's path or its base name."""
+        names = (process, process.rpartition("/")[2])
+        return any(fnmatchcase(name, pattern) for pattern in self.ignore_processes for name in names)
 
 
 def redact(hook: Hook) -> Hook:

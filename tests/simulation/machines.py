@@ -188,6 +188,7 @@ def boundaries(world):
         (runs, "time", clock),
         (resets, "time", clock),
         (environment, "inherited_environment", dict),
+        (resets, "inherited_environment", dict),
         (os, "fsync", lambda descriptor: None),
         (files, "replace", mortal(files.replace)),
         (files, "create", mortal(files.create)),

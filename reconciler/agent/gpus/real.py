@@ -11,10 +11,8 @@ from reconciler.agent.gpus.inventory import SILENT, read_hardware
 from reconciler.agent.gpus.nvml import NoDriver, Nvml
 from reconciler.agent.runs import Run
 from reconciler.model.hardware import Gpu, Hardware
-from reconciler.model.policy import Hook, Policy
+from reconciler.model.policy import LIMITED_SCHEDULES, Hook, Policy
 from reconciler.wire.assignment import Start
-
-_LIMITED = ("cgpu", "core_mem")
 
 
 def probe() -> Inspection:
@@ -51,12 +49,12 @@ class RealDevices:
         self._nvml.close()
 
     def usual_reset_hook(self, policy: Policy) -> Hook:
-        if policy.schedule in _LIMITED and limits.CGPU_UNINSTALL.exists():
+        if policy.schedule in LIMITED_SCHEDULES and limits.CGPU_UNINSTALL.exists():
             return ("bash", str(limits.CGPU_UNINSTALL))
         return ()
 
     def tear_down(self, policy: Policy) -> None:
-        if policy.schedule in _LIMITED and (self._mps.was_started() or self._gpus()):
+        if policy.schedule in LIMITED_SCHEDULES and (self._mps.was_started() or self._gpus()):
             with self._nvml.use("restore the compute mode") as api:
                 self._mps.stop(api)
         elif policy.schedule == "mig":
@@ -66,7 +64,7 @@ class RealDevices:
                     mig.switch(api, gpu, on=False)
 
     def set_up(self, policy: Policy) -> None:
-        if policy.schedule in _LIMITED and not limits.has_cgpu() and self._mps.is_installed():
+        if policy.schedule in LIMITED_SCHEDULES and not limits.has_cgpu() and self._mps.is_installed():
             self._start_mps()
         elif policy.schedule == "mig":
             for gpu in self._gpus():
@@ -74,7 +72,7 @@ class RealDevices:
 
     def check(self, policy: Policy) -> None:
         gpus = self._gpus()
-        if policy.schedule in _LIMITED and not limits.has_cgpu():
+        if policy.schedule in LIMITED_SCHEDULES and not limits.has_cgpu():
             self._mps.require()
             if not self._mps.answers():
                 raise DeviceError("the MPS daemon doesn't answer")
@@ -89,13 +87,13 @@ class RealDevices:
         env = {}
         if start.instance is not None:
             uuids = [self._instance_uuid(gpu, policy, start.instance) for gpu in gpus]
-        elif gpus and policy.schedule in _LIMITED and limits.has_cgpu():
+        elif gpus and policy.schedule in LIMITED_SCHEDULES and limits.has_cgpu():
             if not start.launch.image:
                 raise DeviceError(
                     "this node's limits are cGPU's, which hold only containers; give the job an image"
                 )
             env = limits.cgpu_environment(gpus, start.request)
-        elif gpus and policy.schedule in _LIMITED:
+        elif gpus and policy.schedule in LIMITED_SCHEDULES:
             if not self._mps.answers():  # CUDA would run with no limits and no error
                 self._start_mps()
             env = self._mps.environment(gpus, start.request)

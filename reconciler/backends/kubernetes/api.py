@@ -11,6 +11,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from reconciler.backends.kubernetes.credentials import Credentials
+from reconciler.backends.kubernetes.names import CONTAINER
 from reconciler.backends.kubernetes.objects import Object, Status
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire.outage import Outage
@@ -91,6 +92,9 @@ class Api:
         data = self.send(method, path, body, timeout=timeout)
         with self.explained():
             return msgspec.json.decode(data, type=kind)
+
+    def pod_log(self, pod: str, query: Query) -> bytes:
+        return self.send("GET", f"{self.path('pods', pod)}/log", query={"container": CONTAINER, **query})
 
     def lacks_namespace(self) -> bool:
         """By a dry run, since our roles don't let us read a Namespace."""

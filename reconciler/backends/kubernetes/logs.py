@@ -37,9 +37,8 @@ class Logs:
         return LogChunk(data if is_rotated else data[offset:], len(data))
 
     def _log(self, pod: Pod, query: Query) -> bytes:
-        path = self._api.path("pods", pod.name) + "/log"
         try:
-            return self._api.send("GET", path, query={"container": names.CONTAINER, **query})
+            return self._api.pod_log(pod.name, query)
         except ApiError as error:
             if error.code == 400:  # its container never started
                 return b""

@@ -5,22 +5,16 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from reconciler.agent.reset_sequence import ResetProgress
 from reconciler.backends.kubernetes.names import MARK
 from reconciler.backends.kubernetes.objects import Node, NodeTaint, Object, Pod
 from reconciler.backends.kubernetes.resources import Cards
-from reconciler.model.reports import ResetStatus
 from reconciler.model.value import Value
 from reconciler.wire import versions
 
 T = TypeVar("T")
 
 VERSION = 1
-
-
-class Progress(Value, frozen=True):
-    status: ResetStatus
-    step: int = 0
-    tries: int = 0
 
 
 class NodeMark(Value, frozen=True):
@@ -32,7 +26,7 @@ class NodeMark(Value, frozen=True):
     taints: tuple[tuple[str, str], ...] = ()  # the keys and effects of ours
     found_taints: tuple[NodeTaint, ...] = ()  # those that ours stand in the place of
     cards: Cards = Cards()
-    reset: Progress | None = None
+    reset: ResetProgress | None = None
     obstacles: dict[str, str] = {}  # by Pod's UID, why its eviction was refused
 
 

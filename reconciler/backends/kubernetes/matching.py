@@ -11,7 +11,7 @@ from reconciler.backends.kubernetes import nodes, statuses
 from reconciler.backends.kubernetes.marks import node_mark, pod_mark
 from reconciler.backends.kubernetes.objects import Pod
 from reconciler.backends.kubernetes.replicas import Replicas, Write, fix_deadlines
-from reconciler.backends.kubernetes.resets import Reset
+from reconciler.backends.kubernetes.resets import PodResetExecutor
 from reconciler.backends.kubernetes.state import Contents, State
 from reconciler.backends.kubernetes.view import Scene, View
 from reconciler.model.errors import ReconcilerError
@@ -83,7 +83,7 @@ class Matcher:
             if not all(map(nodes.stays, guests)):
                 yield partial(self._evictions.press, node, guests)
             if record.phase == "resetting":
-                yield Reset(self._view, state, node, record, pods[name]).advance
+                yield PodResetExecutor(self._view, state, node, record, pods[name]).advance
 
     def leave(self) -> None:
         """For a writer that nobody is known to follow."""

@@ -3,14 +3,15 @@
 import math
 from typing import Any
 
+from reconciler.agent.reset_sequence import ResetStep
 from reconciler.backends.kubernetes import names
 from reconciler.backends.kubernetes.containers import containers_of, literal, variables
 from reconciler.backends.kubernetes.marks import VERSION, PodMark, annotation, node_mark
 from reconciler.backends.kubernetes.objects import Node, PodToleration
 from reconciler.backends.kubernetes.resources import ACK_COUNT, ACK_MEMORY, cards_of, gpu_limits, parts_of
 from reconciler.model.desired import Cluster, DesiredState, KubernetesSettings
+from reconciler.model.job_variables import hook_variables
 from reconciler.model.jobs import Job
-from reconciler.model.policy import Hook, Policy
 from reconciler.model.records import JobRecord
 
 HOOK_IMAGE = "busybox:1.37"
@@ -107,20 +108,12 @@ def gang_service(namespace: str) -> dict[str, Any]:
     return {"metadata": {"name": names.GANG_SERVICE}, "spec": spec}
 
 
-def hook_pod(
-    name: str, namespace: str, mark: PodMark, hook: Hook, policy: Policy, timeout: float | None, image: str
-) -> dict[str, Any]:
-    env = {
-        "RECONCILER_NODE": mark.node,
-        "RECONCILER_POLICY": policy.name,
-        "RECONCILER_SCHEDULE": policy.schedule,
-        "RECONCILER_COMPUTE_POLICY": "" if policy.compute_policy is None else str(policy.compute_policy),
-    }
+def hook_pod(name: str, namespace: str, mark: PodMark, step: ResetStep, image: str) -> dict[str, Any]:
     container = {
         "name": names.CONTAINER,
         "image": image or HOOK_IMAGE,
-        "command": literal((*ON_THE_HOST, *hook)),
-        "env": variables(env),
+        "command": literal((*ON_THE_HOST, *step.hook)),
+        "env": variables(hook_variables(mark.node, step.policy)),
         "securityContext": {"privileged": True, "runAsUser": 0},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
@@ -136,7 +129,7 @@ def hook_pod(
             "hostPID": True,
             "hostNetwork": True,
             "restartPolicy": "Never",
-            "activeDeadlineSeconds": None if timeout is None else max(math.ceil(timeout), 1),
+            "activeDeadlineSeconds": None if step.timeout is None else max(math.ceil(step.timeout), 1),
             "terminationGracePeriodSeconds": 5,
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,

@@ -1,9 +1,10 @@
 """Finds out that a cluster forbids the Pods of hooks before a node is drained for them."""
 
+from reconciler.agent.reset_sequence import ResetStep
 from reconciler.backends.kubernetes import pod_specs
 from reconciler.backends.kubernetes.api import Api, ApiError
 from reconciler.backends.kubernetes.marks import VERSION, PodMark
-from reconciler.backends.kubernetes.resets import runs_hooks
+from reconciler.backends.kubernetes.resets import hook_steps
 from reconciler.model.desired import DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.membership import Membership
@@ -42,7 +43,7 @@ def _due_for_hooks(desired: DesiredState, observed: Observed) -> set[str]:
                 continue
             record = NodeRecord(policy=Policy(schedule=label) if label in MODE_TAKEN else NO_POLICY)
         is_due = record.phase == "steady" and goal.needs_transition(record)
-        if is_due and runs_hooks(reset_order(record, goal, 0)):
+        if is_due and hook_steps(reset_order(record, goal, 0)):
             found.add(name)
     return found
 
@@ -50,7 +51,8 @@ def _due_for_hooks(desired: DesiredState, observed: Observed) -> set[str]:
 def _ban(api: Api, desired: DesiredState) -> str:
     """By a dry run. Any other refusal, such as a full quota, may have passed by the time that a hook is due."""
     image = pod_specs.settings_of(desired.cluster).hook_image
-    pod = pod_specs.hook_pod("hook-trial", api.namespace, PodMark(VERSION), ("true",), NO_POLICY, None, image)
+    step = ResetStep("maintenance", NO_POLICY, ("true",))
+    pod = pod_specs.hook_pod("hook-trial", api.namespace, PodMark(VERSION), step, image)
     try:
         api.send("POST", api.path("pods"), pod, {"dryRun": "All"})
     except ApiError as error:

@@ -1,190 +1,129 @@
-"""A drained node's way from one policy to another: one Pod for each hook, with our place kept on the Node."""
+"""Kubernetes' executor of the reset sequence: hooks are privileged Pods, and progress is kept on the Node."""
 
 import time
-from fnmatch import fnmatchcase
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from reconciler.agent.gpus.limits import CGPU_UNINSTALL
+from reconciler.agent.reset_sequence import HookResult, ResetProgress, ResetStep, advance, begin, steps_of
 from reconciler.backends.kubernetes import names, pod_specs, statuses
 from reconciler.backends.kubernetes.api import ApiError
-from reconciler.backends.kubernetes.marks import VERSION, PodMark, Progress, annotation, node_mark, pod_mark
+from reconciler.backends.kubernetes.marks import VERSION, PodMark, annotation, node_mark, pod_mark
 from reconciler.backends.kubernetes.nodes import stays
 from reconciler.backends.kubernetes.objects import Node, Pod, seconds
 from reconciler.backends.kubernetes.state import Contents
 from reconciler.backends.kubernetes.view import View
 from reconciler.model.names import first_few
-from reconciler.model.policy import Hook, Policy
+from reconciler.model.policy import LIMITED_SCHEDULES, NO_POLICY
 from reconciler.model.records import NodeRecord, ResetOrder
-from reconciler.model.reports import ResetStage, ResetStatus
 
-_TRIES = 3  # of a hook that keeps vanishing
-_OUTPUT_CHARACTERS = 4000
 _KILLED_BY_SHUTDOWN = (137, 143)
 _BUSY = 75
-_UNINSTALL = "/usr/local/cgpu-installer/uninstall.sh"
-_USUAL_RESET = ("sh", "-c", f"[ ! -f {_UNINSTALL} ] || exec bash {_UNINSTALL}")
-# A driver too broken to answer may be what the hooks are there to mend.
-_IDLE_CHECK = (
-    "sh",
-    "-c",
+_UNINSTALL_CGPU = ("sh", "-c", f"[ ! -f {CGPU_UNINSTALL} ] || exec bash {CGPU_UNINSTALL}")
+# It passes if the driver doesn't answer: that may be what the hooks are there to repair.
+_LIST_PROCESSES = (
     "nvidia-smi --query-compute-apps=pid,process_name --format=csv,noheader 2>/dev/null"
-    f" | grep '^[0-9]*, ' && exit {_BUSY} || true",
+    f" | grep '^[0-9]*, ' && exit {_BUSY} || true"
 )
+_IDLE_CHECK = ResetStep(
+    "reset", NO_POLICY, ("sh", "-c", _LIST_PROCESSES), title="the check for GPU processes"
+)
+_WAIT_UNTIL_EMPTY = ResetStep("reset", NO_POLICY, ())
 
 
-class _Step(NamedTuple):
-    stage: ResetStage
-    policy: Policy
-    hook: Hook
-    must_succeed: bool = True
-
-    @property
-    def name(self) -> str:
-        if self.hook is _IDLE_CHECK:
-            return "the check for GPU processes"
-        return "the maintenance command" if self.stage == "maintenance" else f"the {self.stage} hook"
+def hook_steps(order: ResetOrder) -> list[ResetStep]:
+    """The steps that need a Pod. A check comes first, as Kubernetes can't see processes that a hook would harm."""
+    steps = steps_of(order, lambda policy: _UNINSTALL_CGPU if policy.schedule in LIMITED_SCHEDULES else ())
+    with_hooks = [step for step in steps if step.hook]
+    return [_IDLE_CHECK, *with_hooks] if with_hooks else []
 
 
-def _steps(order: ResetOrder) -> list[_Step]:
-    steps = []
-    for undo in order.undo:
-        usual = _USUAL_RESET if undo.policy.schedule in ("cgpu", "core_mem") else ()
-        steps.append(_Step("reset", undo.policy, undo.policy.reset or usual, undo.must_succeed))
-    target = order.target
-    steps.append(_Step("maintenance", target, order.maintenance.run if order.maintenance else ()))
-    steps += (_Step("setup", target, target.setup), _Step("verify", target, target.verify))
-    steps = [step for step in steps if step.hook]
-    # Kubernetes knows nothing of processes outside Pods, which a hook could harm.
-    return [_Step("reset", Policy(), _IDLE_CHECK), *steps] if steps else []
-
-
-def runs_hooks(order: ResetOrder) -> bool:
-    return bool(_steps(order))
-
-
-class Reset:
-    """One move of one node's reset. `pods` are all of ours that are there."""
+class PodResetExecutor:
+    """Made anew for each pass over a resetting node. `pods` are all of ours that are on it."""
 
     def __init__(self, view: View, state: Contents, node: Node, record: NodeRecord, pods: list[Pod]) -> None:
-        assert record.order
-        self._view, self._state, self._node, self._record, self._pods = view, state, node, record, pods
-        self._order = record.order
-        self._steps = _steps(record.order)
+        self._view, self._state, self._node, self._record = view, state, node, record
+        self._pods = {pod.name: pod for pod in pods}
 
     def advance(self) -> None:
-        mark, serial = node_mark(self._node), self._order.serial
-        progress = mark.reset
-        if progress is None or progress.status.serial != serial:
-            progress = Progress(ResetStatus(serial, "running", "reset"))
-        if progress.status.state == "running":
-            progress = self._move(progress)
+        mark, order = node_mark(self._node), self._record.order
+        assert order
+        steps = hook_steps(order) or [_WAIT_UNTIL_EMPTY]
+        stored = mark.reset if mark.reset and mark.reset.status.serial == order.serial else None
+        progress = advance(stored or begin(order, steps), steps, self)
         if progress != mark.reset:
             self._view.patch_node(self._node, {"annotations": annotation(replace(mark, reset=progress))}, {})
 
-    def _move(self, progress: Progress) -> Progress:
-        status = progress.status
-        if not self._steps:
-            return Progress(replace(status, state="done", stage="verify")) if self._is_empty() else progress
-        step, node = self._steps[progress.step], self._node.name
-        name = names.hook_pod(node, self._state.head.store, status.serial, progress.step, progress.tries)
-        pod = next((each for each in self._pods if each.name == name), None)
-        cause: str | None
+    def run_hook(self, step: ResetStep, progress: ResetProgress) -> HookResult | None:
+        pod = self._pods.get(self._pod_name(progress))
         if pod is None:
-            cause = self._start(name, step) if self._is_empty() else None
-        elif statuses.has_ended(pod) and self._has_vanished(pod, step) and progress.tries + 1 < _TRIES:
-            return replace(progress, tries=progress.tries + 1)
-        else:
-            cause = self._outcome(pod, step)
-        if cause is None:
-            return progress
-        if cause and step.must_succeed:
-            output = self._output(pod)[-_OUTPUT_CHARACTERS:] if pod else ""
-            return Progress(replace(status, state="failed", message=cause, output=output))
-        if progress.step + 1 == len(self._steps):
-            return Progress(replace(status, state="done", stage="verify"))
-        return Progress(replace(status, stage=self._steps[progress.step + 1].stage), progress.step + 1)
-
-    def _is_empty(self) -> bool:
-        """A Pod may have been bound just before the cordon, and not have reached us yet."""
-        return all(map(statuses.has_ended, self._pods)) and all(
-            map(stays, self._view.guests_now(self._node.name))
-        )
-
-    def _start(self, name: str, step: _Step) -> str | None:
-        node, accepted = self._node, self._state.accepted
-        boot = node.status.node_info.boot_id
-        mark = PodMark(
-            VERSION, self._state.head.store, node.name, self._order.serial, program=step.hook[0], boot=boot
-        )
-        image = pod_specs.settings_of(accepted.desired.cluster).hook_image if accepted else ""
-        timeout = None if step.stage == "maintenance" else step.policy.hook_timeout
-        try:
-            self._view.create_pod(
-                pod_specs.hook_pod(
-                    name, self._view.api.namespace, mark, step.hook, step.policy, timeout, image
-                )
-            )
-        except ApiError as error:
-            if error.code not in (400, 403, 422):
-                raise
-            return f"{step.name} couldn't start: {error.reason}"
-        return None
-
-    def _has_rebooted(self, pod: Pod, step: _Step) -> bool:
-        return step.stage == "maintenance" and pod_mark(pod).boot != self._node.status.node_info.boot_id
-
-    def _has_vanished(self, pod: Pod, step: _Step) -> bool:
-        if step.stage == "maintenance" or pod.status.reason == "DeadlineExceeded":
-            return False
-        return statuses.exit_of(pod) is None or bool(
-            statuses.disruption(pod) or pod.metadata.deletion_timestamp
-        )
-
-    def _outcome(self, pod: Pod, step: _Step) -> str | None:
-        """None while it isn't known, and empty for success."""
+            if not self._is_empty():
+                return None
+            return self._start(step, progress) if step.hook else HookResult()
         if not statuses.has_ended(pod):
             is_late = statuses.is_starting(pod) and time.time() >= statuses.start_deadline(pod)
-            return f"{step.name} couldn't start: {statuses.why_not_started(pod)}" if is_late else None
+            return step.failed("couldn't start", statuses.why_not_started(pod)) if is_late else None
         if pod.status.reason == "DeadlineExceeded":
-            return f"{step.name} timed out after {step.policy.hook_timeout:g}s"
-        end = statuses.exit_of(pod)
-        if step.stage == "maintenance" and (end is None or end.exit_code in _KILLED_BY_SHUTDOWN):
-            if self._has_rebooted(pod, step):
-                return ""
+            return step.timed_out()
+        end, is_maintenance = statuses.exit_of(pod), step.stage == "maintenance"
+        if is_maintenance and (end is None or end.exit_code in _KILLED_BY_SHUTDOWN):
+            if pod_mark(pod).boot != self._node.status.node_info.boot_id:
+                return HookResult()  # a maintenance command may end by rebooting
             last = statuses.container(pod).terminated
             ended_at = seconds((last and last.finished_at) or pod.metadata.creation_timestamp) or 0
             if time.time() < ended_at + step.policy.hook_timeout:
                 return None  # the node may be on its way down
-        if end is None or self._has_vanished(pod, step):
-            return f"{step.name} vanished: {pod.status.message or 'its Pod left no exit status'}"
-        if step.hook is _IDLE_CHECK and end.exit_code == _BUSY:
-            return self._busy(pod)
-        if end.exit_code:
-            return f"{step.name} exited {end.exit_code}" + (
-                f": {why}" if (why := statuses.cannot_run(pod)) else ""
-            )
-        return ""
+        if end is None or (
+            not is_maintenance and (statuses.disruption(pod) or pod.metadata.deletion_timestamp)
+        ):
+            cause = pod.status.message or "its Pod left no exit status"
+            return step.failed("vanished", cause, vanished=not is_maintenance)
+        if step is _IDLE_CHECK and end.exit_code == _BUSY:
+            return self._foreign_processes(self.hook_output(progress))
+        return (
+            step.failed(f"exited {end.exit_code}", statuses.cannot_run(pod))
+            if end.exit_code
+            else HookResult()
+        )
 
-    def _busy(self, pod: Pod) -> str:
-        lines = [line.partition(", ") for line in self._output(pod).splitlines()]
-        if not lines:
-            return "GPU processes that aren't ours still run"
-        ignored = self._record.rollout.ignore_processes
-        found = [
-            f"{name}, pid {pid}"
-            for pid, _, name in lines
-            if not any(
-                fnmatchcase(each, pattern) for pattern in ignored for each in (name, name.rpartition("/")[2])
-            )
-        ]
-        return f"GPU processes that aren't ours still run ({first_few(found)})" if found else ""
-
-    def _output(self, pod: Pod) -> str:
-        api = self._view.api
+    def hook_output(self, progress: ResetProgress) -> str:
+        if (pod := self._pods.get(self._pod_name(progress))) is None:
+            return ""
         try:
-            query = {"container": names.CONTAINER, "tailLines": "200"}
-            return api.send("GET", api.path("pods", pod.name) + "/log", query=query).decode(errors="replace")
+            return self._view.api.pod_log(pod.name, {"tailLines": 200}).decode(errors="replace")
         except ApiError:
             end = statuses.exit_of(pod)
             return end.message if end else ""
+
+    def configure_gpus(self, step: ResetStep) -> str:
+        return ""  # the device plugin does that, when it sees the node's new labels
+
+    def _pod_name(self, progress: ResetProgress) -> str:
+        serial, store = progress.status.serial, self._state.head.store
+        return names.hook_pod(self._node.name, store, serial, progress.step, progress.tries)
+
+    def _is_empty(self) -> bool:
+        """Asks the API server: a Pod that was bound just before the cordon may not be in the cache yet."""
+        ours_have_ended = all(map(statuses.has_ended, self._pods.values()))
+        return ours_have_ended and all(map(stays, self._view.guests_now(self._node.name)))
+
+    def _start(self, step: ResetStep, progress: ResetProgress) -> HookResult | None:
+        node, accepted, store = self._node, self._state.accepted, self._state.head.store
+        boot, name = node.status.node_info.boot_id, self._pod_name(progress)
+        mark = PodMark(VERSION, store, node.name, progress.status.serial, program=step.hook[0], boot=boot)
+        image = pod_specs.settings_of(accepted.desired.cluster).hook_image if accepted else ""
+        try:
+            self._view.create_pod(pod_specs.hook_pod(name, self._view.api.namespace, mark, step, image))
+        except ApiError as error:
+            if error.code not in (400, 403, 422):
+                raise
+            return step.failed("couldn't start", error.reason)
+        return None
+
+    def _foreign_processes(self, output: str) -> HookResult:
+        failure = "GPU processes that aren't ours still run"
+        lines = [line.partition(", ") for line in output.splitlines()]
+        if not lines:
+            return HookResult(failure)
+        found = [f"{name}, pid {pid}" for pid, _, name in lines if not self._record.rollout.ignores(name)]
+        return HookResult(f"{failure} ({first_few(found)})" if found else "")
