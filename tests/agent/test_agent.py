@@ -12,6 +12,7 @@ from reconciler.agent.replicas import KEPT_ATTEMPTS
 from reconciler.agent.supervisor import processes
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.policy import Maintenance, Policy
+from reconciler.model.records import Undo
 from tests.agent.node import order
 from tests.support.cli import eventually
 
@@ -147,3 +148,19 @@ def test_a_finished_reset_is_not_run_again_by_a_new_agent(node, tmp_path):
     failure = node.reset_end()
     node.restart()
     assert (node.sync().reset, (tmp_path / "count").read_text()) == (failure, "ran\n")
+
+
+def test_a_reset_that_the_previous_release_began_goes_on_at_its_step(node, tmp_path):
+    def note(stage):
+        return ("sh", "-c", f"echo {stage} >>{tmp_path}/trace")
+
+    node.folder.mkdir()
+    stored = '{"version": 1, "status": {"serial": 1, "state": "running", "stage": "setup"}, "step": 3}'
+    (node.folder / "reset.json").write_text(stored)
+    node.restart()
+    undo = [Undo(Policy("without-hooks")), Undo(Policy("old", reset=note("reset")))]
+    new = Policy("new", setup=note("setup"), verify=note("verify"))
+    node.order_reset(new, undo, Maintenance("m", note("maintenance")))
+    assert node.reset_end().state == "done"
+    assert (tmp_path / "trace").read_text() == "setup\nverify\n"
+    assert sorted(path.name for path in (node.folder / "hooks").iterdir()) == ["1.3.0", "1.4.0"]

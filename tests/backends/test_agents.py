@@ -394,3 +394,13 @@ def test_no_report_crashes_the_planner_or_the_store(rig, schedule):
         rig.commit(*taken.events)
         starts += sum(isinstance(event, e.Started) for event in taken.events)
     assert starts > 3
+
+
+def test_a_server_answers_the_protocol_version_before_its_own_and_refuses_an_older_one(rig, monkeypatch):
+    rig.manage()
+    request = replace(rig.n0.session.request(), version=2)
+    monkeypatch.setattr("reconciler.wire.sync.VERSION", 3)
+    reply = rig.backend.sync("n0", request)
+    assert (reply.version, reply.assignment.version) == (2, 2)
+    with pytest.raises(ReconcilerError, match="n0 speaks protocol version 1, and the server needs 2 or later"):
+        rig.backend.sync("n0", replace(request, version=1))

@@ -1,14 +1,18 @@
 """The back ends' contract suite, against a real control plane, as the service account that we ship."""
 
+import json
 import time
 
 import pytest
 
+from reconciler.model.policy import Policy
+from reconciler.model.records import Undo
 from tests.backends import test_contract_replicas as replicas
 from tests.backends.harness import Driver, job
 from tests.backends.test_contract_replicas import *  # noqa: F403
 from tests.backends.test_contract_resets import *  # noqa: F403
 from tests.backends.test_contract_state import *  # noqa: F403
+from tests.support.kube import OURS
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
@@ -39,3 +43,13 @@ def test_a_pod_that_has_not_begun_gets_all_of_its_timeout(connect, plane, kubele
         deadline = int(started_at) + 3600.001
         driver.accept(job("a", "sleep 60", timeout=deadline - started_at))
     assert int(time.time()) + plane.job_pods()[a.id, 0]["spec"]["activeDeadlineSeconds"] >= deadline
+
+
+def test_a_resets_place_is_stored_as_the_previous_release_stored_it(driver, plane):
+    """Or an upgrade in the middle of a reset would repeat or skip a hook."""
+    undo = [Undo(Policy("without-hooks")), Undo(Policy("old", reset=("true",)))]
+    driver.accept()
+    serial = driver.reset(Policy("new", verify=("sleep", "60")), undo).serial
+    driver.until(lambda: any(pod["metadata"]["name"].endswith(f"-{serial}-2-0") for pod in plane.items(f"{OURS}/pods")))
+    stored = json.loads(plane.node("n0")["metadata"]["annotations"]["gpu-reconciler/mark"])["reset"]
+    assert stored == {"status": {"serial": serial, "state": "running", "stage": "verify"}, "step": 2}
