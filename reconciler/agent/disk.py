@@ -13,9 +13,12 @@ import msgspec
 from reconciler.agent.supervisor import files
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.value import digest
-from reconciler.wire.versions import decode
+from reconciler.wire.versions import JsonFormat
 
 T = TypeVar("T")
+
+# Migrations run at each read and rewrite nothing: a supervisor outlives an upgrade, and writes its own version.
+FORMAT = JsonFormat()
 
 
 @contextmanager
@@ -41,7 +44,7 @@ def safe_name(name: str) -> str:
 def load(path: Path, kind: type[T]) -> T | None:
     """None where the file is missing, or was cut short by a loss of power."""
     try:
-        return decode(path.read_bytes(), kind, files.VERSION, str(path))
+        return FORMAT.decode(path.read_bytes(), kind, str(path))
     except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError):
         return None
 

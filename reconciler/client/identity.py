@@ -15,9 +15,9 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.value import Value, digest
 from reconciler.store.folders import state_root
 from reconciler.wire.tokens import Token
-from reconciler.wire.versions import decode
+from reconciler.wire.versions import JsonFormat
 
-VERSION = 1
+FORMAT = JsonFormat()
 MACHINE_ID = Path("/etc/machine-id")
 _SYSTEM_FOLDER = Path("/var/lib/reconciler-agent")
 
@@ -72,7 +72,7 @@ class AgentFolder:
             with self.explained():
                 if not self.credential.exists():
                     return None
-                found = decode(self.credential.read_bytes(), Identity, VERSION, str(self.credential))
+                found = FORMAT.decode(self.credential.read_bytes(), Identity, str(self.credential))
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise ReconcilerError(
                 f"{self.credential} is damaged",
@@ -86,7 +86,7 @@ class AgentFolder:
         return found
 
     def new_identity(self, node: str, pin: str) -> Identity:
-        return self.save(Identity(VERSION, node, Token.generate(pin).text, _machine()))
+        return self.save(Identity(FORMAT.version, node, Token.generate(pin).text, _machine()))
 
     def save(self, identity: Identity, **changes: str) -> Identity:
         identity = replace(identity, **changes)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from reconciler.agent import disk
 from reconciler.agent.agent import RefusedAssignment
 from reconciler.agent.replicas import KEPT_ATTEMPTS
-from reconciler.agent.supervisor import processes
+from reconciler.agent.supervisor import files, processes
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.policy import Maintenance, Policy
 from reconciler.model.records import Undo
@@ -164,3 +164,7 @@ def test_a_reset_that_the_previous_release_began_goes_on_at_its_step(node, tmp_p
     assert node.reset_end().state == "done"
     assert (tmp_path / "trace").read_text() == "setup\nverify\n"
     assert sorted(path.name for path in (node.folder / "hooks").iterdir()) == ["1.3.0", "1.4.0"]
+
+
+def test_supervisors_write_the_format_version_that_the_agent_reads():
+    assert disk.FORMAT.version == files.VERSION

@@ -402,5 +402,7 @@ def test_a_server_answers_the_protocol_version_before_its_own_and_refuses_an_old
     monkeypatch.setattr("reconciler.wire.sync.VERSION", 3)
     reply = rig.backend.sync("n0", request)
     assert (reply.version, reply.assignment.version) == (2, 2)
-    with pytest.raises(ReconcilerError, match="n0 speaks protocol version 1, and the server needs 2 or later"):
+    with pytest.raises(
+        ReconcilerError, match="n0 speaks protocol version 1, and the server needs 2 or later"
+    ):
         rig.backend.sync("n0", replace(request, version=1))

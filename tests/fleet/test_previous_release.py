@@ -24,7 +24,7 @@ from tests.support.fleet import Fleet
 RECORDED = Path(__file__).with_name("agent_0_1")
 REQUESTS = json.loads((RECORDED / "requests.json").read_text())
 REPLY_SCHEMA = json.loads((RECORDED / "reply_schema.json").read_text())
-SAFE_TO_IGNORE = {"checkpointEvery"}  # only the planner reads it
+SAFE_TO_IGNORE = set()  # the fields added since, each with a comment on why
 
 
 class RecordedAgent:
@@ -49,7 +49,9 @@ class RecordedAgent:
     def sync(self, name):
         request, config = copy.deepcopy(REQUESTS[name]), self.assignment.get("config", {})
         report = request["report"] | {"serial": config.get("serial", 0)}
-        for status, order in zip(report.get("replicas", ()), self.assignment.get("replicas", ()), strict=False):
+        for status, order in zip(
+            report.get("replicas", ()), self.assignment.get("replicas", ()), strict=False
+        ):
             status["serial"] = order["serial"]
         if "reset" in report:
             report["reset"]["serial"] = config["reset"]["serial"]
@@ -70,7 +72,7 @@ def fleet(tmp_path):
 def test_an_old_agent_joins_runs_jobs_serves_logs_and_is_reset(fleet):
     agent = RecordedAgent(fleet)
     with closing(agent.client):
-        fleet.write("jobs", job("a1", ports=["web"], checkpointEvery="10m"), job("b1", "team-b"))
+        fleet.write("jobs", job("a1", ports=["web"]), job("b1", "team-b"))
         orders = eventually(lambda: len(found := agent.sync("idle").get("replicas", ())) == 2 and found)
         assert [order["start"]["job"] for order in orders] == ["team-a/a1", "team-b/b1"]
         eventually(lambda: agent.sync("running") and fleet.views("jobs")["a1"]["state"] == "running")

@@ -50,6 +50,8 @@ def test_a_resets_place_is_stored_as_the_previous_release_stored_it(driver, plan
     undo = [Undo(Policy("without-hooks")), Undo(Policy("old", reset=("true",)))]
     driver.accept()
     serial = driver.reset(Policy("new", verify=("sleep", "60")), undo).serial
-    driver.until(lambda: any(pod["metadata"]["name"].endswith(f"-{serial}-2-0") for pod in plane.items(f"{OURS}/pods")))
+    driver.until(
+        lambda: any(pod["metadata"]["name"].endswith(f"-{serial}-2-0") for pod in plane.items(f"{OURS}/pods"))
+    )
     stored = json.loads(plane.node("n0")["metadata"]["annotations"]["gpu-reconciler/mark"])["reset"]
     assert stored == {"status": {"serial": serial, "state": "running", "stage": "verify"}, "step": 2}

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-VERSION = 1
+VERSION = 1  # that of `agent.disk.FORMAT`, which needs more than the standard library
 
 CLAIM = "claim.json"  # made at most once: by a supervisor, or by an agent that rules the start out
 CONTROL = "control.json"  # from the agent: stop, grace period, deadline

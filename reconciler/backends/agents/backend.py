@@ -16,6 +16,7 @@ from reconciler.backends.local.lease import hold_lease
 from reconciler.model.desired import Accepted, Attempted
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
+from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Observed, Target
 from reconciler.store.store import Store
 from reconciler.wire import sync
@@ -134,6 +135,9 @@ class AgentsBackend:
         self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
     ) -> list[LoggedEvent]:
         return self._reader.events(job, node, after, limit)
+
+    def events_since(self, at: float) -> LogWindow:
+        return self._reader.events_since(at)
 
     def read_log(self, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
         """Blocks until the node's agent answers, for at most `LOG_PATIENCE` seconds."""

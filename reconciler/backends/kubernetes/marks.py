@@ -1,20 +1,19 @@
 """The annotation in which a Node or a Pod says what we have done to it. It changes in the same write as they do."""
 
 from functools import lru_cache
-from typing import Literal, TypeVar
+from typing import Any, Literal
 
 import msgspec
 
 from reconciler.agent.reset_sequence import ResetProgress
 from reconciler.backends.kubernetes.names import MARK
-from reconciler.backends.kubernetes.objects import Node, NodeTaint, Object, Pod
+from reconciler.backends.kubernetes.objects import Node, NodeTaint, Pod
 from reconciler.backends.kubernetes.resources import Cards
 from reconciler.model.value import Value
-from reconciler.wire import versions
+from reconciler.wire.versions import JsonFormat
 
-T = TypeVar("T")
-
-VERSION = 1
+FORMAT = JsonFormat()
+VERSION = FORMAT.version
 
 
 class NodeMark(Value, frozen=True):
@@ -49,27 +48,21 @@ class PodMark(Value, frozen=True):
 
 
 def node_mark(node: Node) -> NodeMark:
-    return _read(node, NodeMark) or NodeMark(VERSION)
+    return _decoded(node.metadata.annotations.get(MARK, ""), NodeMark) or NodeMark(VERSION)
 
 
 def pod_mark(pod: Pod) -> PodMark:
-    return _read(pod, PodMark) or PodMark(VERSION)
+    return _decoded(pod.metadata.annotations.get(MARK, ""), PodMark) or PodMark(VERSION)
 
 
 def annotation(mark: NodeMark | PodMark) -> dict[str, str]:
     return {MARK: msgspec.json.encode(mark, order="sorted").decode()}
 
 
-def _read(item: Object, kind: type[T]) -> T | None:
-    text = item.metadata.annotations.get(MARK)
-    found: T | None = _decoded(text, kind) if text else None  # type: ignore[arg-type, assignment]
-    return found
-
-
 @lru_cache(maxsize=1 << 16)
-def _decoded(text: str, kind: type[object]) -> object:
-    """One that somebody has garbled is as good as none."""
+def _decoded(text: str, kind: Any) -> Any:
+    """None where it is missing, or somebody has garbled it."""
     try:
-        return versions.decode(text.encode(), kind, VERSION, f"the annotation {MARK}")
+        return FORMAT.decode(text.encode(), kind, f"the annotation {MARK}")
     except msgspec.DecodeError:
         return None
