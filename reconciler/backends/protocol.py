@@ -10,6 +10,7 @@ from typing import Protocol
 
 from reconciler.model.desired import Accepted, Attempted
 from reconciler.model.events import Event, LoggedEvent
+from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Observed, Target
 from reconciler.wire.logs import LogChunk
 
@@ -67,6 +68,10 @@ class Backend(Protocol):
         self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
     ) -> list[LoggedEvent]:
         """Those with a serial above `after`, oldest first. With a limit, the newest ones."""
+        ...
+
+    def events_since(self, at: float) -> LogWindow:
+        """What a report on the time from `at` on needs of the log. Its cost doesn't grow with older history."""
         ...
 
     def read_log(self, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
