@@ -1,1 +1,1 @@
-"""The command line: arguments only."""
+"""The command line: arguments, prompts and printing. The work is done in `control`."""

@@ -11,7 +11,7 @@ from reconciler.cli.common.errors import with_error_output
 from reconciler.cli.common.help_pages import PlainCommand, PlainGroup
 from reconciler.cli.common.output import show
 
-# By name, where its function is in this package. A group has a function named for its one verb, or a dict.
+# Each command's function, as a path in this package. For a group: a dict of verbs, or its only verb's function.
 SECTIONS: dict[str, dict[str, str]] = {
     "Write the repo": {
         "init": "authoring.init.init",
@@ -85,7 +85,8 @@ def _top(
     """
 
 
-def app_with(only: str) -> typer.Typer:
+def build_app(only: str = "") -> typer.Typer:
+    """With every command, unless `only` is the name of one."""
     app = typer.Typer(
         cls=PlainGroup,
         no_args_is_help=True,
@@ -95,14 +96,14 @@ def app_with(only: str) -> typer.Typer:
         epilog="`reconciler COMMAND --help` shows a command's options.",
     )
     app.callback()(_top)
-    places = {name: (heading, place) for heading, each in SECTIONS.items() for name, place in each.items()}
-    for name in [] if only == "--version" else [only] if only in places else places:
-        _add(app, name, *places[name])
+    paths = {name: (heading, path) for heading, each in SECTIONS.items() for name, path in each.items()}
+    for name in [] if only == "--version" else [only] if only in paths else paths:
+        _add(app, name, *paths[name])
     return app
 
 
-def _add(app: typer.Typer, name: str, heading: str, place: str) -> None:
-    module, _, attribute = place.rpartition(".")
+def _add(app: typer.Typer, name: str, heading: str, path: str) -> None:
+    module, _, attribute = path.rpartition(".")
     found = getattr(import_module(f"{__package__}.{module}"), attribute)
     if name not in _GROUP_SUMMARIES:
         app.command(name, cls=PlainCommand, rich_help_panel=heading)(

@@ -4,24 +4,15 @@ import gc
 import io
 import os
 import sys
-from typing import TYPE_CHECKING
 
+from reconciler.cli.commands import build_app
 from reconciler.cli.common.completion import command_being_completed, fix_zsh_script, is_completing
+from reconciler.cli.common.errors import show_bad_usage
 from reconciler.cli.common.output import CommandFailed
 
-if TYPE_CHECKING:
-    import typer
-
 _USAGE_ERROR = 2  # Typer's; ours is 1, since `plan --detailed-exitcode` means something else by 2
-# Nearly all that these make stays until they end, so the cycle collector would only keep walking it.
-_BRIEF = ("validate", "plan")
-
-
-def build_app(only: str = "") -> "typer.Typer":
-    """With every command, unless `only` is the name of one."""
-    from reconciler.cli.commands import app_with
-
-    return app_with(only)
+# These keep nearly every object until they exit, so the garbage collector would only waste time.
+_WITHOUT_GC = ("validate", "plan")
 
 
 def main() -> None:
@@ -32,9 +23,9 @@ def main() -> None:
     gc.disable()
     try:
         app = build_app(command)
-        if command == "simulate":  # it keeps nearly all that it makes, so there is seldom anything to collect
+        if command == "simulate":  # it keeps most of its objects too, but runs for longer
             gc.set_threshold(200_000)
-        if command not in _BRIEF and not is_completing():
+        if command not in _WITHOUT_GC and not is_completing():
             gc.enable()
         app(prog_name="reconciler")
     except CommandFailed as failure:
@@ -42,8 +33,6 @@ def main() -> None:
     except SystemExit as ending:
         if ending.code != _USAGE_ERROR:
             raise
-        from reconciler.cli.common.errors import show_bad_usage
-
         show_bad_usage(ending.__context__, sys.argv[1:])  # Typer exits while it handles the error
         sys.exit(1)
     except BrokenPipeError:

@@ -1,1 +1,1 @@
-"""The other end of the HTTP API: for the commands, and for an agent."""
+"""Clients of the server's HTTP API: for the commands, and for an agent."""

@@ -9,6 +9,8 @@ from reconciler.wire.access import SECRETS_PATH, TOKENS_PATH, VERSION
 
 
 class RemoteAccess:
+    """What `token` and `secret` call when they are given `--server`."""
+
     def __init__(self, url: str, token: str | None) -> None:
         self._client = connect(url, token)
 

@@ -1,4 +1,4 @@
-"""The way to a server, with every failure as a message."""
+"""HTTP calls to a server. Every failure becomes a `ReconcilerError` with a cause and a hint."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import httpx
 import msgspec
 
-from reconciler.client.trust import PinningTransport, is_distrust
+from reconciler.client.trust import PinningTransport, is_certificate_error
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire.addresses import is_loopback
 from reconciler.wire.outage import Outage
@@ -17,15 +17,15 @@ from reconciler.wire.versions import decode
 T = TypeVar("T")
 
 _TIMEOUT = httpx.Timeout(60, connect=10)
-_IS_IT_OURS = "Check that the address is that of `reconciler serve`."
+_CHECK_THE_ADDRESS = "Check that the address is that of `reconciler serve`."
 
 
 class Unavailable(Outage):
-    """It may pass: try again. The request may or may not have had its effect."""
+    """The server can't be reached or is busy. The request may or may not have had its effect."""
 
 
 class Refused(ReconcilerError):
-    """The server said no. `body` is the whole of its answer."""
+    """The server rejected the request. `body` is the whole of its answer."""
 
     def __init__(self, status: int, message: str, hint: str = "", body: bytes = b"") -> None:
         super().__init__(message, hint)
@@ -104,7 +104,7 @@ def decoded(response: httpx.Response, kind: type[T], known: int) -> T:
     try:
         return decode(response.content, kind, known, "the server's answer")
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ReconcilerError(f"can't read the server's answer: {error}", _IS_IT_OURS) from None
+        raise ReconcilerError(f"can't read the server's answer: {error}", _CHECK_THE_ADDRESS) from None
 
 
 def _refusal(client: httpx.Client, response: httpx.Response) -> ReconcilerError:
@@ -112,17 +112,21 @@ def _refusal(client: httpx.Client, response: httpx.Response) -> ReconcilerError:
     try:
         problem = msgspec.json.decode(body, type=_Problem)
     except (msgspec.DecodeError, UnicodeDecodeError):
-        hint = "Redirects aren't followed: give the final address." if 300 <= status < 400 else _IS_IT_OURS
-        problem = _Problem(f"{_where(client)} answered {status} {response.reason_phrase}", hint)
+        hint = (
+            "Redirects aren't followed: give the final address."
+            if 300 <= status < 400
+            else _CHECK_THE_ADDRESS
+        )
+        problem = _Problem(f"{_base_url(client)} answered {status} {response.reason_phrase}", hint)
     if status >= 500 or status in (408, 429):
         return Unavailable(problem.error, problem.hint)
     return Refused(status, problem.error, problem.hint, body)
 
 
 def _failure(client: httpx.Client, error: httpx.RequestError) -> ReconcilerError:
-    if is_distrust(error):
+    if is_certificate_error(error):
         return ReconcilerError(
-            f"the certificate of {_where(client)} is neither the one that the token pins, "
+            f"the certificate of {_base_url(client)} is neither the one that the token pins, "
             "nor one that this system trusts for that name",
             "The token wasn't sent. Use one made by this server, or name your own authority in SSL_CERT_FILE.",
         )
@@ -130,10 +134,10 @@ def _failure(client: httpx.Client, error: httpx.RequestError) -> ReconcilerError
         "it didn't answer in time" if isinstance(error, httpx.TimeoutException) else str(error).rstrip(".")
     )
     return Unavailable(
-        f"can't reach {_where(client)}: {cause or 'the connection broke'}",
+        f"can't reach {_base_url(client)}: {cause or 'the connection broke'}",
         "Check that `reconciler serve` is running, and that the address is the one it printed, http or https.",
     )
 
 
-def _where(client: httpx.Client) -> str:
+def _base_url(client: httpx.Client) -> str:
     return str(client.base_url).rstrip("/")

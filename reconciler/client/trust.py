@@ -11,9 +11,11 @@ import httpx
 
 
 class PinningTransport(httpx.BaseTransport):
+    """Tries the pinned certificate and the system's authorities, starting with the one that worked last."""
+
     def __init__(self, pin: str) -> None:
         self._pinned = httpx.HTTPTransport(verify=_pinned_context(pin))
-        self._uses_pin = bool(pin)  # which was tried with success last
+        self._uses_pin = bool(pin)
 
     @cached_property
     def _public(self) -> httpx.HTTPTransport:
@@ -24,7 +26,7 @@ class PinningTransport(httpx.BaseTransport):
         try:
             return self._transport(uses_pin).handle_request(request)
         except httpx.ConnectError as error:
-            if not is_distrust(error):
+            if not is_certificate_error(error):
                 raise
         response = self._transport(not uses_pin).handle_request(request)
         self._uses_pin = not uses_pin
@@ -39,7 +41,7 @@ class PinningTransport(httpx.BaseTransport):
         return self._pinned if uses_pin else self._public
 
 
-def is_distrust(error: BaseException | None) -> bool:
+def is_certificate_error(error: BaseException | None) -> bool:
     while error and not isinstance(error, ssl.SSLCertVerificationError):
         error = error.__cause__ or error.__context__
     return error is not None

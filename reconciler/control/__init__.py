@@ -1,1 +1,1 @@
-"""The service behind the commands: accept, plan, apply and read. It never prints."""
+"""What the commands do, apart from arguments and printing: write the repo, plan, apply, serve and read."""

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Kubernetes(NamedTuple):
-    """Which cluster of the kubeconfig, and where in it the state is."""
+    """What `--kubernetes` points at: a context of the kubeconfig, and the namespace that holds the state."""
 
     context: str | None = None
     namespace: str | None = None
@@ -36,41 +36,45 @@ class Kubernetes(NamedTuple):
 
 
 class Place(NamedTuple):
-    """Where a command looks for the repo and for the state."""
+    """Where a command finds the repo's folder and the cluster's state."""
 
     folder: Path
     state_dir: Path | None = None
     kubernetes: Kubernetes | None = None
 
 
-def backend_for(place: Place, desired: DesiredState) -> "Backend":
+def backend_for(location: Place, desired: DesiredState) -> "Backend":
     name = desired.cluster.name
-    if place.kubernetes:
-        return place.kubernetes.backend(name, desired.cluster)
+    if location.kubernetes:
+        return location.kubernetes.backend(name, desired.cluster)
     from reconciler.backends.local import LocalBackend, default_state_dir
 
-    return LocalBackend(place.state_dir or default_state_dir(name), name, desired.machines)
+    return LocalBackend(location.state_dir or default_state_dir(name), name, desired.machines)
 
 
-def locate_state(place: Place) -> tuple[str | None, Path | None]:
-    """The cluster's name and its state folder, as far as a repo that may no longer load tells them."""
+def locate_state(location: Place) -> tuple[str | None, Path | None]:
+    """The cluster's name and its state folder, if they can be found. The repo may no longer load."""
     from reconciler.backends.local import default_state_dir
     from reconciler.repo.cluster_name import find_cluster_name
 
-    name = find_cluster_name(place.folder) if place.folder.is_dir() else None
-    return name, place.state_dir or (default_state_dir(name) if name else _last_applied_from(place.folder))
+    name = find_cluster_name(location.folder) if location.folder.is_dir() else None
+    return name, location.state_dir or (
+        default_state_dir(name) if name else _last_applied_from(location.folder)
+    )
 
 
-def find_backend(place: Place) -> "Backend | None":
+def find_backend(location: Place) -> "Backend | None":
     """None where nothing has been applied."""
-    if place.kubernetes:
+    if location.kubernetes:
         from reconciler.repo.cluster_name import find_cluster_name
 
-        backend = place.kubernetes.backend((place.folder.is_dir() and find_cluster_name(place.folder)) or "")
+        backend = location.kubernetes.backend(
+            (location.folder.is_dir() and find_cluster_name(location.folder)) or ""
+        )
         return backend if backend.accepted() else None
     from reconciler.backends.local import LocalBackend, stored_state
 
-    name, state_dir = locate_state(place)
+    name, state_dir = locate_state(location)
     stored = state_dir and stored_state(state_dir)
     return LocalBackend(state_dir, name or stored.cluster) if state_dir and stored else None
 
@@ -84,7 +88,7 @@ def _last_applied_from(folder: Path) -> Path | None:
         try:
             stored = stored_state(state_dir) if state_dir.is_dir() else None
         except ReconcilerError:
-            continue  # another cluster's trouble
+            continue  # another cluster's state is damaged
         if stored and stored.revision and stored.revision.folder == str(folder.resolve()):
             found.append(state_dir)
     return found[0] if len(found) == 1 else None

@@ -24,7 +24,7 @@ def diagnostics_text(diagnostics: Sequence[Diagnostic], prefix: str = "") -> Ite
         yield ""
 
 
-def tally(diagnostics: Sequence[Diagnostic]) -> str:
+def problem_counts(diagnostics: Sequence[Diagnostic]) -> str:
     errors = sum(each.severity == "error" for each in diagnostics)
     return f"{counted(errors, 'error')}, {counted(len(diagnostics) - errors, 'warning')}"
 
@@ -33,7 +33,7 @@ def diagnostics_json(diagnostics: Sequence[Diagnostic]) -> dict[str, object]:
     return {"diagnostics": [asdict(each) for each in diagnostics]}
 
 
-def _told(diagnostic: Diagnostic) -> str:
+def _message_and_hint(diagnostic: Diagnostic) -> str:
     return f"{diagnostic.message}\n{diagnostic.hint}" if diagnostic.hint else diagnostic.message
 
 
@@ -45,7 +45,7 @@ def github_annotations(diagnostics: Sequence[Diagnostic], prefix: str) -> Iterat
             f"{key}={_escaped(str(value)).replace(':', '%3A').replace(',', '%2C')}"
             for key, value in (place | {"title": each.code}).items()
         )
-        yield f"::{each.severity} {properties}::{_escaped(_told(each))}"
+        yield f"::{each.severity} {properties}::{_escaped(_message_and_hint(each))}"
 
 
 def _escaped(text: str) -> str:
@@ -59,7 +59,7 @@ def sarif(diagnostics: Sequence[Diagnostic], prefix: str, version: str) -> dict[
             "ruleId": each.code,
             "ruleIndex": codes.index(each.code),
             "level": each.severity,
-            "message": {"text": _told(each)},
+            "message": {"text": _message_and_hint(each)},
             "locations": [
                 {
                     "physicalLocation": {
@@ -80,7 +80,7 @@ def sarif(diagnostics: Sequence[Diagnostic], prefix: str, version: str) -> dict[
 
 
 def junit(diagnostics: Sequence[Diagnostic], prefix: str, *, strict: bool) -> str:
-    """A case for each problem, which fails if the command does on its account."""
+    """A test case for each problem. It fails if that problem makes the command fail."""
     from xml.etree import ElementTree
 
     failing = [strict or each.severity == "error" for each in diagnostics]
@@ -98,7 +98,9 @@ def junit(diagnostics: Sequence[Diagnostic], prefix: str, *, strict: bool) -> st
         case = ElementTree.SubElement(suite, "testcase", classname=file or "reconciler", name=name, file=file)
         attributes = {"message": clean(each.message), "type": each.code} if fails else {}
         detail = ElementTree.SubElement(case, "failure" if fails else "system-out", attributes)
-        detail.text = "\n".join(map(clean, f"{file}:{each.line}: {each.severity}: {_told(each)}".split("\n")))
+        detail.text = "\n".join(
+            map(clean, f"{file}:{each.line}: {each.severity}: {_message_and_hint(each)}".split("\n"))
+        )
     ElementTree.indent(suites)
     document: bytes = ElementTree.tostring(suites, "us-ascii", xml_declaration=True)
     return document.decode()

@@ -1,4 +1,4 @@
-"""One screen of `status --watch`: share bars and the GPU map. Without colour, the projects' tags tell it all."""
+"""One screen of `status --watch`: share bars and the GPU map. Projects have tags, so it reads without colour."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,7 @@ _COLOURS = (34, 33, 32, 35, 36, 31, 94, 93, 92, 95)
 _FEWEST_MAP_LINES = 6
 
 
-class _Marks:
+class _ProjectColours:
     def __init__(self, overview: Overview) -> None:
         self.tags = project_tags(each.name for each in overview.status.projects)
         self._codes = {name: _COLOURS[at % len(_COLOURS)] for at, name in enumerate(self.tags)}
@@ -25,7 +25,7 @@ class _Marks:
 
 def watch_text(overview: Overview, width: int, height: int) -> list[str]:
     """Where the nodes don't fit, each pool is one bar."""
-    status, marks = overview.status, _Marks(overview)
+    status, colours = overview.status, _ProjectColours(overview)
     applied = status.applied.commit[:8] or "a folder" if status.applied else "nothing"
     lines = [styled(f"Cluster {status.target.cluster}", "bold") + clean(f"  applied: {applied}")]
     lines.append(f"Jobs: {job_counts(status.jobs)}.")
@@ -38,19 +38,19 @@ def watch_text(overview: Overview, width: int, height: int) -> list[str]:
     if status.projects:
         most = max(height - len(lines) - len(waits) - _FEWEST_MAP_LINES - 3, 1)
         lines += ["", styled("Projects", "bold") + styled("  | quota  o fair share", "dim")]
-        lines += _bars(status.projects, marks, width, most)
+        lines += _bars(status.projects, colours, width, most)
     pools: defaultdict[str, list[MappedNode]] = defaultdict(list)
     for each in sorted(overview.nodes, key=lambda each: (not each.node.pool, each.node.pool or "")):
         pools[each.node.pool or "in no pool"].append(each)
     key = styled("  . free  A/ part of a GPU  + several projects  x unusable", "dim")
-    room = height - len(lines) - len(waits)
-    drawn = ["", styled("GPUs", "bold") + key, *_nodes(pools, marks, width)]
-    if len(drawn) > room:
-        drawn = ["", styled("GPUs", "bold"), *_pools(pools, marks, width)]
+    lines_left = height - len(lines) - len(waits)
+    drawn = ["", styled("GPUs", "bold") + key, *_nodes(pools, colours, width)]
+    if len(drawn) > lines_left:
+        drawn = ["", styled("GPUs", "bold"), *_pools(pools, colours, width)]
     return [*lines, *drawn, *waits]
 
 
-def _bars(shares: Sequence[Share], marks: _Marks, width: int, most: int) -> Iterator[str]:
+def _bars(shares: Sequence[Share], colours: _ProjectColours, width: int, most: int) -> Iterator[str]:
     grouped = len({each.group for each in shares}) > 1
     names = [clean(f"{each.name} in {each.group}" if grouped else each.name) for each in shares]
     notes = [f"{number(x.after)} used, quota {number(x.quota)}, fair {number(x.fair_share)}" for x in shares]
@@ -59,10 +59,10 @@ def _bars(shares: Sequence[Share], marks: _Marks, width: int, most: int) -> Iter
     scale = (length - 1) / (max(max(x.after, x.quota, x.fair_share) for x in shares) or 1)
     for share, name, note in list(zip(shares, names, notes, strict=True))[:most]:
         filled = max(round(share.after * scale), bool(share.after))
-        cells = [marks.painted(share.name, "█")] * filled + [styled("·", "dim")] * (length - filled)
+        cells = [colours.painted(share.name, "█")] * filled + [styled("·", "dim")] * (length - filled)
         cells[round(share.fair_share * scale)] = "o"
         cells[round(share.quota * scale)] = "|"
-        tag = marks.painted(share.name, marks.tags[share.name].ljust(2))
+        tag = colours.painted(share.name, colours.tags[share.name].ljust(2))
         yield f"  {tag} {name.ljust(left)}  {''.join(cells)}  {note}"
     if len(shares) > most:
         yield f"  and {len(shares) - most:,} more"
@@ -75,7 +75,7 @@ def _title(pool: str, nodes: Sequence[MappedNode]) -> str:
     return clean(f"  {pool}: {number(used)} of {counted(gpus, 'GPU')}, {counted(len(nodes), 'node')}{states}")
 
 
-def _nodes(pools: dict[str, list[MappedNode]], marks: _Marks, width: int) -> Iterator[str]:
+def _nodes(pools: dict[str, list[MappedNode]], colours: _ProjectColours, width: int) -> Iterator[str]:
     for pool, nodes in pools.items():
         yield _title(pool, nodes)
         left, gpus = max(len(each.node.name) for each in nodes), max(len(each.gpus) for each in nodes)
@@ -83,30 +83,30 @@ def _nodes(pools: dict[str, list[MappedNode]], marks: _Marks, width: int) -> Ite
         across = max((width - 4) // (left + 4 * gpus + right + 5), 1)
         for start in range(0, len(nodes), across):
             row = (
-                f"{clean(each.node.name).ljust(left)} [{_cells(each, marks)}]{' ' * 4 * (gpus - len(each.gpus))} "
+                f"{clean(each.node.name).ljust(left)} [{_cells(each, colours)}]{' ' * 4 * (gpus - len(each.gpus))} "
                 + styled(condition(each.node).ljust(right), "yellow")
                 for each in nodes[start : start + across]
             )
             yield "    " + " ".join(row)
 
 
-def _cells(mapped: MappedNode, marks: _Marks) -> str:
+def _cells(mapped: MappedNode, colours: _ProjectColours) -> str:
     return "".join(
-        styled(" x  ", "red") if index in mapped.node.gpus_unusable else _cell(pieces, marks)
+        styled(" x  ", "red") if index in mapped.node.gpus_unusable else _cell(pieces, colours)
         for index, pieces in enumerate(mapped.gpus)
     )
 
 
-def _cell(pieces: Sequence[Piece], marks: _Marks) -> str:
+def _cell(pieces: Sequence[Piece], colours: _ProjectColours) -> str:
     projects = {project_of(each.job) for each in pieces if each.job}
     part = "/" * (sum(each.share for each in pieces if each.job) < 0.999)
     if len(projects) != 1:
         return f" +{part}".ljust(4) if projects else styled(" .  ", "dim")
     project = projects.pop()
-    return marks.painted(project, f" {marks.tags.get(project, '?')}{part}".ljust(4))
+    return colours.painted(project, f" {colours.tags.get(project, '?')}{part}".ljust(4))
 
 
-def _pools(pools: dict[str, list[MappedNode]], marks: _Marks, width: int) -> Iterator[str]:
+def _pools(pools: dict[str, list[MappedNode]], colours: _ProjectColours, width: int) -> Iterator[str]:
     length = max(width - 6, 10)
     for pool, nodes in pools.items():
         used: defaultdict[str, float] = defaultdict(float)
@@ -117,8 +117,8 @@ def _pools(pools: dict[str, list[MappedNode]], marks: _Marks, width: int) -> Ite
         bar, total, drawn = "", 0.0, 0
         for project in sorted(used, key=lambda name: -used[name]):
             total += used[project]
-            cells, tag = round(total * scale) - drawn, marks.tags.get(project, "?")
-            bar += marks.painted(project, (tag * (len(tag) <= cells)).ljust(cells, "█"))
+            cells, tag = round(total * scale) - drawn, colours.tags.get(project, "?")
+            bar += colours.painted(project, (tag * (len(tag) <= cells)).ljust(cells, "█"))
             drawn += cells
         yield _title(pool, nodes)
         yield f"    {bar}{styled('·' * (length - drawn), 'dim')}"

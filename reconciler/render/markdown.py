@@ -27,7 +27,7 @@ def sentence(text: str) -> str:
 
 @dataclass
 class MarkdownBlock:
-    """A list or table that can be cut short, and then says so."""
+    """A titled list or table. It can be cut short, and then says how much is left out."""
 
     title: str
     rows: Sequence[str]

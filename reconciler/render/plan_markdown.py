@@ -1,6 +1,5 @@
 """A plan as a pull request's comment: whose jobs it stops, and what it does to each team's share."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from reconciler.model.diagnostics import Diagnostic
@@ -11,7 +10,7 @@ from reconciler.model.records import where
 from reconciler.model.review import MASS_REMOVAL_TRAILER, Review
 from reconciler.render.markdown import MarkdownBlock, code, row, sentence, within
 from reconciler.render.plan_summary import PlanSummary, describe_fields, describe_revision, describe_target
-from reconciler.render.text import number
+from reconciler.render.text import grouped, number
 
 MARKER = "<!-- reconciler-plan -->"
 """The first line, by which a workflow finds its earlier comment."""
@@ -22,7 +21,7 @@ _MOST_NAMES = 5
 
 
 def plan_markdown(review: Review) -> str:
-    digest, plan = PlanSummary(review), review.plan
+    summary, plan = PlanSummary(review), review.plan
     changes = [
         row(
             [
@@ -35,7 +34,7 @@ def plan_markdown(review: Review) -> str:
     ]
     starts = [
         row([code(each.job), number(each.gpus), code(where(each.placements))])
-        for starts in digest.starts_by_project.values()
+        for starts in summary.starts_by_project.values()
         for each in starts
     ]
     nodes = [
@@ -47,15 +46,15 @@ def plan_markdown(review: Review) -> str:
                 " ".join(map(code, each.details[:12])),
             ]
         )
-        for each in digest.node_groups
+        for each in summary.node_groups
     ]
     parts: list[str | MarkdownBlock] = [
         f"{MARKER}\n## Plan for {code(plan.target.cluster)}",
-        f"**{digest.total[:1].upper()}{digest.total[1:]}.**",
-        *_disruptions(review, digest),
+        f"**{summary.total[:1].upper()}{summary.total[1:]}.**",
+        *_disruptions(review, summary),
         MarkdownBlock(
             "Jobs that can no longer run anywhere",
-            [f"- {sentence(each)}" for each in digest.stranded],
+            [f"- {sentence(each)}" for each in summary.stranded],
             "jobs",
         ),
         _shares(plan.projects),
@@ -93,7 +92,7 @@ def _names(names: Sequence[str]) -> str:
     return first_few([code(name) for name in names], _MOST_NAMES)
 
 
-def _disruptions(review: Review, digest: PlanSummary) -> Iterator[str | MarkdownBlock]:
+def _disruptions(review: Review, summary: PlanSummary) -> Iterator[str | MarkdownBlock]:
     yield "### Disruptions"
     if review.mass_removal:
         yield (
@@ -109,11 +108,11 @@ def _disruptions(review: Review, digest: PlanSummary) -> Iterator[str | Markdown
         yield MarkdownBlock("What the change does to whatever runs", found, "changes")
         yield "No cluster was asked, so jobs that fair share would displace are not known."
         return
-    stops, drained = digest.first_stops, sum(len(group.nodes) for group in digest.drained)
+    stops, drained = summary.first_stops, sum(len(group.nodes) for group in summary.drained)
     if not stops and not drained:
         yield "No job is stopped and no node is drained."
         return
-    hours = f"**{number(digest.gpu_hours, 1)} GPU-hours** of work at risk"
+    hours = f"**{number(summary.gpu_hours, 1)} GPU-hours** of work at risk"
     yield f"**{counted(len(stops), 'job')}** stopped, {hours}, **{counted(drained, 'node')}** drained."
     if len(stops) > _MOST_UNFOLDED:
         yield _stops_by_project(stops)
@@ -125,8 +124,8 @@ def _disruptions(review: Review, digest: PlanSummary) -> Iterator[str | Markdown
                     code(each.job),
                     number(each.gpus),
                     number(each.gpu_hours, 1),
-                    code(digest.why(each)),
-                    code(digest.fate(each)),
+                    code(summary.why(each)),
+                    code(summary.fate(each)),
                 ]
             )
             for each in stops
@@ -135,14 +134,12 @@ def _disruptions(review: Review, digest: PlanSummary) -> Iterator[str | Markdown
         ("Job", "GPUs", "GPU-hours", "Why", "Then"),
         folded=len(stops) > _MOST_UNFOLDED,
     )
-    rows = [row([code(each.pool), _names(each.nodes), code(each.cause)]) for each in digest.drained]
+    rows = [row([code(each.pool), _names(each.nodes), code(each.cause)]) for each in summary.drained]
     yield MarkdownBlock("Nodes drained", rows, "groups of nodes", ("Pool", "Nodes", "Why"))
 
 
 def _stops_by_project(stops: Sequence[Stop]) -> MarkdownBlock:
-    by_project: defaultdict[str, list[Stop]] = defaultdict(list)
-    for stop in stops:
-        by_project[project_of(stop.job)].append(stop)
+    by_project = grouped((project_of(stop.job), stop) for stop in stops)
     rows = [
         row([code(name), f"{len(own):,}", number(sum(each.gpu_hours for each in own), 1)])
         for name, own in sorted(by_project.items(), key=lambda each: (-len(each[1]), each[0]))

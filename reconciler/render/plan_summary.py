@@ -1,4 +1,4 @@
-"""A plan's actions, gathered as a reader wants them. The text and the Markdown both show this."""
+"""Groups a plan's actions for a reader. The text and the Markdown of a plan are both made from this."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -35,6 +35,8 @@ class NodeGroup(NamedTuple):
 
 
 class PlanSummary:
+    """A plan's stops, starts by project, nodes by what happens to them, and waiting jobs by reason."""
+
     def __init__(self, review: Review) -> None:
         actions = review.plan.actions
         self.stops = [each for each in actions if isinstance(each, Stop)]
@@ -48,9 +50,6 @@ class PlanSummary:
         self.starts_by_project: defaultdict[str, list[Start]] = defaultdict(list)
         for job in sorted(self.started, key=natural_key):
             self.starts_by_project[project_of(job)].append(self.started[job])
-        self.waiting: defaultdict[str, list[str]] = defaultdict(list)  # by reason
-        for each in review.plan.pending:
-            self.waiting[each.reason].append(each.job)
         self._pending = {each.job: each for each in review.plan.pending}
         self.gpu_hours = sum(each.gpu_hours for each in self.stops)
         self.node_groups = _node_groups(review)
@@ -125,15 +124,15 @@ def _describe(actions: Sequence[Cordon | Drain | Reset | Relabel | Uncordon], po
 
 
 def describe_fields(change: Change) -> list[str]:
-    told = []
+    texts = []
     for each in change.fields:
         if change.change == "added":
-            told.append(f"{each.field}: {each.after}")
+            texts.append(f"{each.field}: {each.after}")
         elif each.before or each.after:
-            told.append(f"{each.field}: {each.before or 'none'} -> {each.after or 'none'}")
+            texts.append(f"{each.field}: {each.before or 'none'} -> {each.after or 'none'}")
         else:
-            told.append(each.field)
-    return told or ["run"] * (change.change == "changed")
+            texts.append(each.field)
+    return texts or ["run"] * (change.change == "changed")
 
 
 def describe_target(review: Review) -> str:

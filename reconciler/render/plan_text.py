@@ -6,7 +6,7 @@ from itertools import groupby
 
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few
-from reconciler.model.plan import Blocked, Share
+from reconciler.model.plan import Blocked, Pending, Share
 from reconciler.model.records import where
 from reconciler.model.review import MASS_REMOVAL_TRAILER, Change, Review
 from reconciler.render.plan_summary import (
@@ -16,30 +16,30 @@ from reconciler.render.plan_summary import (
     describe_revision,
     describe_target,
 )
-from reconciler.render.text import clean, gpus, number, section, styled, table
+from reconciler.render.text import clean, gpus, grouped, number, section, styled, table
 
 _MOST_LINES = 25
 _MOST_NAMES = 4
 _SIGNS = {"added": styled("+", "green"), "removed": styled("-", "red"), "changed": styled("~", "yellow")}
 
-_NOTICEABLE = 0.99  # of a weight
+_NOTICEABLE = 0.99  # past use is mentioned once it leaves no more than this part of a weight
 
 
 def plan_text(review: Review, *, full: bool = False) -> Iterator[str]:
-    digest, plan = PlanSummary(review), review.plan
+    summary, plan = PlanSummary(review), review.plan
     most = None if full else _MOST_LINES
     yield styled(f"Plan for {plan.target.cluster}", "bold") + clean(f" ({describe_target(review)})")
     yield styled(f"from {describe_revision(review)}", "dim")
-    yield from section("Disruptions", _disruptions(review, digest, most), "red")
-    yield from section("Jobs that can no longer run anywhere", bullets(digest.stranded, most), "red")
+    yield from section("Disruptions", _disruptions(review, summary, most), "red")
+    yield from section("Jobs that can no longer run anywhere", bullets(summary.stranded, most), "red")
     yield from section("Changes in the repo", _changes(review.changes, most))
-    yield from section("Nodes", _nodes(digest, most))
-    yield from section("Jobs to start", _starts(digest, most))
+    yield from section("Nodes", _nodes(summary, most))
+    yield from section("Jobs to start", _starts(summary, most))
     yield from section("GPUs by project", shares_table(plan.projects, most) if plan.actions else ())
-    yield from section("Waiting", waiting(digest.waiting, most))
+    yield from section("Waiting", waiting(plan.pending, most))
     yield from section("Blocked", blocked(plan.blocked, most), "yellow")
     yield from section("Warnings", bullets(plan.warnings, most), "yellow")
-    yield from ("", styled(f"Plan: {digest.total}.", "bold"))
+    yield from ("", styled(f"Plan: {summary.total}.", "bold"))
 
 
 def _more(total: int, most: int | None, noun: str, indent: str = "  ") -> Iterator[str]:
@@ -52,15 +52,15 @@ def bullets(lines: Sequence[str], most: int | None) -> Iterator[str]:
     yield from _more(len(lines), most, "line")
 
 
-def _disruptions(review: Review, digest: PlanSummary, most: int | None) -> Iterator[str]:
+def _disruptions(review: Review, summary: PlanSummary, most: int | None) -> Iterator[str]:
     if review.mass_removal:
         yield styled(f"  Mass removal: {review.mass_removal}.", "red")
         yield f"  It needs --allow-mass-removal, or the commit trailer `{MASS_REMOVAL_TRAILER}`."
-    if stops := digest.first_stops:
+    if stops := summary.first_stops:
         work = "work at risk" if any(each.checkpointed for each in stops) else "work so far"
-        yield f"  {counted(len(stops), 'job')} stopped, with {number(digest.gpu_hours, 1)} GPU-hours of {work}"
+        yield f"  {counted(len(stops), 'job')} stopped, with {number(summary.gpu_hours, 1)} GPU-hours of {work}"
         rows = (
-            (each.job, gpus(each.gpus), digest.why(each), f"then {digest.fate(each)}")
+            (each.job, gpus(each.gpus), summary.why(each), f"then {summary.fate(each)}")
             for each in stops[:most]
         )
         yield from table((), rows, f"  {_SIGNS['removed']} ")
@@ -68,13 +68,13 @@ def _disruptions(review: Review, digest: PlanSummary, most: int | None) -> Itera
         if most is not None and len(stops) > most:
             counts = Counter(project_of(each.job) for each in stops).most_common()
             yield clean(f"    by project: {first_few([f'{name} {count:,}' for name, count in counts], 12)}")
-    for group in digest.drained[:most]:
+    for group in summary.drained[:most]:
         nodes = first_few(group.nodes, _MOST_NAMES if most else len(group.nodes))
         cause = f": {group.cause}" if group.cause else ""
         yield clean(
             f"  {counted(len(group.nodes), 'node')} of {group.pool or 'no pool'} drained{cause} ({nodes})"
         )
-    yield from _more(len(digest.drained), most, "group")
+    yield from _more(len(summary.drained), most, "group")
     if not review.has_nodes:
         yield from bullets(
             [f"{each.kind} {each.name}: {each.disruption}" for each in review.changes if each.disruption],
@@ -93,8 +93,8 @@ def _changes(changes: Sequence[Change], most: int | None) -> Iterator[str]:
         yield from _more(len(listed), most, kind)
 
 
-def _nodes(digest: PlanSummary, most: int | None) -> Iterator[str]:
-    for pool, groups in groupby(digest.node_groups[:most], key=lambda group: group.pool):
+def _nodes(summary: PlanSummary, most: int | None) -> Iterator[str]:
+    for pool, groups in groupby(summary.node_groups[:most], key=lambda group: group.pool):
         yield f"  pool {pool}" if pool else "  in no pool"
         for group in groups:
             nodes = first_few(group.nodes, _MOST_NAMES if most else len(group.nodes))
@@ -103,12 +103,12 @@ def _nodes(digest: PlanSummary, most: int | None) -> Iterator[str]:
             yield f"    {sign} " + clean(f"{nodes}: {', '.join(group.steps)}{cause}")
             if group.details:
                 yield styled(f"        {'  '.join(group.details)}", "dim")
-    yield from _more(len(digest.node_groups), most, "group")
+    yield from _more(len(summary.node_groups), most, "group")
 
 
-def _starts(digest: PlanSummary, most: int | None) -> Iterator[str]:
-    projects = list(digest.starts_by_project.items())
-    each_at_most = None if most is None or len(digest.started) <= 2 * most else 2 * most // len(projects)
+def _starts(summary: PlanSummary, most: int | None) -> Iterator[str]:
+    projects = list(summary.starts_by_project.items())
+    each_at_most = None if most is None or len(summary.started) <= 2 * most else 2 * most // len(projects)
     for project, starts in projects[:most]:
         yield f"  project {project}: {counted(len(starts), 'job')}, {gpus(sum(each.gpus for each in starts))}"
         rows = ((each.job, gpus(each.gpus), f"on {where(each.placements)}") for each in starts[:each_at_most])
@@ -131,8 +131,7 @@ def shares_table(shares: Sequence[Share], most: int | None) -> Iterator[str]:
         )
         for each in shown
     ]
-    if rows:
-        yield from table(("PROJECT", "GROUP", "QUOTA", "FAIR SHARE", "IN USE"), rows, "  ")
+    yield from table(("PROJECT", "GROUP", "QUOTA", "FAIR SHARE", "IN USE"), rows, "  ")
     yield from _more(len(shares), most, "row")
     for each in shown:
         if each.past_use and each.weight_factor <= _NOTICEABLE:
@@ -143,16 +142,16 @@ def past_use_note(gpu_hours: float, weight_factor: float) -> str:
     return f"past use of {number(gpu_hours, 1)} GPU-hours beyond quota leaves it {weight_factor:.0%} of its weight"
 
 
-def waiting(by_reason: dict[str, list[str]], most: int | None) -> Iterator[str]:
-    for reason, jobs in sorted(by_reason.items(), key=lambda each: -len(each[1]))[:most]:
-        yield clean(f"  {first_few(jobs, _MOST_NAMES if most else len(jobs))}: {reason}")
-    yield from _more(len(by_reason), most, "reason")
+def waiting(jobs: Sequence[Pending], most: int | None) -> Iterator[str]:
+    groups = grouped((each.reason, each.job) for each in jobs)
+    return _by_reason(sorted(groups.items(), key=lambda each: -len(each[1])), most)
 
 
 def blocked(nodes: Sequence[Blocked], most: int | None) -> Iterator[str]:
-    by_reason: dict[str, list[str]] = {}
-    for each in nodes:
-        by_reason.setdefault(each.reason, []).append(each.node)
-    for reason, names in list(by_reason.items())[:most]:
+    return _by_reason(list(grouped((each.reason, each.node) for each in nodes).items()), most)
+
+
+def _by_reason(groups: Sequence[tuple[str, list[str]]], most: int | None) -> Iterator[str]:
+    for reason, names in groups[:most]:
         yield clean(f"  {first_few(names, _MOST_NAMES if most else len(names))}: {reason}")
-    yield from _more(len(by_reason), most, "reason")
+    yield from _more(len(groups), most, "reason")

@@ -53,7 +53,7 @@ def _line(verb: str, style: Style, text: str) -> str:
 
 
 def wait_lines(tally: Tally) -> dict[object, str]:
-    """The waits that a log should tell of, each under a key that stays the same while it lasts."""
+    """The waits that belong in a log, each under a key that stays the same while it lasts."""
     waits: dict[object, str] = {
         (each.node, each.deadline): f"{each.node}: {each.reason}" for each in tally.waits if each.deadline
     }
@@ -69,10 +69,7 @@ def tally_line(tally: Tally) -> str:
 
 
 def result_text(result: Result) -> Iterator[str]:
-    by_reason: dict[str, list[str]] = {}
-    for each in result.pending:
-        by_reason.setdefault(each.reason, []).append(each.job)
-    yield from section("Waiting", waiting(by_reason, _MOST_LINES))
+    yield from section("Waiting", waiting(result.pending, _MOST_LINES))
     yield from section("Blocked", blocked(result.blocked, _MOST_LINES), "yellow")
     failed = [f"  {first_few(result.failed_jobs, _MOST_LINES)}; see `reconciler logs JOB`"] * bool(
         result.failed_jobs

@@ -1,4 +1,4 @@
-"""What `simulate` and `history` tell people."""
+"""The text of `simulate`, and the notes of `history`."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from reconciler.model.names import counted, first_few
 from reconciler.model.quantities import rounded_duration
 from reconciler.model.simulation import History, PlayedProject, Simulation
-from reconciler.render.text import clean, gpus, number, section, table
+from reconciler.render.text import clean, gpus, grouped, number, section, table
 
 _STATES = ("succeeded", "failed", "running", "pending", "suspended", "dropped")
 _HEADER = (
@@ -54,10 +54,7 @@ def _time(seconds: float | None) -> str:
 
 
 def _pending(played: Simulation) -> list[str]:
-    by_reason: dict[str, list[str]] = {}
-    for job in played.jobs:
-        if job.state == "pending":
-            by_reason.setdefault(job.reason, []).append(job.job)
+    by_reason = grouped((job.reason, job.job) for job in played.jobs if job.state == "pending")
     return [f"{first_few(jobs)}: {reason}" for reason, jobs in by_reason.items()]
 
 

@@ -4,8 +4,10 @@ import shlex
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
+K = TypeVar("K")
+V = TypeVar("V")
 Style = Literal["bold", "dim", "red", "green", "yellow"]
 
 _CODES: dict[Style, int] = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
@@ -42,9 +44,17 @@ def moment(at: float) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
 
 
+def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
+    groups: dict[K, list[V]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
+
+
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> Iterator[str]:
-    """With an empty header, only aligned columns."""
-    cells = [[clean(str(cell)) for cell in row] for row in ([header, *rows] if header else rows)]
+    """With an empty header, only aligned columns. With no rows, nothing."""
+    rows = list(rows)
+    cells = [[clean(str(cell)) for cell in row] for row in ([header, *rows] if header and rows else rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for at, row in enumerate(cells):
         line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()

@@ -3,7 +3,6 @@
 import csv
 import io
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 
 from msgspec import Struct
@@ -12,7 +11,7 @@ from msgspec.structs import astuple, fields
 from reconciler.model.jobs import project_of
 from reconciler.model.quantities import rounded_duration
 from reconciler.model.usage import Displacement, QuotaChange, Usage, Use, Waits
-from reconciler.render.text import clean, moment, number, section, table
+from reconciler.render.text import clean, grouped, moment, number, section, table
 
 _TABLES: dict[str, type[Struct]] = {
     "projects": Use,
@@ -40,7 +39,7 @@ def usage_text(usage: Usage) -> Iterator[str]:
         for each in usage.projects
     ]
     header = ("PROJECT", "GROUP", "USED", "WITHIN QUOTA", "OVER QUOTA", "GUARANTEED", "PEAK GPUS")
-    yield from section("GPU-hours", table(header, uses, "  ") if uses else ())
+    yield from section("GPU-hours", table(header, uses, "  "))
     waits = [
         (
             each.project,
@@ -51,23 +50,21 @@ def usage_text(usage: Usage) -> Iterator[str]:
         for each in usage.waits
     ]
     columns = ("PROJECT", "WAITS", "MEDIAN", "LONGEST", "TOTAL", "STILL WAITING")
-    yield from section("Time in the queue", table(columns, waits, "  ") if waits else ())
+    yield from section("Time in the queue", table(columns, waits, "  "))
     yield from section("Who displaced whom", _displacements(usage))
     changes = [
         (moment(each.at), each.project, each.group, number(each.old), number(each.new))
         for each in usage.quota_changes
     ]
-    yield from section(
-        "Quota changes", table(("TIME", "PROJECT", "GROUP", "FROM", "TO"), changes, "  ") if changes else ()
-    )
+    yield from section("Quota changes", table(("TIME", "PROJECT", "GROUP", "FROM", "TO"), changes, "  "))
 
 
 def _displacements(usage: Usage) -> Iterator[str]:
-    pairs: defaultdict[tuple[str, str, str], list[float]] = defaultdict(list)
-    for each in usage.displacements:
-        pairs[project_of(each.claimant), project_of(each.job), each.reason].append(each.gpu_hours)
-    if rows := [(*key, len(hours), _hours(sum(hours))) for key, hours in sorted(pairs.items())]:
-        yield from table(("PROJECT", "DISPLACED", "BY", "JOBS", "GPU-HOURS INTERRUPTED"), rows, "  ")
+    pairs = grouped(
+        ((project_of(x.claimant), project_of(x.job), x.reason), x.gpu_hours) for x in usage.displacements
+    )
+    rows = [(*key, len(hours), _hours(sum(hours))) for key, hours in sorted(pairs.items())]
+    return table(("PROJECT", "DISPLACED", "BY", "JOBS", "GPU-HOURS INTERRUPTED"), rows, "  ")
 
 
 def _hours(hours: float) -> str:

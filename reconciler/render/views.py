@@ -63,10 +63,7 @@ def _pools(pools: Sequence[v.PoolView], *, labels: bool) -> Iterator[str]:
         )[:columns]
         for each in pools
     ]
-    if rows:
-        yield from table(
-            ("POOL", "SCHEDULE", "GROUP", "NODES UP", "GPUS USED", "LABELS", "TAINTS")[:columns], rows
-        )
+    return table(("POOL", "SCHEDULE", "GROUP", "NODES UP", "GPUS USED", "LABELS", "TAINTS")[:columns], rows)
 
 
 def node_state(node: v.NodeView) -> str:

@@ -1,1 +1,1 @@
-"""`reconciler serve`: the HTTP API for people and for agents."""
+"""`reconciler serve`: the HTTP API for people and agents, the dashboard, and the metrics."""

@@ -24,7 +24,7 @@ async def apply(server: CurrentServer, request: Request) -> Response:
 
     def load_revision() -> ReviewedRevision:
         if server.follower:  # the change may have been pushed a moment ago
-            server.follower.look()
+            server.follower.poll()
         loaded = load_files(Files(dict(sorted(sent.files.items())), [], sent.revision))
         return ReviewedRevision(loaded, sent.replacing, sent.allow_mass_removal, sent.approval)
 

@@ -1,4 +1,4 @@
-"""Who is asking, and whether they may."""
+"""Checks each request's token and role."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated
@@ -18,7 +18,7 @@ _NEW_TOKEN = "An administrator makes a token with `reconciler token create`."
 
 
 class Refusal(Exception):
-    """An answer with this status, and the body that every error has."""
+    """Raised in a route, it becomes an answer with this status and the body that every error has."""
 
     def __init__(self, status: int, message: str, hint: str = "") -> None:
         super().__init__(message)
@@ -63,7 +63,7 @@ async def admit(access: Access, token: str, role: Role) -> Grant:
 def authorize(access: Access, token: str, role: Role) -> Grant:
     try:
         grant = access.find(_parsed(token))
-    except ReconcilerError as error:  # its message has a path, and the caller is still a stranger
+    except ReconcilerError as error:  # its message has a path, and the caller isn't authenticated yet
         hint = "Run `reconciler token list` on the server to see why."
         raise Refusal(503, "the server can't read its tokens", hint) from error
     if grant is None:

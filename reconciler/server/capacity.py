@@ -1,4 +1,4 @@
-"""Settings of the process that a large fleet needs."""
+"""Tunes the server's process for a large fleet: thread switching, garbage collection and open files."""
 
 import ctypes
 import gc
@@ -10,23 +10,23 @@ from contextlib import suppress
 _ENOUGH = 1 << 16
 _FEW = 4096
 _MACOS_MOST = 10_240  # it may refuse more, whatever its hard limit says
-_TURN_SECONDS = 0.0003
+_SWITCH_INTERVAL = 0.0003
 _YOUNG_OBJECTS = 200_000
 _COLLECTION_SECONDS = 60
 
 
 def tune_interpreter() -> None:
-    # After each system call, the thread that answers agents waits out the turn of any thread that computes. At
-    # Python's 5 ms it can't keep up with a thousand, which would then count as silent while a large repo loads.
-    sys.setswitchinterval(_TURN_SECONDS)
-    # A load and a waiting request make many objects and few cycles. At Python's pace they would grow old, and
-    # keep setting off collections of the whole heap.
+    # After each system call, the thread that answers agents waits for the GIL. At Python's default of 5 ms it
+    # can't keep up with a thousand agents while a large repo loads, and their nodes would count as silent.
+    sys.setswitchinterval(_SWITCH_INTERVAL)
+    # Loading a repo and holding requests make many objects and few cycles. With the default thresholds they
+    # would reach the oldest generation, and keep triggering full collections.
     gc.set_threshold(_YOUNG_OBJECTS, 1, 1)
     gc.freeze()  # the modules
 
 
 def collect_cycles(stopping: threading.Event) -> None:
-    """Or else the few that each commit leaves would pile up for hours, as would the holes in glibc's heaps."""
+    """Every minute. With the raised thresholds, cycles and glibc's free blocks would pile up for hours."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     while not stopping.wait(_COLLECTION_SECONDS):
         gc.collect()
@@ -35,7 +35,7 @@ def collect_cycles(stopping: threading.Event) -> None:
 
 
 def raise_open_files_limit() -> str:
-    """It is often 1,024, and every agent keeps a connection open, at times two. Warns where it stays low."""
+    """Each agent keeps one or two connections open. Returns a warning if the limit stays low."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if soft == resource.RLIM_INFINITY:
         return ""

@@ -1,4 +1,8 @@
-"""One of several replicas of `serve --kubernetes`: healthy while it waits for the lease, and gone once it loses it."""
+"""Leader election among the replicas of `serve --kubernetes`.
+
+The replica that holds the Kubernetes Lease runs the loop and the API. The others stand by: they pass health
+checks and refuse everything else. A leader that loses the lease exits, and stands by once it is restarted.
+"""
 
 import logging
 import os
@@ -26,53 +30,46 @@ _log = logging.getLogger("reconciler")
 
 
 class ServerReplica:
+    """One `serve --kubernetes` process, as the leader or as a standby."""
+
     def __init__(self, api: Api, state_dir: Path | None) -> None:
         self.backend = KubernetesBackend(api, standing=True)
         self.access = ClusterAccess(api, fingerprint, Access(state_dir) if state_dir else None)
         self._pod = os.environ.get("RECONCILER_POD", "")
         self._trouble = ""
-        self._deposed = False
+        self._lost_lease = False
 
     def wait_to_lead(self, stack: ExitStack, listener: socket.socket, tls: ListenSettings) -> bool:
         """Enters the lease on the stack. False where a signal came first."""
-        config = uvicorn.Config(
-            self._waiting_app(),
-            ssl_certfile=tls.cert,
-            ssl_keyfile=tls.key,
-            log_level="critical",
-            lifespan="off",
-            server_header=False,
-            timeout_graceful_shutdown=1,
-        )
-        server, signalled = uvicorn.Server(config), threading.Event()
+        server, signalled = tls.http_server(self._waiting_app()), threading.Event()
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: signalled.set())
         thread = threading.Thread(target=server.run, args=([listener.dup()],), daemon=True)
         thread.start()
         try:
-            has_led = self._take_lease(stack, signalled, f"{tls.scheme}, port {listener.getsockname()[1]}")
+            is_leader = self._take_lease(stack, signalled, f"{tls.scheme}, port {listener.getsockname()[1]}")
         finally:
             server.should_exit = True
             thread.join()
-        return has_led and not signalled.is_set()
+        return is_leader and not signalled.is_set()
 
     def _take_lease(self, stack: ExitStack, signalled: threading.Event, where: str) -> bool:
-        told = ""
+        logged = ""
         while not signalled.is_set():
             try:
                 stack.enter_context(self.backend.lease())
             except LeaseHeld as held:
-                self._trouble, news = "", f"standing by ({where}): {held.message}"
+                self._trouble, message = "", f"standing by ({where}): {held.message}"
             except ReconcilerError as error:
-                if not told:  # it never worked, so waiting won't help
+                if not logged:  # it never worked, so waiting won't help
                     raise
-                self._trouble = news = error.message
+                self._trouble = message = error.message
             else:
                 if self._pod:
                     point_service_at(self.backend.api, self._pod)
                 return True
-            if news != told:
-                _log.info(told := news)
+            if message != logged:
+                _log.info(logged := message)
             signalled.wait(_TRY_EVERY)
         return False
 
@@ -91,12 +88,12 @@ class ServerReplica:
 
         return app
 
-    def end_when_deposed(self, server: uvicorn.Server, stopping: threading.Event) -> None:
+    def exit_on_lost_lease(self, server: uvicorn.Server, stopping: threading.Event) -> None:
         while not stopping.wait(0.25):
             if not self.backend.election.is_held:
-                self._deposed = server.should_exit = True
+                self._lost_lease = server.should_exit = True
                 return
 
-    def check_not_deposed(self) -> None:
-        if self._deposed:
+    def check_lease_was_kept(self) -> None:
+        if self._lost_lease:
             raise ReconcilerError("this replica has lost the lease", "Start it again, and it stands by.")

@@ -15,12 +15,14 @@ SMALL = 64 << 10
 
 
 class Allowance(NamedTuple):
+    """The largest body that one path takes."""
+
     size: int
     role: Role | None  # who may send more than SMALL; None where the body itself is signed
 
 
 class BodyLimit:
-    """`app.add_middleware(BodyLimit, larger={path: Allowance(…)})`. A path covers all that is below it."""
+    """Middleware that refuses a large or stalled body. A path in `larger` covers all that is below it."""
 
     def __init__(self, app: ASGIApp, larger: Mapping[str, Allowance] = {}, patience: float = 60) -> None:
         self._app = app
@@ -65,16 +67,16 @@ class BodyLimit:
         """The limit from here on."""
         if size <= limit:
             return limit
-        allowance = self._allowance(scope["path"])
-        if allowance.role:
+        size_limit = self._size_limit(scope["path"])
+        if size_limit.role:
             token = bearer_token(Headers(scope=scope))
-            await admit(scope["app"].state.access, token, allowance.role)
-        if size > allowance.size:
+            await admit(scope["app"].state.access, token, size_limit.role)
+        if size > size_limit.size:
             raise Refusal(
-                413, f"the request is over its limit of {format_size(allowance.size)}", "Send less."
+                413, f"the request is over its limit of {format_size(size_limit.size)}", "Send less."
             )
-        return allowance.size
+        return size_limit.size
 
-    def _allowance(self, path: str) -> Allowance:
+    def _size_limit(self, path: str) -> Allowance:
         covering = (each for top, each in self._larger if f"{path}/".startswith(f"{top.rstrip('/')}/"))
         return next(covering, Allowance(SMALL, None))

@@ -1,10 +1,11 @@
 """The cluster as Prometheus metrics. No series is for one job or one node, so their number stays small."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -22,9 +23,9 @@ _PHASES = ("ready", "cordoned", "draining", "drained", "resetting", "failed", "n
 Series = Mapping[tuple[str, ...], float]
 
 
-class _Fixed(Collector):
-    def __init__(self, metrics: Iterable[Metric]) -> None:
-        self._metrics = list(metrics)
+class _Collected(Collector):
+    def __init__(self, metrics: list[Metric]) -> None:
+        self._metrics = metrics
 
     def collect(self) -> list[Metric]:
         return self._metrics
@@ -32,23 +33,24 @@ class _Fixed(Collector):
 
 def exposition(cached: CachedView, server: Parts) -> bytes:
     cluster = cached.memo("metrics", lambda: [*_projects(cached), *_jobs(cached), *_nodes(cached)])
-    registry = CollectorRegistry()
-    registry.register(_Fixed([*cluster, *_server(server)]))
-    return generate_latest(registry)
+    return generate_latest(_Collected([*cluster, *_server(server)]))
 
 
-def _gauge(name: str, meaning: str, labels: Sequence[str], series: Series) -> Metric:
-    metric = GaugeMetricFamily(f"reconciler_{name}", meaning, labels=labels)
+def _metric(
+    family: type[GaugeMetricFamily | CounterMetricFamily],
+    name: str,
+    meaning: str,
+    labels: Sequence[str],
+    series: Series,
+) -> Metric:
+    metric = family(f"reconciler_{name}", meaning, labels=labels)
     for values, value in sorted(series.items()):
         metric.add_metric(values, value)
     return metric
 
 
-def _counter(name: str, meaning: str, labels: Sequence[str], series: Series) -> Metric:
-    metric = CounterMetricFamily(f"reconciler_{name}", meaning, labels=labels)
-    for values, value in sorted(series.items()):
-        metric.add_metric(values, value)
-    return metric
+_gauge = partial(_metric, GaugeMetricFamily)
+_counter = partial(_metric, CounterMetricFamily)
 
 
 def _histogram(

@@ -1,4 +1,4 @@
-"""Puts a server together: the back end and its lease, the loop, the follower, and HTTP."""
+"""Starts a server and stops it: the back end and its lease, the control loop, the repo follower, and HTTP."""
 
 import logging
 import os
@@ -10,8 +10,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
-
-import uvicorn
 
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.local import LocalBackend, default_state_dir, stored_state
@@ -37,6 +35,8 @@ _log = logging.getLogger("reconciler")
 
 
 class ServerSettings(NamedTuple):
+    """The flags of `serve`."""
+
     folder: Path | None
     git: str | None
     branch: str
@@ -52,7 +52,7 @@ class ServerSettings(NamedTuple):
     kubernetes: Kubernetes | None = None
 
 
-def run_server(settings: ServerSettings, tell: Callable[[Progress], None]) -> None:
+def run_server(settings: ServerSettings, on_progress: Callable[[Progress], None]) -> None:
     """Until SIGINT or SIGTERM. Jobs go on."""
     replica = ServerReplica(settings.kubernetes.api(), settings.state_dir) if settings.kubernetes else None
     state_dir = replica.access.state_dir if replica else _state_dir(settings).resolve()
@@ -77,24 +77,17 @@ def run_server(settings: ServerSettings, tell: Callable[[Progress], None]) -> No
         tls = listen_settings(state_dir, host, settings.cert, settings.key, settings.tls)
         if replica and not replica.wait_to_lead(stack, listener, tls):
             return
-        controller = Controller(backend, source.name if source else "", tell)
-        follower = RepoFollower(source, settings.interval, controller.offer, stopping) if source else None
+        controller = Controller(backend, source.name if source else "", on_progress)
+        follower = (
+            RepoFollower(source, settings.interval, controller.take_revision, stopping) if source else None
+        )
 
-        def reader() -> Backend:
+        def backend_for_reads() -> Backend:
             """The local back end's writer belongs to the loop's thread, so readers go to the disk."""
             return shared or LocalBackend(state_dir, backend.target.cluster)
 
-        app = build_app(Parts(controller, follower, reader, settings.webhook_secret), access, agents)
-        config = uvicorn.Config(
-            app,
-            ssl_certfile=tls.cert,
-            ssl_keyfile=tls.key,
-            log_level="critical",
-            lifespan="off",
-            proxy_headers=False,
-            server_header=False,
-            timeout_graceful_shutdown=1,
-            timeout_keep_alive=30,
+        app = build_app(
+            Parts(controller, follower, backend_for_reads, settings.webhook_secret), access, agents
         )
         tune_interpreter()
         _thread(lambda: collect_cycles(stopping))
@@ -103,7 +96,7 @@ def run_server(settings: ServerSettings, tell: Callable[[Progress], None]) -> No
         if follower:
             _thread(follower.run)
             if isinstance(source, FolderSource):
-                watcher = _thread(lambda: source.watch(state_dir, follower.nudge))
+                watcher = _thread(lambda: source.watch(state_dir, follower.wake))
         shown = f"[{host}]" if ":" in host else host
         address = f"{tls.scheme}://{shown}:{listener.getsockname()[1]}"
         _log.info(f"listening on {address}")
@@ -112,11 +105,11 @@ def run_server(settings: ServerSettings, tell: Callable[[Progress], None]) -> No
             _log.info(f"the dashboard is at {link}")
         home = backend.target.location if replica else state_dir
         _log.info(f"the state is in {home}" + (f"; following {source.name}" if source else ""))
-        server = uvicorn.Server(config)
+        server = tls.http_server(app)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has stopped
             signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         if replica:
-            _thread(lambda: replica.end_when_deposed(server, stopping))
+            _thread(lambda: replica.exit_on_lost_lease(server, stopping))
         try:
             server.run([listener])
         finally:
@@ -125,7 +118,7 @@ def run_server(settings: ServerSettings, tell: Callable[[Progress], None]) -> No
             for thread in filter(None, (loop, watcher)):
                 thread.join()
         if replica:
-            replica.check_not_deposed()
+            replica.check_lease_was_kept()
 
 
 def _state_dir(settings: ServerSettings) -> Path:
@@ -137,7 +130,7 @@ def _state_dir(settings: ServerSettings) -> Path:
 
 
 def _logs_to_the_journal() -> bool:
-    """Other people read that, and it may be sent elsewhere. systemd names the stream that it has connected."""
+    """Whether standard output goes to systemd's journal, where a sign-in link would be read by others."""
     try:
         output = os.fstat(sys.stdout.fileno())
     except (AttributeError, OSError, ValueError):

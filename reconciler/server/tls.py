@@ -1,4 +1,4 @@
-"""How the server listens. Its own certificate needs no authority: every token carries its fingerprint."""
+"""The server's TLS. A generated certificate needs no authority, since every token carries its fingerprint."""
 
 import hashlib
 import os
@@ -9,18 +9,40 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire.addresses import is_loopback
+
+if TYPE_CHECKING:  # `token create` needs the fingerprint alone
+    import uvicorn
+    from starlette.types import ASGIApp
 
 _CERT, _KEY = "cert.pem", "key.pem"
 
 
 class ListenSettings(NamedTuple):
+    """Whether the server speaks TLS, and with which certificate."""
+
     scheme: str
-    cert: str | None = None  # uvicorn's ssl_certfile
-    key: str | None = None  # and its ssl_keyfile
+    cert: str | None = None
+    key: str | None = None
+
+    def http_server(self, app: "ASGIApp") -> "uvicorn.Server":
+        import uvicorn
+
+        config = uvicorn.Config(
+            app,
+            ssl_certfile=self.cert,
+            ssl_keyfile=self.key,
+            log_level="critical",
+            lifespan="off",
+            proxy_headers=False,
+            server_header=False,
+            timeout_graceful_shutdown=1,
+            timeout_keep_alive=30,
+        )
+        return uvicorn.Server(config)
 
 
 def listen_settings(
@@ -34,7 +56,7 @@ def listen_settings(
         raise ReconcilerError(
             "a certificate and its key go together", "Give both, or neither to have one made."
         )
-    with _explained(f"can't use the certificate {cert} with the key {key}"):
+    with _errors_as(f"can't use the certificate {cert} with the key {key}"):
         # With no password given, OpenSSL would ask the terminal for that of an encrypted key.
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
     return ListenSettings("https", str(cert), str(key))
@@ -43,14 +65,14 @@ def listen_settings(
 def fingerprint(state_dir: Path) -> str:
     """Of the generated certificate, which is made if there is none yet."""
     cert = _generated(state_dir) / _CERT
-    with _explained(f"can't read the certificate {cert}"):
+    with _errors_as(f"can't read the certificate {cert}"):
         return hashlib.sha256(ssl.PEM_cert_to_DER_cert(cert.read_text())).hexdigest()
 
 
 def _generated(state_dir: Path) -> Path:
     """The folder appears whole, so of two processes that make one, both use the first."""
     folder = state_dir / "tls"
-    with _explained(f"can't make a certificate in {folder}"):
+    with _errors_as(f"can't make a certificate in {folder}"):
         if folder.exists() and any(folder.iterdir()):
             return folder
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -101,7 +123,7 @@ def _self_signed() -> tuple[bytes, bytes]:
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def _errors_as(what: str) -> Iterator[None]:
     try:
         yield
     except (ssl.SSLError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""A push notice from GitHub, GitLab or Gitea. It only hastens a fetch: nothing in its body is believed."""
+"""Takes a push notice from GitHub, GitLab or Gitea. It only triggers a fetch: its body is never parsed."""
 
 import hmac
 
@@ -26,5 +26,5 @@ async def webhook(server: CurrentServer, request: Request) -> dict[str, bool]:
     ):
         hint = "Give the server RECONCILER_WEBHOOK_SECRET, and the webhook the same secret."
         raise Refusal(401, "the webhook isn't signed with this server's secret", hint)
-    server.follower.nudge()
+    server.follower.wake()
     return {"fetching": True}

@@ -1,4 +1,4 @@
-"""Where both ends allow plain HTTP."""
+"""Recognises loopback addresses, the only ones on which server and client allow plain HTTP."""
 
 import ipaddress
 

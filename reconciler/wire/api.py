@@ -11,7 +11,7 @@ PREFIX = f"/api/v{VERSION}"
 
 
 class ApplyRequest(Value, frozen=True):
-    """The repo's files travel as they are, so that the server checks them with its own loader."""
+    """The body of `POST /apply`. It carries the repo's files, so that the server checks them itself."""
 
     files: dict[str, bytes]
     revision: Revision
@@ -21,19 +21,25 @@ class ApplyRequest(Value, frozen=True):
 
 
 class ApplyReceipt(Value, frozen=True):
+    """The answer to `POST /apply`: the revision is accepted, and the work has begun."""
+
     content_hash: str
     cursor: int  # where its progress begins
 
 
 class ProgressPage(Value, frozen=True):
+    """The answer to `GET /progress`."""
+
     cursor: int
     items: tuple[Progress, ...]
     content_hash: str  # of the applied state
-    rest: Rest | None
+    rest: Rest | None  # None while work is under way
     trouble: str  # why the server can't act
 
 
 class Failure(Value, frozen=True):
+    """The body of an error."""
+
     error: str
     hint: str
     diagnostics: tuple[Diagnostic, ...] = ()

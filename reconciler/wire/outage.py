@@ -1,4 +1,4 @@
-"""The failure that is worth waiting out, whoever was asked."""
+"""The error for a server or a Kubernetes API that doesn't answer. Callers may wait and try again."""
 
 from reconciler.model.errors import ReconcilerError
 

@@ -22,6 +22,8 @@ _TOKEN = re.compile(rf"rcn{VERSION}\.({ID_PATTERN})\.([0-9a-f]{{40}})(?:\.({SHA2
 
 @dataclass(frozen=True)
 class Token:
+    """A token or a node's credential, split into its parts."""
+
     id: str  # public: it names the token in lists
     secret: str = field(repr=False)
     pin: str = ""  # the SHA-256 of the server's certificate

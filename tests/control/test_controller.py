@@ -39,12 +39,12 @@ def test_going_back_is_followed_even_where_the_last_verdict_was_never_noted(cont
 
     lab = Lab().pool().projects(a=1)
     first, second = lab.load(), lab.job("a/a1").load()
-    controller.offer(first)
+    controller.take_revision(first)
     with monkeypatch.context() as patch, pytest.raises(ReconcilerError):
         patch.setattr("reconciler.control.serving.controller.history_warnings", fail)
-        controller.offer(second)
+        controller.take_revision(second)
     assert controller.accepted.desired == second.desired
-    controller.offer(first)
+    controller.take_revision(first)
     assert controller.accepted.desired == first.desired
 
 
@@ -59,14 +59,14 @@ def test_apply_retries_the_resets_from_before_it_and_not_the_one_that_it_set_goi
         eventually(lambda: controller.progress(0).rest)
         return len(tries.read_text().split())
 
-    def fetch_and_offer():
-        controller.offer(pushed)
+    def fetch_and_load():
+        controller.take_revision(pushed)
         eventually(tries.exists)
         return ReviewedRevision(pushed, "", False, None)
 
     with running(LocalBackend(tmp_path / "state", "lab")) as controller:
-        controller.offer(first)
-        controller.apply(fetch_and_offer)
+        controller.take_revision(first)
+        controller.apply(fetch_and_load)
         assert tries_at_rest() == 1
-        controller.apply(fetch_and_offer)
+        controller.apply(fetch_and_load)
         assert tries_at_rest() == 2

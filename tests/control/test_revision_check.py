@@ -35,7 +35,7 @@ def refused(lab, last):
 def test_half_of_the_running_jobs_may_go_but_no_more(edit):
     lab, last = running(12)
     for at in range(1, 8):
-        assert candidate(lab, last).is_slight
+        assert candidate(lab, last).is_small
         if edit:
             lab.put("Job", f"a/a{at}", **edit)
         else:
@@ -50,7 +50,7 @@ def test_jobs_that_ended_unnoticed_are_not_counted_as_running():
     assert "6 of the 11" in refused(lab, last)
 
 
-def test_a_taint_is_no_slight_change():
+def test_a_taint_is_no_small_change():
     lab, last = running(12)
     lab.put("NodePool", "gpu", taints=["broken:NoExecute"])
     assert "12 of the 12" in refused(lab, last)

@@ -29,7 +29,7 @@ class ServedLab(RandomLab):
 
     def step_both_ways(self):
         desired, observed, options = self.desired, self.observed, Options(0, self.approval, back_off=True)
-        world, fresh = self.cache.take(desired, observed, options), World(desired, observed, self.now)
+        world, fresh = self.cache.check_out(desired, observed, options), World(desired, observed, self.now)
         self.kept, self.world = self.kept + (world is self.world), world
         events, actions = advance(world, options)
         assert (events, actions) == advance(fresh, options)
@@ -39,7 +39,7 @@ class ServedLab(RandomLab):
             assert list(pending(world)) == list(pending(fresh))
         if self.chance.random() > 0.03:  # or else the commit fails
             self.observed = replace(observed, records=fresh.records)
-            self.cache.give_back(world)
+            self.cache.check_in(world)
             assert self.cache.counts() == itemgetter("running", "stopping", "pending")(count_states(fresh))
 
     def let_agents_act(self):

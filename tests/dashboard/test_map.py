@@ -14,11 +14,11 @@ from reconciler.server.dashboard.rendering import render
 from reconciler.server.event_totals import EventTotals
 from reconciler.server.view_cache import CachedView
 from tests.support.clusters import Lab
-from tests.support.dashboard import AtRest, text_of
+from tests.support.dashboard import ReadOnlyBackend, text_of
 
 
 def view_of(lab):
-    return CachedView(ClusterView(None, backend=AtRest(lab)), EventTotals())
+    return CachedView(ClusterView(None, backend=ReadOnlyBackend(lab)), EventTotals())
 
 
 def page_of(cached, project=""):

@@ -11,7 +11,7 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.server import view_cache
 from tests.support.cli import eventually
 from tests.support.clusters import Lab
-from tests.support.dashboard import AtRest
+from tests.support.dashboard import ReadOnlyBackend
 
 
 class CacheUnderTest:
@@ -29,7 +29,7 @@ class CacheUnderTest:
         self.now += self.cost
         if self.error:
             raise self.error
-        return ClusterView(None, backend=AtRest(self.lab))
+        return ClusterView(None, backend=ReadOnlyBackend(self.lab))
 
     def look(self):
         return asyncio.run(self.cache.use(lambda cached: cached))

@@ -27,7 +27,7 @@ NEWER = msgspec.json.encode(msgspec.structs.replace(REQUEST, version=sync.VERSIO
 LARGEST = LARGER[SYNC_PATH].size
 
 
-class Server:
+class AgentsServer:
     def __init__(self, folder):
         self.access, self.agents, credential = Access(folder), AgentsBackend(folder, "lab"), Token.generate()
         self.access.join("gpu-0", credential.id, credential.digest)
@@ -58,7 +58,7 @@ class Server:
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    return Server(tmp_path_factory.mktemp("state"))
+    return AgentsServer(tmp_path_factory.mktemp("state"))
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_stalled_body_is_dropped(server, monkeypatch):
 
 def test_a_recalled_grant_is_still_revoked_by_another_process_and_still_expires(tmp_path, monkeypatch):
     monkeypatch.setattr(access_file, "_COARSEST_CLOCK", 0.05)
-    server = Server(tmp_path)
+    server = AgentsServer(tmp_path)
     brief = server.access.create_token("read", "", 600)
     time.sleep(0.06)
     assert [server.post(each, BODY).status_code for each in ("node", brief)] == [200, 403]

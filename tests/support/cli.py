@@ -39,7 +39,7 @@ def eventually(condition, timeout=60):
 
 
 class Lab:
-    """By default two nodes of two GPUs in the pool `main`, and two teams with a quota of one."""
+    """A repo and a state folder to run commands in: two nodes of two GPUs, and two teams with a quota of one."""
 
     def __init__(self, top):
         self.top = top

@@ -19,8 +19,8 @@ _OFFLINE = [
 ]
 
 
-class AtRest:
-    """The reading half of a back end, on a planner's lab."""
+class ReadOnlyBackend:
+    """What a `ClusterView` needs of a back end, answered from a planner test's cluster."""
 
     def __init__(self, lab):
         self.lab = lab

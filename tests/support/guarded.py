@@ -4,7 +4,6 @@ import socket
 import threading
 from contextlib import contextmanager
 
-import uvicorn
 from fastapi import Depends, FastAPI, Request
 from fastapi.responses import RedirectResponse
 
@@ -54,10 +53,7 @@ def guarded_app(state_dir):
 def serving(app, port=0, **tls):
     """Yields its URL."""
     settings = listen_settings(app.state.access.state_dir, "127.0.0.1", **tls)
-    config = uvicorn.Config(
-        app, ssl_certfile=settings.cert, ssl_keyfile=settings.key, log_level="critical", lifespan="off"
-    )
-    server = uvicorn.Server(config)
+    server = settings.http_server(app)
     with socket.create_server(("127.0.0.1", port)) as listener:
         url = f"{settings.scheme}://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],))

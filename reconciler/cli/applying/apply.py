@@ -8,7 +8,7 @@ import typer
 
 from reconciler.cli.common.backend_options import Where
 from reconciler.cli.common.options import HERE, Folder, FolderOption, Format, Full, Output, Revision, Yes
-from reconciler.cli.common.output import CommandFailed, show, show_json
+from reconciler.cli.common.output import CommandFailed, show, show_json, show_result
 
 
 def apply(
@@ -36,7 +36,7 @@ def apply(
     full: Full = False,
     output: Output = Format.text,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """Show the plan, ask, and do it. Jobs keep running after it ends."""
     import msgspec
@@ -52,28 +52,26 @@ def apply(
 
     as_json = output == Format.json
     saved_plan = read_saved_plan(saved) if saved else None
-    allow = GuardOverrides(allow_mass_removal, allow_rollback)
-    with begin_apply(where.service(folder), folder, revision, allow) as application:
-        review = application.review()
+    overrides = GuardOverrides(allow_mass_removal, allow_rollback)
+    with begin_apply(target.service(folder), folder, revision, overrides) as session:
+        review = session.review()
         approval = saved_plan.approval_for(review) if saved_plan else None
         show(plan_text(review, full=full), error=as_json)
         show([""] * bool(review.plan.actions), error=as_json)
-        application.check(review)
+        session.check(review)
         if approval is None and not yes:
-            if review.plan.actions or not application.is_accepted or not sys.stdin.isatty():
+            if review.plan.actions or not session.is_accepted or not sys.stdin.isatty():
                 confirm("Apply this plan?", "apply")
             approval = review.plan.disruption()
-        elif approval and not approval.covers(review.plan.disruption()) and not application.is_accepted:
+        elif approval and not approval.covers(review.plan.disruption()) and not session.is_accepted:
             approval = ask_for_more(approval, review.plan.disruption())
-        done, result = follow(
-            application.run(approval, wait=wait), len(review.plan.actions), on_stderr=as_json
-        )
+        done, result = follow(session.run(approval, wait=wait), len(review.plan.actions), on_stderr=as_json)
         while approval and result.needs_approval:
-            review = application.review()
+            review = session.review()
             show(["", *plan_text(review, full=full), ""], error=as_json)
             approval = ask_for_more(approval, review.plan.disruption())
             more, result = follow(
-                application.run(approval, wait=wait), len(review.plan.actions), on_stderr=as_json
+                session.run(approval, wait=wait), len(review.plan.actions), on_stderr=as_json
             )
             done += more
     show(result_text(result), error=as_json)
@@ -81,19 +79,19 @@ def apply(
         show_json({"actions": done} | msgspec.to_builtins(result))
     if result.failed_nodes:
         failed = first_few([each.node for each in result.failed_nodes])
-        hint = "Mend the hook or revert the change, and apply again."
+        hint = "Fix the hook or revert the change, and apply again."
         show([f"error: a transition failed, and left {failed} cordoned", hint], error=True)
     if result.failed_nodes or (wait and result.failed_jobs):
         raise CommandFailed
 
 
-def down(folder: Folder = HERE, yes: Yes = False, output: Output = Format.text, *, where: Where) -> None:
+def down(folder: Folder = HERE, yes: Yes = False, output: Output = Format.text, *, target: Where) -> None:
     """On the local back end, stop every job and forget the state, with the logs and working folders."""
     from reconciler.cli.common.prompts import confirm
     from reconciler.control.applying.teardown import begin_teardown
     from reconciler.model.names import counted
 
-    with begin_teardown(where.local_place(folder, "down")) as teardown:
+    with begin_teardown(target.local_location(folder, "down")) as teardown:
         message = "There is no state to forget."
         if teardown:
             jobs = "every job" if teardown.running is None else counted(len(teardown.running), "job")
@@ -102,29 +100,25 @@ def down(folder: Folder = HERE, yes: Yes = False, output: Output = Format.text, 
                 confirm(f"Stop {jobs}, and delete the state, logs and working folders in {place}?", "down")
             teardown.backend.forget()
             message = f"Stopped {jobs}, and forgot the state in {place}."
-    if output == Format.json:
-        show_json({"stopped": teardown.running if teardown else [], "forgotten": teardown is not None})
-    else:
-        show([message])
+    result = {"stopped": teardown.running if teardown else [], "forgotten": teardown is not None}
+    show_result(result, output, lambda _: [message])
 
 
 Node = Annotated[str, typer.Argument(metavar="NODE", help="As `reconciler nodes` lists it.")]
 
 
-def cordon(node: Node, folder: FolderOption = HERE, output: Output = Format.text, *, where: Where) -> None:
+def cordon(node: Node, folder: FolderOption = HERE, output: Output = Format.text, *, target: Where) -> None:
     """Give a node no new jobs, at once and without a pull request. Those that it runs go on."""
-    where.service(folder).set_cordon(node, cordoned=True)
+    target.service(folder).set_cordon(node, cordoned=True)
     _show_cordon(node, output, cordoned=True)
 
 
-def uncordon(node: Node, folder: FolderOption = HERE, output: Output = Format.text, *, where: Where) -> None:
+def uncordon(node: Node, folder: FolderOption = HERE, output: Output = Format.text, *, target: Where) -> None:
     """Lift a `cordon`. A transition, or the node's `state` in the repo, may still keep it out of service."""
-    where.service(folder).set_cordon(node, cordoned=False)
+    target.service(folder).set_cordon(node, cordoned=False)
     _show_cordon(node, output, cordoned=False)
 
 
 def _show_cordon(node: str, output: Format, *, cordoned: bool) -> None:
-    if output == Format.json:
-        show_json({"node": node, "cordoned": cordoned})
-    else:
-        show([f"{node} is cordoned." if cordoned else f"Your cordon of {node} is lifted."])
+    message = f"{node} is cordoned." if cordoned else f"Your cordon of {node} is lifted."
+    show_result({"node": node, "cordoned": cordoned}, output, lambda _: [message])

@@ -18,7 +18,9 @@ def follow(
 ) -> tuple[list[Action], Result]:
     """Returns the actions that were taken, and the result."""
     done: list[Action] = []
-    with (_live if is_terminal(sys.stderr if on_stderr else sys.stdout) else plain)(on_stderr) as display:
+    with (_live_display if is_terminal(sys.stderr if on_stderr else sys.stdout) else plain_display)(
+        on_stderr
+    ) as display:
         for each in progress:
             if isinstance(each, Result):
                 return done, each
@@ -29,15 +31,15 @@ def follow(
 
 
 @contextmanager
-def plain(on_stderr: bool) -> Iterator[Display]:
-    told: set[object] = set()
+def plain_display(on_stderr: bool) -> Iterator[Display]:
+    shown: set[object] = set()
 
     def display(progress: Progress, _: str) -> None:
-        nonlocal told
+        nonlocal shown
         if isinstance(progress, Tally):  # a log should say why nothing happens, once for each wait
             waits = wait_lines(progress)
-            show((line for key, line in waits.items() if key not in told), error=on_stderr)
-            told = set(waits)
+            show((line for key, line in waits.items() if key not in shown), error=on_stderr)
+            shown = set(waits)
         else:
             show(progress_lines(progress), error=on_stderr)
 
@@ -45,7 +47,7 @@ def plain(on_stderr: bool) -> Iterator[Display]:
 
 
 @contextmanager
-def _live(on_stderr: bool) -> Iterator[Display]:
+def _live_display(on_stderr: bool) -> Iterator[Display]:
     from rich.console import Console
     from rich.text import Text
 

@@ -1,4 +1,4 @@
-"""`plan`."""
+"""`plan`: previews a change as text, JSON or Markdown."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -49,7 +49,7 @@ def plan(
     full: Full = False,
     output: Annotated[PlanFormat, typer.Option("-o", "--output", help="What to print.")] = PlanFormat.text,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """Show what `apply` would do. It changes nothing."""
     from reconciler.control.applying.plan import PlanRequest, make_plan
@@ -65,7 +65,7 @@ def plan(
         raise ReconcilerError(
             "an offline plan can't be saved, as it has no target", "Use --observed with a snapshot."
         )
-    review, world = make_plan(where.service(folder), PlanRequest(folder, revision, base, snapshot, offline))
+    review, world = make_plan(target.service(folder), PlanRequest(folder, revision, base, snapshot, offline))
     if after:
         write_json(after, snapshot_of(world.observed()))
     if out:

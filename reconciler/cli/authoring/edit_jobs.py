@@ -52,7 +52,7 @@ def submit(
         _Texts, flag("--tolerate", "TAINT", "Allow nodes with this taint: spot=true. May be repeated.")
     ] = None,
     priority: Annotated[_Text, flag("--priority", "N", "Within its project, higher first.")] = None,
-    firm: Annotated[
+    non_preemptible: Annotated[
         bool, typer.Option("--no-preemptible", help="Never displace it. It then starts only within quota.")
     ] = False,
     restart: Annotated[_Text, flag("--restart", "WHEN", "never (the default), on-failure or always.")] = None,
@@ -93,7 +93,7 @@ def submit(
         match_labels=match_labels or (),
         tolerations=tolerate or (),
         priority=priority,
-        preemptible=not firm,
+        preemptible=not non_preemptible,
         restart=restart,
         timeout=timeout,
         checkpoint_every=checkpoint_every,
@@ -112,12 +112,12 @@ def delete(
     dry_run: DryRun = False,
     output: Output = Format.text,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """Remove jobs' YAML from the repo. They stop once the repo is applied."""
     from reconciler.control.authoring import edit_jobs
 
-    edited = edit_jobs.delete(where.service(folder), folder, jobs, commit=commit, dry_run=dry_run)
+    edited = edit_jobs.delete(target.service(folder), folder, jobs, commit=commit, dry_run=dry_run)
     _report(edited, folder, output, "deleted", "What is running stops once the repo is applied.", dry_run)
 
 
@@ -128,13 +128,13 @@ def prune(
     dry_run: DryRun = False,
     output: Output = Format.text,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """Remove the YAML of jobs that finished some time ago."""
     from reconciler.control.authoring import edit_jobs
 
     age = seconds_of("--older-than", older_than)
-    edited = edit_jobs.prune(where.service(folder), folder, age, commit=commit, dry_run=dry_run)
+    edited = edit_jobs.prune(target.service(folder), folder, age, commit=commit, dry_run=dry_run)
     closing = "" if edited.jobs else f"No job in the repo finished more than {older_than} ago."
     _report(edited, folder, output, "pruned", closing, dry_run)
 

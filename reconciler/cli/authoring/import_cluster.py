@@ -1,4 +1,4 @@
-"""`import`."""
+"""`import`: reads the source, and says what was written."""
 
 import sys
 from pathlib import Path

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from reconciler.cli.common.options import HERE, Format, Output
-from reconciler.cli.common.output import show, show_json
+from reconciler.cli.common.output import show, show_json, show_result
 
-_SAID = {
+_COMMENT_OUTCOMES = {
     "created": "Posted the plan.",
     "updated": "Updated the plan's comment.",
     "unchanged": "The plan's comment is up to date.",
@@ -39,22 +39,22 @@ def init(
     from reconciler.control.authoring.init import start_repo
     from reconciler.render.text import clean, next_command, warning_lines
 
-    started = start_repo(folder, name, install_from)
-    paths = [Path(os.path.relpath(path)) for path in started.files]
+    result = start_repo(folder, name, install_from)
+    paths = [Path(os.path.relpath(path)) for path in result.files]
     if output == Format.json:
         show_json(
             {
-                "name": started.name,
+                "name": result.name,
                 "files": [clean(str(path)) for path in paths],
-                "installFrom": started.install_from or None,
-                "warnings": started.warnings,
+                "installFrom": result.install_from or None,
+                "warnings": result.warnings,
             }
         )
         return
     listed = (f"{path.parent}/" if path.parent.name == ".schemas" else str(path) for path in paths)
     show(f"wrote {clean(each)}" for each in dict.fromkeys(listed))
-    show(warning_lines(started.warnings), error=True)
-    ready = f"The cluster {started.name} is ready. To run its first job:"
+    show(warning_lines(result.warnings), error=True)
+    ready = f"The cluster {result.name} is ready. To run its first job:"
     show(["", ready, next_command("apply", folder, "--wait")])
 
 
@@ -80,7 +80,4 @@ def comment(
 
     plan = read_plan(file, MARKER)
     outcome = keep_comment(thread_of(os.environ), MARKER, check_name(key), plan, create=create)
-    if output == Format.json:
-        show_json({"comment": outcome})
-    else:
-        show([_SAID[outcome]])
+    show_result({"comment": outcome}, output, lambda _: [_COMMENT_OUTCOMES[outcome]])

@@ -8,7 +8,7 @@ import typer
 
 from reconciler import installed_version
 from reconciler.cli.common.options import HERE, Folder, Format, Output, Revision
-from reconciler.cli.common.output import CommandFailed, path_prefix, show, show_json
+from reconciler.cli.common.output import CommandFailed, path_prefix, show, show_json, show_result
 
 
 class ValidateFormat(StrEnum):
@@ -51,7 +51,7 @@ def validate(
     else:
         show(render.diagnostics_text(found, path_prefix(folder, Path.cwd())))
         if failed or loaded.desired is None:
-            show([f"Not valid: {render.tally(found)}."])
+            show([f"Not valid: {render.problem_counts(found)}."])
         else:
             desired = loaded.desired
             sizes = (
@@ -73,7 +73,4 @@ def schema(
     from reconciler.repo.schemas import write_schemas
 
     paths = [str(path) for path in write_schemas(folder)]
-    if output == Format.json:
-        show_json({"files": paths})
-    else:
-        show(f"wrote {path}" for path in paths)
+    show_result({"files": paths}, output, lambda _: (f"wrote {path}" for path in paths))

@@ -1,4 +1,4 @@
-"""The options that choose a cluster's back end, added in one place to every command that needs one."""
+"""The target flags, which say where the cluster is. They are added in one place to each command that needs them."""
 
 import inspect
 from collections.abc import Callable
@@ -56,6 +56,8 @@ def chosen_cluster(kubernetes: bool, context: str | None, namespace: str | None)
 
 
 class Where(NamedTuple):
+    """The target flags as given. They choose the local back end, a server or Kubernetes."""
+
     state_dir: StateDir = None
     server: Server = None
     token: Token = None
@@ -88,7 +90,7 @@ class Where(NamedTuple):
 
         return ClusterView(Place(folder), snapshot)
 
-    def local_place(self, folder: Path, command: str) -> "Place":
+    def local_location(self, folder: Path, command: str) -> "Place":
         from reconciler.control.backend_choice import Place
 
         if self.cluster() or self.server:
@@ -98,19 +100,19 @@ class Where(NamedTuple):
 
 
 def with_target_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Puts the fields of `Where` in the place of a command's parameter `where`."""
+    """Replaces a command's parameter `target` with a flag for each field of `Where`."""
     signature = inspect.signature(command)
-    if "where" not in signature.parameters:
+    if "target" not in signature.parameters:
         return command
 
     @wraps(command)
     def run(invocation: typer.Context, **arguments: Any) -> None:
-        where = Where(*(arguments.pop(name) for name in Where._fields))
-        if _is_typed(invocation, "state_dir") and not _is_typed(invocation, "server"):
-            where = where._replace(server=None)  # a flag wins over the environment
-        command(where=where, **arguments)
+        target = Where(*(arguments.pop(name) for name in Where._fields))
+        if _is_on_command_line(invocation, "state_dir") and not _is_on_command_line(invocation, "server"):
+            target = target._replace(server=None)  # a flag wins over the environment
+        command(target=target, **arguments)
 
-    own = [each for each in signature.parameters.values() if each.name != "where"]
+    own = [each for each in signature.parameters.values() if each.name != "target"]
     added = [each.replace(kind=each.KEYWORD_ONLY) for each in inspect.signature(Where).parameters.values()]
     added.append(inspect.Parameter("invocation", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
     vars(run)["__signature__"] = signature.replace(parameters=own + added)
@@ -118,6 +120,6 @@ def with_target_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _is_typed(invocation: typer.Context, name: str) -> bool:
+def _is_on_command_line(invocation: typer.Context, name: str) -> bool:
     source = invocation.get_parameter_source(name)
     return source is not None and source.name == "COMMANDLINE"

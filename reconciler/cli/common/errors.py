@@ -1,4 +1,4 @@
-"""Shows an error as the command's chosen output would: a script that asked for JSON gets JSON."""
+"""Prints errors in the command's output format: a script that asked for JSON gets JSON."""
 
 import os
 import re
@@ -33,7 +33,7 @@ def with_error_output(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def show_bad_usage(error: BaseException | None, words: Sequence[str]) -> None:
-    """Typer has said it on standard error. It parsed no further, so the words must tell if JSON was asked for."""
+    """Adds JSON to Typer's usage error. Typer stopped parsing, so `-o json` is looked for in the raw words."""
     if hasattr(error, "format_message") and _chosen_output(words) == "json":
         message = " ".join(error.format_message().split())  # type: ignore[union-attr]
         command = getattr(getattr(error, "ctx", None), "command_path", " ".join(("reconciler", *words[:1])))

@@ -1,4 +1,4 @@
-"""Help as plain text under headings. Typer's own has headings only with Rich, which doubles the wait."""
+"""Help as plain text under headings. Typer shows headings only with Rich, which doubles the start-up time."""
 
 import re
 from collections import defaultdict
@@ -24,6 +24,8 @@ class PlainCommand(TyperCommand):
 
 
 class PlainGroup(TyperGroup):
+    """Lists the commands under their headings, each with its first sentence."""
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         width = max(map(len, self.commands))
         rows = (

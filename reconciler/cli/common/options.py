@@ -40,5 +40,5 @@ Full = Annotated[bool, typer.Option("--full", help="List everything, even in a l
 
 
 def flag(names: str, metavar: str, text: str, **more: Any) -> Any:
-    """An option whose text tells its default, if it has one. Spaces part its names."""
+    """An option whose help states its own default. `names` is separated by spaces, as in "-p --project"."""
     return typer.Option(*names.split(), metavar=metavar, help=text, show_default=False, **more)

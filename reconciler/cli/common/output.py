@@ -13,7 +13,7 @@ _COLOUR = re.compile(r"\x1b\[\d+m")
 
 
 class CommandFailed(Exception):
-    """Ends the command with this exit status; what there was to say has been said."""
+    """Ends the command with this exit status. The error has already been printed."""
 
     def __init__(self, status: int = 1) -> None:
         self.status = status

@@ -1,4 +1,4 @@
-"""The commands that only look. They answer from the applied state, even where the repo no longer loads."""
+"""The read commands. Each asks one read of `control.inspecting.reads`, and prints its result."""
 
 from typing import Annotated
 
@@ -18,31 +18,31 @@ def status(
         bool, typer.Option("-w", "--watch", help="Draw the GPUs and each project's share, until Ctrl-C.")
     ] = False,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """Show the applied revision, the pools, each project's share, and rollouts in progress."""
     from reconciler.control.inspecting import reads
     from reconciler.render.views import status_text
 
     if not watch:
-        show_result(where.reader(folder, snapshot).read(reads.status), output, status_text)
+        show_result(target.reader(folder, snapshot).read(reads.status), output, status_text)
         return
     if output == Format.json or snapshot:
         raise ReconcilerError("--watch goes with neither `-o json` nor --observed", "Leave one of them out.")
     from reconciler.cli.inspecting import status_watch
 
-    service = where.service(folder)
+    service = target.service(folder)
     status_watch.watch(lambda: service.reader().read(reads.overview))
 
 
 def jobs(
-    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
+    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, target: Where
 ) -> None:
     """List the jobs, where they run, and why they wait."""
     from reconciler.control.inspecting import reads
     from reconciler.render.views import jobs_text
 
-    show_result(where.reader(folder, snapshot).read(reads.jobs), output, jobs_text)
+    show_result(target.reader(folder, snapshot).read(reads.jobs), output, jobs_text)
 
 
 def nodes(
@@ -56,33 +56,33 @@ def nodes(
     output: Output = Format.text,
     snapshot: Snapshot = None,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """List the nodes, with their pools, states and GPUs in use."""
     from reconciler.control.inspecting import reads
     from reconciler.render.views import nodes_text
 
-    show_result(where.reader(folder, snapshot).read(reads.nodes, selector), output, nodes_text)
+    show_result(target.reader(folder, snapshot).read(reads.nodes, selector), output, nodes_text)
 
 
 def pools(
-    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
+    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, target: Where
 ) -> None:
     """List the node pools, with their labels and taints."""
     from reconciler.control.inspecting import reads
     from reconciler.render.views import pools_text
 
-    show_result(where.reader(folder, snapshot).read(reads.pools), output, pools_text)
+    show_result(target.reader(folder, snapshot).read(reads.pools), output, pools_text)
 
 
 def labels(
-    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, where: Where
+    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, target: Where
 ) -> None:
     """List each label key with its values, its nodes and who uses it."""
     from reconciler.control.inspecting import reads
     from reconciler.render.views import labels_text
 
-    show_result(where.reader(folder, snapshot).read(reads.labels), output, labels_text)
+    show_result(target.reader(folder, snapshot).read(reads.labels), output, labels_text)
 
 
 def events(
@@ -94,25 +94,25 @@ def events(
     ] = None,
     output: Output = Format.text,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """List what has happened, oldest first."""
     from reconciler.control.inspecting import reads
     from reconciler.render.views import events_text
 
-    show_result(where.reader(folder).read(reads.events, job, node, limit), output, events_text)
+    show_result(target.reader(folder).read(reads.events, job, node, limit), output, events_text)
 
 
 def snapshot(
     folder: Folder = HERE,
     output: Annotated[Format, typer.Option("-o", "--output", help="It is JSON either way.")] = Format.json,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """Print the cluster's state as JSON, for `plan --observed`. It holds no commands, env or secrets."""
     from reconciler.control.inspecting import reads
 
-    show_json(where.reader(folder).read(reads.snapshot))
+    show_json(target.reader(folder).read(reads.snapshot))
 
 
 def logs(
@@ -132,12 +132,12 @@ def logs(
     folder: FolderOption = HERE,
     output: Output = Format.text,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """Print a job's standard output and error."""
     from reconciler.control.inspecting.logs import read_logs
 
-    chunks = read_logs(where.reader(folder), job, attempt, replica, follow=follow)
+    chunks = read_logs(target.reader(folder), job, attempt, replica, follow=follow)
     if output == Format.json:
         show_json({"text": b"".join(chunks).decode(errors="replace")})
     else:
@@ -153,10 +153,10 @@ def explain(
     output: Output = Format.text,
     snapshot: Snapshot = None,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """Say why a job or a node is where it is, and the smallest change that would help."""
     from reconciler.control.inspecting import reads
     from reconciler.render.explanations import explanation_text
 
-    show_result(where.reader(folder, snapshot).read(reads.explain, name), output, explanation_text)
+    show_result(target.reader(folder, snapshot).read(reads.explain, name), output, explanation_text)

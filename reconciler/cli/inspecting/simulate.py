@@ -66,7 +66,7 @@ def history(
     ] = None,
     output: Output = Format.text,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """Print the cluster's jobs as a workload for `simulate`. It holds no commands, env or secrets."""
     from reconciler.control.inspecting.simulate import read_history
@@ -74,7 +74,7 @@ def history(
     from reconciler.render.workload import workload_entry, workload_line
 
     seconds = None if since is None else seconds_of("--since", since)
-    found = read_history(where.reader(folder), seconds)
+    found = read_history(target.reader(folder), seconds)
     if output == Format.json:
         show_json([workload_entry(each) for each in found.arrivals])
     else:

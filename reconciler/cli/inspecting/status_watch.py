@@ -1,4 +1,4 @@
-"""`status --watch`."""
+"""`status --watch`: redraws the GPU map and the projects' shares on the terminal."""
 
 import sys
 import time
@@ -19,7 +19,7 @@ _INTERVAL = 1.0
 
 
 def watch(read: Callable[[], Overview]) -> None:
-    """Until Ctrl-C. After the first reading, an error is shown above the last good one."""
+    """Until Ctrl-C. If a later read fails, the error is shown above the last good screen."""
     if not is_terminal(sys.stdout):
         raise ReconcilerError("--watch needs a terminal", "In a script, repeat `reconciler status -o json`.")
     overview, console, problem, took = read(), Console(), list[str](), 0.0

@@ -1,4 +1,4 @@
-"""`usage`."""
+"""`usage`: GPU-hours, waits and displacements, as text, JSON or CSV."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -34,7 +34,7 @@ def usage(
         typer.Option("--table", help="The table that `-o csv` prints. By default, projects."),
     ] = None,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """Show each project's GPU-hours within and over quota, its waits, and who displaced whom."""
     from reconciler.control.inspecting import reads
@@ -44,7 +44,7 @@ def usage(
     if table and output != UsageFormat.csv:
         raise ReconcilerError("--table goes with `-o csv`", "The other formats have every table.")
     seconds = seconds_of("--since", since)
-    found = where.reader(folder).read(reads.usage, seconds)
+    found = target.reader(folder).read(reads.usage, seconds)
     if output == UsageFormat.json:
         show_json(found)
     elif output == UsageFormat.csv:

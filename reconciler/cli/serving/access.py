@@ -1,4 +1,4 @@
-"""`token` and `secret`: what can't live in git."""
+"""`token` and `secret`: the credentials and values that can't be kept in git."""
 
 import sys
 import time
@@ -12,7 +12,7 @@ import typer
 from reconciler.cli.common.backend_options import Where
 from reconciler.cli.common.durations import seconds_of
 from reconciler.cli.common.options import Format, Output
-from reconciler.cli.common.output import show, show_json
+from reconciler.cli.common.output import show, show_json, show_result
 from reconciler.model.errors import ReconcilerError
 
 if TYPE_CHECKING:
@@ -28,7 +28,10 @@ class RoleChoice(StrEnum):
 
 _Secret = Annotated[str, typer.Argument(metavar="[PROJECT/]NAME", help="As a job's `secrets` name it.")]
 _Project = Annotated[
-    str, typer.Option("-p", "--project", metavar="PROJECT", help="Whose it is.", show_default=False)
+    str,
+    typer.Option(
+        "-p", "--project", metavar="PROJECT", help="The project that it belongs to.", show_default=False
+    ),
 ]
 
 
@@ -38,14 +41,14 @@ def create_token(
         typer.Option("--role", help="`agent` joins machines, `read` looks, `admin` also changes things."),
     ],
     name: Annotated[
-        str, typer.Option("--name", metavar="NAME", help="To know it by.", show_default=False)
+        str, typer.Option("--name", metavar="NAME", help="A name to recognise it by.", show_default=False)
     ] = "",
     expires: Annotated[
         str | None, typer.Option("--expires", metavar="DURATION", help="Such as 30d. By default, never.")
     ] = None,
     output: Output = Format.text,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """Print a new token. It can't be shown again.
 
@@ -55,21 +58,21 @@ def create_token(
     from reconciler.store.access import Access
 
     lifetime = None if expires is None else seconds_of("--expires", expires)
-    access = _access(where)
+    access = _access(target)
     if isinstance(access, Access):
         token = access.create_token(role.value, name, lifetime, fingerprint(access.state_dir))
     else:
         token = access.create_token(role.value, name, lifetime)
-    _show(output, {"token": token, "role": role.value, "name": name}, token)
+    show_result({"token": token, "role": role.value, "name": name}, output, lambda _: [token])
 
 
-def list_tokens(output: Output = Format.text, *, where: Where) -> None:
+def list_tokens(output: Output = Format.text, *, target: Where) -> None:
     """List the tokens and the nodes' credentials."""
     import msgspec
 
     from reconciler.render.text import moment, table
 
-    grants, now = _access(where).grants(), time.time()
+    grants, now = _access(target).grants(), time.time()
     if output == Format.json:
         show_json([msgspec.to_builtins(each) | {"state": each.state(now)} for each in grants])
         return
@@ -89,7 +92,7 @@ def revoke_token(
     ],
     output: Output = Format.text,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """Revoke a token or a node's credential, at once."""
     from reconciler.wire.join import is_node_name
@@ -97,15 +100,15 @@ def revoke_token(
 
     if which.startswith("rcn1."):
         which = Token.parse(which).id
-    if not is_node_name(which):  # which every id and every token's name would do for
+    if not is_node_name(which):  # every id and every token's name is also a valid node name
         raise ReconcilerError(f"{which!r} is neither an id nor a name", "See `reconciler token list`.")
-    grant = _access(where).revoke(which)
+    grant = _access(target).revoke(which)
     if grant.role == "node":
         text = f"Revoked the credential of node {grant.name}. It is now silent, and its name is free."
     else:
         stay = " The nodes that joined with it stay." if grant.role == "agent" else ""
         text = f"Revoked the {grant.role} token {grant.id}.{stay}"
-    _show(output, grant, text)
+    show_result(grant, output, lambda _: [text])
 
 
 def set_secret(
@@ -116,7 +119,7 @@ def set_secret(
     ] = None,
     output: Output = Format.text,
     *,
-    where: Where,
+    target: Where,
 ) -> None:
     """Store a project's secret, read from standard input or a file, less one final line break.
 
@@ -125,19 +128,19 @@ def set_secret(
     """
     from reconciler.store.access import check_secret
 
-    project, name = _parted(secret, project)
-    access = _access(where)
+    project, name = _project_and_name(secret, project)
+    access = _access(target)
     access.set_secret(project, name, check_secret(_read_value(from_file)))
-    place = "" if where.server or where.kubernetes else f" in {_folder(where)}"
+    place = "" if target.server or target.kubernetes else f" in {_folder(target)}"
     text = f"Stored {project}/{name}{place}. Jobs get it when they next start."
-    _show(output, {"project": project, "name": name}, text)
+    show_result({"project": project, "name": name}, output, lambda _: [text])
 
 
-def list_secrets(project: _Project = "", output: Output = Format.text, *, where: Where) -> None:
+def list_secrets(project: _Project = "", output: Output = Format.text, *, target: Where) -> None:
     """List the secrets' names."""
     from reconciler.render.text import moment, table
 
-    secrets = [each for each in _access(where).secrets() if project in ("", each.project)]
+    secrets = [each for each in _access(target).secrets() if project in ("", each.project)]
     if output == Format.json:
         show_json(secrets)
         return
@@ -146,47 +149,40 @@ def list_secrets(project: _Project = "", output: Output = Format.text, *, where:
 
 
 def delete_secret(
-    secret: _Secret, project: _Project = "", output: Output = Format.text, *, where: Where
+    secret: _Secret, project: _Project = "", output: Output = Format.text, *, target: Where
 ) -> None:
     """Delete a secret. Running jobs keep the value that they were given."""
-    project, name = _parted(secret, project)
-    _access(where).delete_secret(project, name)
-    _show(output, {"project": project, "name": name}, f"Deleted {project}/{name}.")
+    project, name = _project_and_name(secret, project)
+    _access(target).delete_secret(project, name)
+    show_result({"project": project, "name": name}, output, lambda _: [f"Deleted {project}/{name}."])
 
 
 TOKEN: dict[str, Callable[..., None]] = {"create": create_token, "list": list_tokens, "revoke": revoke_token}
 SECRET: dict[str, Callable[..., None]] = {"set": set_secret, "list": list_secrets, "delete": delete_secret}
 
 
-def _access(where: Where) -> "Access | RemoteAccess":
-    if cluster := where.cluster():
+def _access(target: Where) -> "Access | RemoteAccess":
+    if cluster := target.cluster():
         from reconciler.backends.kubernetes.access import ClusterAccess
         from reconciler.server.tls import fingerprint
 
         return ClusterAccess(cluster.api(), fingerprint)
-    if where.server:
+    if target.server:
         from reconciler.client.access import RemoteAccess
 
-        return RemoteAccess(where.server, where.token)
+        return RemoteAccess(target.server, target.token)
     from reconciler.store.access import Access
 
-    return Access(_folder(where))
+    return Access(_folder(target))
 
 
-def _folder(where: Where) -> Path:
+def _folder(target: Where) -> Path:
     from reconciler.store.folders import default_server_dir
 
-    return where.state_dir or default_server_dir()
+    return target.state_dir or default_server_dir()
 
 
-def _show(output: Format, value: object, text: str) -> None:
-    if output == Format.json:
-        show_json(value)
-    else:
-        show([text])
-
-
-def _parted(secret: str, project: str) -> tuple[str, str]:
+def _project_and_name(secret: str, project: str) -> tuple[str, str]:
     from reconciler.store.access import check_name
 
     if "=" in secret:

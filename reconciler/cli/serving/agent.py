@@ -1,4 +1,4 @@
-"""`agent run`."""
+"""`agent run`: merges its flags with its config file, checks them, and starts the agent."""
 
 import os
 import re
@@ -9,19 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from reconciler.cli.common.options import flag
-from reconciler.cli.common.output import show
 from reconciler.model.errors import ReconcilerError
 
 if TYPE_CHECKING:
     from reconciler.agent.settings import AgentSettings
     from reconciler.client.agent_process import AgentOptions
 
-_OWNER = "What jobs may do on this machine"
+_PERMISSIONS = "What jobs may do on this machine"
 _HOST = re.compile(r"[A-Za-z0-9:][A-Za-z0-9_.:%-]{0,252}")
 
 
-def _allowance(name: str, metavar: str, text: str) -> Any:
-    return flag(name, metavar, text, rich_help_panel=_OWNER)
+def _permission_flag(name: str, metavar: str, text: str) -> Any:
+    return flag(name, metavar, text, rich_help_panel=_PERMISSIONS)
 
 
 def run(
@@ -58,7 +57,7 @@ def run(
     ] = None,
     default_user: Annotated[
         str | None,
-        _allowance(
+        _permission_flag(
             "--default-user", "USER", "Whom a root agent runs jobs with no `runAs` as. By default, `nobody`."
         ),
     ] = None,
@@ -68,26 +67,28 @@ def run(
             "--allow-root/--no-allow-root",
             help="Obey `runAs: root`.",
             show_default=False,
-            rich_help_panel=_OWNER,
+            rich_help_panel=_PERMISSIONS,
         ),
     ] = None,
     container_runtime: Annotated[
-        str | None, _allowance("--container-runtime", "NAME", "auto (the default), podman, docker or none.")
+        str | None,
+        _permission_flag("--container-runtime", "NAME", "auto (the default), podman, docker or none."),
     ] = None,
     allow_mount: Annotated[
         list[str] | None,
-        _allowance(
+        _permission_flag(
             "--allow-mount", "PATH", "Containers may mount this path and what is below it. Repeatable."
         ),
     ] = None,
     pass_env: Annotated[
         list[str] | None,
-        _allowance("--pass-env", "NAME", "Jobs inherit this variable of the agent's. Repeatable."),
+        _permission_flag("--pass-env", "NAME", "Jobs inherit this variable of the agent's. Repeatable."),
     ] = None,
 ) -> None:
     """Join a server, and run what it assigns to this machine. Jobs carry on when the agent stops."""
     if token:
-        _hide(token)
+        _restart_without(token)
+    from reconciler.cli.serving.log_output import log_to_terminal
     from reconciler.client.agent_process import run_agent
 
     flags = {
@@ -104,12 +105,12 @@ def run(
         "pass-env": pass_env or None,
     }
     options = _options({key: value for key, value in flags.items() if value is not None}, labels, config_file)
-    _log_to_terminal()
+    log_to_terminal(keep_line_breaks=False)
     run_agent(options)
 
 
-def _hide(token: str) -> None:
-    """Any user's job can read a command line for as long as it runs, so start again with none in it."""
+def _restart_without(token: str) -> None:
+    """Any job on this machine can read the agent's command line, so move the token to the environment."""
     arguments = list(sys.orig_argv)
     for at, argument in reversed(list(enumerate(arguments))):
         if argument == f"--token={token}":
@@ -180,19 +181,3 @@ def _settings(given: dict[str, Any]) -> "AgentSettings":
         if os.geteuid() not in (0, uid):
             raise ReconcilerError("only an agent that is root can use --default-user", "Leave it out.")
     return settings
-
-
-def _log_to_terminal() -> None:
-    import logging
-    from contextlib import suppress
-
-    from reconciler.render.text import clean
-
-    class Lines(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            with suppress(OSError):  # a closed terminal or a full disk must not end the agent
-                show([clean(record.getMessage())], error=record.levelno >= logging.WARNING)
-
-    log = logging.getLogger("reconciler")
-    log.addHandler(Lines())
-    log.setLevel(logging.INFO)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from reconciler.cli.common.options import Format, Output
-from reconciler.cli.common.output import show, show_json
+from reconciler.cli.common.output import show, show_json, show_result
 from reconciler.model.errors import ReconcilerError
 
 if TYPE_CHECKING:
@@ -41,10 +41,8 @@ def backup(
 
     folder = _state_folder("backup", state_dir, server, kubernetes)
     manifest = backups.backup(folder, file)
-    if output == Format.json:
-        show_json(_summary(file, folder, manifest))
-    else:
-        show([f"Wrote {file} ({', '.join(manifest.files)} of {folder}). Keep it as private as that folder."])
+    message = f"Wrote {file} ({', '.join(manifest.files)} of {folder}). Keep it as private as that folder."
+    show_result(_summary(file, folder, manifest), output, lambda _: [message])
 
 
 def restore(

@@ -1,4 +1,4 @@
-"""`serve`."""
+"""`serve`: checks its flags, and starts the server."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,6 @@ import typer
 from reconciler.cli.common.backend_options import Context, Namespace, OnKubernetes, chosen_cluster
 from reconciler.cli.common.durations import seconds_of
 from reconciler.cli.common.options import StateDir
-from reconciler.cli.common.output import show
 from reconciler.model.errors import ReconcilerError
 
 
@@ -63,10 +62,8 @@ def serve(
     state_dir: StateDir = None,
 ) -> None:
     """Keep the cluster as the repo says, and serve the API to commands and agents."""
-    import logging
-
-    from reconciler.cli.applying.apply_progress import plain
-    from reconciler.render.text import clean
+    from reconciler.cli.applying.apply_progress import plain_display
+    from reconciler.cli.serving.log_output import log_to_terminal
     from reconciler.server.startup import ServerSettings, run_server
 
     cluster = chosen_cluster(kubernetes, context, namespace)
@@ -84,16 +81,9 @@ def serve(
         raise ReconcilerError(f"--path {path} leads out of the repository", "Give a folder from its top.")
     if (seconds := seconds_of("--interval", interval)) <= 0:
         raise ReconcilerError("--interval must be more than zero", "Write it like 30s.")
-
-    class Lines(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            show(map(clean, self.format(record).splitlines()), error=record.levelno >= logging.WARNING)
-
-    log = logging.getLogger("reconciler")
-    log.addHandler(Lines())
-    log.setLevel(logging.INFO)
+    log_to_terminal(keep_line_breaks=True)
     settings = ServerSettings(
         folder, git, branch or "main", path, seconds, local, listen, tls, cert, key, webhook_secret, state_dir
     )
-    with plain(False) as display:
+    with plain_display(False) as display:
         run_server(settings._replace(kubernetes=cluster), lambda progress: display(progress, ""))

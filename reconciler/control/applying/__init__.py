@@ -1,1 +1,1 @@
-"""Previews a revision, checks its guards, and runs the loop that makes the cluster match it."""
+"""Plans a revision, checks its guards, and runs the loop that makes the cluster match it."""

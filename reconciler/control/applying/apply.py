@@ -1,4 +1,4 @@
-"""From a repo to a cluster that matches it: review, guards, and then the applier."""
+"""The stages of `apply`: load the repo, review the plan, check the guards, and hand the revision over."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,12 +20,12 @@ from reconciler.model.review import Review
 
 
 class ApplySession:
-    """Nothing changes until `run`, which follows a `review`."""
+    """One run of `apply`. Nothing changes until `run`, which must follow a `review`."""
 
-    def __init__(self, applier: Applier, change: PullRequest, allow: GuardOverrides) -> None:
+    def __init__(self, applier: Applier, change: PullRequest, overrides: GuardOverrides) -> None:
         self._applier = applier
         self._change = change
-        self._allow = allow
+        self._overrides = overrides
         self._desired = change.loaded.require()
         self._accepted: Accepted | None = None
 
@@ -43,18 +43,18 @@ class ApplySession:
         return review_change(self._change, observed, self._accepted, "live").review
 
     def check(self, review: Review) -> None:
-        check_guards(review, self._desired, self._accepted, self._allow)
+        check_guards(review, self._desired, self._accepted, self._overrides)
 
     def run(self, approval: Approval | None, *, wait: bool) -> Iterator[Progress | Result]:
         loaded, since = self._change.loaded, self._accepted.revision.commit if self._accepted else ""
-        allowed = self._allow.mass_removal or mass_removal_is_allowed(loaded.revision, since)
+        allowed = self._overrides.mass_removal or mass_removal_is_allowed(loaded.revision, since)
         return self._applier.apply(ReviewedRevision(loaded, self._replacing, allowed, approval), wait=wait)
 
 
 @contextmanager
 def begin_apply(
-    service: Service, folder: Path, revision: str | None, allow: GuardOverrides
+    service: Service, folder: Path, revision: str | None, overrides: GuardOverrides
 ) -> Iterator[ApplySession]:
     change = load_change(folder, revision, None, merged=False)
     with service.applier(refuse_errors(change)) as applier:
-        yield ApplySession(applier, change, allow)
+        yield ApplySession(applier, change, overrides)

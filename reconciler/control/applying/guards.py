@@ -1,4 +1,4 @@
-"""The checks between a valid repo and accepting it. Each guard has a way through of its own."""
+"""The checks that stop a valid repo from being applied by mistake: mass removal, rollback, wrong back end."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -11,19 +11,21 @@ from reconciler.repo.git import is_ancestor, trailers_since
 
 
 class GuardOverrides(NamedTuple):
+    """The `--allow-...` flags of `apply`."""
+
     mass_removal: bool = False
     rollback: bool = False
 
 
 def check_guards(
-    review: Review, desired: DesiredState, accepted: Accepted | None, allow: GuardOverrides
+    review: Review, desired: DesiredState, accepted: Accepted | None, overrides: GuardOverrides
 ) -> None:
-    if accepted and not allow.rollback and _is_rollback(accepted, review.revision, desired):
+    if accepted and not overrides.rollback and _is_rollback(accepted, review.revision, desired):
         raise ReconcilerError(
             _rollback(accepted, review.revision),
             "Pull first. To go back on purpose, commit a `git revert`, or pass --allow-rollback.",
         )
-    if not allow.mass_removal:
+    if not overrides.mass_removal:
         refuse_mass_removal(review.mass_removal)
 
 
@@ -55,12 +57,15 @@ def wrong_backend(desired: DesiredState, target: Target) -> str:
 
 
 def mass_removal_is_allowed(revision: Revision, since: str, *, is_branch: bool = False) -> bool:
-    """A trailer vouches for commits, not for edits that aren't committed. `is_branch`: `since` is its base."""
+    """Whether a commit after `since` has the trailer. It never covers edits that aren't committed.
+
+    With `is_branch`, `since` is the base of a pull request rather than the applied commit.
+    """
     if not revision.commit or revision.modified:
         return False
     folder = Path(revision.folder)
     if since and not is_branch and not is_ancestor(folder, since, revision.commit):
-        # History was rewritten, so trailers that were used up may seem new. Only a new tip's counts.
+        # History was rewritten, so old trailers may look new. Count only the tip's, unless it is a rollback.
         if is_ancestor(folder, revision.commit, since):
             return False
         since = ""
@@ -72,7 +77,7 @@ def mass_removal_is_allowed(revision: Revision, since: str, *, is_branch: bool =
 def history_warnings(
     accepted: Accepted, revision: Revision, desired: DesiredState, *, followed: bool = False
 ) -> list[str]:
-    """A followed branch is the truth, even where it was wound back."""
+    """For a commit that doesn't descend from the applied one. A followed branch may be rolled back."""
     applied = accepted.revision.commit
     if not applied or not revision.commit or applied == revision.commit:
         return []

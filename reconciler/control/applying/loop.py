@@ -1,4 +1,9 @@
-"""Observe, step, commit, and sleep until there is news."""
+"""The control loop: observe the cluster, run the planner's step, commit its events, sleep until there is news.
+
+`apply` runs it until the cluster is at rest: the step has no events, and no node is still carrying out an
+earlier one. `serve` runs the same steps for ever. Events are committed before any node acts on them, so the
+loop can be killed at any point and started again.
+"""
 
 import time
 from collections.abc import Iterator
@@ -16,7 +21,7 @@ from reconciler.reports.forecast import forecast, pending
 from reconciler.reports.views import count_states, job_state
 
 _LONGEST_SLEEP = 30.0
-_NEAR_DEADLINE = 30.0  # a drain that times out so soon is seen through
+_NEAR_DEADLINE = 30.0  # `apply` waits for a drain that will time out this soon
 _MOST_REFUSALS = 3  # after so many failed starts in a row, `--wait` no longer waits for a job
 
 
@@ -42,15 +47,15 @@ def run_to_rest(
 def take_step(
     backend: Backend, desired: DesiredState, options: Options, cache: WorldCache | None = None
 ) -> tuple[World, list[Progress]]:
-    """The world that it returns may be changed by the cache's next step."""
+    """The world that it returns is changed in place by the next step with the same cache."""
     observed, cache = backend.observe(), cache or WorldCache()
-    world = cache.take(desired, observed, options)
+    world = cache.check_out(desired, observed, options)
     events, actions = advance(world, options)
     if events:
         backend.commit(events, observed.at, observed.records.counters.serial)
-    cache.give_back(world)
+    cache.check_in(world)
     tally = Tally(*cache.counts(), tuple(waits(world)), world.paused)
-    return world, [*_news(events), *actions, tally]
+    return world, [*_outcomes(events), *actions, tally]
 
 
 def sleep(backend: Backend, world: World) -> None:
@@ -73,12 +78,13 @@ def rest_of(world: World, approval: Approval | None) -> Rest:
 
 
 def exceeds(world: World, approval: Approval) -> bool:
+    """Whether the work that is left would stop or cordon more than was approved."""
     if any(node.phase == "failed" for node in world.records.nodes.values()):
-        return False  # a forecast would take the retry for granted
+        return False  # a forecast would assume that the failed reset is retried and succeeds
     return not approval.covers(forecast(world.desired, world.observed(), world.now).plan.disruption())
 
 
-def _news(events: list[e.Event]) -> Iterator[Progress]:
+def _outcomes(events: list[e.Event]) -> Iterator[Progress]:
     for event in events:
         if isinstance(event, e.Ended) and event.how != "stopped":
             yield event
@@ -87,7 +93,7 @@ def _news(events: list[e.Event]) -> Iterator[Progress]:
 
 
 def work_is_under_way(world: World) -> bool:
-    """Whether a node that can answer has yet to finish something that it was told to do."""
+    """Whether a node that can answer has yet to finish a start, a stop, a drain or a reset."""
     if world.paused:  # the back end is still hearing from its nodes
         return True
     for name, node in world.records.nodes.items():

@@ -12,7 +12,7 @@ from reconciler.control.applying.guards import (
     refuse_unsupported,
     wrong_backend,
 )
-from reconciler.control.authoring.validate import PullRequest, load_change, with_change
+from reconciler.control.authoring.validate import PullRequest, diagnostics_with_change, load_change
 from reconciler.control.backend_choice import empty_cluster
 from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.control.service import Service
@@ -29,6 +29,8 @@ from reconciler.reports.forecast import forecast
 
 
 class PlanRequest(NamedTuple):
+    """The arguments of `plan`."""
+
     folder: Path
     revision: str | None = None
     base: str | None = None
@@ -37,6 +39,8 @@ class PlanRequest(NamedTuple):
 
 
 class PlanResult(NamedTuple):
+    """The plan as it is shown, and the cluster as it would be afterwards."""
+
     review: Review
     after: World
 
@@ -52,11 +56,11 @@ def make_plan(service: Service, request: PlanRequest) -> PlanResult:
 
 
 def refuse_errors(change: PullRequest) -> DesiredState:
-    refuse(change.diagnostics)
+    raise_on_errors(change.diagnostics)
     return change.loaded.require()
 
 
-def refuse(diagnostics: tuple[Diagnostic, ...]) -> None:
+def raise_on_errors(diagnostics: tuple[Diagnostic, ...]) -> None:
     if any(each.severity == "error" for each in diagnostics):
         raise invalid("the cluster repo", diagnostics)
 
@@ -69,8 +73,8 @@ def review_change(
 ) -> PlanResult:
     desired, revision, base = change.loaded.require(), change.loaded.revision, change.base
     last = base or (accepted.desired if accepted else None)
-    diagnostics = with_change(last, change.loaded) if last and not base else change.diagnostics
-    refuse(diagnostics)
+    diagnostics = diagnostics_with_change(last, change.loaded) if last and not base else change.diagnostics
+    raise_on_errors(diagnostics)
     refuse_unsupported(desired, observed)
     with collector_paused():
         if base:

@@ -1,4 +1,4 @@
-"""Finds what `down` would stop. It gets through where the state is damaged, as it is the way out of that."""
+"""Finds what `down` would stop. It must work on damaged state, since `down` is the way to clear that."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,20 +13,22 @@ from reconciler.planning.guards import running_jobs
 
 
 class Teardown(NamedTuple):
+    """The back end that `down` is about to clear, and the jobs that run on it."""
+
     backend: Backend
     running: list[str] | None  # None: the state can't be read
 
 
 @contextmanager
-def begin_teardown(place: Place) -> Iterator[Teardown | None]:
+def begin_teardown(location: Place) -> Iterator[Teardown | None]:
     """Holds the lease. None where there is no state."""
-    if not place.folder.is_dir():
+    if not location.folder.is_dir():
         raise ReconcilerError(
-            f"{place.folder} is not a folder", "Give the folder that holds the cluster repo."
+            f"{location.folder} is not a folder", "Give the folder that holds the cluster repo."
         )
-    name, state_dir = locate_state(place)
+    name, state_dir = locate_state(location)
     if state_dir is None:
-        raise ReconcilerError(f"can't tell which cluster {place.folder} is for", "Give its --state-dir.")
+        raise ReconcilerError(f"can't tell which cluster {location.folder} is for", "Give its --state-dir.")
     if not StateFolder(state_dir).lock.exists() and stored_state(state_dir) is None:
         yield None
         return

@@ -1,7 +1,7 @@
-"""Keeps the planner's index from one step to the next, so that a step costs what has changed.
+"""Keeps the planner's index (a `World`) from one step to the next, so that a step costs what has changed.
 
-Only everyday news is taken in: replicas that start or end, and commits that change only jobs. After anything
-else the index is built afresh. A test holds the two ways equal.
+Only the two everyday kinds of change are applied in place: replicas that start or end, and revisions that
+change only jobs. After any other, the index is built afresh. A test checks that both ways decide the same.
 """
 
 from collections.abc import Iterable
@@ -22,39 +22,42 @@ _LONGEST_KEPT = 120.0  # seconds; its heaps and caches only grow
 
 
 class WorldCache:
+    """Holds the `World` of the last committed step, and counts the jobs in each active state."""
+
     def __init__(self) -> None:
         self._world: World | None = None
         self._options = Options()
         self._built_at = 0.0
         self._in_state: dict[JobState, set[str]] = {"running": set(), "stopping": set(), "pending": set()}
 
-    def take(self, desired: DesiredState, observed: Observed, options: Options) -> World:
-        """The world to step in. It is kept only if it is given back, so a step that fails leaves nothing."""
+    def check_out(self, desired: DesiredState, observed: Observed, options: Options) -> World:
+        """The world for the next step. It is reused only after `check_in`, so a failed step leaves nothing."""
         world, self._world = self._world, None
         if (
             world
             and options == self._options
             and world.now <= observed.at
-            and (
-                observed.at < self._built_at + _LONGEST_KEPT or desired is not world.desired
-            )  # a commit first
+            # The routine rebuild is put off while a new revision's jobs wait to start.
+            and (observed.at < self._built_at + _LONGEST_KEPT or desired is not world.desired)
             and (changed := changed_jobs(world.desired, desired)) is not None
-            and _take_in_nodes(world, observed)
+            and _update_nodes(world, observed)
         ):
-            _take_in_jobs(world, desired, changed)
+            _update_jobs(world, desired, changed)
         else:
             del world  # or there would be two in memory
             self._options, self._built_at = options, observed.at
             world = World(desired, observed, observed.at)
             changed = desired.jobs.keys() | observed.records.jobs.keys()
             self._in_state = {state: set() for state in self._in_state}
-        self._sort(world, changed)
+        self._recount(world, changed)
         return world
 
-    def give_back(self, world: World) -> None:
-        """Once its step is committed."""
-        self._sort(world, {event.job for event in world.events if isinstance(event, JobEvent)})
-        if not any(isinstance(event, NodeEvent) for event in world.events):  # a node's goal may have moved
+    def check_in(self, world: World) -> None:
+        """Call it once the step's events are committed."""
+        self._recount(world, {event.job for event in world.events if isinstance(event, JobEvent)})
+        if not any(
+            isinstance(event, NodeEvent) for event in world.events
+        ):  # or a node's goal may have changed
             self._world = world
 
     def counts(self) -> tuple[int, int, int]:
@@ -62,7 +65,7 @@ class WorldCache:
         running, stopping, pending = map(len, self._in_state.values())
         return running, stopping, pending
 
-    def _sort(self, world: World, job_ids: set[str]) -> None:
+    def _recount(self, world: World, job_ids: set[str]) -> None:
         for members in self._in_state.values():
             members -= job_ids
         for job_id in job_ids:
@@ -71,7 +74,7 @@ class WorldCache:
                 self._in_state[state].add(job_id)
 
 
-def _take_in_jobs(world: World, desired: DesiredState, changed: Iterable[str]) -> None:
+def _update_jobs(world: World, desired: DesiredState, changed: Iterable[str]) -> None:
     world.desired, changed = desired, sorted(changed)
     written = [desired.jobs[job_id] for job_id in changed if job_id in desired.jobs]
     world.change_jobs(written, [each for each in changed if each not in desired.jobs], desired.content_hash)
@@ -82,8 +85,8 @@ def _take_in_jobs(world: World, desired: DesiredState, changed: Iterable[str]) -
         world.sync.update(job_id)
 
 
-def _take_in_nodes(world: World, observed: Observed) -> bool:
-    """False where that can't be done, and the world is then spoilt."""
+def _update_nodes(world: World, observed: Observed) -> bool:
+    """False if the change can't be applied in place. The world is then half updated, and must be dropped."""
     if (
         (world.target, world.paused, world.prerequisites)
         != (observed.target, observed.paused, observed.prerequisites)
@@ -92,16 +95,16 @@ def _take_in_nodes(world: World, observed: Observed) -> bool:
     ):
         return False
     world.advance_to(observed.at)
-    # What these wait for may depend on the time, or on jobs elsewhere.
+    # What these nodes wait for may depend on the time, or on jobs elsewhere.
     world.nodes_with_news.update(world.blocked, world.budgets.waiting)
     return all(
-        _take_in_report(world, name, report)
+        _update_report(world, name, report)
         for name, report in observed.nodes.items()
         if report is not world.reports[name] and report != world.reports[name]
     )
 
 
-def _take_in_report(world: World, name: str, report: NodeReport) -> bool:
+def _update_report(world: World, name: str, report: NodeReport) -> bool:
     old = world.reports[name]
     if not report.ready or replace(report, replicas=old.replicas) != old:
         return False
@@ -117,5 +120,5 @@ def _take_in_report(world: World, name: str, report: NodeReport) -> bool:
                 return False
             world.report_replica(job_of[status.serial], name, status)
     world.report(name, report)
-    # All that may leave a report is a replica whose end has been recorded.
+    # A replica may leave a report only once its end has been recorded.
     return all(world.replica(name, *key) is None for key in before)

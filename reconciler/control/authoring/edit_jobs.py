@@ -31,7 +31,7 @@ _LISTED_IN_A_COMMIT = 200
 
 
 class EditResult(Value, frozen=True):
-    """As JSON, the output of these commands, so no field has a default."""
+    """What `submit`, `delete` and `prune` did. It is their JSON output, so no field has a default."""
 
     jobs: tuple[str, ...]  # for a matrix, the id of its document
     written: tuple[str, ...]
@@ -46,11 +46,11 @@ def submit(folder: Path, job: JobFlags, file: str | None = None, *, commit: bool
     edit, warnings = add_job(folder, loaded, job, file)
     if not commit:
         write_changes(folder, edit.changes)
-        return _edited([job.id], edit, warnings)
+        return _result([job.id], edit, warnings)
     committer = Committer(folder, edit.changes)
     if _as_committed(folder, loaded, edit) is None:
         warnings.append("the commit doesn't load without your uncommitted edits; commit them too")
-    return _edited([job.id], edit, warnings, committer.write_and_commit(f"Submit {job.id}"))
+    return _result([job.id], edit, warnings, committer.write_and_commit(f"Submit {job.id}"))
 
 
 def delete(
@@ -61,14 +61,14 @@ def delete(
     edit = remove_documents(folder, loaded, ids)
     committer = Committer(folder, edit.changes) if commit else None
     if dry_run:
-        return _edited(ids, edit, warnings)
+        return _result(ids, edit, warnings)
     if committer is None:
         write_changes(folder, edit.changes)
-        return _edited(ids, edit, warnings)
+        return _result(ids, edit, warnings)
     message = _message("Delete", ids)
     if needed := _needs_trailer(service, folder, loaded, edit, set(ids)):
         message += f"\n\n{MASS_REMOVAL_TRAILER}"
-    return _edited(ids, edit, warnings, committer.write_and_commit(message), needed)
+    return _result(ids, edit, warnings, committer.write_and_commit(message), needed)
 
 
 def prune(
@@ -88,11 +88,11 @@ def prune(
     edit = remove_documents(folder, loaded, ids) if ids else Edit({}, loaded)
     committer = Committer(folder, edit.changes) if commit else None
     if dry_run or not ids:
-        return _edited(ids, edit, warnings)
+        return _result(ids, edit, warnings)
     if committer is None:
         write_changes(folder, edit.changes)
-        return _edited(ids, edit, warnings)
-    return _edited(ids, edit, warnings, committer.write_and_commit(_message("Prune", ids)))
+        return _result(ids, edit, warnings)
+    return _result(ids, edit, warnings, committer.write_and_commit(_message("Prune", ids)))
 
 
 def _finished(desired: DesiredState, records: Records, cutoff: float) -> list[str]:
@@ -119,7 +119,7 @@ def _as_committed(folder: Path, loaded: Loaded, edit: Edit) -> DesiredState | No
 
 
 def _needs_trailer(service: Service, folder: Path, loaded: Loaded, edit: Edit, ids: set[str]) -> bool:
-    """A trailer lifts the guard for earlier commits too, so one that only they need is not ours to give."""
+    """Whether this deletion is a mass removal. If only earlier commits are, a trailer would let them through."""
     after = _as_committed(folder, loaded, edit) or edit.after.require()
     before = load(folder, "HEAD").desired if loaded.revision.modified else loaded.desired
     accepted = service.reader().accepted
@@ -133,16 +133,16 @@ def _needs_trailer(service: Service, folder: Path, loaded: Loaded, edit: Edit, i
             plan = forecast(desired, observed, observed.at).plan
         return bool(mass_removal(desired, accepted.desired, observed, plan))
 
-    return is_mass(after) and (not (before and is_mass(before)) or is_mass(_less(accepted.desired, ids)))
+    return is_mass(after) and (not (before and is_mass(before)) or is_mass(_without(accepted.desired, ids)))
 
 
-def _less(desired: DesiredState, ids: set[str]) -> DesiredState:
+def _without(desired: DesiredState, ids: set[str]) -> DesiredState:
     jobs = {name: job for name, job in desired.jobs.items() if (job.matrix or name) not in ids}
     return replace(desired, jobs=jobs, content_hash="")
 
 
 def _is_mass_if_all_run(desired: DesiredState, ids: set[str]) -> bool:
-    after, target = _less(desired, ids), Target(desired.cluster.name, "local", "")
+    after, target = _without(desired, ids), Target(desired.cluster.name, "local", "")
     somewhere = (Placement("", ()),)
     running = {
         name: JobRecord(0, "", 0, attempt=Attempt(0, 0, 0, "", job.terms.request, somewhere, 0))
@@ -163,7 +163,7 @@ def _message(verb: str, ids: Sequence[str]) -> str:
     return f"{verb} {counted(len(ids), 'job')}\n\n" + "\n".join(lines)
 
 
-def _edited(
+def _result(
     ids: Sequence[str], edit: Edit, warnings: list[str], commit: str | None = None, trailer: bool = False
 ) -> EditResult:
     written = tuple(name for name, change in edit.changes.items() if change.after is not None)

@@ -1,4 +1,4 @@
-"""`import`: tells a source's format, and writes the repo once it is known to load."""
+"""`import`: detects a source's format, and writes the repo once it is known to load."""
 
 import re
 import tempfile
@@ -26,7 +26,7 @@ _DRAFT = "-draft"
 
 
 class ImportResult(Value, frozen=True):
-    """As JSON, the command's output, so no field has a default."""
+    """What `import` wrote. It is the command's JSON output, so no field has a default."""
 
     cluster: str
     written: tuple[str, ...]

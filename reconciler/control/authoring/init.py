@@ -17,6 +17,8 @@ _LONGEST_DEFAULT_NAME = 60
 
 
 class InitResult(NamedTuple):
+    """What `init` wrote."""
+
     name: str
     files: list[Path]
     install_from: str
@@ -37,7 +39,7 @@ def start_repo(folder: Path, name: str | None, install_from: str | None) -> Init
 
 
 def _name_for(folder: Path, given: str | None) -> tuple[str, list[str]]:
-    """State goes by name, so applying a namesake would stop the other repo's jobs."""
+    """State is found by cluster name, so applying a repo with the same name would stop the other's jobs."""
     if given is not None:
         clash = f"a cluster named {given!r} has state on this machine: applying this repo would stop its jobs"
         return given, [clash] if _has_state(check_name(given)) else []

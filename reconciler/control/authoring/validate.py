@@ -12,6 +12,8 @@ from reconciler.repo.reading.files import read_files
 
 
 class PullRequest(NamedTuple):
+    """A loaded repo with the base that it is compared to, if `--base` names one."""
+
     loaded: Loaded
     base: DesiredState | None  # None where there is none, or it doesn't load
     base_commit: str
@@ -20,7 +22,7 @@ class PullRequest(NamedTuple):
 
 
 def load_change(folder: Path, revision: str | None, base: str | None, *, merged: bool) -> PullRequest:
-    """`merged`: take in what the base has gained. Lines then may differ from those of the files at hand."""
+    """`merged` also takes in the base's newer commits, so line numbers may differ from the files on disk."""
     if base is None:
         loaded = load(folder, revision)
         return PullRequest(loaded, None, "", loaded.diagnostics, [])
@@ -44,11 +46,13 @@ def load_change(folder: Path, revision: str | None, base: str | None, *, merged:
             f"the base {base} doesn't load ({where}{first.message}), so the change from it is not known"
         )
         return PullRequest(loaded, None, "", loaded.diagnostics, notes)
-    return PullRequest(loaded, earlier.desired, commit, with_change(earlier.desired, loaded), notes)
+    return PullRequest(
+        loaded, earlier.desired, commit, diagnostics_with_change(earlier.desired, loaded), notes
+    )
 
 
-def with_change(base: DesiredState, loaded: Loaded) -> tuple[Diagnostic, ...]:
-    """Where the change and the repo itself complain of one place, the change's word is the more telling."""
+def diagnostics_with_change(base: DesiredState, loaded: Loaded) -> tuple[Diagnostic, ...]:
+    """Adds the change's diagnostics to the repo's. One about a stranded job replaces others at its position."""
     from reconciler.repo.change import check_change
 
     found = check_change(base, loaded)
@@ -62,6 +66,6 @@ def validate(folder: Path, revision: str | None, base: str | None) -> tuple[Load
         loaded = load_files(read_files(folder, revision, {}, find_commit=False))
         return loaded, loaded.diagnostics
     change = load_change(folder, revision, base, merged=False)
-    hint = "Nothing is wrong with this change on that account."
+    hint = "This is no fault of the change."
     notes = (Diagnostic("warning", "", 1, 1, "base", note, hint) for note in change.notes)
     return change.loaded, (*notes, *change.diagnostics)

@@ -27,7 +27,7 @@ def play_workload(
     queue: bool = True,
     on_progress: Callable[[int, int], None] | None = None,
 ) -> Simulation:
-    """It reads no state, and runs nothing."""
+    """Plays it on the repo's simulated nodes or a snapshot's. It reads no live state, and runs nothing."""
     desired = load(folder).require()
     observed = read_snapshot(snapshot, desired.cluster.name) if snapshot else empty_cluster(desired)
     if all(report.retired for report in observed.nodes.values()):

@@ -1,1 +1,1 @@
-"""What `serve` adds to the loop: following a repo, judging each revision, and reporting progress."""
+"""What `serve` adds to the control loop: following a repo, checking each revision, and reporting progress."""

@@ -1,4 +1,11 @@
-"""The loop of `serve`. Its thread is the back end's only writer; other threads hand it their writes."""
+"""The control loop of `serve`, and the way new revisions and cordons reach it.
+
+The loop's thread is the back end's only writer. Another thread (a request, or the repo follower) queues a
+function with `_write`, wakes the loop, and waits for the result. So a write never overlaps a step.
+
+Each revision is checked once, and the verdict is stored beside it. A revision that is refused leaves the last
+good one in force. An error in a step is logged and shown in `status`, and the loop tries again.
+"""
 
 import dataclasses
 import logging
@@ -39,20 +46,22 @@ _log = logging.getLogger("reconciler")
 
 
 class Controller:
-    def __init__(self, backend: Backend, follows: str, tell: Callable[[Progress], None]) -> None:
+    """Runs the control loop, and accepts or refuses revisions."""
+
+    def __init__(self, backend: Backend, follows: str, on_progress: Callable[[Progress], None]) -> None:
         """The caller holds the back end's lease. `follows` names the repo that it follows, if any."""
         self._backend = backend
         self.follows = follows
-        self._tell = tell
+        self._on_progress = on_progress
         self._writes: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
         self._stopping = threading.Event()
         self._retry_up_to = 0
-        self._judging = threading.Lock()  # one revision at a time, from its verdict to the note of that
+        self._checking = threading.Lock()  # held from a revision's check until its verdict is stored
         self._worlds = WorldCache()
-        self._stepping = threading.RLock()  # over the next two, since a step changes the world
-        self._quiet: World | None = None  # of a step with no events, until its rest is worked out
+        self._stepping = threading.RLock()  # guards the next two fields, since a step changes the world
+        self._idle_world: World | None = None  # after a step with no events, until `progress` uses it
         self._rest: Rest | None = None
-        self._lock = threading.Lock()  # over what follows; taken after `_stepping`
+        self._lock = threading.Lock()  # guards the fields below; taken after `_stepping`
         self._progress_log = ProgressLog()
         self.accepted = backend.accepted()
         self.attempted = backend.attempted()
@@ -65,32 +74,32 @@ class Controller:
         while not self._stopping.is_set():
             try:
                 self._do_writes()
-                self._pass()
+                self._step()
             except ReconcilerError as error:
-                self._be_troubled(f"{error.message}. {error.hint}".strip())
+                self._report_trouble(f"{error.message}. {error.hint}".strip())
             except Exception as error:
                 _log.exception("the loop failed")
-                self._be_troubled(f"the loop failed: {error!r}")
+                self._report_trouble(f"the loop failed: {error!r}")
 
     def stop(self) -> None:
         self._stopping.set()
         self._backend.interrupt()
 
-    def _be_troubled(self, trouble: str) -> None:
+    def _report_trouble(self, trouble: str) -> None:
         if trouble != self.trouble:
             _log.error(trouble)
         self.trouble = trouble
         self.metrics.failures += 1
         self._stopping.wait(_PAUSE_AFTER_TROUBLE)
 
-    def _pass(self) -> None:
+    def _step(self) -> None:
         backend, accepted = self._backend, self.accepted
         if accepted is None:
             self._stopping.wait(0.05)  # a local back end has no nodes to wait on yet
             return
         options = Options(self._retry_up_to, accepted.approval, back_off=True)
         with self._stepping:
-            self._quiet = self._rest = None
+            self._idle_world = self._rest = None
             with self.metrics.step():
                 world, progress = take_step(backend, accepted.desired, options, self._worlds)
             self.trouble = ""
@@ -100,17 +109,18 @@ class Controller:
                     self._accept(replace(accepted, approval=None), accepted.desired.content_hash)
             with self._lock:
                 self._progress_log.add(progress)
-            self._quiet = None if world.events else world
+            self._idle_world = None if world.events else world
         for each in progress:
-            self._tell(each)
+            self._on_progress(each)
         if not world.events:
             sleep(backend, world)
 
     def progress(self, cursor: int) -> ProgressPage:
+        """What has been done since the cursor, and the result if the cluster is at rest."""
         if not self._stepping.acquire(timeout=_LONGEST_WAIT_FOR_A_STEP):
             return self._page(cursor, None)
         try:
-            world, self._quiet = self._quiet, None
+            world, self._idle_world = self._idle_world, None
             if world and not work_is_under_way(world):
                 rest = rest_of(world, None)
                 self._rest = replace(rest, result=replace(rest.result, needs_approval=self.needs_approval))
@@ -144,24 +154,24 @@ class Controller:
         self._backend.accept(accepted, replacing)
         with self._stepping, self._lock:
             self.accepted, self.needs_approval = accepted, False
-            self._quiet = self._rest = None
+            self._idle_world = self._rest = None
 
     def set_cordon(self, node: str, *, cordoned: bool) -> None:
         self._write(partial(commit_cordon, self._backend, node, cordoned=cordoned))
 
-    def apply(self, make_offer: Callable[[], ReviewedRevision]) -> ApplyReceipt:
-        """For `apply --server`. `make_offer` may set resets going, and one of those that fails isn't retried."""
+    def apply(self, load_revision: Callable[[], ReviewedRevision]) -> ApplyReceipt:
+        """For `apply --server`. It retries the resets that failed before, but none that `load_revision` starts."""
         serial = self._write(self._serial)
-        offer = make_offer()
-        with self._judging:
-            return self._write(partial(self._apply, offer, retry_up_to=serial))
+        reviewed = load_revision()
+        with self._checking:
+            return self._write(partial(self._apply, reviewed, retry_up_to=serial))
 
     def _serial(self) -> int:
         return self._backend.observe().records.counters.serial if self.accepted else 0
 
-    def _apply(self, offer: ReviewedRevision, *, retry_up_to: int) -> ApplyReceipt:
-        desired, revision, approval = offer.loaded.require(), offer.loaded.revision, offer.approval
-        replacing = offer.replacing
+    def _apply(self, reviewed: ReviewedRevision, *, retry_up_to: int) -> ApplyReceipt:
+        desired, revision, approval = reviewed.loaded.require(), reviewed.loaded.revision, reviewed.approval
+        replacing = reviewed.replacing
         if self.follows:
             # The followed revision may be applied by hand, to retry a failure or to get it past a guard.
             if not self.attempted or self.attempted.content_hash != desired.content_hash:
@@ -171,59 +181,58 @@ class Controller:
                 )
             revision, approval = self.attempted.revision, None
             replacing = self.accepted.desired.content_hash if self.accepted else ""
-        RevisionCheck(self._backend, offer.loaded).check(allow_mass_removal=offer.allow_mass_removal)
+        RevisionCheck(self._backend, reviewed.loaded).check(allow_mass_removal=reviewed.allow_mass_removal)
         self._accept(Accepted(desired, revision, time.time(), approval), replacing)
         self._retry_up_to = max(self._retry_up_to, retry_up_to)
-        self._note(Attempted(revision, time.time(), desired.content_hash))
+        self._store_verdict(Attempted(revision, time.time(), desired.content_hash))
         return ApplyReceipt(desired.content_hash, self._progress_log.cursor)
 
-    def offer(self, loaded: Loaded) -> None:
-        """For what the followed repo holds now. A revision that is refused leaves the last good one in force."""
+    def take_revision(self, loaded: Loaded) -> None:
+        """Checks what the followed repo holds now, and accepts or refuses it."""
         if (accepted := self.accepted) and loaded.desired:
             loaded = dataclasses.replace(loaded, desired=sharing_jobs(accepted.desired, loaded.desired))
-        with self._judging:
-            attempt, last = self._write(partial(self._consider, loaded))
+        with self._checking:
+            attempt, last = self._write(partial(self._check_and_accept, loaded))
             if attempt is None:
                 return
-            if (
-                last and not attempt.refusal
-            ):  # git is asked on this thread, while the loop starts the new jobs
+            if last and not attempt.refusal:
+                # git runs on this thread, so that the loop can start the new jobs meanwhile.
                 warnings = history_warnings(last, loaded.revision, loaded.require(), followed=True)
                 attempt = replace(attempt, warnings=tuple(warnings))
             if self.attempted is None or replace(self.attempted, at=attempt.at) != attempt:
-                self._write(partial(self._note, attempt))
+                self._write(partial(self._store_verdict, attempt))
 
     def _verdict_stands(self, attempt: Attempted) -> bool:
-        """It is made once a revision: a mass removal mustn't slip through when fewer jobs run."""
+        """A revision is checked only once, or a refused mass removal would pass later, when fewer jobs run."""
         before, in_force = self.attempted, self.accepted.desired.content_hash if self.accepted else ""
         return (
             before is not None
             and bool(attempt.content_hash)
             and (before.revision, before.content_hash) == (attempt.revision, attempt.content_hash)
-            # A later revision may have been accepted, and the note of that lost.
+            # A later revision may have been accepted, and a crash may have lost its verdict.
             and (bool(before.refusal) or before.content_hash == in_force)
         )
 
-    def _consider(self, loaded: Loaded) -> tuple[Attempted | None, Accepted | None]:
-        """The verdict, unless one stands, and what was in force before."""
+    def _check_and_accept(self, loaded: Loaded) -> tuple[Attempted | None, Accepted | None]:
+        """Returns the new verdict, or None if the stored one stands, and the revision that was in force."""
         revision, now = loaded.revision, time.time()
         attempt = Attempted(revision, now, loaded.desired.content_hash if loaded.desired else "")
         if self._verdict_stands(attempt):
             return None, None
-        candidate = RevisionCheck(self._backend, loaded)
-        last = candidate.last
+        checker = RevisionCheck(self._backend, loaded)
+        last = checker.last
         since = last.revision.commit if last else ""
-        allowed = not candidate.is_slight and mass_removal_is_allowed(revision, since)
+        allowed = not checker.is_small and mass_removal_is_allowed(revision, since)
         try:
-            desired = candidate.check(allow_mass_removal=allowed)
+            desired = checker.check(allow_mass_removal=allowed)
         except ReconcilerError as error:
             diagnostics = error.diagnostics if isinstance(error, InvalidInput) else ()
             refusal = f"{error.message}. {error.hint}".strip()
             return replace(attempt, refusal=refusal, diagnostics=diagnostics), last
-        self._accept(Accepted(desired, revision, now), candidate.replacing)
+        self._accept(Accepted(desired, revision, now), checker.replacing)
         return replace(attempt, diagnostics=loaded.diagnostics), last
 
-    def _note(self, attempt: Attempted) -> None:
+    def _store_verdict(self, attempt: Attempted) -> None:
         self._backend.note_attempt(attempt)
         self.attempted = attempt
         self.metrics.refusals += bool(attempt.refusal)

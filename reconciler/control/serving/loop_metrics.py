@@ -1,4 +1,4 @@
-"""How a server's loop has fared since it started."""
+"""Counts and times the steps of a server's loop, for /metrics."""
 
 import time
 from bisect import bisect_left
@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 
 class Histogram:
+    """Counts values by bucket. The last bucket holds those above every bound."""
+
     def __init__(self, bounds: Sequence[float]) -> None:
         self.bounds = bounds
         self.counts = [0] * (len(bounds) + 1)
@@ -18,6 +20,8 @@ class Histogram:
 
 
 class LoopMetrics:
+    """Step times, failed steps and refused revisions since the server started."""
+
     def __init__(self) -> None:
         self.steps = Histogram((0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30))
         self.last_step = 0.0

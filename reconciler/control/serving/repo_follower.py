@@ -1,4 +1,4 @@
-"""Keeps offering the controller what a git branch or a folder holds. A failure to read it causes no action."""
+"""Follows a git branch or a folder, and hands each new revision to the controller. A failed read changes nothing."""
 
 import logging
 import threading
@@ -18,42 +18,48 @@ _log = logging.getLogger("reconciler")
 
 
 class RepoSource(Protocol):
+    """Where `serve` gets its revisions from."""
+
     name: str
 
     def read(self) -> Loaded | None:
-        """None where it is known to be as it was when it was last taken."""
+        """None if nothing has changed since the last `mark_handled`."""
         ...
 
-    def taken(self) -> None: ...
+    def mark_handled(self) -> None: ...
 
 
 class BranchSource:
+    """A branch of a remote repository, fetched into a local mirror."""
+
     def __init__(self, mirror: Mirror, path: str) -> None:
         self.name = f"{mirror.name}, folder {path}" if path else mirror.name
         self._mirror = mirror
         self._path = path
-        self._read = self._taken = ""
+        self._read = self._handled = ""
 
     def read(self) -> Loaded | None:
         self._read = self._mirror.fetch()
-        return None if self._read == self._taken else load(self._mirror.top / self._path, self._read)
+        return None if self._read == self._handled else load(self._mirror.top / self._path, self._read)
 
-    def taken(self) -> None:
-        self._taken = self._read
+    def mark_handled(self) -> None:
+        self._handled = self._read
 
 
 class FolderSource:
+    """A folder on the server's disk."""
+
     def __init__(self, folder: Path, stopping: threading.Event) -> None:
         self.name = str(folder.resolve())
         self._folder = folder
         self._stopping = stopping
         self._read: Files | None = None
-        self._taken: Files | None = None
+        self._handled: Files | None = None
 
     def read(self) -> Loaded | None:
-        """Waits until it has stopped changing: a half-done checkout would look like jobs that were removed."""
+        """Waits until it has stopped changing: a half-done checkout would poll like jobs that were removed."""
         files = read_files(self._folder, None, {})
-        while files != self._taken and not self._stopping.wait(_QUIET_SECONDS):
+        while files != self._handled and not self._stopping.wait(_QUIET_SECONDS):
             earlier, files = files, read_files(self._folder, None, {})
             if files == earlier:
                 self._refuse_while_git_works()
@@ -66,13 +72,14 @@ class FolderSource:
         for name in ("index.lock", "rebase-merge", "rebase-apply") if top else ():
             if top and (top / ".git" / name).exists():
                 raise ReconcilerError(
-                    f"git is at work in {top} (.git/{name} exists)", "It is read when that is over."
+                    f"git is at work in {top} (.git/{name} exists)",
+                    "The folder is read once git has finished.",
                 )
 
-    def taken(self) -> None:
-        self._taken = self._read
+    def mark_handled(self) -> None:
+        self._handled = self._read
 
-    def watch(self, ignored: Path, nudge: Callable[[], None]) -> None:
+    def watch(self, ignored: Path, wake: Callable[[], None]) -> None:
         from watchfiles import watch
 
         def matters(_: object, path: str) -> bool:
@@ -81,43 +88,49 @@ class FolderSource:
         while not self._stopping.is_set():
             with suppress(OSError, RuntimeError):  # polling carries on without it
                 for _ in watch(self._folder.resolve(), watch_filter=matters, stop_event=self._stopping):
-                    nudge()
+                    wake()
             self._stopping.wait(1)
 
 
 class RepoFollower:
+    """Reads a source at each interval, and at once when a webhook or a file change wakes it."""
+
     def __init__(
-        self, source: RepoSource, interval: float, offer: Callable[[Loaded], None], stopping: threading.Event
+        self,
+        source: RepoSource,
+        interval: float,
+        on_revision: Callable[[Loaded], None],
+        stopping: threading.Event,
     ) -> None:
         self._source = source
         self._interval = interval
-        self._offer = offer
+        self._on_revision = on_revision
         self._stopping = stopping
-        self._news = threading.Event()
-        self._looking = threading.Lock()
+        self._woken = threading.Event()
+        self._polling = threading.Lock()
         self.trouble = ""
         self.failures = 0
 
-    def nudge(self) -> None:
-        self._news.set()
+    def wake(self) -> None:
+        self._woken.set()
 
     def run(self) -> None:
         while not self._stopping.is_set():
-            self._news.clear()
-            trouble = self.look()
+            self._woken.clear()
+            trouble = self.poll()
             if trouble and trouble != self.trouble:
                 _log.error(trouble)
             self.trouble = trouble
             self.failures += bool(trouble)
-            self._news.wait(min(self._interval, 5) if trouble else self._interval)
+            self._woken.wait(min(self._interval, 5) if trouble else self._interval)
 
-    def look(self) -> str:
-        """Reads the source now, from any thread. Returns why it couldn't."""
+    def poll(self) -> str:
+        """Reads the source now, from any thread. Returns the error, or ""."""
         try:
-            with self._looking:
+            with self._polling:
                 if loaded := self._source.read():
-                    self._offer(loaded)
-                    self._source.taken()
+                    self._on_revision(loaded)
+                    self._source.mark_handled()
         except ReconcilerError as error:
             return f"can't follow {self._source.name}: {error.message}"
         except Exception as error:

@@ -1,11 +1,11 @@
-"""A server's verdict on a revision. It trusts no check that somebody else has made."""
+"""Decides whether a server accepts a revision. It repeats every check that a client may already have made."""
 
 from functools import cached_property
 
 from reconciler.backends.protocol import Backend
 from reconciler.control.applying.guards import refuse_mass_removal, refuse_unsupported, refuse_wrong_backend
-from reconciler.control.applying.plan import refuse
-from reconciler.control.authoring.validate import with_change
+from reconciler.control.applying.plan import raise_on_errors
+from reconciler.control.authoring.validate import diagnostics_with_change
 from reconciler.control.backend_choice import observe_for
 from reconciler.model.desired import DesiredState
 from reconciler.model.difference import changed_jobs
@@ -15,13 +15,13 @@ from reconciler.reports.forecast import forecast
 
 
 class RevisionCheck:
-    """Making one may fail for a cause that passes. What `check` refuses, it refuses for good."""
+    """The checks of one revision. A failure to create it may be temporary; a refusal by `check` is final."""
 
     def __init__(self, backend: Backend, loaded: Loaded) -> None:
         self._loaded = loaded
         self._target = backend.target
         self.last = backend.accepted()
-        has_nodes = self.last or self._target.backend != "local"  # whose nodes come from the first revision
+        has_nodes = self.last or self._target.backend != "local"  # local nodes come with the first revision
         self._observed = observe_for(backend, loaded.desired) if loaded.desired and has_nodes else None
 
     @property
@@ -29,8 +29,8 @@ class RevisionCheck:
         return self.last.desired.content_hash if self.last else ""
 
     @cached_property
-    def is_slight(self) -> bool:
-        """It changes only jobs, and at most half of those that run. So it takes no forecast to pass the guard."""
+    def is_small(self) -> bool:
+        """It changes only jobs, and at most half of the running ones, so it can't be a mass removal."""
         desired, last, observed = self._loaded.desired, self.last, self._observed
         if not (desired and last and observed):
             return False
@@ -51,8 +51,8 @@ class RevisionCheck:
         if observed:
             refuse_unsupported(desired, observed)
         if last and observed and desired.content_hash != self.replacing:
-            refuse(with_change(last.desired, self._loaded))
-            if not (allow_mass_removal or self.is_slight):
+            raise_on_errors(diagnostics_with_change(last.desired, self._loaded))
+            if not (allow_mass_removal or self.is_small):
                 plan = forecast(desired, observed, observed.at).plan
                 refuse_mass_removal(mass_removal(desired, last.desired, observed, plan))
         return desired

@@ -14,8 +14,8 @@ from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.selectors import selects
 from reconciler.reports.views import job_state, listed_jobs
 from reconciler.server.auth import Refusal
-from reconciler.server.dashboard.map_shapes import BLOCK, slices
-from reconciler.server.dashboard.overview import family, palette_of, pool_maps
+from reconciler.server.dashboard.map_shapes import NODES_PER_BLOCK, slices
+from reconciler.server.dashboard.overview import palette_of, pool_maps, project_subtree
 from reconciler.server.view_cache import CachedView
 
 T = TypeVar("T")
@@ -25,6 +25,8 @@ _MOST_EVENTS = 200
 
 
 class Page(NamedTuple, Generic[T]):
+    """One page of a long list."""
+
     items: Sequence[T]
     number: int
     pages: int
@@ -32,26 +34,26 @@ class Page(NamedTuple, Generic[T]):
 
 
 def _page(items: Sequence[T], number: int) -> Page[T]:
-    """As long as a block of the map, which therefore links to one page."""
-    pages = max(-(-len(items) // BLOCK), 1)
+    """A page is as long as a block of the map, so that each block links to one page."""
+    pages = max(-(-len(items) // NODES_PER_BLOCK), 1)
     number = min(max(number, 1), pages)
-    return Page(items[(number - 1) * BLOCK : number * BLOCK], number, pages, len(items))
+    return Page(items[(number - 1) * NODES_PER_BLOCK : number * NODES_PER_BLOCK], number, pages, len(items))
 
 
 def jobs(cached: CachedView, state: str, project: str, text: str, number: int) -> dict[str, object]:
-    within = family(cached, project)
+    within = project_subtree(cached, project)
     named = [
-        (job, its)
-        for job, its in cached.memo("jobs", lambda: _in_order(cached))
+        (job, found)
+        for job, found in cached.memo("jobs", lambda: _in_order(cached))
         if text.strip().lower() in job.lower() and (not project or project_of(job) in within)
     ]
-    page = _page([job for job, its in named if state in ("", its)], number)
+    page = _page([job for job, found in named if state in ("", found)], number)
     views = {each.job: each for each in cached.view.job_views(page.items)}
     return {
         "page": page,
         "rows": [views[job] for job in page.items],
         "queued": cached.totals().timeline.queued,
-        "counts": dict.fromkeys(STATES, 0) | Counter(its for _, its in named),
+        "counts": dict.fromkeys(STATES, 0) | Counter(found for _, found in named),
         "state": state,
         "project": project,
         "text": text,
@@ -60,7 +62,7 @@ def jobs(cached: CachedView, state: str, project: str, text: str, number: int) -
 
 
 def _in_order(cached: CachedView) -> list[tuple[str, str]]:
-    """A project's pending jobs are in the order of its queue."""
+    """A project's pending jobs are in the order of found queue."""
     world, found = cached.view.world, []
     for job_id in listed_jobs(world):
         job, record = world.jobs.get(job_id), world.records.jobs.get(job_id)
@@ -73,7 +75,7 @@ def _in_order(cached: CachedView) -> list[tuple[str, str]]:
 
 
 def job(cached: CachedView, job_id: str, attempt: int, replica: int) -> dict[str, object]:
-    """One that has been removed still has its events and its output."""
+    """A job that has been removed still has found events and found output."""
     view, events = cached.view, cached.read(reads.events, job_id, limit=_MOST_EVENTS)
     is_listed = job_id in listed_jobs(view.world)
     if not (is_listed or events):

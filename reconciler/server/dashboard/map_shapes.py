@@ -9,7 +9,7 @@ from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few
 from reconciler.server.dashboard.rendering import number
 
-BLOCK = 50  # nodes
+NODES_PER_BLOCK = 50
 _COLOURS = 10
 _CELL = 44
 _NARROWEST_TAGGED = 11
@@ -17,7 +17,7 @@ _PITCH = 4
 
 
 class Palette:
-    """Colours repeat, so one project can be picked out, and the rest are then grey."""
+    """Each project's colour and tag. Colours repeat, so a user can pick one project and grey the rest."""
 
     def __init__(self, projects: Iterable[str], picked: str = "", within: Container[str] = ()) -> None:
         """`within` are the picked project and, where it is a department, those under it."""
@@ -33,6 +33,8 @@ class Palette:
 
 
 class GpuSlice(NamedTuple):
+    """One job's part of a GPU's cell, or a free MIG instance."""
+
     piece: Piece
     x: float
     width: float
@@ -72,8 +74,8 @@ class NodeBlock(NamedTuple):
 
 def blocks(nodes: Sequence[MappedNode], palette: Palette) -> Iterator[NodeBlock]:
     rows = max((len(each.gpus) for each in nodes), default=0) or 1
-    for start in range(0, len(nodes), BLOCK):
-        yield _block(nodes[start : start + BLOCK], rows, palette)
+    for start in range(0, len(nodes), NODES_PER_BLOCK):
+        yield _block(nodes[start : start + NODES_PER_BLOCK], rows, palette)
 
 
 def _block(nodes: Sequence[MappedNode], rows: int, palette: Palette) -> NodeBlock:

@@ -20,6 +20,8 @@ _RECENT_EVENTS = 10
 
 
 class PoolMap(NamedTuple):
+    """One pool's section of the GPU map."""
+
     name: str  # empty for the nodes that are in none
     view: PoolView | None
     nodes: list[MappedNode]
@@ -27,6 +29,8 @@ class PoolMap(NamedTuple):
 
 
 class RolloutProgress(NamedTuple):
+    """How far a pool's nodes have come through their transitions."""
+
     pool: str
     cause: str
     nodes: int
@@ -36,22 +40,24 @@ class RolloutProgress(NamedTuple):
 
 
 class ShareBar(NamedTuple):
+    """A project's bar: GPUs used, quota and fair share."""
+
     share: Share
     depth: int
     full: float  # the GPUs that its whole width stands for
 
 
 def palette_of(cached: CachedView, picked: str = "") -> Palette:
-    world = cached.view.world
-    return Palette(
-        {*world.desired.projects, *map(project_of, world.state.stopping)}, picked, family(cached, picked)
-    )
+    """A project that has been removed keeps a colour while its jobs are stopping."""
+    records = cached.view.world.records.jobs
+    active = cached.memo("projects", lambda: {project_of(job) for job in records if records[job].attempt})
+    return Palette({*cached.view.desired.projects, *active}, picked, project_subtree(cached, picked))
 
 
-def family(cached: CachedView, name: str) -> set[str]:
+def project_subtree(cached: CachedView, name: str) -> set[str]:
     """A project, and all that are under it."""
     projects = cached.view.desired.projects.values() if name else ()
-    return {name}.union(*(family(cached, each.name) for each in projects if each.parent == name))
+    return {name}.union(*(project_subtree(cached, each.name) for each in projects if each.parent == name))
 
 
 def pool_maps(cached: CachedView) -> list[PoolMap]:
@@ -75,8 +81,8 @@ def overview(cached: CachedView, project: str) -> dict[str, object]:
     pools, palette = pool_maps(cached), palette_of(cached, project)
     managed = [each.node for pool in pools if pool.name for each in pool.nodes]
     rollouts = list(_rollouts(cached, pools))
-    told = {node.name for each in rollouts for node, _ in each.under_way}
-    told.update(name for each in rollouts for names in each.waiting.values() for name in names)
+    in_rollouts = {node.name for each in rollouts for node, _ in each.under_way}
+    in_rollouts.update(name for each in rollouts for names in each.waiting.values() for name in names)
     return {
         "palette": palette,
         "pools": pools,
@@ -91,7 +97,7 @@ def overview(cached: CachedView, project: str) -> dict[str, object]:
         "nodes_out": sum(pool.out.total() for pool in pools),
         "bars": _bars(cached),
         "rollouts": rollouts,
-        "blocked": [each for each in cached.overview.status.blocked if each.node not in told],
+        "blocked": [each for each in cached.overview.status.blocked if each.node not in in_rollouts],
         "events": cached.read(reads.events, limit=_RECENT_EVENTS)[::-1],
     }
 

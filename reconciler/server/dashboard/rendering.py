@@ -1,4 +1,4 @@
-"""Templates to answers. Everything is escaped, and the browser is told to load nothing from elsewhere."""
+"""Renders templates and sends them. Everything is escaped, and the browser may load nothing from elsewhere."""
 
 import gzip
 import hashlib
@@ -26,6 +26,8 @@ _TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
 class CompressedBody(NamedTuple):
+    """A rendered page or a static file, gzipped once, with its ETag."""
+
     packed: bytes
     tag: str
     media_type: str

@@ -1,4 +1,4 @@
-"""Who is signed in. A cookie is a random name for a token, and only the pages know such names."""
+"""Who is signed in to the dashboard. A cookie is a random id for a token; the API doesn't accept it."""
 
 import secrets
 import threading
@@ -16,7 +16,7 @@ _MOST_FOR_A_TOKEN = 1000
 
 
 class Sessions:
-    """They last no longer than the server, or than their token, which is checked on every request."""
+    """The open sessions, in memory. Each ends with the server or its token, which every request checks."""
 
     def __init__(self, access: Access) -> None:
         self._access = access
@@ -53,7 +53,7 @@ def cookie_name(request: Request) -> str:
 
 
 def sign_in_link(access: Access, address: str) -> str:
-    """With a read token of its own, which replaces the last start's. Without one, it leads to the form."""
+    """It has a read token of its own, which replaces the last start's. If that fails, it leads to the form."""
     with suppress(ReconcilerError):
         for grant in access.grants():
             if (grant.name, grant.role, grant.revoked_at) == (_LINK_TOKEN, "read", None):
