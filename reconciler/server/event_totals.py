@@ -1,4 +1,8 @@
-"""The event log as a server keeps it in memory, for charts and metrics. Each event is read once."""
+"""What a server keeps of the event log in memory, for the dashboard's charts and the metrics' counters.
+
+The charts go back 30 days, so they load only that much. The counters must not fall when the server restarts,
+so the first scrape loads the whole log. After that, only new events are read.
+"""
 
 from collections import Counter, defaultdict
 
@@ -12,23 +16,37 @@ WAIT_BOUNDS = (1, 10, 60, 600, HOUR, 6 * HOUR, 24 * HOUR)
 
 
 class EventTotals:
-    """The totals cover the whole log, so a restart doesn't reset them."""
+    """The recent timeline and, from the first `count_all` on, each project's waits and displacements."""
 
     def __init__(self) -> None:
-        self.timeline = Timeline()
+        self._timeline = Timeline()
         self.displaced: Counter[tuple[str, str]] = Counter()  # by project and reason
         self.waited: defaultdict[str, Histogram] = defaultdict(lambda: Histogram(WAIT_BOUNDS))
-        self._tidied = 0.0
+        self._is_counting = False
+        self._trimmed_at = 0.0
 
-    def catch_up(self, view: ClusterView) -> "EventTotals":
-        timeline, now = self.timeline, view.observed.at
+    def timeline(self, view: ClusterView) -> Timeline:
+        """Brought up to the view's moment."""
+        now = view.observed.at
+        if not (self._timeline.serial or self._is_counting):
+            self._timeline = view.timeline_since(now - KEPT)
+        timeline = self._timeline
         waits, displacements = len(timeline.waits), len(timeline.displacements)
         timeline.feed(view.events_after(timeline.serial))
-        for wait in timeline.waits[waits:]:
-            if wait.started:
-                self.waited[wait.project].add(wait.end - wait.start)
-        self.displaced.update((project_of(x.job), x.reason) for x in timeline.displacements[displacements:])
-        if now > self._tidied + HOUR:
+        if self._is_counting:
+            for wait in timeline.waits[waits:]:
+                if wait.started:
+                    self.waited[wait.project].add(wait.end - wait.start)
+            self.displaced.update(
+                (project_of(x.job), x.reason) for x in timeline.displacements[displacements:]
+            )
+        if now > self._trimmed_at + HOUR:
             timeline.forget(now - KEPT)
-            self._tidied = now
-        return self
+            self._trimmed_at = now
+        return timeline
+
+    def count_all(self, view: ClusterView) -> None:
+        """Brings `waited` and `displaced` up to the view's moment."""
+        if not self._is_counting:
+            self._timeline, self._is_counting, self._trimmed_at = Timeline(), True, 0.0
+        self.timeline(view)

@@ -76,7 +76,8 @@ def _projects(cached: CachedView) -> Iterator[Metric]:
 
 def _jobs(cached: CachedView) -> Iterator[Metric]:
     """A series is there from the start, at zero, or `increase` would miss its first rise."""
-    world, totals = cached.view.world, cached.totals()
+    world, totals = cached.view.world, cached.totals
+    totals.count_all(cached.view)
     projects = world.desired.projects
     states: Counter[tuple[str, ...]] = Counter(
         {(name, state): 0 for name in projects for state in cached.overview.status.jobs}
@@ -85,7 +86,7 @@ def _jobs(cached: CachedView) -> Iterator[Metric]:
         states[project_of(job), job_state(world.jobs.get(job), world.records.jobs.get(job))] += 1
     yield _gauge("jobs", "Jobs by state. Those pending are the queue.", ("project", "state"), states)
     oldest: dict[tuple[str, ...], float] = {(name,): 0.0 for name in projects}
-    for job, since in totals.timeline.queued.items():
+    for job, since in cached.timeline().queued.items():
         key = (project_of(job),)
         oldest[key] = max(oldest.get(key, 0.0), cached.at - since)
     yield _gauge("oldest_wait_seconds", "The longest that a pending job has waited.", ("project",), oldest)

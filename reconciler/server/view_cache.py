@@ -19,6 +19,7 @@ from starlette.concurrency import run_in_threadpool
 
 from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.cluster_view import ClusterView
+from reconciler.reports.timeline import Timeline
 from reconciler.server.event_totals import EventTotals
 
 P = ParamSpec("P")
@@ -37,7 +38,7 @@ class CachedView:
 
     def __init__(self, view: ClusterView, totals: EventTotals) -> None:
         self.view = view
-        self._totals = totals
+        self.totals = totals
         self._memos: dict[Hashable, Any] = {}
         self.overview = self.read(reads.overview)
         self.nodes = {each.node.name: each for each in self.overview.nodes}
@@ -46,8 +47,8 @@ class CachedView:
     def read(self, read: reads.Read[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self.memo((read, args, *kwargs.items()), lambda: self.view.read(read, *args, **kwargs))
 
-    def totals(self) -> EventTotals:
-        return self.memo("totals", lambda: self._totals.catch_up(self.view))
+    def timeline(self) -> Timeline:
+        return self.totals.timeline(self.view)
 
     def memo(self, key: Hashable, compute: Callable[[], T]) -> T:
         """Computes a key's value once. The least recently used are dropped."""

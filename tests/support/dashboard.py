@@ -8,6 +8,7 @@ import httpx
 from playwright.sync_api import expect, sync_playwright
 
 from reconciler.model.desired import Accepted, Revision
+from reconciler.model.log_summary import LogWindow
 from tests.support.cli import doc, job, need
 from tests.support.fleet import Fleet
 
@@ -36,6 +37,9 @@ class ReadOnlyBackend:
 
     def events(self, *_, **__):
         return []
+
+    def events_since(self, _):
+        return LogWindow([], False)
 
 
 @contextmanager

@@ -29,6 +29,7 @@ from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
 from reconciler.repo.suggest import did_you_mean
 from reconciler.reports import views
+from reconciler.reports.timeline import Timeline
 
 if TYPE_CHECKING:
     from reconciler.control.inspecting.reads import Read
@@ -127,6 +128,15 @@ class ClusterView:
             return []
         last = self.observed.records.counters.serial
         return [each for each in self.backend.events(after=serial) if each.serial <= last]
+
+    def timeline_since(self, at: float) -> Timeline:
+        """It is complete from `at` on, and its cost doesn't grow with older history."""
+        timeline = Timeline()
+        if self.backend:
+            window, last = self.backend.events_since(at), self.observed.records.counters.serial
+            timeline.feed(each for each in window.events if each.serial <= last)
+            timeline.truncated = window.truncated  # `feed` takes a late first event for a lost beginning
+        return timeline
 
     def jobs_named(self, name: str) -> list[str]:
         """The ids that match a full id, or a name without its project."""

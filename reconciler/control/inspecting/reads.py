@@ -33,7 +33,6 @@ from reconciler.reports.explain import explain_job, explain_node
 from reconciler.reports.forecast import forecast, shares
 from reconciler.reports.gpu_map import gpu_map
 from reconciler.reports.plan_warnings import cautions_after, cautions_before
-from reconciler.reports.timeline import Timeline
 from reconciler.reports.usage import usage as usage_report
 
 P = ParamSpec("P")
@@ -157,9 +156,9 @@ def job_events(view: ClusterView) -> list[LoggedEvent]:
 @read
 def usage(view: ClusterView, seconds: Seconds = 30 * 86400) -> Usage:
     """Each project's GPU-hours, waits and displacements in the last so many seconds."""
-    timeline, world = Timeline(), view.world_or_empty
-    timeline.feed(view.events_after(0))
-    return usage_report(timeline, world.now - seconds, world.now, world.events)
+    world = view.world_or_empty
+    since = world.now - seconds
+    return usage_report(view.timeline_since(since), since, world.now, world.events)
 
 
 @read

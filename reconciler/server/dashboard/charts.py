@@ -25,7 +25,7 @@ class Chart(NamedTuple):
 
 
 def usage_page(cached: CachedView, period: str) -> dict[str, object]:
-    period, timeline = period if period in PERIODS else "24h", cached.totals().timeline
+    period, timeline = period if period in PERIODS else "24h", cached.timeline()
     since = min(max(cached.at - PERIODS[period], timeline.began), cached.at)
     found = levels(timeline, since, cached.at, cached.view.world.events)
     usage = summed(timeline, found, since, cached.at)

@@ -52,7 +52,7 @@ def jobs(cached: CachedView, state: str, project: str, text: str, number: int) -
     return {
         "page": page,
         "rows": [views[job] for job in page.items],
-        "queued": cached.totals().timeline.queued,
+        "queued": cached.timeline().queued,
         "counts": dict.fromkeys(STATES, 0) | Counter(found for _, found in named),
         "state": state,
         "project": project,
