@@ -5,20 +5,13 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.model.gpu_map import Piece, project_tags
 from reconciler.render.gpu_map import watch_text
 from reconciler.server.dashboard.map_shapes import Palette, blocks
 from reconciler.server.dashboard.overview import overview
 from reconciler.server.dashboard.rendering import render
-from reconciler.server.event_totals import EventTotals
-from reconciler.server.view_cache import CachedView
 from tests.support.clusters import Lab
-from tests.support.dashboard import ReadOnlyBackend, text_of
-
-
-def view_of(lab):
-    return CachedView(ClusterView(None, backend=ReadOnlyBackend(lab)), EventTotals())
+from tests.support.dashboard import text_of, view_of
 
 
 def page_of(cached, project=""):

@@ -7,8 +7,11 @@ from contextlib import closing, contextmanager
 import httpx
 from playwright.sync_api import expect, sync_playwright
 
+from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.model.desired import Accepted, Revision
 from reconciler.model.log_summary import LogWindow
+from reconciler.server.event_totals import EventTotals
+from reconciler.server.view_cache import CachedView
 from tests.support.cli import doc, job, need
 from tests.support.fleet import Fleet
 
@@ -40,6 +43,10 @@ class ReadOnlyBackend:
 
     def events_since(self, _):
         return LogWindow([], False)
+
+
+def view_of(lab):
+    return CachedView(ClusterView(None, backend=ReadOnlyBackend(lab)), EventTotals())
 
 
 @contextmanager

@@ -1,0 +1,63 @@
+"""What the charts and the counters load of a real store whose history is longer than the charts."""
+
+import time
+
+import pytest
+
+from reconciler.backends.agents import AgentsBackend
+from reconciler.control.inspecting import reads
+from reconciler.control.inspecting.cluster_view import ClusterView
+from reconciler.model import log_summary
+from reconciler.model.desired import Accepted, Revision
+from reconciler.server.event_totals import EventTotals
+from tests.support.clusters import DAY, Lab
+
+
+@pytest.fixture
+def backend(tmp_path, monkeypatch):
+    """In each of twelve weeks a job of b displaces a's, and then finishes."""
+    monkeypatch.setattr(log_summary, "INTERVAL", 5)
+    backend, cluster = AgentsBackend(tmp_path, "lab"), Lab().pool().projects(a=0, b=1).job("a/long")
+    cluster.now = time.time() - 12 * 7 * DAY
+
+    def settle():
+        stored = len(cluster.log)
+        cluster.settle()
+        backend.commit(cluster.log[stored:], cluster.now, stored)
+
+    with backend.lease():
+        backend.accept(Accepted(cluster.desired, Revision("/repo"), cluster.now), "")
+        settle()
+        for week in range(12):
+            cluster.job(f"b/week-{week}")
+            settle()
+            cluster.now += DAY
+            cluster.exit(f"b/week-{week}")
+            settle()
+            cluster.now += 6 * DAY
+        yield backend
+
+
+def test_the_charts_load_only_their_period_and_the_counters_still_cover_everything(backend, monkeypatch):
+    totals, view = EventTotals(), ClusterView(None, backend=backend)
+    starts, read_events = [], backend.events
+    monkeypatch.setattr(backend, "events", lambda after: starts.append(after) or read_events(after=after))
+    recent = totals.timeline(view)
+    assert (len(recent.displacements), recent.truncated) == (4, False)
+    assert starts == [view.observed.records.counters.serial]
+
+    totals.count_all(view)
+    totals.count_all(view)
+    assert starts.count(0) == 1
+    assert totals.displaced == {("a", "reclaim"): 12}
+    assert sum(totals.waited["b"].counts) == 12
+    whole = totals.timeline(view)
+    assert (list(whole.holdings()), whole.displacements) == (list(recent.holdings()), recent.displacements)
+
+
+def test_a_limit_gives_the_newest_events_that_are_shown(backend):
+    view = ClusterView(None, backend=backend)
+    everything = view.read(reads.events)
+    assert len(everything) < len(backend.events())
+    for limit in range(1, len(everything) + 2):
+        assert view.read(reads.events, limit=limit) == everything[-limit:]
