@@ -38,6 +38,7 @@ class NodeView(Value, frozen=True):
     gpus_used: float
     gpus_unusable: dict[int, str]  # by index, the cause
     jobs: tuple[str, ...]
+    agent_version: str | None = None  # None: it has no agent, or that has not synced since the server started
 
 
 class PoolView(Value, frozen=True):
@@ -125,7 +126,7 @@ class JobExplanation(Value, frozen=True, tag_field="kind", tag="job"):
     ahead: tuple[str, ...]
     suggestions: tuple[str, ...]  # the smallest change first
     events: tuple[EventView, ...]
-    waits_for: str  # where only the work that would be lost keeps it from displacing
+    waits_for: str  # what it waits for, where the passing of time alone will start it
     waits_until: float | None
 
 

@@ -1,22 +1,25 @@
-"""A plan: `step` and `predict`, repeated until rest."""
+"""Makes a plan: what would happen if the repo were applied now.
 
-from collections.abc import Iterator
+It repeats the planner's step, and `predict` answers each one as well-behaved nodes would, until nothing changes.
+As `apply` takes the same steps, the preview is what will happen.
+"""
+
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from reconciler.model.desired import DesiredState
 from reconciler.model.names import natural_key
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Pending, Plan, Share
+from reconciler.planning import queries
 from reconciler.planning.jobs.lifecycle import take_in_endings
-from reconciler.planning.jobs.share_history import past_use, weight_factor
 from reconciler.planning.options import Options
 from reconciler.planning.predict import predict
 from reconciler.planning.state_sync import is_pending
 from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
-from reconciler.reports.obstacles import Verdicts
-from reconciler.reports.plan_warnings import cautions_after, cautions_before, evictions, over_quota
-from reconciler.scheduling.accounts import Account
+from reconciler.reports.obstacles import PendingReasons
+from reconciler.reports.plan_warnings import cautions_after, cautions_before, evictions
 
 
 class Forecast(NamedTuple):
@@ -27,14 +30,14 @@ class Forecast(NamedTuple):
 def forecast(desired: DesiredState, observed: Observed, now: float) -> Forecast:
     world = World(desired, observed, now)
     take_in_endings(world, losses=False)
-    before = {account: account.used for account in world.state.accounts.all}
-    warnings, was_over_quota = list(cautions_before(world)), over_quota(world)
+    used_before, forced_before = queries.gpus_used(world), queries.forced_preemptible(world)
+    warnings = list(cautions_before(world))
     if world.paused:
         warnings.append(f"nothing starts yet, and this plan may change: {world.paused}")
         world.paused = ""
     predict(world)
     actions = run_to_rest(world, Options(retry_up_to=observed.records.counters.serial))
-    warnings += cautions_after(world, was_over_quota, actions)
+    warnings += cautions_after(world, forced_before, actions)
     warnings += evictions(observed, world)
     plan = Plan(
         observed.target,
@@ -42,13 +45,14 @@ def forecast(desired: DesiredState, observed: Observed, now: float) -> Forecast:
         tuple(actions),
         tuple(pending(world)),
         tuple(waits(world)),
-        tuple(shares(world, before)),
+        tuple(shares(world, used_before)),
         tuple(warnings),
     )
     return Forecast(plan, world)
 
 
 def run_to_rest(world: World, options: Options) -> list[Action]:
+    """Steps, with every node answering at once, until a step changes nothing."""
     done: list[Action] = []
     while True:
         events, actions = advance(world, options)
@@ -58,31 +62,44 @@ def run_to_rest(world: World, options: Options) -> list[Action]:
         predict(world, events)
 
 
+def what_if(world: World, desired: DesiredState) -> tuple[World, list[Action]]:
+    """A copy of the world with this repo applied, and the actions that got it there."""
+    copy = World(desired, world.observed(), world.now)
+    copy.paused = ""
+    predict(copy)
+    return copy, run_to_rest(copy, Options())
+
+
 def pending(world: World) -> Iterator[Pending]:
-    verdicts, records = Verdicts(world), world.records.jobs
-    waiting = {
-        job_id: (job, record)
-        for job_id, job in world.jobs.items()
-        if (record := records.get(job_id)) and is_pending(job, record)
-    }
-    for job_id in sorted(waiting, key=natural_key):
-        yield Pending(job_id, *verdicts.of(*waiting[job_id]))
+    reasons, jobs, records = PendingReasons(world), world.jobs, world.records.jobs
+    waiting = [
+        each for each, job in jobs.items() if (record := records.get(each)) and is_pending(job, record)
+    ]
+    return (reasons.of(each, jobs[each], records[each]) for each in sorted(waiting, key=natural_key))
 
 
-def shares(world: World, before: dict[Account, int] | None = None) -> Iterator[Share]:
-    """Departments come before their projects. A project is listed in the groups where it has a stake."""
-    fair, accounts = world.state.fair_shares(), world.state.accounts
-    listed = []
-    for account in accounts.all:
-        assert account.parent
-        if account.name != account.parent.name:  # a department's own jobs are in its sum
-            was = account.used if before is None else before[account]
-            listed.append((account, (account.quota, fair.of(account), was, account.used)))
-    with_stake = {account.name for account, amounts in listed if any(amounts)}
-    main_group = max(accounts.roots, key=world.state.nodes.gpus_in)
-    for account, amounts in listed:
-        if any(amounts) or (account.name not in with_stake and account.group == main_group):
-            quota, share, earlier, after = map(world.gpus, amounts)
-            parent = account.parent.name if account.parent else ""
-            history = past_use(world, account), weight_factor(account)
-            yield Share(account.name, account.group, quota, share, earlier, after, parent, *history)
+def shares(world: World, used_before: Mapping[tuple[str, str], float] | None = None) -> list[Share]:
+    """A project is listed in the groups where it has a quota, a share or a job, or else in the largest."""
+    found = [
+        Share(
+            each.name,
+            each.group,
+            each.quota,
+            each.fair_share,
+            each.used if used_before is None else used_before[each.name, each.group],
+            each.used,
+            project.parent if (project := world.desired.projects.get(each.name)) else "",
+            each.past_use,
+            each.weight_factor,
+        )
+        for each in queries.standings(world)
+    ]
+    with_stake, gpus = {each.name for each in found if _has_stake(each)}, queries.gpus_in_service(world)
+    largest = max(gpus, key=gpus.__getitem__)
+    return [
+        each for each in found if _has_stake(each) or (each.name not in with_stake and each.group == largest)
+    ]
+
+
+def _has_stake(share: Share) -> bool:
+    return any((share.quota, share.fair_share, share.before, share.after))

@@ -6,14 +6,15 @@ from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few, natural_key
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Stop
+from reconciler.planning import queries
 from reconciler.planning.nodes.node_info import drifted_labels, unusable_gpus
 from reconciler.planning.world import World
-from reconciler.scheduling.state import Booking
 
 _DISPLACING = ("reclaim", "priority", "drain")
 
 
 def cautions_before(world: World) -> Iterator[str]:
+    """What is wrong with the nodes now, and the plan will put right."""
     for name, report in world.reports.items():
         if (record := world.records.nodes.get(name)) is None:
             continue
@@ -24,31 +25,29 @@ def cautions_before(world: World) -> Iterator[str]:
             yield f"the last reset of {name} failed ({record.failure.message}); it is tried again"
 
 
-def over_quota(world: World) -> set[str]:
-    """The jobs that aren't preemptible, but count as such."""
-    tops = (top for root in world.state.accounts.roots.values() for top in root.children)
-    return {each.id for top in tops for each in world.state.excess(top)}
-
-
 def cautions_after(
-    world: World, was_over_quota: Collection[str] = (), actions: Iterable[Action] = ()
+    world: World, forced_before: Collection[str] = (), actions: Iterable[Action] = ()
 ) -> Iterator[str]:
-    state = world.state
-    running = [each for each in state.bookings.values() if each.state == "running" and each.id in world.jobs]
+    """What is still amiss once the plan is done. `forced_before` is `forced_preemptible` from before it."""
     displaced = {each.job for each in actions if isinstance(each, Stop) and each.reason in _DISPLACING}
-    excess = over_quota(world) & {each.id for each in running} | displaced.intersection(was_over_quota)
     found = [
-        (each, f"{each} counts as preemptible: {project_of(each)}'s jobs that aren't no longer fit its quota")
-        for each in excess
+        (each, f"counts as preemptible: {project_of(each)}'s jobs that aren't no longer fit its quota")
+        for each in queries.forced_preemptible(world) | displaced.intersection(forced_before)
     ]
-    found += ((each.id, caution) for each in running for caution in _about_job(world, each))
-    yield from (caution for _, caution in sorted(found, key=lambda each: natural_key(each[0])))
+    for job_id, requirement, nodes in queries.unmet_constraints(world):
+        found.append(
+            (job_id, f"keeps running on {first_few(nodes)}, which no longer matches `{requirement}`")
+        )
+    found += _on_unusable_gpus(world)
+    found.sort(key=lambda each: natural_key(each[0]))
+    yield from (f"{job_id} {warning}" for job_id, warning in found if job_id in world.jobs)
     unmanaged = [name for name, goal in world.goals.items() if not goal.pool and not goal.problem]
     if unmanaged := [name for name in unmanaged if not world.reports[name].retired]:
         yield f"in no pool, and left alone: {counted(len(unmanaged), 'node')} ({first_few(unmanaged)})"
 
 
 def evictions(before: Observed, after: World) -> Iterator[str]:
+    """On Kubernetes, the Pods of others that the plan evicts."""
     for name, report in after.reports.items():
         if gone := [each.name for each in before.nodes[name].guests if each not in report.guests]:
             yield f"draining {name} evicts work that isn't ours: {first_few(gone)}"
@@ -59,19 +58,12 @@ def evictions(before: Observed, after: World) -> Iterator[str]:
                 yield f"the taint {taint} on {name} evicts work that isn't ours, unless that tolerates it: {guests}"
 
 
-def _about_job(world: World, booking: Booking) -> Iterator[str]:
-    state, cluster, terms = world.state, world.desired.cluster, booking.job.terms
-    for requirement in terms.constraints + cluster.default_constraints:
-        matching = state.nodes.labels.matching(requirement)
-        if booking.mask & matching != booking.mask:
-            failing = [node.name for node in booking.nodes() if not node.bit & matching]
-            yield f"{booking.id} keeps running on {first_few(failing)}, which no longer matches `{requirement}`"
-    for node, take in booking.replicas:
-        if node.empty.holds(take):
-            continue
-        causes = unusable_gpus(
-            world.reports[node.name], world.records.nodes[node.name], world.goals[node.name]
-        )
-        for gpu in node.type.placement(node.name, take).gpus:
-            if gpu in causes:
-                yield f"{booking.id} keeps running on GPU {gpu} of {node.name}, which is {causes[gpu]}"
+def _on_unusable_gpus(world: World) -> Iterator[tuple[str, str]]:
+    for name, report in world.reports.items():
+        record = world.records.nodes.get(name)
+        if record and (causes := unusable_gpus(report, record, world.goals[name])):
+            pieces = queries.gpu_pieces(world, name)
+            for gpu in sorted(causes.keys() & range(len(pieces))):
+                for each in pieces[gpu]:
+                    if each.job and not each.stopping:
+                        yield each.job, f"keeps running on GPU {gpu} of {name}, which is {causes[gpu]}"

@@ -1,4 +1,9 @@
-"""The smallest changes that would let a pending job run. Each is tried before it is suggested."""
+"""The smallest changes that would let a pending job run. Each is tried before it is suggested.
+
+Edits of the job, such as dropping a constraint or asking for less, are tried against the free room: singly, then
+in pairs, then in threes. A change that may displace other jobs, such as a higher priority or quota, goes through the
+real planner on a copy of the cluster.
+"""
 
 from bisect import bisect_left
 from collections import Counter
@@ -12,55 +17,48 @@ from reconciler.model.desired import DesiredState
 from reconciler.model.hardware import GIB
 from reconciler.model.jobs import Job, Request, Terms
 from reconciler.model.names import counted, first_few
-from reconciler.model.plan import Start, Stop
 from reconciler.model.quantities import format_cpu, format_percent, format_size
 from reconciler.model.selectors import Requirement
 from reconciler.model.taints import Taint, Toleration
 from reconciler.model.value import MILLION
+from reconciler.planning import queries
 from reconciler.planning.world import World
-from reconciler.reports.forecast import forecast
-from reconciler.reports.obstacles import lasting_sieves
-from reconciler.scheduling.eligibility import eligible_nodes, full_matrix
-from reconciler.scheduling.placement import has_room
+from reconciler.reports.forecast import what_if
+from reconciler.reports.outlook import starts, victims_of
 
-_MOST_AT_ONCE = 3
+_MOST_COMBINED = 3
 _MOST_EDITS = 16
 _MOST_SUGGESTED = 4
 
-Test = Callable[[Terms], int]
-"""The nodes on which a job with these terms would run."""
+NodesFor = Callable[[Terms], list[str]]
+"""The nodes on which the job would run with these terms."""
 
 
 class _Edit(NamedTuple):
     apply: Callable[[Terms], Terms]
-    describe: Callable[[int], str]  # given the nodes that it opens up
+    describe: Callable[[list[str]], str]  # given the nodes that it opens up
 
 
-def remedies(world: World, job: Job) -> list[str]:
-    """Edits that would start it now. Failing those, for a job that fits nowhere, edits that let it queue."""
-    state = world.state
-    if matrix := full_matrix(state, job):
-        return [f"raise maxParallel of {matrix.owner} above {matrix.most}"]
-    if (queued := state.queue.get(job.id)) and queued.past.checkpoint_on:
-        return [
-            "remove `checkpointEvery`, to start from nothing on another node",
-            *_changes_of_rank(world, job),
-        ]
-    held = {node for job_id, hold in state.holds.items() if job_id != job.id for node in hold.nodes}
-    unheld = ~state.nodes.mask_of(held)
+def remedies(world: World, job: Job, blocker: queries.Blocker) -> list[str]:
+    """Changes that would start it now. Failing those, for a job that fits nowhere, edits that let it queue."""
+    if blocker.limit and blocker.limit.field == "maxParallel":
+        return [f"raise maxParallel of {blocker.limit.owner} above {blocker.limit.most}"]
+    if blocker.checkpoint_on:
+        edited = _with_terms(world.desired, job, replace(job.terms, checkpoint_every=None))
+        text = "remove `checkpointEvery`, to start from nothing on another node"
+        return [*_if_it_starts(world, job, edited, text), *_stronger_claims(world, job)]
 
-    def starts_on(terms: Terms) -> int:
-        masks = (mask & unheld for mask in eligible_nodes(state, replace(job, terms=terms)))
-        return sum(mask for mask in masks if has_room(state, terms, mask))
+    def starts_on(terms: Terms) -> list[str]:
+        return queries.nodes_to_start_on(world, replace(job, terms=terms))
 
-    def queues_for(terms: Terms) -> int:
-        return sum(scope.mask for scope in state.nodes.scopes(terms).values())
+    def queues_for(terms: Terms) -> list[str]:
+        return queries.usable_nodes(world, terms)
 
     if starts_on(job.terms):
         return []
     found = _smallest_edits(world, job.terms, starts_on)
     if queues_for(job.terms):
-        found += _changes_of_rank(world, job)
+        found += _stronger_claims(world, job)
     elif not found:
         found += (
             f"{each}; it would then queue for room" for each in _smallest_edits(world, job.terms, queues_for)
@@ -68,18 +66,18 @@ def remedies(world: World, job: Job) -> list[str]:
     return found[:_MOST_SUGGESTED]
 
 
-def _smallest_edits(world: World, terms: Terms, test: Test) -> list[str]:
+def _smallest_edits(world: World, terms: Terms, nodes_for: NodesFor) -> list[str]:
     edits = list(_edits(world, terms))[:_MOST_EDITS]
-    for size in range(1, _MOST_AT_ONCE + 1):
+    for size in range(1, _MOST_COMBINED + 1):
         found = [
             [edit.describe(nodes) for edit in chosen]
             for chosen in combinations(edits, size)
-            if (nodes := test(_edited(terms, chosen)))
+            if (nodes := nodes_for(_edited(terms, chosen)))
         ]
         found += (
             [*(edit.describe(nodes) for edit in chosen), text]
             for chosen in combinations(edits, size - 1)
-            for text, nodes in _reductions(_edited(terms, chosen), test)
+            for text, nodes in _reductions(_edited(terms, chosen), nodes_for)
         )
         if found:
             return [", and ".join(parts) for parts in found]
@@ -93,13 +91,11 @@ def _edited(terms: Terms, edits: Iterable[_Edit]) -> Terms:
 
 
 def _edits(world: World, terms: Terms) -> Iterator[_Edit]:
-    for sieve in lasting_sieves(world, terms):
-        if not sieve.failing:
-            continue
-        if isinstance(sieve.cause, Requirement) and sieve.cause in terms.constraints:
-            yield _drop_constraint(world, sieve.cause)
-        elif isinstance(sieve.cause, Taint):
-            yield _tolerate(sieve.cause)
+    for cause, _, _ in queries.exclusions(world, terms)[0]:
+        if isinstance(cause, Requirement) and cause in terms.constraints:
+            yield _drop_constraint(world, cause)
+        elif isinstance(cause, Taint):
+            yield _tolerate(cause)
     if terms.same_label:
         yield _Edit(
             lambda each: replace(each, same_label=""), lambda _: f"drop `sameLabel: {terms.same_label}`"
@@ -127,10 +123,10 @@ def _ask_for(text: str, request: Request) -> _Edit:
 
 
 def _drop_constraint(world: World, requirement: Requirement) -> _Edit:
-    def describe(nodes: int) -> str:
-        values = world.state.nodes.labels.values(requirement.key)
-        counts = Counter({value: (mask & nodes).bit_count() for value, mask in sorted(values.items())})
-        counts[f"no {requirement.key}"] = (nodes & ~sum(values.values())).bit_count()
+    def describe(nodes: list[str]) -> str:
+        values = [queries.labels_of(world, node).get(requirement.key) for node in nodes]
+        counts = Counter(sorted(each for each in values if each is not None))
+        counts[f"no {requirement.key}"] = values.count(None)
         have = [
             f"{counted(n, 'node')} {'has' if n == 1 else 'have'} {value}"
             for value, n in counts.most_common()
@@ -148,13 +144,11 @@ def _tolerate(taint: Taint) -> _Edit:
     toleration = Toleration(taint.key, taint.value or None)
     return _Edit(
         lambda terms: replace(terms, tolerations=(*terms.tolerations, toleration)),
-        lambda nodes: (
-            f"tolerate the taint `{toleration}`: {counted(nodes.bit_count(), 'node')} could take it"
-        ),
+        lambda nodes: f"tolerate the taint `{toleration}`: {counted(len(nodes), 'node')} could take it",
     )
 
 
-def _reductions(terms: Terms, test: Test) -> Iterator[tuple[str, int]]:
+def _reductions(terms: Terms, nodes_for: NodesFor) -> Iterator[tuple[str, list[str]]]:
     """For each amount, the largest smaller one that would do."""
     request = terms.request
     for field, name, step, show in (
@@ -167,10 +161,10 @@ def _reductions(terms: Terms, test: Test) -> Iterator[tuple[str, int]]:
         ("memory", "memory", GIB, format_size),
     ):
 
-        def nodes_at(amount: int, field: str = field) -> int:
+        def nodes_at(amount: int, field: str = field) -> list[str]:
             if field == "replicas":
-                return test(replace(terms, replicas=amount))
-            return test(replace(terms, request=replace(request, **{field: amount})))
+                return nodes_for(replace(terms, replicas=amount))
+            return nodes_for(replace(terms, request=replace(request, **{field: amount})))
 
         amounts = range(step, getattr(terms if field == "replicas" else request, field), step)
         if fitting := bisect_left(amounts, True, key=lambda amount: not nodes_at(amount)):
@@ -178,39 +172,34 @@ def _reductions(terms: Terms, test: Test) -> Iterator[tuple[str, int]]:
             yield f"ask for `{name}: {show(best)}`", nodes_at(best)
 
 
-def _changes_of_rank(world: World, job: Job) -> Iterator[str]:
-    """These may displace others, so each goes through the real planner."""
-    desired, project = world.desired, world.desired.projects[job.project]
+def _stronger_claims(world: World, job: Job) -> Iterator[str]:
+    """A higher priority, limit or quota."""
+    desired = world.desired
     top = max(each.terms.priority for each in world.jobs.values() if each.project == job.project)
-    raised = replace(job, terms=replace(job.terms, priority=top + 1))
-    yield from _if_it_starts(
-        world, job, replace(desired, jobs=desired.jobs | {job.id: raised}), f"set `priority: {top + 1}`"
-    )
-    for group, scope in world.state.nodes.scopes(job.terms).items():
-        account = world.state.accounts.by_project[job.project][group]
-        for limit in account.limits:
-            if limit.used + scope.charge > limit.most:
-                needed = -(-(limit.used + scope.charge) // world.state.unit)
-                owner = desired.projects[limit.owner]
-                lifted = replace(
-                    owner,
-                    limit=owner.limit and max(owner.limit, needed * MILLION),
-                    group_limits=owner.group_limits | {group: needed * MILLION},
-                )
-                edited = replace(desired, projects=desired.projects | {owner.name: lifted})
-                yield from _if_it_starts(world, job, edited, f"raise the limit of {owner.name} to {needed}")
-        needed = -(-(account.used + scope.charge) // world.state.unit)
-        if needed * MILLION > project.quota.get(group, 0):
-            richer = replace(project, quota=project.quota | {group: needed * MILLION})
-            edited = replace(desired, projects=desired.projects | {project.name: richer})
-            yield from _if_it_starts(
-                world, job, edited, f"raise the quota of {project.name} in {group} to {needed}"
-            )
+    edited = _with_terms(desired, job, replace(job.terms, priority=top + 1))
+    yield from _if_it_starts(world, job, edited, f"set `priority: {top + 1}`")
+    for field, name, group, gpus in queries.shortfalls(world, job):
+        project, amount = desired.projects[name], gpus * MILLION
+        if field == "limit":
+            limit = project.limit and max(project.limit, amount)
+            project = replace(project, limit=limit, group_limits=project.group_limits | {group: amount})
+            text = f"raise the limit of {name} to {gpus}"
+        elif amount > project.quota.get(group, 0):
+            project = replace(project, quota=project.quota | {group: amount})
+            text = f"raise the quota of {name} in {group} to {gpus}"
+        else:
+            continue
+        yield from _if_it_starts(
+            world, job, replace(desired, projects=desired.projects | {name: project}), text
+        )
+
+
+def _with_terms(desired: DesiredState, job: Job, terms: Terms) -> DesiredState:
+    return replace(desired, jobs=desired.jobs | {job.id: replace(job, terms=terms)})
 
 
 def _if_it_starts(world: World, job: Job, edited: DesiredState, text: str) -> Iterator[str]:
-    edited = replace(edited, content_hash=f"{world.content_hash}, edited")
-    actions = forecast(edited, world.observed(), world.now).plan.actions
-    if any(isinstance(each, Start) and each.job == job.id for each in actions):
-        victims = [each.job for each in actions if isinstance(each, Stop) and each.claimant == job.id]
+    _, actions = what_if(world, replace(edited, content_hash=f"{world.content_hash}, edited"))
+    if starts(job.id, actions):
+        victims = victims_of(job.id, actions)
         yield f"{text}, which displaces {first_few(victims)}" if victims else text

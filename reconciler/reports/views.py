@@ -1,4 +1,4 @@
-"""The cluster as it stands, for people and scripts to read."""
+"""What `jobs`, `nodes`, `pools` and `labels` show: the cluster as it stands."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
@@ -9,10 +9,11 @@ from reconciler.model.membership import policy_labels
 from reconciler.model.names import natural_key
 from reconciler.model.records import JobRecord
 from reconciler.model.views import JobState, JobView, LabelValueView, LabelView, NodeView, PoolView
+from reconciler.planning import queries
 from reconciler.planning.nodes.goals import found_schedule
 from reconciler.planning.nodes.node_info import all_taints, unusable_gpus
 from reconciler.planning.world import World
-from reconciler.reports.obstacles import Verdicts, describe_request
+from reconciler.reports.obstacles import PendingReasons, describe_request
 
 _STATES: tuple[JobState, ...] = ("running", "stopping", "pending", "suspended", "succeeded", "failed")
 
@@ -38,8 +39,8 @@ def count_states(world: World) -> dict[JobState, int]:
 
 
 def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[JobView]:
-    """`stepped` is the world one step on, in which room that has just come free is given out."""
-    verdicts = Verdicts(stepped)
+    """Reasons come from `stepped`: the same cluster after one more step, which gives out the room that is free."""
+    reasons = PendingReasons(stepped)
     for job_id in sorted(job_ids, key=natural_key):
         job = world.jobs.get(job_id)
         record = world.records.jobs.get(job_id) or JobRecord(0, job.run_hash if job else "", 0)
@@ -48,7 +49,7 @@ def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[
         reason = record.message if finished else (attempt and attempt.stop) or ""
         if job and state == "pending":
             then = stepped.records.jobs.get(job_id, record)
-            reason = "starts at the next apply" if then.attempt else verdicts.of(job, then).reason
+            reason = "starts at the next apply" if then.attempt else reasons.of(job_id, job, then).reason
         placements = attempt.placements if attempt else record.last_placements if finished else ()
         serving = [
             (world.replica(each.node, attempt.serial, rank), each.node)
@@ -73,15 +74,7 @@ def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[
 
 
 def node_view(world: World, name: str) -> NodeView:
-    report, record, state = world.reports[name], world.records.nodes.get(name), world.state
-    node = state.nodes.by_name[name]
-    bookings = state.on_node[node] | state.stopping_on.get(node, {})
-    used = sum(
-        replica.allocation.charge
-        for each, replicas in bookings.items()
-        if each.state != "claimed"
-        for replica in replicas
-    )
+    report, record = world.reports[name], world.records.nodes.get(name)
     ours = record.labels if record and report.serial < record.serial else report.carried_labels
     return NodeView(
         name,
@@ -93,9 +86,10 @@ def node_view(world: World, name: str) -> NodeView:
         tuple(map(str, all_taints(report, record.taints if record else ()))),
         ("lost" if record.lost else record.phase) if record else "unmanaged",
         len(report.hardware.gpus),
-        world.gpus(used),
+        queries.gpus_used_on(world, name),
         unusable_gpus(report, record, world.goals[name]) if record else {},
         tuple(sorted(world.attempts_on.get(name, ()), key=natural_key)),
+        report.agent_version,
     )
 
 
@@ -151,6 +145,7 @@ def label_views(world: World) -> Iterator[LabelView]:
 
 
 def _users(world: World) -> dict[str, set[str]]:
+    """By label key, the jobs and pools that select on it."""
     users: defaultdict[str, set[str]] = defaultdict(set)
     for requirement in world.desired.cluster.default_constraints:
         users[requirement.key].add("jobDefaults")

@@ -5,14 +5,14 @@ from math import inf
 from reconciler.model import events as e
 from reconciler.model.plan import Stop
 from reconciler.model.records import StopReason
+from reconciler.planning import queries
 from reconciler.planning.world import World
 
 
 def stop(world: World, job_id: str, reason: StopReason, claimant: str = "") -> None:
     attempt, job = world.records.jobs[job_id].attempt, world.jobs.get(job_id)
     assert attempt
-    booking = world.state.stopping.get(job_id) or world.state.bookings.get(job_id)
-    gpus = world.gpus(booking.charge) if booking else 0
+    gpus = queries.gpus_of(world, job_id)
     nodes = [placement.node for placement in attempt.placements]
     # An edited job may be other work altogether.
     interval = world.checkpoints.interval(job, nodes) if job and job.run_hash == attempt.run_hash else inf

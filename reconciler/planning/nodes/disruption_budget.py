@@ -11,8 +11,8 @@ from reconciler.model.reports import NodeReport
 from reconciler.model.value import MILLION
 from reconciler.planning.nodes.goals import Goal
 
-Rank = tuple[bool, bool, float, int, int]
-"""Whether its drain would have to wait; whether it is busy; the work lost; its jobs; its position."""
+Rank = tuple[bool, bool, float, int, str]
+"""Whether its drain would have to wait; whether it is busy; the work lost; its jobs; its name."""
 
 
 def _is_out(report: NodeReport, record: NodeRecord | None) -> bool:

@@ -4,6 +4,7 @@ from reconciler.model.names import counted, first_few
 from reconciler.model.plan import Blocked
 from reconciler.model.quantities import format_duration
 from reconciler.model.records import NodeRecord
+from reconciler.planning import queries
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.nodes.node_info import describe, foreign_processes, rollout_of
 from reconciler.planning.options import Options
@@ -25,10 +26,8 @@ def is_empty(world: World, name: str, record: NodeRecord) -> bool:
 
 def stopped_at_once(world: World, name: str, record: NodeRecord) -> list[str]:
     """The jobs that a drain which began now would stop without waiting."""
-    running, rollout = world.running_on(name), rollout_of(record, world.goals[name])
-    waits = foreign_processes(world.reports[name], rollout) or not all(
-        map(world.state.is_preemptible, running)
-    )
+    running, rollout = queries.running_on(world, name), rollout_of(record, world.goals[name])
+    waits = foreign_processes(world.reports[name], rollout) or not all(each.preemptible for each in running)
     return [] if waits else [each.id for each in running]
 
 
@@ -39,8 +38,8 @@ def press_drain(world: World, name: str, record: NodeRecord, options: Options) -
     timed_out = world.now >= deadline
     if not report.ready:
         return Blocked(name, "draining: the node is not ready")
-    running = world.running_on(name)
-    firm = [each.id for each in running if not world.state.is_preemptible(each)]
+    running = queries.running_on(world, name)
+    non_preemptible = [each.id for each in running if not each.preemptible]
     evicting = rollout.on_timeout == "evict"
     if foreign := foreign_processes(report, rollout):
         processes = first_few(list(dict.fromkeys(map(describe, foreign))))
@@ -50,14 +49,14 @@ def press_drain(world: World, name: str, record: NodeRecord, options: Options) -
         held = [f"{each.name}: {each.obstacle}" for each in report.guests if each.obstacle]
         cause = f"work that isn't ours ({first_few(held or [each.name for each in report.guests])})"
         then = "we go on asking it to leave, and never force it"
-    elif firm and not (timed_out and evicting):
-        cause = f"jobs that aren't preemptible ({first_few(firm)})"
+    elif non_preemptible and not (timed_out and evicting):
+        cause = f"jobs that aren't preemptible ({first_few(non_preemptible)})"
         then = "they are evicted" if evicting else "it holds until they end"
     elif unapproved := [each.id for each in running if not options.may_stop(each.id)]:
         return Blocked(name, f"draining: stopping {first_few(unapproved)} has not been approved")
     else:
-        for booking in running:
-            stop(world, booking.id, "drain")
+        for job in running:
+            stop(world, job.id, "drain")
         left = len(world.attempts_on.get(name, ()))
         return Blocked(
             name,

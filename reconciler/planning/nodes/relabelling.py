@@ -3,6 +3,7 @@
 from reconciler.model import events as e
 from reconciler.model.plan import Relabel
 from reconciler.model.taints import Taint, untolerated
+from reconciler.planning import queries
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.nodes.node_info import drifted_labels
 from reconciler.planning.options import Options
@@ -32,7 +33,7 @@ def evict_untolerating(world: World, name: str, options: Options) -> None:
     if not (record and record.taints):
         return
     evicting = [taint for taint in record.taints if taint.effect == "NoExecute"]
-    for booking in world.running_on(name) if evicting else ():
-        tolerations = booking.job.terms.tolerations + world.desired.cluster.default_tolerations
-        if untolerated(evicting, tolerations) and options.may_stop(booking.id):
-            stop(world, booking.id, "taint")
+    for job in queries.running_on(world, name) if evicting else ():
+        tolerations = job.terms.tolerations + world.desired.cluster.default_tolerations
+        if untolerated(evicting, tolerations) and options.may_stop(job.id):
+            stop(world, job.id, "taint")

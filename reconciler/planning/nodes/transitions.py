@@ -6,11 +6,12 @@ Every move follows from the node's record and report alone, so a run may be cut 
 from heapq import heapify, heappop, heappush
 
 from reconciler.model import events as e
-from reconciler.model.names import first_few
+from reconciler.model.names import first_few, natural_key
 from reconciler.model.plan import Blocked, Cordon, Drain, Reset, Uncordon
 from reconciler.model.policy import MODE_TAKEN, NO_POLICY, Policy
 from reconciler.model.records import NodeRecord
 from reconciler.model.taints import merge_taints
+from reconciler.planning import queries
 from reconciler.planning.nodes.disruption_budget import Rank
 from reconciler.planning.nodes.drains import is_empty, press_drain, stopped_at_once
 from reconciler.planning.nodes.goals import found_schedule
@@ -19,7 +20,6 @@ from reconciler.planning.nodes.relabelling import evict_untolerating, relabel
 from reconciler.planning.nodes.resets import is_mended, reset_order, with_current_hooks
 from reconciler.planning.options import Options
 from reconciler.planning.world import World
-from reconciler.scheduling.displacement import cost
 
 
 def follow_nodes(world: World, options: Options) -> None:
@@ -35,21 +35,20 @@ def follow_nodes(world: World, options: Options) -> None:
 
 def _sweep(world: World, options: Options) -> None:
     """In node order. News of a later node joins this sweep, as it would if all nodes had news."""
-    by_name, nodes = world.state.nodes.by_name, world.state.capacity.nodes
-    ahead = [by_name[name].index for name in world.nodes_with_news if name in by_name]
+    ahead = [(natural_key(name), name) for name in world.nodes_with_news if name in world.reports]
     heapify(ahead)
     behind: set[str] = set()
-    last = -1
+    last = ""
     while ahead:
-        if (index := heappop(ahead)) == last:
+        position, name = heappop(ahead)
+        if name == last:
             continue
-        last, name = index, nodes[index].name
-        world.nodes_with_news = set()
+        last, world.nodes_with_news = name, set()
         _Mover(world, name, options).move()
         world.refresh_node(name)
-        for other in filter(by_name.__contains__, world.nodes_with_news):
-            if by_name[other].index > index:
-                heappush(ahead, by_name[other].index)
+        for other in filter(world.reports.__contains__, world.nodes_with_news):
+            if (key := natural_key(other)) > position:
+                heappush(ahead, (key, other))
             else:
                 behind.add(other)
     world.nodes_with_news = behind
@@ -161,19 +160,14 @@ class _Mover:
             self._block("the node is not ready")
         elif not goal.is_active or not (record.pool or foreign):
             self.cordon()
-        elif promised := self._promised():
+        elif promised := queries.displacing_claims_on(world, self._name):
             self._block(f"waits for {first_few(promised)} to start, as other jobs were stopped for it")
         elif self._may_cordon():
-            running = world.running_on(self._name)
-            would_wait = bool(foreign) or any(not each.job.terms.preemptible for each in running)
-            work = sum(cost(each, world.now) for each in running)
-            return would_wait, bool(running), work, len(running), world.state.nodes.by_name[self._name].index
+            running = queries.running_on(world, self._name)
+            would_wait = bool(foreign) or any(not each.terms.preemptible for each in running)
+            work = sum(each.work_at_risk for each in running)
+            return would_wait, bool(running), work, len(running), natural_key(self._name)
         return None
-
-    def _promised(self) -> list[str]:
-        state = self._world.state
-        here = state.on_node[state.nodes.by_name[self._name]]
-        return sorted(each.id for each in here if each.state == "claimed" and each.protected)
 
     def _may_cordon(self) -> bool:
         drains = self._goal.needs_transition(self._record) or self._goal.settings.state == "drained"
