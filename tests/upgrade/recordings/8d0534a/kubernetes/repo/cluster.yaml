@@ -1,0 +1,5 @@
+apiVersion: reconciler/v1
+kind: Cluster
+metadata:
+  name: lab
+spec: {}

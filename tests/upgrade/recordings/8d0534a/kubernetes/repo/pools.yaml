@@ -1,0 +1,7 @@
+apiVersion: reconciler/v1
+kind: NodePool
+metadata:
+  name: main
+spec:
+  nodes:
+  - gpu-*
