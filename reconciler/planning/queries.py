@@ -105,16 +105,21 @@ def running_on(world: World, node: str) -> list[RunningJob]:
     ]
 
 
+def placed_jobs(world: World) -> Iterable[str]:
+    """Those that run, or have room promised."""
+    return world.state.bookings.keys()
+
+
 def gpus_of(world: World, job_id: str) -> float:
     """What a job that is running or stopping is charged."""
     booking = world.state.stopping.get(job_id) or world.state.bookings.get(job_id)
     return world.gpus(booking.charge) if booking else 0
 
 
-def gpu_hours_at_risk(world: World, job_id: str) -> float:
+def gpu_seconds_at_risk(world: World, job_id: str) -> float:
     """What stopping a job now would lose."""
     booking = world.state.bookings.get(job_id)
-    return booking.seconds_at_risk(world.now) * booking.gpus / 3600 if booking else 0.0
+    return booking.seconds_at_risk(world.now) * booking.gpus if booking else 0.0
 
 
 def gpus_used_on(world: World, node: str) -> float:

@@ -10,7 +10,7 @@ from reconciler.model.policy import Policy
 from reconciler.model.quantities import format_duration, format_percent
 from reconciler.model.review import Change, FieldChange
 from reconciler.model.value import MILLION
-from reconciler.reports.obstacles import describe_request
+from reconciler.reports.obstacles import describe_request, format_gpu_hours
 
 T = TypeVar("T")
 Fields = dict[str, object]
@@ -64,10 +64,6 @@ def _gpus(millionths: int | None) -> str:
     return "" if millionths is None else f"{millionths / MILLION:.6f}".rstrip("0").rstrip(".")
 
 
-def _gpu_hours(gpu_seconds: float) -> str:
-    return "1 GPU-hour" if gpu_seconds == 3600 else f"{gpu_seconds / 3600:g} GPU-hours"
-
-
 def _duration(seconds: float | None) -> str:
     return "" if seconds is None else format_duration(seconds)
 
@@ -79,7 +75,7 @@ def _cluster(cluster: Cluster) -> Fields:
         "kubernetes hook image": cluster.kubernetes.hook_image if cluster.kubernetes else "",
         "default constraints": _listed(cluster.default_constraints),
         "default tolerations": _listed(cluster.default_tolerations),
-        "fairShare.maxWorkLost": _gpu_hours(cluster.fair_share.max_work_lost),
+        "fairShare.maxWorkLost": format_gpu_hours(cluster.fair_share.max_work_lost),
         "fairShare.patience": format_duration(cluster.fair_share.patience),
         "fairShare.halfLife": _duration(cluster.fair_share.half_life),
         "policy labels": f"{cluster.schedule_label}, {cluster.placement_label}",

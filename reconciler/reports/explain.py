@@ -40,19 +40,23 @@ def _explain_pending(world: World, job: Job, record: JobRecord, found: v.JobExpl
     blocker = queries.Blockers(world).of(job.id, job, record)
     found = replace(found, ruled_out=tuple(_ruled_out(world, job, blocker.checkpoint_on)))
     if unmet := world.prerequisites.unmet(job):
-        return replace(found, suggestions=(f"fix what would make any node refuse it: {unmet}",))
+        return replace(found, suggestions=(f"fix what makes every node refuse it: {unmet}",))
+    if record.probation and record.probation.until:
+        advice = f"see `reconciler logs {job.id}`, and fix the job: an edit ends its probation"
+        found = replace(found, suggestions=(advice,))
     if record.claim or record.not_before:
         return found
     may_start = blocker.cause != "nodes" and not world.paused
     waits_for, until = outlook(world, job) if may_start else ("", None)
     reason = found.job.reason
-    if may_start and not until and blocker.cause == "room" and not queries.is_within_quota(world, job):
+    needs_an_end = may_start and not until and blocker.cause == "room"
+    if needs_an_end and not queries.is_within_quota(world, job):
         reason += f"; it is beyond the quota of {job.project}, and waits for other jobs to end"
     return replace(
         found,
         job=replace(found.job, reason=reason),
         ahead=tuple(dict.fromkeys(queries.jobs_ahead(world, job))),
-        suggestions=tuple(remedies(world, job, blocker)),
+        suggestions=found.suggestions or tuple(remedies(world, job, blocker)),
         waits_for=waits_for,
         waits_until=until,
     )

@@ -55,6 +55,11 @@ def describe_exclusion(cause: queries.Cause, terms: Terms) -> str:
     }[cause]
 
 
+def format_gpu_hours(gpu_seconds: float) -> str:
+    hours = round(gpu_seconds / 3600, 3)
+    return "1 GPU-hour" if hours == 1 else f"{hours:g} GPU-hours"
+
+
 def time_until(world: World, at: float) -> str:
     return format_duration(max(round(at - world.now), 1))
 

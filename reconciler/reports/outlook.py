@@ -16,7 +16,7 @@ from reconciler.planning import queries
 from reconciler.planning.options import Options
 from reconciler.planning.world import World
 from reconciler.reports.forecast import run_to_rest, what_if
-from reconciler.reports.obstacles import time_until
+from reconciler.reports.obstacles import format_gpu_hours, time_until
 
 _MOST_DEADLINES = 50  # of other jobs and projects; after so many, the clock jumps to the job's own
 
@@ -24,46 +24,48 @@ _MOST_DEADLINES = 50  # of other jobs and projects; after so many, the clock jum
 def outlook(world: World, job: Job) -> tuple[str, float | None]:
     """What the job waits for, and until when. Empty where time alone won't start it."""
     settings, record = world.desired.cluster.fair_share, world.records.jobs[job.id]
-    patience = format_duration(settings.patience)
-    causes = {
-        since + settings.patience: (
-            f"Beyond its quota, a job displaces others at once only if they lose at most"
-            f" {round(settings.max_work_lost / 3600, 2):g} GPU-hours (fairShare.maxWorkLost). So it waits until"
-            f" {job.project} has been below its fair share for {patience} (fairShare.patience)"
-        )
+    patience = f"{format_duration(settings.patience)} (fairShare.patience)"
+    out_of_patience = {
+        since + settings.patience: f"{job.project} has been below its fair share for {patience}"
         for since in queries.below_share_since(world, job)
     }
     if record.hold:
-        held = f"It waits until room has been held for it for {patience} (fairShare.patience)"
-        causes.setdefault(record.hold.since + settings.patience, held)
-    if record.probation and record.probation.until:
-        causes[record.probation.until] = "It waits for its probation to end"
-    at, actions = _next_start(world, job.id, list(causes))
-    if at == inf:
-        return "", None
-    sentences = [causes[at]] if at in causes else []
-    if victims := victims_of(job.id, actions):
-        lost = round(sum(queries.gpu_hours_at_risk(world, each) for each in victims), 1)
-        sentences = sentences or ["It waits until the jobs in its way have run long enough to be displaced"]
-        sentences.insert(0, f"Displacing {first_few(victims)} now would lose {lost:g} GPU-hours")
-    return ". ".join(
-        [*sentences, f"Unless the cluster changes, it starts within {time_until(world, at)}"]
-    ), at
-
-
-def _next_start(world: World, job_id: str, own_deadlines: list[float]) -> tuple[float, list[Action]]:
-    """When the job starts, and all that is done at that moment."""
+        out_of_patience.setdefault(record.hold.since + settings.patience, f"its hold has lasted {patience}")
+    probation_ends = (record.probation and record.probation.until) or inf
     future, actions = what_if(world, world.desired)
-    if starts(job_id, actions):  # it waits only for the nodes to do what they have been told
-        return inf, []
+    if starts(job.id, actions):  # it waits only for nodes to do what they have been told
+        return "", None
+    if not (actions := _run_until_start(future, job.id, *out_of_patience, probation_ends)):
+        return "", None
+    at, victims, attempt = future.now, victims_of(job.id, actions), future.records.jobs[job.id].attempt
+    if at == probation_ends:
+        cause = "It waits for its probation to end. "
+    elif victims and at in out_of_patience:
+        lost = sum(queries.gpu_seconds_at_risk(world, each) for each in victims)
+        cause = (
+            f"Displacing {first_few(victims)} now would lose {format_gpu_hours(lost)}. Beyond its quota, a job"
+            f" may cost others at most {format_gpu_hours(settings.max_work_lost)} (fairShare.maxWorkLost),"
+            f" so it waits until {out_of_patience[at]}. "
+        )
+    elif victims:
+        cause = f"It waits until {first_few(victims)} may be displaced. "
+    elif attempt and attempt.yields_to:
+        cause = f"It waits until it may borrow the room that is held for {first_few(attempt.yields_to)}. "
+    else:
+        cause = ""
+    return f"{cause}Unless the cluster changes, it starts within {time_until(world, at)}", at
+
+
+def _run_until_start(world: World, job_id: str, *own_deadlines: float) -> list[Action]:
+    """All that is done at the moment when the job starts. Empty if it never does."""
     for passed in count():
-        deadlines = [*own_deadlines, future.wake_at if passed < _MOST_DEADLINES else inf]
-        if (at := min((each for each in deadlines if each > future.now), default=inf)) == inf:
+        deadlines = (*own_deadlines, world.wake_at if passed < _MOST_DEADLINES else inf)
+        if (at := min((each for each in deadlines if each > world.now), default=inf)) == inf:
             break
-        future.advance_to(at)
-        if starts(job_id, actions := run_to_rest(future, Options())):
-            break
-    return at, actions
+        world.advance_to(at)
+        if starts(job_id, actions := run_to_rest(world, Options())):
+            return actions
+    return []
 
 
 def starts(job_id: str, actions: list[Action]) -> bool:

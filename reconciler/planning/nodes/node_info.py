@@ -1,6 +1,5 @@
 """A node as the scheduler should see it: what it offers, and whether it takes jobs."""
 
-from fnmatch import fnmatchcase
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -21,15 +20,7 @@ def rollout_of(record: NodeRecord, goal: Goal) -> Rollout:
 
 def foreign_processes(report: NodeReport, rollout: Rollout) -> list[ForeignProcess]:
     """Those that take a GPU and hold a drain."""
-    return [
-        process
-        for process in report.foreign
-        if not any(
-            fnmatchcase(name, pattern)
-            for pattern in rollout.ignore_processes
-            for name in (process.name, process.name.rpartition("/")[2])
-        )
-    ]
+    return [process for process in report.foreign if not rollout.ignores(process.name)]
 
 
 def describe(process: ForeignProcess) -> str:
