@@ -1,22 +1,51 @@
-"""Read-only questions to git. Nothing here checks out, or runs a hook or a filter."""
+"""The one way to git, through GitPython.
+
+`Repository.run` starts every git command, and the other methods are read-only questions: they check nothing
+out, and run no hook or filter. Text from a user is never passed where git could take it for an option.
+GitPython is imported at the first command, because the import is slow and fails where git is missing, and a
+folder can be loaded without git.
+
+GitPython's object model is not used. It parses refs and revisions itself, and knows fewer of their forms than
+git does, and it makes a round trip to git for each file where one request can fetch them all.
+"""
 
 import os
+import re
+import signal
 import subprocess
-from collections.abc import Collection
+from collections.abc import Collection, Container, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
 from reconciler.model.errors import ReconcilerError
 
+_CREDENTIALS = re.compile(r"(?<=://)[^/@\s]*@")
+
 
 class GitError(ReconcilerError):
-    """Git is missing, or refused."""
+    """Git is missing, or a git command failed."""
 
 
 class Blob(Struct, frozen=True, gc=False):
+    """A file in a commit."""
+
     mode: str
     id: str
+
+
+class GitResult(NamedTuple):
+    status: int
+    output: bytes
+
+    @property
+    def text(self) -> str:
+        return self.output.decode(errors="surrogateescape").removesuffix("\n")
+
+
+def without_credentials(text: str) -> str:
+    return _CREDENTIALS.sub("", text)
 
 
 def work_tree_of(folder: Path) -> Path | None:
@@ -26,8 +55,52 @@ def work_tree_of(folder: Path) -> Path | None:
 
 
 class Repository:
-    def __init__(self, top: Path) -> None:
+    """A git repository, by the top of its work tree. `env` is added to the environment of its commands."""
+
+    def __init__(self, top: Path, env: Mapping[str, str] | None = None) -> None:
         self.top = top
+        self._env = env
+
+    def run(
+        self, *arguments: str, ok: Container[int] = (0,), stdin: bytes = b"", timeout: float | None = None
+    ) -> GitResult:
+        """Raises GitError unless the exit status is in `ok`.
+
+        With a timeout, git gets a session of its own: it then has no terminal to ask for a password on, and can
+        be killed together with its helpers. GitPython's own timeout finds those only where `ps` is installed.
+        """
+        handle = self._start(arguments, own_session=timeout is not None)
+        with handle.proc as process:
+            try:
+                output, errors = process.communicate(stdin, timeout)
+            except subprocess.TimeoutExpired:
+                os.killpg(process.pid, signal.SIGKILL)
+                raise GitError(f"git {arguments[0]} gave no answer in {timeout} seconds") from None
+        if process.returncode not in ok:
+            reason = (errors + output).decode(errors="replace").strip() or f"exit status {process.returncode}"
+            raise GitError(f"git {arguments[0]} failed: {without_credentials(reason)}")
+        return GitResult(process.returncode, output)
+
+    def _start(self, arguments: tuple[str, ...], own_session: bool) -> Any:
+        try:
+            import git
+        except ImportError as error:
+            raise _missing() from error
+        launcher: Any = git.Git()
+        # Given a working folder that has gone, GitPython would run git in the current one. `-C` fails instead.
+        command = [launcher.GIT_PYTHON_GIT_EXECUTABLE, "-C", str(self.top), *arguments]
+        try:
+            return launcher.execute(
+                command,
+                istream=subprocess.PIPE,
+                as_process=True,
+                env=self._env,
+                start_new_session=own_session,
+            )
+        except git.GitCommandNotFound as error:
+            raise _missing() from error
+        except OSError as error:
+            raise GitError(f"can't run git: {error.strerror}") from error
 
     def resolve(self, revision: str) -> str | None:
         """The id of a commit, or None where the revision names none."""
@@ -38,14 +111,14 @@ class Repository:
         return found and self._object(f"{found}^{{commit}}")
 
     def _object(self, name: str) -> str | None:
-        status, found = self._run("rev-parse", "--verify", "--quiet", "--end-of-options", name, ok=(0, 1))
-        return None if status else found.strip()
+        found = self.run("rev-parse", "--verify", "--quiet", "--end-of-options", name, ok=(0, 1))
+        return None if found.status else found.text
 
     def blobs(self, commit: str, folder: str) -> dict[str, Blob]:
         """Every file, link and submodule under a folder ("" is the top), by its path from there."""
         prefix = f"{folder}/" if folder else ""
-        paths = ("--", prefix) if prefix else ()
-        _, listing = self._run("--literal-pathspecs", "ls-tree", "-rz", "--full-tree", commit, *paths)
+        paths = ("--", f"./{prefix}") if prefix else ()  # the dot keeps a colon from being pathspec magic
+        listing = self.run("ls-tree", "-rz", "--full-tree", commit, *paths).text
         blobs = {}
         for entry in filter(None, listing.split("\0")):
             details, _, path = entry.partition("\t")
@@ -54,13 +127,13 @@ class Repository:
         return blobs
 
     def sizes(self, blob_ids: Collection[str]) -> dict[str, int]:
-        """Of those that git has."""
-        lines = map(str.split, self._ask_about(blob_ids, "--batch-check").decode().splitlines())
+        """By id, leaving out those that git doesn't have."""
+        lines = map(str.split, self._cat_file(blob_ids, "--batch-check").decode().splitlines())
         return {line[0]: int(line[2]) for line in lines if line[1] == "blob"}
 
     def contents(self, blob_ids: Collection[str]) -> dict[str, bytes]:
-        """Of those that git has."""
-        output, start, contents = self._ask_about(blob_ids, "--batch"), 0, {}
+        """By id, leaving out those that git doesn't have."""
+        output, start, contents = self._cat_file(blob_ids, "--batch"), 0, {}
         while start < len(output):
             body = output.index(b"\n", start) + 1
             blob_id, *details = output[start:body].decode().split()
@@ -70,49 +143,17 @@ class Repository:
                 contents[blob_id] = output[body : start - 1]
         return contents
 
-    def _ask_about(self, blob_ids: Collection[str], option: str) -> bytes:
+    def _cat_file(self, blob_ids: Collection[str], option: str) -> bytes:
         asked = "".join(f"{each}\n" for each in blob_ids).encode()
-        return self._start(("cat-file", option, "--buffer"), (0,), asked).stdout if asked else b""
-
-    def is_ancestor(self, older: str, newer: str) -> bool:
-        return self._run("merge-base", "--is-ancestor", older, newer, ok=(0, 1))[0] == 0
+        return self.run("cat-file", option, "--buffer", stdin=asked).output if asked else b""
 
     def merge_base(self, one: str, other: str) -> str | None:
-        """None for unrelated commits, and where a shallow clone lacks the history."""
-        return self._run("merge-base", one, other, ok=(0, 1))[1].strip() or None
+        """Of two commit ids. None for unrelated commits, and where a shallow clone lacks the history."""
+        return self.run("merge-base", one, other, ok=(0, 1)).text or None
 
-    def merge_into(self, ours: Path, old: Path, theirs: Path) -> bool:
-        """Merges two edits of a file into the first. False where they conflict, or aren't text."""
-        return (
-            self._run("merge-file", "--quiet", *map(str, (ours, old, theirs)), ok=tuple(range(256)))[0] == 0
-        )
 
-    def trailers(self, since: str | None, head: str) -> list[tuple[str, str]]:
-        commits = (head, f"^{since}") if since else ("--max-count=1", head)
-        _, text = self._run("rev-list", "--format=%(trailers:only,unfold)", *commits, "--")
-        lines = (line.partition(":") for line in text.split("\n"))
-        return [(key.strip(), value.strip()) for key, colon, value in lines if colon]
-
-    def _run(self, *arguments: str, ok: tuple[int, ...] = (0,)) -> tuple[int, str]:
-        done = self._start(arguments, ok, b"")
-        return done.returncode, done.stdout.decode(errors="surrogateescape")
-
-    def _start(
-        self, arguments: tuple[str, ...], ok: tuple[int, ...], given: bytes
-    ) -> subprocess.CompletedProcess[bytes]:
-        env = os.environ | {"LANGUAGE": "C", "LC_ALL": "C"}
-        try:
-            done = subprocess.run(
-                ["git", *arguments], cwd=self.top, env=env, input=given, capture_output=True
-            )
-        except OSError as error:
-            if error.filename == "git":
-                raise GitError("git is not installed", "Install git, or put it on PATH.") from error
-            raise GitError(f"git can't read {self.top}: {error.strerror}") from error
-        if done.returncode not in ok:
-            complaint = done.stderr.decode(errors="replace").strip() or f"exit status {done.returncode}"
-            raise GitError(f"git can't read {self.top}: {complaint}")
-        return done
+def _missing() -> GitError:
+    return GitError("git is not installed", "Install git, or put it on PATH.")
 
 
 def repository_of(folder: Path) -> Repository:
@@ -128,7 +169,9 @@ def is_ancestor(folder: Path, older: str, newer: str) -> bool | None:
         return None
     repository = Repository(top)
     first, second = repository.resolve(older), repository.resolve(newer)
-    return repository.is_ancestor(first, second) if first and second else None
+    if not first or not second:
+        return None
+    return repository.run("merge-base", "--is-ancestor", first, second, ok=(0, 1)).status == 0
 
 
 def trailers_since(folder: Path, since: str, head: str, key: str) -> list[str]:
@@ -136,6 +179,10 @@ def trailers_since(folder: Path, since: str, head: str, key: str) -> list[str]:
     if (top := work_tree_of(folder)) is None:
         return []
     repository = Repository(top)
-    last = repository.resolve(head)
-    found = repository.trailers(repository.resolve(since), last) if last else []
-    return [value for name, value in found if name.lower() == key.lower()]
+    first, last = repository.resolve(since), repository.resolve(head)
+    if not last:
+        return []
+    commits = (last, f"^{first}") if first else ("--max-count=1", last)
+    lines = repository.run("rev-list", "--format=%(trailers:only,unfold)", *commits, "--").text.split("\n")
+    trailers = (line.partition(":") for line in lines)
+    return [value.strip() for name, colon, value in trailers if colon and name.strip().lower() == key.lower()]

@@ -33,7 +33,9 @@ def _merged(repository: Repository, name: str, base: str, versions: tuple[bytes 
             paths = [Path(scratch, side) for side in ("ours", "old", "theirs")]
             for path, content in zip(paths, versions, strict=True):
                 path.write_bytes(content or b"")
-            merged = paths[0].read_bytes() if repository.merge_into(*paths) else None
+            # The status is the number of conflicts, or 255 where a file isn't text.
+            result = repository.run("merge-file", "--stdout", *map(str, paths), ok=range(256))
+            merged = None if result.status else result.output
     if merged is None:
         raise ReconcilerError(
             f"this branch is behind {base}, and both have changed {name} in ways that conflict",

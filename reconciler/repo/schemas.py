@@ -20,19 +20,26 @@ _DRAFT = "http://json-schema.org/draft-07/schema#"  # the newest that every YAML
 Schema = dict[str, Any]
 
 
-def write_schemas(folder: Path) -> list[Path]:
+def schema_files(folder: Path) -> dict[Path, str]:
     """One for each kind, and `reconciler.json` for a file that mixes kinds."""
     schemas = {kind.lower(): _for_kind(kind) for kind in KINDS} | {"reconciler": _for_any_kind()}
-    paths = [folder / f"{name}.json" for name in schemas]
+    return {
+        folder / f"{name}.json": json.dumps({"$schema": _DRAFT} | schema, indent=2) + "\n"
+        for name, schema in schemas.items()
+    }
+
+
+def write_schemas(folder: Path) -> list[Path]:
+    files = schema_files(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for path, schema in zip(paths, schemas.values(), strict=True):
-            path.write_text(json.dumps({"$schema": _DRAFT} | schema, indent=2) + "\n", encoding="utf-8")
+        for path, text in files.items():
+            path.write_text(text, encoding="utf-8")
     except OSError as error:
         raise ReconcilerError(
             f"can't write to {folder}: {error.strerror}", "Choose another folder."
         ) from error
-    return paths
+    return list(files)
 
 
 class _Generator(GenerateJsonSchema):

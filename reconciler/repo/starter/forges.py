@@ -2,16 +2,15 @@
 
 import json
 import re
+import ssl
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from http.client import HTTPException
 from itertools import count
 from pathlib import Path
-from typing import Any, TypeVar
-from urllib.error import HTTPError
+from typing import TypeVar
 from urllib.parse import quote
-from urllib.request import HTTPRedirectHandler, Request, build_opener
 
+import httpx
 import msgspec
 
 from reconciler.model.errors import ReconcilerError
@@ -40,11 +39,6 @@ class Comment(msgspec.Struct):
     author: ForgeUser | None = None
 
 
-class _NoRedirects(HTTPRedirectHandler):
-    def redirect_request(self, *arguments: Any, **options: Any) -> None:
-        """urllib would take the token along, to any host."""
-
-
 @dataclass(frozen=True, repr=False)
 class CommentThread:
     api: str
@@ -71,23 +65,23 @@ class CommentThread:
 
     def _call(self, method: str, path: str, shape: type[T], body: str | None = None) -> T:
         url = self.api.rstrip("/") + path
-        headers = {
-            "Authorization": f"Bearer {self.token}",
-            "Accept": "application/json",
-            "Content-Type": "application/json",
-            "User-Agent": "reconciler",
-        }
-        data = None if body is None else json.dumps({"body": body}).encode()
         try:
-            request = Request(url, data, headers, method=method)
-            with build_opener(_NoRedirects).open(request, timeout=_TIMEOUT) as answer:
-                return msgspec.json.decode(answer.read(), type=shape)
-        except HTTPError as error:
-            kind = Forbidden if error.code == 403 else ReconcilerError
-            hint = "Check that the token may write comments." if error.code < 500 else "Run the job again."
-            raise kind(f"{method} {url} answered {error.code} {error.reason}", hint) from error
-        except (OSError, HTTPException, ValueError, msgspec.DecodeError) as error:
+            # httpx follows no redirect, which would take the token along.
+            answer = httpx.request(
+                method,
+                url,
+                headers={"Authorization": f"Bearer {self.token}", "User-Agent": "reconciler"},
+                json=None if body is None else {"body": body},
+                timeout=_TIMEOUT,
+                verify=ssl.create_default_context(),  # the machine's authorities, for a forge of one's own
+            )
+            if answer.is_success:
+                return msgspec.json.decode(answer.content, type=shape)
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError, msgspec.DecodeError) as error:
             raise ReconcilerError(f"{method} {url} failed: {error}", "Run the job again.") from error
+        kind = Forbidden if answer.status_code == 403 else ReconcilerError
+        hint = "Run the job again." if answer.is_server_error else "Check that the token may write comments."
+        raise kind(f"{method} {url} answered {answer.status_code} {answer.reason_phrase}", hint)
 
 
 def thread_of(env: Mapping[str, str]) -> CommentThread:

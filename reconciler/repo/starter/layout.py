@@ -3,16 +3,15 @@
 import json
 import os
 import re
-import subprocess
-import tempfile
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.documents.entries import API_VERSION
-from reconciler.repo.git import work_tree_of
-from reconciler.repo.schemas import write_schemas
+from reconciler.repo.git import GitError, Repository, work_tree_of
+from reconciler.repo.schemas import schema_files
 
 _IN_FOLDER = {
     "cluster.yaml": "cluster.yaml",
@@ -38,12 +37,11 @@ def top_of(folder: Path) -> Path:
     top = work_tree_of(folder)
     if top is None or top == folder:
         return folder
-    ask = ["git", "check-ignore", "--quiet", "--", f"./{folder.relative_to(top)}/cluster.yaml"]
-    try:
-        ignored = subprocess.run(ask, cwd=top, capture_output=True).returncode == 0
-    except OSError:
-        ignored = False
-    return folder if ignored else top
+    with suppress(GitError):
+        path = f"./{folder.relative_to(top)}/cluster.yaml"
+        if Repository(top).run("check-ignore", "--", path, ok=(0, 1)).status == 0:
+            return folder
+    return top
 
 
 def lay_out(folder: Path, top: Path, name: str, install_from: str) -> StarterFiles:
@@ -78,10 +76,7 @@ def lay_out(folder: Path, top: Path, name: str, install_from: str) -> StarterFil
         pipeline: "gitlab.yml",
     }
     contents = {path: _filled(template, values) for path, template in templates.items()}
-    with tempfile.TemporaryDirectory() as scratch:
-        for schema in write_schemas(Path(scratch)):
-            contents[folder / ".schemas" / schema.name] = schema.read_text(encoding="utf-8")
-    return StarterFiles(contents, warnings)
+    return StarterFiles(contents | schema_files(folder / ".schemas"), warnings)
 
 
 def _is_ours(path: Path) -> bool:
