@@ -64,9 +64,8 @@ class Agent:
         self._memory = disk.load(folder / "node.json", _Memory) or _Memory()
         self._last: Assignment | None = None
         self._disk_has_failed = False  # then every `act` writes, and so fails, until there is room
-        self._replicas = Replicas(
-            folder, Commands(name, folder, work, devices, launcher.ports, settings), launcher
-        )
+        commands = Commands(name, folder, work.resolve(), devices, launcher.ports, settings)
+        self._replicas = Replicas(folder, commands, launcher)
         self._resets = ProcessResetExecutor(name, folder, devices, launcher)
 
     @property

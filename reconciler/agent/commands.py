@@ -1,37 +1,35 @@
 """Turns the order to start a replica into what its supervisor is told, or refuses it with the cause."""
 
 import os
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
-from reconciler.agent import containers, disk, environment
+from msgspec.structs import replace
+
+from reconciler.agent import containers, disk
 from reconciler.agent.devices import Devices
-from reconciler.agent.launcher import Command
-from reconciler.agent.ports import Ports
+from reconciler.agent.launcher import Command, Ports, inherited_environment
 from reconciler.agent.runs import Refusal
 from reconciler.agent.settings import AgentSettings
 from reconciler.agent.supervisor.mps import PIPES
 from reconciler.agent.users import User, user_for
+from reconciler.model.job_variables import torchrun_defaults, trusted_variables
 from reconciler.model.jobs import project_of
 from reconciler.model.policy import Policy
 from reconciler.wire.assignment import Start
 
+_HARMLESS = ("PATH", "LD_LIBRARY_PATH", "LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ", "CUDA_HOME")
 
+
+@dataclass
 class Commands:
-    def __init__(
-        self,
-        node: str,
-        folder: Path,
-        work: Path,
-        devices: Devices,
-        ports: Ports,
-        settings: AgentSettings | None,
-    ) -> None:
-        self._node = node
-        self._folder = folder
-        self._work = work.resolve()
-        self._devices = devices
-        self._ports = ports
-        self._settings = settings
+    _node: str
+    _folder: Path
+    _work: Path  # with links resolved
+    _devices: Devices
+    _ports: Ports
+    _settings: AgentSettings | None
 
     def for_replica(self, start: Start, rank: int, policy: Policy, logs: Path) -> Command:
         launch, settings = start.launch, self._settings
@@ -48,12 +46,22 @@ class Commands:
             self._make(own, changes_user)
         master_port = start.master.port or self._ports.pick()
         ports = {name: self._ports.pick() for name in launch.ports}
-        inherited = environment.inherited_by_job(settings, user, own)
-        env = environment.for_replica(self._node, start, rank, master_port, ports, inherited)
+        trusted = trusted_variables(
+            job=start.job,
+            node=self._node,
+            attempt=start.attempt,
+            rank=rank,
+            replicas=start.replicas,
+            master=(start.master.address, master_port),
+            ports=ports,
+        )
+        # In each union of variables the later one wins.
+        defaults = {"PYTHONUNBUFFERED": "1"}
+        jobs_env = torchrun_defaults(trusted, len(start.gpus)) | launch.env | start.secrets | trusted
         pipes = gpu_env.get(PIPES, "")
         command = Command(
-            arguments=launch.command,
-            env=env | gpu_env | {"PWD": str(workdir)},
+            command=launch.command,
+            env=defaults | _inherited(settings, user, own) | jobs_env | gpu_env | {"PWD": str(workdir)},
             workdir=workdir,
             logs=logs,
             master_port=master_port if rank == 0 else 0,
@@ -63,22 +71,21 @@ class Commands:
         )
         if changes_user:
             reveal = [str(own), *([pipes] if pipes else [])]
-            command = command._replace(user=user._asdict() | {"folder": str(own), "reveal": reveal})
+            command = replace(command, user=user._asdict() | {"folder": str(own), "reveal": reveal})
         if source := launch.source:
             lock = str(own.with_name(f".{own.name}.lock"))
-            command = command._replace(
-                source={"repo": source.repo, "ref": start.commit or source.ref, "lock": lock}
+            command = replace(
+                command, source={"repo": source.repo, "ref": start.commit or source.ref, "lock": lock}
             )
         if runtime:
-            inside = environment.for_replica(self._node, start, rank, master_port, ports, {})
             try:
                 spec = containers.container_spec(
-                    runtime, start, user, self._devices.hardware, own, mounts, inside, gpu_env
+                    runtime, start, user, self._devices.hardware, own, mounts, defaults | jobs_env, gpu_env
                 )
             except Refusal:
                 self._ports.release([*ports.values(), *([] if start.master.port else [master_port])])
                 raise
-            command = command._replace(runtime=str(runtime), container=spec)
+            command = replace(command, runtime=str(runtime), container=spec)
         return command
 
     def _own_folder(self, start: Start) -> Path:
@@ -108,3 +115,16 @@ def _check_secrets(start: Start, local_state_dir: Path | None) -> None:
         raise Refusal(
             f"there is no secret {' or '.join(missing)}; run `reconciler secret set {missing[0]}` with {where}"
         )
+
+
+def _inherited(settings: AgentSettings | None, user: User, own_folder: Path) -> dict[str, str]:
+    """An agent's environment may hold credentials, so its jobs get only what is listed."""
+    ours = inherited_environment()
+    if settings is None:
+        return ours
+    home = str(own_folder)
+    with suppress(OSError):
+        if user.home and Path(user.home).stat().st_uid == user.uid:
+            home = user.home
+    passed = {name: ours[name] for name in (*_HARMLESS, *settings.pass_env) if name in ours}
+    return {"PATH": os.defpath, "HOME": home, "USER": user.name, "LOGNAME": user.name} | passed

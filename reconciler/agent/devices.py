@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from reconciler.agent.runs import Run
 from reconciler.model.hardware import Hardware
@@ -21,23 +21,21 @@ class Inspection(NamedTuple):
     ready: bool = True
 
 
-class Devices(Protocol):
-    """`tear_down` and `set_up` are safe to run twice, and from a half-done state."""
+class Devices:
+    """A node's GPUs, with the defaults for ones that need no work. Every method is safe to repeat."""
 
-    @property
-    def hardware(self) -> Hardware:
-        """As last seen."""
-        ...
+    def __init__(self, hardware: Hardware) -> None:
+        self.hardware = hardware  # as last seen
 
-    def inspect(self, ours: Sequence[Run]) -> Inspection: ...
+    def inspect(self, ours: Sequence[Run]) -> Inspection:
+        return Inspection(self.hardware)
 
     def let_go(self) -> None:
         """Closes the driver, which a hook may want to unload."""
-        ...
 
     def usual_reset_hook(self, policy: Policy) -> Hook:
         """For a policy that has none of its own."""
-        ...
+        return ()
 
     def tear_down(self, policy: Policy) -> None: ...
 
@@ -47,7 +45,7 @@ class Devices(Protocol):
 
     def environment(self, policy: Policy, start: Start) -> dict[str, str]:
         """The variables that give a replica its GPUs and its limits."""
-        ...
+        raise NotImplementedError
 
 
 def gpu_uuids(hardware: Hardware, start: Start) -> list[str]:
@@ -56,28 +54,7 @@ def gpu_uuids(hardware: Hardware, start: Start) -> list[str]:
     return [hardware.gpus[index].uuid for index in start.gpus]
 
 
-class SimulatedDevices:
-    def __init__(self, hardware: Hardware) -> None:
-        self.hardware = hardware
-
-    def inspect(self, ours: Sequence[Run]) -> Inspection:
-        return Inspection(self.hardware)
-
-    def let_go(self) -> None:
-        pass
-
-    def usual_reset_hook(self, policy: Policy) -> Hook:
-        return ()
-
-    def tear_down(self, policy: Policy) -> None:
-        pass
-
-    def set_up(self, policy: Policy) -> None:
-        pass
-
-    def check(self, policy: Policy) -> None:
-        pass
-
+class SimulatedDevices(Devices):
     def environment(self, policy: Policy, start: Start) -> dict[str, str]:
         uuids = gpu_uuids(self.hardware, start)
         if start.instance is not None:

@@ -2,16 +2,18 @@
 
 import json
 import os
+import random
 import select
+import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
-from reconciler.agent.ports import Ports
+import msgspec
+
 from reconciler.agent.runs import RUNNING, Run, State
 from reconciler.agent.supervisor import logs
 from reconciler.agent.supervisor.files import Json
@@ -19,15 +21,47 @@ from reconciler.agent.supervisor.files import Json
 _SCRIPT = Path(__file__).parent / "supervisor" / "start.py"
 _AT_ONCE = 16
 _START_SECONDS = 60.0
+_RANGE = range(10_000, 32_768)  # below the ports that the kernel hands to outgoing connections
+_TRIES = 50
 
 
-class Command(NamedTuple):
-    arguments: Sequence[str]
-    env: Mapping[str, str]  # the whole environment; it goes through a pipe, and never to disk
+class Ports:
+    def __init__(self) -> None:
+        self._reserved: set[int] = set()
+        self._random = random.SystemRandom()
+
+    def pick(self) -> int:
+        for port in self._random.sample(_RANGE, _TRIES):
+            if port not in self._reserved and _is_free(port):
+                self._reserved.add(port)
+                return port
+        raise OSError(f"found no free port from {_RANGE[0]} to {_RANGE[-1]}")
+
+    def reserve(self, ports: Iterable[int]) -> None:
+        self._reserved.update(ports)
+
+    def release(self, ports: Iterable[int]) -> None:
+        self._reserved.difference_update(ports)
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        try:
+            probe.bind(("", port))
+        except OSError:
+            return False
+    return True
+
+
+class Command(msgspec.Struct, frozen=True, rename="camel"):
+    """What a supervisor is to run. It gets this as JSON on its standard input, so none of it reaches the disk."""
+
+    command: Sequence[str]
+    env: dict[str, str]  # the whole environment
     workdir: Path
     logs: Path
     master_port: int = 0
-    ports: Mapping[str, int] = {}
+    ports: dict[str, int] = {}
     mps_pipes: str = ""
     secret_names: Sequence[str] = ()  # the variables whose values no message may quote
     user: Json | None = None  # None: the agent's own
@@ -35,8 +69,11 @@ class Command(NamedTuple):
     runtime: str = ""
     container: Json | None = None  # with it, `env` and `workdir` are those of the checkout
 
+    def __rich_repr__(self) -> list[tuple[str, object]]:
+        return [("command", self.command)]  # the rest may hold secrets
+
     def __repr__(self) -> str:
-        return f"Command({self.arguments!r}, ...)"
+        return f"{type(self).__name__}({self.command!r}, ...)"
 
 
 def inherited_environment() -> dict[str, str]:
@@ -56,22 +93,8 @@ class Launcher:
         if self.is_starting(run):
             return
         command.logs.mkdir(parents=True, exist_ok=True)
-        spec = {
-            "command": list(command.arguments),
-            "env": dict(command.env),
-            "workdir": str(command.workdir),
-            "logs": str(command.logs),
-            "segmentBytes": self._segment_bytes,
-            "masterPort": command.master_port,
-            "ports": dict(command.ports),
-            "mpsPipes": command.mps_pipes,
-            "secretNames": list(command.secret_names),
-            "user": command.user,
-            "source": command.source,
-            "runtime": command.runtime,
-            "container": command.container,
-        }
-        self._spawn(run, spec | {"token": os.urandom(16).hex()})
+        spec = msgspec.to_builtins(command, enc_hook=str)
+        self._spawn(run, spec | {"segmentBytes": self._segment_bytes, "token": os.urandom(16).hex()})
 
     def look_after(self, run: Run) -> None:
         """Where a supervisor was killed, gives the processes a new one, or records that they are gone."""

@@ -132,9 +132,8 @@ class Run:
         """Gives it this end unless it has started. A supervisor still on its way then does nothing."""
         if self.claim() is None:
             self.folder.mkdir(parents=True, exist_ok=True)
-            files.create(
-                self.folder / files.CLAIM, disk.encode(Claim(end=replace(end, ended_at=time.time())))
-            )
+            claim = Claim(end=replace(end, ended_at=time.time()))
+            files.create(self.folder / files.CLAIM, disk.encode(claim))
 
     def stop(self, grace_period: float | None = None) -> None:
         self.rule_out(State("exited", interrupted=True))

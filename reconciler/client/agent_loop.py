@@ -4,15 +4,14 @@ Requests go out on threads of their own. Everything that touches the node happen
 """
 
 import logging
-import os
 import random
 import threading
 import time
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
-from reconciler.agent.exit_pipe import Doorbell
+from reconciler.agent.exit_pipe import Doorbell, ring
 from reconciler.agent.session import Session
 from reconciler.client.agent_link import Answer, Link
 from reconciler.client.connection import Unavailable
@@ -34,7 +33,7 @@ class AgentLoop:
         self._link = link
         self._finds_address = finds_address
         self._doorbell = Doorbell(doorbell)
-        self._bell = os.open(doorbell, os.O_WRONLY | os.O_NONBLOCK)
+        self._wake = partial(ring, doorbell)
         self._outcomes: SimpleQueue[tuple[int, Answer | Exception]] = SimpleQueue()
         self._in_flight: list[int] = []
         self._newest = 0
@@ -45,7 +44,7 @@ class AgentLoop:
     def stop(self) -> None:
         """Safe in a signal handler."""
         self._stopping = True
-        self._ring()
+        self._wake()
 
     def run(self) -> None:
         """Until stopped. A refusal ends it only at the start, while someone is there to read it."""
@@ -77,7 +76,7 @@ class AgentLoop:
                 self._outcomes.put((request.sequence, self._link.sync(request)))
             except Exception as error:
                 self._outcomes.put((request.sequence, error))
-            self._ring()
+            self._wake()
 
         self._newest, self._sent_at = request.sequence, time.monotonic()
         self._not_before = self._sent_at + _SHORTEST_GAP
@@ -113,7 +112,3 @@ class AgentLoop:
         if self._said.get(topic) != text:
             self._said[topic] = text
             _log.log(level, text)
-
-    def _ring(self) -> None:
-        with suppress(BlockingIOError):
-            os.write(self._bell, b".")

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reconciler.agent.agent import Agent
-from reconciler.agent.devices import Devices, SimulatedDevices
-from reconciler.agent.gpus.machine import MachineDevices
+from reconciler.agent.devices import SimulatedDevices
+from reconciler.agent.disk import explained
+from reconciler.agent.gpus.real import MachineDevices
 from reconciler.agent.launcher import Launcher
 from reconciler.agent.session import Session
 from reconciler.agent.settings import AgentSettings
@@ -55,8 +56,8 @@ def run_agent(options: AgentOptions) -> None:
     with folder.locked():
         identity = _identity(folder, options)
         link = Link(options.server, folder, identity, options.token)
-        with folder.explained():
-            devices: Devices = (
+        with explained(folder.path):
+            devices = (
                 SimulatedDevices(options.simulated) if options.simulated else MachineDevices(folder.path)
             )
             launcher = Launcher(folder.doorbell)

@@ -3,7 +3,7 @@
 import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -50,7 +50,7 @@ class AgentFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The kernel holds the lock, so it lapses the moment the agent dies. Jobs don't inherit it."""
-        with self.explained():
+        with explained(self.path):
             if any((self.path / name).exists() for name in ("state.db", "access.db")):
                 raise ReconcilerError(
                     f"{self.path} holds the state of a server or a local cluster",
@@ -61,7 +61,7 @@ class AgentFolder:
                 private.mkdir(mode=0o700, exist_ok=True)
             descriptor = os.open(self._private / "lock", os.O_CREAT | os.O_RDWR, 0o600)
         try:
-            with self.explained():
+            with explained(self.path):
                 self._lock(descriptor)
             yield
         finally:
@@ -69,7 +69,7 @@ class AgentFolder:
 
     def identity(self) -> Identity | None:
         try:
-            with self.explained():
+            with explained(self.path):
                 if not self.credential.exists():
                     return None
                 found = FORMAT.decode(self.credential.read_bytes(), Identity, str(self.credential))
@@ -90,13 +90,10 @@ class AgentFolder:
 
     def save(self, identity: Identity, **changes: str) -> Identity:
         identity = replace(identity, **changes)
-        with self.explained():
+        with explained(self.path):
             files.replace(self.credential, msgspec.json.encode(identity), durable=True)
             self.credential.chmod(0o600)  # its folder kept it private until now
         return identity
-
-    def explained(self) -> AbstractContextManager[None]:
-        return explained(self.path)
 
     def _lock(self, descriptor: int) -> None:
         try:

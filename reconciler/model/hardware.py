@@ -51,32 +51,24 @@ class Hardware(Value, frozen=True):
     gpu_parts: int = 0  # a shared GPU's memory is handed out in so many equal parts; 0: in any amount
 
     def detected_labels(self) -> dict[str, str]:
-        gpu = (self.gpus[0].model, self.gpus[0].memory) if self.gpus else None
-        versions = self.cuda_version, self.driver_version
-        return _detect(len(self.gpus), gpu, self.cpu, self.memory, self.arch, *versions).copy()
+        labels = {
+            "gpu-count": str(len(self.gpus)),
+            "cpu-cores": str(self.cpu // 1000),
+            "mem-gb": str(_nearest_gib(self.memory)),
+            "arch": self.arch,
+        }
+        if self.gpus:
+            labels["gpu-brand"] = "nvidia"
+            labels["gpu-model"] = short_model(self.gpus[0].model)
+            labels["gpu-mem-gb"] = str(_nearest_gib(self.gpus[0].memory))
+        if self.cuda_version:
+            labels["cuda-version"] = self.cuda_version
+        if self.driver_version:
+            labels["driver-version"] = self.driver_version
+        return labels
 
 
 @lru_cache(1024)
-def _detect(
-    gpus: int, gpu: tuple[str, int] | None, cpu: int, memory: int, arch: str, cuda: str, driver: str
-) -> dict[str, str]:
-    labels = {
-        "gpu-count": str(gpus),
-        "cpu-cores": str(cpu // 1000),
-        "mem-gb": str(_nearest_gib(memory)),
-        "arch": arch,
-    }
-    if gpu:
-        labels["gpu-brand"] = "nvidia"
-        labels["gpu-model"] = short_model(gpu[0])
-        labels["gpu-mem-gb"] = str(_nearest_gib(gpu[1]))
-    if cuda:
-        labels["cuda-version"] = cuda
-    if driver:
-        labels["driver-version"] = driver
-    return labels
-
-
 def short_model(name: str) -> str:
     """`NVIDIA A100-SXM4-80GB` is `a100`; `NVIDIA GeForce RTX 4090` is `rtx4090`."""
     words: list[str] = [word for word in re.findall(r"[a-z0-9]+", name.lower()) if word not in _MAKERS_WORDS]

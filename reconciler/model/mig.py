@@ -1,7 +1,6 @@
 """NVIDIA's MIG profiles, and where on a GPU each may be placed."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 from reconciler.model.hardware import GIB, Gpu, short_model
@@ -91,13 +90,8 @@ FAMILIES = (
 
 
 def family_of(gpu: Gpu) -> Family | None:
-    return _family(gpu.model, gpu.memory)
-
-
-@cache
-def _family(model: str, memory: int) -> Family | None:
-    short = short_model(model)
-    return next((each for each in FAMILIES if short in each.models and memory // GIB in each.memory_gb), None)
+    model, size = short_model(gpu.model), gpu.memory // GIB
+    return next((each for each in FAMILIES if model in each.models and size in each.memory_gb), None)
 
 
 def layout_problem(gpus: Sequence[Gpu], names: Sequence[str]) -> str:

@@ -76,21 +76,12 @@ def _watching(agents: AgentsBackend, node: str) -> Iterator[asyncio.Event]:
 
 
 async def _wait_for_news(stirred: asyncio.Event, has_news: Callable[[], bool]) -> None:
-    """With a plain timer: `asyncio.timeout` would raise and catch an exception for every heartbeat."""
-    is_due = False
-
-    def fall_due() -> None:
-        nonlocal is_due
-        is_due = True
-        stirred.set()
-
-    loop = asyncio.get_running_loop()
-    timer = loop.call_at((loop.time() + sync.HEARTBEAT) // _BATCH_SECONDS * _BATCH_SECONDS, fall_due)
-    try:
-        while await stirred.wait() and not is_due and not has_news():
-            stirred.clear()
-    finally:
-        timer.cancel()
+    """Or until a heartbeat is due."""
+    due = (asyncio.get_running_loop().time() + sync.HEARTBEAT) // _BATCH_SECONDS * _BATCH_SECONDS
+    with suppress(TimeoutError):
+        async with asyncio.timeout_at(due):
+            while await stirred.wait() and not has_news():
+                stirred.clear()
 
 
 class SyncShortcut:

@@ -9,8 +9,7 @@ from pathlib import Path
 import pytest
 
 from reconciler.agent.gpus import limits
-from reconciler.agent.gpus.machine import MachineDevices
-from reconciler.agent.gpus.real import RealDevices, probe
+from reconciler.agent.gpus.real import MachineDevices, RealDevices, probe
 from reconciler.model.hardware import GIB, Gpu, Link
 from reconciler.model.jobs import Request
 from reconciler.model.policy import Policy

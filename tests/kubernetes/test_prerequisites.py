@@ -7,9 +7,9 @@ import pytest
 
 from reconciler.backends.kubernetes import prerequisites
 from reconciler.backends.kubernetes.api import Api
-from reconciler.backends.kubernetes.containers import containers_of
 from reconciler.backends.kubernetes.credentials import Credentials
 from reconciler.backends.kubernetes.marks import VERSION, PodMark
+from reconciler.backends.kubernetes.pod_specs import containers_of
 from reconciler.backends.kubernetes.prerequisites import PrerequisitesPoller
 from reconciler.backends.kubernetes.project_secrets import ProjectSecrets
 from reconciler.backends.kubernetes.resources import WHOLE

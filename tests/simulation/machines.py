@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from reconciler.agent import environment, resets, runs
+from reconciler.agent import commands, resets, runs
 from reconciler.agent.agent import Agent
 from reconciler.agent.devices import Inspection, SimulatedDevices
 from reconciler.agent.launcher import Launcher
@@ -187,7 +187,7 @@ def boundaries(world):
         (runs.Run, "_signal", lambda run, number: False),
         (runs, "time", clock),
         (resets, "time", clock),
-        (environment, "inherited_environment", dict),
+        (commands, "inherited_environment", dict),
         (resets, "inherited_environment", dict),
         (os, "fsync", lambda descriptor: None),
         (files, "replace", mortal(files.replace)),

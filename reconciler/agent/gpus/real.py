@@ -1,17 +1,22 @@
 """This machine's GPUs, and the driver of each policy."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from reconciler.agent.devices import DeviceError, Inspection, gpu_uuids
+from msgspec.structs import replace
+
+from reconciler.agent import disk
+from reconciler.agent.devices import DeviceError, Devices, Inspection, gpu_uuids
 from reconciler.agent.gpus import limits, mig
-from reconciler.agent.gpus.foreign import foreign_processes
 from reconciler.agent.gpus.health import Health
-from reconciler.agent.gpus.inventory import SILENT, read_hardware
+from reconciler.agent.gpus.inventory import SILENT, foreign_processes, read_hardware, without_gpus
 from reconciler.agent.gpus.nvml import NoDriver, Nvml
 from reconciler.agent.runs import Run
+from reconciler.agent.supervisor import files
 from reconciler.model.hardware import Gpu, Hardware
 from reconciler.model.policy import LIMITED_SCHEDULES, Hook, Policy
+from reconciler.model.value import Value
 from reconciler.wire.assignment import Start
 
 
@@ -26,10 +31,10 @@ def probe() -> Inspection:
         nvml.close()
 
 
-class RealDevices:
+class RealDevices(Devices):
     def __init__(self, last_seen: Hardware, mps_folder: Path) -> None:
         """Bad GPUs are noted in `faults`, beside the MPS folder."""
-        self.hardware = last_seen
+        super().__init__(last_seen)
         self._health = Health(mps_folder.with_name("faults"))
         self._nvml = Nvml(self._health.stop_listening)
         self._mps = limits.Mps(mps_folder)
@@ -142,3 +147,27 @@ class RealDevices:
             if slot in found:
                 return found[slot]
         raise DeviceError(f"MIG instance {position} of {gpu.uuid} is missing")
+
+
+class _Seen(Value, frozen=True):
+    hardware: Hardware
+
+
+class MachineDevices(RealDevices):
+    """It remembers the GPUs, so that a machine which starts without its driver isn't taken for a CPU node."""
+
+    def __init__(self, state_dir: Path) -> None:
+        self._file = state_dir / "gpus.json"
+        self._seen = disk.load(self._file, _Seen)
+        super().__init__(self._seen.hardware if self._seen else without_gpus(), state_dir / "mps")
+
+    def inspect(self, ours: Sequence[Run]) -> Inspection:
+        found = super().inspect(ours)
+        seen = _Seen(
+            replace(found.hardware, gpus=tuple(replace(gpu, fault="") for gpu in found.hardware.gpus))
+        )
+        if found.hardware.gpus and seen != self._seen:
+            with suppress(OSError):  # a full disk must not silence the node
+                files.replace(self._file, disk.encode(seen), durable=True)
+                self._seen = seen
+        return found

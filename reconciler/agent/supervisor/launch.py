@@ -7,7 +7,9 @@ from subprocess import SubprocessError
 from typing import Any
 
 from reconciler.agent.supervisor import processes, user
+from reconciler.agent.supervisor.container import Container
 from reconciler.agent.supervisor.files import Json
+from reconciler.agent.supervisor.source import check_out
 from reconciler.agent.supervisor.steps import Failed, Steps
 from reconciler.agent.supervisor.tree import Tree
 from reconciler.agent.supervisor.watch import Watch
@@ -34,16 +36,12 @@ def launch(
             detach()
             user.hand_over(who)
         if spec["source"]:
-            from reconciler.agent.supervisor.source import check_out
-
             detach()
             check_out(folder, spec["source"], steps, env, **as_the_job)
             ring()  # the other ranks wait for the commit
     except (OSError, RecursionError) as error:
         raise Failed(f"can't prepare its working folder: {error}") from error
     if spec["container"]:
-        from reconciler.agent.supervisor.container import Container
-
         detach()
         return Container(spec["runtime"], spec["token"], tree, watch).run(spec["container"], steps)
     steps.check()

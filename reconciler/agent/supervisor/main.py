@@ -12,7 +12,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from reconciler.agent.exit_pipe import ring
 from reconciler.agent.supervisor import files, logs, processes
+from reconciler.agent.supervisor.container import Container
 from reconciler.agent.supervisor.files import Json
 from reconciler.agent.supervisor.launch import launch
 from reconciler.agent.supervisor.steps import Failed, Steps, Stopped
@@ -32,7 +34,7 @@ def main(folder: Path) -> None:
     watch = Watch(folder, tree, spec["mpsPipes"])
     end = _run(folder, spec, tree, watch, *pipes) if pipes else _take_over(folder, spec, tree, watch)
     _record_end(folder, end)
-    _ring(spec["doorbell"])
+    ring(Path(spec["doorbell"]))
     os._exit(0)
 
 
@@ -65,7 +67,7 @@ def _run(folder: Path, spec: Json, tree: Tree, watch: Watch, output: int, log_fi
         with suppress(OSError):
             os.fchown(output, spec["user"]["uid"], -1)  # or the job couldn't open /dev/stdout
     try:
-        end = launch(folder, spec, tree, watch, steps, _detach, lambda: _ring(spec["doorbell"]))
+        end = launch(folder, spec, tree, watch, steps, _detach, lambda: ring(Path(spec["doorbell"])))
     except Stopped as stopped:
         end = stopped.end
     except Failed as failure:
@@ -93,8 +95,6 @@ def _take_over(folder: Path, spec: Json, tree: Tree, watch: Watch) -> Json:
     _detach()
     if not spec["runtime"]:
         return watch.follow_orphans()
-    from reconciler.agent.supervisor.container import Container
-
     container = Container(spec["runtime"], spec["token"], tree, watch)
     if not spec["rebooted"]:
         return container.follow()
@@ -112,11 +112,6 @@ def _record_end(folder: Path, end: Json) -> None:
         except OSError:  # a full disk: nobody else knows the exit code, so hold on to it
             _detach()
             time.sleep(1)
-
-
-def _ring(doorbell: str) -> None:
-    with suppress(OSError):
-        os.write(os.open(doorbell, os.O_WRONLY | os.O_NONBLOCK), b"\n")
 
 
 def _detach() -> None:

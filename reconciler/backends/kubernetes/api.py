@@ -4,8 +4,7 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 from urllib.parse import urlencode
 
 import msgspec
@@ -47,6 +46,16 @@ class ApiError(ReconcilerError):
         super().__init__(f"Kubernetes refused to {what}: {self.reason}", _HINTS.get(code, ""))
 
 
+@contextmanager
+def ignoring(*codes: int) -> Iterator[None]:
+    """Like `contextlib.suppress`, for the API server's refusals with these status codes."""
+    try:
+        yield
+    except ApiError as error:
+        if error.code not in codes:
+            raise
+
+
 class _Cursor(msgspec.Struct, rename="camel"):
     resource_version: str = ""
     token: str = msgspec.field(default="", name="continue")
@@ -55,11 +64,6 @@ class _Cursor(msgspec.Struct, rename="camel"):
 class _Page(msgspec.Struct, Generic[T]):
     metadata: _Cursor
     items: list[T] | None = None
-
-
-@cache
-def _page_decoder(kind: Any) -> "msgspec.json.Decoder[Any]":
-    return msgspec.json.Decoder(_Page[kind])
 
 
 class Api:
@@ -80,12 +84,9 @@ class Api:
         return f"{group}/namespaces/{self.namespace}/{resource}" + (f"/{name}" if name else "")
 
     def get(self, path: str, kind: type[T]) -> T | None:
-        try:
+        with ignoring(404):
             return self.call("GET", path, kind)
-        except ApiError as error:
-            if error.code != 404:
-                raise
-            return None
+        return None
 
     def call(self, method: str, path: str, kind: type[T], body: object = None, timeout: float = 60) -> T:
         """A PATCH is a JSON merge patch."""
@@ -106,11 +107,8 @@ class Api:
 
     def create(self, resource: str, kind: type[T], body: object, timeout: float = 60) -> T:
         """For what may be the first object in our namespace, which is then created too."""
-        try:
+        with ignoring(404):
             return self.call("POST", self.path(resource), kind, body, timeout)
-        except ApiError as error:
-            if error.code != 404:
-                raise
         name = self.namespace
         try:
             self.send("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": NAMESPACE_LABELS}})
@@ -125,11 +123,8 @@ class Api:
     def delete(self, path: str, uid: str = "", grace: int | None = None) -> None:
         """It is no error if it's gone, or if another object has taken its name."""
         options = {"preconditions": {"uid": uid} if uid else None, "gracePeriodSeconds": grace}
-        try:
+        with ignoring(404, 409):
             self.send("DELETE", path, options)
-        except ApiError as error:
-            if error.code not in (404, 409):
-                raise
 
     def list(self, path: str, kind: type[T], query: Query) -> tuple[list[T], str]:
         """All of it, as of one moment, and that moment's version."""
@@ -144,7 +139,7 @@ class Api:
                 items, token, restarts = [], "", restarts + 1
                 continue
             with self.explained():
-                page = _page_decoder(kind).decode(data)
+                page = msgspec.json.decode(data, type=_Page[kind])  # type: ignore[valid-type]
             items += page.items or ()
             if not (token := page.metadata.token):
                 return items, page.metadata.resource_version
@@ -206,4 +201,4 @@ class Api:
 
 
 class Unreachable(Outage):
-    pass
+    """The API server gave no answer."""

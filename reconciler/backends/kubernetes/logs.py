@@ -1,7 +1,7 @@
 """A replica's output, from the log of its Pod."""
 
 from reconciler.backends.kubernetes import names, statuses
-from reconciler.backends.kubernetes.api import Api, ApiError, Query
+from reconciler.backends.kubernetes.api import Api, Query, ignoring
 from reconciler.backends.kubernetes.marks import pod_mark
 from reconciler.backends.kubernetes.objects import Pod
 from reconciler.backends.kubernetes.replicas import KEPT_ATTEMPTS
@@ -37,12 +37,9 @@ class Logs:
         return LogChunk(data if is_rotated else data[offset:], len(data))
 
     def _log(self, pod: Pod, query: Query) -> bytes:
-        try:
+        with ignoring(400):  # its container never started
             return self._api.pod_log(pod.name, query)
-        except ApiError as error:
-            if error.code == 400:  # its container never started
-                return b""
-            raise
+        return b""
 
     def _find(self, state: Contents, job: str, attempt: int, rank: int) -> Pod | None:
         """None for a replica of the current attempt that has no Pod."""

@@ -21,8 +21,6 @@ _AT_ONCE = 8
 
 def _do(writes: list[Write]) -> list[ReconcilerError]:
     """Several at a time. One that fails holds up no other."""
-    if not writes:
-        return []
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         return [error for error in pool.map(_failure_of, writes) if error]
 

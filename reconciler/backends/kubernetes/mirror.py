@@ -126,14 +126,11 @@ class Mirror(Generic[T]):
         with self._api.explained(), response:
             if self._closed.is_set():
                 return False
-            unfinished = b""
-            for chunk in response.stream(1 << 16):
-                *lines, unfinished = (unfinished + chunk).split(b"\n")
-                for line in lines:
-                    event = msgspec.json.decode(line, type=_Event)
-                    if event.type == "ERROR":
-                        return True
-                    self._take_in(event)
+            for line in response:
+                event = msgspec.json.decode(line, type=_Event)
+                if event.type == "ERROR":
+                    return True
+                self._take_in(event)
         return False
 
     def _take_in(self, event: _Event) -> None:

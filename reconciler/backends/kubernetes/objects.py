@@ -85,16 +85,8 @@ class NodeInfo(Part, frozen=True):
     boot_id: str = msgspec.field(default="", name="bootID")
 
 
-class Endpoint(Part, frozen=True):
-    port: int = msgspec.field(default=0, name="Port")
-
-
-class Endpoints(Part, frozen=True):
-    kubelet_endpoint: Endpoint = msgspec.field(default_factory=Endpoint)
-
-
 class NodeStatus(Part, frozen=True):
-    daemon_endpoints: Endpoints = msgspec.field(default_factory=Endpoints)
+    daemon_endpoints: dict[str, dict[str, int]] = {}
     capacity: dict[str, str] = {}
     allocatable: dict[str, str] = {}
     conditions: tuple[Condition, ...] = ()
@@ -116,7 +108,7 @@ class Node(Object, frozen=True):
 
     @property
     def serves_logs(self) -> bool:
-        return bool(self.status.daemon_endpoints.kubelet_endpoint.port)
+        return bool(self.status.daemon_endpoints.get("kubeletEndpoint", {}).get("Port"))
 
 
 class Resources(Part, frozen=True):
@@ -150,7 +142,7 @@ class GuestPod(Object, frozen=True):
     spec: GuestSpec
 
 
-class Waiting(Part, frozen=True):
+class Reason(Part, frozen=True):
     reason: str = ""
     message: str = ""
 
@@ -163,7 +155,7 @@ class Terminated(Part, frozen=True):
 
 
 class ContainerState(Part, frozen=True):
-    waiting: Waiting | None = None
+    waiting: Reason | None = None
     terminated: Terminated | None = None
 
 
@@ -231,12 +223,8 @@ class Lease(Object, frozen=True):
     spec: LeaseSpec = msgspec.field(default_factory=LeaseSpec)
 
 
-class Cause(Part, frozen=True):
-    message: str = ""
-
-
 class Details(Part, frozen=True):
-    causes: tuple[Cause, ...] = ()
+    causes: tuple[Reason, ...] = ()
 
 
 class Status(Part, frozen=True):

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import TypeVar
 
-from reconciler.backends.kubernetes.api import Api, ApiError
+from reconciler.backends.kubernetes.api import Api, ApiError, ignoring
 from reconciler.backends.kubernetes.names import SECRET_TIMES, can_have_secrets, project_secret
 from reconciler.backends.kubernetes.objects import ConfigMap, Metadata, Object, Part, seconds
 from reconciler.model.errors import ReconcilerError
@@ -73,11 +73,8 @@ class ProjectSecrets:
 
     def _merge(self, resource: str, name: str, kind: type[T], data: Mapping[str, object]) -> T:
         """Adds keys to an object, which it creates if there is none."""
-        try:
+        with ignoring(404):
             return self._api.call("PATCH", self._api.path(resource, name), kind, {"data": data})
-        except ApiError as error:
-            if error.code != 404:
-                raise
         return self._api.create(resource, kind, {"metadata": {"name": name}, "data": data})
 
     def delete_secret(self, project: str, name: str) -> None:

@@ -37,6 +37,10 @@ class Replica(NamedTuple):
     rank: int
 
     @property
+    def key(self) -> tuple[int, int]:
+        return self.attempt.serial, self.rank
+
+    @property
     def node(self) -> str:
         return self.attempt.placements[self.rank].node
 
@@ -70,8 +74,7 @@ def replica_status(view: View, state: Contents, scene: Scene, replica: Replica) 
         pod = view.fetch_pod(replica.name)  # only the server's own word will do
     if pod:
         return statuses.status_of(pod, disturbed=pod.metadata.uid in view.disturbed)
-    key = (replica.attempt.serial, replica.rank)
-    return ReplicaStatus(*key, "vanished", message="its Pod was deleted") if was_created else None
+    return ReplicaStatus(*replica.key, "vanished", message="its Pod was deleted") if was_created else None
 
 
 class Replicas:
@@ -109,9 +112,7 @@ class Replicas:
 
     def _cancel(self, replica: Replica) -> None:
         if not self._view.fetch_pod(replica.name):  # its creation may have got through with no answer
-            self.launches[replica.name] = ReplicaStatus(
-                replica.attempt.serial, replica.rank, "exited", None, True
-            )
+            self.launches[replica.name] = ReplicaStatus(*replica.key, "exited", interrupted=True)
         self._view.news.set()
 
     def _start(self, replica: Replica, job: Job) -> None:
@@ -133,9 +134,7 @@ class Replicas:
                 raise
             if not self._view.fetch_pod(replica.name):
                 message = f"Kubernetes refused its Pod: {error.reason}"
-                self.launches[replica.name] = ReplicaStatus(
-                    replica.attempt.serial, replica.rank, "refused", message=message
-                )
+                self.launches[replica.name] = ReplicaStatus(*replica.key, "refused", message=message)
 
     def _look_after(self, replica: Replica, pod: Pod) -> None:
         attempt, mark = replica.attempt, pod_mark(pod)

@@ -43,16 +43,11 @@ def reports(view: View, state: Contents, scene: Scene, cluster: Cluster, now: fl
     found = {}
     for name, node in scene.nodes.items():
         mark, record = node_mark(node), state.records.nodes.get(name)
+        hardware = _hardware(node, mark, record, cluster, booked[name], now)
         report = _report(
-            node, mark, _hardware(node, mark, record, cluster, booked[name], now), view.api.namespace
+            node, mark, hardware, view.api.namespace, applied_serial(mark, state), replicas[name]
         )
-        serial = applied_serial(mark, state)
-        found[name] = replace(
-            _with_guests(report, node, mark, scene.guests.get(name, []), booked[name], now),
-            serial=serial,
-            replicas=tuple(replicas[name]),
-            reset=mark.reset.status if mark.reset and serial else None,
-        )
+        found[name] = _with_guests(report, node, mark, scene.guests.get(name, []), booked[name], now)
     return found
 
 
@@ -79,7 +74,9 @@ def _unbooked(count: int, booked: set[int]) -> list[int]:
     return sorted(range(count), key=lambda at: (at in booked, -at))
 
 
-def _report(node: Node, mark: NodeMark, hardware: Hardware, namespace: str) -> NodeReport:
+def _report(
+    node: Node, mark: NodeMark, hardware: Hardware, namespace: str, serial: int, replicas: list[ReplicaStatus]
+) -> NodeReport:
     labels, ready = node.metadata.labels, node.readiness
     # A pool's selector sees the labels as we found them, so that nothing we set moves a node between pools.
     found = {key: value for key, value in (labels | mark.labels).items() if value is not None}
@@ -91,6 +88,9 @@ def _report(node: Node, mark: NodeMark, hardware: Hardware, namespace: str) -> N
         hardware,
         found,
         address=node.name,
+        serial=serial,
+        replicas=tuple(replicas),
+        reset=mark.reset.status if mark.reset and serial else None,
         ready=not problem,
         problem=problem,
         silent_since=seconds(ready.last_transition_time) if ready.status == "Unknown" else None,

@@ -19,14 +19,10 @@ _NO_EXIT_STATUS = ("ContainerStatusUnknown", "Unknown")
 _NODE_WENT_DOWN = ("Evicted", "Terminated", "NodeShutdown", "Shutdown", "NodeLost", "Preempting")
 
 
-def container(pod: Pod) -> ContainerState:
-    """An admission webhook may have added others."""
-    found = (each.state for each in pod.status.container_statuses if each.name == CONTAINER)
-    return next(found, None) or ContainerState()
-
-
-def _checkout(pod: Pod) -> ContainerState | None:
-    return next((each.state for each in pod.status.init_container_statuses if each.name == CHECKOUT), None)
+def container(pod: Pod, name: str = CONTAINER) -> ContainerState:
+    """By name, since an admission webhook may have added others."""
+    statuses = (*pod.status.container_statuses, *pod.status.init_container_statuses)
+    return next((each.state for each in statuses if each.name == name), None) or ContainerState()
 
 
 def has_ended(pod: Pod) -> bool:
@@ -49,7 +45,7 @@ def hindrance(pod: Pod) -> str:
     if not pod.spec.node_name:
         found = (each.message for each in pod.status.conditions if each.type == "PodScheduled")
         return f"Kubernetes hasn't scheduled its Pod: {next(found, '') or 'no scheduler has answered'}"
-    for state in filter(None, (_checkout(pod), container(pod))):
+    for state in (container(pod, CHECKOUT), container(pod)):
         if state.waiting and state.waiting.reason not in _HARMLESS_WAITS:
             return f"{state.waiting.reason}: {state.waiting.message}".removesuffix(": ")
     return ""
@@ -71,12 +67,12 @@ def cannot_run(pod: Pod) -> str:
 
 
 def failed_checkout(pod: Pod) -> str:
-    end = state.terminated if (state := _checkout(pod)) else None
+    end = container(pod, CHECKOUT).terminated
     return f"can't check out its source: {cause_in(end.message)}" if end and end.exit_code else ""
 
 
 def _commit(pod: Pod) -> str:
-    end = state.terminated if (state := _checkout(pod)) else None
+    end = container(pod, CHECKOUT).terminated
     said = end.message.strip() if end and end.exit_code == 0 else ""
     return said if is_commit(said) else ""
 

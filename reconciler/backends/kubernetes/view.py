@@ -2,17 +2,18 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-from reconciler.backends.kubernetes.api import ALL_PODS, NODES, Api, ApiError
+from reconciler.backends.kubernetes.api import ALL_PODS, NODES, Api, ApiError, ignoring
 from reconciler.backends.kubernetes.marks import pod_mark
 from reconciler.backends.kubernetes.mirror import Mirror
 from reconciler.backends.kubernetes.names import NAMESPACE_LABEL
 from reconciler.backends.kubernetes.objects import GuestPod, Node, Object, Pod
 from reconciler.backends.kubernetes.prerequisites import PrerequisitesPoller
 from reconciler.backends.kubernetes.statuses import has_ended
+from reconciler.wire.versions import Json
 
 Item = TypeVar("Item", bound=Object)
 
@@ -39,12 +40,7 @@ class View:
         self.guests = Mirror(api, ALL_PODS, GuestPod, guests, lambda _: self.news.set())
         self.pods = Mirror(api, api.path("pods"), Pod, ours, self._notice)
         self.prerequisites = PrerequisitesPoller(api, self.news.set)
-        self._sources: tuple[Mirror[Any] | PrerequisitesPoller, ...] = (
-            self.nodes,
-            self.guests,
-            self.pods,
-            self.prerequisites,
-        )
+        self._sources = (self.nodes, self.guests, self.pods, self.prerequisites)
         self._lock = threading.Lock()
         self._is_loaded = self._is_watching = False
 
@@ -91,7 +87,7 @@ class View:
         pod = self.api.get(self.api.path("pods", name), Pod)
         return self.pods.put(pod) if pod else None
 
-    def create_pod(self, body: Mapping[str, Any]) -> None:
+    def create_pod(self, body: Json) -> None:
         self._may_write()
         try:
             self.pods.put(self.api.call("POST", self.api.path("pods"), Pod, body))
@@ -100,43 +96,30 @@ class View:
                 raise
         self.news.set()
 
-    def ensure_service(self, body: Mapping[str, Any]) -> None:
+    def ensure_service(self, body: Json) -> None:
         self._may_write()
-        try:
+        with ignoring(409):
             self.api.send("POST", self.api.path("services"), body)
-        except ApiError as error:
-            if error.code != 409:
-                raise
 
     def delete_pod(self, pod: Pod, grace: int | None = None) -> None:
         self._may_write()
         self.api.delete(self.api.path("pods", pod.name), pod.metadata.uid, grace)
 
-    def patch_pod(self, pod: Pod, metadata: Mapping[str, Any], spec: Mapping[str, Any]) -> Pod | None:
+    def patch_pod(self, pod: Pod, metadata: Json, spec: Json) -> Pod | None:
         return self._patch(self.pods, self.api.path("pods", pod.name), pod, metadata, spec)
 
-    def patch_node(self, node: Node, metadata: Mapping[str, Any], spec: Mapping[str, Any]) -> Node | None:
+    def patch_node(self, node: Node, metadata: Json, spec: Json) -> Node | None:
         return self._patch(self.nodes, f"{NODES}/{node.name}", node, metadata, spec)
 
-    def _patch(
-        self,
-        mirror: Mirror[Item],
-        path: str,
-        item: Item,
-        metadata: Mapping[str, Any],
-        spec: Mapping[str, Any],
-    ) -> Item | None:
+    def _patch(self, mirror: Mirror[Item], path: str, item: Item, metadata: Json, spec: Json) -> Item | None:
         """None where it has changed since we read it. The next pass then decides again, from what it is now."""
         self._may_write()
         body = {"metadata": {**metadata, "resourceVersion": item.metadata.resource_version}, "spec": spec}
-        try:
+        changed = None
+        with ignoring(404, 409):
             changed = mirror.put(self.api.call("PATCH", path, type(item), body))
-        except ApiError as error:
-            if error.code not in (404, 409):
-                raise
-            changed = None
-            if current := self.api.get(path, type(item)):
-                mirror.put(current)
+        if changed is None and (current := self.api.get(path, type(item))):
+            mirror.put(current)
         self.news.set()
         return changed
 
