@@ -1,1 +1,1 @@
-"""One machine: its GPUs, its policy and the processes that run on it."""
+"""The agent: what runs on each machine to start and stop its replicas and to set up its GPUs."""

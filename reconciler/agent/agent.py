@@ -1,7 +1,8 @@
-"""One node's agent: it reports what the node is doing, and makes the node match an assignment.
+"""The agent's core: it reports what its node is doing, and makes the node match an assignment.
 
-All that it knows is in its folder, so a new Agent carries on where a killed one left off. Making one and
-asking it for a report write nothing; only one at a time may `act`.
+All that it knows is in its folder, so a new Agent carries on where a killed one left off. It stores an
+assignment's generation before acting on it, and refuses older ones, so a late message can't undo or repeat
+anything. Creating one and asking for a report write nothing; only one at a time may `act`.
 """
 
 import json
@@ -11,12 +12,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from reconciler.agent import disk
-from reconciler.agent.commands import Commands
-from reconciler.agent.devices import Devices, Inspection
+from reconciler.agent.devices import Devices, GpuInspection
 from reconciler.agent.launcher import Launcher
-from reconciler.agent.replicas import LOGS, RUNS, Replicas
+from reconciler.agent.replicas import LOGS, RUNS, ReplicaManager
 from reconciler.agent.resets import HOOKS, ProcessResetExecutor
-from reconciler.agent.runs import Run
+from reconciler.agent.run_specs import RunSpecBuilder
+from reconciler.agent.runs import SupervisedRun
 from reconciler.agent.settings import AgentSettings
 from reconciler.agent.supervisor import files
 from reconciler.model.errors import ReconcilerError
@@ -29,20 +30,22 @@ from reconciler.wire.versions import check_version
 
 
 class RefusedAssignment(ReconcilerError):
-    """It was not acted on at all."""
+    """The assignment is outdated or from another store, and was not acted on."""
 
 
-class _Memory(Value, frozen=True):
+class _LastAssignment(Value, frozen=True):
     store: str = ""
     generation: int = 0
     serial: int = 0
 
 
-class _Carried(Value, frozen=True):
+class _NodeLabels(Value, frozen=True):
     labels: dict[str, str] = {}
 
 
 class Agent:
+    """Manages one node, for a remote agent process or for the local back end."""
+
     def __init__(
         self,
         name: str,
@@ -60,12 +63,12 @@ class Agent:
         self._devices = devices
         self._labels = dict(labels)
         self._labels_file = folder / "labels.json"
-        # First, so that all else in a report is at least as new as its serial.
-        self._memory = disk.load(folder / "node.json", _Memory) or _Memory()
+        # Read first, so that the rest of a report is at least as new as its serial.
+        self._stored = disk.load(folder / "node.json", _LastAssignment) or _LastAssignment()
         self._last: Assignment | None = None
-        self._disk_has_failed = False  # then every `act` writes, and so fails, until there is room
-        commands = Commands(name, folder, work.resolve(), devices, launcher.ports, settings)
-        self._replicas = Replicas(folder, commands, launcher)
+        self._disk_has_failed = False  # then every `act` tries a write, until one succeeds
+        specs = RunSpecBuilder(name, folder, work.resolve(), devices, launcher.ports, settings)
+        self._replicas = ReplicaManager(folder, specs, launcher)
         self._resets = ProcessResetExecutor(name, folder, devices, launcher)
 
     @property
@@ -80,16 +83,16 @@ class Agent:
     def report(self) -> NodeReport:
         reset, replicas = self._resets.status, self._replicas.statuses()
         if reset and reset.state == "running":  # an open driver can't be unloaded or reconfigured
-            found = Inspection(self._devices.hardware)
+            found = GpuInspection(self._devices.hardware)
         else:
             found = self._devices.inspect(list(self._replicas.runs.values()))
-        carried = disk.load(self._labels_file, _Carried) or _Carried()
+        labels = disk.load(self._labels_file, _NodeLabels) or _NodeLabels()
         return NodeReport(
             hardware=found.hardware,
             labels=self._labels,
             ready=found.ready,
-            serial=self._memory.serial,
-            carried_labels=carried.labels,
+            serial=self._stored.serial,
+            carried_labels=labels.labels,
             replicas=replicas,
             foreign=found.foreign,
             reset=reset,
@@ -106,30 +109,30 @@ class Agent:
         self._resets.match(order, is_empty)
 
     def act_without_disk(self, assignment: Assignment, cause: str) -> None:
-        """What can still be done once `act`, or a start that it began, has failed to write."""
+        """The fallback for when `act` can't write: stops replicas, and refuses new ones with `cause`."""
         self._check(assignment)
         self._disk_has_failed = True
         self._replicas.match_without_disk(assignment.replicas, cause)
 
     def _check(self, assignment: Assignment) -> None:
         check_version(assignment.version, wire.VERSION, f"the assignment of {self._name}")
-        if self._memory.store not in ("", assignment.store):
+        if self._stored.store not in ("", assignment.store):
             raise RefusedAssignment(
                 f"node {self._name} belongs to another store than the one that sent its assignment",
                 f"Its jobs were left running. What it knows is in {self._folder}.",
             )
-        if assignment.generation < self._memory.generation:
+        if assignment.generation < self._stored.generation:
             raise RefusedAssignment(
-                f"node {self._name} has acted on generation {self._memory.generation}, "
+                f"node {self._name} has acted on generation {self._stored.generation}, "
                 f"and was sent generation {assignment.generation}",
                 "The message is late, or the store is an older copy. Its jobs were left running.",
             )
 
     def _remember(self, assignment: Assignment) -> None:
-        """Before any effect, so that no late assignment can undo or repeat one."""
+        """Stores the assignment's generation and labels. It must come before any effect."""
         config, durable = assignment.config, not self._devices.hardware.simulated
-        memory = _Memory(assignment.store, assignment.generation, (config or self._memory).serial)
-        relabel = memory.serial != self._memory.serial
+        stored = _LastAssignment(assignment.store, assignment.generation, (config or self._stored).serial)
+        relabel = stored.serial != self._stored.serial
         content = replace(assignment, generation=0)
         is_news = content != self._last and (assignment.replicas or self.is_busy)
         if relabel or is_news or self._disk_has_failed:
@@ -139,10 +142,10 @@ class Agent:
             if config and relabel:
                 text = json.dumps({"version": files.VERSION, "labels": config.labels}, indent=2)
                 files.replace(self._labels_file, f"{text}\n".encode(), durable)
-            files.replace(self._folder / "node.json", disk.encode(memory), durable)
-        self._memory, self._last, self._disk_has_failed = memory, content, False
+            files.replace(self._folder / "node.json", disk.encode(stored), durable)
+        self._stored, self._last, self._disk_has_failed = stored, content, False
 
 
-def runs_in(node_folder: Path) -> list[Run]:
-    """Every replica and hook, for a caller that has to end them without an assignment."""
-    return [Run(path) for kind in (RUNS, HOOKS) for path in disk.entries(node_folder / kind)]
+def runs_in(node_folder: Path) -> list[SupervisedRun]:
+    """Every replica and hook, for a caller that must stop them without an assignment."""
+    return [SupervisedRun(path) for kind in (RUNS, HOOKS) for path in disk.entries(node_folder / kind)]

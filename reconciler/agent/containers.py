@@ -1,4 +1,4 @@
-"""What Podman or Docker is told, so that a container gets what its job asked for and nothing more."""
+"""The options for Podman or Docker that give a job's container what it asked for, and nothing more."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 from reconciler.agent.gpus.limits import CGPU_LIMIT
-from reconciler.agent.runs import Refusal
+from reconciler.agent.runs import StartRefused
 from reconciler.agent.settings import OWN_FOLDER, AgentSettings
 from reconciler.agent.supervisor.files import Json
 from reconciler.agent.supervisor.mps import PIPES
@@ -32,16 +32,18 @@ _STEERS_THE_CLIENT = re.compile(
 def find_runtime(settings: AgentSettings | None, gpu_env: Mapping[str, str]) -> Path:
     choice = settings.container_runtime if settings else "auto"
     if choice == "none":
-        raise Refusal("it has an image, and this agent is set to run no containers")
+        raise StartRefused("it has an image, and this agent is set to run no containers")
     names = ["podman", "docker"] if choice == "auto" else [choice]
     if CGPU_LIMIT in gpu_env:  # cGPU hooks into Docker's NVIDIA runtime, which Podman doesn't use
         if "docker" not in names:
-            raise Refusal("this node's limits are cGPU's, which need Docker, and its agent is set to Podman")
+            raise StartRefused(
+                "this node's limits are cGPU's, which need Docker, and its agent is set to Podman"
+            )
         names = ["docker"]
     for name in names:
         if found := shutil.which(name):
             return Path(found).absolute()
-    raise Refusal(f"it has an image, and the node has no {' or '.join(names)}")
+    raise StartRefused(f"it has an image, and the node has no {' or '.join(names)}")
 
 
 def checked_mounts(
@@ -55,13 +57,13 @@ def checked_mounts(
             source.is_relative_to(os.path.realpath(top)) for top in settings.allowed_mounts
         ):
             allowed = ", ".join(settings.allowed_mounts) or "none"
-            raise Refusal(
+            raise StartRefused(
                 f"can't mount {mount.source}: it is outside the paths that this agent allows ({allowed})"
             )
         if settings and any(source.is_relative_to(os.path.realpath(folder)) for folder in ours):
-            raise Refusal(f"can't mount {mount.source}: it belongs to the agent")
+            raise StartRefused(f"can't mount {mount.source}: it belongs to the agent")
         if not source.exists():
-            raise Refusal(f"can't mount {mount.source}: the node has no such path")
+            raise StartRefused(f"can't mount {mount.source}: the node has no such path")
         checked.append(Mount(str(source), mount.target, mount.read_only))
     return checked
 
@@ -78,7 +80,7 @@ def container_spec(
 ) -> Json:
     launch, is_podman = start.launch, runtime.name == "podman"
     if _ON_DISK.match(launch.image):
-        raise Refusal(f"the image {launch.image} names a file on the node; name one in a registry")
+        raise StartRefused(f"the image {launch.image} names a file on the node; name one in a registry")
     gpus = "" if hardware.simulated else gpu_env["CUDA_VISIBLE_DEVICES"]
     options = [
         "--pull=never",
@@ -151,11 +153,13 @@ def _split(env: Mapping[str, str]) -> tuple[str, dict[str, str]]:
     lines, through_client = "", {}
     for name, value in env.items():
         if not _VARIABLE.fullmatch(name):
-            raise Refusal(f"{name!r} can't be the name of a variable in a container")
+            raise StartRefused(f"{name!r} can't be the name of a variable in a container")
         if not re.search(r"[\n\r\0]", value) and len(os.fsencode(name + value)) < _LONGEST_LINE:
             lines += f"{name}={value}\n"
         elif _STEERS_THE_CLIENT.fullmatch(name):
-            raise Refusal(f"in a container, {name} must be a single line of under {_LONGEST_LINE:,} bytes")
+            raise StartRefused(
+                f"in a container, {name} must be a single line of under {_LONGEST_LINE:,} bytes"
+            )
         else:
             through_client[name] = value
     return lines, through_client

@@ -1,10 +1,10 @@
-"""What an agent needs of its machine's GPUs, and the simulated machine, whose GPUs need nothing."""
+"""The agent's interface to its machine's GPUs, and the simulated GPUs that stand in for real ones."""
 
 import uuid
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from reconciler.agent.runs import Run
+from reconciler.agent.runs import SupervisedRun
 from reconciler.model.hardware import Hardware
 from reconciler.model.policy import Hook, Policy
 from reconciler.model.reports import ForeignProcess
@@ -15,25 +15,25 @@ class DeviceError(Exception):
     """The GPUs can't do what was asked. Its text goes into the node's report."""
 
 
-class Inspection(NamedTuple):
+class GpuInspection(NamedTuple):
     hardware: Hardware
     foreign: tuple[ForeignProcess, ...] = ()
     ready: bool = True
 
 
 class Devices:
-    """A node's GPUs, with the defaults for ones that need no work. Every method is safe to repeat."""
+    """A node's GPUs. The defaults suit GPUs that need no setting up. Every method is safe to repeat."""
 
     def __init__(self, hardware: Hardware) -> None:
         self.hardware = hardware  # as last seen
 
-    def inspect(self, ours: Sequence[Run]) -> Inspection:
-        return Inspection(self.hardware)
+    def inspect(self, ours: Sequence[SupervisedRun]) -> GpuInspection:
+        return GpuInspection(self.hardware)
 
     def let_go(self) -> None:
         """Closes the driver, which a hook may want to unload."""
 
-    def usual_reset_hook(self, policy: Policy) -> Hook:
+    def default_reset_hook(self, policy: Policy) -> Hook:
         """For a policy that has none of its own."""
         return ()
 

@@ -1,4 +1,4 @@
-"""A named pipe that supervisors write to as they end, so that the writer can sleep until there is news."""
+"""A named pipe that supervisors write to when a run ends, so that the agent can sleep instead of polling."""
 
 import os
 import select
@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def ring(path: Path) -> None:
-    """Does nothing where nobody listens."""
+    """Wakes the reader, if there is one."""
     with suppress(OSError):
         pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
         try:
@@ -17,6 +17,8 @@ def ring(path: Path) -> None:
 
 
 class Doorbell:
+    """The reading end. The pipe is called `doorbell` on disk, where running supervisors look for it."""
+
     def __init__(self, path: Path) -> None:
         with suppress(FileExistsError):
             os.mkfifo(path, 0o600)

@@ -1,4 +1,4 @@
-"""Starts supervisors, several at a time, for all the nodes of one host."""
+"""Starts a detached supervisor for each replica and hook, and picks the replicas' ports."""
 
 import json
 import os
@@ -14,7 +14,7 @@ from pathlib import Path
 
 import msgspec
 
-from reconciler.agent.runs import RUNNING, Run, State
+from reconciler.agent.runs import RUNNING, RunState, SupervisedRun
 from reconciler.agent.supervisor import logs
 from reconciler.agent.supervisor.files import Json
 
@@ -25,7 +25,9 @@ _RANGE = range(10_000, 32_768)  # below the ports that the kernel hands to outgo
 _TRIES = 50
 
 
-class Ports:
+class PortAllocator:
+    """Picks free ports and reserves them: a job may load data for an hour before it listens."""
+
     def __init__(self) -> None:
         self._reserved: set[int] = set()
         self._random = random.SystemRandom()
@@ -53,7 +55,7 @@ def _is_free(port: int) -> bool:
     return True
 
 
-class Command(msgspec.Struct, frozen=True, rename="camel"):
+class RunSpec(msgspec.Struct, frozen=True, rename="camel"):
     """What a supervisor is to run. It gets this as JSON on its standard input, so none of it reaches the disk."""
 
     command: Sequence[str]
@@ -82,13 +84,15 @@ def inherited_environment() -> dict[str, str]:
 
 
 class Launcher:
-    def __init__(self, doorbell: Path, segment_bytes: int = logs.SEGMENT_BYTES) -> None:
-        self.ports = Ports()
-        self._doorbell = doorbell
-        self._segment_bytes = segment_bytes
-        self._starting: deque[tuple[Run, subprocess.Popen[bytes]]] = deque()
+    """Starts supervisors, several at a time, and replaces those that were killed. One serves all of a host's nodes."""
 
-    def start(self, run: Run, command: Command) -> None:
+    def __init__(self, exit_pipe: Path, segment_bytes: int = logs.SEGMENT_BYTES) -> None:
+        self.ports = PortAllocator()
+        self._exit_pipe = exit_pipe
+        self._segment_bytes = segment_bytes
+        self._starting: deque[tuple[SupervisedRun, subprocess.Popen[bytes]]] = deque()
+
+    def start(self, run: SupervisedRun, command: RunSpec) -> None:
         """Safe to repeat: only one supervisor can claim a run."""
         if self.is_starting(run):
             return
@@ -96,8 +100,8 @@ class Launcher:
         spec = msgspec.to_builtins(command, enc_hook=str)
         self._spawn(run, spec | {"segmentBytes": self._segment_bytes, "token": os.urandom(16).hex()})
 
-    def look_after(self, run: Run) -> None:
-        """Where a supervisor was killed, gives the processes a new one, or records that they are gone."""
+    def look_after(self, run: SupervisedRun) -> None:
+        """If the run's supervisor was killed, starts another for its processes, or records that they are gone."""
         claim = run.claim()
         if claim is None or not run.is_unsupervised() or self.is_starting(run):
             return
@@ -113,10 +117,10 @@ class Launcher:
         while self._starting:
             self._settle_oldest()
 
-    def is_starting(self, run: Run) -> bool:
+    def is_starting(self, run: SupervisedRun) -> bool:
         return any(run.folder == other.folder for other, _ in self._starting)
 
-    def _spawn(self, run: Run, spec: Json) -> None:
+    def _spawn(self, run: SupervisedRun, spec: Json) -> None:
         if len(self._starting) >= _AT_ONCE:
             self._settle_oldest()
         try:
@@ -130,11 +134,11 @@ class Launcher:
                 start_new_session=True,
             )
         except OSError as error:
-            run.rule_out(State("refused", message=f"can't start a supervisor: {error.strerror}"))
+            run.end_before_start(RunState("refused", message=f"can't start a supervisor: {error.strerror}"))
             return
         assert process.stdin is not None
         with suppress(BrokenPipeError), process.stdin as pipe:
-            pipe.write(json.dumps(spec | {"doorbell": str(self._doorbell)}).encode())
+            pipe.write(json.dumps(spec | {"doorbell": str(self._exit_pipe)}).encode())
         self._starting.append((run, process))
 
     def _settle_oldest(self) -> None:
@@ -150,4 +154,4 @@ class Launcher:
         process.wait()
         if run.folder.exists():
             cause = said.decode(errors="replace").strip().rpartition("\n")[2] or "it gave no cause"
-            run.rule_out(State("refused", message=f"its supervisor didn't start: {cause}"))
+            run.end_before_start(RunState("refused", message=f"its supervisor didn't start: {cause}"))

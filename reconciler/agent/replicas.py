@@ -7,10 +7,10 @@ from pathlib import Path
 from msgspec.structs import asdict
 
 from reconciler.agent import disk
-from reconciler.agent.commands import Commands
 from reconciler.agent.devices import DeviceError
 from reconciler.agent.launcher import Launcher
-from reconciler.agent.runs import Control, Refusal, Run, State
+from reconciler.agent.run_specs import RunSpecBuilder
+from reconciler.agent.runs import RunControl, RunState, StartRefused, SupervisedRun
 from reconciler.model.policy import Policy
 from reconciler.model.reports import ReplicaStatus
 from reconciler.wire.assignment import ReplicaOrder, Start
@@ -26,17 +26,19 @@ def log_folder(node_folder: Path, job_serial: int, attempt_serial: int, rank: in
     return node_folder / LOGS / str(job_serial) / str(attempt_serial) / str(rank)
 
 
-class Replicas:
-    def __init__(self, folder: Path, commands: Commands, launcher: Launcher) -> None:
+class ReplicaManager:
+    """Starts, stops and removes a node's replicas to match the orders in its assignment."""
+
+    def __init__(self, folder: Path, specs: RunSpecBuilder, launcher: Launcher) -> None:
         self._folder = folder
-        self._commands = commands
+        self._specs = specs
         self._launcher = launcher
-        self.runs: dict[Key, Run] = {}
-        self._turned_down: dict[Key, ReplicaStatus] = {}  # never started, while that couldn't be written
+        self.runs: dict[Key, SupervisedRun] = {}
+        self._refused_in_memory: dict[Key, ReplicaStatus] = {}  # while the disk is unwritable
         for path in disk.entries(folder / RUNS):
             serial, _, rank = path.name.partition(".")
             if serial.isdecimal() and rank.isdecimal():
-                self.runs[int(serial), int(rank)] = run = Run(path)
+                self.runs[int(serial), int(rank)] = run = SupervisedRun(path)
                 launcher.ports.reserve(_ports_of(run))
 
     def statuses(self) -> tuple[ReplicaStatus, ...]:
@@ -47,7 +49,7 @@ class Replicas:
             for key, run in self.runs.items()
             if (claim := run.claim()) and (state := run.state())
         }
-        return tuple(status for _, status in sorted((self._turned_down | on_disk).items()))
+        return tuple(status for _, status in sorted((self._refused_in_memory | on_disk).items()))
 
     def master_port(self, serial: int) -> int:
         run = self.runs.get((serial, 0))
@@ -61,7 +63,7 @@ class Replicas:
             self._follow(order, policy)
 
     def match_without_disk(self, orders: Sequence[ReplicaOrder], cause: str) -> None:
-        """Stops get through, as a job may be what fills the disk, and new replicas are free to go elsewhere."""
+        """Still stops replicas, since a job may be what fills the disk. Refuses new ones, so they can go elsewhere."""
         stops: dict[Key, float | None] = dict.fromkeys(self._unwanted(orders))
         for order in orders:
             key = (order.serial, order.rank)
@@ -69,9 +71,9 @@ class Replicas:
             if run and (run.claim() or self._launcher.is_starting(run)):
                 stops |= {key: order.grace_period} if order.stop else {}
             elif order.stop:
-                self._turned_down.setdefault(key, ReplicaStatus(*key, "exited", interrupted=True))
+                self._refused_in_memory.setdefault(key, ReplicaStatus(*key, "exited", interrupted=True))
             elif order.start:
-                self._turned_down.setdefault(key, ReplicaStatus(*key, "refused", message=cause))
+                self._refused_in_memory.setdefault(key, ReplicaStatus(*key, "refused", message=cause))
         for key, grace_period in stops.items():
             with suppress(OSError):
                 self.runs[key].stop(grace_period)
@@ -79,7 +81,9 @@ class Replicas:
     def _unwanted(self, orders: Sequence[ReplicaOrder]) -> set[Key]:
         """Also forgets the refusals that have been acknowledged."""
         wanted = {(order.serial, order.rank) for order in orders}
-        self._turned_down = {key: each for key, each in self._turned_down.items() if key in wanted}
+        self._refused_in_memory = {
+            key: each for key, each in self._refused_in_memory.items() if key in wanted
+        }
         return self.runs.keys() - wanted
 
     def _drop(self, key: Key) -> None:
@@ -96,27 +100,27 @@ class Replicas:
         if key not in self.runs:
             if not (order.stop or order.start):
                 return
-            self.runs[key] = Run(self._folder / RUNS / f"{order.serial}.{order.rank}")
+            self.runs[key] = SupervisedRun(self._folder / RUNS / f"{order.serial}.{order.rank}")
         run = self.runs[key]
         if order.stop:
             run.stop(order.grace_period)
         else:
-            run.tell(Control(order.grace_period, order.deadline))
-            if order.start and run.claim() is None and key not in self._turned_down:
+            run.set_control(RunControl(order.grace_period, order.deadline))
+            if order.start and run.claim() is None and key not in self._refused_in_memory:
                 self._start(run, order, order.start, policy)
         self._launcher.look_after(run)
 
-    def _start(self, run: Run, order: ReplicaOrder, start: Start, policy: Policy) -> None:
+    def _start(self, run: SupervisedRun, order: ReplicaOrder, start: Start, policy: Policy) -> None:
         logs = log_folder(self._folder, start.job_serial, order.serial, order.rank)
         try:
-            command = self._commands.for_replica(start, order.rank, policy, logs)
+            spec = self._specs.for_replica(start, order.rank, policy, logs)
             _prune(logs.parents[1])
-            self._launcher.start(run, command)
-        except (Refusal, DeviceError, OSError) as error:
-            run.rule_out(State("refused", message=str(error)))
+            self._launcher.start(run, spec)
+        except (StartRefused, DeviceError, OSError) as error:
+            run.end_before_start(RunState("refused", message=str(error)))
 
 
-def _ports_of(run: Run) -> list[int]:
+def _ports_of(run: SupervisedRun) -> list[int]:
     claim = run.claim()
     return [claim.master_port, *claim.ports.values()] if claim else []
 

@@ -32,6 +32,8 @@ class HookResult(NamedTuple):
 
 
 class ResetStep(NamedTuple):
+    """One hook, if there is one, followed by the GPU driver's part of that stage."""
+
     stage: ResetStage
     policy: Policy
     hook: Hook

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from reconciler.agent import disk
 from reconciler.agent.devices import DeviceError, Devices
-from reconciler.agent.launcher import Command, Launcher, inherited_environment
+from reconciler.agent.launcher import Launcher, RunSpec, inherited_environment
 from reconciler.agent.reset_sequence import (
     TRIES,
     HookResult,
@@ -15,7 +15,7 @@ from reconciler.agent.reset_sequence import (
     begin,
     steps_of,
 )
-from reconciler.agent.runs import RUNNING, Control, Run
+from reconciler.agent.runs import RUNNING, RunControl, SupervisedRun
 from reconciler.agent.supervisor import files, logs
 from reconciler.model.job_variables import hook_variables
 from reconciler.model.records import ResetOrder
@@ -26,6 +26,8 @@ _HOOK_GRACE_SECONDS = 5.0
 
 
 class ProcessResetExecutor:
+    """Runs one node's resets, and cancels a reset whose order is withdrawn."""
+
     def __init__(self, node: str, folder: Path, devices: Devices, launcher: Launcher) -> None:
         self._node = node
         self._folder = folder
@@ -47,7 +49,7 @@ class ProcessResetExecutor:
             self._progress = None
         if order is None:
             return
-        steps = steps_of(order, self._devices.usual_reset_hook)
+        steps = steps_of(order, self._devices.default_reset_hook)
         progress = self._progress or self._save(begin(order, steps))
         while node_is_empty and (later := advance(progress, steps, self)) != progress:
             progress = self._save(later)
@@ -89,18 +91,22 @@ class ProcessResetExecutor:
             return str(error)
         return ""
 
-    def _run_of(self, progress: ResetProgress) -> Run:
-        return Run(self._folder / HOOKS / f"{progress.status.serial}.{progress.step}.{progress.tries}")
+    def _run_of(self, progress: ResetProgress) -> SupervisedRun:
+        return SupervisedRun(
+            self._folder / HOOKS / f"{progress.status.serial}.{progress.step}.{progress.tries}"
+        )
 
-    def _start(self, run: Run, step: ResetStep) -> None:
+    def _start(self, run: SupervisedRun, step: ResetStep) -> None:
         self._devices.let_go()
-        run.tell(Control(_HOOK_GRACE_SECONDS, None if step.timeout is None else time.time() + step.timeout))
+        run.set_control(
+            RunControl(_HOOK_GRACE_SECONDS, None if step.timeout is None else time.time() + step.timeout)
+        )
         env = inherited_environment() | hook_variables(self._node, step.policy) | {"PWD": str(self._folder)}
-        self._launcher.start(run, Command(step.hook, env, self._folder, run.folder))
+        self._launcher.start(run, RunSpec(step.hook, env, self._folder, run.folder))
 
     def _clear_hooks(self) -> bool:
         """Stops the hooks of an order that was withdrawn, and says whether they are gone."""
-        runs = [Run(path) for path in disk.entries(self._folder / HOOKS)]
+        runs = [SupervisedRun(path) for path in disk.entries(self._folder / HOOKS)]
         for run in runs:
             run.stop()
             self._launcher.look_after(run)

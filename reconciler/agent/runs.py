@@ -1,4 +1,9 @@
-"""The agent's side of one supervised command: what its folder says, and what the agent may write there."""
+"""The agent's side of a run: one replica or hook, under its own supervisor process.
+
+The two talk only through the files of the run's folder (`supervisor.files`), so either can be killed or upgraded.
+The claim file is created at most once, by the supervisor that starts the run or by an agent that cancels it first.
+That is why nothing starts twice. The end file appears only when none of the run's processes is left.
+"""
 
 import os
 import time
@@ -14,11 +19,11 @@ from reconciler.agent.supervisor.watch import STOP, WAKE
 from reconciler.model.value import Value
 
 
-class Refusal(Exception):
-    """A replica can't start here, for a cause that may pass. Its text goes into the node's report."""
+class StartRefused(Exception):
+    """A replica can't start here, perhaps only for now. Its text goes into the node's report."""
 
 
-class State(Value, frozen=True):
+class RunState(Value, frozen=True):
     state: Literal["running", "exited", "refused", "vanished"]
     exit_code: int | None = None
     interrupted: bool = False
@@ -27,7 +32,7 @@ class State(Value, frozen=True):
     message: str = ""
 
 
-class Identity(Value, frozen=True):
+class ProcessIdentity(Value, frozen=True):
     pid: int = 0
     started: str = ""
     boot: str = ""
@@ -36,45 +41,47 @@ class Identity(Value, frozen=True):
         return self.boot == processes.boot_id() and processes.is_alive(self.pid, self.started)
 
 
-class Claim(Identity, frozen=True):
-    """Its supervisor, or else the `end` that an agent gave it before it could start."""
+class RunClaim(ProcessIdentity, frozen=True):
+    """Who took the run: its supervisor, or an agent that gave it an `end` before it could start."""
 
     token: str = ""
     mps_pipes: str = ""
     master_port: int = 0
     ports: dict[str, int] = {}
     runtime: str = ""  # the program that runs its container
-    end: State | None = None
+    end: RunState | None = None
 
 
-class _Source(Value, frozen=True):
+class _CheckedOut(Value, frozen=True):
     commit: str = ""
 
 
-class Control(Value, frozen=True):
+class RunControl(Value, frozen=True):
     grace_period: float = 30.0
     deadline: float | None = None
     stop: bool = False
 
 
-RUNNING = State("running")
+RUNNING = RunState("running")
 
 
-class Run:
+class SupervisedRun:
+    """One run's folder: reads the run's state from it, and writes the agent's requests to it."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._claim: Claim | None = None
-        self._end: State | None = None
-        self._control: Control | None = None
-        self._source: _Source | None = None
+        self._claim: RunClaim | None = None
+        self._end: RunState | None = None
+        self._control: RunControl | None = None
+        self._source: _CheckedOut | None = None
 
-    def claim(self) -> Claim | None:
-        """None until it has been started or ruled out."""
+    def claim(self) -> RunClaim | None:
+        """None until it has been started or cancelled."""
         if self._claim is None and (self.folder / files.CLAIM).exists():
-            self._claim = disk.load(self.folder / files.CLAIM, Claim) or Claim()
+            self._claim = disk.load(self.folder / files.CLAIM, RunClaim) or RunClaim()
         return self._claim
 
-    def state(self) -> State | None:
+    def state(self) -> RunState | None:
         """Only reads, and is right even while a supervisor ends or the folder is being removed."""
         claim = self.claim()
         if claim is None:
@@ -90,10 +97,10 @@ class Run:
         if (end := self._ended(claim)) or not self.folder.exists():
             return end
         cause = "the machine restarted" if self.rebooted() else "its supervisor was killed"
-        return State("vanished", message=cause)
+        return RunState("vanished", message=cause)
 
     def commit(self) -> str:
-        self._source = self._source or disk.load(self.folder / files.SOURCE, _Source)
+        self._source = self._source or disk.load(self.folder / files.SOURCE, _CheckedOut)
         return self._source.commit if self._source else ""
 
     def is_running(self) -> bool:
@@ -110,15 +117,15 @@ class Run:
 
     def roots(self) -> list[tuple[int, str]]:
         """The processes from which its others descend."""
-        known = (self.claim(), disk.load(self.folder / files.MAIN, Identity))
+        known = (self.claim(), disk.load(self.folder / files.MAIN, ProcessIdentity))
         return [(each.pid, each.started) for each in known if each and each.boot == processes.boot_id()]
 
-    def control(self) -> Control:
+    def control(self) -> RunControl:
         if self._control is None:
-            self._control = disk.load(self.folder / files.CONTROL, Control)
-        return self._control or Control()
+            self._control = disk.load(self.folder / files.CONTROL, RunControl)
+        return self._control or RunControl()
 
-    def tell(self, control: Control) -> None:
+    def set_control(self, control: RunControl) -> None:
         """A stop is never taken back."""
         control = replace(control, stop=control.stop or self.control().stop)
         if control == self._control:
@@ -128,29 +135,29 @@ class Run:
         self._control = control
         self._signal(WAKE)
 
-    def rule_out(self, end: State) -> None:
-        """Gives it this end unless it has started. A supervisor still on its way then does nothing."""
+    def end_before_start(self, end: RunState) -> None:
+        """Cancels it with this end, unless it has started. A supervisor that is still starting then exits."""
         if self.claim() is None:
             self.folder.mkdir(parents=True, exist_ok=True)
-            claim = Claim(end=replace(end, ended_at=time.time()))
+            claim = RunClaim(end=replace(end, ended_at=time.time()))
             files.create(self.folder / files.CLAIM, disk.encode(claim))
 
     def stop(self, grace_period: float | None = None) -> None:
-        self.rule_out(State("exited", interrupted=True))
+        self.end_before_start(RunState("exited", interrupted=True))
         if self.is_running():
             old = self.control()
             grace_period = old.grace_period if grace_period is None else grace_period
             try:
-                self.tell(Control(grace_period, old.deadline, stop=True))
+                self.set_control(RunControl(grace_period, old.deadline, stop=True))
             except OSError:
                 if not self._signal(STOP):
                     raise
 
-    def record_end(self, end: State) -> None:
+    def record_end(self, end: RunState) -> None:
         files.create(self.folder / files.END, disk.encode(replace(end, ended_at=time.time())))
 
     def remove(self) -> None:
-        """It goes in one step, so that no reader sees a claim without its end."""
+        """Renames the folder first, so that no reader sees a claim without its end."""
         hidden = self.folder.with_name(".removed")
         disk.remove(hidden)
         self.folder.rename(hidden)
@@ -163,12 +170,12 @@ class Run:
                 return True
         return False
 
-    def _ended(self, claim: Claim) -> State | None:
-        self._end = self._end or claim.end or disk.load(self.folder / files.END, State)
+    def _ended(self, claim: RunClaim) -> RunState | None:
+        self._end = self._end or claim.end or disk.load(self.folder / files.END, RunState)
         return self._end
 
-    def _supervisor(self, claim: Claim) -> Identity | None:
+    def _supervisor(self, claim: RunClaim) -> ProcessIdentity | None:
         if claim.is_alive():
             return claim
-        heir = disk.load(self.folder / files.HEIR, Identity)
-        return heir if heir and heir.is_alive() else None
+        successor = disk.load(self.folder / files.HEIR, ProcessIdentity)
+        return successor if successor and successor.is_alive() else None

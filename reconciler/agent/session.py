@@ -1,4 +1,8 @@
-"""A remote agent's half of the sync, with no transport: send `request()`, and `receive` what comes back."""
+"""A remote agent's half of the sync (`wire.sync`): send `request()`, and `receive` what comes back.
+
+It has no transport, which is in `client.agent_loop`. It converts times between the node's clock and the server's,
+and turns trouble on the node, such as a full disk, into a report that says why the node isn't ready.
+"""
 
 import os
 import threading
@@ -24,8 +28,8 @@ _RELEASE = installed_version()  # read once: an upgrade on disk doesn't change t
 _JITTER = 1.0  # seconds; a smaller change in the gap between the two clocks moves no deadline
 
 
-class Session:
-    """Thread-safe. `folder` is the agent's own, and `address` is where a gang's other replicas reach it."""
+class SyncSession:
+    """One agent process's syncs. Thread-safe. `address` is where a gang's other replicas reach this node."""
 
     def __init__(
         self,
@@ -48,10 +52,10 @@ class Session:
         self._followed = ("", 0)  # a store, and its generation
         self._ahead = 0.0  # of the server's clock
         self._running: dict[Path, bool] = {}  # each replica and hook, at the last request
-        self._unsaid = True
+        self._must_sync = True
 
     def request(self) -> SyncRequest:
-        """A fresh report. A reset goes on to its next step here, also while the server is away."""
+        """A request with a fresh report. It also advances a reset, which must go on while the server is down."""
         with self._lock:
             self._running, reply = self._running_now(), self._reply
             if reply and reply.assignment and self._agent.is_busy and not self.problem:
@@ -65,7 +69,7 @@ class Session:
             if self.problem:
                 report = replace(report, ready=False, problem=self.problem.message)
             self._sequence += 1
-            self._unsaid = False
+            self._must_sync = False
             ticket, seen, asked = (reply.ticket, reply.tag, reply.logs) if reply else ("", "", ())
             answers = tuple(map(self._answer, asked[: sync.LOGS_AT_ONCE]))
             return SyncRequest(
@@ -73,21 +77,21 @@ class Session:
             )
 
     def receive(self, reply: SyncReply) -> None:
-        """Acts on it unless it is late. Trouble on the node isn't raised: it is in `problem`, and reported."""
+        """Acts on it unless it is late. A failure on the node isn't raised, but reported and kept in `problem`."""
         check_version(reply.version, sync.VERSION, "the server's reply")
         with self._lock:
             if reply.session != self._id or (self._reply and _age(reply) < _age(self._reply)):
                 return
             self._follow_clock(reply)
             self._reply = reply
-            self._unsaid |= reply.is_news
+            self._must_sync |= reply.is_news
             if assignment := reply.assignment:
                 self._act(_without_starts(assignment) if self._has_old_copies(assignment) else assignment)
 
     def has_news(self) -> bool:
         """Whether a request should go before the next heartbeat. It reads a few files, and no GPU."""
         with self._lock:
-            return self._unsaid or self._running_now() != self._running
+            return self._must_sync or self._running_now() != self._running
 
     def _follow_clock(self, reply: SyncReply) -> None:
         ahead = self._clock() - reply.now  # delay only adds to it, so no deadline comes early
@@ -98,7 +102,7 @@ class Session:
         return {run.folder: run.is_running() for run in runs_in(self._folder)}
 
     def _has_old_copies(self, assignment: Assignment) -> bool:
-        """Replicas that the server has given up on still hold GPUs, which it may think are free."""
+        """Whether a start must wait: replicas that the server gave up on still hold GPUs that it thinks are free."""
         if not any(order.start for order in assignment.replicas):
             return False
         wanted = {(order.serial, order.rank) for order in assignment.replicas}
@@ -141,7 +145,7 @@ class Session:
 
 
 def _age(reply: SyncReply) -> tuple[int, int]:
-    """A request that is repeated gets several replies."""
+    """Orders replies. The sequence isn't enough, since a repeated request gets several."""
     return reply.sequence, reply.assignment.generation if reply.assignment else 0
 
 

@@ -4,7 +4,7 @@ import os
 import pwd
 from typing import NamedTuple
 
-from reconciler.agent.runs import Refusal
+from reconciler.agent.runs import StartRefused
 from reconciler.agent.settings import AgentSettings
 
 
@@ -22,15 +22,17 @@ def user_for(run_as: str, settings: AgentSettings | None) -> User:
     if os.geteuid() != 0:
         us = _ourselves()
         if run_as and _named(run_as).uid != us.uid:
-            raise Refusal(
+            raise StartRefused(
                 f"its project has runAs: {run_as}, and an agent that runs as {us.name} can't change user"
             )
         return us
     user = _named(run_as or settings.default_user)
     if user.uid == 0 and not run_as:
-        raise Refusal("the agent's default user is root, and only runAs may ask for that")
+        raise StartRefused("the agent's default user is root, and only runAs may ask for that")
     if user.uid == 0 and not settings.allow_root:
-        raise Refusal(f"its project has runAs: {run_as}, and this agent doesn't allow jobs to run as root")
+        raise StartRefused(
+            f"its project has runAs: {run_as}, and this agent doesn't allow jobs to run as root"
+        )
     return user
 
 
@@ -38,7 +40,7 @@ def _named(name: str) -> User:
     try:
         entry = pwd.getpwnam(name)
     except (KeyError, ValueError):
-        raise Refusal(f"the node has no user {name!r} to run it as") from None
+        raise StartRefused(f"the node has no user {name!r} to run it as") from None
     return User(name, entry.pw_uid, entry.pw_gid, os.getgrouplist(name, entry.pw_gid), entry.pw_dir)
 
 

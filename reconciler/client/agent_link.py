@@ -1,4 +1,4 @@
-"""An agent's requests to its server: the sync, and joining when the server doesn't know its credential."""
+"""An agent's HTTP requests to its server: the sync, and the join if the server doesn't know its credential."""
 
 import threading
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import httpx
 from msgspec.structs import replace
 
 from reconciler.client.connection import Refused, call, check_url, connect, decoded, stream
-from reconciler.client.identity import AgentFolder, Identity
+from reconciler.client.identity import AgentFolder, NodeIdentity
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire import join
 from reconciler.wire.sync import VERSION, SyncReply, SyncRequest
@@ -17,15 +17,15 @@ _TIMEOUT = httpx.Timeout(30, connect=5)
 _UNKNOWN_TOKEN = "-"
 
 
-class Answer(NamedTuple):
+class SyncResult(NamedTuple):
     reply: SyncReply
     own_address: str  # this end of the connection
 
 
-class Link:
-    """Any thread may call `sync`. The credential is on disk before the server hears of it."""
+class ServerLink:
+    """An agent's connection to its server. Thread-safe. A credential is on disk before the server hears of it."""
 
-    def __init__(self, url: str, folder: AgentFolder, identity: Identity, token: Token | None) -> None:
+    def __init__(self, url: str, folder: AgentFolder, identity: NodeIdentity, token: Token | None) -> None:
         self.url = str(check_url(url)).rstrip("/")
         self._folder = folder
         self._token = token
@@ -35,7 +35,7 @@ class Link:
         self._has_new_pin = pin != credential.pin  # it is stored once it has worked
         self._use(replace(identity, credential=Token(credential.id, credential.secret, pin).text))
 
-    def sync(self, request: SyncRequest) -> Answer:
+    def sync(self, request: SyncRequest) -> SyncResult:
         try:
             return self._sync(request)
         except Refused as refusal:
@@ -52,10 +52,10 @@ class Link:
                 self._join(self._token)
             return self._sync(request)
 
-    def _use(self, identity: Identity) -> None:
+    def _use(self, identity: NodeIdentity) -> None:
         self._identity, self._client = identity, connect(self.url, identity.credential)
 
-    def _sync(self, request: SyncRequest) -> Answer:
+    def _sync(self, request: SyncRequest) -> SyncResult:
         with stream(self._client, "POST", join.SYNC_PATH, request, timeout=_TIMEOUT) as response:
             own_address = response.extensions["network_stream"].get_extra_info("client_addr")[0]
             response.read()
@@ -65,7 +65,7 @@ class Link:
                 self._remember(self._token.id if self._token else _UNKNOWN_TOKEN)
             elif self._has_new_pin:
                 self._remember(self._identity.joined_with)
-        return Answer(reply, own_address)
+        return SyncResult(reply, own_address)
 
     def _join(self, token: Token) -> None:
         try:

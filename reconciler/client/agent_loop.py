@@ -1,6 +1,7 @@
-"""When an agent syncs: always one request waiting for the server's news, and another as soon as it has its own.
+"""The agent's main loop, which decides when to sync.
 
-Requests go out on threads of their own. Everything that touches the node happens on the caller's.
+One request is always waiting at the server (a long poll), and another goes out as soon as the node has changed.
+Each request has a thread of its own. Everything that touches the node happens on the loop's thread.
 """
 
 import logging
@@ -12,34 +13,34 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from reconciler.agent.exit_pipe import Doorbell, ring
-from reconciler.agent.session import Session
-from reconciler.client.agent_link import Answer, Link
+from reconciler.agent.session import SyncSession
+from reconciler.client.agent_link import ServerLink, SyncResult
 from reconciler.client.connection import Unavailable
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire.sync import HEARTBEAT, SyncRequest
 
-_TICK = 0.5  # for what rings no bell, such as a killed supervisor
+_TICK = 0.5  # to notice what doesn't write to the exit pipe, such as a killed supervisor
 _SHORTEST_GAP = 0.05
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0  # a restarted server waits only so long for its agents
 _OVERDUE = 2 * HEARTBEAT  # its connection may be dead, and must not make the node silent
-_MOST_IN_FLIGHT = 48  # what a heartbeat's worth of news at the shortest gap needs
+_MOST_IN_FLIGHT = 48  # enough for a request at every shortest gap, for a whole heartbeat
 
 _log = logging.getLogger("reconciler")
 
 
 class AgentLoop:
-    def __init__(self, session: Session, link: Link, doorbell: Path, finds_address: bool) -> None:
+    def __init__(self, session: SyncSession, link: ServerLink, exit_pipe: Path, finds_address: bool) -> None:
         self._session = session
         self._link = link
         self._finds_address = finds_address
-        self._doorbell = Doorbell(doorbell)
-        self._wake = partial(ring, doorbell)
-        self._outcomes: SimpleQueue[tuple[int, Answer | Exception]] = SimpleQueue()
+        self._exit_pipe = Doorbell(exit_pipe)
+        self._wake = partial(ring, exit_pipe)
+        self._outcomes: SimpleQueue[tuple[int, SyncResult | Exception]] = SimpleQueue()
         self._in_flight: list[int] = []
         self._newest = 0
         self._sent_at = self._not_before = self._pause = 0.0
         self._was_accepted = self._stopping = False
-        self._said: dict[str, str] = {}
+        self._logged: dict[str, str] = {}
 
     def stop(self) -> None:
         """Safe in a signal handler."""
@@ -47,7 +48,7 @@ class AgentLoop:
         self._wake()
 
     def run(self) -> None:
-        """Until stopped. A refusal ends it only at the start, while someone is there to read it."""
+        """Runs until stopped. The server's refusal is fatal only at the start, when someone is watching."""
         while not self._stopping:
             try:
                 while not self._outcomes.empty():
@@ -55,10 +56,12 @@ class AgentLoop:
                 if time.monotonic() >= self._not_before and self._is_due():
                     self._send(self._session.request())
             except OSError as error:
-                self._say("node", f"can't read {error.filename or 'its state'}: {error.strerror or error}")
+                self._log_change(
+                    "node", f"can't read {error.filename or 'its state'}: {error.strerror or error}"
+                )
                 self._back_off()
             left = self._not_before - time.monotonic()
-            self._doorbell.sleep(min(left, _TICK) if left > 0 else _TICK if self._is_waiting() else 0)
+            self._exit_pipe.sleep(min(left, _TICK) if left > 0 else _TICK if self._is_waiting() else 0)
 
     def _is_waiting(self) -> bool:
         return self._newest in self._in_flight or len(self._in_flight) >= _MOST_IN_FLIGHT
@@ -83,32 +86,32 @@ class AgentLoop:
         self._in_flight.append(request.sequence)
         threading.Thread(target=exchange, daemon=True).start()
 
-    def _take(self, sequence: int, outcome: Answer | Exception) -> None:
+    def _take(self, sequence: int, outcome: SyncResult | Exception) -> None:
         self._in_flight.remove(sequence)
-        if isinstance(outcome, Answer):
+        if isinstance(outcome, SyncResult):
             self._was_accepted, self._pause = True, 0.0
-            self._say("server", f"connected to {self._link.url}", logging.INFO)
+            self._log_change("server", f"connected to {self._link.url}", logging.INFO)
             if self._finds_address:
                 self._session.address = outcome.own_address
             self._session.receive(outcome.reply)
             if problem := self._session.problem:
-                self._say("node", f"{problem.message}. {problem.hint}")
-            elif self._said.pop("node", None):
+                self._log_change("node", f"{problem.message}. {problem.hint}")
+            elif self._logged.pop("node", None):
                 _log.info("the node follows its assignment again")
         elif not isinstance(outcome, ReconcilerError) or not (
             self._was_accepted or isinstance(outcome, Unavailable)
         ):
             raise outcome
         elif sequence == self._newest:
-            self._say("server", f"{outcome.message}. {outcome.hint} Jobs carry on; trying again.")
+            self._log_change("server", f"{outcome.message}. {outcome.hint} Jobs carry on; trying again.")
             self._back_off()
 
     def _back_off(self) -> None:
         self._pause = min(2 * self._pause or _FIRST_PAUSE, _LONGEST_PAUSE)
         self._not_before = time.monotonic() + self._pause * random.uniform(0.5, 1)  # not all agents at once
 
-    def _say(self, topic: str, text: str, level: int = logging.WARNING) -> None:
-        """Only what has changed."""
-        if self._said.get(topic) != text:
-            self._said[topic] = text
+    def _log_change(self, topic: str, text: str, level: int = logging.WARNING) -> None:
+        """Logs the text unless it is the last one logged on this topic."""
+        if self._logged.get(topic) != text:
+            self._logged[topic] = text
             _log.log(level, text)

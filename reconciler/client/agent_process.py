@@ -1,4 +1,4 @@
-"""Puts an agent together: its folder and identity, its machine, and the loop."""
+"""`reconciler agent run`: opens the agent's folder, finds its identity and its GPUs, and runs the loop."""
 
 import logging
 import os
@@ -13,12 +13,12 @@ from reconciler.agent.devices import SimulatedDevices
 from reconciler.agent.disk import explained
 from reconciler.agent.gpus.real import MachineDevices
 from reconciler.agent.launcher import Launcher
-from reconciler.agent.session import Session
+from reconciler.agent.session import SyncSession
 from reconciler.agent.settings import AgentSettings
-from reconciler.client.agent_link import Link
+from reconciler.client.agent_link import ServerLink
 from reconciler.client.agent_loop import AgentLoop
 from reconciler.client.connection import check_url
-from reconciler.client.identity import AgentFolder, Identity, default_agent_dir
+from reconciler.client.identity import AgentFolder, NodeIdentity, default_agent_dir
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.hardware import Hardware
 from reconciler.model.names import counted
@@ -55,17 +55,17 @@ def run_agent(options: AgentOptions) -> None:
         )
     with folder.locked():
         identity = _identity(folder, options)
-        link = Link(options.server, folder, identity, options.token)
+        link = ServerLink(options.server, folder, identity, options.token)
         with explained(folder.path):
             devices = (
                 SimulatedDevices(options.simulated) if options.simulated else MachineDevices(folder.path)
             )
-            launcher = Launcher(folder.doorbell)
+            launcher = Launcher(folder.exit_pipe)
             agent = Agent(
                 identity.node, folder.node, folder.work, devices, launcher, options.labels, options.settings
             )
-            session = Session(agent, launcher, folder.node, options.address or "127.0.0.1")
-            loop = AgentLoop(session, link, folder.doorbell, finds_address=not options.address)
+            session = SyncSession(agent, launcher, folder.node, options.address or "127.0.0.1")
+            loop = AgentLoop(session, link, folder.exit_pipe, finds_address=not options.address)
             gpus = counted(len(agent.report().hardware.gpus), "simulated GPU" if options.simulated else "GPU")
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: loop.stop())
@@ -80,7 +80,7 @@ def run_agent(options: AgentOptions) -> None:
         _log.info("stopped; jobs carry on")
 
 
-def _identity(folder: AgentFolder, options: AgentOptions) -> Identity:
+def _identity(folder: AgentFolder, options: AgentOptions) -> NodeIdentity:
     """A node keeps its first name: under a new one it would be a second node with the same GPUs."""
     known = folder.identity()
     if known and options.name in (None, known.node):

@@ -22,16 +22,16 @@ MACHINE_ID = Path("/etc/machine-id")
 _SYSTEM_FOLDER = Path("/var/lib/reconciler-agent")
 
 
-class Identity(Value, frozen=True):
+class NodeIdentity(Value, frozen=True):
     version: int
     node: str
     credential: str
     machine: str
-    joined_with: str = ""  # the id of the token; empty until the server has said yes
+    joined_with: str = ""  # the id of the token; empty until the server has accepted the node
 
 
 def default_agent_dir(simulated_name: str | None) -> Path:
-    """Root's home folder is closed to the users that its jobs run as."""
+    """Not in root's home folder, which the users that its jobs run as can't enter."""
     suffix = f"-{simulated_name}" if simulated_name else ""
     if os.geteuid() == 0 and not os.environ.get("XDG_STATE_HOME"):
         return Path(f"{_SYSTEM_FOLDER}{suffix}")
@@ -43,7 +43,7 @@ class AgentFolder:
         self.path = path
         self.node = path / "node"
         self.work = path / "work"
-        self.doorbell = path / "doorbell"
+        self.exit_pipe = path / "doorbell"
         self._private = path / "identity"
         self.credential = self._private / "credential.json"
 
@@ -67,12 +67,12 @@ class AgentFolder:
         finally:
             os.close(descriptor)
 
-    def identity(self) -> Identity | None:
+    def identity(self) -> NodeIdentity | None:
         try:
             with explained(self.path):
                 if not self.credential.exists():
                     return None
-                found = FORMAT.decode(self.credential.read_bytes(), Identity, str(self.credential))
+                found = FORMAT.decode(self.credential.read_bytes(), NodeIdentity, str(self.credential))
         except (msgspec.DecodeError, UnicodeDecodeError):
             raise ReconcilerError(
                 f"{self.credential} is damaged",
@@ -85,10 +85,10 @@ class AgentFolder:
             )
         return found
 
-    def new_identity(self, node: str, pin: str) -> Identity:
-        return self.save(Identity(FORMAT.version, node, Token.generate(pin).text, _machine()))
+    def new_identity(self, node: str, pin: str) -> NodeIdentity:
+        return self.save(NodeIdentity(FORMAT.version, node, Token.generate(pin).text, _machine()))
 
-    def save(self, identity: Identity, **changes: str) -> Identity:
+    def save(self, identity: NodeIdentity, **changes: str) -> NodeIdentity:
         identity = replace(identity, **changes)
         with explained(self.path):
             files.replace(self.credential, msgspec.json.encode(identity), durable=True)

@@ -1,4 +1,4 @@
-"""How a node's GPUs are handed out, and the commands that set that up."""
+"""GPU policies: how a node's GPUs are shared, the hooks that set that up, and how a pool rolls out a change."""
 
 from fnmatch import fnmatchcase
 from typing import Literal
@@ -24,6 +24,8 @@ PLACEHOLDER = "<redacted>"  # the first word of a command that has been left out
 
 
 class Policy(Value, frozen=True):
+    """A GpuPolicy with its defaults filled in."""
+
     name: str = ""  # empty for a pool that names none, and for a policy known only by a node's label
     schedule: Schedule = "default"
     placement: Literal["binpack", "spread"] | None = None  # set in the sharing modes only

@@ -1,4 +1,4 @@
-"""What a node says about itself."""
+"""A node's report: its hardware, and the state of its replicas and its reset, as its back end observed them."""
 
 from typing import Literal
 
@@ -48,7 +48,7 @@ class ForeignProcess(Value, frozen=True):
 
 
 class Guest(Value, frozen=True):
-    """Somebody else's work, which takes room, and which the node asks to leave once it is draining."""
+    """Somebody else's Pod. It takes up resources, and is evicted when its node drains."""
 
     name: str
     gpus: tuple[int, ...] = ()
@@ -58,6 +58,8 @@ class Guest(Value, frozen=True):
 
 
 class NodeReport(Value, frozen=True):
+    """The observed state of one node: all that the planner knows of the machine itself."""
+
     hardware: Hardware
     labels: dict[str, str] = {}  # given to the agent; detected labels follow from the hardware
     address: str = "127.0.0.1"  # where a gang's other replicas reach it

@@ -45,11 +45,11 @@ async def sync_node(request: Request, grant: Annotated[Grant, Depends(require("n
     """
     agents: AgentsBackend = request.app.state.agents
     asked = await bodies.read(request, sync.SyncRequest, sync.VERSION)
-    with _watching(agents, grant.name) as stirred:  # first, so that no news can slip past
+    with _watching(agents, grant.name) as woken:  # first, so that no news can slip past
         reply = agents.sync(grant.name, asked)
         if reply.is_news:
             return bodies.answer(reply)
-        await _wait_for_news(stirred, partial(agents.has_news_for, grant.name, reply))
+        await _wait_for_news(woken, partial(agents.has_news_for, grant.name, reply))
     tag, reply = reply.tag, agents.sync(grant.name, asked)
     if reply.tag != tag:  # it may hold secrets, and the node may have been revoked meanwhile
         await _admit_node(request)
@@ -62,26 +62,26 @@ async def _admit_node(request: Request) -> Grant:
 
 @contextmanager
 def _watching(agents: AgentsBackend, node: str) -> Iterator[asyncio.Event]:
-    loop, stirred = asyncio.get_running_loop(), asyncio.Event()
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
-    def stir() -> None:
+    def wake() -> None:
         with suppress(RuntimeError):  # the server has just stopped
-            loop.call_soon_threadsafe(stirred.set)
+            loop.call_soon_threadsafe(woken.set)
 
-    unwatch = agents.watch(node, stir)
+    unwatch = agents.watch(node, wake)
     try:
-        yield stirred
+        yield woken
     finally:
         unwatch()
 
 
-async def _wait_for_news(stirred: asyncio.Event, has_news: Callable[[], bool]) -> None:
+async def _wait_for_news(woken: asyncio.Event, has_news: Callable[[], bool]) -> None:
     """Or until a heartbeat is due."""
     due = (asyncio.get_running_loop().time() + sync.HEARTBEAT) // _BATCH_SECONDS * _BATCH_SECONDS
     with suppress(TimeoutError):
         async with asyncio.timeout_at(due):
-            while await stirred.wait() and not has_news():
-                stirred.clear()
+            while await woken.wait() and not has_news():
+                woken.clear()
 
 
 class SyncShortcut:

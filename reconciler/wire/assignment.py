@@ -19,14 +19,14 @@ class NodeConfig(Value, frozen=True):
 
 
 class Master(Value, frozen=True):
-    """Where a gang meets."""
+    """The address and port of a gang's rank 0, to which its other replicas connect."""
 
     address: str
     port: int = 0  # 0 in the order of rank 0, whose agent picks it
 
 
 class Start(Value, frozen=True):
-    """All that it takes to start a replica."""
+    """Everything that an agent needs to start a replica."""
 
     launch: Launch
     master: Master
@@ -61,6 +61,8 @@ class ReplicaOrder(Value, frozen=True):
 
 
 class Assignment(Value, frozen=True):
+    """One node's whole desired state: its configuration, and the replicas that it should have."""
+
     version: int
     store: str  # a node serves one store
     generation: int  # rises with every write to that store

@@ -1,10 +1,10 @@
-"""A piece of a replica's output."""
+"""A piece of a replica's output, with the offset from which to read on."""
 
 from typing import Self
 
 
 class LogChunk(bytes):
-    """Logs are bounded, so the middle of a long one is gone: the next piece isn't always `len` further on."""
+    """The middle of a long log is dropped, so `next_offset` may be more than this chunk's length further on."""
 
     next_offset: int
 

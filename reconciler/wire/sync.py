@@ -58,7 +58,7 @@ class SyncReply(Value, frozen=True):
     sequence: int
     ticket: str
     now: float  # the server's clock, against which the assignment's deadlines are read
-    tag: str  # stands for what the assignment and the log requests ask
+    tag: str  # a hash of the assignment and the log requests
     is_news: bool = False  # the agent needs it at once
     assignment: Assignment | None = None  # None: no change
     logs: tuple[LogRequest, ...] = ()

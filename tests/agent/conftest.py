@@ -4,13 +4,13 @@ from pathlib import Path
 import pytest
 
 from reconciler.agent.gpus import limits
-from tests.agent.node import Node
+from tests.agent.node import AgentHarness
 from tests.support import fake_pynvml
 
 
 @pytest.fixture
 def node(tmp_path):
-    node = Node(tmp_path)
+    node = AgentHarness(tmp_path)
     yield node
     node.kill_all()
 
@@ -32,7 +32,7 @@ def mps(monkeypatch, tmp_path):
 def open_node():
     """In a folder that every user can enter, which `tmp_path` is not."""
     with tempfile.TemporaryDirectory() as name:
-        node = Node(Path(name).resolve())
+        node = AgentHarness(Path(name).resolve())
         node.root.chmod(0o755)
         yield node
         node.kill_all()

@@ -33,7 +33,7 @@ def order(command, serial=1, *, grace=5.0, deadline=None, stop=False, env=None, 
     return ReplicaOrder(serial, 0, grace, deadline, stop, start)
 
 
-class Node:
+class AgentHarness:
     def __init__(self, root):
         self.root = root
         self.folder = root / "node"

@@ -1,6 +1,8 @@
 """Real process trees, stopped, orphaned and killed."""
 
+import ast
 import errno
+import inspect
 import os
 import signal
 import subprocess
@@ -9,10 +11,10 @@ import time
 
 import pytest
 
-from reconciler.agent.launcher import Command, Launcher
+from reconciler.agent.launcher import Launcher, RunSpec
 from reconciler.agent.replicas import log_folder
-from reconciler.agent.runs import Run
-from reconciler.agent.supervisor import files, logs, processes
+from reconciler.agent.runs import SupervisedRun
+from reconciler.agent.supervisor import container, files, logs, processes, source
 from tests.agent.node import order
 from tests.backends.harness import blocked_until
 from tests.support.cli import eventually
@@ -148,9 +150,9 @@ def test_a_stranger_with_the_same_process_id_is_left_alone(node, changes):
 
 
 def test_of_many_supervisors_for_one_run_only_one_starts_it(tmp_path):
-    launchers, run = [Launcher(tmp_path / "doorbell") for _ in range(6)], Run(tmp_path)
+    launchers, run = [Launcher(tmp_path / "doorbell") for _ in range(6)], SupervisedRun(tmp_path)
     for launcher in launchers:
-        launcher.start(run, Command(("/bin/sh", "-c", "echo ran >>count"), {}, tmp_path, tmp_path))
+        launcher.start(run, RunSpec(("/bin/sh", "-c", "echo ran >>count"), {}, tmp_path, tmp_path))
     for launcher in launchers:
         launcher.settle()
     eventually(lambda: not run.is_running())
@@ -201,3 +203,16 @@ def test_ps_finds_the_same_processes_as_proc(node, daemon, monkeypatch):
         eventually(lambda: {each.pid for each in processes.family([], [token])} == {pid, main})
         assert processes.is_alive(pid, processes.find(pid).started)
         assert not processes.is_alive(pid, "Thu Jan 1 00:00:00 1970")
+
+
+def test_a_supervisor_of_the_previous_release_finds_what_it_imports_late():
+    """It outlives an upgrade, and may then load these two modules beside its old copies of the others."""
+    loaded = {"Json", "MARKER", "Failed", "Steps", "Stopped", "Tree", "SHUT_DOWN", "Watch", "files"}
+    for module, wanted in ((container, "Container"), (source, "check_out")):
+        imports = [
+            each
+            for each in ast.walk(ast.parse(inspect.getsource(module)))
+            if isinstance(each, ast.ImportFrom)
+        ]
+        ours = {name.name for each in imports if each.module.startswith("reconciler") for name in each.names}
+        assert hasattr(module, wanted) and ours <= loaded

@@ -4,7 +4,7 @@ import pytest
 
 from reconciler.backends.local import LocalBackend
 from tests.backends.harness import Driver, machines
-from tests.backends.remote import Fleet, Rig
+from tests.backends.remote import BackgroundAgents, ServerHarness
 
 
 @pytest.fixture
@@ -27,7 +27,7 @@ def local(state):
 
 @pytest.fixture
 def agents(state, tmp_path):
-    with closing(Fleet(state, tmp_path / "machines")) as fleet:
+    with closing(BackgroundAgents(state, tmp_path / "machines")) as fleet:
         yield fleet.connect
 
 
@@ -46,7 +46,7 @@ def driver(connect):
 
 @pytest.fixture
 def rig(tmp_path):
-    yield (rig := Rig(tmp_path))
+    yield (rig := ServerHarness(tmp_path))
     rig.stop_server()
     for node in rig.nodes:
         node.end_everything()

@@ -9,7 +9,7 @@ from msgspec.json import decode, encode
 from reconciler.agent.agent import Agent, runs_in
 from reconciler.agent.devices import SimulatedDevices
 from reconciler.agent.launcher import Launcher
-from reconciler.agent.session import Session
+from reconciler.agent.session import SyncSession
 from reconciler.backends.agents import AgentsBackend
 from reconciler.model import events as e
 from reconciler.wire.sync import SyncReply, SyncRequest
@@ -17,7 +17,7 @@ from tests.backends.harness import Driver, machines
 from tests.support.cli import eventually
 
 
-class Node:
+class RemoteAgent:
     def __init__(self, name, folder):
         self.name, self.folder = name, folder / name
         self.restart()
@@ -25,7 +25,7 @@ class Node:
     def restart(self):
         launcher, devices = Launcher(self.folder / "doorbell"), SimulatedDevices(self.hardware)
         agent = Agent(self.name, self.folder, self.folder / "work", devices, launcher)
-        self.session = Session(agent, launcher, self.folder)
+        self.session = SyncSession(agent, launcher, self.folder)
 
     @property
     def hardware(self):
@@ -44,12 +44,12 @@ class Node:
         eventually(lambda: not any(run.is_running() for run in runs_in(self.folder)))
 
 
-class Fleet:
+class BackgroundAgents:
     """Its agents sync, in the background, with each back end that has been opened: a server and its readers."""
 
     def __init__(self, state, folder):
         self._state = state
-        self._nodes = [Node(name, folder) for name in ("n0", "n1")]
+        self._nodes = [RemoteAgent(name, folder) for name in ("n0", "n1")]
         self._backends = []
         self._turn = threading.Lock()
         self._done = threading.Event()
@@ -92,12 +92,12 @@ class _Synced(AgentsBackend):
         return super().observe()
 
 
-class Rig(Driver):
+class ServerHarness(Driver):
     """A server on a clock of its own, and two agents that sync only when told to."""
 
     def __init__(self, folder):
         self.folder, self.skipped = folder, 0.0
-        self.nodes = self.n0, self.n1 = [Node(name, folder) for name in ("n0", "n1")]
+        self.nodes = self.n0, self.n1 = [RemoteAgent(name, folder) for name in ("n0", "n1")]
         self.start_server()
 
     def start_server(self):

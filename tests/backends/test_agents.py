@@ -294,12 +294,12 @@ def test_a_log_comes_in_pieces_and_a_silent_node_is_named(rig, monkeypatch):
     unwatch = rig.backend.watch("n0", lambda: rig.sync(rig.n0))
     assert rig.log(a).split() == [str(number + 1) for number in range(100_000)]
     unwatch()
-    monkeypatch.setattr(backend, "LOG_PATIENCE", 0.05)
+    monkeypatch.setattr(backend, "LOG_TIMEOUT", 0.05)
     for _ in range(2):
         with pytest.raises(ReconcilerError, match="on n0, whose agent doesn't answer"):
             rig.log(a)
         rig.pass_time(SILENT_AFTER)
-        monkeypatch.setattr(backend, "LOG_PATIENCE", 600)
+        monkeypatch.setattr(backend, "LOG_TIMEOUT", 600)
     assert rig.n0.sync(rig.backend).logs == ()
 
 

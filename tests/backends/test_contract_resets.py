@@ -86,9 +86,9 @@ def test_a_new_order_waits_for_the_hook_of_the_old_one_to_end(driver, trace):
     driver.accept()
     driver.reset(Policy("stuck", setup=stuck))
     driver.until(trace.read_text)
-    order = driver.reset(Policy("mended", setup=sh(f"echo mended >>{trace}")))
+    order = driver.reset(Policy("fixed", setup=sh(f"echo fixed >>{trace}")))
     status = driver.reset_end(order)
-    assert (status.state, trace.read_text()) == ("done", "up\nended\nmended\n")
+    assert (status.state, trace.read_text()) == ("done", "up\nended\nfixed\n")
     driver.commit(e.ResetEnded("n0", status))
     driver.until(lambda: driver.report().reset is None)
 

@@ -17,8 +17,8 @@ from tests.support.fleet import IS_ROOT, Fleet
 DIES_BEFORE_NOTING_THE_JOIN = """
 import os
 from reconciler.cli.main import main
-from reconciler.client.agent_link import Link
-Link._remember = lambda *_: os.kill(os.getpid(), 9)
+from reconciler.client.agent_link import ServerLink
+ServerLink._remember = lambda *_: os.kill(os.getpid(), 9)
 main()
 """
 

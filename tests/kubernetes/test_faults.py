@@ -6,8 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from reconciler.backends.kubernetes import api, blobs, state, statuses
-from reconciler.backends.kubernetes.mirror import Mirror
-from reconciler.backends.kubernetes.names import CORDON, MARK
+from reconciler.backends.kubernetes.informer import Informer
+from reconciler.backends.kubernetes.names import ANNOTATION, CORDON
 from reconciler.backends.kubernetes.objects import Node
 from reconciler.control.applying.loop import take_step
 from reconciler.model import events as e
@@ -170,8 +170,8 @@ def test_a_silent_nodes_job_moves_and_its_old_copy_ends_when_the_node_is_back(dr
 
 
 def test_a_node_that_another_namespace_manages_is_left_alone(driver, plane):
-    mark = '{"version": 1, "namespace": "staging", "store": "x", "serial": 9}'
-    before = plane.patch(f"{NODES}/n0", {"metadata": {"annotations": {MARK: mark}}})
+    annotation = '{"version": 1, "namespace": "staging", "store": "x", "serial": 9}'
+    before = plane.patch(f"{NODES}/n0", {"metadata": {"annotations": {ANNOTATION: annotation}}})
     driver.until(lambda: driver.report().problem == "it is managed from the namespace staging")
     step = planner(driver, job("a", "sleep 600"))
     driver.until(lambda: step() and plane.job_pods("Running"))
@@ -237,21 +237,21 @@ def test_a_commit_whose_answer_is_lost_is_stored_once(driver, connect, monkeypat
 
 
 def test_an_expired_watch_lists_again_and_misses_nothing(connect, plane, kubelet):
-    mirror = Mirror(connect().api, NODES, Node, {}, lambda _: None)
-    mirror.load()
+    informer = Informer(connect().api, NODES, Node, {}, lambda _: None)
+    informer.load()
     plane.delete(f"{NODES}/n0")
     kubelet.add_node("n2")
     plane.patch(f"{NODES}/n2", {"metadata": {"labels": {"a": "b"}}})
     plane.forget_history()
     lists = plane.lists_served().count("nodes")
-    mirror.watch()
+    informer.watch()
     try:
-        eventually(lambda: {each.name for each in mirror.items()} == {"n1", "n2"})
+        eventually(lambda: {each.name for each in informer.items()} == {"n1", "n2"})
         kubelet.add_node("n3")
-        eventually(lambda: len(mirror.items()) == 3)
+        eventually(lambda: len(informer.items()) == 3)
         assert plane.lists_served().count("nodes") == lists + 1
     finally:
-        mirror.close()
+        informer.close()
 
 
 def test_a_list_whose_token_expires_starts_again(connect, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 
 from reconciler.backends.kubernetes.limits import refuse_unsupported
 from reconciler.backends.kubernetes.objects import GuestSpec, Node, quantity
-from reconciler.backends.kubernetes.resources import Cards, cards_of, gpu_limits, requested
+from reconciler.backends.kubernetes.resources import NodeGpus, gpu_limits, gpus_of, requested
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.hardware import GIB
 from reconciler.model.jobs import Request
@@ -73,21 +73,21 @@ def test_quantities(text, amount):
     ],
 )
 def test_the_resources_that_a_pod_asks_for(asked, scheme, schedule, parts, limits):
-    assert gpu_limits(asked, scheme, schedule, Cards(2, "A100", 80 * GIB), parts) == limits
+    assert gpu_limits(asked, scheme, schedule, NodeGpus(2, "A100", 80 * GIB), parts) == limits
 
 
 @pytest.mark.parametrize(
     ("capacity", "cards"),
     [
-        ({"aliyun.com/gpu-mem": "32", "aliyun.com/gpu-count": "2"}, Cards(2, "", 16 * GIB)),
-        ({"aliyun.com/gpu-mem": "32"}, Cards(1, "", 32 * GIB)),
-        ({"nvidia.com/gpu.shared": "4"}, Cards(1)),
-        ({"aliyun.com/gpu-mem": "0"}, Cards()),
+        ({"aliyun.com/gpu-mem": "32", "aliyun.com/gpu-count": "2"}, NodeGpus(2, "", 16 * GIB)),
+        ({"aliyun.com/gpu-mem": "32"}, NodeGpus(1, "", 32 * GIB)),
+        ({"nvidia.com/gpu.shared": "4"}, NodeGpus(1)),
+        ({"aliyun.com/gpu-mem": "0"}, NodeGpus()),
     ],
 )
 def test_the_gpus_of_a_node_with_no_labels(capacity, cards):
     node = msgspec.convert({"metadata": {}, "status": {"capacity": capacity}}, Node)
-    assert cards_of(node, Cards()) == cards
+    assert gpus_of(node, NodeGpus()) == cards
 
 
 def test_a_pod_takes_the_most_that_it_needs_at_once():

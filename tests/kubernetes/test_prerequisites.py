@@ -6,9 +6,9 @@ from itertools import count, product
 import pytest
 
 from reconciler.backends.kubernetes import prerequisites
+from reconciler.backends.kubernetes.annotations import VERSION, PodAnnotation
 from reconciler.backends.kubernetes.api import Api
 from reconciler.backends.kubernetes.credentials import Credentials
-from reconciler.backends.kubernetes.marks import VERSION, PodMark
 from reconciler.backends.kubernetes.pod_specs import containers_of
 from reconciler.backends.kubernetes.prerequisites import PrerequisitesPoller
 from reconciler.backends.kubernetes.project_secrets import ProjectSecrets
@@ -57,9 +57,9 @@ def verdicts(plane, *limit_ranges):
     poller.load()
 
     def is_refused(each):
-        request, mark = each.terms.request, PodMark(VERSION, "store", "n0", 1, each.id)
+        request, annotation = each.terms.request, PodAnnotation(VERSION, "store", "n0", 1, each.id)
         spec = containers_of(
-            each, request, {WHOLE: request.gpus} if request.gpus else {}, mark, namespace, ""
+            each, request, {WHOLE: request.gpus} if request.gpus else {}, annotation, namespace, ""
         )
         pod = {"metadata": {"name": "trial"}, "spec": spec}
         return plane.http.post(f"/api/v1/namespaces/{namespace}/pods?dryRun=All", json=pod).is_error

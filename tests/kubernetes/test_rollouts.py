@@ -100,7 +100,7 @@ def test_a_node_that_leaves_gets_back_what_it_had(lab, plane, kubelet):
     assert node["spec"] == {"taints": [taint], "unschedulable": True}
 
 
-class Server:
+class ServeProcess:
     def __init__(self, lab, plane, pod):
         plane.post(f"{OURS}/pods", guest(pod, "elsewhere"))
         lab.env["RECONCILER_POD"] = pod
@@ -120,7 +120,7 @@ def serve(lab, plane, kubelet):
     servers, kubelet.frozen = [], {"elsewhere"}
 
     def serve(pod):
-        servers.append(Server(lab, plane, pod))
+        servers.append(ServeProcess(lab, plane, pod))
         return servers[-1]
 
     yield serve

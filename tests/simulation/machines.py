@@ -8,11 +8,12 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from reconciler.agent import commands, resets, runs
+from reconciler.agent import resets, runs
+from reconciler.agent import run_specs as commands
 from reconciler.agent.agent import Agent
-from reconciler.agent.devices import Inspection, SimulatedDevices
+from reconciler.agent.devices import GpuInspection, SimulatedDevices
 from reconciler.agent.launcher import Launcher
-from reconciler.agent.session import Session
+from reconciler.agent.session import SyncSession
 from reconciler.agent.supervisor import files, processes
 from reconciler.model.hardware import GIB, Gpu, Hardware
 from reconciler.model.reports import ForeignProcess
@@ -24,7 +25,7 @@ class Crash(BaseException):
 
 
 @dataclass
-class Process:
+class FakeProcess:
     node: str
     folder: Path
     pid: int
@@ -52,14 +53,14 @@ class Process:
         return self.env["CUDA_VISIBLE_DEVICES"].split(",")
 
 
-class Devices(SimulatedDevices):
+class FakeDevices(SimulatedDevices):
     foreign = ()
 
     def inspect(self, ours):
-        return Inspection(self.hardware, self.foreign)
+        return GpuInspection(self.hardware, self.foreign)
 
 
-class Spawner(Launcher):
+class FakeLauncher(Launcher):
     def __init__(self, machine):
         super().__init__(machine.folder / "doorbell")
         self.ports.pick = lambda: 20_000
@@ -69,12 +70,12 @@ class Spawner(Launcher):
         self._machine.world.write("spawn", lambda: self._machine.spawn(run.folder, spec))
 
 
-class Machine:
+class FakeMachine:
     def __init__(self, world, name, skew):
         self.world, self.name, self.skew = world, name, skew
         self.folder = world.folder / name
         gpus = tuple(Gpu(f"GPU-{name}-{index}", "A100", 80 * GIB) for index in range(2))
-        self.devices = Devices(Hardware(64_000, 512 * GIB, gpus, simulated=True))
+        self.devices = FakeDevices(Hardware(64_000, 512 * GIB, gpus, simulated=True))
         self.boots = 0
         self.processes = {}  # by id, which is used again as soon as it is free
         self.installed = set()  # the policies whose setup hook has left something behind
@@ -87,9 +88,9 @@ class Machine:
         return self.world.now + self.skew
 
     def start_agent(self):
-        launcher = Spawner(self)
+        launcher = FakeLauncher(self)
         agent = Agent(self.name, self.folder, self.folder / "work", self.devices, launcher)
-        self.session = Session(agent, launcher, self.folder, self.name, self.clock)
+        self.session = SyncSession(agent, launcher, self.folder, self.name, self.clock)
 
     def kill_agent(self, seconds):
         self.session, self.down_until = None, self.world.now + seconds
@@ -117,7 +118,7 @@ class Machine:
         command = spec["command"]
         seconds, code = (float(command[1]), int(command[2])) if command[0] == "work" else (0, 0)
         code = 3 if command[0] == self.failing else code
-        process = Process(
+        process = FakeProcess(
             self.name, folder, pid, spec["token"], command, spec["env"], self.world.now + seconds, code
         )
         self.world.rules.process_starts(self, process)
@@ -184,7 +185,7 @@ def boundaries(world):
         (processes, "boot_id", lambda: world.here.boot),
         (processes, "is_alive", lambda pid, started: world.here.is_alive(pid, started)),
         (processes, "family", lambda known, tokens=(): []),
-        (runs.Run, "_signal", lambda run, number: False),
+        (runs.SupervisedRun, "_signal", lambda run, number: False),
         (runs, "time", clock),
         (resets, "time", clock),
         (commands, "inherited_environment", dict),
@@ -192,7 +193,7 @@ def boundaries(world):
         (os, "fsync", lambda descriptor: None),
         (files, "replace", mortal(files.replace)),
         (files, "create", mortal(files.create)),
-        (runs.Run, "remove", mortal(runs.Run.remove)),
+        (runs.SupervisedRun, "remove", mortal(runs.SupervisedRun.remove)),
         (Database, "write", transaction),
     ]
     with ExitStack() as stack:

@@ -17,7 +17,7 @@ POLICIES = {
 }
 
 
-class Repo:
+class RandomRepo:
     def __init__(self, random, nodes):
         self.random, self.nodes = random, nodes
         self.policies = [random.choice(["whole", "whole", "shared"])]  # the last is in force

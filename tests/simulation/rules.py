@@ -7,16 +7,16 @@ from reconciler.model.policy import MODE_TAKEN
 from tests.simulation.repo import POLICIES
 
 
-class Broken(AssertionError):
+class InvariantBroken(AssertionError):
     pass
 
 
 def require(holds, rule):
     if not holds:
-        raise Broken(rule)
+        raise InvariantBroken(rule)
 
 
-class Rules:
+class Invariants:
     def __init__(self, world):
         self.world = world
         self.seen = Counter()  # what happened, so that a test can tell that the rules had work to do

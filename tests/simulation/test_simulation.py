@@ -5,10 +5,10 @@ from collections import Counter
 import pytest
 
 from reconciler.agent import session
-from reconciler.backends.agents.roster import Peer
+from reconciler.backends.agents.roster import AgentConnection
 from reconciler.model.jobs import Job, Launch, Request, Terms
 from reconciler.planning.nodes import transitions
-from tests.simulation.rules import Broken
+from tests.simulation.rules import InvariantBroken
 from tests.simulation.world import simulate, simulated
 
 SEEDS = 200
@@ -61,13 +61,13 @@ def test_a_crash_before_or_after_any_write_ends_as_no_crash_does():
     ("owner", "name", "bug"),
     [
         (transitions, "is_empty", lambda *_: True),
-        (session.Session, "_follow_clock", lambda *_: None),
-        (Peer, "admit", lambda peer, request: setattr(peer, "session", request.session) or True),
+        (session.SyncSession, "_follow_clock", lambda *_: None),
+        (AgentConnection, "admit", lambda peer, request: setattr(peer, "session", request.session) or True),
     ],
     ids=["a drain doesn't wait", "the clocks are taken to agree", "a late report counts"],
 )
 def test_it_notices_a_planted_bug(monkeypatch, owner, name, bug):
     monkeypatch.setattr(owner, name, bug)
-    with pytest.raises(Broken):
+    with pytest.raises(InvariantBroken):
         for seed in range(SEEDS):
             simulate(seed)

@@ -21,9 +21,9 @@ from reconciler.planning.nodes.cordons import set_cordon
 from reconciler.planning.options import Options
 from reconciler.planning.step import step
 from reconciler.wire.sync import SyncReply, SyncRequest
-from tests.simulation.machines import Crash, Machine, boundaries
-from tests.simulation.repo import Repo
-from tests.simulation.rules import Rules, require
+from tests.simulation.machines import Crash, FakeMachine, boundaries
+from tests.simulation.repo import RandomRepo
+from tests.simulation.rules import Invariants, require
 
 TICK = 4
 STORMY_TICKS = 14
@@ -31,16 +31,18 @@ PATIENCE = 400  # ticks, for a cluster that is left alone to come to rest
 _IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
 
-class World:
+class CrashSimulation:
+    """One seeded run: the real server and agent code, on fake machines, with faults injected at random."""
+
     def __init__(self, seed, folder):
         self.random = random = Random(seed)
         self.folder, self.state = folder, folder / "state"
         self.now = self.server_started = 1_800_000_000.0
         names = [f"n{number}" for number in range(random.choice([2, 2, 3]))]
-        self.machines = {name: Machine(self, name, random.choice([0, -5000, 86_400])) for name in names}
+        self.machines = {name: FakeMachine(self, name, random.choice([0, -5000, 86_400])) for name in names}
         self.here = None  # the machine whose agent is running
-        self.repo = Repo(random, names)
-        self.rules = Rules(self)
+        self.repo = RandomRepo(random, names)
+        self.rules = Invariants(self)
         self.backend = self.in_force = self.observed = None
         self.lease = ExitStack()
         self.down_until = self.full_until = 0
@@ -167,13 +169,15 @@ class World:
             self.in_force = wanted
             for _ in range(50):
                 self.observed = observed = backend.observe()
-                if (sight := _sight(wanted, observed)) == self.rested_at and self.now < self.wake_at:
+                if (
+                    inputs := _planner_inputs(wanted, observed)
+                ) == self.rested_at and self.now < self.wake_at:
                     backend.wait(0)
                     return bool(observed.paused)
                 taken = step(wanted.desired, observed, observed.at, Options(back_off=True))
                 self.rules.after_step(observed, taken)
                 if not taken.events:
-                    self.rested_at, self.wake_at = sight, taken.wake_at
+                    self.rested_at, self.wake_at = inputs, taken.wake_at
                     backend.wait(0)
                     return did_something or bool(observed.paused)
                 backend.commit(taken.events, observed.at, observed.records.counters.serial)
@@ -218,7 +222,7 @@ class World:
 
     # The weather
 
-    def strike(self):
+    def inject_fault(self):
         random, now = self.random, self.now
         machine, seconds = random.choice(list(self.machines.values())), random.choice([4, 12, 24, 32])
         match random.choice([*_FAULTS, *(["backup"] * 6 if self.tries_restores else ["nodes"] * 3)]):
@@ -257,7 +261,7 @@ class World:
         self.noise, self.crash_rate = random.choice([0, 0.05, 0.15]), random.choice([0, 0.01, 0.04])
         for _ in range(STORMY_TICKS):
             if random.random() < 0.85:
-                self.strike()
+                self.inject_fault()
             self.tick()
         self.noise = self.crash_rate = 0
         for machine in self.machines.values():
@@ -294,7 +298,7 @@ _FAULTS = [
 ]
 
 
-def _sight(accepted, observed):
+def _planner_inputs(accepted, observed):
     """Like a server, the simulation plans again only when this changes, or when the planner asked to be woken."""
     return accepted.desired.content_hash, observed.nodes, observed.records.counters.serial, observed.paused
 
@@ -302,7 +306,7 @@ def _sight(accepted, observed):
 @contextmanager
 def simulated(seed):
     with tempfile.TemporaryDirectory(prefix="reconciler-simulation-", dir=_IN_MEMORY) as folder:
-        world = World(seed, Path(folder))
+        world = CrashSimulation(seed, Path(folder))
         with boundaries(world), world.lease:
             yield world
 

@@ -13,7 +13,7 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from reconciler.backends.kubernetes.names import MARK
+from reconciler.backends.kubernetes.names import ANNOTATION
 from tests.support import cli
 from tests.support.cli import PROJECT, eventually
 
@@ -239,13 +239,13 @@ class ControlPlane:
     def job_pods(self, *phases):
         """By job and rank."""
         pods = [
-            (json.loads(pod["metadata"].get("annotations", {}).get(MARK, "{}")), pod)
+            (json.loads(pod["metadata"].get("annotations", {}).get(ANNOTATION, "{}")), pod)
             for pod in self.items(f"{OURS}/pods")
         ]
         return {
-            (mark["job"], mark.get("rank", 0)): pod
-            for mark, pod in sorted(pods, key=lambda each: each[0].get("serial", 0))
-            if "job" in mark and pod["status"]["phase"] in (phases or [pod["status"]["phase"]])
+            (annotation["job"], annotation.get("rank", 0)): pod
+            for annotation, pod in sorted(pods, key=lambda each: each[0].get("serial", 0))
+            if "job" in annotation and pod["status"]["phase"] in (phases or [pod["status"]["phase"]])
         }
 
     def forget_history(self):

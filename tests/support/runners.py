@@ -15,7 +15,7 @@ _AFTER_INSTALL = "${{ !cancelled() && steps.install.outcome == 'success' }}"
 _SHELLS = {None: ["bash", "-e"], "bash": ["bash", "--noprofile", "--norc", "-eo", "pipefail"]}
 
 
-class Run(NamedTuple):
+class WorkflowRun(NamedTuple):
     failed: list[str]  # names of steps or jobs
     log: str
     plan: str  # the job's summary, or its artifact
@@ -55,7 +55,7 @@ class Runner:
                 done = _shell(_SHELLS[step.get("shell")], step["run"], work, env | own)
                 log += done.stdout
                 failed += [step["name"]] if done.returncode else []
-        return Run(failed, log, summary.read_text())
+        return WorkflowRun(failed, log, summary.read_text())
 
     def gitlab(self, *, fork=False):
         """A pipeline on the branch itself, which fetches no other. A fork's has no secret."""
@@ -75,7 +75,7 @@ class Runner:
         plan = "".join(
             (work / each).read_text() for each in job["artifacts"]["paths"] if (work / each).exists()
         )
-        return Run([name] if done.returncode else [], done.stdout, plan)
+        return WorkflowRun([name] if done.returncode else [], done.stdout, plan)
 
     def _clone(self, *options):
         scratch = Path(tempfile.mkdtemp(dir=self.lab.top))

@@ -1,4 +1,4 @@
-"""XID errors. The driver tells of each only once, and only those who listen, so a bad one is kept on disk."""
+"""Watches for XID errors. The driver reports each only once, so one that marks a GPU as bad is kept on disk."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from reconciler.agent import disk
-from reconciler.agent.gpus.nvml import Api, Handle
+from reconciler.agent.gpus.nvml import Handle, Pynvml
 from reconciler.agent.supervisor import files
 from reconciler.model.hardware import Gpu, Hardware
 from reconciler.model.value import Value
@@ -19,22 +19,22 @@ class _Fault(Value, frozen=True):
     xid: int
 
 
-class Health:
-    """A GPU is bad for as long as the folder has a file with its UUID."""
+class XidMonitor:
+    """Marks a GPU as faulty for as long as the folder has a file named after its UUID."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._listeners: dict[str, Handle] = {}  # one for each GPU, since a lost one can't say its UUID
         self._unsaved: dict[str, _Fault] = {}
 
-    def listen(self, api: Api, hardware: Hardware) -> None:
+    def listen(self, api: Pynvml, hardware: Hardware) -> None:
         for gpu in hardware.gpus:
             if gpu.uuid not in self._listeners:
                 with suppress(api.NVMLError):
                     self._register(api, gpu.uuid)
         self._collect(api)
 
-    def stop_listening(self, api: Api) -> None:
+    def stop_listening(self, api: Pynvml) -> None:
         self._collect(api)
         while self._listeners:
             with suppress(api.NVMLError):
@@ -44,7 +44,7 @@ class Health:
         gpus = tuple(replace(gpu, fault=gpu.fault or self._fault(gpu)) for gpu in hardware.gpus)
         return replace(hardware, gpus=gpus)
 
-    def _register(self, api: Api, uuid: str) -> None:
+    def _register(self, api: Pynvml, uuid: str) -> None:
         handle = api.nvmlDeviceGetHandleByUUID(uuid)
         if kinds := api.nvmlDeviceGetSupportedEventTypes(handle) & api.nvmlEventTypeXidCriticalError:
             listener = api.nvmlEventSetCreate()
@@ -55,7 +55,7 @@ class Health:
                 raise
             self._listeners[uuid] = listener
 
-    def _collect(self, api: Api) -> None:
+    def _collect(self, api: Pynvml) -> None:
         for uuid, listener in self._listeners.items():
             with suppress(api.NVMLError):  # a time-out, once there are no more
                 for _ in range(_EVENTS_AT_ONCE):
@@ -71,7 +71,7 @@ class Health:
     def _fault(self, gpu: Gpu) -> str:
         path = self._file(gpu.uuid)
         fault = self._unsaved.get(gpu.uuid) or disk.load(path, _Fault)
-        return f"it reported XID {fault.xid}; once it is mended, delete {path}" if fault else ""
+        return f"it reported XID {fault.xid}; once it is repaired, delete {path}" if fault else ""
 
     def _file(self, uuid: str) -> Path:
         return self._folder / f"{uuid}.json"

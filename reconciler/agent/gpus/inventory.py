@@ -1,4 +1,4 @@
-"""What this machine is made of: its GPUs, their health, and the links between them."""
+"""Reads this machine's GPUs from NVML: their health, their links, and the processes on them that aren't ours."""
 
 import os
 import platform
@@ -9,13 +9,13 @@ from itertools import combinations
 from msgspec.structs import replace
 
 from reconciler.agent.gpus import mig
-from reconciler.agent.gpus.nvml import Api, Handle, optional
-from reconciler.agent.runs import Run
+from reconciler.agent.gpus.nvml import Handle, Pynvml, optional
+from reconciler.agent.runs import SupervisedRun
 from reconciler.agent.supervisor import processes
 from reconciler.model.hardware import Gpu, Hardware, Link
 from reconciler.model.reports import ForeignProcess
 
-SILENT = "it doesn't answer"
+NO_ANSWER = "it doesn't answer"
 _ARCHES = {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64"}
 _NVLINK_BANDWIDTH = 50  # of one link; it only has to rank the pairs of one machine
 _PCIE_BANDWIDTH = {0: 48, 10: 44, 20: 40, 30: 36, 40: 34}  # by common ancestor; a ranking too
@@ -31,7 +31,7 @@ def without_gpus() -> Hardware:
     return Hardware(cores * 1000, psutil.virtual_memory().total, arch=_ARCHES.get(machine, machine))
 
 
-def read_hardware(api: Api, known: Hardware | None) -> Hardware:
+def read_hardware(api: Pynvml, known: Hardware | None) -> Hardware:
     """A GPU that no longer answers keeps its place, with a fault, so that the others keep their indices."""
     earlier = known.gpus if known else ()
     gpus, handles = [], {}
@@ -42,7 +42,7 @@ def read_hardware(api: Api, known: Hardware | None) -> Hardware:
             gpus.append(_read_gpu(api, handle, before))
             handles[index] = handle
         except api.NVMLError as error:
-            gpus.append(Gpu(before.uuid, before.model, before.memory, f"{SILENT}: {error}"))
+            gpus.append(Gpu(before.uuid, before.model, before.memory, f"{NO_ANSWER}: {error}"))
     cuda = optional(api, api.nvmlSystemGetCudaDriverVersion)
     return replace(
         without_gpus(),
@@ -53,7 +53,7 @@ def read_hardware(api: Api, known: Hardware | None) -> Hardware:
     )
 
 
-def _read_gpu(api: Api, handle: Handle, before: Gpu) -> Gpu:
+def _read_gpu(api: Pynvml, handle: Handle, before: Gpu) -> Gpu:
     memory = optional(api, api.nvmlDeviceGetMemoryInfo, handle)  # under MIG only root may ask
     return Gpu(
         uuid=api.nvmlDeviceGetUUID(handle),
@@ -63,7 +63,7 @@ def _read_gpu(api: Api, handle: Handle, before: Gpu) -> Gpu:
     )
 
 
-def _fault(api: Api, handle: Handle) -> str:
+def _fault(api: Pynvml, handle: Handle) -> str:
     """The GPU itself remembers each of these until it is reset."""
     _, _, pending, failed = optional(api, api.nvmlDeviceGetRemappedRows, handle) or (0, 0, 0, 0)
     if failed:
@@ -73,7 +73,7 @@ def _fault(api: Api, handle: Handle) -> str:
     return ""
 
 
-def _read_links(api: Api, handles: Mapping[int, Handle]) -> tuple[Link, ...]:
+def _read_links(api: Pynvml, handles: Mapping[int, Handle]) -> tuple[Link, ...]:
     peers = {index: _nvlink_peers(api, handle) for index, handle in handles.items()}
     buses = {index: optional(api, api.nvmlDeviceGetPciInfo, handle) for index, handle in handles.items()}
     links = []
@@ -88,7 +88,7 @@ def _read_links(api: Api, handles: Mapping[int, Handle]) -> tuple[Link, ...]:
     return tuple(links)
 
 
-def _nvlink_peers(api: Api, handle: Handle) -> Counter[str]:
+def _nvlink_peers(api: Pynvml, handle: Handle) -> Counter[str]:
     peers: Counter[str] = Counter()
     for link in range(api.NVML_NVLINK_MAX_LINKS):
         try:
@@ -108,20 +108,22 @@ def _address(bus: Handle) -> str:
     return f"{bus.domain}:{bus.bus}:{bus.device}"
 
 
-def foreign_processes(api: Api, hardware: Hardware, ours: Sequence[Run]) -> tuple[ForeignProcess, ...]:
+def foreign_processes(
+    api: Pynvml, hardware: Hardware, ours: Sequence[SupervisedRun]
+) -> tuple[ForeignProcess, ...]:
     users = _users(api, hardware)
     if not users:
         return ()
     roots = [root for run in ours for root in run.roots()]
     tokens = [claim.token for run in ours if (claim := run.claim()) and claim.token]
     own = {process.pid for process in processes.family(roots, tokens)}
-    # Asked twice, so that a process of ours that ended meanwhile isn't taken for a stranger.
+    # Asked twice, so that a process of ours that ended meanwhile isn't taken for a foreign one.
     others = sorted((gpu, pid) for gpu, pid in users & _users(api, hardware) if pid not in own)
     found = (ForeignProcess(gpu, pid, _name(pid)) for gpu, pid in others)
     return tuple(process for process in found if process.name != _MPS_SERVER)
 
 
-def _users(api: Api, hardware: Hardware) -> set[tuple[int, int]]:
+def _users(api: Pynvml, hardware: Hardware) -> set[tuple[int, int]]:
     users = set()
     for index, gpu in enumerate(hardware.gpus):
         try:

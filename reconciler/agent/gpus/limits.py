@@ -10,7 +10,7 @@ from pathlib import Path
 
 from reconciler.agent import disk
 from reconciler.agent.devices import DeviceError
-from reconciler.agent.gpus.nvml import Api, optional
+from reconciler.agent.gpus.nvml import Pynvml, optional
 from reconciler.agent.launcher import inherited_environment
 from reconciler.agent.supervisor import files, mps
 from reconciler.model.hardware import GIB, Gpu
@@ -32,33 +32,33 @@ def cgpu_environment(gpus: Sequence[Gpu], request: Request) -> dict[str, str]:
     """cGPU counts in whole GiB."""
     env = {
         "ALIYUN_COM_GPU_MEM_DEV": str(round(gpus[0].memory / GIB)),
-        CGPU_LIMIT: str(max(1, _memory(gpus[0], request) // GIB)),
+        CGPU_LIMIT: str(max(1, _stored(gpus[0], request) // GIB)),
     }
     if request.gpu_compute:
         env["ALIYUN_COM_GPU_SCHD_WEIGHT"] = str(max(1, request.gpu_compute * _CGPU_TIME_SLICES // MILLION))
     return env
 
 
-def _memory(gpu: Gpu, request: Request) -> int:
+def _stored(gpu: Gpu, request: Request) -> int:
     return request.gpu_memory or gpu.memory * request.gpu_memory_share // MILLION
 
 
-class _Before(Value, frozen=True):
+class _OriginalModes(Value, frozen=True):
     compute_modes: dict[str, int]  # by UUID
 
 
-class Mps:
+class MpsDaemon:
     """Our own control daemon. The folder holds its pipes, its logs and what to restore."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._before = folder / "before.json"
+        self._original_modes = folder / "before.json"
 
     def answers(self) -> bool:
         return self._folder.exists() and mps.ask(str(self._folder), "get_server_list") is not None
 
     def was_started(self) -> bool:
-        return self._before.exists()
+        return self._original_modes.exists()
 
     def is_installed(self) -> bool:
         return shutil.which(mps.CONTROL) is not None
@@ -70,16 +70,16 @@ class Mps:
                 "installed; install one, or use `schedule: share`"
             )
 
-    def start(self, api: Api, gpus: Sequence[Gpu]) -> None:
+    def start(self, api: Pynvml, gpus: Sequence[Gpu]) -> None:
         self.require()
         handles = {gpu.uuid: api.nvmlDeviceGetHandleByUUID(gpu.uuid) for gpu in gpus}
-        if not self._before.exists():
+        if not self._original_modes.exists():
             self._folder.mkdir(parents=True, exist_ok=True)
             modes = {
                 uuid: optional(api, api.nvmlDeviceGetComputeMode, each) for uuid, each in handles.items()
             }
             known = {uuid: mode for uuid, mode in modes.items() if mode is not None}
-            files.replace(self._before, disk.encode(_Before(known)), durable=True)
+            files.replace(self._original_modes, disk.encode(_OriginalModes(known)), durable=True)
         for handle in handles.values():  # keeps other users out; only root may, and limits hold without it
             optional(api, api.nvmlDeviceSetComputeMode, handle, api.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
         if self.answers():
@@ -91,8 +91,8 @@ class Mps:
                 return
         self._start_daemon(gpus)
 
-    def stop(self, api: Api) -> None:
-        before = disk.load(self._before, _Before)
+    def stop(self, api: Pynvml) -> None:
+        before = disk.load(self._original_modes, _OriginalModes)
         mps.ask(str(self._folder), "quit")
         until = time.monotonic() + _QUIT_SECONDS
         while self.answers():
@@ -106,10 +106,10 @@ class Mps:
                 continue
             if api.nvmlDeviceGetComputeMode(handle) != mode:
                 api.nvmlDeviceSetComputeMode(handle, mode)
-        self._before.unlink(missing_ok=True)
+        self._original_modes.unlink(missing_ok=True)
 
     def environment(self, gpus: Sequence[Gpu], request: Request) -> dict[str, str]:
-        limits = (f"{gpu.uuid}={max(1, _memory(gpu, request) >> 20)}M" for gpu in gpus)
+        limits = (f"{gpu.uuid}={max(1, _stored(gpu, request) >> 20)}M" for gpu in gpus)
         env = {mps.PIPES: str(self._folder), "CUDA_MPS_PINNED_DEVICE_MEM_LIMIT": ",".join(limits)}
         if request.gpu_compute:
             env["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = str(max(1, request.gpu_compute * 100 // MILLION))

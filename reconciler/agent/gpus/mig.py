@@ -6,32 +6,35 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from reconciler.agent.devices import DeviceError
-from reconciler.agent.gpus.nvml import Api, Handle, optional
+from reconciler.agent.gpus.nvml import Handle, Pynvml, optional
 from reconciler.model.hardware import Gpu
 from reconciler.model.mig import family_of, layout_problem
 
 
-class Slot(NamedTuple):
+class MigPlacement(NamedTuple):
     profile: str
     start: int
     size: int
 
 
-def layout(gpu: Gpu, profiles: Sequence[str]) -> list[Slot]:
+def layout(gpu: Gpu, profiles: Sequence[str]) -> list[MigPlacement]:
     """In the order of the policy's profiles."""
     family = family_of(gpu)
     starts = family.layout(profiles) if family else None
     if family is None or starts is None:
         raise DeviceError(layout_problem([gpu], profiles))
-    return [Slot(name, at, family.profiles[name].memory) for name, at in zip(profiles, starts, strict=True)]
+    return [
+        MigPlacement(name, at, family.profiles[name].memory)
+        for name, at in zip(profiles, starts, strict=True)
+    ]
 
 
-def is_on(api: Api, handle: Handle) -> bool:
+def is_on(api: Pynvml, handle: Handle) -> bool:
     current, _ = optional(api, api.nvmlDeviceGetMigMode, handle) or (None, None)
     return bool(current == api.NVML_DEVICE_MIG_ENABLE)
 
 
-def switch(api: Api, gpu: Gpu, on: bool) -> None:
+def switch(api: Pynvml, gpu: Gpu, on: bool) -> None:
     handle = api.nvmlDeviceGetHandleByUUID(gpu.uuid)
     mode = api.NVML_DEVICE_MIG_ENABLE if on else api.NVML_DEVICE_MIG_DISABLE
     off = [api.NVML_DEVICE_MIG_DISABLE] * 2
@@ -44,14 +47,14 @@ def switch(api: Api, gpu: Gpu, on: bool) -> None:
         )
 
 
-def clear(api: Api, handle: Handle) -> None:
+def clear(api: Pynvml, handle: Handle) -> None:
     for _, instance in _instances(api, handle):
         for part in _compute_instances(api, instance):
             api.nvmlComputeInstanceDestroy(part)
         api.nvmlGpuInstanceDestroy(instance)
 
 
-def split(api: Api, gpu: Gpu, slots: Sequence[Slot]) -> None:
+def split(api: Pynvml, gpu: Gpu, slots: Sequence[MigPlacement]) -> None:
     handle = api.nvmlDeviceGetHandleByUUID(gpu.uuid)
     if set(uuids(api, handle)) == set(slots):
         return
@@ -69,20 +72,20 @@ def split(api: Api, gpu: Gpu, slots: Sequence[Slot]) -> None:
         api.nvmlGpuInstanceCreateComputeInstance(instance, whole[0].id)
 
 
-def uuids(api: Api, handle: Handle) -> dict[Slot, str]:
+def uuids(api: Pynvml, handle: Handle) -> dict[MigPlacement, str]:
     """Of the instances that are ready for use."""
     by_id = {
         api.nvmlDeviceGetGpuInstanceId(each): api.nvmlDeviceGetUUID(each) for each in devices(api, handle)
     }
     infos = ((name, api.nvmlGpuInstanceGetInfo(instance)) for name, instance in _instances(api, handle))
     return {
-        Slot(name, info.placement.start, info.placement.size): by_id[info.id]
+        MigPlacement(name, info.placement.start, info.placement.size): by_id[info.id]
         for name, info in infos
         if info.id in by_id
     }
 
 
-def devices(api: Api, handle: Handle) -> list[Handle]:
+def devices(api: Pynvml, handle: Handle) -> list[Handle]:
     found = []
     for index in range(api.nvmlDeviceGetMaxMigDeviceCount(handle) if is_on(api, handle) else 0):
         with suppress(api.NVMLError_NotFound):  # an empty slot
@@ -90,7 +93,7 @@ def devices(api: Api, handle: Handle) -> list[Handle]:
     return found
 
 
-def _instances(api: Api, handle: Handle) -> list[tuple[str, Handle]]:
+def _instances(api: Pynvml, handle: Handle) -> list[tuple[str, Handle]]:
     return [
         (_profile_name(profile), instance)
         for profile in (_gpu_profiles(api, handle) if is_on(api, handle) else ())
@@ -98,7 +101,7 @@ def _instances(api: Api, handle: Handle) -> list[tuple[str, Handle]]:
     ]
 
 
-def _compute_instances(api: Api, instance: Handle) -> list[Handle]:
+def _compute_instances(api: Pynvml, instance: Handle) -> list[Handle]:
     query, kind = api.nvmlGpuInstanceGetComputeInstances, api.c_nvmlComputeInstance_t
     return [
         part for each in _compute_profiles(api, instance) for part in _listed(query, instance, each, kind)
@@ -111,18 +114,18 @@ def _listed(query: Callable[..., Any], owner: Handle, profile: Any, kind: Any) -
     return list(found[: count.value])
 
 
-def _gpu_profiles(api: Api, handle: Handle) -> Iterator[Any]:
+def _gpu_profiles(api: Pynvml, handle: Handle) -> Iterator[Any]:
     count = api.NVML_GPU_INSTANCE_PROFILE_COUNT
     return _profiles(api, count, lambda index: api.nvmlDeviceGetGpuInstanceProfileInfo(handle, index))
 
 
-def _compute_profiles(api: Api, instance: Handle) -> Iterator[Any]:
+def _compute_profiles(api: Pynvml, instance: Handle) -> Iterator[Any]:
     count, shared = api.NVML_COMPUTE_INSTANCE_PROFILE_COUNT, api.NVML_COMPUTE_INSTANCE_ENGINE_PROFILE_SHARED
     query = api.nvmlGpuInstanceGetComputeInstanceProfileInfo
     return _profiles(api, count, lambda index: query(instance, index, shared))
 
 
-def _profiles(api: Api, count: int, query: Callable[[int], Any]) -> Iterator[Any]:
+def _profiles(api: Pynvml, count: int, query: Callable[[int], Any]) -> Iterator[Any]:
     for index in range(count):
         try:
             yield query(index)

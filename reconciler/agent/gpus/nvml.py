@@ -7,7 +7,7 @@ from typing import Any
 
 from reconciler.agent.devices import DeviceError
 
-Api = Any  # the pynvml module, which has no types
+Pynvml = Any  # the pynvml module, which has no types
 Handle = Any
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -19,14 +19,14 @@ class NoDriver(DeviceError):
 
 
 class Nvml:
-    """It stays open between uses: without persistence mode, opening it takes seconds."""
+    """A connection to NVML. It stays open between uses: without persistence mode, opening takes seconds."""
 
-    def __init__(self, before_closing: Callable[[Api], None] = lambda api: None) -> None:
-        self._api: Api = None
+    def __init__(self, before_closing: Callable[[Pynvml], None] = lambda api: None) -> None:
+        self._api: Pynvml = None
         self._before_closing = before_closing
 
     @contextmanager
-    def use(self, purpose: str) -> Iterator[Api]:
+    def use(self, purpose: str) -> Iterator[Pynvml]:
         import pynvml
 
         try:
@@ -58,7 +58,7 @@ def _has_a_card() -> bool:
     return False
 
 
-def optional(api: Api, query: Callable[..., Any], *arguments: object) -> Any:
+def optional(api: Pynvml, query: Callable[..., Any], *arguments: object) -> Any:
     """None where this GPU, driver or user can't answer."""
     try:
         return query(*arguments)

@@ -1,4 +1,4 @@
-"""This machine's GPUs, and the driver of each policy."""
+"""This machine's real GPUs, and how each schedule (shared, limited, MIG) is set up on them and torn down."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -7,12 +7,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from reconciler.agent import disk
-from reconciler.agent.devices import DeviceError, Devices, Inspection, gpu_uuids
+from reconciler.agent.devices import DeviceError, Devices, GpuInspection, gpu_uuids
 from reconciler.agent.gpus import limits, mig
-from reconciler.agent.gpus.health import Health
-from reconciler.agent.gpus.inventory import SILENT, foreign_processes, read_hardware, without_gpus
+from reconciler.agent.gpus.health import XidMonitor
+from reconciler.agent.gpus.inventory import NO_ANSWER, foreign_processes, read_hardware, without_gpus
 from reconciler.agent.gpus.nvml import NoDriver, Nvml
-from reconciler.agent.runs import Run
+from reconciler.agent.runs import SupervisedRun
 from reconciler.agent.supervisor import files
 from reconciler.model.hardware import Gpu, Hardware
 from reconciler.model.policy import LIMITED_SCHEDULES, Hook, Policy
@@ -20,40 +20,41 @@ from reconciler.model.value import Value
 from reconciler.wire.assignment import Start
 
 
-def probe() -> Inspection:
+def probe() -> GpuInspection:
     """This machine with nothing of ours on it. Raises DeviceError where NVML doesn't work."""
     nvml = Nvml()
     try:
         with nvml.use("list the GPUs") as api:
             hardware = read_hardware(api, None)
-            return Inspection(hardware, foreign_processes(api, hardware, ()))
+            return GpuInspection(hardware, foreign_processes(api, hardware, ()))
     finally:
         nvml.close()
 
 
 class RealDevices(Devices):
-    def __init__(self, last_seen: Hardware, mps_folder: Path) -> None:
-        """Bad GPUs are noted in `faults`, beside the MPS folder."""
-        super().__init__(last_seen)
-        self._health = Health(mps_folder.with_name("faults"))
-        self._nvml = Nvml(self._health.stop_listening)
-        self._mps = limits.Mps(mps_folder)
+    """GPUs driven through NVML. Faulty ones are noted in the folder `faults`, beside the MPS folder."""
 
-    def inspect(self, ours: Sequence[Run]) -> Inspection:
+    def __init__(self, last_seen: Hardware, mps_folder: Path) -> None:
+        super().__init__(last_seen)
+        self._health = XidMonitor(mps_folder.with_name("faults"))
+        self._nvml = Nvml(self._health.stop_listening)
+        self._mps = limits.MpsDaemon(mps_folder)
+
+    def inspect(self, ours: Sequence[SupervisedRun]) -> GpuInspection:
         """With a broken driver the node is not ready; its jobs are still reported, and can be stopped."""
         try:
             self._read()
             if not self.hardware.gpus:
-                return Inspection(self.hardware)
+                return GpuInspection(self.hardware)
             with self._nvml.use("list the GPUs' processes") as api:
-                return Inspection(self.hardware, foreign_processes(api, self.hardware, ours))
+                return GpuInspection(self.hardware, foreign_processes(api, self.hardware, ours))
         except DeviceError:
-            return Inspection(self.hardware, ready=False)
+            return GpuInspection(self.hardware, ready=False)
 
     def let_go(self) -> None:
         self._nvml.close()
 
-    def usual_reset_hook(self, policy: Policy) -> Hook:
+    def default_reset_hook(self, policy: Policy) -> Hook:
         if policy.schedule in LIMITED_SCHEDULES and limits.CGPU_UNINSTALL.exists():
             return ("bash", str(limits.CGPU_UNINSTALL))
         return ()
@@ -107,7 +108,7 @@ class RealDevices(Devices):
     def _gpus(self) -> list[Gpu]:
         """Read afresh, since a hook may have changed the driver. Those that don't answer are left alone."""
         self._read()
-        return [gpu for gpu in self.hardware.gpus if not gpu.fault.startswith(SILENT)]
+        return [gpu for gpu in self.hardware.gpus if not gpu.fault.startswith(NO_ANSWER)]
 
     def _read(self) -> None:
         """Having no GPU is an error only on a machine that had some."""
@@ -135,7 +136,7 @@ class RealDevices(Devices):
             mig.switch(api, gpu, on=True)
             mig.split(api, gpu, slots)
 
-    def _instances(self, gpu: Gpu) -> dict[mig.Slot, str]:
+    def _instances(self, gpu: Gpu) -> dict[mig.MigPlacement, str]:
         with self._nvml.use(f"list the MIG instances of {gpu.uuid}") as api:
             return mig.uuids(api, api.nvmlDeviceGetHandleByUUID(gpu.uuid))
 
@@ -149,21 +150,21 @@ class RealDevices(Devices):
         raise DeviceError(f"MIG instance {position} of {gpu.uuid} is missing")
 
 
-class _Seen(Value, frozen=True):
+class _KnownHardware(Value, frozen=True):
     hardware: Hardware
 
 
 class MachineDevices(RealDevices):
-    """It remembers the GPUs, so that a machine which starts without its driver isn't taken for a CPU node."""
+    """Real GPUs that are remembered on disk, so that a machine whose driver is broken isn't taken for a CPU node."""
 
     def __init__(self, state_dir: Path) -> None:
         self._file = state_dir / "gpus.json"
-        self._seen = disk.load(self._file, _Seen)
+        self._seen = disk.load(self._file, _KnownHardware)
         super().__init__(self._seen.hardware if self._seen else without_gpus(), state_dir / "mps")
 
-    def inspect(self, ours: Sequence[Run]) -> Inspection:
+    def inspect(self, ours: Sequence[SupervisedRun]) -> GpuInspection:
         found = super().inspect(ours)
-        seen = _Seen(
+        seen = _KnownHardware(
             replace(found.hardware, gpus=tuple(replace(gpu, fault="") for gpu in found.hardware.gpus))
         )
         if found.hardware.gpus and seen != self._seen:

@@ -1,4 +1,6 @@
-"""The detached process that watches over one replica or hook. It imports only the standard library.
+"""The supervisor: a detached process that runs one replica or hook. It imports only the standard library.
 
-It and the agent share nothing but the files of one run's folder, so either may die at any time.
+It shares nothing with the agent but the files of one run's folder, so either may die at any time. An upgrade
+replaces these modules under running processes, so three things must stay: the path of `start.py`, the keys of the
+spec that it reads, and the names that `container` and `source` define and use, which 0.1.0 imports late.
 """

@@ -7,7 +7,7 @@ from typing import Any
 
 VERSION = 1  # that of `agent.disk.FORMAT`, which needs more than the standard library
 
-CLAIM = "claim.json"  # made at most once: by a supervisor, or by an agent that rules the start out
+CLAIM = "claim.json"  # made at most once: by a supervisor, or by an agent that cancels the start
 CONTROL = "control.json"  # from the agent: stop, grace period, deadline
 MAIN = "main.json"  # the command's own process, or that of the step before it
 SOURCE = "source.json"  # the commit that was checked out
@@ -37,7 +37,7 @@ def replace(path: Path, data: bytes, durable: bool = False) -> None:
 
 
 def create(path: Path, data: bytes) -> bool:
-    """Of all who try, exactly one gets True."""
+    """Creates the file unless it exists. Of callers that race, exactly one gets True."""
     draft = _draft(path, data, durable=True)
     try:
         os.link(draft, path)

@@ -1,4 +1,4 @@
-"""From a claimed run to its end: its folder, its source, and then its command or its container."""
+"""Runs a claimed run to its end: prepares its folder, checks out its source, starts its command or container."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +22,7 @@ def launch(
     watch: Watch,
     steps: Steps,
     detach: Callable[[], None],
-    ring: Callable[[], None],
+    wake_agent: Callable[[], None],
 ) -> Json:
     """It calls `detach` before anything slow, since the agent waits until then."""
     env = spec["env"] | {processes.MARKER: spec["token"]}
@@ -38,7 +38,7 @@ def launch(
         if spec["source"]:
             detach()
             check_out(folder, spec["source"], steps, env, **as_the_job)
-            ring()  # the other ranks wait for the commit
+            wake_agent()  # the other ranks wait for the commit
     except (OSError, RecursionError) as error:
         raise Failed(f"can't prepare its working folder: {error}") from error
     if spec["container"]:

@@ -1,6 +1,6 @@
-"""How a supervisor starts: it detaches, claims its run, starts the command, and in the end records the end.
+"""The supervisor's entry point: it detaches, claims its run, runs the command, and records how it ended.
 
-Standard error stays open until the command, or a slow step before it, has started; that is what the agent waits for.
+The agent waits for standard error to close, which happens once the command, or a slow step before it, has started.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""A supervisor's life: wait for the command to end or for a reason to end it, then see all of it gone."""
+"""Waits for a run to end, stops it on request or at its deadline, and makes sure that all its processes are gone."""
 
 import os
 import select
@@ -20,6 +20,8 @@ _ENDING_SECONDS = 0.05
 
 
 class Watch:
+    """The supervisor's wait loop. It reads the agent's requests from the control file, and from signals."""
+
     def __init__(self, folder: Path, tree: Tree, mps_pipes: str) -> None:
         self._folder = folder
         self._tree = tree

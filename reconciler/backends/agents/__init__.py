@@ -1,4 +1,4 @@
-"""The server's side of a fleet of remote agents. It knows nothing of HTTP."""
+"""The back end for remote agents, as the server sees them. Its HTTP routes are in `server.agent_routes`."""
 
 from reconciler.backends.agents.backend import AgentsBackend
 

@@ -1,4 +1,8 @@
-"""The back-end protocol for remote agents, and the `sync` that they call. Any thread may call anything."""
+"""The back end that `serve` uses for remote agents. Any thread may call anything.
+
+The control loop calls the back-end protocol, which writes to SQLite. Agents call `sync`, which only touches memory,
+so a slow disk never delays a heartbeat. What a sync learns that must survive a restart is saved by the next write.
+"""
 
 import threading
 import time
@@ -6,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from reconciler.backends.agents.exchange import Exchange
-from reconciler.backends.agents.report_validation import line
+from reconciler.backends.agents.report_validation import printable_line
+from reconciler.backends.agents.sync_handler import SyncHandler
 from reconciler.backends.attempt_logs import check_still_kept, find_attempt
 from reconciler.backends.fleet import Fleet
 from reconciler.backends.known_secrets import KnownSecrets
@@ -23,14 +27,14 @@ from reconciler.wire import sync
 from reconciler.wire.logs import LogChunk
 from reconciler.wire.sync import SyncReply, SyncRequest
 
-LOG_PATIENCE = 10.0
-_TICK_SECONDS = 0.5  # neither silence nor a new secret rings a bell
+LOG_TIMEOUT = 10.0
+_TICK_SECONDS = 0.5  # a node's silence and a new secret wake nobody, so they are polled
 
 
 class AgentsBackend:
-    """With `cluster` empty, the stored state names the cluster, or else the first `accept` does.
+    """The SQLite store, plus the agents' latest reports. Agents get assignments only while the lease is held.
 
-    Agents are given assignments only while the lease is held.
+    With `cluster` empty, the stored state names the cluster, or else the first `accept` does.
     """
 
     def __init__(self, state_dir: Path, cluster: str, clock: Callable[[], float] = time.time) -> None:
@@ -39,38 +43,38 @@ class AgentsBackend:
         self._secrets = KnownSecrets(self._folder.path)
         self._store = Store(self._folder.database, cluster, "agents")
         self._reader = Store(self._folder.database, cluster, "agents")  # a connection for each call
-        self._disk = threading.RLock()  # one write at a time; taken before `_memory`, and never by `sync`
-        self._memory = threading.Condition()
-        self._exchange = Exchange(clock)
+        self._write_lock = threading.RLock()  # one write at a time; taken before `_lock`, and never by `sync`
+        self._lock = threading.Condition()
+        self._handler = SyncHandler(clock)
         self._watchers: dict[str, dict[object, Callable[[], None]]] = {}
         self._interrupted = False
-        self._shown: object = None  # what time alone changes, as last observed
+        self._observed_timed_state: object = None  # see `_timed_state`
 
     @property
     def target(self) -> Target:
-        fleet = self._exchange.fleet
+        fleet = self._handler.fleet
         cluster = self._cluster or (fleet.header if fleet else self._reader.header()).cluster
         return Target(cluster, "agents", str(self._folder.path))
 
     @contextmanager
     def lease(self) -> Iterator[None]:
         with hold_lease(self._folder):
-            fleet = Fleet(self._store, self._secrets.access.secret, self._memory)
+            fleet = Fleet(self._store, self._secrets.access.secret, self._lock)
             self._secrets.notice_change()  # those set so far are no news
-            with self._memory:
-                self._exchange.introduce(fleet.machines)
-                self._exchange.fleet = fleet
+            with self._lock:
+                self._handler.add_known_machines(fleet.machines)
+                self._handler.fleet = fleet
             self._wake(list(self._watchers))
             try:
                 yield
             finally:
-                with self._disk:
-                    with self._memory:
-                        self._exchange.fleet = None
+                with self._write_lock:
+                    with self._lock:
+                        self._handler.fleet = None
                     self._store.database.close()
 
     def accepted(self) -> Accepted | None:
-        fleet = self._exchange.fleet
+        fleet = self._handler.fleet
         return fleet.accepted if fleet else self._reader.accepted()
 
     def accept(self, accepted: Accepted, replacing: str) -> None:
@@ -85,19 +89,19 @@ class AgentsBackend:
             fleet.note(attempted=attempted)
 
     def observe(self) -> Observed:
-        target, exchange, prerequisites = self.target, self._exchange, self._secrets.prerequisites()
-        with self._memory:
-            if fleet := exchange.fleet:
-                now = exchange.roster.tick()
-                exchange.has_news, self._shown = False, self._by_time(fleet)
-                paused = exchange.pause(fleet.records, fleet.header.recovering)
-                reports, records = exchange.roster.reports(), fleet.records.copy()
+        target, handler, prerequisites = self.target, self._handler, self._secrets.prerequisites()
+        with self._lock:
+            if fleet := handler.fleet:
+                now = handler.liveness.tick()
+                handler.has_news, self._observed_timed_state = False, self._timed_state(fleet)
+                paused = handler.pause(fleet.records, fleet.header.recovering)
+                reports, records = handler.liveness.reports(), fleet.records.copy()
                 return Observed(target, now, reports, records, paused, prerequisites)
         _, records, machines = self._reader.contents()
-        with self._memory:
-            exchange.introduce(machines)
-            now = exchange.roster.tick()
-            return Observed(target, now, exchange.roster.reports(), records, prerequisites=prerequisites)
+        with self._lock:
+            handler.add_known_machines(machines)
+            now = handler.liveness.tick()
+            return Observed(target, now, handler.liveness.reports(), records, prerequisites=prerequisites)
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
         with self._writing() as fleet:
@@ -110,26 +114,32 @@ class AgentsBackend:
         with self._writing() as fleet:
             self._save(fleet)
         while True:
-            secrets_changed = self._secrets.notice_change()  # it reads the disk, so not under `_memory`
-            with self._memory:
+            secrets_changed = self._secrets.notice_change()  # it reads the disk, so not under `_lock`
+            with self._lock:
                 left = until - time.monotonic()
                 if not self._has_news(fleet) and not secrets_changed and left > 0:
-                    self._memory.wait(min(left, _TICK_SECONDS))
+                    self._lock.wait(min(left, _TICK_SECONDS))
                     if not self._has_news(fleet):
                         continue
-                self._interrupted, self._exchange.has_news, self._shown = False, False, self._by_time(fleet)
+                self._interrupted, self._handler.has_news, self._observed_timed_state = (
+                    False,
+                    False,
+                    self._timed_state(fleet),
+                )
                 return
 
     def _has_news(self, fleet: Fleet) -> bool:
-        self._exchange.roster.tick()
-        if self._interrupted or self._exchange.has_news:
+        self._handler.liveness.tick()
+        if self._interrupted or self._handler.has_news:
             return True
-        return self._shown is not None and self._by_time(fleet) != self._shown
+        return (
+            self._observed_timed_state is not None and self._timed_state(fleet) != self._observed_timed_state
+        )
 
     def interrupt(self) -> None:
-        with self._memory:
+        with self._lock:
             self._interrupted = True
-            self._memory.notify_all()
+            self._lock.notify_all()
 
     def events(
         self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
@@ -140,29 +150,29 @@ class AgentsBackend:
         return self._reader.events_since(at)
 
     def read_log(self, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
-        """Blocks until the node's agent answers, for at most `LOG_PATIENCE` seconds."""
-        past, exchange = find_attempt(self._reader, job, attempt, rank), self._exchange
+        """Blocks until the node's agent answers, for at most `LOG_TIMEOUT` seconds."""
+        past, handler = find_attempt(self._reader, job, attempt, rank), self._handler
         node, offset = past.placements[rank].node, min(max(offset, 0), 1 << 62)
         silence = ReconcilerError(
             f"the output of {job} is on {node}, whose agent doesn't answer",
             f"Try again once `reconciler nodes` shows {node} as ready.",
         )
-        with self._memory:
-            exchange.roster.tick()
-            if exchange.roster.is_silent(exchange.roster.peer(node)):
+        with self._lock:
+            handler.liveness.tick()
+            if handler.liveness.is_silent(handler.liveness.agent(node)):
                 raise silence
-            asked = exchange.ask(node, past, rank, offset)
+            asked = handler.ask(node, past, rank, offset)
         try:
             self._wake()
-            with self._memory:
-                self._memory.wait_for(lambda: asked in exchange.answers, LOG_PATIENCE)
+            with self._lock:
+                self._lock.wait_for(lambda: asked in handler.answers, LOG_TIMEOUT)
         finally:
-            with self._memory:
-                answer = exchange.collect(node, asked)
+            with self._lock:
+                answer = handler.collect(node, asked)
         if answer is None:
             raise silence
         if answer.error:
-            raise ReconcilerError(f"{node} can't read the output of {job}: {line(answer.error)}")
+            raise ReconcilerError(f"{node} can't read the output of {job}: {printable_line(answer.error)}")
         if answer.missing:
             check_still_kept(self._reader, past)
         return LogChunk(answer.data, max(answer.next_offset, offset + bool(answer.data)))
@@ -180,61 +190,62 @@ class AgentsBackend:
         Call it again with the same request for a fresh reply: that changes nothing.
         """
         sync.check_supported(request.version, node)
-        with self._memory:
-            had_news = self._exchange.has_news
-            reply = self._exchange.sync(node, request)
-            if self._exchange.has_news != had_news or request.logs:
-                self._memory.notify_all()
+        with self._lock:
+            had_news = self._handler.has_news
+            reply = self._handler.sync(node, request)
+            if self._handler.has_news != had_news or request.logs:
+                self._lock.notify_all()
         self._wake()
         return reply if request.version == sync.VERSION else sync.downgraded(reply, request.version)
 
     def has_news_for(self, node: str, reply: SyncReply) -> bool:
-        """False while the agent that this reply answers has nothing to learn, so that it can be held back."""
-        with self._memory:
-            return reply.is_news or self._exchange.tag(node) != reply.tag
+        """Whether the agent must hear from us now. Until then its long poll can be held."""
+        with self._lock:
+            return reply.is_news or self._handler.tag(node) != reply.tag
 
     def watch(self, node: str, callback: Callable[[], None]) -> Callable[[], None]:
-        """Calls back, from any thread, when there may be news for the node. Returns what ends that."""
+        """Calls back, from any thread, when the node's reply may have changed. Returns a function that unsubscribes."""
         key = object()
 
         def unwatch() -> None:
-            with self._memory:
+            with self._lock:
                 self._watchers[node].pop(key, None)
 
-        with self._memory:
+        with self._lock:
             self._watchers.setdefault(node, {})[key] = callback
         return unwatch
 
     def _wake(self, nodes: Iterable[str] = ()) -> None:
-        with self._memory:
-            due, self._exchange.to_wake = self._exchange.to_wake.union(nodes), set()
+        with self._lock:
+            due, self._handler.to_wake = self._handler.to_wake.union(nodes), set()
             callbacks = [each for node in due for each in self._watchers.get(node, {}).values()]
         for callback in callbacks:
             callback()
 
-    def _by_time(self, fleet: Fleet) -> object:
-        roster = self._exchange.roster
-        silent = sum(map(roster.is_silent, roster.peers.values()))
-        return silent, self._exchange.pause(fleet.records, fleet.header.recovering)
+    def _timed_state(self, fleet: Fleet) -> object:
+        """What can change with no message at all: how many nodes are silent, and the pause."""
+        liveness = self._handler.liveness
+        silent = sum(map(liveness.is_silent, liveness.agents.values()))
+        return silent, self._handler.pause(fleet.records, fleet.header.recovering)
 
     def _save(self, fleet: Fleet) -> None:
-        """What `sync` has learned and a restart must not lose."""
-        exchange = self._exchange
-        with self._memory:
-            unsaved = dict(exchange.unsaved)
-            recovered = fleet.header.recovering and not exchange.recovery(fleet.records)
+        """Stores the hardware and labels that agents have reported, and the end of a recovery."""
+        handler = self._handler
+        with self._lock:
+            unsaved = dict(handler.unsaved)
+            recovered = fleet.header.recovering and not handler.recovery(fleet.records)
         changed = {name: each for name, each in unsaved.items() if fleet.machines.get(name) != each}
         if changed or recovered:
             fleet.note(changed, recovered=recovered)
-        with self._memory:
-            exchange.unsaved = {
-                name: each for name, each in exchange.unsaved.items() if unsaved.get(name) is not each
+        with self._lock:
+            handler.unsaved = {
+                name: each for name, each in handler.unsaved.items() if unsaved.get(name) is not each
             }
 
     @contextmanager
     def _writing(self) -> Iterator[Fleet]:
-        with self._disk:
-            if (fleet := self._exchange.fleet) is None:
+        with self._write_lock:
+            if (fleet := self._handler.fleet) is None:
                 raise ReconcilerError(f"the state in {self._folder.path} can be changed only under its lease")
             is_first = not fleet.header.id
             try:

@@ -1,4 +1,4 @@
-"""A report comes from another machine. Only values that the planner can count with get past here."""
+"""Checks and bounds an agent's report, so that no bad value from another machine reaches the planner."""
 
 import math
 import re
@@ -19,10 +19,10 @@ _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _PORTS = range(1 << 16)
 
 
-def flaw_in(report: NodeReport) -> str:
-    """Why none of it can be believed; empty where `trimmed` makes it safe."""
-    if flaw := _hardware_flaw(report.hardware):
-        return flaw
+def why_invalid(report: NodeReport) -> str:
+    """Why the whole report must be rejected; empty if `sanitized` can make it safe."""
+    if problem := _why_invalid_hardware(report.hardware):
+        return problem
     if not _are_labels(report.labels):
         return "labels that are too many, too long or unprintable"
     if not _ADDRESS.fullmatch(report.address):
@@ -32,7 +32,7 @@ def flaw_in(report: NodeReport) -> str:
     return ""
 
 
-def trimmed(report: NodeReport, highest_serial: int) -> NodeReport:
+def sanitized(report: NodeReport, highest_serial: int) -> NodeReport:
     """It lists the fields that an agent may set, so a new one is left out until it is checked here."""
     gpus = range(len(report.hardware.gpus))
     reset, carried = report.reset, list(report.carried_labels.items())[:_MOST_ITEMS]
@@ -45,20 +45,22 @@ def trimmed(report: NodeReport, highest_serial: int) -> NodeReport:
         carried_labels={key[:_OUTPUT]: value[:_OUTPUT] for key, value in carried},
         replicas=tuple(map(_replica, report.replicas)),
         foreign=tuple(
-            replace(each, name=line(each.name)) for each in report.foreign[:_MOST_ITEMS] if each.gpu in gpus
+            replace(each, name=printable_line(each.name))
+            for each in report.foreign[:_MOST_ITEMS]
+            if each.gpu in gpus
         ),
-        reset=reset and replace(reset, message=line(reset.message), output=reset.output[-_OUTPUT:]),
-        problem=line(report.problem),
-        agent_version=line(report.agent_version or "before 0.2.0")[:64],  # the first release that reports one
+        reset=reset and replace(reset, message=printable_line(reset.message), output=reset.output[-_OUTPUT:]),
+        problem=printable_line(report.problem),
+        agent_version=printable_line(report.agent_version or "before 0.2.0")[:64],  # those report none
     )
 
 
-def line(text: str) -> str:
+def printable_line(text: str) -> str:
     text = text[:_LINE]
     return text if text.isprintable() else "".join(each if each.isprintable() else " " for each in text)
 
 
-def _hardware_flaw(hardware: Hardware) -> str:
+def _why_invalid_hardware(hardware: Hardware) -> str:
     if not (0 <= hardware.cpu < 1 << 32 and 0 <= hardware.memory < 1 << 56):
         return "an impossible amount of CPU or memory"
     if len(hardware.gpus) > _MOST_GPUS or any(not 0 <= gpu.memory < 1 << 46 for gpu in hardware.gpus):
@@ -76,17 +78,24 @@ def _hardware(hardware: Hardware) -> Hardware:
     return replace(
         hardware,
         gpus=tuple(
-            replace(gpu, uuid=line(gpu.uuid), model=line(gpu.model), fault=line(gpu.fault))
+            replace(
+                gpu,
+                uuid=printable_line(gpu.uuid),
+                model=printable_line(gpu.model),
+                fault=printable_line(gpu.fault),
+            )
             for gpu in hardware.gpus
         ),
-        arch=line(hardware.arch),
-        cuda_version=line(hardware.cuda_version),
-        driver_version=line(hardware.driver_version),
+        arch=printable_line(hardware.arch),
+        cuda_version=printable_line(hardware.cuda_version),
+        driver_version=printable_line(hardware.driver_version),
     )
 
 
 def _are_labels(labels: Mapping[str, str]) -> bool:
-    return len(labels) <= _MOST_LABELS and all(line(text) == text for each in labels.items() for text in each)
+    return len(labels) <= _MOST_LABELS and all(
+        printable_line(text) == text for each in labels.items() for text in each
+    )
 
 
 def _replica(status: ReplicaStatus) -> ReplicaStatus:
@@ -95,9 +104,9 @@ def _replica(status: ReplicaStatus) -> ReplicaStatus:
         status,
         exit_code=code if code is None or 0 <= code <= 255 else 255,
         ended_at=at if at is not None and math.isfinite(at) and at > 0 else None,
-        message=line(status.message),
+        message=printable_line(status.message),
         master_port=status.master_port if status.master_port in _PORTS else 0,
-        ports={line(name): port for name, port in ports if port in _PORTS},
+        ports={printable_line(name): port for name, port in ports if port in _PORTS},
         commit=status.commit if _COMMIT.fullmatch(status.commit) else "",
         address="",  # an agent's replicas are on its node's network
     )

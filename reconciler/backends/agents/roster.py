@@ -1,4 +1,8 @@
-"""Which agents the server has heard from, and when. Silence counts only while the server itself is awake."""
+"""Tracks which agents are in touch and which have gone silent.
+
+Silence is measured in the server's own uptime, so a server that was down or suspended blames no node for it. After a
+start or a network outage agents return one by one, so planning pauses briefly for those that are still expected.
+"""
 
 import os
 from collections.abc import Callable, Iterable
@@ -11,7 +15,7 @@ from reconciler.wire.sync import HEARTBEAT, SyncRequest
 
 SILENT_AFTER = 5 * HEARTBEAT
 SETTLING = 15.0  # how long after a start, or one agent's return, the others are waited for
-_LONGEST_SETTLING = 60.0  # and then as long with none, so that a flapping agent can't hold up the cluster
+_LONGEST_SETTLING = 60.0  # then no pause for as long again, so that a flapping agent can't stall the cluster
 _LONGEST_TICK = 5.0  # a longer gap is the server's own: it was suspended, or its clock was set
 
 
@@ -20,12 +24,14 @@ def _ticket() -> str:
 
 
 @dataclass(slots=True)
-class Peer:
+class AgentConnection:
+    """One agent's latest report, and the session, sequence and ticket that put its requests in order."""
+
     report: NodeReport | None = None
     ticket: str = field(default_factory=_ticket)
     session: str | None = None  # None: not heard since the server started
     sequence: int = 0
-    heard: float = 0.0
+    heard_at: float = 0.0
     follows: bool = False  # it has acted on an assignment of this store, as the store is now
 
     def admit(self, request: SyncRequest) -> bool:
@@ -41,10 +47,10 @@ class Peer:
         return True
 
 
-class Roster:
+class LivenessTracker:
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.peers: dict[str, Peer] = {}
-        self.awake = 0.0  # seconds since the server started
+        self.agents: dict[str, AgentConnection] = {}
+        self.uptime = 0.0  # seconds since the server started
         self._clock = clock
         self._now = clock()
         self._settling_since = 0.0
@@ -52,35 +58,39 @@ class Roster:
 
     def tick(self) -> float:
         now = self._clock()
-        self.awake += min(max(now - self._now, 0.0), _LONGEST_TICK)
+        self.uptime += min(max(now - self._now, 0.0), _LONGEST_TICK)
         self._now = now
         return now
 
-    def peer(self, name: str) -> Peer:
-        return self.peers.get(name) or self.peers.setdefault(name, Peer())
+    def agent(self, name: str) -> AgentConnection:
+        return self.agents.get(name) or self.agents.setdefault(name, AgentConnection())
 
-    def is_absent(self, peer: Peer) -> bool:
-        return peer.session is None or self.is_silent(peer)
+    def is_absent(self, agent: AgentConnection) -> bool:
+        return agent.session is None or self.is_silent(agent)
 
-    def is_silent(self, peer: Peer) -> bool:
-        return self.awake - peer.heard >= SILENT_AFTER
+    def is_silent(self, agent: AgentConnection) -> bool:
+        return self.uptime - agent.heard_at >= SILENT_AFTER
 
     def note_return(self) -> None:
-        if self.awake >= self._settling_since + 2 * _LONGEST_SETTLING:
-            self._settling_since = self.awake
-        self._settling_until = min(self.awake + SETTLING, self._settling_since + _LONGEST_SETTLING)
+        if self.uptime >= self._settling_since + 2 * _LONGEST_SETTLING:
+            self._settling_since = self.uptime
+        self._settling_until = min(self.uptime + SETTLING, self._settling_since + _LONGEST_SETTLING)
 
     def awaited(self, expected: Iterable[str]) -> list[str]:
-        """Those that are likely to be back in a moment."""
-        if self.awake >= self._settling_until:
+        """The expected nodes that are absent, but likely to be back in a moment."""
+        if self.uptime >= self._settling_until:
             return []
-        return [name for name in expected if self.is_absent(self.peer(name))]
+        return [name for name in expected if self.is_absent(self.agent(name))]
 
     def reports(self) -> dict[str, NodeReport]:
-        return {name: self._as_seen(peer, peer.report) for name, peer in self.peers.items() if peer.report}
+        return {
+            name: self._with_silence(agent, agent.report)
+            for name, agent in self.agents.items()
+            if agent.report
+        }
 
-    def _as_seen(self, peer: Peer, report: NodeReport) -> NodeReport:
-        if self.is_silent(peer):
-            since = round(self._now - (self.awake - peer.heard), 3)
+    def _with_silence(self, agent: AgentConnection, report: NodeReport) -> NodeReport:
+        if self.is_silent(agent):
+            since = round(self._now - (self.uptime - agent.heard_at), 3)
             return replace(report, ready=False, silent_since=since, problem="its agent is silent")
         return report

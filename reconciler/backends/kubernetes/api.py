@@ -1,4 +1,4 @@
-"""Requests to the API server: retries, paged lists, and failures as messages."""
+"""A small client for the Kubernetes API, with retries, paged lists, and failures turned into messages."""
 
 import re
 import time
@@ -11,7 +11,7 @@ import msgspec
 
 from reconciler.backends.kubernetes.credentials import Credentials
 from reconciler.backends.kubernetes.names import CONTAINER
-from reconciler.backends.kubernetes.objects import Object, Status
+from reconciler.backends.kubernetes.objects import ErrorStatus, Object
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire.outage import Outage
 
@@ -33,13 +33,13 @@ _HINTS = {
 
 
 class ApiError(ReconcilerError):
-    """The server's refusal."""
+    """The API server answered with an error status."""
 
     def __init__(self, what: str, code: int, body: bytes) -> None:
         try:
-            status = msgspec.json.decode(body, type=Status)
+            status = msgspec.json.decode(body, type=ErrorStatus)
         except msgspec.DecodeError:
-            status = Status(message=body[:200].decode(errors="replace").strip())
+            status = ErrorStatus(message=body[:200].decode(errors="replace").strip())
         self.code = code
         self.reason = status.message or f"status {code}"
         self.causes = [each.message for each in status.details.causes] if status.details else []
@@ -67,7 +67,7 @@ class _Page(msgspec.Struct, Generic[T]):
 
 
 class Api:
-    """Any thread may use it. Every write of ours names the version that it changes, so it is safe to repeat."""
+    """A thread-safe client for one namespace. Our writes name the version that they change, so retries are safe."""
 
     def __init__(self, credentials: Credentials, namespace: str | None = None) -> None:
         self._credentials = credentials

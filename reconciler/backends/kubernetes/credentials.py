@@ -1,4 +1,4 @@
-"""Finds the cluster and who we are there, by the official client's reading of a kubeconfig or a Pod's account."""
+"""The API server's address and our credentials, from a kubeconfig or from the Pod's service account."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""What a repo may ask that Kubernetes can't do. It needs no client, so a snapshot or a server's view will do."""
+"""Refuses what a repo may ask for but Kubernetes can't do. It needs no connection to the cluster."""
 
 from collections import defaultdict
 from collections.abc import Iterator

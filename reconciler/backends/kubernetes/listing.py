@@ -1,4 +1,4 @@
-"""The Nodes as `import` wants them. Our own cordon is left out, or it would become a pool's taint."""
+"""Lists the Nodes for `reconciler import`, without our own cordon, which would become a pool's taint."""
 
 import msgspec
 

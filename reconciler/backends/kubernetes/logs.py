@@ -1,8 +1,8 @@
 """A replica's output, from the log of its Pod."""
 
 from reconciler.backends.kubernetes import names, statuses
+from reconciler.backends.kubernetes.annotations import pod_annotation
 from reconciler.backends.kubernetes.api import Api, Query, ignoring
-from reconciler.backends.kubernetes.marks import pod_mark
 from reconciler.backends.kubernetes.objects import Pod
 from reconciler.backends.kubernetes.replicas import KEPT_ATTEMPTS
 from reconciler.backends.kubernetes.state import Contents
@@ -44,11 +44,12 @@ class Logs:
     def _find(self, state: Contents, job: str, attempt: int, rank: int) -> Pod | None:
         """None for a replica of the current attempt that has no Pod."""
         selector = {"labelSelector": f"{names.JOB_LABEL}={names.job_label(job)}"}
-        pods = [(pod_mark(pod), pod) for pod in self._api.list(self._api.path("pods"), Pod, selector)[0]]
-        pods = [(mark, pod) for mark, pod in pods if (mark.store, mark.job) == (state.head.store, job)]
+        listed, _ = self._api.list(self._api.path("pods"), Pod, selector)
+        of_job = [(each, pod) for pod in listed if (each := pod_annotation(pod)).store == state.head.store]
+        of_job = [(each, pod) for each, pod in of_job if each.job == job]
         record = state.records.jobs.get(job)
-        serial = record.serial if record else max((mark.job_serial for mark, _ in pods), default=0)
-        pods = [(mark, pod) for mark, pod in pods if (mark.job_serial, mark.attempt) == (serial, attempt)]
+        serial = record.serial if record else max((each.job_serial for each, _ in of_job), default=0)
+        pods = [(each, pod) for each, pod in of_job if (each.job_serial, each.attempt) == (serial, attempt)]
         current = record.attempt if record and record.attempts == attempt else None
         replicas = len(current.placements) if current else pods[0][0].replicas if pods else 0
         if not replicas and not (record and 0 < attempt <= record.attempts):
@@ -60,7 +61,7 @@ class Logs:
                 f"attempt {attempt} of {job} has no replica {rank}",
                 f"It has {counted(replicas, 'replica')}, numbered from 0.",
             )
-        found = next((pod for mark, pod in pods if mark.rank == rank), None)
+        found = next((pod for annotation, pod in pods if annotation.rank == rank), None)
         if found is None and not current:
             raise ReconcilerError(
                 f"attempt {attempt} of {job} has no output: its Pod is gone, or never started",

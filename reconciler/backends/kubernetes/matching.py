@@ -1,4 +1,8 @@
-"""One pass of the writer over the cluster: every write that brings Nodes and Pods nearer to the records."""
+"""Makes the cluster's Nodes and Pods match the records, as a Kubernetes controller does.
+
+Each pass compares the cached objects with the records and makes the writes that are missing. A write names the
+version that it read, so it fails if the object has changed since, and the next pass decides again.
+"""
 
 import math
 import time
@@ -8,18 +12,18 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from reconciler.backends.kubernetes import nodes, statuses
-from reconciler.backends.kubernetes.marks import node_mark, pod_mark
+from reconciler.backends.kubernetes.annotations import node_annotation, pod_annotation
 from reconciler.backends.kubernetes.objects import Pod
-from reconciler.backends.kubernetes.replicas import Replicas, Write, fix_deadlines
+from reconciler.backends.kubernetes.replicas import PodWrites, Write, fix_deadlines
 from reconciler.backends.kubernetes.resets import PodResetExecutor
 from reconciler.backends.kubernetes.state import Contents, State
-from reconciler.backends.kubernetes.view import Scene, View
+from reconciler.backends.kubernetes.view import ClusterObjects, View
 from reconciler.model.errors import ReconcilerError
 
 _AT_ONCE = 8
 
 
-def _do(writes: list[Write]) -> list[ReconcilerError]:
+def _run_all(writes: list[Write]) -> list[ReconcilerError]:
     """Several at a time. One that fails holds up no other."""
     with ThreadPoolExecutor(_AT_ONCE) as pool:
         return [error for error in pool.map(_failure_of, writes) if error]
@@ -34,70 +38,73 @@ def _failure_of(write: Write) -> ReconcilerError | None:
 
 
 class Matcher:
-    def __init__(self, view: View, state: State) -> None:
-        self._view = view
+    """Does the passes. Only the holder of the lease may use it."""
+
+    def __init__(self, cache: View, state: State) -> None:
+        self._cache = cache
         self._state = state
-        self._evictions = nodes.Evictions(view)
+        self._evictions = nodes.Evictions(cache)
 
     def match(self) -> float:
-        """Returns when it should be done again, even if there is no news."""
-        view, state = self._view, self._state.own()
-        scene = view.scene(state.head.store)
-        replicas = Replicas(view, state, scene)
-        # In this order a Pod has its tolerations before a taint comes, and a taint is gone before a Pod comes.
-        failures = _do(replicas.changes)
-        failures += _do(
-            [write for node in scene.nodes.values() for write in nodes.configure(view, state, node)]
+        """Returns when the next pass is due, even if nothing changes."""
+        cache, state = self._cache, self._state.own()
+        objects = cache.scene(state.head.store)
+        replicas = PodWrites(cache, state, objects)
+        # The order matters: tolerations are added before their taint, and a taint is lifted before a start.
+        failures = _run_all(replicas.changes)
+        failures += _run_all(
+            [write for node in objects.nodes.values() for write in nodes.configure(cache, state, node)]
         )
-        failures += _do(replicas.starts)
+        failures += _run_all(replicas.starts)
         if replicas.launches or replicas.forgotten:
             self._state.note_launches(replicas.launches, replicas.forgotten)
-            view.news.set()
-        moves = list(self._transitions(state, view.scene(state.head.store)))
-        failures += _do(moves)
+            cache.news.set()
+        moves = list(self._transitions(state, cache.scene(state.head.store)))
+        failures += _run_all(moves)
         if failures:
             raise failures[0]
         if not moves:
             self._evictions.forget()
         return min(replicas.wake_at, time.time() + nodes.EVICT_EVERY if moves else math.inf)
 
-    def _transitions(self, state: Contents, scene: Scene) -> Iterator[Write]:
+    def _transitions(self, state: Contents, objects: ClusterObjects) -> Iterator[Write]:
         pods: defaultdict[str, list[Pod]] = defaultdict(list)
-        for pod in scene.pods.values():
-            mark = pod_mark(pod)
-            pods[mark.node].append(pod)
-            record = state.records.nodes.get(mark.node)
+        for pod in objects.pods.values():
+            annotation = pod_annotation(pod)
+            pods[annotation.node].append(pod)
+            record = state.records.nodes.get(annotation.node)
             wanted = record.order.serial if record and record.order and record.phase == "resetting" else 0
-            is_spent = not mark.job and mark.serial != wanted and mark.serial <= state.records.counters.serial
-            if is_spent and not pod.metadata.deletion_timestamp:
-                yield partial(self._view.delete_pod, pod)
+            is_newer_leaders = annotation.serial > state.records.counters.serial
+            is_old_hook = not annotation.job and annotation.serial != wanted and not is_newer_leaders
+            if is_old_hook and not pod.metadata.deletion_timestamp:
+                yield partial(self._cache.delete_pod, pod)
         for name, record in state.records.nodes.items():
-            node = scene.nodes.get(name)
+            node = objects.nodes.get(name)
             if record.phase in ("steady", "failed") or node is None or not node.is_ready:
                 continue
-            if nodes.applied_serial(node_mark(node), state) != record.serial:
+            if nodes.applied_serial(node_annotation(node), state) != record.serial:
                 continue  # not cordoned yet
-            guests = scene.guests.get(name, [])
-            if not all(map(nodes.stays, guests)):
-                yield partial(self._evictions.press, node, guests)
+            guests = objects.guests.get(name, [])
+            if not all(map(nodes.survives_drain, guests)):
+                yield partial(self._evictions.evict, node, guests)
             if record.phase == "resetting":
-                yield PodResetExecutor(self._view, state, node, record, pods[name]).advance
+                yield PodResetExecutor(self._cache, state, node, record, pods[name]).advance
 
     def leave(self) -> None:
-        """For a writer that nobody is known to follow."""
-        view, state = self._view, self._state.own()
+        """Leaves timeouts to the kubelets, for when this process exits and no server takes over."""
+        cache, state = self._cache, self._state.own()
         for _ in range(3):  # a Pod that has just been created changes under us
-            if not (writes := list(fix_deadlines(view, state, view.scene(state.head.store)))):
+            if not (writes := list(fix_deadlines(cache, state, cache.scene(state.head.store)))):
                 return
-            if failures := _do(writes):
+            if failures := _run_all(writes):
                 raise failures[0]
 
     def remove_pods(self) -> bool:
-        """Says whether all are gone."""
-        pods = self._view.scene(self._state.own().head.store).pods.values()
+        """Deletes all our Pods, and returns whether they are gone."""
+        pods = self._cache.scene(self._state.own().head.store).pods.values()
         for pod in pods:
             if not pod.metadata.deletion_timestamp:
-                self._view.delete_pod(pod)
+                self._cache.delete_pod(pod)
             elif statuses.has_ended(pod) and pod.metadata.finalizers:
-                self._view.patch_pod(pod, {"finalizers": []}, {})
+                self._cache.patch_pod(pod, {"finalizers": []}, {})
         return not pods

@@ -17,7 +17,7 @@ NAMESPACE_LABEL = f"{PREFIX}namespace"  # on our Pods
 JOB_LABEL = f"{PREFIX}job"
 BLOB_LABEL = f"{PREFIX}blob"
 LEADER_LABEL = f"{PREFIX}leader"
-MARK = f"{PREFIX}mark"  # the annotation that says what of a Node or a Pod is ours
+ANNOTATION = f"{PREFIX}mark"  # the annotation that says what of a Node or a Pod is ours
 FINALIZER = f"{PREFIX}outcome"
 CORDON = Taint(f"{PREFIX}cordon", "", "NoSchedule")
 

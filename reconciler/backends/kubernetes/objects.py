@@ -31,15 +31,15 @@ def seconds(moment: datetime | None) -> float | None:
     return moment.timestamp() if moment else None
 
 
-class Part(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
-    pass
+class ApiStruct(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
+    """The base of everything that is decoded from the API."""
 
 
-class Owner(Part, frozen=True):
+class OwnerReference(ApiStruct, frozen=True):
     kind: str = ""
 
 
-class Metadata(Part, frozen=True):
+class Metadata(ApiStruct, frozen=True):
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -50,10 +50,10 @@ class Metadata(Part, frozen=True):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     finalizers: tuple[str, ...] = ()
-    owner_references: tuple[Owner, ...] = ()
+    owner_references: tuple[OwnerReference, ...] = ()
 
 
-class Object(Part, frozen=True):
+class Object(ApiStruct, frozen=True):
     metadata: Metadata
 
     @property
@@ -61,7 +61,7 @@ class Object(Part, frozen=True):
         return self.metadata.name
 
 
-class Condition(Part, frozen=True):
+class Condition(ApiStruct, frozen=True):
     type: str
     status: str = ""
     reason: str = ""
@@ -69,32 +69,32 @@ class Condition(Part, frozen=True):
     last_transition_time: datetime | None = None
 
 
-class NodeTaint(Part, frozen=True):
+class NodeTaint(ApiStruct, frozen=True):
     key: str
     effect: str
     value: str = ""
     time_added: str | None = None
 
 
-class NodeSpec(Part, frozen=True):
+class KubeNodeSpec(ApiStruct, frozen=True):
     unschedulable: bool = False
     taints: tuple[NodeTaint, ...] = ()
 
 
-class NodeInfo(Part, frozen=True):
+class NodeSystemInfo(ApiStruct, frozen=True):
     boot_id: str = msgspec.field(default="", name="bootID")
 
 
-class NodeStatus(Part, frozen=True):
+class NodeStatus(ApiStruct, frozen=True):
     daemon_endpoints: dict[str, dict[str, int]] = {}
     capacity: dict[str, str] = {}
     allocatable: dict[str, str] = {}
     conditions: tuple[Condition, ...] = ()
-    node_info: NodeInfo = msgspec.field(default_factory=NodeInfo)
+    node_info: NodeSystemInfo = msgspec.field(default_factory=NodeSystemInfo)
 
 
 class Node(Object, frozen=True):
-    spec: NodeSpec = msgspec.field(default_factory=NodeSpec)
+    spec: KubeNodeSpec = msgspec.field(default_factory=KubeNodeSpec)
     status: NodeStatus = msgspec.field(default_factory=NodeStatus)
 
     @property
@@ -111,16 +111,16 @@ class Node(Object, frozen=True):
         return bool(self.status.daemon_endpoints.get("kubeletEndpoint", {}).get("Port"))
 
 
-class Resources(Part, frozen=True):
+class ResourceRequirements(ApiStruct, frozen=True):
     requests: dict[str, str] = {}
 
 
-class Container(Part, frozen=True):
-    resources: Resources = msgspec.field(default_factory=Resources)
+class ContainerSpec(ApiStruct, frozen=True):
+    resources: ResourceRequirements = msgspec.field(default_factory=ResourceRequirements)
     restart_policy: str = ""
 
 
-class PodToleration(Part, frozen=True):
+class PodToleration(ApiStruct, frozen=True):
     key: str = ""
     operator: str = "Equal"
     value: str = ""
@@ -128,43 +128,43 @@ class PodToleration(Part, frozen=True):
     toleration_seconds: int | None = None
 
 
-class GuestSpec(Part, frozen=True):
+class GuestSpec(ApiStruct, frozen=True):
     node_name: str = ""
-    containers: tuple[Container, ...] = ()
-    init_containers: tuple[Container, ...] = ()
+    containers: tuple[ContainerSpec, ...] = ()
+    init_containers: tuple[ContainerSpec, ...] = ()
     overhead: dict[str, str] = {}
-    resources: Resources | None = None
+    resources: ResourceRequirements | None = None
 
 
 class GuestPod(Object, frozen=True):
-    """Somebody else's."""
+    """A Pod that isn't ours."""
 
     spec: GuestSpec
 
 
-class Reason(Part, frozen=True):
+class Reason(ApiStruct, frozen=True):
     reason: str = ""
     message: str = ""
 
 
-class Terminated(Part, frozen=True):
+class Terminated(ApiStruct, frozen=True):
     exit_code: int = 0
     reason: str = ""
     message: str = ""
     finished_at: datetime | None = None
 
 
-class ContainerState(Part, frozen=True):
+class ContainerState(ApiStruct, frozen=True):
     waiting: Reason | None = None
     terminated: Terminated | None = None
 
 
-class ContainerStatus(Part, frozen=True):
+class ContainerStatus(ApiStruct, frozen=True):
     name: str = ""
     state: ContainerState = msgspec.field(default_factory=ContainerState)
 
 
-class PodStatus(Part, frozen=True):
+class PodStatus(ApiStruct, frozen=True):
     phase: str = "Pending"
     reason: str = ""
     message: str = ""
@@ -197,7 +197,7 @@ class Secret(Object, frozen=True):
     data: dict[str, bytes] = {}
 
 
-class LimitRule(Part, frozen=True):
+class LimitRule(ApiStruct, frozen=True):
     type: str = ""
     min: dict[str, str] = {}
     max: dict[str, str] = {}
@@ -205,7 +205,7 @@ class LimitRule(Part, frozen=True):
     max_limit_request_ratio: dict[str, str] = {}
 
 
-class LimitRangeSpec(Part, frozen=True):
+class LimitRangeSpec(ApiStruct, frozen=True):
     limits: tuple[LimitRule, ...] | None = None
 
 
@@ -213,7 +213,7 @@ class LimitRange(Object, frozen=True):
     spec: LimitRangeSpec = msgspec.field(default_factory=LimitRangeSpec)
 
 
-class LeaseSpec(Part, frozen=True):
+class LeaseSpec(ApiStruct, frozen=True):
     holder_identity: str = ""
     lease_duration_seconds: int = 0
     renew_time: datetime | None = None
@@ -223,12 +223,12 @@ class Lease(Object, frozen=True):
     spec: LeaseSpec = msgspec.field(default_factory=LeaseSpec)
 
 
-class Details(Part, frozen=True):
+class ErrorDetails(ApiStruct, frozen=True):
     causes: tuple[Reason, ...] = ()
 
 
-class Status(Part, frozen=True):
+class ErrorStatus(ApiStruct, frozen=True):
     """The body of an error."""
 
     message: str = ""
-    details: Details | None = None
+    details: ErrorDetails | None = None

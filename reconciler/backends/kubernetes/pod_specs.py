@@ -1,4 +1,4 @@
-"""The Pods that we create: a job's replica, and a hook."""
+"""The manifests of the Pods that we create: a job's replica, with the checkout of its source, and a hook."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -10,9 +10,9 @@ from reconciler.agent.reset_sequence import ResetStep
 from reconciler.agent.settings import OWN_FOLDER
 from reconciler.agent.supervisor.source import SCRIPT, checkout_environment
 from reconciler.backends.kubernetes import names
-from reconciler.backends.kubernetes.marks import VERSION, PodMark, annotation, node_mark
+from reconciler.backends.kubernetes.annotations import VERSION, PodAnnotation, encoded, node_annotation
 from reconciler.backends.kubernetes.objects import Node, PodToleration
-from reconciler.backends.kubernetes.resources import ACK_COUNT, ACK_MEMORY, cards_of, gpu_limits, parts_of
+from reconciler.backends.kubernetes.resources import ACK_COUNT, ACK_MEMORY, gpu_limits, gpus_of, parts_of
 from reconciler.backends.kubernetes.statuses import MASTER_PORT
 from reconciler.model.desired import Cluster, DesiredState, KubernetesSettings
 from reconciler.model.job_variables import hook_variables, torchrun_defaults, trusted_variables
@@ -44,7 +44,7 @@ def settings_of(cluster: Cluster) -> KubernetesSettings:
 
 
 def grace_seconds(grace_period: float) -> int:
-    """With none, Kubernetes wouldn't wait for the kubelet's word that it has ended."""
+    """At least 1: with 0, Kubernetes wouldn't wait for the kubelet to confirm that the Pod has ended."""
     return max(math.ceil(grace_period), 1)
 
 
@@ -71,12 +71,12 @@ def replica_pod(
     attempt, launch, (namespace, store) = record.attempt, job.launch, home
     assert attempt
     name, request = names.replica_pod(job.id, store, attempt.serial, rank), attempt.request
-    cards = cards_of(node, node_mark(node).cards)
+    cards = gpus_of(node, node_annotation(node).cards)
     gpus = gpu_limits(request, settings_of(desired.cluster).resources, schedule, cards, parts_of(node, cards))
     labels = {names.NAMESPACE_LABEL: namespace, names.JOB_LABEL: names.job_label(job.id)}
     if ACK_MEMORY in gpus and request.gpus > 1:
         labels[ACK_COUNT] = str(request.gpus)
-    mark = PodMark(
+    annotation = PodAnnotation(
         VERSION,
         store,
         node.name,
@@ -94,11 +94,11 @@ def replica_pod(
         "metadata": {
             "name": name,
             "labels": labels,
-            "annotations": annotation(mark),
+            "annotations": encoded(annotation),
             "finalizers": [names.FINALIZER],
         },
         "spec": {
-            **containers_of(job, request, gpus, mark, namespace, record.commit),
+            **containers_of(job, request, gpus, annotation, namespace, record.commit),
             "restartPolicy": "Never",
             "terminationGracePeriodSeconds": grace_seconds(attempt.grace_period),
             "automountServiceAccountToken": False,
@@ -122,12 +122,14 @@ def gang_service(namespace: str) -> dict[str, Any]:
     return {"metadata": {"name": names.GANG_SERVICE}, "spec": spec}
 
 
-def hook_pod(name: str, namespace: str, mark: PodMark, step: ResetStep, image: str) -> dict[str, Any]:
+def hook_pod(
+    name: str, namespace: str, annotation: PodAnnotation, step: ResetStep, image: str
+) -> dict[str, Any]:
     container = {
         "name": names.CONTAINER,
         "image": image or HOOK_IMAGE,
         "command": literal((*ON_THE_HOST, *step.hook)),
-        "env": variables(hook_variables(mark.node, step.policy)),
+        "env": variables(hook_variables(annotation.node, step.policy)),
         "securityContext": {"privileged": True, "runAsUser": 0},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
@@ -135,11 +137,11 @@ def hook_pod(name: str, namespace: str, mark: PodMark, step: ResetStep, image: s
         "metadata": {
             "name": name,
             "labels": {names.NAMESPACE_LABEL: namespace},
-            "annotations": annotation(mark),
+            "annotations": encoded(annotation),
         },
         "spec": {
             "containers": [container],
-            "nodeName": mark.node,  # it needs no GPU, and has to get past every cordon
+            "nodeName": annotation.node,  # it needs no GPU, and has to get past every cordon
             "hostPID": True,
             "hostNetwork": True,
             "restartPolicy": "Never",
@@ -153,10 +155,15 @@ def hook_pod(name: str, namespace: str, mark: PodMark, step: ResetStep, image: s
 
 
 def containers_of(
-    job: Job, request: Request, gpus: Mapping[str, int], mark: PodMark, namespace: str, commit: str
+    job: Job,
+    request: Request,
+    gpus: Mapping[str, int],
+    annotation: PodAnnotation,
+    namespace: str,
+    commit: str,
 ) -> dict[str, Any]:
-    """Those fields of a Pod's spec. `commit` is empty until the job's `source` is pinned."""
-    launch, trusted = job.launch, _trusted(request, mark, namespace)
+    """The containers and volumes of a Pod's spec. `commit` is empty until the job's `source` is pinned."""
+    launch, trusted = job.launch, _trusted(request, annotation, namespace)
     plain, secrets = _environment(job, request, trusted)
     requests = {"cpu": f"{request.cpu}m", "memory": str(request.memory)}
     volumes, mounts = _host_paths("mount", launch.mounts)
@@ -169,7 +176,7 @@ def containers_of(
         "command": literal(launch.command),
         "workingDir": launch.workdir,
         "env": variables(plain) + secrets,
-        "ports": [{"containerPort": port} for port in mark.ports.values()],
+        "ports": [{"containerPort": port} for port in annotation.ports.values()],
         "resources": {"requests": requests, "limits": {key: str(amount) for key, amount in gpus.items()}},
         "volumeMounts": mounts,
     }
@@ -192,7 +199,7 @@ def containers_of(
 
 
 def _checkout(repo: str, ref: str) -> dict[str, Any]:
-    """It runs in the job's own image, so that the files are its user's. Its last word is the commit."""
+    """It runs in the job's own image, so that the files are its user's. Its termination message is the commit."""
     return {
         "name": names.CHECKOUT,
         "command": literal(("/bin/sh", "-c", _CHECKOUT, "checkout", repo, ref, _REPORT)),
@@ -224,16 +231,17 @@ def _host_paths(prefix: str, mounts: Iterable[Mount]) -> tuple[list[dict[str, An
     )
 
 
-def _trusted(request: Request, mark: PodMark, namespace: str) -> dict[str, str]:
-    first = f"{names.replica_pod(mark.job, mark.store, mark.serial, 0)}.{names.GANG_SERVICE}.{namespace}.svc"
+def _trusted(request: Request, annotation: PodAnnotation, namespace: str) -> dict[str, str]:
+    first = names.replica_pod(annotation.job, annotation.store, annotation.serial, 0)
+    address = f"{first}.{names.GANG_SERVICE}.{namespace}.svc" if annotation.replicas > 1 else "127.0.0.1"
     trusted = trusted_variables(
-        job=mark.job,
-        node=mark.node,
-        attempt=mark.attempt,
-        rank=mark.rank,
-        replicas=mark.replicas,
-        master=(first if mark.replicas > 1 else "127.0.0.1", MASTER_PORT),
-        ports=mark.ports,
+        job=annotation.job,
+        node=annotation.node,
+        attempt=annotation.attempt,
+        rank=annotation.rank,
+        replicas=annotation.replicas,
+        master=(address, MASTER_PORT),
+        ports=annotation.ports,
     )
     return trusted if request.gpus else trusted | _NO_GPU
 

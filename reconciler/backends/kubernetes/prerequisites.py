@@ -1,4 +1,4 @@
-"""What the namespace tells of whether a Pod can start: its LimitRanges, and when secrets were set.
+"""What the namespace says about whether a Pod can start: its LimitRanges, and when secrets were set.
 
 Both are small, and are polled. A watch would need rights that older roles lack, and the planner can do without
 either: it then learns from the refusal of a Pod.

@@ -1,9 +1,9 @@
-"""Finds out that a cluster forbids the Pods of hooks before a node is drained for them."""
+"""Checks that the cluster allows the privileged Pods that hooks need, before a node is drained for them."""
 
 from reconciler.agent.reset_sequence import ResetStep
 from reconciler.backends.kubernetes import pod_specs
+from reconciler.backends.kubernetes.annotations import VERSION, PodAnnotation
 from reconciler.backends.kubernetes.api import Api, ApiError
-from reconciler.backends.kubernetes.marks import VERSION, PodMark
 from reconciler.backends.kubernetes.resets import hook_steps
 from reconciler.model.desired import DesiredState
 from reconciler.model.errors import ReconcilerError
@@ -19,11 +19,11 @@ from reconciler.planning.nodes.resets import reset_order
 def refuse_forbidden_hooks(
     api: Api, desired: DesiredState, last: DesiredState | None, observed: Observed
 ) -> None:
-    """What the last revision began doesn't count, so that a revert or any other change gets through."""
+    """Only for nodes that this revision adds hooks to, so that a revert or an unrelated change gets through."""
     nodes = _due_for_hooks(desired, observed)
     if nodes and last:
         nodes -= _due_for_hooks(last, observed)
-    if nodes and (reason := _ban(api, desired)):
+    if nodes and (reason := _why_forbidden(api, desired)):
         raise ReconcilerError(
             f"the transition of {first_few(sorted(nodes, key=natural_key))} needs a privileged Pod,"
             f" which the cluster forbids: {reason}",
@@ -48,11 +48,11 @@ def _due_for_hooks(desired: DesiredState, observed: Observed) -> set[str]:
     return found
 
 
-def _ban(api: Api, desired: DesiredState) -> str:
+def _why_forbidden(api: Api, desired: DesiredState) -> str:
     """By a dry run. Any other refusal, such as a full quota, may have passed by the time that a hook is due."""
     image = pod_specs.settings_of(desired.cluster).hook_image
     step = ResetStep("maintenance", NO_POLICY, ("true",))
-    pod = pod_specs.hook_pod("hook-trial", api.namespace, PodMark(VERSION), step, image)
+    pod = pod_specs.hook_pod("hook-trial", api.namespace, PodAnnotation(VERSION), step, image)
     try:
         api.send("POST", api.path("pods"), pod, {"dryRun": "All"})
     except ApiError as error:

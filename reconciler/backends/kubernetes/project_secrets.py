@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from reconciler.backends.kubernetes.api import Api, ApiError, ignoring
 from reconciler.backends.kubernetes.names import SECRET_TIMES, can_have_secrets, project_secret
-from reconciler.backends.kubernetes.objects import ConfigMap, Metadata, Object, Part, seconds
+from reconciler.backends.kubernetes.objects import ApiStruct, ConfigMap, Metadata, Object, seconds
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.prerequisites import secret_key
 from reconciler.store.access import check_name, check_secret
@@ -20,16 +20,16 @@ from reconciler.wire.access import SecretEntry
 T = TypeVar("T", bound=Object)
 
 
-class _Write(Part, frozen=True):
+class _ManagedField(ApiStruct, frozen=True):
     time: datetime | None = None
 
 
-class _Written(Metadata, frozen=True):
-    managed_fields: tuple[_Write, ...] = ()
+class _SecretMetadata(Metadata, frozen=True):
+    managed_fields: tuple[_ManagedField, ...] = ()
 
 
 class _Secret(Object, frozen=True):
-    metadata: _Written
+    metadata: _SecretMetadata
     data: dict[str, str] = {}
 
     @property

@@ -13,11 +13,11 @@ from typing import Literal, NamedTuple
 from msgspec.structs import replace
 
 from reconciler.backends.kubernetes import names, pod_specs, statuses
+from reconciler.backends.kubernetes.annotations import encoded, pod_annotation
 from reconciler.backends.kubernetes.api import ApiError
-from reconciler.backends.kubernetes.marks import annotation, pod_mark
 from reconciler.backends.kubernetes.objects import Pod, seconds
 from reconciler.backends.kubernetes.state import Contents, Launches
-from reconciler.backends.kubernetes.view import Scene, View
+from reconciler.backends.kubernetes.view import ClusterObjects, View
 from reconciler.model.jobs import Job
 from reconciler.model.records import Attempt, JobRecord
 from reconciler.model.reports import ReplicaStatus
@@ -29,7 +29,7 @@ REPORT_SECONDS = 10.0  # for a kubelet to say that a Pod has ended, once its gra
 Write = Callable[[], object]
 
 
-class Replica(NamedTuple):
+class AssignedReplica(NamedTuple):
     name: str  # of its Pod
     job: Job | None  # as the repo has it now
     record: JobRecord
@@ -57,31 +57,33 @@ class Replica(NamedTuple):
         return math.inf if timeout is None else self.attempt.started_at + timeout
 
 
-def replicas_of(state: Contents) -> Iterator[Replica]:
+def replicas_of(state: Contents) -> Iterator[AssignedReplica]:
     jobs = state.accepted.desired.jobs if state.accepted else {}
     for job_id, record in state.records.jobs.items():
         if attempt := record.attempt:
             for rank in range(len(attempt.placements)):
                 name = names.replica_pod(job_id, state.head.store, attempt.serial, rank)
-                yield Replica(name, jobs.get(job_id), record, attempt, rank)
+                yield AssignedReplica(name, jobs.get(job_id), record, attempt, rank)
 
 
-def replica_status(view: View, state: Contents, scene: Scene, replica: Replica) -> ReplicaStatus | None:
+def replica_status(
+    cache: View, state: Contents, objects: ClusterObjects, replica: AssignedReplica
+) -> ReplicaStatus | None:
     if end := state.launches.get(replica.name):
         return end
-    pod, was_created = scene.pods.get(replica.name), replica.name in state.launches
+    pod, was_created = objects.pods.get(replica.name), replica.name in state.launches
     if pod is None and was_created:
-        pod = view.fetch_pod(replica.name)  # only the server's own word will do
+        pod = cache.fetch_pod(replica.name)  # the cache may lag, so ask the API server
     if pod:
-        return statuses.status_of(pod, disturbed=pod.metadata.uid in view.disturbed)
+        return statuses.status_of(pod, deleted_live=pod.metadata.uid in cache.deleted_live)
     return ReplicaStatus(*replica.key, "vanished", message="its Pod was deleted") if was_created else None
 
 
-class Replicas:
-    """One pass. It works out the writes, and leaves it to the caller to order them among the nodes'."""
+class PodWrites:
+    """The writes that our Pods need in one pass. The caller runs them, in order with the Nodes' writes."""
 
-    def __init__(self, view: View, state: Contents, scene: Scene) -> None:
-        self._view, self._state, self._scene = view, state, scene
+    def __init__(self, cache: View, state: Contents, objects: ClusterObjects) -> None:
+        self._cache, self._state, self._scene = cache, state, objects
         self._now = time.time()
         self.launches: Launches = {}
         self.changes: list[Write] = []
@@ -91,13 +93,13 @@ class Replicas:
         self.forgotten = state.launches.keys() - self._current.keys()
         for replica in self._current.values():
             self._follow(replica)
-        self._clear_away()
+        self._clean_up()
 
-    def _follow(self, replica: Replica) -> None:
+    def _follow(self, replica: AssignedReplica) -> None:
         name, attempt, job = replica.name, replica.attempt, replica.job
         if self._state.launches.get(name):
             return
-        status = replica_status(self._view, self._state, self._scene, replica)
+        status = replica_status(self._cache, self._state, self._scene, replica)
         if status is None:
             if attempt.stop:
                 self.changes.append(partial(self._cancel, replica))
@@ -108,39 +110,39 @@ class Replicas:
         elif pod := self._scene.pods.get(name):
             if name not in self._state.launches:
                 self.launches[name] = None
-            self._look_after(replica, pod)
+            self._update_running(replica, pod)
 
-    def _cancel(self, replica: Replica) -> None:
-        if not self._view.fetch_pod(replica.name):  # its creation may have got through with no answer
+    def _cancel(self, replica: AssignedReplica) -> None:
+        if not self._cache.fetch_pod(replica.name):  # its creation may have got through with no answer
             self.launches[replica.name] = ReplicaStatus(*replica.key, "exited", interrupted=True)
-        self._view.news.set()
+        self._cache.news.set()
 
-    def _start(self, replica: Replica, job: Job) -> None:
+    def _start(self, replica: AssignedReplica, job: Job) -> None:
         state, node = self._state, self._scene.nodes[replica.node]
         assert state.accepted
-        known, home = state.records.nodes.get(node.name), (self._view.api.namespace, state.head.store)
+        known, home = state.records.nodes.get(node.name), (self._cache.api.namespace, state.head.store)
         schedule = known.policy.schedule if known else "default"
         body = pod_specs.replica_pod(
             state.accepted.desired, job, replica.record, replica.rank, node, schedule, home
         )
         try:
             if len(replica.attempt.placements) > 1:
-                self._view.ensure_service(pod_specs.gang_service(self._view.api.namespace))
-            self._view.create_pod(body)
+                self._cache.ensure_service(pod_specs.gang_service(self._cache.api.namespace))
+            self._cache.create_pod(body)
             self.launches[replica.name] = None
         except ApiError as error:
             may_pass = error.code in (401, 429) or error.code >= 500
             if may_pass and self._now < replica.attempt.started_at + statuses.STUCK_SECONDS:
                 raise
-            if not self._view.fetch_pod(replica.name):
+            if not self._cache.fetch_pod(replica.name):
                 message = f"Kubernetes refused its Pod: {error.reason}"
                 self.launches[replica.name] = ReplicaStatus(*replica.key, "refused", message=message)
 
-    def _look_after(self, replica: Replica, pod: Pod) -> None:
-        attempt, mark = replica.attempt, pod_mark(pod)
+    def _update_running(self, replica: AssignedReplica, pod: Pod) -> None:
+        attempt, annotation = replica.attempt, pod_annotation(pod)
         start_deadline = statuses.start_deadline(pod) if statuses.is_starting(pod) else math.inf
         stop = partial(self._stop, pod, pod_specs.grace_seconds(attempt.grace_period))
-        if mark.stop:
+        if annotation.stop:
             self._finish_stopping(pod, pod_specs.grace_seconds(attempt.grace_period))
         elif attempt.stop:
             self.changes.append(partial(stop, "timeout" if attempt.stop == "timeout" else "ordered"))
@@ -152,80 +154,83 @@ class Replicas:
                 self._add_tolerations(pod, replica.job)
 
     def _add_tolerations(self, pod: Pod, job: Job) -> None:
-        """Or a commit that adds a NoExecute taint together with its toleration would evict the job."""
+        """Without this, a commit that adds a NoExecute taint together with its toleration would evict the job."""
         assert self._state.accepted
         wanted = pod_specs.tolerations_of(job, self._state.accepted.desired.cluster)
         if added := [each for each in wanted if each not in pod.spec.tolerations]:
             spec = {"tolerations": [*pod.spec.tolerations, *added]}
-            self.changes.append(partial(self._view.patch_pod, pod, {}, spec))
+            self.changes.append(partial(self._cache.patch_pod, pod, {}, spec))
 
     def _stop(
         self, pod: Pod, grace: int, why: Literal["ordered", "timeout", "refused"], cause: str = ""
     ) -> None:
-        """A deadline in the past has the kubelet stop it as a deletion would, and keeps its log."""
-        mark = replace(pod_mark(pod), stop=why, cause=cause, stopped_at=self._now)
-        metadata, by_deadline = {"annotations": annotation(mark)}, not self._needs_deletion(pod, grace)
-        marked = self._view.patch_pod(pod, metadata, {"activeDeadlineSeconds": 1} if by_deadline else {})
+        """Sets a deadline in the past: the kubelet then stops the Pod as a deletion would, but its log is kept."""
+        annotation = replace(pod_annotation(pod), stop=why, cause=cause, stopped_at=self._now)
+        metadata, by_deadline = {"annotations": encoded(annotation)}, not self._needs_deletion(pod, grace)
+        marked = self._cache.patch_pod(pod, metadata, {"activeDeadlineSeconds": 1} if by_deadline else {})
         if marked and not by_deadline:
-            self._view.delete_pod(marked, grace)
+            self._cache.delete_pod(marked, grace)
 
     def _finish_stopping(self, pod: Pod, grace: int) -> None:
-        """Not every kubelet minds a deadline, but all mind a deletion."""
+        """Deletes a Pod that its deadline didn't stop: not every kubelet obeys one."""
         if pod.metadata.deletion_timestamp:
             return
-        overdue = pod_mark(pod).stopped_at + grace + REPORT_SECONDS
+        overdue = pod_annotation(pod).stopped_at + grace + REPORT_SECONDS
         if self._needs_deletion(pod, grace) or pod.spec.active_deadline_seconds != 1 or self._now >= overdue:
-            self.changes.append(partial(self._view.delete_pod, pod, grace))
+            self.changes.append(partial(self._cache.delete_pod, pod, grace))
         else:
             self.wake_at = min(self.wake_at, overdue)
 
     def _needs_deletion(self, pod: Pod, grace: int) -> bool:
-        """A deadline is only worth it where there is a log to keep, and it can't change the grace period."""
+        """Whether to stop it by deletion: it has no log to keep, or it needs a new grace period."""
         node = self._scene.nodes.get(pod.spec.node_name)
         has_log = node is not None and node.serves_logs and pod.status.phase != "Pending"
         return not has_log or pod.spec.termination_grace_period_seconds != grace
 
-    def _clear_away(self) -> None:
-        """The Pods of attempts that are over."""
+    def _clean_up(self) -> None:
+        """Stops, releases and in time deletes the Pods of attempts that are over."""
         records = self._state.records
         for pod in self._scene.pods.values():
-            mark = pod_mark(pod)
-            # A later serial is the work of a writer that has deposed us.
-            if pod.name in self._current or not mark.job or mark.serial > records.counters.serial:
+            annotation = pod_annotation(pod)
+            # A later serial is the work of a newer leader.
+            if pod.name in self._current or not annotation.job or annotation.serial > records.counters.serial:
                 continue
             grace = pod.spec.termination_grace_period_seconds
             if statuses.has_ended(pod):
-                self._let_go(pod, self._is_worth_keeping(pod, records.jobs.get(mark.job)))
-            elif mark.stop:
+                self._release(pod, self._is_worth_keeping(pod, records.jobs.get(annotation.job)))
+            elif annotation.stop:
                 self._finish_stopping(pod, pod.metadata.deletion_grace_period_seconds or grace)
             else:
                 self.changes.append(partial(self._stop, pod, grace, "ordered"))
-        for pod in self._scene.strays:
-            self._let_go(pod, keep=True)
+        for pod in self._scene.orphans:
+            self._release(pod, keep=True)
 
-    def _let_go(self, pod: Pod, keep: bool) -> None:
-        self._view.disturbed.discard(pod.metadata.uid)
+    def _release(self, pod: Pod, keep: bool) -> None:
+        self._cache.deleted_live.discard(pod.metadata.uid)
         if names.FINALIZER in pod.metadata.finalizers:
             others = [each for each in pod.metadata.finalizers if each != names.FINALIZER]
-            self.changes.append(partial(self._view.patch_pod, pod, {"finalizers": others}, {}))
+            self.changes.append(partial(self._cache.patch_pod, pod, {"finalizers": others}, {}))
         elif not keep and not pod.metadata.deletion_timestamp:
-            self.changes.append(partial(self._view.delete_pod, pod))
+            self.changes.append(partial(self._cache.delete_pod, pod))
 
     def _is_worth_keeping(self, pod: Pod, record: JobRecord | None) -> bool:
-        mark = pod_mark(pod)
+        annotation = pod_annotation(pod)
         if record:
-            return record.serial == mark.job_serial and mark.attempt > record.attempts - KEPT_ATTEMPTS
+            return (
+                record.serial == annotation.job_serial
+                and annotation.attempt > record.attempts - KEPT_ATTEMPTS
+            )
         end = statuses.exit_of(pod)
         ended_at = seconds((end and end.finished_at) or pod.metadata.creation_timestamp) or 0
         return self._now < ended_at + KEPT_AFTER_REMOVAL
 
 
-def fix_deadlines(view: View, state: Contents, scene: Scene) -> Iterator[Write]:
-    """Leaves timeouts to the kubelets, for when no writer stays. Such a deadline can never be put off."""
+def fix_deadlines(cache: View, state: Contents, objects: ClusterObjects) -> Iterator[Write]:
+    """Writes the jobs' timeouts into their Pods. Kubernetes never lets such a deadline be extended."""
     for replica in replicas_of(state):
-        pod = scene.pods.get(replica.name)
+        pod = objects.pods.get(replica.name)
         if pod and replica.deadline < math.inf and not statuses.has_ended(pod):
             began = seconds(pod.status.start_time) or int(time.time())  # a kubelet counts from a whole second
             limit = max(math.ceil(replica.deadline - began), 1)
             if limit < (pod.spec.active_deadline_seconds or 1 << 31):
-                yield partial(view.patch_pod, pod, {}, {"activeDeadlineSeconds": limit})
+                yield partial(cache.patch_pod, pod, {}, {"activeDeadlineSeconds": limit})

@@ -1,4 +1,4 @@
-"""Puts a Node, and the Pods on it, in the terms that the planner knows."""
+"""Builds each node's `NodeReport` from its Kubernetes Node and the Pods on it."""
 
 import math
 from collections import defaultdict
@@ -8,13 +8,13 @@ from typing import cast
 from msgspec.structs import replace
 
 from reconciler.backends.kubernetes import names, resources, statuses
-from reconciler.backends.kubernetes.marks import NodeMark, node_mark, pod_mark
-from reconciler.backends.kubernetes.nodes import applied_serial, is_anothers, stays
+from reconciler.backends.kubernetes.annotations import node_annotation, pod_annotation
+from reconciler.backends.kubernetes.nodes import applied_serial, is_foreign, survives_drain
 from reconciler.backends.kubernetes.objects import GuestPod, Node, Pod, quantity, seconds
 from reconciler.backends.kubernetes.pod_specs import settings_of
 from reconciler.backends.kubernetes.replicas import replica_status, replicas_of
 from reconciler.backends.kubernetes.state import Contents
-from reconciler.backends.kubernetes.view import Scene, View
+from reconciler.backends.kubernetes.view import ClusterObjects, View
 from reconciler.model.desired import Cluster
 from reconciler.model.hardware import Hardware
 from reconciler.model.records import NodeRecord
@@ -23,38 +23,37 @@ from reconciler.model.taints import Effect, Taint
 
 PLUGIN_SECONDS = 120.0  # how long a device plugin may take to follow a new policy label
 _OVERDUE = 60.0
-_SAID_OTHERWISE = (names.CORDON.key, "node.kubernetes.io/unschedulable")
+_CORDON_TAINTS = (names.CORDON.key, "node.kubernetes.io/unschedulable")
 
 
-def reports(view: View, state: Contents, scene: Scene, cluster: Cluster, now: float) -> dict[str, NodeReport]:
+def reports(
+    cache: View, state: Contents, objects: ClusterObjects, cluster: Cluster, now: float
+) -> dict[str, NodeReport]:
     replicas: defaultdict[str, list[ReplicaStatus]] = defaultdict(list)
     booked: defaultdict[str, set[int]] = defaultdict(set)
     current = set()
     for replica in replicas_of(state):
         current.add(replica.name)
-        status = replica_status(view, state, scene, replica)
+        status = replica_status(cache, state, objects, replica)
         if status:
             replicas[replica.node].append(status)
         if status is None or status.state == "running":
             booked[replica.node].update(replica.attempt.placements[replica.rank].gpus)
-    for pod in scene.pods.values():
-        if pod.name not in current and (left_over := pod_mark(pod)).job and not statuses.has_ended(pod):
-            replicas[left_over.node].append(statuses.status_of(pod, disturbed=False))
+    for pod in objects.pods.values():
+        if pod.name not in current and (left_over := pod_annotation(pod)).job and not statuses.has_ended(pod):
+            replicas[left_over.node].append(statuses.status_of(pod, deleted_live=False))
     found = {}
-    for name, node in scene.nodes.items():
-        mark, record = node_mark(node), state.records.nodes.get(name)
-        hardware = _hardware(node, mark, record, cluster, booked[name], now)
-        report = _report(
-            node, mark, hardware, view.api.namespace, applied_serial(mark, state), replicas[name]
-        )
-        found[name] = _with_guests(report, node, mark, scene.guests.get(name, []), booked[name], now)
+    for name, node in objects.nodes.items():
+        hardware = _hardware(node, state.records.nodes.get(name), cluster, booked[name], now)
+        report = _report(node, state, hardware, cache.api.namespace, replicas[name])
+        found[name] = _with_guests(report, node, objects.guests.get(name, []), booked[name], now)
     return found
 
 
 def _hardware(
-    node: Node, mark: NodeMark, record: NodeRecord | None, cluster: Cluster, booked: set[int], now: float
+    node: Node, record: NodeRecord | None, cluster: Cluster, booked: set[int], now: float
 ) -> Hardware:
-    cards = resources.cards_of(node, mark.cards)
+    cards = resources.gpus_of(node, node_annotation(node).cards)
     usable, resource = cards.count, ""
     if record is None or (record.pool and not record.cordoned and now > record.since + PLUGIN_SECONDS):
         schedule = (
@@ -75,37 +74,38 @@ def _unbooked(count: int, booked: set[int]) -> list[int]:
 
 
 def _report(
-    node: Node, mark: NodeMark, hardware: Hardware, namespace: str, serial: int, replicas: list[ReplicaStatus]
+    node: Node, state: Contents, hardware: Hardware, namespace: str, replicas: list[ReplicaStatus]
 ) -> NodeReport:
-    labels, ready = node.metadata.labels, node.readiness
+    labels, ready, annotation = node.metadata.labels, node.readiness, node_annotation(node)
+    serial = applied_serial(annotation, state)
     # A pool's selector sees the labels as we found them, so that nothing we set moves a node between pools.
-    found = {key: value for key, value in (labels | mark.labels).items() if value is not None}
-    theirs = [each for each in node.spec.taints if (each.key, each.effect) not in mark.taints]
+    found = {key: value for key, value in (labels | annotation.labels).items() if value is not None}
+    theirs = [each for each in node.spec.taints if (each.key, each.effect) not in annotation.taints]
     problem = "" if ready.status == "True" else ready.message or ready.reason or "its kubelet isn't ready"
-    if is_anothers(mark, namespace):
-        problem = f"it is managed from the namespace {mark.namespace}"
+    if is_foreign(annotation, namespace):
+        problem = f"it is managed from the namespace {annotation.namespace}"
     return NodeReport(
         hardware,
         found,
         address=node.name,
         serial=serial,
         replicas=tuple(replicas),
-        reset=mark.reset.status if mark.reset and serial else None,
+        reset=annotation.reset.status if annotation.reset and serial else None,
         ready=not problem,
         problem=problem,
         silent_since=seconds(ready.last_transition_time) if ready.status == "Unknown" else None,
-        carried_labels={key: labels[key] for key in mark.labels if key in labels},
+        carried_labels={key: labels[key] for key in annotation.labels if key in labels},
         taints=tuple(
             Taint(each.key, each.value, cast(Effect, each.effect))
             for each in theirs
-            if each.key not in _SAID_OTHERWISE
+            if each.key not in _CORDON_TAINTS
         ),
         cordoned=node.spec.unschedulable,
     )
 
 
 def _with_guests(
-    report: NodeReport, node: Node, mark: NodeMark, pods: list[GuestPod | Pod], booked: set[int], now: float
+    report: NodeReport, node: Node, pods: list[GuestPod | Pod], booked: set[int], now: float
 ) -> NodeReport:
     hardware, allocatable = report.hardware, node.status.allocatable
     cpu = hardware.cpu - quantity(allocatable.get("cpu", ""), 1000)
@@ -118,11 +118,11 @@ def _with_guests(
         share = resources.gpus_in(amounts, hardware)
         gpus = tuple(free[math.floor(taken) : math.ceil(taken + share)]) if share else ()
         taken += share
-        if stays(pod):
+        if survives_drain(pod):
             cpu, memory = cpu + amounts.get("cpu", 0), memory + amounts.get("memory", 0)
             foreign += (ForeignProcess(gpu, 0, name) for gpu in gpus)
             continue
-        obstacle = mark.obstacles.get(pod.metadata.uid, "")
+        obstacle = node_annotation(node).obstacles.get(pod.metadata.uid, "")
         if due := seconds(pod.metadata.deletion_timestamp):
             obstacle = "it is still terminating" if now > due + _OVERDUE else ""
         guests.append(Guest(name, gpus, amounts.get("cpu", 0), amounts.get("memory", 0), obstacle))

@@ -7,9 +7,15 @@ from msgspec.structs import replace
 from reconciler.agent.gpus.limits import CGPU_UNINSTALL
 from reconciler.agent.reset_sequence import HookResult, ResetProgress, ResetStep, advance, begin, steps_of
 from reconciler.backends.kubernetes import names, pod_specs, statuses
+from reconciler.backends.kubernetes.annotations import (
+    VERSION,
+    PodAnnotation,
+    encoded,
+    node_annotation,
+    pod_annotation,
+)
 from reconciler.backends.kubernetes.api import ApiError
-from reconciler.backends.kubernetes.marks import VERSION, PodMark, annotation, node_mark, pod_mark
-from reconciler.backends.kubernetes.nodes import stays
+from reconciler.backends.kubernetes.nodes import survives_drain
 from reconciler.backends.kubernetes.objects import Node, Pod, seconds
 from reconciler.backends.kubernetes.state import Contents
 from reconciler.backends.kubernetes.view import View
@@ -41,18 +47,22 @@ def hook_steps(order: ResetOrder) -> list[ResetStep]:
 class PodResetExecutor:
     """Made anew for each pass over a resetting node. `pods` are all of ours that are on it."""
 
-    def __init__(self, view: View, state: Contents, node: Node, record: NodeRecord, pods: list[Pod]) -> None:
-        self._view, self._state, self._node, self._record = view, state, node, record
+    def __init__(self, cache: View, state: Contents, node: Node, record: NodeRecord, pods: list[Pod]) -> None:
+        self._cache, self._state, self._node, self._record = cache, state, node, record
         self._pods = {pod.name: pod for pod in pods}
 
     def advance(self) -> None:
-        mark, order = node_mark(self._node), self._record.order
+        annotation, order = node_annotation(self._node), self._record.order
         assert order
         steps = hook_steps(order) or [_WAIT_UNTIL_EMPTY]
-        stored = mark.reset if mark.reset and mark.reset.status.serial == order.serial else None
+        stored = (
+            annotation.reset if annotation.reset and annotation.reset.status.serial == order.serial else None
+        )
         progress = advance(stored or begin(order, steps), steps, self)
-        if progress != mark.reset:
-            self._view.patch_node(self._node, {"annotations": annotation(replace(mark, reset=progress))}, {})
+        if progress != annotation.reset:
+            self._cache.patch_node(
+                self._node, {"annotations": encoded(replace(annotation, reset=progress))}, {}
+            )
 
     def run_hook(self, step: ResetStep, progress: ResetProgress) -> HookResult | None:
         pod = self._pods.get(self._pod_name(progress))
@@ -67,7 +77,7 @@ class PodResetExecutor:
             return step.timed_out()
         end, is_maintenance = statuses.exit_of(pod), step.stage == "maintenance"
         if is_maintenance and (end is None or end.exit_code in _KILLED_BY_SHUTDOWN):
-            if pod_mark(pod).boot != self._node.status.node_info.boot_id:
+            if pod_annotation(pod).boot != self._node.status.node_info.boot_id:
                 return HookResult()  # a maintenance command may end by rebooting
             last = statuses.container(pod).terminated
             ended_at = seconds((last and last.finished_at) or pod.metadata.creation_timestamp) or 0
@@ -90,7 +100,7 @@ class PodResetExecutor:
         if (pod := self._pods.get(self._pod_name(progress))) is None:
             return ""
         try:
-            return self._view.api.pod_log(pod.name, {"tailLines": 200}).decode(errors="replace")
+            return self._cache.api.pod_log(pod.name, {"tailLines": 200}).decode(errors="replace")
         except ApiError:
             end = statuses.exit_of(pod)
             return end.message if end else ""
@@ -105,15 +115,19 @@ class PodResetExecutor:
     def _is_empty(self) -> bool:
         """Asks the API server: a Pod that was bound just before the cordon may not be in the cache yet."""
         ours_have_ended = all(map(statuses.has_ended, self._pods.values()))
-        return ours_have_ended and all(map(stays, self._view.guests_now(self._node.name)))
+        return ours_have_ended and all(map(survives_drain, self._cache.guests_now(self._node.name)))
 
     def _start(self, step: ResetStep, progress: ResetProgress) -> HookResult | None:
         node, accepted, store = self._node, self._state.accepted, self._state.head.store
         boot, name = node.status.node_info.boot_id, self._pod_name(progress)
-        mark = PodMark(VERSION, store, node.name, progress.status.serial, program=step.hook[0], boot=boot)
+        annotation = PodAnnotation(
+            VERSION, store, node.name, progress.status.serial, program=step.hook[0], boot=boot
+        )
         image = pod_specs.settings_of(accepted.desired.cluster).hook_image if accepted else ""
         try:
-            self._view.create_pod(pod_specs.hook_pod(name, self._view.api.namespace, mark, step, image))
+            self._cache.create_pod(
+                pod_specs.hook_pod(name, self._cache.api.namespace, annotation, step, image)
+            )
         except ApiError as error:
             if error.code not in (400, 403, 422):
                 raise

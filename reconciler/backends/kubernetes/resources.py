@@ -1,4 +1,4 @@
-"""GPUs in the two schemes of resource names: what a Node has, what a Pod asks for, and what others' Pods take."""
+"""Translates between GPUs and the resource names of NVIDIA's device plugin and of Alibaba Cloud's ACK."""
 
 import math
 from collections.abc import Mapping
@@ -28,14 +28,14 @@ _MODEL_LABELS = (
 )
 
 
-class Cards(Value, frozen=True):
+class NodeGpus(Value, frozen=True):
     count: int = 0
     model: str = ""
     memory: int = 0
 
 
-def cards_of(node: Node, known: Cards) -> Cards:
-    """A plugin that restarts takes its labels and resources with it for a while, but the GPUs are still there."""
+def gpus_of(node: Node, known: NodeGpus) -> NodeGpus:
+    """Falls back on the `known` ones, since a restarting device plugin briefly drops its labels and resources."""
     labels, capacity = node.metadata.labels, node.status.capacity
     # The labels come first: a time-sliced GPU counts several times in the capacity.
     counts = [labels.get("nvidia.com/gpu.count"), labels.get("aliyun.accelerator/nvidia_count")]
@@ -49,10 +49,10 @@ def cards_of(node: Node, known: Cards) -> Cards:
         or quantity(capacity.get(ACK_MEMORY, "")) * GIB // max(count, 1)
     )
     model = next(filter(None, map(labels.get, _MODEL_LABELS)), known.model)
-    return Cards(min(count, _MOST_GPUS), model, max(memory, 0) or known.memory)
+    return NodeGpus(min(count, _MOST_GPUS), model, max(memory, 0) or known.memory)
 
 
-def parts_of(node: Node, cards: Cards) -> int:
+def parts_of(node: Node, cards: NodeGpus) -> int:
     """How many units of a sharing resource make one GPU."""
     capacity = node.status.capacity
     return (quantity(capacity.get(ACK_MEMORY, "")) or quantity(capacity.get(SLICE, ""))) // max(
@@ -60,7 +60,7 @@ def parts_of(node: Node, cards: Cards) -> int:
     )
 
 
-def hardware_of(node: Node, cards: Cards, faults: tuple[str, ...]) -> Hardware:
+def hardware_of(node: Node, cards: NodeGpus, faults: tuple[str, ...]) -> Hardware:
     capacity, labels = node.status.capacity, node.metadata.labels
     return Hardware(
         quantity(capacity.get("cpu", ""), 1000),
@@ -74,7 +74,7 @@ def hardware_of(node: Node, cards: Cards, faults: tuple[str, ...]) -> Hardware:
 
 
 @lru_cache(maxsize=1024)
-def _gpus(cards: Cards, faults: tuple[str, ...]) -> tuple[Gpu, ...]:
+def _gpus(cards: NodeGpus, faults: tuple[str, ...]) -> tuple[Gpu, ...]:
     return tuple(Gpu("", cards.model or "unknown", cards.memory, fault) for fault in faults)
 
 
@@ -86,7 +86,7 @@ def resource_of(scheme: str, schedule: str) -> str:
 
 
 def offered(
-    node: Node, cards: Cards, scheme: str, schedule: str, profiles: tuple[str, ...]
+    node: Node, cards: NodeGpus, scheme: str, schedule: str, profiles: tuple[str, ...]
 ) -> tuple[int, str]:
     """How many of its GPUs the node's plugin offers under this schedule, and as which resource."""
     allocatable = node.status.allocatable
@@ -103,7 +103,7 @@ def offered(
     return quantity(allocatable.get(name, "")) // size, name
 
 
-def gpu_limits(request: Request, scheme: str, schedule: str, cards: Cards, parts: int) -> dict[str, int]:
+def gpu_limits(request: Request, scheme: str, schedule: str, cards: NodeGpus, parts: int) -> dict[str, int]:
     """Memory is rounded up to whole parts, just as the scheduler books it."""
     if request.mode == "none":
         return {}

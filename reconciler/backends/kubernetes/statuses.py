@@ -1,10 +1,10 @@
-"""Reads a Pod of ours as a replica: whether it has ended, how, and whether it is stuck on its way up."""
+"""Reads a replica's status from its Pod: whether it has ended and how, or what keeps it from starting."""
 
 from msgspec.structs import replace
 
 from reconciler.agent.supervisor.logs import cause_in
 from reconciler.agent.supervisor.source import is_commit
-from reconciler.backends.kubernetes.marks import pod_mark
+from reconciler.backends.kubernetes.annotations import pod_annotation
 from reconciler.backends.kubernetes.names import CHECKOUT, CONTAINER
 from reconciler.backends.kubernetes.objects import ContainerState, Pod, Terminated, seconds
 from reconciler.model.reports import ReplicaStatus
@@ -26,7 +26,7 @@ def container(pod: Pod, name: str = CONTAINER) -> ContainerState:
 
 
 def has_ended(pod: Pod) -> bool:
-    """A deleted Pod's grace drops to zero when its kubelet has seen it off, or if it never had one."""
+    """A deleted Pod's grace period is zero once its kubelet has stopped it, or if it never had a kubelet."""
     return pod.status.phase in ("Succeeded", "Failed") or pod.metadata.deletion_grace_period_seconds == 0
 
 
@@ -40,7 +40,7 @@ def is_starting(pod: Pod) -> bool:
     return pod.status.phase == "Pending" and not has_ended(pod)
 
 
-def hindrance(pod: Pod) -> str:
+def start_obstacle(pod: Pod) -> str:
     """What is known to keep it from starting."""
     if not pod.spec.node_name:
         found = (each.message for each in pod.status.conditions if each.type == "PodScheduled")
@@ -53,17 +53,21 @@ def hindrance(pod: Pod) -> str:
 
 def start_deadline(pod: Pod) -> float:
     """One that the scheduler hasn't got to yet is only slow: thousands may have been created at once."""
-    is_stuck = hindrance(pod) and (pod.spec.node_name or pod.status.conditions)
+    is_stuck = start_obstacle(pod) and (pod.spec.node_name or pod.status.conditions)
     return (seconds(pod.metadata.creation_timestamp) or 0) + (STUCK_SECONDS if is_stuck else START_SECONDS)
 
 
 def why_not_started(pod: Pod) -> str:
-    return hindrance(pod) or f"its Pod didn't start within {START_SECONDS / 60:g} minutes"
+    return start_obstacle(pod) or f"its Pod didn't start within {START_SECONDS / 60:g} minutes"
 
 
 def cannot_run(pod: Pod) -> str:
     end = exit_of(pod)
-    return f"can't run {pod_mark(pod).program!r}: {end.message}" if end and end.reason in _CANNOT_RUN else ""
+    return (
+        f"can't run {pod_annotation(pod).program!r}: {end.message}"
+        if end and end.reason in _CANNOT_RUN
+        else ""
+    )
 
 
 def failed_checkout(pod: Pod) -> str:
@@ -85,36 +89,38 @@ def disruption(pod: Pod) -> str:
     return (pod.status.message or pod.status.reason) if pod.status.reason in _NODE_WENT_DOWN else ""
 
 
-def status_of(pod: Pod, *, disturbed: bool) -> ReplicaStatus:
-    """`disturbed`: it was seen to be deleted while it ran."""
-    status, commit = _status(pod, disturbed), _commit(pod)
+def status_of(pod: Pod, *, deleted_live: bool) -> ReplicaStatus:
+    """`deleted_live`: it was seen to be deleted while it ran."""
+    status, commit = _status(pod, deleted_live), _commit(pod)
     return replace(status, commit=commit) if commit else status
 
 
-def _status(pod: Pod, disturbed: bool) -> ReplicaStatus:
-    mark = pod_mark(pod)
-    key, port = (mark.serial, mark.rank), 0 if mark.rank else MASTER_PORT
+def _status(pod: Pod, deleted_live: bool) -> ReplicaStatus:
+    annotation = pod_annotation(pod)
+    key, port = (annotation.serial, annotation.rank), 0 if annotation.rank else MASTER_PORT
     if not has_ended(pod):
         began, limit = seconds(pod.status.start_time), pod.spec.active_deadline_seconds
         return ReplicaStatus(
             *key,
             "running",
-            message=hindrance(pod) if is_starting(pod) else "",
+            message=start_obstacle(pod) if is_starting(pod) else "",
             master_port=port,
-            ports=mark.ports,
-            address=pod.status.pod_ip if mark.ports else "",
+            ports=annotation.ports,
+            address=pod.status.pod_ip if annotation.ports else "",
             fixed_deadline=(began or seconds(pod.metadata.creation_timestamp) or 0) + limit
-            if limit and not mark.stop
+            if limit and not annotation.stop
             else None,
         )
-    if mark.stop == "refused":
-        return ReplicaStatus(*key, "refused", message=mark.cause)
+    if annotation.stop == "refused":
+        return ReplicaStatus(*key, "refused", message=annotation.cause)
     end = exit_of(pod)
     code, at = (end.exit_code, seconds(end.finished_at)) if end else (None, None)
-    timed_out = mark.stop == "timeout" or (not mark.stop and pod.status.reason == "DeadlineExceeded")
-    if mark.stop or timed_out:
+    timed_out = annotation.stop == "timeout" or (
+        not annotation.stop and pod.status.reason == "DeadlineExceeded"
+    )
+    if annotation.stop or timed_out:
         return ReplicaStatus(*key, "exited", code, True, timed_out, at, master_port=port)
-    if cause := _taken_away(pod, end, disturbed):
+    if cause := _ended_by_others(pod, end, deleted_live):
         return ReplicaStatus(*key, "vanished", ended_at=at, message=cause)
     if cause := failed_checkout(pod):
         return ReplicaStatus(*key, "refused", message=cause)
@@ -130,7 +136,7 @@ def _status(pod: Pod, disturbed: bool) -> ReplicaStatus:
     return ReplicaStatus(*key, "exited", code, ended_at=at, message=message, master_port=port)
 
 
-def _taken_away(pod: Pod, end: Terminated | None, disturbed: bool) -> str:
+def _ended_by_others(pod: Pod, end: Terminated | None, deleted_live: bool) -> str:
     """A job that saves its work and exits 0 on somebody else's signal has not succeeded."""
     if cause := disruption(pod):
         return f"its Pod was evicted: {cause}"
@@ -138,6 +144,6 @@ def _taken_away(pod: Pod, end: Terminated | None, disturbed: bool) -> str:
     if about.deletion_timestamp is None:
         return ""
     # A Pod that has finished is deleted with no grace.
-    if disturbed or end is None or about.deletion_grace_period_seconds or end.exit_code in (137, 143):
+    if deleted_live or end is None or about.deletion_grace_period_seconds or end.exit_code in (137, 143):
         return "its Pod was deleted"
     return "its Pod was deleted" if end.finished_at and end.finished_at > about.deletion_timestamp else ""

@@ -1,4 +1,4 @@
-"""The cluster's Nodes and Pods as last seen, and the writes that keep that picture true."""
+"""The cache of the cluster's Nodes and Pods. Our writes go through it, so that it shows them at once."""
 
 import threading
 from collections import defaultdict
@@ -6,9 +6,9 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
+from reconciler.backends.kubernetes.annotations import pod_annotation
 from reconciler.backends.kubernetes.api import ALL_PODS, NODES, Api, ApiError, ignoring
-from reconciler.backends.kubernetes.marks import pod_mark
-from reconciler.backends.kubernetes.mirror import Mirror
+from reconciler.backends.kubernetes.informer import Informer
 from reconciler.backends.kubernetes.names import NAMESPACE_LABEL
 from reconciler.backends.kubernetes.objects import GuestPod, Node, Object, Pod
 from reconciler.backends.kubernetes.prerequisites import PrerequisitesPoller
@@ -20,37 +20,39 @@ Item = TypeVar("Item", bound=Object)
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 
-class Scene(NamedTuple):
+class ClusterObjects(NamedTuple):
     nodes: dict[str, Node]
     pods: dict[str, Pod]  # ours, by name
     guests: dict[str, list[GuestPod | Pod]]  # by node
-    strays: list[Pod]  # of a state that has been deleted; those that still run are among the guests
+    orphans: list[Pod]  # of a state that has been deleted; those that still run are among the guests
 
 
 class View:
+    """The informers for Nodes, our Pods and other Pods. `news` is set whenever one of them changes."""
+
     def __init__(self, api: Api, may_write: Callable[[], None]) -> None:
         self.api = api
         self._may_write = may_write
         self.news = threading.Event()
-        self.disturbed: set[str] = set()  # the UIDs of our Pods that were deleted while they ran
+        self.deleted_live: set[str] = set()  # the UIDs of our Pods that were deleted while they ran
         self._others = {"labelSelector": f"{NAMESPACE_LABEL}!={api.namespace}"}
         guests = self._others | {"fieldSelector": f"spec.nodeName!=,{_UNFINISHED}"}
         ours = {"labelSelector": f"{NAMESPACE_LABEL}={api.namespace}"}
-        self.nodes = Mirror(api, NODES, Node, {}, lambda _: self.news.set())
-        self.guests = Mirror(api, ALL_PODS, GuestPod, guests, lambda _: self.news.set())
-        self.pods = Mirror(api, api.path("pods"), Pod, ours, self._notice)
+        self.nodes = Informer(api, NODES, Node, {}, lambda _: self.news.set())
+        self.guests = Informer(api, ALL_PODS, GuestPod, guests, lambda _: self.news.set())
+        self.pods = Informer(api, api.path("pods"), Pod, ours, self._on_pod_change)
         self.prerequisites = PrerequisitesPoller(api, self.news.set)
         self._sources = (self.nodes, self.guests, self.pods, self.prerequisites)
         self._lock = threading.Lock()
         self._is_loaded = self._is_watching = False
 
-    def _notice(self, pod: Pod | None) -> None:
+    def _on_pod_change(self, pod: Pod | None) -> None:
         if pod and pod.metadata.deletion_timestamp and not has_ended(pod):
-            self.disturbed.add(pod.metadata.uid)
+            self.deleted_live.add(pod.metadata.uid)
         self.news.set()
 
     def refresh(self, *, watch: bool) -> None:
-        """The first look is a list. Whoever looks twice will go on looking, so from then on it is watched."""
+        """The first call only lists, which is all that a short command needs. A second call starts the watches."""
         with self._lock:
             if self._is_watching:
                 return
@@ -65,21 +67,21 @@ class View:
         for source in self._sources:
             source.close()
 
-    def scene(self, store: str) -> Scene:
-        scene = Scene({each.name: each for each in self.nodes.items()}, {}, defaultdict(list), [])
+    def scene(self, store: str) -> ClusterObjects:
+        objects = ClusterObjects({each.name: each for each in self.nodes.items()}, {}, defaultdict(list), [])
         for guest in self.guests.items():
-            scene.guests[guest.spec.node_name].append(guest)
+            objects.guests[guest.spec.node_name].append(guest)
         for pod in self.pods.items():
-            if pod_mark(pod).store == store:
-                scene.pods[pod.name] = pod
+            if pod_annotation(pod).store == store:
+                objects.pods[pod.name] = pod
             else:
-                scene.strays.append(pod)
+                objects.orphans.append(pod)
                 if not has_ended(pod):
-                    scene.guests[pod.spec.node_name].append(pod)
-        return scene
+                    objects.guests[pod.spec.node_name].append(pod)
+        return objects
 
     def guests_now(self, node: str) -> list[GuestPod]:
-        """From the server itself, for when a watch that lags a moment would do harm."""
+        """From the API server, for callers to whom a lagging cache would do harm."""
         query = self._others | {"fieldSelector": f"spec.nodeName={node},{_UNFINISHED}"}
         return self.api.list(ALL_PODS, GuestPod, query)[0]
 
@@ -111,15 +113,17 @@ class View:
     def patch_node(self, node: Node, metadata: Json, spec: Json) -> Node | None:
         return self._patch(self.nodes, f"{NODES}/{node.name}", node, metadata, spec)
 
-    def _patch(self, mirror: Mirror[Item], path: str, item: Item, metadata: Json, spec: Json) -> Item | None:
+    def _patch(
+        self, informer: Informer[Item], path: str, item: Item, metadata: Json, spec: Json
+    ) -> Item | None:
         """None where it has changed since we read it. The next pass then decides again, from what it is now."""
         self._may_write()
         body = {"metadata": {**metadata, "resourceVersion": item.metadata.resource_version}, "spec": spec}
         changed = None
         with ignoring(404, 409):
-            changed = mirror.put(self.api.call("PATCH", path, type(item), body))
+            changed = informer.put(self.api.call("PATCH", path, type(item), body))
         if changed is None and (current := self.api.get(path, type(item))):
-            mirror.put(current)
+            informer.put(current)
         self.news.set()
         return changed
 

@@ -1,4 +1,7 @@
-"""The annotation in which a Node or a Pod says what we have done to it. It changes in the same write as they do."""
+"""The annotation in which each Node and Pod of ours records what we have done to it.
+
+It is written in the same request as the change that it describes, so no crash can make the two disagree.
+"""
 
 from functools import lru_cache
 from typing import Any, Literal
@@ -6,9 +9,9 @@ from typing import Any, Literal
 import msgspec
 
 from reconciler.agent.reset_sequence import ResetProgress
-from reconciler.backends.kubernetes.names import MARK
+from reconciler.backends.kubernetes.names import ANNOTATION
 from reconciler.backends.kubernetes.objects import Node, NodeTaint, Pod
-from reconciler.backends.kubernetes.resources import Cards
+from reconciler.backends.kubernetes.resources import NodeGpus
 from reconciler.model.value import Value
 from reconciler.wire.versions import JsonFormat
 
@@ -16,20 +19,20 @@ FORMAT = JsonFormat()
 VERSION = FORMAT.version
 
 
-class NodeMark(Value, frozen=True):
+class NodeAnnotation(Value, frozen=True):
     version: int
-    namespace: str = ""  # whose it is; empty once it is released
+    namespace: str = ""  # of the installation that manages it; empty once it is released
     store: str = ""
     serial: int = 0
     labels: dict[str, str | None] = {}  # those that are ours, each with the value that we found
     taints: tuple[tuple[str, str], ...] = ()  # the keys and effects of ours
-    found_taints: tuple[NodeTaint, ...] = ()  # those that ours stand in the place of
-    cards: Cards = Cards()
+    found_taints: tuple[NodeTaint, ...] = ()  # other people's, which ours have replaced
+    cards: NodeGpus = NodeGpus()
     reset: ResetProgress | None = None
     obstacles: dict[str, str] = {}  # by Pod's UID, why its eviction was refused
 
 
-class PodMark(Value, frozen=True):
+class PodAnnotation(Value, frozen=True):
     version: int
     store: str = ""
     node: str = ""
@@ -47,22 +50,22 @@ class PodMark(Value, frozen=True):
     stopped_at: float = 0.0
 
 
-def node_mark(node: Node) -> NodeMark:
-    return _decoded(node.metadata.annotations.get(MARK, ""), NodeMark) or NodeMark(VERSION)
+def node_annotation(node: Node) -> NodeAnnotation:
+    return _decoded(node.metadata.annotations.get(ANNOTATION, ""), NodeAnnotation) or NodeAnnotation(VERSION)
 
 
-def pod_mark(pod: Pod) -> PodMark:
-    return _decoded(pod.metadata.annotations.get(MARK, ""), PodMark) or PodMark(VERSION)
+def pod_annotation(pod: Pod) -> PodAnnotation:
+    return _decoded(pod.metadata.annotations.get(ANNOTATION, ""), PodAnnotation) or PodAnnotation(VERSION)
 
 
-def annotation(mark: NodeMark | PodMark) -> dict[str, str]:
-    return {MARK: msgspec.json.encode(mark, order="sorted").decode()}
+def encoded(annotation: NodeAnnotation | PodAnnotation) -> dict[str, str]:
+    return {ANNOTATION: msgspec.json.encode(annotation, order="sorted").decode()}
 
 
 @lru_cache(maxsize=1 << 16)
 def _decoded(text: str, kind: Any) -> Any:
     """None where it is missing, or somebody has garbled it."""
     try:
-        return FORMAT.decode(text.encode(), kind, f"the annotation {MARK}")
+        return FORMAT.decode(text.encode(), kind, f"the annotation {ANNOTATION}")
     except msgspec.DecodeError:
         return None

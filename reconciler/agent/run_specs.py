@@ -1,4 +1,4 @@
-"""Turns the order to start a replica into what its supervisor is told, or refuses it with the cause."""
+"""Turns the order to start a replica into a `RunSpec`: its user, folder, ports, variables and container."""
 
 import os
 from contextlib import suppress
@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from reconciler.agent import containers, disk
 from reconciler.agent.devices import Devices
-from reconciler.agent.launcher import Command, Ports, inherited_environment
-from reconciler.agent.runs import Refusal
+from reconciler.agent.launcher import PortAllocator, RunSpec, inherited_environment
+from reconciler.agent.runs import StartRefused
 from reconciler.agent.settings import AgentSettings
 from reconciler.agent.supervisor.mps import PIPES
 from reconciler.agent.users import User, user_for
@@ -23,15 +23,17 @@ _HARMLESS = ("PATH", "LD_LIBRARY_PATH", "LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE"
 
 
 @dataclass
-class Commands:
+class RunSpecBuilder:
+    """Builds the specs of one node's replicas. Raises `StartRefused` for one that the node can't or may not run."""
+
     _node: str
     _folder: Path
     _work: Path  # with links resolved
     _devices: Devices
-    _ports: Ports
+    _ports: PortAllocator
     _settings: AgentSettings | None
 
-    def for_replica(self, start: Start, rank: int, policy: Policy, logs: Path) -> Command:
+    def for_replica(self, start: Start, rank: int, policy: Policy, logs: Path) -> RunSpec:
         launch, settings = start.launch, self._settings
         _check_secrets(start, None if settings else self._work.parent)
         user = user_for(start.run_as, settings)
@@ -59,7 +61,7 @@ class Commands:
         defaults = {"PYTHONUNBUFFERED": "1"}
         jobs_env = torchrun_defaults(trusted, len(start.gpus)) | launch.env | start.secrets | trusted
         pipes = gpu_env.get(PIPES, "")
-        command = Command(
+        spec = RunSpec(
             command=launch.command,
             env=defaults | _inherited(settings, user, own) | jobs_env | gpu_env | {"PWD": str(workdir)},
             workdir=workdir,
@@ -71,22 +73,22 @@ class Commands:
         )
         if changes_user:
             reveal = [str(own), *([pipes] if pipes else [])]
-            command = replace(command, user=user._asdict() | {"folder": str(own), "reveal": reveal})
+            spec = replace(spec, user=user._asdict() | {"folder": str(own), "reveal": reveal})
         if source := launch.source:
             lock = str(own.with_name(f".{own.name}.lock"))
-            command = replace(
-                command, source={"repo": source.repo, "ref": start.commit or source.ref, "lock": lock}
+            spec = replace(
+                spec, source={"repo": source.repo, "ref": start.commit or source.ref, "lock": lock}
             )
         if runtime:
             try:
-                spec = containers.container_spec(
+                container = containers.container_spec(
                     runtime, start, user, self._devices.hardware, own, mounts, defaults | jobs_env, gpu_env
                 )
-            except Refusal:
+            except StartRefused:
                 self._ports.release([*ports.values(), *([] if start.master.port else [master_port])])
                 raise
-            command = replace(command, runtime=str(runtime), container=spec)
-        return command
+            spec = replace(spec, runtime=str(runtime), container=container)
+        return spec
 
     def _own_folder(self, start: Start) -> Path:
         project, _, name = start.job.partition("/")
@@ -112,7 +114,7 @@ def _check_secrets(start: Start, local_state_dir: Path | None) -> None:
         where = (
             f"--state-dir {local_state_dir}" if local_state_dir else "the server's --state-dir or --server"
         )
-        raise Refusal(
+        raise StartRefused(
             f"there is no secret {' or '.join(missing)}; run `reconciler secret set {missing[0]}` with {where}"
         )
 

@@ -1,4 +1,4 @@
-"""A copy of some of the cluster's objects: listed once, then kept current by a watch."""
+"""A local copy of one kind of Kubernetes object: listed once, then kept current by a watch."""
 
 import threading
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _WATCH_SECONDS = 240
 _TOLERATED_FAILURES = 2
 
 
-class _Event(msgspec.Struct):
+class _WatchEvent(msgspec.Struct):
     type: str
     object: msgspec.Raw
 
@@ -30,7 +30,7 @@ def _version(item: Object) -> int:
     return int(item.metadata.resource_version)
 
 
-class Mirror(Generic[T]):
+class Informer(Generic[T]):
     def __init__(
         self, api: Api, path: str, kind: type[T], query: Query, on_news: Callable[[T | None], None]
     ) -> None:
@@ -45,12 +45,12 @@ class Mirror(Generic[T]):
         self._closed = threading.Event()
         self._thread: threading.Thread | None = None
         self._response: BaseHTTPResponse | None = None
-        self._trouble: ReconcilerError | None = None
+        self._failure: ReconcilerError | None = None
 
     def items(self) -> list[T]:
-        """It fails rather than give what may be long out of date."""
-        if trouble := self._trouble:
-            raise ReconcilerError(trouble.message, trouble.hint)
+        """Raises if the watch keeps failing, rather than return a stale copy."""
+        if failure := self._failure:
+            raise ReconcilerError(failure.message, failure.hint)
         with self._lock:
             return list(self._items.values())
 
@@ -62,7 +62,7 @@ class Mirror(Generic[T]):
             self._items = {(each.metadata.namespace, each.name): each for each in items + newer}
 
     def put(self, item: T) -> T:
-        """For the answer to a request, which the watch may not have brought yet."""
+        """Stores the answer to one of our requests, which the watch may not have delivered yet."""
         with self._lock:
             if _version(item) > self._position:
                 self._store(item)
@@ -97,7 +97,7 @@ class Mirror(Generic[T]):
             try:
                 if expired:
                     self.load()
-                    expired, self._trouble = False, None
+                    expired, self._failure = False, None
                     self._on_news(None)
                 expired = self._watch_once()
                 failures = 0
@@ -109,12 +109,12 @@ class Mirror(Generic[T]):
                     isinstance(error, ApiError) and error.code == 410
                 )
                 if failures > _TOLERATED_FAILURES:
-                    self._trouble = error
+                    self._failure = error
                     self._on_news(None)
                 self._closed.wait(min(0.2 * failures, 5))
 
     def _watch_once(self) -> bool:
-        """Returns whether the watch can't go on from where it is."""
+        """Returns whether the watch has expired, so that a new list is needed."""
         query = {
             **self._query,
             "watch": "true",
@@ -127,13 +127,13 @@ class Mirror(Generic[T]):
             if self._closed.is_set():
                 return False
             for line in response:
-                event = msgspec.json.decode(line, type=_Event)
+                event = msgspec.json.decode(line, type=_WatchEvent)
                 if event.type == "ERROR":
                     return True
-                self._take_in(event)
+                self._apply(event)
         return False
 
-    def _take_in(self, event: _Event) -> None:
+    def _apply(self, event: _WatchEvent) -> None:
         if event.type == "BOOKMARK":
             self._position = _version(msgspec.json.decode(event.object, type=Object))
             return

@@ -1,12 +1,16 @@
-"""What the server remembers of its agents between syncs, and what it tells each. The caller holds one lock."""
+"""Handles one sync: validates and keeps the agent's report, and builds the reply.
+
+A report's replicas and reset count only once its agent has acted on an assignment of this store. Until then they
+may be another store's, or from before a restore, and the node is not ready.
+"""
 
 import os
 from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from reconciler.backends.agents.report_validation import flaw_in, trimmed
-from reconciler.backends.agents.roster import SETTLING, Peer, Roster
+from reconciler.backends.agents.report_validation import sanitized, why_invalid
+from reconciler.backends.agents.roster import SETTLING, AgentConnection, LivenessTracker
 from reconciler.backends.fleet import Fleet
 from reconciler.backends.recovery import accounted, has_old_copies, recovery_notice
 from reconciler.model.desired import Machine
@@ -21,12 +25,14 @@ from reconciler.wire.assignment import Assignment, Master
 from reconciler.wire.sync import LogAnswer, LogRequest, SyncReply, SyncRequest
 
 _UNKNOWN = NodeReport(Hardware(0, 0))
-_UNHEARD = "its agent has not synced since the server started"
+_NOT_SYNCED = "its agent has not synced since the server started"
 
 
-class Exchange:
+class SyncHandler:
+    """What the server keeps in memory between syncs. Not thread-safe: the back end locks around it."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.roster = Roster(clock)
+        self.liveness = LivenessTracker(clock)
         self.fleet: Fleet | None = None  # only under the lease
         self.unsaved: dict[str, KnownMachine] = {}
         self.has_news = False  # for the planner
@@ -35,29 +41,29 @@ class Exchange:
         self._asked: dict[str, dict[str, LogRequest]] = {}  # by node, then id
         self._tags: dict[str, tuple[object, str]] = {}  # by node, the last one and what it stood for
 
-    def introduce(self, machines: Mapping[str, KnownMachine]) -> None:
+    def add_known_machines(self, machines: Mapping[str, KnownMachine]) -> None:
         for name, known in machines.items():
-            if (peer := self.roster.peer(name)).report is None:
+            if (agent := self.liveness.agent(name)).report is None:
                 machine = known.machine
-                peer.report = NodeReport(machine.hardware, machine.labels, ready=False, problem=_UNHEARD)
+                agent.report = NodeReport(machine.hardware, machine.labels, ready=False, problem=_NOT_SYNCED)
 
     def sync(self, node: str, request: SyncRequest) -> SyncReply:
-        now, peer = self.roster.tick(), self.roster.peer(node)
-        was_absent = self.roster.is_absent(peer)
-        if peer.admit(request):
-            if was_absent and peer.report:
-                self.roster.note_return()
+        now, agent = self.liveness.tick(), self.liveness.agent(node)
+        was_absent = self.liveness.is_absent(agent)
+        if agent.admit(request):
+            if was_absent and agent.report:
+                self.liveness.note_return()
             self.has_news |= was_absent
-            peer.heard = self.roster.awake
-            self._take(node, peer, request)
-        assignment, logs, tag = self._orders(node)
-        is_news = tag != request.seen or request.session != peer.session
+            agent.heard_at = self.liveness.uptime
+            self._store_report(node, agent, request)
+        assignment, logs, tag = self._reply_content(node)
+        is_news = tag != request.seen or request.session != agent.session
         return SyncReply(
-            sync.VERSION, request.session, request.sequence, peer.ticket, now, tag, is_news, assignment, logs
+            sync.VERSION, request.session, request.sequence, agent.ticket, now, tag, is_news, assignment, logs
         )
 
     def tag(self, node: str) -> str:
-        return self._orders(node)[2]
+        return self._reply_content(node)[2]
 
     def ask(self, node: str, attempt: PastAttempt, rank: int, offset: int) -> str:
         asked = LogRequest(os.urandom(8).hex(), attempt.job_serial, attempt.serial, rank, offset)
@@ -70,33 +76,35 @@ class Exchange:
         return self.answers.pop(asked, None)
 
     def pause(self, records: Records, recovering: bool) -> str:
-        """Why the planner should place nothing yet."""
+        """Why the planner should place nothing yet; empty if it may."""
         expected = (name for name, node in records.nodes.items() if not node.lost)
         if recovering and (notice := self.recovery(records)):
             return notice
-        if awaited := sorted(self.roster.awaited(expected), key=natural_key):
+        if awaited := sorted(self.liveness.awaited(expected), key=natural_key):
             return f"the server gives {first_few(awaited)} a moment to reconnect"
         return ""
 
     def recovery(self, records: Records) -> str:
-        """Empty once no node can be running a job that began after the backup, lost nodes aside."""
+        """After a restore, names the nodes that may still run jobs that the backup doesn't know. Lost ones aside."""
         unsafe = []
-        for name, peer in self.roster.peers.items():
+        for name, agent in self.liveness.agents.items():
             node = records.nodes.get(name)
-            if self.roster.is_absent(peer) and (node is None or node.lost):
+            if self.liveness.is_absent(agent) and (node is None or node.lost):
                 continue
-            is_clear = peer.follows and peer.report and self.fleet
-            if not is_clear or (self.fleet and peer.report and has_old_copies(self.fleet, name, peer.report)):
+            is_clear = agent.follows and agent.report and self.fleet
+            if not is_clear or (
+                self.fleet and agent.report and has_old_copies(self.fleet, name, agent.report)
+            ):
                 unsafe.append(name)
-        if not unsafe and self.roster.awake < SETTLING:
+        if not unsafe and self.liveness.uptime < SETTLING:
             unsafe = ["any node that joined since"]
         return recovery_notice(unsafe)
 
-    def _take(self, node: str, peer: Peer, request: SyncRequest) -> None:
-        old, fleet = peer.report or _UNKNOWN, self.fleet
-        report = self._believed(node, peer, old, request)
-        if report != old or peer.report is None:  # else the old one stays, and is quick to compare again
-            peer.report, self.has_news = report, True
+    def _store_report(self, node: str, agent: AgentConnection, request: SyncRequest) -> None:
+        old, fleet = agent.report or _UNKNOWN, self.fleet
+        report = self._validated(node, agent, old, request)
+        if report != old or agent.report is None:  # else the old one stays, and is quick to compare again
+            agent.report, self.has_news = report, True
             if old is _UNKNOWN or (report.hardware, report.labels) != (old.hardware, old.labels):
                 self.unsaved[node] = KnownMachine(Machine(report.hardware, report.labels))
             if fleet and report.replicas != old.replicas:  # a gang's other ranks wait for the port of rank 0
@@ -106,17 +114,19 @@ class Exchange:
             if asked.pop(answer.id, None):
                 self.answers[answer.id] = answer
 
-    def _believed(self, node: str, peer: Peer, old: NodeReport, request: SyncRequest) -> NodeReport:
-        is_vetted = request.report == old
-        if not is_vetted and (flaw := flaw_in(request.report)):
-            peer.follows = False
-            return replace(old, ready=False, problem=f"its agent reports {flaw}")
+    def _validated(
+        self, node: str, agent: AgentConnection, old: NodeReport, request: SyncRequest
+    ) -> NodeReport:
+        is_unchanged = request.report == old
+        if not is_unchanged and (problem := why_invalid(request.report)):
+            agent.follows = False
+            return replace(old, ready=False, problem=f"its agent reports {problem}")
         if (fleet := self.fleet) is None:
-            return trimmed(request.report, request.report.serial)
+            return sanitized(request.report, request.report.serial)
         header, highest = fleet.header, fleet.records.counters.serial
-        report = old if is_vetted and old.serial <= highest else trimmed(request.report, highest)
-        peer.follows = request.store == header.id and header.floor <= request.generation <= header.generation
-        if peer.follows and header.id:
+        report = old if is_unchanged and old.serial <= highest else sanitized(request.report, highest)
+        agent.follows = request.store == header.id and header.floor <= request.generation <= header.generation
+        if agent.follows and header.id:
             return accounted(fleet, node, report, old)
         # The serials in it may be another store's.
         report = replace(report, serial=old.serial, replicas=old.replicas, reset=old.reset)
@@ -124,11 +134,11 @@ class Exchange:
             return replace(report, ready=False, problem=report.problem or "its agent is connecting")
         return report
 
-    def _orders(self, node: str) -> tuple[Assignment | None, tuple[LogRequest, ...], str]:
+    def _reply_content(self, node: str) -> tuple[Assignment | None, tuple[LogRequest, ...], str]:
         logs, assignment = tuple(self._asked.get(node, {}).values())[: sync.LOGS_AT_ONCE], None
         if self.fleet and self.fleet.header.id:
-            peer = self.roster.peers.get(node) or Peer()
-            known = {(each.serial, each.rank) for each in (peer.report or _UNKNOWN).replicas}
+            agent = self.liveness.agents.get(node) or AgentConnection()
+            known = {(each.serial, each.rank) for each in (agent.report or _UNKNOWN).replicas}
             assignment = self.fleet.assignment(node, self._master_of, known)
         content = (assignment and replace(assignment, generation=0), logs)
         if node not in self._tags or self._tags[node][0] != content:
@@ -136,6 +146,6 @@ class Exchange:
         return assignment, logs, self._tags[node][1]
 
     def _master_of(self, node: str, serial: int) -> Master:
-        report = self.roster.peer(node).report or _UNKNOWN
+        report = self.liveness.agent(node).report or _UNKNOWN
         ports = (each.master_port for each in report.replicas if (each.serial, each.rank) == (serial, 0))
         return Master(report.address, next(ports, 0))
