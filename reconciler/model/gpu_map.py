@@ -30,7 +30,7 @@ class Overview(Value, frozen=True):
 
 
 def condition(node: NodeView) -> str:
-    """The one thing to know of a node that takes no jobs; empty where it does."""
+    """In a word or two, why a node takes no jobs; empty if it does take them."""
     if node.phase in ("lost", "failed"):
         return node.phase
     if not node.ready:

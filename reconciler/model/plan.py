@@ -93,6 +93,8 @@ class Share(Value, frozen=True):
 
 
 class Plan(Value, frozen=True):
+    """The actions in order, and what still waits once they are done."""
+
     target: Target
     at: float
     actions: tuple[Action, ...]
@@ -102,7 +104,7 @@ class Plan(Value, frozen=True):
     warnings: tuple[str, ...]
 
     def disruption(self) -> Approval:
-        """What approving it approves."""
+        """The stops and cordons that a user agrees to by approving the plan."""
         return Approval(
             frozenset(each.job for each in self.actions if isinstance(each, Stop) and each.is_chosen),
             frozenset(each.node for each in self.actions if isinstance(each, Cordon)),

@@ -30,7 +30,7 @@ class Review(Value, frozen=True):
     revision: Revision
     content_hash: str
     source: Literal["live", "snapshot", "offline"]
-    base: str = ""  # the commit that was played first
+    base: str = ""  # the commit whose plan is taken to be applied already
     changes: tuple[Change, ...] = ()  # from the base
     stranded: tuple[str, ...] = ()  # for each job that could run before and now can run nowhere, why
     mass_removal: str = ""  # the count and the threshold, where the guard applies and no trailer lifts it

@@ -17,7 +17,7 @@ class Use(Value, frozen=True):
 
 
 class Waits(Value, frozen=True):
-    """A project's spells in the queue, in seconds, as far as they lie in the period."""
+    """A project's waits in the queue, in seconds, as far as they lie in the period."""
 
     project: str
     waits: int

@@ -1,1 +1,1 @@
-"""The pure step from desired and observed state to decisions, and forecasts built on it."""
+"""The planner: one pure step from the desired and the observed state to events, and queries on what it knows."""

@@ -17,7 +17,7 @@ _REMOVING = ("removed", "changed", "suspended", "taint")
 def mass_removal(desired: DesiredState, last: DesiredState | None, observed: Observed, plan: Plan) -> str:
     """What the revision removes, with the threshold that it passes; empty where it passes none."""
     if desired.content_hash == (last.content_hash if last else observed.records.counters.content_hash):
-        return ""  # the verdict is made once a revision
+        return ""  # a revision is judged only when it is first applied
     found = []
     running = running_jobs(observed)
     stopped = {each.job for each in plan.actions if isinstance(each, Stop) and each.reason in _REMOVING}

@@ -11,6 +11,8 @@ _LONGEST_RETRY = 1800.0
 
 
 class Options(NamedTuple):
+    """`apply` passes what was approved; `serve` turns on back-off; `simulate --no-queue` forbids holds."""
+
     retry_up_to: int = 0  # failed resets ordered at or before this serial are tried again
     approval: Approval | None = None  # None: any job may be stopped, and any node cordoned
     no_hold_for: frozenset[str] = frozenset()  # jobs that are given up unless they start now

@@ -1,4 +1,7 @@
-"""What well-behaved nodes would report: hooks succeed, stopped jobs exit, and no job ends by itself."""
+"""What well-behaved nodes would report: hooks succeed, stopped jobs exit, and no job ends by itself.
+
+Plans and simulations call this between steps, in place of a back end.
+"""
 
 from collections.abc import Iterable
 
@@ -13,7 +16,7 @@ from reconciler.planning.world import World
 
 
 def predict(world: World, events: Iterable[e.Event] | None = None) -> None:
-    """Answers these events; with None, everything that the records still wait for."""
+    """Adds the reports that these events call for; with None, every report that the records still wait for."""
     if events is None:
         jobs, nodes = list(world.records.jobs), list(world.records.nodes)
     else:

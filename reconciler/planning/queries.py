@@ -69,7 +69,7 @@ def gpus_used(world: World) -> dict[tuple[str, str], float]:
     return {(each.name, each.group): world.gpus(each.used) for each in departments_last}
 
 
-class Shortfall(NamedTuple):
+class Overrun(NamedTuple):
     """A quota or a limit that one more job would pass."""
 
     field: Literal["quota", "limit"]
@@ -78,13 +78,13 @@ class Shortfall(NamedTuple):
     needed: int  # whole GPUs
 
 
-def shortfalls(world: World, job: Job) -> Iterator[Shortfall]:
+def overruns(world: World, job: Job) -> Iterator[Overrun]:
     state = world.state
     for group, scope in state.nodes.scopes(job.terms).items():
         account = state.accounts.by_project[job.project][group]
         for each in (*account.limits, Limit("quota", job.project, account.quota, account.used)):
             if (needed := each.used + scope.charge) > each.most and each.field != "maxParallel":
-                yield Shortfall(each.field, each.owner, group, -(-needed // state.unit))
+                yield Overrun(each.field, each.owner, group, -(-needed // state.unit))
 
 
 # Running jobs

@@ -10,7 +10,7 @@ from reconciler.model.policy import Policy
 from reconciler.model.quantities import format_duration, format_percent
 from reconciler.model.review import Change, FieldChange
 from reconciler.model.value import MILLION
-from reconciler.reports.obstacles import describe_request, format_gpu_hours
+from reconciler.reports.pending_reasons import describe_request, format_gpu_hours
 
 T = TypeVar("T")
 Fields = dict[str, object]

@@ -10,16 +10,17 @@ from reconciler.model.views import EventView
 
 
 def narrate(log: Iterable[e.LoggedEvent]) -> Iterator[EventView]:
-    """The planner's own book-keeping is left out."""
+    """Events that matter only to the planner are left out."""
     for entry in log:
         event = entry.event
-        if told := _tell(event):
+        if described := _describe(event):
             job = event.job if isinstance(event, e.JobEvent) else None
             node = event.node if isinstance(event, e.NodeEvent) else None
-            yield EventView(entry.serial, entry.at, told[0], job, node, told[1])
+            yield EventView(entry.serial, entry.at, described[0], job, node, described[1])
 
 
-def _tell(event: e.Event) -> tuple[str, str] | None:
+def _describe(event: e.Event) -> tuple[str, str] | None:
+    """Its type and its message."""
     match event:
         case e.RepoChanged():
             return "revision", f"a new revision is in force (content {event.content_hash[:8]})"

@@ -12,8 +12,8 @@ from reconciler.model.names import natural_key
 from reconciler.model.records import JobRecord
 from reconciler.planning import queries
 from reconciler.planning.world import World
-from reconciler.reports.obstacles import describe_exclusion, describe_gpus
 from reconciler.reports.outlook import outlook
+from reconciler.reports.pending_reasons import describe_exclusion, describe_gpus
 from reconciler.reports.remedies import remedies
 from reconciler.reports.views import job_views, node_view
 

@@ -18,7 +18,7 @@ from reconciler.planning.predict import predict
 from reconciler.planning.state_sync import is_pending
 from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
-from reconciler.reports.obstacles import PendingReasons
+from reconciler.reports.pending_reasons import PendingReasons
 from reconciler.reports.plan_warnings import cautions_after, cautions_before, evictions
 
 

@@ -25,13 +25,15 @@ Span = tuple[float, float]
 
 
 @dataclass(slots=True)
-class _Run:
+class _JobRun:
     job: str
     run_hash: str
     terms: Terms
     arrived: float
     grace_period: float = 30.0
-    stretches: list[list[Span]] = field(default_factory=lambda: [[]])  # attempts, parted by displacements
+    stretches: list[list[Span]] = field(
+        default_factory=lambda: [[]]
+    )  # attempts; a displacement starts a new list
     running_since: float | None = None
     stop: tuple[float, e.StopOrdered] | None = None  # of the attempt that runs, with its time
     closed: float = inf
@@ -40,7 +42,7 @@ class _Run:
 
 def history(events: Iterable[e.LoggedEvent], desired: DesiredState, since: float = -inf) -> History:
     """`desired` is the accepted state. A run that was under way at `since` arrives then, with what was left."""
-    kept: list[tuple[_Run, Job | None, list[Span] | None]] = []
+    kept: list[tuple[_JobRun, Job | None, list[Span] | None]] = []
     withdrawn, orphaned = 0, Counter[str]()
     for run in _runs(events):
         current = desired.jobs.get(run.job)
@@ -64,10 +66,10 @@ def history(events: Iterable[e.LoggedEvent], desired: DesiredState, since: float
     return History(arrivals, withdrawn, dict(orphaned))
 
 
-def _runs(events: Iterable[e.LoggedEvent]) -> list[_Run]:
-    runs: list[_Run] = []
-    latest: dict[str, _Run] = {}
-    running: dict[str, _Run] = {}  # a changed job's old attempt ends after its new run has arrived
+def _runs(events: Iterable[e.LoggedEvent]) -> list[_JobRun]:
+    runs: list[_JobRun] = []
+    latest: dict[str, _JobRun] = {}
+    running: dict[str, _JobRun] = {}  # a changed job's old attempt ends after its new run has arrived
     for logged in events:
         event, at = logged.event, logged.at
         if not isinstance(event, e.JobEvent):
@@ -79,11 +81,11 @@ def _runs(events: Iterable[e.LoggedEvent]) -> list[_Run]:
             case e.Submitted():
                 if run:
                     run.closed = min(run.closed, at)
-                run = latest[event.job] = _Run(event.job, event.run_hash, event.terms, at)
+                run = latest[event.job] = _JobRun(event.job, event.run_hash, event.terms, at)
                 runs.append(run)
             case e.Started():
                 if run is None or run.closed < inf:  # it was resumed, or the log begins after its submission
-                    run = latest[event.job] = _Run(event.job, run.run_hash if run else "", event.terms, at)
+                    run = latest[event.job] = _JobRun(event.job, run.run_hash if run else "", event.terms, at)
                     runs.append(run)
                 run.terms, run.grace_period, run.running_since = event.terms, event.grace_period, at
                 running[event.job] = run
@@ -94,7 +96,7 @@ def _runs(events: Iterable[e.LoggedEvent]) -> list[_Run]:
     return runs
 
 
-def _end_attempt(run: _Run, event: e.Ended) -> None:
+def _end_attempt(run: _JobRun, event: e.Ended) -> None:
     assert run.running_since is not None
     span = run.running_since, max(event.at, run.running_since)
     stop, run.stop, run.running_since = run.stop, None, None
@@ -115,8 +117,8 @@ def _checkpointed(spans: list[Span], until: float, every: float) -> list[Span]:
     return [*earlier, (start, start + kept)] if kept > 0 else earlier
 
 
-def _spans(run: _Run, since: float) -> list[Span]:
-    """The attempts that make up a closed run's duration. Of one that never finished, we know only its longest go."""
+def _spans(run: _JobRun, since: float) -> list[Span]:
+    """The attempts that make up a closed run's duration. If it never finished, those of its longest stretch."""
     stretches = [list(each) for each in run.stretches]
     if run.running_since is not None and run.closed < inf:  # it is still stopping
         stretches[-1].append((run.running_since, max(run.closed, run.running_since)))
@@ -128,7 +130,7 @@ def _length(spans: list[Span]) -> float:
     return round(sum(end - start for start, end in spans), 3)
 
 
-def _arrival(job_id: str, run: _Run, current: Job | None, spans: list[Span] | None, at: float) -> Arrival:
+def _arrival(job_id: str, run: _JobRun, current: Job | None, spans: list[Span] | None, at: float) -> Arrival:
     """The log doesn't say which jobs are services; the accepted state does, of those that it still has."""
     is_service = current is not None and current.restart == "always"
     terms, duration = run.terms, None if spans is None else _length(spans)

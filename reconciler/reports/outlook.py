@@ -16,7 +16,7 @@ from reconciler.planning import queries
 from reconciler.planning.options import Options
 from reconciler.planning.world import World
 from reconciler.reports.forecast import run_to_rest, what_if
-from reconciler.reports.obstacles import format_gpu_hours, time_until
+from reconciler.reports.pending_reasons import format_gpu_hours, time_until
 
 _MOST_DEADLINES = 50  # of other jobs and projects; after so many, the clock jumps to the job's own
 

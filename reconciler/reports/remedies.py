@@ -178,7 +178,7 @@ def _stronger_claims(world: World, job: Job) -> Iterator[str]:
     top = max(each.terms.priority for each in world.jobs.values() if each.project == job.project)
     edited = _with_terms(desired, job, replace(job.terms, priority=top + 1))
     yield from _if_it_starts(world, job, edited, f"set `priority: {top + 1}`")
-    for field, name, group, gpus in queries.shortfalls(world, job):
+    for field, name, group, gpus in queries.overruns(world, job):
         project, amount = desired.projects[name], gpus * MILLION
         if field == "limit":
             limit = project.limit and max(project.limit, amount)

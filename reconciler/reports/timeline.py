@@ -1,6 +1,7 @@
-"""The event log as stretches of time: who held GPUs, who waited, and under which quotas.
+"""The event log as spans of time: who had GPUs, who waited, and under which quotas.
 
-It can be fed bit by bit, so a server reads each event once.
+It can be fed bit by bit, so a server reads each event once. A back end may leave out old events that no longer
+matter: `model.log_summary` must keep all that this reads.
 """
 
 from collections import defaultdict
@@ -16,7 +17,7 @@ from reconciler.model.value import MILLION
 HOUR = 3600.0
 
 
-class Holding(NamedTuple):
+class GpuSpan(NamedTuple):
     project: str
     group: str
     amount: int  # millionths of a GPU
@@ -24,35 +25,37 @@ class Holding(NamedTuple):
     end: float = inf
 
 
-class Wait(NamedTuple):
+class QueueSpan(NamedTuple):
     project: str
     start: float
     end: float
     started: bool  # False: it was withdrawn, or still waits
 
 
-class Era(NamedTuple):
+class QuotaSpan(NamedTuple):
     start: float
     shares: dict[str, e.Entitlement]
 
 
-class _Attempt(NamedTuple):
-    holding: Holding
+class _RunningAttempt(NamedTuple):
+    span: GpuSpan
     began: float
     node: str  # of rank 0, whose quota group is the job's
 
 
 class Timeline:
+    """Spans that are over are in `held` and `waits`. `gpu_spans` and `all_waits` add the open ones."""
+
     def __init__(self) -> None:
         self.serial = 0
         self.began = inf
         self.truncated = False  # a back end has dropped the log's beginning
-        self.eras: list[Era] = []
-        self.held: list[Holding] = []  # those that are over, like the waits
-        self.waits: list[Wait] = []
+        self.quota_spans: list[QuotaSpan] = []
+        self.held: list[GpuSpan] = []
+        self.waits: list[QueueSpan] = []
         self.displacements: list[Displacement] = []
         self.queued: dict[str, float] = {}  # by job, since when
-        self._running: dict[str, _Attempt] = {}
+        self._running: dict[str, _RunningAttempt] = {}
         self._groups: dict[str, str] = {}
         self._led_from: defaultdict[str, set[str]] = defaultdict(set)  # running jobs, by the node of rank 0
         self._unfinished: set[str] = set()
@@ -64,16 +67,16 @@ class Timeline:
             self.serial, self.began = logged.serial, min(self.began, logged.at)
             self._take(logged.event, logged.at)
 
-    def holdings(self, unnoticed: Iterable[e.Event] = ()) -> Iterator[Holding]:
+    def gpu_spans(self, unnoticed: Iterable[e.Event] = ()) -> Iterator[GpuSpan]:
         """`unnoticed` are endings that the nodes report and the log doesn't have yet."""
         ends = {each.job: each.at for each in unnoticed if isinstance(each, e.Ended)}
         yield from self.held
         for job, attempt in self._running.items():
-            yield attempt.holding._replace(end=ends[job]) if job in ends else attempt.holding
+            yield attempt.span._replace(end=ends[job]) if job in ends else attempt.span
 
-    def all_waits(self) -> Iterator[Wait]:
+    def all_waits(self) -> Iterator[QueueSpan]:
         yield from self.waits
-        yield from (Wait(project_of(job), since, inf, False) for job, since in self.queued.items())
+        yield from (QueueSpan(project_of(job), since, inf, False) for job, since in self.queued.items())
 
     def forget(self, before: float) -> None:
         self.held = [each for each in self.held if each.end >= before]
@@ -85,14 +88,14 @@ class Timeline:
             case e.Started():
                 self._unfinished.add(event.job)
                 self._leave_queue(event.job, at, started=True)
-                holding = Holding(project_of(event.job), event.group, round(event.gpus * MILLION), at)
+                span = GpuSpan(project_of(event.job), event.group, round(event.gpus * MILLION), at)
                 node = event.placements[0].node
-                self._running[event.job] = _Attempt(holding, at, node)
+                self._running[event.job] = _RunningAttempt(span, at, node)
                 self._led_from[node].add(event.job)
             case e.Ended() if attempt := self._running.pop(event.job, None):
                 self._led_from[attempt.node].discard(event.job)
                 end = max(event.at, attempt.began)
-                self.held.append(attempt.holding._replace(end=end))
+                self.held.append(attempt.span._replace(end=end))
                 if event.then == "finish":
                     self._unfinished.discard(event.job)
                 self._join_queue(event.job, end)
@@ -103,7 +106,7 @@ class Timeline:
                 self._unfinished.discard(event.job)
                 self._leave_queue(event.job, at)
             case e.StopOrdered() if event.claimant and (attempt := self._running.get(event.job)):
-                group, gpus = attempt.holding.group, attempt.holding.amount / MILLION
+                group, gpus = attempt.span.group, attempt.span.amount / MILLION
                 lost = max(at - attempt.began, 0)
                 if event.checkpoint_every:
                     lost %= event.checkpoint_every
@@ -123,18 +126,20 @@ class Timeline:
 
     def _leave_queue(self, job: str, at: float, *, started: bool = False) -> None:
         if (since := self.queued.pop(job, None)) is not None:
-            self.waits.append(Wait(project_of(job), since, max(at, since), started))
+            self.waits.append(QueueSpan(project_of(job), since, max(at, since), started))
 
     def _regroup(self, node: str, group: str, at: float) -> None:
         self._groups[node] = group
         for job in sorted(self._led_from[node]):
-            if (attempt := self._running.get(job)) and attempt.holding.group != group:
-                self.held.append(attempt.holding._replace(end=at))
-                self._running[job] = attempt._replace(holding=attempt.holding._replace(group=group, start=at))
+            if (attempt := self._running.get(job)) and attempt.span.group != group:
+                self.held.append(attempt.span._replace(end=at))
+                self._running[job] = attempt._replace(span=attempt.span._replace(group=group, start=at))
 
     def _change_repo(self, event: e.RepoChanged, at: float) -> None:
-        if event.projects is not None and (not self.eras or self.eras[-1].shares != event.projects):
-            self.eras.append(Era(at, event.projects))
+        if event.projects is not None and (
+            not self.quota_spans or self.quota_spans[-1].shares != event.projects
+        ):
+            self.quota_spans.append(QuotaSpan(at, event.projects))
         earlier, self._suspended = self._suspended, frozenset(event.suspended)
         for job in sorted(self._suspended - earlier):
             self._leave_queue(job, at)

@@ -11,7 +11,7 @@ from reconciler.model import events as e
 from reconciler.model.names import natural_key
 from reconciler.model.usage import QuotaChange, Usage, Use, Waits
 from reconciler.model.value import MILLION
-from reconciler.reports.timeline import HOUR, Era, Timeline
+from reconciler.reports.timeline import HOUR, QuotaSpan, Timeline
 
 _TRUNCATED = (
     "the oldest events are no longer kept: attempts and waits that began before the rest are missing,"
@@ -37,8 +37,8 @@ def usage(timeline: Timeline, since: float, until: float, unnoticed: Iterable[e.
 
 
 def summed(timeline: Timeline, found: Mapping[Key, list[Level]], since: float, until: float) -> Usage:
-    eras = [era for era, _ in _eras(timeline, since, until)]
-    shares = {name: each for era in eras for name, each in era.shares.items()}
+    spans = [span for span, _ in _quota_spans(timeline, since, until)]
+    shares = {name: each for span in spans for name, each in span.shares.items()}
     uses = [
         _use(key, shares[key[0]].parent if key[0] in shares else "", found[key])
         for key in sorted(found, key=lambda key: ([*map(natural_key, _path(shares, key[0])[::-1])], key[1]))
@@ -58,38 +58,38 @@ def levels(
     timeline: Timeline, since: float, until: float, unnoticed: Iterable[e.Event] = ()
 ) -> dict[Key, list[Level]]:
     changes: defaultdict[Key, Counter[float]] = defaultdict(Counter)
-    for project, group, amount, start, end in timeline.holdings(unnoticed):
+    for project, group, amount, start, end in timeline.gpu_spans(unnoticed):
         if amount and max(start, since) < min(end, until):
             changes[project, group][max(start, since)] += amount
             changes[project, group][min(end, until)] -= amount
     pending = {key: sorted(each.items(), reverse=True) for key, each in changes.items()}
     used: Counter[Key] = Counter()
     found: defaultdict[Key, list[Level]] = defaultdict(list)
-    for era, end in _eras(timeline, since, until):  # a project may move between departments
+    for span, end in _quota_spans(timeline, since, until):  # a project may move between departments
         steps: defaultdict[Key, Counter[float]] = defaultdict(Counter)
         for key, later in pending.items():
-            own = Counter({era.start: used[key]})
+            own = Counter({span.start: used[key]})
             while later and later[-1][0] < end:
                 at, amount = later.pop()
                 own[at] += amount
                 used[key] += amount
-            for name in _path(era.shares, key[0]):
+            for name in _path(span.shares, key[0]):
                 steps[name, key[1]].update(own)
-        quotas = _quotas(era)
+        quotas = _quotas(span)
         for key in steps.keys() | quotas.keys():
             level = 0
-            for start, stop in pairwise(sorted({era.start, end, *steps[key]})):
+            for start, stop in pairwise(sorted({span.start, end, *steps[key]})):
                 level += steps[key][start]
                 found[key].append(Level(start, stop, level, quotas.get(key, 0)))
     return found
 
 
-def _eras(timeline: Timeline, since: float, until: float) -> Iterator[tuple[Era, float]]:
+def _quota_spans(timeline: Timeline, since: float, until: float) -> Iterator[tuple[QuotaSpan, float]]:
     """Clipped to the period, each with its end. A clock that was set back can't make them overlap."""
     start = since
-    for era, following in pairwise([Era(-inf, {}), *timeline.eras, Era(inf, {})]):
+    for span, following in pairwise([QuotaSpan(-inf, {}), *timeline.quota_spans, QuotaSpan(inf, {})]):
         if start < (end := min(following.start, until)):
-            yield Era(start, era.shares), end
+            yield QuotaSpan(start, span.shares), end
             start = end
 
 
@@ -101,8 +101,8 @@ def _path(shares: Mapping[str, e.Entitlement], name: str) -> list[str]:
     return path
 
 
-def _quotas(era: Era) -> dict[Key, int]:
-    return {(name, group): quota for name, each in era.shares.items() for group, quota in each.quota.items()}
+def _quotas(span: QuotaSpan) -> dict[Key, int]:
+    return {(name, group): quota for name, each in span.shares.items() for group, quota in each.quota.items()}
 
 
 def _use(key: Key, parent: str, found: list[Level]) -> Use:
@@ -127,7 +127,7 @@ def _waits(timeline: Timeline, since: float, until: float) -> Iterator[Waits]:
 
 
 def _quota_changes(timeline: Timeline) -> Iterator[QuotaChange]:
-    for before, after in pairwise(timeline.eras):
+    for before, after in pairwise(timeline.quota_spans):
         old, new = _quotas(before), _quotas(after)
         for key in sorted(old.keys() | new.keys()):
             if old.get(key, 0) != new.get(key, 0):

@@ -13,7 +13,7 @@ from reconciler.planning import queries
 from reconciler.planning.nodes.goals import found_schedule
 from reconciler.planning.nodes.node_info import all_taints, unusable_gpus
 from reconciler.planning.world import World
-from reconciler.reports.obstacles import PendingReasons, describe_request
+from reconciler.reports.pending_reasons import PendingReasons, describe_request
 
 _STATES: tuple[JobState, ...] = ("running", "stopping", "pending", "suspended", "succeeded", "failed")
 

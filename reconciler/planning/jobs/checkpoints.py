@@ -1,4 +1,9 @@
-"""When a job's checkpoints count: only where it can get back to them."""
+"""When a job's checkpoints count: only where it can get back to them.
+
+A checkpoint on shared storage is always in reach. One in the job's working folder is in reach only while the same
+nodes can take the job again. Then a stop loses little, and the job waits for those nodes. Otherwise all its work is
+at risk, and it may start anywhere.
+"""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -17,7 +22,7 @@ from reconciler.scheduling.state import SchedulerState
 
 @dataclass(slots=True)
 class Checkpoints:
-    """Its fields are the world's own, and change under it."""
+    """Answers for one `World`, whose state, records and reports it shares and so always sees up to date."""
 
     state: SchedulerState
     cluster: Cluster
@@ -58,7 +63,7 @@ class Checkpoints:
         info = goal_info(report, goal)
         repelling = untolerated(info.taints, terms.tolerations + self.cluster.default_tolerations)
         node_type = self.state.nodes.type_of(info)
-        broken = unusable_gpus(report, record, goal, for_good=True) if record else {}
+        broken = unusable_gpus(report, record, goal, lasting_only=True) if record else {}
         empty = node_type.without(frozenset(broken), report.reserved_cpu, report.reserved_memory)
         return (
             info.group is not None

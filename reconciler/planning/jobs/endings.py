@@ -1,4 +1,9 @@
-"""Reads what the nodes say of a job's replicas: whether the attempt is over, how, and what follows."""
+"""Turns the exits of a job's replicas into one `Ended` event: how the attempt ended, and what follows.
+
+A job that we stopped queues again whatever its exit code. One that its node refused or lost is retried, and spends
+no retry, as that is not its fault. Only its own failure counts against `maxRetries`. A refusal or a quick failure is
+likely to recur, so the next attempt backs off, and the job goes on probation so that it displaces nobody in vain.
+"""
 
 from typing import Literal
 
@@ -42,7 +47,7 @@ def ending(
 ) -> e.Ended:
     attempt = record.attempt
     assert attempt
-    how, status = _verdict(attempt, statuses)
+    how, status = _how_it_ended(attempt, statuses)
     at = min(max(each.ended_at or now for each in statuses), now)
     timed_out = how == "failed" and (attempt.stop == "timeout" or status.timed_out)
     message = "timed out" if timed_out else status.message
@@ -69,9 +74,9 @@ def ending(
         failures = probation.failures if probation else 0
         length = min(FIRST_PROBATION * 2.0 ** min(failures, 16), LONGEST_PROBATION)
         probation = Probation(failures + 1, now + length, fingerprint(job, known))
-        if not known.unmet(job):  # or no node is to blame
+        if not known.unmet(job):  # otherwise any node would refuse it
             nodes = {attempt.placements[each.rank].node for each in statuses if each.state == "refused"}
-            # A second refusal by one node means that the job has been round the others.
+            # A second refusal by one node means that the job has tried the others: start the list afresh.
             refused_by = tuple(sorted(nodes.union(refused_by) if nodes.isdisjoint(refused_by) else nodes))
     elif not quick or then == "finish":
         probation, refused_by = None, ()
@@ -82,11 +87,11 @@ def ending(
 
 
 def fingerprint(job: Job, known: Prerequisites) -> str:
-    """Changes with a newly set secret, and with an edit that leaves the run hash alone."""
+    """Probation ends when this changes: with a newly set secret, or an edit that leaves the run hash alone."""
     return digest((job.terms, known.secrets_set_at(job), known.unmet(job)))
 
 
-def _verdict(attempt: Attempt, statuses: list[ReplicaStatus]) -> tuple[How, ReplicaStatus]:
+def _how_it_ended(attempt: Attempt, statuses: list[ReplicaStatus]) -> tuple[How, ReplicaStatus]:
     """How the attempt ended, and the replica that shows it."""
     own = [each for each in statuses if each.timed_out or not each.interrupted]
     unsuccessful = [each for each in own if each.exit_code != 0 or each.timed_out]
@@ -94,7 +99,7 @@ def _verdict(attempt: Attempt, statuses: list[ReplicaStatus]) -> tuple[How, Repl
         return "succeeded", statuses[0]
     if attempt.stop not in (None, "timeout", "failed"):
         return "stopped", statuses[0]
-    # The others' errors are most likely just the echo of a replica that never started, or was lost.
+    # When one replica never starts or is lost, the others fail for want of it. That is no failure of the job.
     for status in unsuccessful:
         if status.state in ("refused", "vanished"):
             return status.state, status

@@ -1,4 +1,9 @@
-"""The life of a job outside the scheduler: being seen, changed, ended and forgotten."""
+"""Brings each job's record up to date with the repo and with its nodes' reports, before the scheduler runs.
+
+For each job with news, it ends the attempt once every replica has exited; orders a stop if a replica has failed, the
+timeout has passed or the repo calls for one; forgets a removed job once its processes are gone; and ends back-off and
+probation. New and changed jobs are then submitted. Starts and displacements are left to the scheduler.
+"""
 
 from reconciler.model import events as e
 from reconciler.model.jobs import Job
@@ -22,7 +27,7 @@ def follow_jobs(world: World, options: Options) -> None:
     for job_id, job in arrivals.items():
         world.submit(job_id, job)
     world.jobs_with_news.clear()
-    # Counting in ever larger strides keeps packing's scores valid for long.
+    # A recount discards packing's cached scores, so it waits until a quarter of the jobs are new.
     if world.records.counters.jobs_since_mix > len(world.records.jobs) // 4:
         world.emit(e.MixCounted(count_mix(job.terms.request for job in world.jobs.values())))
 
@@ -34,7 +39,7 @@ def _repo_changed(world: World) -> e.RepoChanged:
 
 
 def take_in_endings(world: World, *, losses: bool = True) -> None:
-    """Only what has already happened, for those who read the cluster without acting on it.
+    """Records the attempts that have already ended and decides nothing, for callers that only read.
 
     Without `losses`, a job whose hardware is gone is left to the step, which orders its stop.
     """
@@ -131,6 +136,7 @@ def _reason_in_repo(world: World, job: Job | None, attempt: Attempt) -> StopReas
         return "suspended"
     if job.run_hash != attempt.run_hash:
         return "changed"
+    # Only a constraint that the job has gained restarts it. A change of its node's labels does not.
     if as_texts(job.terms.constraints) == attempt.constraints:
         return None
     added = [each for each in job.terms.constraints if str(each) not in attempt.constraints]

@@ -1,4 +1,4 @@
-"""Commands that `import` couldn't know. They keep what runs running, and are never run or recorded themselves."""
+"""Stand-ins for commands that `import` couldn't know. They are never run or recorded, and stop nothing."""
 
 from msgspec.structs import replace
 

@@ -1,4 +1,4 @@
-"""Orders a job to stop. The order is recorded before any signal, so its exit is never taken for its end."""
+"""Orders a job to stop. The order is stored before any signal is sent, so the exit is never taken for a failure."""
 
 from math import inf
 
@@ -14,7 +14,7 @@ def stop(world: World, job_id: str, reason: StopReason, claimant: str = "") -> N
     assert attempt
     gpus = queries.gpus_of(world, job_id)
     nodes = [placement.node for placement in attempt.placements]
-    # An edited job may be other work altogether.
+    # An edited job may be different work, to which the old checkpoints are of no use.
     interval = world.checkpoints.interval(job, nodes) if job and job.run_hash == attempt.run_hash else inf
     hours = round(gpus * min(max(world.now - attempt.started_at, 0), interval) / 3600, 3)
     event = e.StopOrdered(job_id, reason, claimant, interval if interval < inf else None)

@@ -1,4 +1,4 @@
-"""An administrator's cordon, for what can't wait for a pull request."""
+"""`reconciler cordon`: closes a node to new jobs when that can't wait for a pull request."""
 
 from difflib import get_close_matches
 
@@ -8,7 +8,7 @@ from reconciler.model.observed import Observed
 
 
 def set_cordon(observed: Observed, node: str, on: bool) -> list[e.Event]:
-    """What to commit; nothing where it is already so."""
+    """The events to commit: none if the node is already in that state."""
     is_on = node in observed.records.counters.operator_cordons
     if node not in observed.nodes and not is_on:
         close = get_close_matches(node, observed.nodes, n=1)

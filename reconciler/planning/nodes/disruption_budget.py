@@ -1,4 +1,9 @@
-"""How many nodes of each pool may be out of service, and which waiting node goes next."""
+"""How many nodes of each pool may be out of service (`maxUnavailable`), and which waiting node goes next.
+
+A node that needs a transition joins a queue, and is cordoned when its pool has budget left. The cheapest drain goes
+first, which gives the jobs on busy nodes the most time to end. A node that is down counts against the budget, so a
+rollout stops when it breaks nodes.
+"""
 
 from collections import Counter, defaultdict
 from heapq import heappop, heappush
@@ -11,8 +16,8 @@ from reconciler.model.reports import NodeReport
 from reconciler.model.value import MILLION
 from reconciler.planning.nodes.goals import Goal
 
-Rank = tuple[bool, bool, float, int, str]
-"""Whether its drain would have to wait; whether it is busy; the work lost; its jobs; its name."""
+DrainRank = tuple[bool, bool, float, int, str]
+"""Lowest first: whether its drain would have to wait, whether it is busy, the work lost, its jobs, its name."""
 
 
 def _is_out(report: NodeReport, record: NodeRecord | None) -> bool:
@@ -23,7 +28,7 @@ def _is_out(report: NodeReport, record: NodeRecord | None) -> bool:
 
 
 class Budgets:
-    """A node that moves between pools counts in both, and needs the budget of both."""
+    """The budget and queue of every pool. A node that moves between pools needs the budget of both."""
 
     def __init__(self, desired: DesiredState) -> None:
         self._pools = desired.pools
@@ -31,10 +36,11 @@ class Budgets:
         self._pools_of: dict[str, tuple[str, ...]] = {}
         self._sizes: Counter[str] = Counter()
         self._out: defaultdict[str, dict[str, None]] = defaultdict(dict)
-        self._lines: defaultdict[tuple[str, ...], list[tuple[Rank, str]]] = defaultdict(list)
-        self.waiting: dict[str, Rank] = {}
+        self._queues: defaultdict[tuple[str, ...], list[tuple[DrainRank, str]]] = defaultdict(list)
+        self.waiting: dict[str, DrainRank] = {}
 
     def count(self, name: str, report: NodeReport, record: NodeRecord | None, goal: Goal) -> None:
+        """Updates which pools a node counts in, and whether it is out of service."""
         for pool in self._pools_of.get(name, ()):
             self._sizes[pool] -= 1
             self._out[pool].pop(name, None)
@@ -49,21 +55,21 @@ class Budgets:
             if is_out:
                 self._out[pool][name] = None
 
-    def wait(self, name: str, rank: Rank | None) -> None:
-        """Puts a node in line for its turn, or with None takes it out."""
+    def wait(self, name: str, rank: DrainRank | None) -> None:
+        """Queues a node for its turn, or with None takes it out. `next_turn` drops outdated entries."""
         if rank is None:
             self.waiting.pop(name, None)
         elif self.waiting.get(name) != rank:
             self.waiting[name] = rank
-            heappush(self._lines[self._pools_of[name]], (rank, name))
+            heappush(self._queues[self._pools_of[name]], (rank, name))
 
     def next_turn(self) -> str | None:
         heads = []
-        for pools, line in self._lines.items():
-            while line and self.waiting.get(line[0][1]) != line[0][0]:
-                heappop(line)
-            if line and not any(map(self._spent, pools)):
-                heads.append(line[0])
+        for pools, queue in self._queues.items():
+            while queue and self.waiting.get(queue[0][1]) != queue[0][0]:
+                heappop(queue)
+            if queue and not any(map(self._spent, pools)):
+                heads.append(queue[0])
         return min(heads)[1] if heads else None
 
     def _allowed(self, pool: str) -> int:

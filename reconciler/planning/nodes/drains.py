@@ -1,4 +1,8 @@
-"""Empties a cordoned node. No job is stopped while something else would hold the drain anyway."""
+"""Empties a cordoned node.
+
+A drain waits for processes and Pods that aren't ours, and until `drainTimeout` for jobs that aren't preemptible.
+While it waits for any of those, it stops none of our jobs: that would lose their work and bring the reset no closer.
+"""
 
 from reconciler.model.names import counted, first_few
 from reconciler.model.plan import Blocked
@@ -12,7 +16,7 @@ from reconciler.planning.world import World
 
 
 def is_empty(world: World, name: str, record: NodeRecord) -> bool:
-    """Only the node's own word counts, and only from after the cordon."""
+    """Takes a report from after the cordon: an older one may miss a replica that was just starting."""
     report = world.reports[name]
     return (
         report.ready
@@ -31,7 +35,7 @@ def stopped_at_once(world: World, name: str, record: NodeRecord) -> list[str]:
     return [] if waits else [each.id for each in running]
 
 
-def press_drain(world: World, name: str, record: NodeRecord, options: Options) -> Blocked:
+def continue_drain(world: World, name: str, record: NodeRecord, options: Options) -> Blocked:
     """Stops the node's jobs if their time has come, and says what the drain waits for."""
     report, rollout = world.reports[name], rollout_of(record, world.goals[name])
     deadline = record.since + rollout.drain_timeout

@@ -13,6 +13,8 @@ from reconciler.planning.jobs.placeholders import is_placeholder, placeholder_ho
 
 
 class Goal(Struct, frozen=True):
+    """The pool, labels, taints and settings that a node should have."""
+
     pool: Pool | None  # None: it is in no pool, or is leaving its last
     labels: dict[str, str] = {}
     taints: tuple[Taint, ...] = ()

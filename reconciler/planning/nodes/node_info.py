@@ -1,4 +1,8 @@
-"""A node as the scheduler should see it: what it offers, and whether it takes jobs."""
+"""A node as the scheduler should see it: what it offers, and whether it takes jobs.
+
+A node whose drain and reset nothing holds up is shown as it will be afterwards, so that no job is displaced for want
+of a node that is about to come back.
+"""
 
 from operator import attrgetter
 
@@ -28,9 +32,9 @@ def describe(process: ForeignProcess) -> str:
 
 
 def unusable_gpus(
-    report: NodeReport, record: NodeRecord, goal: Goal, *, for_good: bool = False
+    report: NodeReport, record: NodeRecord, goal: Goal, *, lasting_only: bool = False
 ) -> dict[int, str]:
-    """Each GPU that takes no new jobs, with the cause. `for_good` leaves out those that are only in use."""
+    """Each GPU that takes no new jobs, with the cause. `lasting_only` leaves out those that are only in use."""
     disabled = goal.settings.disabled_gpus
     if not (report.foreign or report.guests or disabled or any(map(_fault, report.hardware.gpus))):
         return {}
@@ -40,7 +44,7 @@ def unusable_gpus(
     }
     for guest in report.guests:
         causes |= dict.fromkeys(guest.gpus, f"used by {guest.name}, which isn't ours")
-    if for_good:
+    if lasting_only:
         causes.clear()
     for index, gpu in enumerate(report.hardware.gpus):
         if index in disabled or gpu.uuid in disabled:
@@ -91,10 +95,12 @@ def _service(report: NodeReport, record: NodeRecord, goal: Goal, emptying: bool)
         under_way = record.phase in ("draining", "drained", "resetting")
         held_up = not emptying or report.guests or foreign_processes(report, rollout_of(record, goal))
         return "arriving" if goal.pool and under_way and not held_up else "closed"
-    mending = record.drifted and report.serial < record.serial
+    is_being_restored = record.drifted and report.serial < record.serial
     if not record.pool:
         return "closed"
-    if mending or drifted_labels(report, record):  # back in a moment, so no job is displaced for want of it
+    if is_being_restored or drifted_labels(
+        report, record
+    ):  # back in a moment, so no job is displaced for want of it
         return "arriving" if goal.pool and not goal.needs_transition(record) else "closed"
     if goal.needs_transition(record):
         return "waiting" if goal.pool else "closed"

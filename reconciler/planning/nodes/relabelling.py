@@ -11,7 +11,7 @@ from reconciler.planning.world import World
 
 
 def relabel(world: World, name: str, pool: str, labels: dict[str, str], taints: tuple[Taint, ...]) -> None:
-    """Does nothing where the node is already so."""
+    """Does nothing if the node already has them."""
     record = world.records.nodes[name]
     drift = drifted_labels(world.reports[name], record)
     if not drift and (pool, labels, taints) == (record.pool, record.labels, record.taints):

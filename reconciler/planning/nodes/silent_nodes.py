@@ -1,4 +1,9 @@
-"""Nodes that have gone silent: when their jobs are given up, and when they may take new ones."""
+"""Nodes that have gone silent: when their jobs are given up, and when they may take new ones.
+
+A silent node may only be cut off from the network, so its jobs stay assigned to it until `lostAfter`. Then it is
+lost, and its replicas count as vanished so that their jobs run elsewhere. If it comes back, it takes no new job until
+it reports that the old replicas have ended, as they may still hold its GPUs.
+"""
 
 from math import inf
 
@@ -30,7 +35,7 @@ def follow_losses(world: World) -> None:
 
 
 def absences(world: World) -> dict[str, Blocked]:
-    """What is known of each node that isn't there for us. It says more than what its transition waits for."""
+    """Why each silent, lost or unready node takes no jobs. This replaces what its transition waits for."""
     found: dict[str, Blocked | None] = {}
     for name in world.absent:
         if record := world.records.nodes.get(name):
@@ -42,8 +47,8 @@ def absences(world: World) -> dict[str, Blocked]:
 
 
 def _lost_at(world: World, name: str, record: NodeRecord) -> float:
-    since, patience = world.reports[name].silent_since, rollout_of(record, world.goals[name]).lost_after
-    return inf if since is None or patience is None else since + patience
+    since, lost_after = world.reports[name].silent_since, rollout_of(record, world.goals[name]).lost_after
+    return inf if since is None or lost_after is None else since + lost_after
 
 
 def _give_up_jobs(world: World, name: str) -> None:

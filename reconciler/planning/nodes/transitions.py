@@ -1,6 +1,13 @@
-"""Moves each node toward its goal: cordon, drain, reset, relabel, uncordon.
+"""Moves each node toward its goal. A change of GPU policy, or a maintenance, takes these steps:
 
-Every move follows from the node's record and report alone, so a run may be cut off after any of them.
+    cordon    when the pool's disruption budget allows, so that no new job lands on the node
+    drain     because hooks reconfigure the GPUs, which no job may be using
+    reset     the hooks undo the old policy and set up the new one
+    relabel   only now, so that no label promises what the node doesn't have yet
+    uncordon  which gives the budget back for the next node
+
+Any other change needs only the relabel. Each step follows from the node's record and report alone, so the planner may
+be killed after any of them and carries on from there.
 """
 
 from heapq import heapify, heappop, heappush
@@ -12,29 +19,33 @@ from reconciler.model.policy import MODE_TAKEN, NO_POLICY, Policy
 from reconciler.model.records import NodeRecord
 from reconciler.model.taints import merge_taints
 from reconciler.planning import queries
-from reconciler.planning.nodes.disruption_budget import Rank
-from reconciler.planning.nodes.drains import is_empty, press_drain, stopped_at_once
+from reconciler.planning.nodes.disruption_budget import DrainRank
+from reconciler.planning.nodes.drains import continue_drain, is_empty, stopped_at_once
 from reconciler.planning.nodes.goals import found_schedule
 from reconciler.planning.nodes.node_info import drifted_labels, foreign_processes, rollout_of
 from reconciler.planning.nodes.relabelling import evict_untolerating, relabel
-from reconciler.planning.nodes.resets import is_mended, reset_order, with_current_hooks
+from reconciler.planning.nodes.resets import reset_order, retry_would_differ, with_current_hooks
 from reconciler.planning.options import Options
 from reconciler.planning.world import World
 
 
 def follow_nodes(world: World, options: Options) -> None:
+    """Nodes under way go first, as one that finishes frees the budget that a waiting node needs."""
     world.nodes_with_news |= world.draining  # a drain also depends on the time, and on quotas
     while True:
         while world.nodes_with_news:
             _sweep(world, options)
         if (name := world.budgets.next_turn()) is None:
             return
-        _Mover(world, name, options).cordon()
+        _NodeStep(world, name, options).cordon()
         world.budgets.wait(name, None)
 
 
 def _sweep(world: World, options: Options) -> None:
-    """In node order. News of a later node joins this sweep, as it would if all nodes had news."""
+    """Visits the nodes with news, by name.
+
+    A later node that gets news on the way joins in, so that a kept `World` decides as a new one would.
+    """
     ahead = [(natural_key(name), name) for name in world.nodes_with_news if name in world.reports]
     heapify(ahead)
     behind: set[str] = set()
@@ -44,7 +55,7 @@ def _sweep(world: World, options: Options) -> None:
         if name == last:
             continue
         last, world.nodes_with_news = name, set()
-        _Mover(world, name, options).move()
+        _NodeStep(world, name, options).move()
         world.refresh_node(name)
         for other in filter(world.reports.__contains__, world.nodes_with_news):
             if (key := natural_key(other)) > position:
@@ -54,7 +65,9 @@ def _sweep(world: World, options: Options) -> None:
     world.nodes_with_news = behind
 
 
-class _Mover:
+class _NodeStep:
+    """Takes the next step of one node, or notes in `world.blocked` what it waits for."""
+
     def __init__(self, world: World, name: str, options: Options) -> None:
         self._world = world
         self._name = name
@@ -73,30 +86,31 @@ class _Mover:
         world, name, goal = self._world, self._name, self._goal
         world.blocked.pop(name, None)
         rank = None
-        if (record := world.records.nodes.get(name)) and self._is_at_rest(record):
+        if (record := world.records.nodes.get(name)) and self._needs_nothing(record):
             evict_untolerating(world, name, self._options)
         elif record or self._adopt():
-            was_reset = self._take_in_reset()
+            was_reset = self._record_reset_result()
             if self._record.phase == "resetting":
                 self._block(f"resetting: {goal.cause(self._record)}")
             elif goal.problem:
                 self._block(goal.problem)
             else:
-                self._note()
+                self._update_record()
                 # A leaving node is reset even from `default`, but only once.
                 is_stripped = was_reset and goal.pool is None and self._record.policy == NO_POLICY
                 if goal.needs_transition(self._record) and not is_stripped:
                     rank = self._transition()
                 else:
-                    self._settle()
+                    self._finish()
             evict_untolerating(world, name, self._options)
         world.budgets.wait(name, rank)
 
-    def _is_at_rest(self, record: NodeRecord) -> bool:
-        """As nearly every node is, whenever a job starts or ends there."""
+    def _needs_nothing(self, record: NodeRecord) -> bool:
+        """The common case, as a node has news whenever a job starts or ends on it."""
         return self._goal.is_met(record) and not drifted_labels(self._report, record)
 
     def _adopt(self) -> bool:
+        """Gives a new node a record. One whose label shows the wanted policy is trusted, and needs no reset."""
         goal = self._goal
         if goal.problem:
             self._block(goal.problem)
@@ -111,7 +125,8 @@ class _Mover:
             return True
         return False
 
-    def _take_in_reset(self) -> bool:
+    def _record_reset_result(self) -> bool:
+        """Whether a reset has just succeeded."""
         record, status = self._record, self._report.reset
         if record.phase != "resetting" or not record.order or not status:
             return False
@@ -120,7 +135,8 @@ class _Mover:
         self._world.emit(e.ResetEnded(self._name, status))
         return status.state == "done"
 
-    def _note(self) -> None:
+    def _update_record(self) -> None:
+        """Copies in the hooks, group and rollout settings, which are needed even after the pool is deleted."""
         record, goal, desired = self._record, self._goal, self._world.desired
         policy = with_current_hooks(record.policy, record, goal, desired)
         dirty = record.dirty and tuple(
@@ -132,7 +148,7 @@ class _Mover:
         if notes != (record.policy, record.dirty, record.group, record.rollout):
             self._world.emit(e.Noted(self._name, *notes))
 
-    def _transition(self) -> Rank | None:
+    def _transition(self) -> DrainRank | None:
         """Returns the node's rank if it has to wait for its turn."""
         world, name, record, goal = self._world, self._name, self._record, self._goal
         if record.pool:
@@ -152,7 +168,8 @@ class _Mover:
             world.emit(e.ResetOrdered(name, order), action)
         return None
 
-    def _leave_service(self, record: NodeRecord) -> Rank | None:
+    def _leave_service(self, record: NodeRecord) -> DrainRank | None:
+        """A node that takes no jobs anyway is cordoned at once. Any other queues for the budget."""
         world, goal = self._world, self._goal
         foreign = foreign_processes(self._report, rollout_of(record, goal))
         # Were silent nodes cordoned, they might all come back to a drain at once.
@@ -192,7 +209,11 @@ class _Mover:
     def _retry(self, record: NodeRecord) -> None:
         assert record.order and record.failure
         world, options, due = self._world, self._options, self._options.retry_at(record)
-        if is_mended(record, self._goal) or record.order.serial <= options.retry_up_to or due <= world.now:
+        if (
+            retry_would_differ(record, self._goal)
+            or record.order.serial <= options.retry_up_to
+            or due <= world.now
+        ):
             world.emit(e.DrainBegan(self._name))
         elif options.back_off:
             world.wake_at = min(world.wake_at, due)
@@ -210,11 +231,11 @@ class _Mover:
                 world.emit(e.Drained(name), Drain(name))
             return True
         else:
-            world.blocked[name] = press_drain(world, name, record, self._options)
+            world.blocked[name] = continue_drain(world, name, record, self._options)
         return False
 
-    def _settle(self) -> None:
-        """The node has the policy that it should have."""
+    def _finish(self) -> None:
+        """For a node that has the right policy: sets its labels, and cordons or uncordons it as the repo says."""
         world, name, goal = self._world, self._name, self._goal
         relabel(world, name, goal.pool.name if goal.pool else "", goal.labels, goal.taints)
         record, state = self._record, goal.settings.state
