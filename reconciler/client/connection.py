@@ -10,6 +10,7 @@ import msgspec
 from reconciler.client.trust import PinningTransport, is_certificate_error
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire.addresses import is_loopback
+from reconciler.wire.api import Failure
 from reconciler.wire.outage import Outage
 from reconciler.wire.tokens import Token
 from reconciler.wire.versions import decode
@@ -25,17 +26,12 @@ class Unavailable(Outage):
 
 
 class Refused(ReconcilerError):
-    """The server rejected the request. `body` is the whole of its answer."""
+    """The server rejected the request."""
 
-    def __init__(self, status: int, message: str, hint: str = "", body: bytes = b"") -> None:
-        super().__init__(message, hint)
+    def __init__(self, status: int, failure: Failure) -> None:
+        super().__init__(failure.error, failure.hint)
         self.status = status
-        self.body = body
-
-
-class _Problem(msgspec.Struct):
-    error: str
-    hint: str = ""
+        self.diagnostics = failure.diagnostics
 
 
 def connect(url: str, token: str | None) -> httpx.Client:
@@ -110,17 +106,17 @@ def decoded(response: httpx.Response, kind: type[T], known: int) -> T:
 def _refusal(client: httpx.Client, response: httpx.Response) -> ReconcilerError:
     status, body = response.status_code, response.read()
     try:
-        problem = msgspec.json.decode(body, type=_Problem)
+        failure = msgspec.json.decode(body, type=Failure)
     except (msgspec.DecodeError, UnicodeDecodeError):
         hint = (
             "Redirects aren't followed: give the final address."
             if 300 <= status < 400
             else _CHECK_THE_ADDRESS
         )
-        problem = _Problem(f"{_base_url(client)} answered {status} {response.reason_phrase}", hint)
+        failure = Failure(f"{_base_url(client)} answered {status} {response.reason_phrase}", hint)
     if status >= 500 or status in (408, 429):
-        return Unavailable(problem.error, problem.hint)
-    return Refused(status, problem.error, problem.hint, body)
+        return Unavailable(failure.error, failure.hint)
+    return Refused(status, failure)
 
 
 def _failure(client: httpx.Client, error: httpx.RequestError) -> ReconcilerError:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from reconciler.client.connection import Refused, Unavailable, call, connect
 from reconciler.control.inspecting import reads
-from reconciler.control.inspecting.snapshots import FORMAT_VERSION, Snapshot
+from reconciler.control.inspecting.snapshots import FORMAT, Snapshot
 from reconciler.control.service import LiveState, ReviewedRevision
 from reconciler.model.desired import Accepted, Cluster, DesiredState
 from reconciler.model.diagnostics import InvalidInput
@@ -21,7 +21,7 @@ from reconciler.model.gpu_map import Overview
 from reconciler.model.progress import Progress, Result
 from reconciler.model.views import StatusView
 from reconciler.planning.predict import with_machines
-from reconciler.wire.api import PREFIX, ApplyReceipt, ApplyRequest, Failure, ProgressPage
+from reconciler.wire.api import PREFIX, ApplyReceipt, ApplyRequest, ProgressPage
 from reconciler.wire.versions import check_version
 
 P = ParamSpec("P")
@@ -69,7 +69,7 @@ class RemoteService:
     def _located(self, result: object) -> object:
         """Gives the server's URL as the cluster's location, in place of the server's own state folder."""
         if isinstance(result, Snapshot):
-            check_version(result.format_version, FORMAT_VERSION, "the server's snapshot")
+            check_version(result.format_version, FORMAT.version, "the server's snapshot")
         if isinstance(result, Snapshot | StatusView):
             return replace(result, target=replace(result.target, location=self._url))
         if isinstance(result, Overview):
@@ -111,8 +111,10 @@ class RemoteService:
         try:
             response = call(self._client, "POST", f"{PREFIX}/apply", message=sent, timeout=_LONGEST_CHECK)
         except Refused as refusal:
-            if refusal.status == 400 and (diagnostics := _decoded(refusal.body, Failure).diagnostics):
-                raise InvalidInput(f"the server says that {refusal.message}", diagnostics) from refusal
+            if refusal.diagnostics:
+                raise InvalidInput(
+                    f"the server says that {refusal.message}", refusal.diagnostics
+                ) from refusal
             raise
         return self._follow(_decoded(response.content, ApplyReceipt), wait)
 

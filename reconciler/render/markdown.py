@@ -36,7 +36,7 @@ class MarkdownBlock:
     folded: bool = False
 
     def render(self, most: int) -> str:
-        lines = [row(self.header), row(["---"] * len(self.header))] if self.header and most else []
+        lines = [row(*self.header), row(*["---"] * len(self.header))] if self.header and most else []
         lines += self.rows[:most]
         if len(self.rows) > most:
             lines += [
@@ -49,7 +49,7 @@ class MarkdownBlock:
         return f"**{self.title}**\n\n{body}"
 
 
-def row(cells: Sequence[str]) -> str:
+def row(*cells: str) -> str:
     return f"| {' | '.join(cells)} |"
 
 

@@ -23,28 +23,17 @@ _MOST_NAMES = 5
 def plan_markdown(review: Review) -> str:
     summary, plan = PlanSummary(review), review.plan
     changes = [
-        row(
-            [
-                f"{each.kind} {code(each.name)}",
-                each.change,
-                "<br>".join(map(code, describe_fields(each)[:12])),
-            ]
-        )
+        row(f"{each.kind} {code(each.name)}", each.change, "<br>".join(map(code, describe_fields(each)[:12])))
         for each in review.changes
     ]
     starts = [
-        row([code(each.job), number(each.gpus), code(where(each.placements))])
+        row(code(each.job), number(each.gpus), code(where(each.placements)))
         for starts in summary.starts_by_project.values()
         for each in starts
     ]
     nodes = [
         row(
-            [
-                code(each.pool),
-                _names(each.nodes),
-                ", ".join(each.steps),
-                " ".join(map(code, each.details[:12])),
-            ]
+            code(each.pool), _names(each.nodes), ", ".join(each.steps), " ".join(map(code, each.details[:12]))
         )
         for each in summary.node_groups
     ]
@@ -78,7 +67,7 @@ def plan_markdown(review: Review) -> str:
         MarkdownBlock("Jobs that start", starts, "jobs", ("Job", "GPUs", "On"), folded=True),
         MarkdownBlock(
             "Jobs that wait",
-            [row([code(each.job), sentence(each.reason)]) for each in plan.pending],
+            [row(code(each.job), sentence(each.reason)) for each in plan.pending],
             "jobs",
             ("Job", "Why"),
             True,
@@ -120,13 +109,11 @@ def _disruptions(review: Review, summary: PlanSummary) -> Iterator[str | Markdow
         "Jobs stopped",
         [
             row(
-                [
-                    code(each.job),
-                    number(each.gpus),
-                    number(each.gpu_hours, 1),
-                    code(summary.why(each)),
-                    code(summary.fate(each)),
-                ]
+                code(each.job),
+                number(each.gpus),
+                number(each.gpu_hours, 1),
+                code(summary.why(each)),
+                code(summary.fate(each)),
             )
             for each in stops
         ],
@@ -134,14 +121,14 @@ def _disruptions(review: Review, summary: PlanSummary) -> Iterator[str | Markdow
         ("Job", "GPUs", "GPU-hours", "Why", "Then"),
         folded=len(stops) > _MOST_UNFOLDED,
     )
-    rows = [row([code(each.pool), _names(each.nodes), code(each.cause)]) for each in summary.drained]
+    rows = [row(code(each.pool), _names(each.nodes), code(each.cause)) for each in summary.drained]
     yield MarkdownBlock("Nodes drained", rows, "groups of nodes", ("Pool", "Nodes", "Why"))
 
 
 def _stops_by_project(stops: Sequence[Stop]) -> MarkdownBlock:
     by_project = grouped((project_of(stop.job), stop) for stop in stops)
     rows = [
-        row([code(name), f"{len(own):,}", number(sum(each.gpu_hours for each in own), 1)])
+        row(code(name), f"{len(own):,}", number(sum(each.gpu_hours for each in own), 1))
         for name, own in sorted(by_project.items(), key=lambda each: (-len(each[1]), each[0]))
     ]
     return MarkdownBlock("Jobs stopped, by project", rows, "projects", ("Project", "Jobs", "GPU-hours"))
@@ -150,11 +137,9 @@ def _stops_by_project(stops: Sequence[Stop]) -> MarkdownBlock:
 def _shares(shares: Sequence[Share]) -> MarkdownBlock:
     rows = [
         row(
-            [
-                code(each.name),
-                code(each.group),
-                *map(number, (each.quota, each.fair_share, each.before, each.after)),
-            ]
+            code(each.name),
+            code(each.group),
+            *map(number, (each.quota, each.fair_share, each.before, each.after)),
         )
         for each in sorted(shares, key=lambda each: -abs(each.after - each.before))
     ]
@@ -167,11 +152,7 @@ def failure_markdown(message: str, diagnostics: Sequence[Diagnostic]) -> str:
     """Takes the place of an earlier plan's comment, which would otherwise look current."""
     rows = [
         row(
-            [
-                code(f"{each.file}:{each.line}" if each.file else ""),
-                sentence(each.message),
-                sentence(each.hint),
-            ]
+            code(f"{each.file}:{each.line}" if each.file else ""), sentence(each.message), sentence(each.hint)
         )
         for each in diagnostics
         if each.severity == "error"

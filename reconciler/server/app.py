@@ -11,7 +11,7 @@ from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
 from reconciler.server import access_routes, agent_routes, apply_routes, monitoring_routes, openapi, webhook
-from reconciler.server.auth import Refusal, handle_refusals, require
+from reconciler.server.auth import Refusal, require
 from reconciler.server.bodies import answer
 from reconciler.server.dashboard.pages import add_dashboard
 from reconciler.server.limits import Allowance, BodyLimit
@@ -58,13 +58,14 @@ def build_app(server: Parts, access: Access, agents: AgentsBackend | None) -> AS
     def description() -> Response:
         return openapi.document(app)
 
-    handle_refusals(app)
-    for kind in (ReconcilerError, RequestValidationError, HTTPException, Exception):
+    for kind in (Refusal, ReconcilerError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _failure)
     return agent_routes.SyncShortcut(app, _failure) if agents else app
 
 
 async def _failure(request: Request, error: Exception) -> Response:
+    if isinstance(error, Refusal):
+        return error.response()
     status = 400
     if isinstance(error, ReconcilerError):
         failure = Failure(
@@ -74,13 +75,9 @@ async def _failure(request: Request, error: Exception) -> Response:
         causes = "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors())
         failure = Failure(f"the request isn't valid ({causes})", "See /openapi.json.")
     elif isinstance(error, HTTPException):
-        status, failure = (
-            error.status_code,
-            Failure(f"{error.detail}: {request.url.path}", "See /openapi.json."),
-        )
+        status = error.status_code
+        failure = Failure(f"{error.detail}: {request.url.path}", "See /openapi.json.")
     else:
         _log.error(f"{request.method} {request.url.path} failed", exc_info=error)
         status, failure = 500, Failure("the server failed", "Its log has the cause.")
-    response = answer(failure)
-    response.status_code = status
-    return response
+    return answer(failure, status)

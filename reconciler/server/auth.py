@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Annotated
 
-from fastapi import Depends, FastAPI, Request
+from fastapi import Depends, Request
 from fastapi.responses import JSONResponse
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.concurrency import run_in_threadpool
@@ -29,12 +29,6 @@ class Refusal(Exception):
     def response(self) -> JSONResponse:
         headers = {"WWW-Authenticate": "Bearer"} if self.status == 401 else None
         return JSONResponse({"error": self.message, "hint": self.hint}, self.status, headers)
-
-
-def handle_refusals(app: FastAPI) -> None:
-    @app.exception_handler(Refusal)
-    async def answer(request: Request, refusal: Refusal) -> JSONResponse:
-        return refusal.response()
 
 
 def require(role: Role) -> Callable[..., Awaitable[Grant]]:

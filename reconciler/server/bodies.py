@@ -19,7 +19,5 @@ async def read(request: Request, kind: type[T], known: int) -> T:
         raise Refusal(400, f"can't read the request: {cause}", "See /openapi.json.") from None
 
 
-def answer(message: object) -> Response:
-    return Response(
-        msgspec.json.encode(message), media_type="application/json", headers={"Cache-Control": "no-store"}
-    )
+def answer(message: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(message), status, {"Cache-Control": "no-store"}, "application/json")

@@ -4,15 +4,16 @@ The charts go back 30 days, so they load only that much. The counters must not f
 so the first scrape loads the whole log. After that, only new events are read.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
+
+from prometheus_client import Histogram
 
 from reconciler.control.inspecting.cluster_view import ClusterView
-from reconciler.control.serving.loop_metrics import Histogram
 from reconciler.model.jobs import project_of
 from reconciler.reports.timeline import HOUR, Timeline
 
 KEPT = 30 * 24 * HOUR
-WAIT_BOUNDS = (1, 10, 60, 600, HOUR, 6 * HOUR, 24 * HOUR)
+_WAITS = (1, 10, 60, 600, HOUR, 6 * HOUR, 24 * HOUR)
 
 
 class EventTotals:
@@ -21,7 +22,10 @@ class EventTotals:
     def __init__(self) -> None:
         self._timeline = Timeline()
         self.displaced: Counter[tuple[str, str]] = Counter()  # by project and reason
-        self.waited: defaultdict[str, Histogram] = defaultdict(lambda: Histogram(WAIT_BOUNDS))
+        meaning = "Time in the queue before each start."
+        self.waited = Histogram(
+            "reconciler_wait_seconds", meaning, ["project"], buckets=_WAITS, registry=None
+        )
         self._is_counting = False
         self._trimmed_at = 0.0
 
@@ -36,7 +40,7 @@ class EventTotals:
         if self._is_counting:
             for wait in timeline.waits[waits:]:
                 if wait.started:
-                    self.waited[wait.project].add(wait.end - wait.start)
+                    self.waited.labels(wait.project).observe(wait.end - wait.start)
             self.displaced.update(
                 (project_of(x.job), x.reason) for x in timeline.displacements[displacements:]
             )

@@ -3,18 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from itertools import accumulate
 
-from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client import disable_created_metrics, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from reconciler.control.serving.loop_metrics import Histogram
 from reconciler.model.gpu_map import condition
 from reconciler.model.jobs import project_of
 from reconciler.reports.views import job_state, listed_jobs
 from reconciler.server.parts import Parts
 from reconciler.server.view_cache import CachedView
+
+disable_created_metrics()  # type: ignore[no-untyped-call]  # or each histogram has a `_created` series
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -53,16 +53,6 @@ _gauge = partial(_metric, GaugeMetricFamily)
 _counter = partial(_metric, CounterMetricFamily)
 
 
-def _histogram(
-    name: str, meaning: str, labels: Sequence[str], series: Mapping[tuple[str, ...], Histogram]
-) -> Metric:
-    metric = HistogramMetricFamily(f"reconciler_{name}", meaning, labels=labels)
-    for values, each in sorted(series.items()):
-        bounds = [*(str(float(bound)) for bound in each.bounds), "+Inf"]
-        metric.add_metric(values, list(zip(bounds, accumulate(each.counts), strict=True)), each.sum)
-    return metric
-
-
 def _projects(cached: CachedView) -> Iterator[Metric]:
     shares = {(each.name, each.group, each.parent): each for each in cached.overview.status.projects}
     for name, field, meaning in (
@@ -90,8 +80,11 @@ def _jobs(cached: CachedView) -> Iterator[Metric]:
         key = (project_of(job),)
         oldest[key] = max(oldest.get(key, 0.0), cached.at - since)
     yield _gauge("oldest_wait_seconds", "The longest that a pending job has waited.", ("project",), oldest)
-    waits: dict[tuple[str, ...], Histogram] = {(name,): totals.waited[name] for name in projects}
-    yield _histogram("wait_seconds", "Time in the queue before each start.", ("project",), waits)
+    for name in projects:
+        totals.waited.labels(name)
+    for metric in totals.waited.collect():
+        metric.samples = [each for each in metric.samples if each.labels["project"] in projects]
+        yield metric
     displaced: Series = {
         (name, reason): totals.displaced[name, reason]
         for name in projects
@@ -119,7 +112,7 @@ def _nodes(cached: CachedView) -> Iterator[Metric]:
 
 def _server(server: Parts) -> Iterator[Metric]:
     controller, follower, loop = server.controller, server.follower, server.controller.metrics
-    yield _histogram("loop_seconds", "Time to observe, decide and commit once.", (), {(): loop.steps})
+    yield from loop.steps.collect()
     if loop.last_step:
         yield _gauge(
             "loop_timestamp_seconds", "When the loop last finished a pass.", (), {(): loop.last_step}

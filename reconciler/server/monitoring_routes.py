@@ -1,34 +1,28 @@
 """The routes that monitoring systems poll. They share the dashboard's view, which may be seconds old."""
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Depends, Request, Response
 
 from reconciler.server import metrics
 from reconciler.server.auth import require
 from reconciler.server.bodies import answer
 from reconciler.server.parts import CurrentServer
-from reconciler.server.view_cache import CachedView, CurrentCache
+from reconciler.server.view_cache import ViewCache
 
 router = APIRouter(dependencies=[Depends(require("read"))], tags=["read"])
 
 
 @router.get("/metrics", response_class=Response)
-async def prometheus_metrics(server: CurrentServer, cache: CurrentCache) -> Response:
+async def prometheus_metrics(server: CurrentServer, request: Request) -> Response:
     """In Prometheus' text format."""
+    cache: ViewCache = request.app.state.view_cache
     body = await cache.use(lambda cached: metrics.exposition(cached, server))
     return Response(body, media_type=metrics.CONTENT_TYPE)
 
 
 @router.get("/api/process/cluster/list")
-async def cluster_list(cache: CurrentCache) -> Response:
+async def cluster_list(request: Request) -> Response:
     """The pools, as `{"data": [{"properties": {"name", "clustertype", "nodepools"}}]}`."""
-
-    def listing(cached: CachedView) -> Response:
-        status = cached.overview.status
-        cluster = {
-            "name": status.target.cluster,
-            "clustertype": status.target.backend,
-            "nodepools": status.pools,
-        }
-        return answer({"data": [{"properties": cluster}]})
-
-    return await cache.use(listing)
+    cache: ViewCache = request.app.state.view_cache
+    status = await cache.use(lambda cached: cached.overview.status)
+    cluster = {"name": status.target.cluster, "clustertype": status.target.backend, "nodepools": status.pools}
+    return answer({"data": [{"properties": cluster}]})

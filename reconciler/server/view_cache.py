@@ -12,9 +12,8 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import Annotated, Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
-from fastapi import Depends, Request
 from starlette.concurrency import run_in_threadpool
 
 from reconciler.control.inspecting import reads
@@ -117,11 +116,3 @@ class ViewCache:
         now = time.monotonic()
         self._cached, self._expires = cached, now + max(_SHORTEST_LIFE, _LIFE_PER_COST * (now - began))
         return cached
-
-
-async def _view_cache(request: Request) -> ViewCache:
-    cache: ViewCache = request.app.state.view_cache
-    return cache
-
-
-CurrentCache = Annotated[ViewCache, Depends(_view_cache)]

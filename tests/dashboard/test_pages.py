@@ -14,6 +14,6 @@ def test_a_jobs_page_says_what_it_waits_for_and_until_when():
     lab = Lab().pool(count=2, gpus=2).projects(a=1, b=1).jobs("a", 4)
     lab.after(5 * HOUR).jobs("b", 4).apply()
     cached = view_of(lab)
-    waiting, running = (page("job.html", listings.job(cached, each, 0, 0)) for each in ("b/b2", "b/b1"))
+    waiting, running = (page("job.html", listings.job(cached, "b", each)) for each in ("b2", "b1"))
     assert "Displacing a/a" in waiting and ', at <time datetime="1970-01-02T05:16:40Z">' in waiting
     assert 'id="waits-for"' not in running

@@ -50,7 +50,10 @@ def test_the_charts_load_only_their_period_and_the_counters_still_cover_everythi
     totals.count_all(view)
     assert starts.count(0) == 1
     assert totals.displaced == {("a", "reclaim"): 12}
-    assert sum(totals.waited["b"].counts) == 12
+    (waits,) = totals.waited.collect()
+    assert [x.value for x in waits.samples if x.name.endswith("_count") and x.labels["project"] == "b"] == [
+        12
+    ]
     whole = totals.timeline(view)
     assert (list(whole.holdings()), whole.displacements) == (list(recent.holdings()), recent.displacements)
 

@@ -9,7 +9,7 @@ from fastapi.responses import RedirectResponse
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.server import access_routes, agent_routes
-from reconciler.server.auth import Refusal, handle_refusals, require
+from reconciler.server.auth import Refusal, require
 from reconciler.server.limits import Allowance, BodyLimit
 from reconciler.server.tls import listen_settings
 from reconciler.store.access import Access
@@ -22,7 +22,7 @@ def guarded_app(state_dir):
     """`app.state.seen` has the path of every request that arrived."""
     app = FastAPI()
     app.state.access, app.state.seen = Access(state_dir), []
-    handle_refusals(app)
+    app.add_exception_handler(Refusal, lambda _, refusal: refusal.response())
     app.add_exception_handler(ReconcilerError, lambda _, e: Refusal(400, e.message, e.hint).response())
     larger = {"/upload": Allowance(UPLOAD_LIMIT, "admin")} | agent_routes.LARGER | access_routes.LARGER
     app.add_middleware(BodyLimit, larger=larger, patience=1)

@@ -7,7 +7,17 @@ from typing import Annotated
 import typer
 
 from reconciler.cli.common.backend_options import Where
-from reconciler.cli.common.options import HERE, Folder, FolderOption, Format, Full, Output, Revision, Yes
+from reconciler.cli.common.options import (
+    HERE,
+    Folder,
+    FolderOption,
+    Format,
+    Full,
+    Output,
+    Revision,
+    Yes,
+    flag,
+)
 from reconciler.cli.common.output import CommandFailed, show, show_json, show_result
 
 
@@ -20,11 +30,7 @@ def apply(
     ] = False,
     saved: Annotated[
         Path | None,
-        typer.Option(
-            "--plan",
-            metavar="FILE",
-            help="Don't ask, but stop and cordon no more than this plan from `plan --out`.",
-        ),
+        flag("--plan", "FILE", "Don't ask, but stop and cordon no more than this plan from `plan --out`."),
     ] = None,
     revision: Revision = None,
     allow_mass_removal: Annotated[

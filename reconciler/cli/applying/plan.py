@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from reconciler.cli.common.backend_options import Where
-from reconciler.cli.common.options import HERE, Folder, Full, Revision, Snapshot
+from reconciler.cli.common.options import HERE, Folder, Full, Revision, Snapshot, flag
 from reconciler.cli.common.output import CommandFailed, show, show_bytes, show_json
 from reconciler.model.errors import ReconcilerError
 
@@ -24,10 +24,7 @@ def plan(
     folder: Folder = HERE,
     revision: Revision = None,
     base: Annotated[
-        str | None,
-        typer.Option(
-            "--base", metavar="REV", help="Play this commit first, so that the plan shows your change alone."
-        ),
+        str | None, flag("--base", "REV", "Play this commit first, so that the plan shows your change alone.")
     ] = None,
     snapshot: Snapshot = None,
     offline: Annotated[
@@ -37,12 +34,9 @@ def plan(
         ),
     ] = False,
     after: Annotated[
-        Path | None,
-        typer.Option("--after", metavar="FILE", help="Write the snapshot predicted once the plan is done."),
+        Path | None, flag("--after", "FILE", "Write the snapshot predicted once the plan is done.")
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option("--out", metavar="FILE", help="Save the plan, for `apply --plan`.")
-    ] = None,
+    out: Annotated[Path | None, flag("--out", "FILE", "Save the plan, for `apply --plan`.")] = None,
     detailed_exitcode: Annotated[
         bool, typer.Option("--detailed-exitcode", help="Exit with 2 where there are actions.")
     ] = False,
@@ -52,7 +46,7 @@ def plan(
     target: Where,
 ) -> None:
     """Show what `apply` would do. It changes nothing."""
-    from reconciler.control.applying.plan import PlanRequest, make_plan
+    from reconciler.control.applying.plan import make_plan
     from reconciler.control.applying.saved_plans import save_plan
     from reconciler.control.inspecting.snapshots import snapshot_of
     from reconciler.control.versioned_files import write_json
@@ -65,7 +59,7 @@ def plan(
         raise ReconcilerError(
             "an offline plan can't be saved, as it has no target", "Use --observed with a snapshot."
         )
-    review, world = make_plan(target.service(folder), PlanRequest(folder, revision, base, snapshot, offline))
+    review, world = make_plan(target.service(folder), folder, revision, base, snapshot, offline)
     if after:
         write_json(after, snapshot_of(world.observed()))
     if out:

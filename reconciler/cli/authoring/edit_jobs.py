@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from reconciler.cli.common.backend_options import Where
-from reconciler.cli.common.durations import seconds_of
-from reconciler.cli.common.options import HERE, Folder, FolderOption, Format, Output, flag
+from reconciler.cli.common.options import HERE, Folder, FolderOption, Format, Output, flag, seconds_of
 from reconciler.cli.common.output import path_prefix, show, show_json
 
 if TYPE_CHECKING:

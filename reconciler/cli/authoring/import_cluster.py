@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from reconciler.cli.common.backend_options import Context, Namespace, OnKubernetes, chosen_cluster
-from reconciler.cli.common.options import HERE, Format, Output
+from reconciler.cli.common.options import HERE, Format, Output, flag
 from reconciler.cli.common.output import path_prefix, show, show_json
 from reconciler.model.errors import ReconcilerError
 
@@ -24,14 +24,9 @@ def import_repo(
     folder: Annotated[
         Path | None, typer.Argument(metavar="DIR", help="Where to write the repo. By default, here.")
     ] = None,
-    directory: Annotated[
-        Path | None, typer.Option("-C", "--directory", metavar="DIR", help="The same as DIR.")
-    ] = None,
+    directory: Annotated[Path | None, flag("-C --directory", "DIR", "The same as DIR.")] = None,
     name: Annotated[
-        str | None,
-        typer.Option(
-            "--name", metavar="NAME", help="The cluster's name. By default, the source's or the folder's."
-        ),
+        str | None, flag("--name", "NAME", "The cluster's name. By default, the source's or the folder's.")
     ] = None,
     kubernetes: OnKubernetes = False,
     context: Context = None,

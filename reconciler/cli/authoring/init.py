@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli.common.options import HERE, Format, Output
+from reconciler.cli.common.options import HERE, Format, Output, flag
 from reconciler.cli.common.output import show, show_json, show_result
 
 _COMMENT_OUTCOMES = {
@@ -21,15 +21,14 @@ _COMMENT_OUTCOMES = {
 def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write it.")] = HERE,
     name: Annotated[
-        str | None,
-        typer.Option("--name", metavar="NAME", help="The cluster's name. By default, the folder's."),
+        str | None, flag("--name", "NAME", "The cluster's name. By default, the folder's.")
     ] = None,
     install_from: Annotated[
         str | None,
-        typer.Option(
+        flag(
             "--install-from",
-            metavar="SPEC",
-            help="What CI gives to `pip install`: a git URL, or a wheel's URL or path."
+            "SPEC",
+            "What CI gives to `pip install`: a git URL, or a wheel's URL or path."
             " By default, where this copy came from.",
         ),
     ] = None,

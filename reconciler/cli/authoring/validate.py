@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from reconciler import installed_version
-from reconciler.cli.common.options import HERE, Folder, Format, Output, Revision
+from reconciler.cli.common.options import HERE, Folder, Format, Output, Revision, flag
 from reconciler.cli.common.output import CommandFailed, path_prefix, show, show_json, show_result
 
 
@@ -22,9 +22,7 @@ class ValidateFormat(StrEnum):
 def validate(
     folder: Folder = HERE,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
-    base: Annotated[
-        str | None, typer.Option("--base", metavar="REV", help="Also check the change from this commit.")
-    ] = None,
+    base: Annotated[str | None, flag("--base", "REV", "Also check the change from this commit.")] = None,
     revision: Revision = None,
     output: Annotated[
         ValidateFormat, typer.Option("-o", "--output", help="What to print.")

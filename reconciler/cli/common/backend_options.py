@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
-from reconciler.cli.common.options import StateDir
+from reconciler.cli.common.options import StateDir, flag
 from reconciler.model.errors import ReconcilerError
 
 if TYPE_CHECKING:
@@ -16,32 +16,18 @@ if TYPE_CHECKING:
     from reconciler.control.service import Reader, Service
 
 Server = Annotated[
-    str | None,
-    typer.Option(
-        "--server", envvar="RECONCILER_SERVER", metavar="URL", help="Work through this `reconciler serve`."
-    ),
+    str | None, flag("--server", "URL", "Work through this `reconciler serve`.", envvar="RECONCILER_SERVER")
 ]
 Token = Annotated[
     str | None,
-    typer.Option(
-        "--token",
-        envvar="RECONCILER_TOKEN",
-        metavar="TOKEN",
-        help="For --server; better set in the environment.",
-    ),
+    flag("--token", "TOKEN", "For --server; better set in the environment.", envvar="RECONCILER_TOKEN"),
 ]
 OnKubernetes = Annotated[
     bool, typer.Option("--kubernetes", help="Work on the Kubernetes cluster of KUBECONFIG, or of this Pod.")
 ]
-Context = Annotated[
-    str | None,
-    typer.Option("--context", metavar="NAME", help="For --kubernetes; by default the current one."),
-]
+Context = Annotated[str | None, flag("--context", "NAME", "For --kubernetes; by default the current one.")]
 Namespace = Annotated[
-    str | None,
-    typer.Option(
-        "--namespace", metavar="NAME", help="For --kubernetes; by default the context's, or else reconciler."
-    ),
+    str | None, flag("--namespace", "NAME", "For --kubernetes; by default the context's, or else reconciler.")
 ]
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from reconciler.cli.common.backend_options import Where
-from reconciler.cli.common.options import HERE, Folder, FolderOption, Format, Output, Snapshot
+from reconciler.cli.common.options import HERE, Folder, FolderOption, Format, Output, Snapshot, flag
 from reconciler.cli.common.output import show_bytes, show_json, show_result
 from reconciler.model.errors import ReconcilerError
 
@@ -48,10 +48,7 @@ def jobs(
 def nodes(
     folder: Folder = HERE,
     selector: Annotated[
-        str,
-        typer.Option(
-            "-l", "--selector", metavar="SELECTOR", help="Only nodes whose labels match: gpu-model=a100."
-        ),
+        str, flag("-l --selector", "SELECTOR", "Only nodes whose labels match: gpu-model=a100.")
     ] = "",
     output: Output = Format.text,
     snapshot: Snapshot = None,
@@ -87,11 +84,9 @@ def labels(
 
 def events(
     folder: Folder = HERE,
-    job: Annotated[str, typer.Option("--job", metavar="JOB", help="Only this job's events.")] = "",
-    node: Annotated[str, typer.Option("--node", metavar="NODE", help="Only this node's events.")] = "",
-    limit: Annotated[
-        int | None, typer.Option("-n", "--limit", min=1, metavar="N", help="Only the newest N events.")
-    ] = None,
+    job: Annotated[str, flag("--job", "JOB", "Only this job's events.")] = "",
+    node: Annotated[str, flag("--node", "NODE", "Only this node's events.")] = "",
+    limit: Annotated[int | None, flag("-n --limit", "N", "Only the newest N events.", min=1)] = None,
     output: Output = Format.text,
     *,
     target: Where,
@@ -126,8 +121,7 @@ def logs(
         int, typer.Option("--replica", min=0, metavar="N", help="Which replica of a gang, from 0.")
     ] = 0,
     attempt: Annotated[
-        int | None,
-        typer.Option("--attempt", min=1, metavar="N", help="Which attempt, from 1. By default, the latest."),
+        int | None, flag("--attempt", "N", "Which attempt, from 1. By default, the latest.", min=1)
     ] = None,
     folder: FolderOption = HERE,
     output: Output = Format.text,

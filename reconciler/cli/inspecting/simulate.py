@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from reconciler.cli.common.backend_options import Where
-from reconciler.cli.common.durations import seconds_of
-from reconciler.cli.common.options import HERE, Folder, Format, Output
+from reconciler.cli.common.options import HERE, Folder, Format, Output, flag, seconds_of
 from reconciler.cli.common.output import is_terminal, show, show_json, show_result
 
 
@@ -24,10 +23,7 @@ def simulate(
         bool, typer.Option("--no-queue", help="Drop a job that can't start on arrival.")
     ] = False,
     snapshot: Annotated[
-        Path | None,
-        typer.Option(
-            "--observed", metavar="FILE", help="Use this snapshot's nodes instead of the SimulatedNodes."
-        ),
+        Path | None, flag("--observed", "FILE", "Use this snapshot's nodes instead of the SimulatedNodes.")
     ] = None,
     output: Output = Format.text,
 ) -> None:
@@ -59,10 +55,7 @@ def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
 def history(
     folder: Folder = HERE,
     since: Annotated[
-        str | None,
-        typer.Option(
-            "--since", metavar="DURATION", help="How far back to go, like 30d. By default, all the way."
-        ),
+        str | None, flag("--since", "DURATION", "How far back to go, like 30d. By default, all the way.")
     ] = None,
     output: Output = Format.text,
     *,

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from reconciler.cli.common.backend_options import Where
-from reconciler.cli.common.durations import seconds_of
-from reconciler.cli.common.options import HERE, Folder
+from reconciler.cli.common.options import HERE, Folder, seconds_of
 from reconciler.cli.common.output import show, show_bytes, show_json
 from reconciler.model.errors import ReconcilerError
 

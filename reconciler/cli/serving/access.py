@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from reconciler.cli.common.backend_options import Where
-from reconciler.cli.common.durations import seconds_of
-from reconciler.cli.common.options import Format, Output
+from reconciler.cli.common.options import Format, Output, flag, seconds_of
 from reconciler.cli.common.output import show, show_json, show_result
 from reconciler.model.errors import ReconcilerError
 
@@ -27,12 +26,7 @@ class RoleChoice(StrEnum):
 
 
 _Secret = Annotated[str, typer.Argument(metavar="[PROJECT/]NAME", help="As a job's `secrets` name it.")]
-_Project = Annotated[
-    str,
-    typer.Option(
-        "-p", "--project", metavar="PROJECT", help="The project that it belongs to.", show_default=False
-    ),
-]
+_Project = Annotated[str, flag("-p --project", "PROJECT", "The project that it belongs to.")]
 
 
 def create_token(
@@ -40,12 +34,8 @@ def create_token(
         RoleChoice,
         typer.Option("--role", help="`agent` joins machines, `read` looks, `admin` also changes things."),
     ],
-    name: Annotated[
-        str, typer.Option("--name", metavar="NAME", help="A name to recognise it by.", show_default=False)
-    ] = "",
-    expires: Annotated[
-        str | None, typer.Option("--expires", metavar="DURATION", help="Such as 30d. By default, never.")
-    ] = None,
+    name: Annotated[str, flag("--name", "NAME", "A name to recognise it by.")] = "",
+    expires: Annotated[str | None, flag("--expires", "DURATION", "Such as 30d. By default, never.")] = None,
     output: Output = Format.text,
     *,
     target: Where,
@@ -114,9 +104,7 @@ def revoke_token(
 def set_secret(
     secret: _Secret,
     project: _Project = "",
-    from_file: Annotated[
-        Path | None, typer.Option("--from-file", metavar="FILE", help="Instead of standard input.")
-    ] = None,
+    from_file: Annotated[Path | None, flag("--from-file", "FILE", "Instead of standard input.")] = None,
     output: Output = Format.text,
     *,
     target: Where,
@@ -141,11 +129,8 @@ def list_secrets(project: _Project = "", output: Output = Format.text, *, target
     from reconciler.render.text import moment, table
 
     secrets = [each for each in _access(target).secrets() if project in ("", each.project)]
-    if output == Format.json:
-        show_json(secrets)
-        return
     rows = [(f"{each.project}/{each.name}", moment(each.updated_at)) for each in secrets]
-    show(table(("SECRET", "UPDATED"), rows) if rows else ["No secrets."])
+    show_result(secrets, output, lambda _: table(("SECRET", "UPDATED"), rows) if rows else ["No secrets."])
 
 
 def delete_secret(

@@ -86,25 +86,14 @@ def run(
     ] = None,
 ) -> None:
     """Join a server, and run what it assigns to this machine. Jobs carry on when the agent stops."""
+    # Under the keys that a config file uses, so that the two can be merged.
+    flags = {key.replace("_", "-"): value for key, value in locals().items() if value not in (None, [])}
     if token:
         _restart_without(token)
     from reconciler.cli.serving.log_output import log_to_terminal
     from reconciler.client.agent_process import run_agent
 
-    flags = {
-        "server": server,
-        "token": token,
-        "state-dir": state_dir,
-        "name": name,
-        "simulate": simulate,
-        "address": address,
-        "default-user": default_user,
-        "allow-root": allow_root,
-        "container-runtime": container_runtime,
-        "allow-mount": allow_mount or None,
-        "pass-env": pass_env or None,
-    }
-    options = _options({key: value for key, value in flags.items() if value is not None}, labels, config_file)
+    options = _options(flags)
     log_to_terminal(keep_line_breaks=False)
     run_agent(options)
 
@@ -121,11 +110,12 @@ def _restart_without(token: str) -> None:
         os.execve(sys.executable, [sys.executable, *arguments[1:]], os.environ | {"RECONCILER_TOKEN": token})
 
 
-def _options(flags: dict[str, Any], labels: list[str] | None, config_file: Path | None) -> "AgentOptions":
+def _options(flags: dict[str, Any]) -> "AgentOptions":
     from reconciler.client.agent_process import AgentOptions
     from reconciler.repo.agent_files import parse_labels, read_config, read_simulated
     from reconciler.wire.tokens import Token
 
+    labels, config_file = flags.pop("labels", ()), flags.pop("config-file", None)
     given: dict[str, Any] = (read_config(config_file) if config_file else {}) | flags
     if not given.get("server"):
         raise ReconcilerError("an agent needs a server", "Give --server the address that `serve` prints.")
@@ -140,7 +130,7 @@ def _options(flags: dict[str, Any], labels: list[str] | None, config_file: Path 
         token=Token.parse(given["token"]) if given.get("token") else None,
         state_dir=given.get("state-dir"),
         name=name,
-        labels=simulated_labels | given.get("labels", {}) | parse_labels(labels or ()),
+        labels=simulated_labels | given.get("labels", {}) | parse_labels(labels),
         simulated=hardware,
         address=address,
         settings=_settings(given),

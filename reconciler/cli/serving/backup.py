@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from reconciler.cli.common.options import Format, Output
+from reconciler.cli.common.options import Format, Output, flag
 from reconciler.cli.common.output import show, show_json, show_result
 from reconciler.model.errors import ReconcilerError
 
@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 
 _StateDir = Annotated[
     Path | None,
-    typer.Option(
+    flag(
         "--state-dir",
+        "DIR",
+        "Where the state is kept. By default, where `serve` keeps it.",
         envvar="RECONCILER_STATE_DIR",
-        metavar="DIR",
-        help="Where the state is kept. By default, where `serve` keeps it.",
     ),
 ]
 # Most commands take these two, so they get a reason rather than "no such option".

@@ -6,8 +6,7 @@ from typing import Annotated
 import typer
 
 from reconciler.cli.common.backend_options import Context, Namespace, OnKubernetes, chosen_cluster
-from reconciler.cli.common.durations import seconds_of
-from reconciler.cli.common.options import StateDir
+from reconciler.cli.common.options import StateDir, flag, seconds_of
 from reconciler.model.errors import ReconcilerError
 
 
@@ -18,15 +17,9 @@ def serve(
             metavar="DIR", help="A folder to follow. With neither this nor --git, use `apply --server`."
         ),
     ] = None,
-    git: Annotated[
-        str | None, typer.Option("--git", metavar="URL", help="A git repository to follow.")
-    ] = None,
-    branch: Annotated[
-        str | None, typer.Option("--branch", metavar="B", help="Its branch; by default main.")
-    ] = None,
-    path: Annotated[
-        str, typer.Option("--path", metavar="P", help="The cluster repo's folder within it.")
-    ] = "",
+    git: Annotated[str | None, flag("--git", "URL", "A git repository to follow.")] = None,
+    branch: Annotated[str | None, flag("--branch", "B", "Its branch; by default main.")] = None,
+    path: Annotated[str, flag("--path", "P", "The cluster repo's folder within it.")] = "",
     interval: Annotated[
         str, typer.Option("--interval", metavar="DURATION", help="How often to look for a change.")
     ] = "30s",
@@ -43,20 +36,16 @@ def serve(
         bool, typer.Option("--tls", help="Speak TLS on loopback too, as it does elsewhere.")
     ] = False,
     cert: Annotated[
-        Path | None,
-        typer.Option("--tls-cert", metavar="FILE", help="A certificate to use instead of a generated one."),
+        Path | None, flag("--tls-cert", "FILE", "A certificate to use instead of a generated one.")
     ] = None,
-    key: Annotated[
-        Path | None, typer.Option("--tls-key", metavar="FILE", help="That certificate's key.")
-    ] = None,
+    key: Annotated[Path | None, flag("--tls-key", "FILE", "That certificate's key.")] = None,
     webhook_secret: Annotated[
         str,
-        typer.Option(
+        flag(
             "--webhook-secret",
+            "SECRET",
+            "Fetch at once on a webhook signed with this; better set in the environment.",
             envvar="RECONCILER_WEBHOOK_SECRET",
-            metavar="SECRET",
-            show_default=False,
-            help="Fetch at once on a webhook signed with this; better set in the environment.",
         ),
     ] = "",
     state_dir: StateDir = None,

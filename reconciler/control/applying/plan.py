@@ -28,16 +28,6 @@ from reconciler.reports.desired_diff import changes
 from reconciler.reports.forecast import forecast
 
 
-class PlanRequest(NamedTuple):
-    """The arguments of `plan`."""
-
-    folder: Path
-    revision: str | None = None
-    base: str | None = None
-    snapshot: Path | None = None
-    offline: bool = False
-
-
 class PlanResult(NamedTuple):
     """The plan as it is shown, and the cluster as it would be afterwards."""
 
@@ -45,13 +35,20 @@ class PlanResult(NamedTuple):
     after: World
 
 
-def make_plan(service: Service, request: PlanRequest) -> PlanResult:
-    change = load_change(request.folder, request.revision, request.base, merged=True)
+def make_plan(
+    service: Service,
+    folder: Path,
+    revision: str | None,
+    base: str | None,
+    snapshot: Path | None,
+    offline: bool,
+) -> PlanResult:
+    change = load_change(folder, revision, base, merged=True)
     desired = refuse_errors(change)
-    if request.offline:
+    if offline:
         return review_change(change, empty_cluster(desired), None, "offline")
-    if request.snapshot:
-        return review_change(change, read_snapshot(request.snapshot, desired.cluster.name), None, "snapshot")
+    if snapshot:
+        return review_change(change, read_snapshot(snapshot, desired.cluster.name), None, "snapshot")
     return review_change(change, *service.state(desired), "live")
 
 

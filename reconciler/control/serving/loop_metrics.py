@@ -1,29 +1,24 @@
 """Counts and times the steps of a server's loop, for /metrics."""
 
 import time
-from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
+from prometheus_client import Histogram
 
-class Histogram:
-    """Counts values by bucket. The last bucket holds those above every bound."""
-
-    def __init__(self, bounds: Sequence[float]) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
-        self.sum = 0.0
-
-    def add(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.sum += value
+_STEP_BOUNDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30)
 
 
 class LoopMetrics:
     """Step times, failed steps and refused revisions since the server started."""
 
     def __init__(self) -> None:
-        self.steps = Histogram((0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30))
+        self.steps = Histogram(
+            "reconciler_loop_seconds",
+            "Time to observe, decide and commit once.",
+            buckets=_STEP_BOUNDS,
+            registry=None,
+        )
         self.last_step = 0.0
         self.failures = 0
         self.refusals = 0
@@ -32,5 +27,5 @@ class LoopMetrics:
     def step(self) -> Iterator[None]:
         began = time.monotonic()
         yield
-        self.steps.add(time.monotonic() - began)
+        self.steps.observe(time.monotonic() - began)
         self.last_step = time.time()

@@ -5,7 +5,6 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.git import work_tree_of
@@ -15,18 +14,6 @@ from reconciler.repo.reading.files import Files, read_files
 
 _QUIET_SECONDS = 0.5
 _log = logging.getLogger("reconciler")
-
-
-class RepoSource(Protocol):
-    """Where `serve` gets its revisions from."""
-
-    name: str
-
-    def read(self) -> Loaded | None:
-        """None if nothing has changed since the last `mark_handled`."""
-        ...
-
-    def mark_handled(self) -> None: ...
 
 
 class BranchSource:
@@ -57,7 +44,7 @@ class FolderSource:
         self._handled: Files | None = None
 
     def read(self) -> Loaded | None:
-        """Waits until it has stopped changing: a half-done checkout would poll like jobs that were removed."""
+        """Waits until it has stopped changing: a half-done checkout would look like jobs that were removed."""
         files = read_files(self._folder, None, {})
         while files != self._handled and not self._stopping.wait(_QUIET_SECONDS):
             earlier, files = files, read_files(self._folder, None, {})
@@ -93,11 +80,14 @@ class FolderSource:
 
 
 class RepoFollower:
-    """Reads a source at each interval, and at once when a webhook or a file change wakes it."""
+    """Reads a source at each interval, and at once when a webhook or a file change wakes it.
+
+    A source's `read` gives None if nothing has changed since its last `mark_handled`.
+    """
 
     def __init__(
         self,
-        source: RepoSource,
+        source: BranchSource | FolderSource,
         interval: float,
         on_revision: Callable[[Loaded], None],
         stopping: threading.Event,

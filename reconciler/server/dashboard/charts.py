@@ -24,18 +24,18 @@ class Chart(NamedTuple):
     quota: str
 
 
-def usage_page(cached: CachedView, period: str) -> dict[str, object]:
-    period, timeline = period if period in PERIODS else "24h", cached.timeline()
-    since = min(max(cached.at - PERIODS[period], timeline.began), cached.at)
-    found = levels(timeline, since, cached.at, cached.view.world.events)
-    usage = summed(timeline, found, since, cached.at)
+def usage_page(cached: CachedView, since: str = "") -> dict[str, object]:
+    period, timeline = since if since in PERIODS else "24h", cached.timeline()
+    start = min(max(cached.at - PERIODS[period], timeline.began), cached.at)
+    found = levels(timeline, start, cached.at, cached.view.world.events)
+    usage = summed(timeline, found, start, cached.at)
     return {
         "period": period,
         "periods": PERIODS,
         "usage": usage,
         "displacements": usage.displacements[::-1][:_MOST_DISPLACEMENTS],
         "charts": [
-            _chart(each, found[each.project, each.group], since, cached.at) for each in usage.projects
+            _chart(each, found[each.project, each.group], start, cached.at) for each in usage.projects
         ],
         "palette": palette_of(cached),
     }

@@ -2,7 +2,9 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Annotated, Generic, NamedTuple, TypeVar
+
+from fastapi import Query
 
 from reconciler.control.inspecting import reads
 from reconciler.model.errors import ReconcilerError
@@ -14,11 +16,12 @@ from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.selectors import selects
 from reconciler.reports.views import job_state, listed_jobs
 from reconciler.server.auth import Refusal
-from reconciler.server.dashboard.map_shapes import NODES_PER_BLOCK, slices
+from reconciler.server.dashboard.map_shapes import NODES_PER_BLOCK
 from reconciler.server.dashboard.overview import palette_of, pool_maps, project_subtree
 from reconciler.server.view_cache import CachedView
 
 T = TypeVar("T")
+QueryCount = Annotated[int, Query(ge=0, le=2**62)]
 
 STATES = ("pending", "stopping", "running", "failed", "suspended", "succeeded")
 _MOST_EVENTS = 200
@@ -40,29 +43,31 @@ def _page(items: Sequence[T], number: int) -> Page[T]:
     return Page(items[(number - 1) * NODES_PER_BLOCK : number * NODES_PER_BLOCK], number, pages, len(items))
 
 
-def jobs(cached: CachedView, state: str, project: str, text: str, number: int) -> dict[str, object]:
+def jobs(
+    cached: CachedView, state: str = "", project: str = "", name: str = "", page: QueryCount = 1
+) -> dict[str, object]:
     within = project_subtree(cached, project)
     named = [
         (job, found)
         for job, found in cached.memo("jobs", lambda: _in_order(cached))
-        if text.strip().lower() in job.lower() and (not project or project_of(job) in within)
+        if name.strip().lower() in job.lower() and (not project or project_of(job) in within)
     ]
-    page = _page([job for job, found in named if state in ("", found)], number)
-    views = {each.job: each for each in cached.view.job_views(page.items)}
+    shown = _page([job for job, found in named if state in ("", found)], page)
+    views = {each.job: each for each in cached.view.job_views(shown.items)}
     return {
-        "page": page,
-        "rows": [views[job] for job in page.items],
+        "page": shown,
+        "rows": [views[job] for job in shown.items],
         "queued": cached.timeline().queued,
         "counts": dict.fromkeys(STATES, 0) | Counter(found for _, found in named),
         "state": state,
         "project": project,
-        "text": text,
+        "text": name,
         "palette": palette_of(cached),
     }
 
 
 def _in_order(cached: CachedView) -> list[tuple[str, str]]:
-    """A project's pending jobs are in the order of found queue."""
+    """A project's pending jobs are in the order of its queue."""
     world, found = cached.view.world, []
     for job_id in listed_jobs(world):
         job, record = world.jobs.get(job_id), world.records.jobs.get(job_id)
@@ -74,9 +79,12 @@ def _in_order(cached: CachedView) -> list[tuple[str, str]]:
     return [(each[-1], STATES[each[0]]) for each in sorted(found)]
 
 
-def job(cached: CachedView, job_id: str, attempt: int, replica: int) -> dict[str, object]:
-    """A job that has been removed still has found events and found output."""
-    view, events = cached.view, cached.read(reads.events, job_id, limit=_MOST_EVENTS)
+def job(
+    cached: CachedView, project: str, name: str, attempt: QueryCount = 0, replica: QueryCount = 0
+) -> dict[str, object]:
+    """A job that has been removed still has its events and its output."""
+    view, job_id = cached.view, f"{project}/{name}"
+    events = cached.read(reads.events, job_id, limit=_MOST_EVENTS)
     is_listed = job_id in listed_jobs(view.world)
     if not (is_listed or events):
         raise Refusal(404, f"there is no job {job_id!r}")
@@ -99,7 +107,9 @@ def job(cached: CachedView, job_id: str, attempt: int, replica: int) -> dict[str
     }
 
 
-def nodes(cached: CachedView, selector: str, pool: str, out: bool, number: int) -> dict[str, object]:
+def nodes(
+    cached: CachedView, selector: str = "", pool: str = "", out: str = "", page: QueryCount = 1
+) -> dict[str, object]:
     """The pool `-` is no pool."""
     pools, problem = cached.memo("pools", lambda: pool_maps(cached)), None
     found = [each for one in pools if pool in ("", one.name or "-") for each in one.nodes]
@@ -109,7 +119,7 @@ def nodes(cached: CachedView, selector: str, pool: str, out: bool, number: int) 
     except ReconcilerError as error:
         found, problem = [], error
     return {
-        "page": _page(found, number),
+        "page": _page(found, page),
         "all_nodes": len(cached.nodes),
         "pools": pools,
         "selector": selector,
@@ -117,7 +127,6 @@ def nodes(cached: CachedView, selector: str, pool: str, out: bool, number: int) 
         "out": out,
         "problem": problem,
         "palette": palette_of(cached),
-        "slices": slices,
     }
 
 
@@ -128,5 +137,4 @@ def node(cached: CachedView, name: str) -> dict[str, object]:
         "mapped": cached.nodes[name],
         "why": cached.read(reads.explain, name),
         "palette": palette_of(cached),
-        "slices": slices,
     }

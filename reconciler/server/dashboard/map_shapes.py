@@ -7,7 +7,6 @@ from typing import NamedTuple
 from reconciler.model.gpu_map import MappedNode, Piece, condition, project_tags
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few
-from reconciler.server.dashboard.rendering import number
 
 NODES_PER_BLOCK = 50
 _COLOURS = 10
@@ -41,6 +40,10 @@ class GpuSlice(NamedTuple):
     colour: str
     tag: str
     title: str
+
+
+def number(value: float) -> str:
+    return "<0.01" if 0 < value < 0.005 else f"{value:,.2f}".rstrip("0").rstrip(".")
 
 
 def _laid_out(pieces: Sequence[Piece], width: float) -> Iterator[tuple[Piece, float, float]]:

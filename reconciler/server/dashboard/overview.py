@@ -10,7 +10,7 @@ from reconciler.model.jobs import project_of
 from reconciler.model.names import natural_key
 from reconciler.model.plan import Blocked, Share
 from reconciler.model.views import NodeView, PoolView
-from reconciler.server.dashboard.map_shapes import Palette, blocks, slices
+from reconciler.server.dashboard.map_shapes import Palette
 from reconciler.server.view_cache import CachedView
 
 _MOST_WITH_JOBS = 12  # nodes
@@ -77,7 +77,7 @@ def _out(nodes: list[MappedNode]) -> Counter[str]:
     return Counter(filter(None, (condition(each.node) for each in nodes)))
 
 
-def overview(cached: CachedView, project: str) -> dict[str, object]:
+def overview(cached: CachedView, project: str = "") -> dict[str, object]:
     pools, palette = pool_maps(cached), palette_of(cached, project)
     managed = [each.node for pool in pools if pool.name for each in pool.nodes]
     rollouts = list(_rollouts(cached, pools))
@@ -89,8 +89,6 @@ def overview(cached: CachedView, project: str) -> dict[str, object]:
         "with_jobs": len(cached.nodes) <= _MOST_WITH_JOBS,
         "detailed": len(cached.nodes) <= _MOST_IN_DETAIL,
         "zoom": 2 if len(cached.nodes) <= _MOST_IN_LARGE_DOTS else 1,
-        "slices": slices,
-        "blocks": blocks,
         "gpus": sum(each.gpus for each in managed),
         "gpus_used": sum(each.gpus_used for each in managed),
         "nodes": len(managed),

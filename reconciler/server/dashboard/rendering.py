@@ -14,6 +14,7 @@ from reconciler.model.gpu_map import condition
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted
 from reconciler.model.quantities import rounded_duration
+from reconciler.server.dashboard.map_shapes import blocks, number, slices
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self';"
@@ -62,10 +63,6 @@ def link(path: str, /, **query: object) -> str:
     return quote(path) + (f"?{given}" if given else "")
 
 
-def number(value: float) -> str:
-    return "<0.01" if 0 < value < 0.005 else f"{value:,.2f}".rstrip("0").rstrip(".")
-
-
 def _utc(at: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at))
 
@@ -83,4 +80,5 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 _TEMPLATES.globals.update(link=link, counted=counted, condition=condition, project_of=project_of)
+_TEMPLATES.globals.update(slices=slices, blocks=blocks)
 _TEMPLATES.filters.update(number=number, duration=rounded_duration, utc=_utc, sentence=_sentence)
