@@ -72,6 +72,7 @@ def node_state(node: v.NodeView) -> str:
 
 
 def nodes_text(nodes: Sequence[v.NodeView]) -> Iterator[str]:
+    has_agents = any(each.agent_version for each in nodes)
     rows = [
         (
             each.name,
@@ -82,11 +83,22 @@ def nodes_text(nodes: Sequence[v.NodeView]) -> Iterator[str]:
             f"{number(each.gpus_used)}/{each.gpus}"
             + (f" ({len(each.gpus_unusable)} unusable)" if each.gpus_unusable else ""),
             len(each.jobs),
+            *[each.agent_version or "-"] * has_agents,
             ",".join(each.taints),
         )
         for each in nodes
     ]
-    header = ("NODE", "POOL", "STATE", "SCHEDULE", "GPU", "GPUS USED", "JOBS", "TAINTS")
+    header = (
+        "NODE",
+        "POOL",
+        "STATE",
+        "SCHEDULE",
+        "GPU",
+        "GPUS USED",
+        "JOBS",
+        *["AGENT"] * has_agents,
+        "TAINTS",
+    )
     yield from table(header, rows) if rows else ["No nodes."]
 
 

@@ -1,5 +1,7 @@
 """What the pages of one job and of the nodes say."""
 
+from reconciler.control.inspecting import reads
+from reconciler.render.views import nodes_text
 from reconciler.server.dashboard import listings
 from reconciler.server.dashboard.rendering import render
 from tests.support.clusters import HOUR, Lab
@@ -17,3 +19,19 @@ def test_a_jobs_page_says_what_it_waits_for_and_until_when():
     waiting, running = (page("job.html", listings.job(cached, "b", each)) for each in ("b2", "b1"))
     assert "Displacing a/a" in waiting and ', at <time datetime="1970-01-02T05:16:40Z">' in waiting
     assert 'id="waits-for"' not in running
+
+
+def test_agents_versions_are_shown_once_a_node_has_one():
+    lab = Lab().projects(a=1).pool(count=2)
+    lab.apply()
+
+    def shown():
+        cached = view_of(lab)
+        pages = page("nodes.html", listings.nodes(cached)), page("node.html", listings.node(cached, "gpu-0"))
+        return [line.split()[-1] for line in list(nodes_text(cached.read(reads.nodes)))[1:]], pages
+
+    last_column, pages = shown()
+    assert last_column == ["0", "0"] and not any("Agent" in each for each in pages)
+    lab.report("gpu-0", agent_version="1.2.3")
+    last_column, pages = shown()
+    assert last_column == ["1.2.3", "-"] and all("Agent" in each and "1.2.3" in each for each in pages)

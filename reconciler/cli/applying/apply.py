@@ -40,7 +40,7 @@ def apply(
         bool, typer.Option("--allow-rollback", help="Even if the commit is an ancestor of the applied one.")
     ] = False,
     full: Full = False,
-    output: Output = Format.text,
+    output: Output = "text",
     *,
     target: Where,
 ) -> None:
@@ -56,7 +56,7 @@ def apply(
     from reconciler.render.plan_text import plan_text
     from reconciler.render.progress import result_text
 
-    as_json = output == Format.json
+    as_json = output == "json"
     saved_plan = read_saved_plan(saved) if saved else None
     overrides = GuardOverrides(allow_mass_removal, allow_rollback)
     with begin_apply(target.service(folder), folder, revision, overrides) as session:
@@ -91,7 +91,7 @@ def apply(
         raise CommandFailed
 
 
-def down(folder: Folder = HERE, yes: Yes = False, output: Output = Format.text, *, target: Where) -> None:
+def down(folder: Folder = HERE, yes: Yes = False, output: Output = "text", *, target: Where) -> None:
     """On the local back end, stop every job and forget the state, with the logs and working folders."""
     from reconciler.cli.common.prompts import confirm
     from reconciler.control.applying.teardown import begin_teardown
@@ -113,13 +113,13 @@ def down(folder: Folder = HERE, yes: Yes = False, output: Output = Format.text, 
 Node = Annotated[str, typer.Argument(metavar="NODE", help="As `reconciler nodes` lists it.")]
 
 
-def cordon(node: Node, folder: FolderOption = HERE, output: Output = Format.text, *, target: Where) -> None:
+def cordon(node: Node, folder: FolderOption = HERE, output: Output = "text", *, target: Where) -> None:
     """Give a node no new jobs, at once and without a pull request. Those that it runs go on."""
     target.service(folder).set_cordon(node, cordoned=True)
     _show_cordon(node, output, cordoned=True)
 
 
-def uncordon(node: Node, folder: FolderOption = HERE, output: Output = Format.text, *, target: Where) -> None:
+def uncordon(node: Node, folder: FolderOption = HERE, output: Output = "text", *, target: Where) -> None:
     """Lift a `cordon`. A transition, or the node's `state` in the repo, may still keep it out of service."""
     target.service(folder).set_cordon(node, cordoned=False)
     _show_cordon(node, output, cordoned=False)

@@ -1,8 +1,7 @@
 """`plan`: previews a change as text, JSON or Markdown."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -14,10 +13,7 @@ from reconciler.model.errors import ReconcilerError
 _HAS_ACTIONS = 2
 
 
-class PlanFormat(StrEnum):
-    text = "text"
-    json = "json"
-    markdown = "markdown"
+PlanFormat = Literal["text", "json", "markdown"]
 
 
 def plan(
@@ -41,7 +37,7 @@ def plan(
         bool, typer.Option("--detailed-exitcode", help="Exit with 2 where there are actions.")
     ] = False,
     full: Full = False,
-    output: Annotated[PlanFormat, typer.Option("-o", "--output", help="What to print.")] = PlanFormat.text,
+    output: Annotated[PlanFormat, typer.Option("-o", "--output", help="What to print.")] = "text",
     *,
     target: Where,
 ) -> None:
@@ -64,11 +60,11 @@ def plan(
         write_json(after, snapshot_of(world.observed()))
     if out:
         save_plan(out, review)
-    if output == PlanFormat.json:
+    if output == "json":
         from reconciler.render.plan_json import plan_json
 
         show_json(plan_json(review))
-    elif output == PlanFormat.markdown:
+    elif output == "markdown":
         from reconciler.render.plan_markdown import plan_markdown
 
         show_bytes(f"{plan_markdown(review)}\n".encode())

@@ -65,7 +65,7 @@ def submit(
     ] = None,
     folder: FolderOption = HERE,
     commit: Commit = False,
-    output: Output = Format.text,
+    output: Output = "text",
 ) -> None:
     """Add a job's YAML to the repo, if it is valid. It starts once the repo is applied.
 
@@ -109,7 +109,7 @@ def delete(
     folder: FolderOption = HERE,
     commit: Commit = False,
     dry_run: DryRun = False,
-    output: Output = Format.text,
+    output: Output = "text",
     *,
     target: Where,
 ) -> None:
@@ -125,7 +125,7 @@ def prune(
     folder: Folder = HERE,
     commit: Commit = False,
     dry_run: DryRun = False,
-    output: Output = Format.text,
+    output: Output = "text",
     *,
     target: Where,
 ) -> None:
@@ -157,7 +157,7 @@ def _report(
         if closing:
             yield closing
 
-    if output == Format.json:
+    if output == "json":
         show_json(edited)
     else:
         show(warning_lines(edited.warnings), error=True)

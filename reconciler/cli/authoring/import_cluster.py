@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from reconciler.cli.common.backend_options import Context, Namespace, OnKubernetes, chosen_cluster
-from reconciler.cli.common.options import HERE, Format, Output, flag
+from reconciler.cli.common.options import HERE, Output, flag
 from reconciler.cli.common.output import path_prefix, show, show_json
 from reconciler.model.errors import ReconcilerError
 
@@ -31,7 +31,7 @@ def import_repo(
     kubernetes: OnKubernetes = False,
     context: Context = None,
     namespace: Namespace = None,
-    output: Output = Format.text,
+    output: Output = "text",
 ) -> None:
     """Write a cluster repo from what exists. No file is overwritten."""
     from reconciler.control.authoring import import_cluster as importing
@@ -54,7 +54,7 @@ def import_repo(
     else:
         source, content = "standard input" if source == "-" else source, _read(source)
     imported = importing.import_repo(source, content, folder, name)
-    if output == Format.json:
+    if output == "json":
         show_json(imported)
         return
     show(warning_lines(imported.warnings), error=True)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli.common.options import HERE, Format, Output, flag
+from reconciler.cli.common.options import HERE, Output, flag
 from reconciler.cli.common.output import show, show_json, show_result
 
 _COMMENT_OUTCOMES = {
@@ -32,7 +32,7 @@ def init(
             " By default, where this copy came from.",
         ),
     ] = None,
-    output: Output = Format.text,
+    output: Output = "text",
 ) -> None:
     """Write a starter repo that works at once, with CI for its pull requests. It overwrites nothing."""
     from reconciler.control.authoring.init import start_repo
@@ -40,7 +40,7 @@ def init(
 
     result = start_repo(folder, name, install_from)
     paths = [Path(os.path.relpath(path)) for path in result.files]
-    if output == Format.json:
+    if output == "json":
         show_json(
             {
                 "name": result.name,
@@ -66,7 +66,7 @@ def comment(
         ),
     ] = "plan",
     create: Annotated[bool, typer.Option(help="Post a comment where there is none to update.")] = True,
-    output: Output = Format.text,
+    output: Output = "text",
 ) -> None:
     """In CI, keep one comment with the plan on the pull or merge request.
 

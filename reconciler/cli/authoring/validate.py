@@ -1,22 +1,15 @@
 """`validate` and `schema`."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
 from reconciler import installed_version
-from reconciler.cli.common.options import HERE, Folder, Format, Output, Revision, flag
+from reconciler.cli.common.options import HERE, Folder, Output, Revision, flag
 from reconciler.cli.common.output import CommandFailed, path_prefix, show, show_json, show_result
 
-
-class ValidateFormat(StrEnum):
-    text = "text"
-    json = "json"
-    github = "github"
-    sarif = "sarif"
-    junit = "junit"
+ValidateFormat = Literal["text", "json", "github", "sarif", "junit"]
 
 
 def validate(
@@ -24,9 +17,7 @@ def validate(
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
     base: Annotated[str | None, flag("--base", "REV", "Also check the change from this commit.")] = None,
     revision: Revision = None,
-    output: Annotated[
-        ValidateFormat, typer.Option("-o", "--output", help="What to print.")
-    ] = ValidateFormat.text,
+    output: Annotated[ValidateFormat, typer.Option("-o", "--output", help="What to print.")] = "text",
 ) -> None:
     """Check the repo, offline, and show every problem at once."""
     from reconciler.control.authoring import validate as validation
@@ -38,13 +29,13 @@ def validate(
     failed = any(strict or each.severity == "error" for each in found)
     # CI systems want paths from the checkout's top.
     from_top = path_prefix(folder, work_tree_of(folder) or folder)
-    if output == ValidateFormat.json:
+    if output == "json":
         show_json(render.diagnostics_json(found))
-    elif output == ValidateFormat.sarif:
+    elif output == "sarif":
         show_json(render.sarif(found, from_top, installed_version()))
-    elif output == ValidateFormat.junit:
+    elif output == "junit":
         show([render.junit(found, from_top, strict=strict)])
-    elif output == ValidateFormat.github:
+    elif output == "github":
         show(render.github_annotations(found, from_top))
     else:
         show(render.diagnostics_text(found, path_prefix(folder, Path.cwd())))
@@ -65,7 +56,7 @@ def validate(
 
 def schema(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write them.")] = Path("schemas"),
-    output: Output = Format.text,
+    output: Output = "text",
 ) -> None:
     """Write the JSON Schemas of the YAML documents, for editors and other tools."""
     from reconciler.repo.schemas import write_schemas

@@ -1,17 +1,13 @@
 """Arguments that several commands share."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from reconciler.model.errors import ReconcilerError
 
-
-class Format(StrEnum):
-    text = "text"
-    json = "json"
+Format = Literal["text", "json"]
 
 
 def flag(names: str, metavar: str, text: str, **more: Any) -> Any:

@@ -12,7 +12,7 @@ from reconciler.model.errors import ReconcilerError
 
 def status(
     folder: Folder = HERE,
-    output: Output = Format.text,
+    output: Output = "text",
     snapshot: Snapshot = None,
     watch: Annotated[
         bool, typer.Option("-w", "--watch", help="Draw the GPUs and each project's share, until Ctrl-C.")
@@ -27,7 +27,7 @@ def status(
     if not watch:
         show_result(target.reader(folder, snapshot).read(reads.status), output, status_text)
         return
-    if output == Format.json or snapshot:
+    if output == "json" or snapshot:
         raise ReconcilerError("--watch goes with neither `-o json` nor --observed", "Leave one of them out.")
     from reconciler.cli.inspecting import status_watch
 
@@ -35,9 +35,7 @@ def status(
     status_watch.watch(lambda: service.reader().read(reads.overview))
 
 
-def jobs(
-    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, target: Where
-) -> None:
+def jobs(folder: Folder = HERE, output: Output = "text", snapshot: Snapshot = None, *, target: Where) -> None:
     """List the jobs, where they run, and why they wait."""
     from reconciler.control.inspecting import reads
     from reconciler.render.views import jobs_text
@@ -50,7 +48,7 @@ def nodes(
     selector: Annotated[
         str, flag("-l --selector", "SELECTOR", "Only nodes whose labels match: gpu-model=a100.")
     ] = "",
-    output: Output = Format.text,
+    output: Output = "text",
     snapshot: Snapshot = None,
     *,
     target: Where,
@@ -63,7 +61,7 @@ def nodes(
 
 
 def pools(
-    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, target: Where
+    folder: Folder = HERE, output: Output = "text", snapshot: Snapshot = None, *, target: Where
 ) -> None:
     """List the node pools, with their labels and taints."""
     from reconciler.control.inspecting import reads
@@ -73,7 +71,7 @@ def pools(
 
 
 def labels(
-    folder: Folder = HERE, output: Output = Format.text, snapshot: Snapshot = None, *, target: Where
+    folder: Folder = HERE, output: Output = "text", snapshot: Snapshot = None, *, target: Where
 ) -> None:
     """List each label key with its values, its nodes and who uses it."""
     from reconciler.control.inspecting import reads
@@ -87,7 +85,7 @@ def events(
     job: Annotated[str, flag("--job", "JOB", "Only this job's events.")] = "",
     node: Annotated[str, flag("--node", "NODE", "Only this node's events.")] = "",
     limit: Annotated[int | None, flag("-n --limit", "N", "Only the newest N events.", min=1)] = None,
-    output: Output = Format.text,
+    output: Output = "text",
     *,
     target: Where,
 ) -> None:
@@ -100,7 +98,7 @@ def events(
 
 def snapshot(
     folder: Folder = HERE,
-    output: Annotated[Format, typer.Option("-o", "--output", help="It is JSON either way.")] = Format.json,
+    output: Annotated[Format, typer.Option("-o", "--output", help="It is JSON either way.")] = "json",
     *,
     target: Where,
 ) -> None:
@@ -124,7 +122,7 @@ def logs(
         int | None, flag("--attempt", "N", "Which attempt, from 1. By default, the latest.", min=1)
     ] = None,
     folder: FolderOption = HERE,
-    output: Output = Format.text,
+    output: Output = "text",
     *,
     target: Where,
 ) -> None:
@@ -132,7 +130,7 @@ def logs(
     from reconciler.control.inspecting.logs import read_logs
 
     chunks = read_logs(target.reader(folder), job, attempt, replica, follow=follow)
-    if output == Format.json:
+    if output == "json":
         show_json({"text": b"".join(chunks).decode(errors="replace")})
     else:
         for chunk in chunks:
@@ -144,7 +142,7 @@ def explain(
         str, typer.Argument(metavar="JOB|NODE", help="A job's id or unique name, or a node's name.")
     ],
     folder: FolderOption = HERE,
-    output: Output = Format.text,
+    output: Output = "text",
     snapshot: Snapshot = None,
     *,
     target: Where,

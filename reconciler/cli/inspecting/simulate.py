@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from reconciler.cli.common.backend_options import Where
-from reconciler.cli.common.options import HERE, Folder, Format, Output, flag, seconds_of
+from reconciler.cli.common.options import HERE, Folder, Output, flag, seconds_of
 from reconciler.cli.common.output import is_terminal, show, show_json, show_result
 
 
@@ -25,7 +25,7 @@ def simulate(
     snapshot: Annotated[
         Path | None, flag("--observed", "FILE", "Use this snapshot's nodes instead of the SimulatedNodes.")
     ] = None,
-    output: Output = Format.text,
+    output: Output = "text",
 ) -> None:
     """Play a workload through the real planner, in virtual time. It runs and changes nothing.
 
@@ -57,7 +57,7 @@ def history(
     since: Annotated[
         str | None, flag("--since", "DURATION", "How far back to go, like 30d. By default, all the way.")
     ] = None,
-    output: Output = Format.text,
+    output: Output = "text",
     *,
     target: Where,
 ) -> None:
@@ -68,7 +68,7 @@ def history(
 
     seconds = None if since is None else seconds_of("--since", since)
     found = read_history(target.reader(folder), seconds)
-    if output == Format.json:
+    if output == "json":
         show_json([workload_entry(each) for each in found.arrivals])
     else:
         show(map(workload_line, found.arrivals))

@@ -1,7 +1,6 @@
 """`usage`: GPU-hours, waits and displacements, as text, JSON or CSV."""
 
-from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -10,24 +9,14 @@ from reconciler.cli.common.options import HERE, Folder, seconds_of
 from reconciler.cli.common.output import show, show_bytes, show_json
 from reconciler.model.errors import ReconcilerError
 
-
-class UsageFormat(StrEnum):
-    text = "text"
-    json = "json"
-    csv = "csv"
-
-
-class UsageTable(StrEnum):
-    projects = "projects"
-    waits = "waits"
-    displacements = "displacements"
-    quota_changes = "quota-changes"
+UsageFormat = Literal["text", "json", "csv"]
+UsageTable = Literal["projects", "waits", "displacements", "quota-changes"]
 
 
 def usage(
     folder: Folder = HERE,
     since: Annotated[str, typer.Option("--since", metavar="DURATION", help="How far back to count.")] = "30d",
-    output: Annotated[UsageFormat, typer.Option("-o", "--output", help="What to print.")] = UsageFormat.text,
+    output: Annotated[UsageFormat, typer.Option("-o", "--output", help="What to print.")] = "text",
     table: Annotated[
         UsageTable | None,
         typer.Option("--table", help="The table that `-o csv` prints. By default, projects."),
@@ -40,15 +29,15 @@ def usage(
     from reconciler.render.text import warning_lines
     from reconciler.render.usage import usage_csv, usage_text
 
-    if table and output != UsageFormat.csv:
+    if table and output != "csv":
         raise ReconcilerError("--table goes with `-o csv`", "The other formats have every table.")
     seconds = seconds_of("--since", since)
     found = target.reader(folder).read(reads.usage, seconds)
-    if output == UsageFormat.json:
+    if output == "json":
         show_json(found)
-    elif output == UsageFormat.csv:
-        show_bytes(usage_csv(found, table or UsageTable.projects).encode())
+    elif output == "csv":
+        show_bytes(usage_csv(found, table or "projects").encode())
     else:
         show(usage_text(found))
-    if output != UsageFormat.json:
+    if output != "json":
         show(warning_lines(found.warnings), error=True)

@@ -3,14 +3,13 @@
 import sys
 import time
 from collections.abc import Callable
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from reconciler.cli.common.backend_options import Where
-from reconciler.cli.common.options import Format, Output, flag, seconds_of
+from reconciler.cli.common.options import Output, flag, seconds_of
 from reconciler.cli.common.output import show, show_json, show_result
 from reconciler.model.errors import ReconcilerError
 
@@ -19,12 +18,7 @@ if TYPE_CHECKING:
     from reconciler.store.access import Access
 
 
-class RoleChoice(StrEnum):
-    agent = "agent"
-    read = "read"
-    admin = "admin"
-
-
+RoleChoice = Literal["agent", "read", "admin"]
 _Secret = Annotated[str, typer.Argument(metavar="[PROJECT/]NAME", help="As a job's `secrets` name it.")]
 _Project = Annotated[str, flag("-p --project", "PROJECT", "The project that it belongs to.")]
 
@@ -36,7 +30,7 @@ def create_token(
     ],
     name: Annotated[str, flag("--name", "NAME", "A name to recognise it by.")] = "",
     expires: Annotated[str | None, flag("--expires", "DURATION", "Such as 30d. By default, never.")] = None,
-    output: Output = Format.text,
+    output: Output = "text",
     *,
     target: Where,
 ) -> None:
@@ -50,20 +44,20 @@ def create_token(
     lifetime = None if expires is None else seconds_of("--expires", expires)
     access = _access(target)
     if isinstance(access, Access):
-        token = access.create_token(role.value, name, lifetime, fingerprint(access.state_dir))
+        token = access.create_token(role, name, lifetime, fingerprint(access.state_dir))
     else:
-        token = access.create_token(role.value, name, lifetime)
-    show_result({"token": token, "role": role.value, "name": name}, output, lambda _: [token])
+        token = access.create_token(role, name, lifetime)
+    show_result({"token": token, "role": role, "name": name}, output, lambda _: [token])
 
 
-def list_tokens(output: Output = Format.text, *, target: Where) -> None:
+def list_tokens(output: Output = "text", *, target: Where) -> None:
     """List the tokens and the nodes' credentials."""
     import msgspec
 
     from reconciler.render.text import moment, table
 
     grants, now = _access(target).grants(), time.time()
-    if output == Format.json:
+    if output == "json":
         show_json([msgspec.to_builtins(each) | {"state": each.state(now)} for each in grants])
         return
     rows = [
@@ -80,7 +74,7 @@ def revoke_token(
     which: Annotated[
         str, typer.Argument(metavar="ID_OR_NAME", help="Or a node's name, or the token itself.")
     ],
-    output: Output = Format.text,
+    output: Output = "text",
     *,
     target: Where,
 ) -> None:
@@ -105,7 +99,7 @@ def set_secret(
     secret: _Secret,
     project: _Project = "",
     from_file: Annotated[Path | None, flag("--from-file", "FILE", "Instead of standard input.")] = None,
-    output: Output = Format.text,
+    output: Output = "text",
     *,
     target: Where,
 ) -> None:
@@ -124,7 +118,7 @@ def set_secret(
     show_result({"project": project, "name": name}, output, lambda _: [text])
 
 
-def list_secrets(project: _Project = "", output: Output = Format.text, *, target: Where) -> None:
+def list_secrets(project: _Project = "", output: Output = "text", *, target: Where) -> None:
     """List the secrets' names."""
     from reconciler.render.text import moment, table
 
@@ -133,9 +127,7 @@ def list_secrets(project: _Project = "", output: Output = Format.text, *, target
     show_result(secrets, output, lambda _: table(("SECRET", "UPDATED"), rows) if rows else ["No secrets."])
 
 
-def delete_secret(
-    secret: _Secret, project: _Project = "", output: Output = Format.text, *, target: Where
-) -> None:
+def delete_secret(secret: _Secret, project: _Project = "", output: Output = "text", *, target: Where) -> None:
     """Delete a secret. Running jobs keep the value that they were given."""
     project, name = _project_and_name(secret, project)
     _access(target).delete_secret(project, name)

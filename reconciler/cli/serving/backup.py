@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from reconciler.cli.common.options import Format, Output, flag
+from reconciler.cli.common.options import Output, flag
 from reconciler.cli.common.output import show, show_json, show_result
 from reconciler.model.errors import ReconcilerError
 
@@ -29,7 +29,7 @@ _OnKubernetes = Annotated[bool, typer.Option("--kubernetes", hidden=True)]
 def backup(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="The backup to write, such as lab.tar.gz.")],
     state_dir: _StateDir = None,
-    output: Output = Format.text,
+    output: Output = "text",
     server: _Server = None,
     kubernetes: _OnKubernetes = False,
 ) -> None:
@@ -48,7 +48,7 @@ def backup(
 def restore(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="What `reconciler backup` wrote.")],
     state_dir: _StateDir = None,
-    output: Output = Format.text,
+    output: Output = "text",
     server: _Server = None,
     kubernetes: _OnKubernetes = False,
 ) -> None:
@@ -62,8 +62,8 @@ def restore(
         f"Restored the state of {moment(manifest.at)} into {folder}.",
         "Jobs that began since then will be stopped and run again. Tokens revoked since then are valid again.",
     ]
-    show(lines, error=output == Format.json)
-    if output == Format.json:
+    show(lines, error=output == "json")
+    if output == "json":
         show_json(_summary(file, folder, manifest))
 
 
