@@ -1,1 +1,1 @@
-"""Values that every other room shares. Nothing here touches a clock, disk or network."""
+"""Values that every other layer shares. Nothing here touches a clock, disk or network."""

@@ -1,4 +1,4 @@
-"""The disruption that somebody agreed to."""
+"""The stops and cordons that somebody agreed to when they applied a plan."""
 
 from reconciler.model.value import Value
 

@@ -30,6 +30,8 @@ class FairShare(Value, frozen=True):
 
 
 class Cluster(Value, frozen=True):
+    """The cluster's name and cluster-wide settings."""
+
     name: str
     backend: BackendKind | None = None
     labels: dict[str, str] = {}
@@ -42,6 +44,8 @@ class Cluster(Value, frozen=True):
 
 
 class Pool(Value, frozen=True):
+    """Nodes that share labels, taints and a GPU policy."""
+
     name: str
     nodes: tuple[str, ...] = ()  # names or globs
     selector: Selector | None = None  # with neither, the pool is a template
@@ -55,7 +59,7 @@ class Pool(Value, frozen=True):
 
 
 class NodeSettings(Value, frozen=True):
-    """One machine's exceptions."""
+    """One node's exceptions to its pool, from a Node document."""
 
     labels: dict[str, str] = {}
     taints: tuple[Taint, ...] = ()
@@ -64,7 +68,7 @@ class NodeSettings(Value, frozen=True):
 
 
 class Project(Value, frozen=True):
-    """Amounts are millionths of a GPU."""
+    """A team's quota and limits. Amounts are millionths of a GPU."""
 
     name: str
     parent: str = ""
@@ -77,14 +81,14 @@ class Project(Value, frozen=True):
 
 
 class Machine(Value, frozen=True):
-    """One node of a SimulatedNode."""
+    """One simulated node, from a SimulatedNode document."""
 
     hardware: Hardware
     labels: dict[str, str] = {}
 
 
 class DesiredState(Value, frozen=True):
-    """The order of each dict means nothing."""
+    """All that the repo asks for. The order of each dict means nothing."""
 
     cluster: Cluster
     content_hash: str  # of everything else here; comments, key order and file moves leave it alone

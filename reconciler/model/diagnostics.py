@@ -8,6 +8,8 @@ from reconciler.model.value import Value
 
 
 class Diagnostic(Value, frozen=True):
+    """An error or a warning, with where it is and how to fix it."""
+
     severity: Literal["error", "warning"]
     file: str  # relative to the cluster repo, with forward slashes; empty for the repo as a whole
     line: int  # from 1

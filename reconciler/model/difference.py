@@ -1,4 +1,4 @@
-"""Most commits touch a few jobs and nothing else, and can be taken in without a look at the rest."""
+"""Which jobs differ between two desired states. Most commits change only a few, so caches can keep the rest."""
 
 from msgspec.structs import replace
 
@@ -19,7 +19,7 @@ def changed_jobs(old: DesiredState, new: DesiredState) -> set[str] | None:
 
 
 def sharing_jobs(old: DesiredState, new: DesiredState) -> DesiredState:
-    """Equal to `new`, with the very objects of `old` for its unchanged jobs, which are then quick to compare."""
+    """Equal to `new`, but it reuses `old`'s Job objects where they are equal, so that `is` can compare them."""
     before = old.jobs
     jobs = {job_id: was if (was := before.get(job_id)) == job else job for job_id, job in new.jobs.items()}
     return replace(new, jobs=jobs)

@@ -31,7 +31,7 @@ class Request(Value, frozen=True, cache_hash=True):
 
 
 class Terms(Value, frozen=True, cache_hash=True):
-    """All that the scheduler knows of a job. The Cluster's job defaults are not in here."""
+    """Everything about a job that the scheduler reads, less the Cluster's job defaults."""
 
     request: Request
     replicas: int = 1
@@ -51,6 +51,8 @@ class Mount(Value, frozen=True):
 
 
 class Source(Value, frozen=True):
+    """A git repository to check out as a job's working folder."""
+
     repo: str
     ref: str = "HEAD"
 
@@ -75,11 +77,13 @@ class Launch(Value, frozen=True):
         return self.workdir.startswith("/")
 
     def redacted(self) -> "Launch":
-        """A stand-in that can be shared. It keeps only whether there is outside storage."""
+        """A copy that is safe to share. It keeps only whether there is outside storage."""
         return Launch((), workdir="/" if self.has_outside_storage else "")
 
 
 class Job(Value, frozen=True):
+    """One job, fully resolved. A Job document with a matrix gives many."""
+
     project: str
     name: str
     terms: Terms

@@ -22,6 +22,8 @@ _PREFIXES = {"": 1} | {
 
 
 class LabelType(Value, frozen=True):
+    """A label key's type, which says how its values are ordered."""
+
     name: TypeName = "string"
     unit: str = ""
 

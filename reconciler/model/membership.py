@@ -17,6 +17,8 @@ def is_glob(pattern: str) -> bool:
 
 
 class Membership:
+    """Finds the pools that match a node, by its name or its labels."""
+
     def __init__(self, pools: Iterable[Pool]) -> None:
         self._named: dict[str, set[str]] = {}
         self._globbed: list[tuple[re.Pattern[str], str]] = []

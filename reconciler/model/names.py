@@ -8,7 +8,7 @@ _DIGITS = re.compile(r"[0-9]+")
 
 
 def natural_key(name: str) -> str:
-    """Sorts `a2` before `a10`. The name itself comes last, to part `a01` from `a1`."""
+    """Sorts `a2` before `a10`. The name itself comes last, to tell `a01` from `a1`."""
     stem = name.rstrip("0123456789")  # most names differ from many others by a last number alone
     number = _with_length(name[len(stem) :]) if stem != name else ""
     return f"{_stem_key(stem)}{number}\0{name}"

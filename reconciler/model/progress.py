@@ -1,4 +1,4 @@
-"""What `apply` has to tell as it goes."""
+"""What `apply` reports as it goes, and when it ends."""
 
 from reconciler.model.events import Ended
 from reconciler.model.plan import Action, Blocked, Pending
@@ -13,7 +13,7 @@ class NodeFailure(Value, frozen=True, tag_field="type", tag="failure"):
 
 
 class Tally(Value, frozen=True, tag_field="type", tag="tally"):
-    """How things stand after a step."""
+    """The counts of jobs after a step, and what is being waited for."""
 
     running: int
     stopping: int
@@ -23,7 +23,7 @@ class Tally(Value, frozen=True, tag_field="type", tag="tally"):
 
 
 class Result(Value, frozen=True):
-    """How things stand once `apply` has nothing more to do."""
+    """The state of jobs and nodes once `apply` has nothing more to do."""
 
     jobs: dict[JobState, int]
     pending: tuple[Pending, ...]
@@ -34,7 +34,7 @@ class Result(Value, frozen=True):
 
 
 class Rest(Value, frozen=True):
-    """No step is due and no node is at work."""
+    """The cluster is idle: no step is due and no node is busy."""
 
     result: Result
     deadline_is_near: bool  # a drain is about to time out, which is worth seeing through

@@ -13,6 +13,7 @@ from reconciler.repo.documents.entries import read_entries
 from reconciler.repo.documents.field_errors import unknown_field
 from reconciler.repo.documents.fields import WrongType, parse_boolean
 from reconciler.repo.load import in_order, invalid
+from reconciler.repo.reading.files import read_file
 from reconciler.repo.reading.source_file import Null, printable
 from reconciler.repo.reading.yaml_file import read_yaml
 from reconciler.repo.resolve.inventory import Inventory
@@ -40,7 +41,7 @@ _SETTING_TYPES: dict[str, type] = {
 def read_config(path: Path) -> dict[str, Setting]:
     """By the flag's name. A path is relative to the file."""
     name = printable(str(path))
-    file = read_yaml(name, _content(path))
+    file = read_yaml(name, read_file(path))
     problems, settings = file.problems, {}
     for index, document in enumerate(file.documents):
         if index or not isinstance(document.data, dict):
@@ -77,7 +78,7 @@ def parse_labels(texts: Collection[str]) -> dict[str, str]:
 def read_simulated(path: Path, name: str | None) -> tuple[str, Machine]:
     """The node of that name, else one like the file's only SimulatedNode. Other kinds are ignored."""
     shown = printable(str(path))
-    inventory = Inventory([read_entries(shown, _content(path))])
+    inventory = Inventory([read_entries(shown, read_file(path))])
     rules = LabelRules(inventory, Cluster(""))
     machines = resolve_machines(inventory, rules)
     errors = [each for each in inventory.problems if each.severity == "error"]
@@ -95,13 +96,6 @@ def read_simulated(path: Path, name: str | None) -> tuple[str, Machine]:
         entry.spec.count, inventory.simulated = None, {name: entry}
         machines = resolve_machines(inventory, rules)
     return name, machines[name]
-
-
-def _content(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise ReconcilerError(f"can't read {path}: {error.strerror}", "Check the path.") from error
 
 
 def _setting(kind: type, value: object, folder: Path) -> Setting:

@@ -1,6 +1,6 @@
 """The cache on disk: a private file for each repo and each version of the code, replaced whole.
 
-No command fails for its sake. What can't be read or trusted is empty, and what can't be written is dropped.
+It never makes a command fail. A file that can't be read or trusted counts as empty, and a failed write is dropped.
 """
 
 import hashlib
@@ -22,7 +22,7 @@ from reconciler.repo.git import work_tree_of
 
 MOST_BYTES = 256 << 20
 LONGEST_UNUSED = 30 * 86_400
-CODE = ("model", "repo")  # the rooms whose code decides what is stored
+CODE = ("model", "repo")  # the layers whose code decides what is stored
 
 _SUFFIX = ".parsed"
 _PACKAGE = Path(__file__).parents[1]
@@ -30,6 +30,8 @@ _IMPORTED_AT = time.time()
 
 
 class CacheFile:
+    """One repo's cache: a map from bytes to bytes, with a checksum."""
+
     # What this process last failed to write, so that a server with nowhere to write is quick too.
     _unwritten: ClassVar[dict[Path, Mapping[bytes, bytes]]] = {}
 
@@ -59,8 +61,8 @@ class CacheFile:
             # Whoever could write it would choose what jobs run.
             status = os.fstat(file.fileno())
             if status.st_uid == os.geteuid() and not status.st_mode & 0o077 and status.st_size <= MOST_BYTES:
-                seal, body = file.read(4), file.read()
-                if seal == self._seal(body):
+                checksum, body = file.read(4), file.read()
+                if checksum == self._checksum(body):
                     with suppress(OSError):
                         os.utime(file.fileno())
                     return msgspec.msgpack.decode(body, type=dict[bytes, bytes])
@@ -73,17 +75,17 @@ class CacheFile:
             return
         with suppress(OSError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _make_room(folder, len(body))
-            draft = folder / f"draft-{os.urandom(8).hex()}{_SUFFIX}"
+            _evict(folder, len(body))
+            temporary = folder / f"temporary-{os.urandom(8).hex()}{_SUFFIX}"
             try:
-                with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-                    file.writelines((self._seal(body), body))
-                draft.replace(self._path)
+                with os.fdopen(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                    file.writelines((self._checksum(body), body))
+                temporary.replace(self._path)
                 CacheFile._unwritten = {}
             finally:
-                draft.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
 
-    def _seal(self, body: bytes) -> bytes:
+    def _checksum(self, body: bytes) -> bytes:
         return zlib.crc32(body, zlib.crc32(self._path.name.encode())).to_bytes(4)
 
 
@@ -95,7 +97,7 @@ def _default_folder() -> str:
     return f"{given if given.startswith('/') else f'{home}/.cache'}/reconciler"
 
 
-def _make_room(folder: Path, needed: int) -> None:
+def _evict(folder: Path, needed: int) -> None:
     """Removes the least recently used, and with them what a killed command left half written."""
     found = []
     for path in folder.glob(f"*{_SUFFIX}"):
@@ -114,7 +116,7 @@ def _code_version() -> str:
     """Empty where the source on disk may not be what is running, as after an upgrade under a server."""
     versions = (sys.version, msgspec.__version__, pydantic.VERSION, yaml.__version__, yaml.__with_libyaml__)
     version = hashlib.sha256(repr(versions).encode())
-    sources = sorted(path for room in CODE for path in (_PACKAGE / room).rglob("*.py"))
+    sources = sorted(path for layer in CODE for path in (_PACKAGE / layer).rglob("*.py"))
     try:
         for path in sources:
             version.update(path.read_bytes())

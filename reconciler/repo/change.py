@@ -1,4 +1,4 @@
-"""What is wrong with going from one desired state to another, though each is valid on its own."""
+"""Checks a change to the repo: what is wrong with going from one valid desired state to another."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from reconciler.model.desired import DesiredState, Pool
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.membership import is_glob
+from reconciler.model.names import first_few
 from reconciler.repo.checks.feasibility import Feasibility
-from reconciler.repo.checks.jobs import agent_keys, warning
+from reconciler.repo.checks.jobs import agent_keys, infeasible_warning
 from reconciler.repo.checks.known_nodes import known_nodes, node_names
 from reconciler.repo.load import Loaded, in_order
 from reconciler.repo.resolve.inventory import Inventory
@@ -72,8 +73,9 @@ def _moved_out_of_mig(base: DesiredState, new: DesiredState, inventory: Inventor
     for (source, target), nodes in moves.items():
         pool = new.pools[target]
         if source != target and not _is_mig(pool):
-            subject = nodes[0] + (f" and {len(nodes) - 1:,} more" if nodes[1:] else "")
-            message = f"the pool {target!r} can't take {subject} while the mig pool {source!r} exists"
+            message = (
+                f"the pool {target!r} can't take {first_few(nodes, 1)} while the mig pool {source!r} exists"
+            )
             hint = f"Delete the pool {source!r}, and declare another for the nodes that stay in MIG."
             path = ("spec", "nodes" if pool.nodes else "selector")
             yield inventory.pools[target].document.error(path, "mig-move", message, hint)
@@ -93,7 +95,7 @@ def _stranded(base: DesiredState, new: DesiredState, inventory: Inventory) -> It
             continue
         if (obstacle := after.obstacle(job.terms)) and not before.obstacle(old.terms):
             warned.add(job.matrix or job_id)
-            yield warning(inventory, job, obstacle, "stranded", "can still")
+            yield infeasible_warning(inventory, job, obstacle, "stranded", "can still")
 
 
 def _is_mig(pool: Pool) -> bool:

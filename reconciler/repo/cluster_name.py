@@ -1,4 +1,4 @@
-"""The cluster's name alone, so that read commands find their state even where the repo no longer loads."""
+"""Finds the cluster's name alone, so that read commands find their state even when the repo doesn't load."""
 
 import re
 from pathlib import Path

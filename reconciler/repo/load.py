@@ -1,4 +1,9 @@
-"""From a folder or a commit to a desired state, or to every reason why not."""
+"""Loads a cluster repo from a folder or a commit: a desired state, or every reason why there is none.
+
+No stage stops at an error. Each goes on with what it could read and adds to one list of diagnostics, so that a
+single run shows them all. The desired state is given only if none is an error: a job that was left out because
+of a typo would otherwise be stopped.
+"""
 
 import gc
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,9 +22,8 @@ from reconciler.repo.checks.jobs import check_jobs
 from reconciler.repo.checks.known_nodes import known_nodes
 from reconciler.repo.checks.placeholders import check_placeholders
 from reconciler.repo.checks.pools import check_capacity, check_nodes, check_pools
-from reconciler.repo.cluster_name import find_cluster_name
 from reconciler.repo.reading.files import Files, read_files
-from reconciler.repo.reading.source_file import Location
+from reconciler.repo.reading.source_file import DocumentLocation
 from reconciler.repo.resolve.cluster import resolve_cluster
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.jobs import resolve_jobs
@@ -28,18 +32,18 @@ from reconciler.repo.resolve.policies import resolve_policies
 from reconciler.repo.resolve.pools import resolve_nodes, resolve_pools
 from reconciler.repo.resolve.projects import resolve_projects
 
-__all__ = ["Loaded", "Location", "find_cluster_name", "load"]
-
 
 @dataclass(frozen=True)
 class Loaded:
+    """The result of a load, with the documents and files that it came from."""
+
     desired: DesiredState | None  # None where there is any error
     diagnostics: tuple[Diagnostic, ...]
     revision: Revision
     inventory: Inventory = field(repr=False, compare=False)
     files: Mapping[str, bytes] = field(repr=False, compare=False)
 
-    def locate(self, kind: str, name: str) -> Location | None:
+    def locate(self, kind: str, name: str) -> DocumentLocation | None:
         """A Job's name is its id. Matrix jobs and simulated nodes are at the document they came from."""
         entry = self.inventory.by_kind.get(kind, {}).get(name)
         if entry is None and kind == "SimulatedNode":

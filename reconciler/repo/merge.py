@@ -1,4 +1,4 @@
-"""What a branch will be once it is merged, so that one behind its base doesn't seem to undo later commits."""
+"""Merges a pull request's base into its files, in memory, so that its plan doesn't seem to undo later commits."""
 
 import tempfile
 from pathlib import Path

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from reconciler.model.desired import DesiredState
-from reconciler.model.errors import BadValue, ReconcilerError
+from reconciler.model.errors import BadValue
 from reconciler.model.quantities import parse_duration
 from reconciler.model.workload import Arrival
 from reconciler.repo import limits
@@ -22,6 +22,7 @@ from reconciler.repo.documents.fields import WrongType, check_name
 from reconciler.repo.documents.job import JobSpec
 from reconciler.repo.load import collector_paused, in_order, invalid
 from reconciler.repo.reading.encoding import UNDECODED, decode
+from reconciler.repo.reading.files import read_file
 from reconciler.repo.reading.json_text import JSON_DECODER
 from reconciler.repo.reading.source_file import Null, SourceDocument, SourceFile, printable
 from reconciler.repo.resolve.inventory import Inventory
@@ -39,10 +40,7 @@ _LATEST = 1e12  # seconds; sums of times stay exact to the millisecond
 
 def load_workload(path: Path, desired: DesiredState) -> list[Arrival]:
     """In file order. Raises InvalidInput with every problem."""
-    try:
-        text, decoded = decode(path.read_bytes())
-    except OSError as error:
-        raise ReconcilerError(f"can't read {path}: {error.strerror}", "Check the workload's path.") from error
+    text, decoded = decode(read_file(path))
     file = SourceFile(printable(str(path)), text)
     if not decoded:
         at = text.find(UNDECODED)

@@ -88,6 +88,7 @@ spec:
   maxParallel: 1
   constraints: ["region in (eu,us)", speed gt 1gbps]
   matchLabels: {env: 2.1}
+  toleratedTaints: [preemptible]
   requiredLabels: [region=eu]
   tolerations: [{key: slow, operator: Exists}]
   priority: 1

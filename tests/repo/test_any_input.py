@@ -11,6 +11,7 @@ import yaml
 
 from reconciler.model.desired import DesiredState
 from reconciler.repo.change import check_change
+from reconciler.repo.documents.entries import KINDS
 from reconciler.repo.load import load
 
 TEXT = Path(__file__).with_name("every_field.yaml").read_text()
@@ -93,3 +94,9 @@ def test_wrong_values(tmp_path, base, rounds=200, seed=1):
             else:
                 parent[key] = copy.deepcopy(chance.choice(VALUES))
         check(tmp_path, "\n---\n".join(map(json.dumps, documents)), base)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_sample_has_every_field(kind):
+    used = {field for each in DOCUMENTS if each["kind"] == kind for field in each.get("spec", ())}
+    assert used == set(KINDS[kind].field_names())

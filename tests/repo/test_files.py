@@ -4,8 +4,9 @@ import os
 
 import pytest
 
+from reconciler.repo.cluster_name import find_cluster_name
 from reconciler.repo.git import is_ancestor, trailers_since
-from reconciler.repo.load import find_cluster_name, load
+from reconciler.repo.load import load
 from tests.repo.helpers import BASE, commit, doc, git, job, only, write
 
 

@@ -63,6 +63,22 @@ def test_errors_have_a_file_and_a_line(play, line, code):
     assert (problem.code, problem.line, problem.file[-7:]) == (code, 3, "w.jsonl")
 
 
+def test_lines_that_share_a_spec_keep_their_own_names_and_errors(play):
+    first, second = play(GOOD + "\n" + GOOD.replace('"a"', '"b"'))
+    assert (first.job.id, second.job.id, first.job.run_hash) == ("team/a", "team/b", second.job.run_hash)
+    for old, new in (('["train"]', "[]"), ("team", "taem"), ('"project"', '"constraints": "=", "project"')):
+        bad = GOOD.replace(old, new)
+        with pytest.raises(InvalidInput) as raised:
+            play(bad + "\n" + bad.replace('"a"', '"b"'))
+        assert [each.line for each in raised.value.diagnostics] == [1, 2]
+
+
+def test_null_and_the_text_null_are_different_specs(play):
+    lines = (GOOD.replace('"project"', f'"workdir": {value}, "project"') for value in ("null", '"null"'))
+    arrivals = play("\n".join(line.replace('"a"', f'"j{at}"') for at, line in enumerate(lines)))
+    assert [each.job.launch.workdir for each in arrivals] == ["", "null"]
+
+
 def test_a_missing_file(tmp_path, repo):
     with pytest.raises(ReconcilerError, match="can't read"):
         load_workload(tmp_path / "none", repo().require())

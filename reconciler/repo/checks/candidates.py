@@ -1,4 +1,4 @@
-"""Every kind of node that the repo's pools could hold, as far as the repo can tell."""
+"""The nodes that `feasibility` tries a job on: every sort that the pools could hold, as far as the repo says."""
 
 from collections.abc import Iterator, Mapping
 from itertools import groupby
@@ -10,7 +10,7 @@ from reconciler.model.membership import is_glob, managed_labels, managed_taints
 from reconciler.model.taints import Taint
 from reconciler.model.value import MILLION
 from reconciler.repo import limits
-from reconciler.repo.checks.known_nodes import reported_labels, shows_hardware, usable_gpus
+from reconciler.repo.checks.known_nodes import reported_labels, usable_gpus, uses_simulated_nodes
 
 
 class NodeSize(NamedTuple):
@@ -37,6 +37,8 @@ class NodeSize(NamedTuple):
 
 
 class CandidateNode(NamedTuple):
+    """Some simulated nodes that are alike, or the unknown real machines of a pool."""
+
     pool: Pool
     labels: Mapping[str, str]
     taints: tuple[Taint, ...]
@@ -45,7 +47,7 @@ class CandidateNode(NamedTuple):
 
 
 def candidates(desired: DesiredState, nodes: Mapping[str, list[str]]) -> Iterator[CandidateNode]:
-    simulated = desired.machines if shows_hardware(desired) else {}
+    simulated = desired.machines if uses_simulated_nodes(desired) else {}
     shown = set()
     for node, count in _first_of_each_kind(desired, simulated, nodes):
         machine = simulated[node]

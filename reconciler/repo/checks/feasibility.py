@@ -1,6 +1,9 @@
-"""Whether some pool could ever take a job. In doubt it could: a false warning fails `validate --strict`.
+"""Whether some pool could ever take a job, going by the repo alone.
 
-Sets of candidates are integers, one bit each, so no job loops over nodes.
+The candidate nodes are narrowed by constraints, GPU policy, size and taints in turn, and the step that leaves
+none gives the reason. When in doubt a node is kept, since a false warning fails `validate --strict`: a real
+machine may have any size, and labels that only its agent knows. A set of candidates is an integer with one
+bit for each, so no job loops over nodes.
 """
 
 import operator
@@ -24,13 +27,15 @@ from reconciler.repo.suggest import did_you_mean
 _NOT_SIMULATED = ("cuda-version", "driver-version")
 
 
-class Obstacle(NamedTuple):
+class Infeasibility(NamedTuple):
     field: str  # of the job's spec
     reason: str
     hint: str
 
 
 class Feasibility:
+    """An index of one repo's candidate nodes. `obstacle(terms)` says why none suits a job, or gives None."""
+
     def __init__(
         self,
         desired: DesiredState,
@@ -75,11 +80,11 @@ class Feasibility:
         left = self._suiting(terms)
         return [group for group, mask in self._groups.items() if isinstance(left, int) and mask & left]
 
-    def _obstacle(self, terms: Terms) -> Obstacle | None:
+    def _obstacle(self, terms: Terms) -> Infeasibility | None:
         left = self._suiting(terms)
         return None if isinstance(left, int) else left
 
-    def _suiting(self, terms: Terms) -> int | Obstacle:
+    def _suiting(self, terms: Terms) -> int | Infeasibility:
         same_label = terms.same_label if terms.replicas > 1 else ""
         left = self._selected(terms.constraints, same_label)
         if not isinstance(left, int):
@@ -87,30 +92,34 @@ class Feasibility:
         constrained = self._cluster.default_constraints or terms.constraints or same_label
         return self._suiting_among(left, terms, " that match its constraints" if constrained else "")
 
-    def _select(self, own: Selector, same_label: str) -> int | Obstacle:
+    def _select(self, own: Selector, same_label: str) -> int | Infeasibility:
         same = (Requirement(same_label, "exists"),) if same_label else ()
         constraints = normalized((*self._cluster.default_constraints, *own, *same))
         by_key = [tuple(group) for _, group in groupby(constraints, lambda each: each.key)]
         for group in by_key:
             if not satisfiable(group):
                 reason = f"its constraints contradict each other: {_listed(group)}"
-                return Obstacle(
+                return Infeasibility(
                     "constraints", reason, "All of them must hold. For a choice, write key in (a,b)."
                 )
         left = self._all
         if not left:
-            return Obstacle("", "no pool has nodes", "Declare a NodePool whose nodes or selector match some.")
+            return Infeasibility(
+                "", "no pool has nodes", "Declare a NodePool whose nodes or selector match some."
+            )
         for group in by_key:
             if not self._matching(group):
-                return Obstacle("constraints", f"no pool matches {_listed(group)}", self._values_hint(group))
+                return Infeasibility(
+                    "constraints", f"no pool matches {_listed(group)}", self._values_hint(group)
+                )
             left &= self._matching(group)
         if not left:
-            return Obstacle(
+            return Infeasibility(
                 "constraints", f"no pool matches all of {_listed(constraints)}", "Drop one of them."
             )
         return left
 
-    def _suiting_among(self, left: int, terms: Terms, matching: str) -> int | Obstacle:
+    def _suiting_among(self, left: int, terms: Terms, matching: str) -> int | Infeasibility:
         request = terms.request
         by_policy, by_size = self._fitting(request)
         left &= by_policy
@@ -118,11 +127,11 @@ class Feasibility:
             wanted = " or ".join(schedule for schedule, mode in MODE_TAKEN.items() if mode == request.mode)
             wanted += f" with a {request.mig_profile} instance" if request.mig_profile else ""
             reason = f"it needs the schedule {wanted}, which none of the pools{matching} has"
-            return Obstacle("resources", reason, "Change its resources, or a pool's gpuPolicy.")
+            return Infeasibility("resources", reason, "Change its resources, or a pool's gpuPolicy.")
         left &= by_size
         if not left:
             reason = f"it needs more than any simulated node of the pools{matching} has"
-            return Obstacle("resources", reason, "Ask for less, or spread it over replicas.")
+            return Infeasibility("resources", reason, "Ask for less, or spread it over replicas.")
         tolerations = (*self._cluster.default_tolerations, *terms.tolerations)
         if not left & self._tolerating(tolerations):
             taints = next(
@@ -131,13 +140,13 @@ class Feasibility:
             reason = (
                 f"every node that would suit it has a taint that it does not tolerate, such as {taints[0]}"
             )
-            return Obstacle("tolerations", reason, f'Add "{taints[0]}" to its tolerations.')
+            return Infeasibility("tolerations", reason, f'Add "{taints[0]}" to its tolerations.')
         left &= self._tolerating(tolerations)
         if terms.replicas > 1 and not left & self._real:
             most = max(self._gang_sizes(left, terms))
             if most < terms.replicas:
                 reason = f"the simulated nodes that suit it hold at most {most:,} of its replicas together"
-                return Obstacle("replicas", reason, "Ask for fewer replicas, or less for each.")
+                return Infeasibility("replicas", reason, "Ask for fewer replicas, or less for each.")
         return left
 
     def _fit(self, request: Request) -> tuple[int, int]:

@@ -1,4 +1,4 @@
-"""The nodes that the repo itself shows: simulated, named by a pool, or given a Node document."""
+"""The nodes that the repo itself names: simulated, listed by a pool, or given a Node document."""
 
 from reconciler.model.desired import DesiredState
 from reconciler.model.hardware import Gpu
@@ -27,7 +27,7 @@ def known_nodes(desired: DesiredState, names: set[str] | None = None) -> dict[st
     }
 
 
-def shows_hardware(desired: DesiredState) -> bool:
+def uses_simulated_nodes(desired: DesiredState) -> bool:
     """Whether the SimulatedNodes may be taken for the cluster. Real back ends ignore them."""
     return bool(desired.machines) and desired.cluster.backend in (None, "local")
 

@@ -1,4 +1,4 @@
-"""Pools against the nodes that the repo shows: membership, required labels, MIG layouts and capacity."""
+"""Checks pools against the nodes that the repo names: membership, required labels, MIG layouts and capacity."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -7,10 +7,10 @@ from reconciler.model.desired import DesiredState, Pool
 from reconciler.model.hardware import DETECTED_LABELS
 from reconciler.model.membership import is_glob
 from reconciler.model.mig import layout_problem
-from reconciler.model.names import counted
+from reconciler.model.names import counted, first_few
 from reconciler.model.value import MILLION
-from reconciler.repo.checks.known_nodes import shows_hardware, usable_gpus
-from reconciler.repo.resolve.inventory import Inventory, place_of
+from reconciler.repo.checks.known_nodes import usable_gpus, uses_simulated_nodes
+from reconciler.repo.resolve.inventory import Inventory, file_and_line
 from reconciler.repo.resolve.label_rules import LabelRules
 from reconciler.repo.resolve.pools import is_template
 from reconciler.repo.resolve.projects import format_gpus
@@ -38,7 +38,7 @@ def check_nodes(inventory: Inventory, desired: DesiredState, nodes: NodePools) -
         if not nodes[name] and not by_selector:
             message = f"no pool has the node {name!r}, so this has no effect"
             inventory.warn(entry, None, "no-pool", message, "Check its name, or add it to a pool's nodes.")
-        if machine and shows_hardware(desired):
+        if machine and uses_simulated_nodes(desired):
             gpus = machine.hardware.gpus
             present = {*range(len(gpus)), *(gpu.uuid for gpu in gpus)}
             for gpu in settings.disabled_gpus:
@@ -49,7 +49,7 @@ def check_nodes(inventory: Inventory, desired: DesiredState, nodes: NodePools) -
 
 
 def check_capacity(inventory: Inventory, desired: DesiredState, nodes: NodePools) -> None:
-    if not shows_hardware(desired):
+    if not uses_simulated_nodes(desired):
         return
     capacity: Counter[str] = Counter()
     unseen = {name for name, pool in desired.pools.items() if not is_template(pool)}
@@ -76,19 +76,14 @@ def _check_overlap(inventory: Inventory, desired: DesiredState, nodes: NodePools
     for node, pools in nodes.items():
         for other in pools[1:]:
             shared[pools[0], other].append(node)
-    subjects = {
-        pair: f"the node {names[0]!r}" + (f" and {len(names) - 1:,} more" if names[1:] else "")
-        for pair, names in shared.items()
-    }
+    subjects = {pair: f"the node {first_few([*map(repr, names)], 1)}" for pair, names in shared.items()}
     first_with: dict[object, str] = {}
     for name, pool in desired.pools.items():
         for rule in filter(is_glob, pool.nodes) if pool.selector is None else [pool.selector]:
             if (first := first_with.setdefault(rule, name)) != name:
                 subjects.setdefault((first, name), "the same nodes")
     for (first, second), subject in subjects.items():
-        message = (
-            f"the pools {second!r} and {first!r} ({place_of(inventory.pools[first])}) both match {subject}"
-        )
+        message = f"the pools {second!r} and {first!r} ({file_and_line(inventory.pools[first])}) both match {subject}"
         field = "nodes" if desired.pools[second].nodes else "selector"
         hint = "A node belongs to one pool. Narrow one of them."
         inventory.error(inventory.pools[second], (field,), "two-pools", message, hint)

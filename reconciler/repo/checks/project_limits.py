@@ -1,4 +1,4 @@
-"""Whether a job's project could ever be charged for it. In doubt it could."""
+"""Whether a job is too large for its project's limit or quota ever to start. When in doubt, it is not."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,10 +11,10 @@ from reconciler.model.mig import FAMILIES
 from reconciler.model.value import MILLION
 from reconciler.repo.resolve.projects import format_gpus
 
-_A_SLIVER = Fraction(1, MILLION)  # a share in bytes, of a GPU whose size isn't known
+_TINY_SHARE = Fraction(1, MILLION)  # a share in bytes, of a GPU whose size isn't known
 
 
-class Shortfall(NamedTuple):
+class LimitProblem(NamedTuple):
     code: str
     field: str  # of the job's spec
     reason: str
@@ -29,19 +29,21 @@ class _Bound(NamedTuple):
 
 
 class ProjectLimits:
+    """The most that each project may use, with its departments' limits."""
+
     def __init__(self, projects: Mapping[str, Project]) -> None:
         self._projects = projects
-        self._handed_down: Counter[tuple[str, str]] = Counter()
+        self._children_quota: Counter[tuple[str, str]] = Counter()
         for project in projects.values():
             for group, quota in project.quota.items():
-                self._handed_down[project.parent, group] += quota
+                self._children_quota[project.parent, group] += quota
         self.limited = {
             name
             for name in projects
-            if any(each.limit is not None or each.group_limits for each in self._line(name))
+            if any(each.limit is not None or each.group_limits for each in self._lineage(name))
         }
 
-    def shortfall(self, project: str, terms: Terms, groups: Iterable[str]) -> Shortfall | None:
+    def problem(self, project: str, terms: Terms, groups: Iterable[str]) -> LimitProblem | None:
         """A job runs in one of these groups, so the most generous of them decides."""
         need = _least_charge(terms.request) * terms.request.gpus * terms.replicas
         tightest = []
@@ -54,27 +56,29 @@ class ProjectLimits:
         needs = f"it needs {_gpus(int(need))}" if need >= 1 else "it needs a share of a GPU"
         where = f" in the group {group!r}" if group else ""
         if is_quota:
-            beside = ", beside its children's," if self._handed_down[owner, group] else ""
+            beside = ", beside its children's," if self._children_quota[owner, group] else ""
             reason = (
                 f"it isn't preemptible, so it must fit in its project's quota; {needs},"
                 f" and the quota of {owner!r}{where}{beside} is {format_gpus(most)}"
             )
-            return Shortfall("over-quota", "preemptible", reason, "Raise the quota, or make it preemptible.")
+            return LimitProblem(
+                "over-quota", "preemptible", reason, "Raise the quota, or make it preemptible."
+            )
         reason = f"{needs}, and the limit of {owner!r}{where} is {format_gpus(most)}"
         field = "replicas" if terms.replicas > 1 else "resources"
-        return Shortfall("over-limit", field, reason, "Raise the limit, or ask for less.")
+        return LimitProblem("over-limit", field, reason, "Raise the limit, or ask for less.")
 
     def _bounds(self, name: str, group: str, preemptible: bool) -> Iterator[_Bound]:
-        for project in self._line(name):
+        for project in self._lineage(name):
             if project.limit is not None:
                 yield _Bound(project.limit, False, project.name, "")
             if group in project.group_limits:
                 yield _Bound(project.group_limits[group], False, project.name, group)
         if not preemptible:
-            own = self._projects[name].quota.get(group, 0) - self._handed_down[name, group]
+            own = self._projects[name].quota.get(group, 0) - self._children_quota[name, group]
             yield _Bound(max(own, 0), True, name, group)
 
-    def _line(self, name: str) -> Iterator[Project]:
+    def _lineage(self, name: str) -> Iterator[Project]:
         """The project and its departments."""
         while name:
             yield self._projects[name]
@@ -88,7 +92,7 @@ def _least_charge(request: Request) -> Fraction | int:
         return min(Fraction(each.profiles[profile].compute * MILLION, each.compute) for each in having)
     if request.mode == "whole":
         return MILLION
-    return max(request.gpu_memory_share, request.gpu_compute) or _A_SLIVER
+    return max(request.gpu_memory_share, request.gpu_compute) or _TINY_SHARE
 
 
 def _gpus(millionths: int) -> str:

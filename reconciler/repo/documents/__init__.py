@@ -1,1 +1,1 @@
-"""The kinds of document, and what each must look like on its own."""
+"""The kinds of document as pydantic models, and the checks that need only the one document."""

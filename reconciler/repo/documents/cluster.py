@@ -28,8 +28,8 @@ from reconciler.repo.documents.fields import (
     from_text,
     parse_amount,
 )
-from reconciler.repo.documents.launch import UnixUser
 from reconciler.repo.documents.placement import Selectors, Tolerations
+from reconciler.repo.documents.runtime_fields import UnixUser
 from reconciler.repo.reading.source_file import Null
 
 
@@ -63,7 +63,7 @@ def _pattern(text: str) -> str:
             re.compile(text)
     except (re.error, OverflowError, RecursionError) as error:
         raise BadValue(
-            f"{text!r} is not a regular expression: {error}", "Mend it, in single quotes."
+            f"{text!r} is not a regular expression: {error}", "Fix it, in single quotes."
         ) from None
     return text
 

@@ -47,7 +47,7 @@ class Entry(Struct, Generic[Spec], eq=False, gc=False):
     name: str
     spec: Spec
     document: SourceDocument
-    # Fields that had errors and now hold defaults. Nothing is concluded from them.
+    # Fields that had errors and now hold defaults. Later checks draw no conclusion from them.
     bad_fields: frozenset[str] = frozenset()
 
 
@@ -74,7 +74,7 @@ def read_entries(name: str, content: bytes) -> FileEntries:
         else:
             result.unread.append(document.text)
         if entry is None or entry.kind == "Job":
-            document.data = None  # the entry holds all of it, and a large repo would hold it twice
+            document.data = None  # saves memory: the entry holds all of it
     return result
 
 
@@ -115,8 +115,8 @@ def check_job(
 
 def _entry(document: SourceDocument, problems: list[Diagnostic]) -> Entry[Any] | None:
     data = document.data
-    if foreign := _foreign(document):
-        problems.append(foreign)
+    if problem := _kind_problem(document):
+        problems.append(problem)
         return None
     assert isinstance(data, dict)
     kind = data["kind"]
@@ -136,8 +136,8 @@ def _entry(document: SourceDocument, problems: list[Diagnostic]) -> Entry[Any] |
     return entry if name else None
 
 
-def _foreign(document: SourceDocument) -> Diagnostic | None:
-    """Why this is not a document of ours."""
+def _kind_problem(document: SourceDocument) -> Diagnostic | None:
+    """Why this is not a reconciler document, or None if it is one."""
     data, error = document.data, document.error
     if not isinstance(data, dict):
         message = "this is not a reconciler document: it is not a map with apiVersion and kind"
@@ -153,7 +153,7 @@ def _foreign(document: SourceDocument) -> Diagnostic | None:
                 ("apiVersion",), "api-version", message, f"Write {API_VERSION}, or upgrade reconciler."
             )
         message = f"this is not a reconciler document: its apiVersion is {version!r}"
-        return error(("apiVersion",), "not-ours", message, f"Ours is {API_VERSION}. {_NOT_OURS}")
+        return error(("apiVersion",), "not-ours", message, f"Reconciler reads {API_VERSION}. {_NOT_OURS}")
     if not isinstance(kind, str) or kind not in KINDS:
         message = f"unknown kind {kind!r}" if kind else "this document has no kind"
         return error(("kind",), "unknown-kind", message, did_you_mean(str(kind or ""), KINDS))

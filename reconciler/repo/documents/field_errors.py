@@ -1,4 +1,4 @@
-"""Pydantic's errors as diagnostics: at the line that was typed, in the words of the format, with the fix."""
+"""Turns pydantic's errors into diagnostics, with the line, the field's name as typed, and a fix."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -31,12 +31,12 @@ def describe(
     details = error.errors(include_url=False)
     bad_fields = {str(each["loc"][0]) for each in details if each["loc"]} or set(model.field_names())
     details = details[: limits.FIELD_ERRORS_IN_DOCUMENT]
-    meant = {_meant(model, each["loc"]) for each in details if each["type"] == "extra_forbidden"}
-    bad_fields.update(str(path[0]) for path in meant if path)
+    intended = {_intended_field(model, each["loc"]) for each in details if each["type"] == "extra_forbidden"}
+    bad_fields.update(str(path[0]) for path in intended if path)
     problems = [
         _diagnostic(each, model, document)
         for each in details
-        if not (each["type"] == "missing" and each["loc"] in meant)
+        if not (each["type"] == "missing" and each["loc"] in intended)
     ]
     return problems, frozenset(bad_fields)
 
@@ -91,25 +91,25 @@ def _extra(model: type[Section], inner: FieldPath, document: SourceDocument) -> 
     section, path, key = _section_at(model, inner[:-1]), ("spec", *inner), inner[-1]
     if section is TolerationObject and key == "tolerationSeconds":
         hint = "It isn't supported: a toleration holds for as long as the job runs. Remove it."
-    elif home := _home_below(section, str(key)):
-        hint = f"It belongs under {home}."
+    elif subsection := _subsection_with(section, str(key)):
+        hint = f"It belongs under {subsection}."
     else:
         return unknown_field(document, path, section.field_names(), model.field_names())
     message = f"unknown field {key!r} in {dotted(path[:-1])}"
     return document.error(path, "unknown-field", message, hint, at_key=True)
 
 
-def _meant(model: type[Section], path: FieldPath) -> FieldPath:
-    """The field that an unknown one stands for, so that it is not also reported as missing."""
+def _intended_field(model: type[Section], path: FieldPath) -> FieldPath:
+    """The field that an unknown one was likely meant to be, so that it is not also reported as missing."""
     key, section = str(path[-1]), _section_at(model, path[:-1])
     if key in model.field_names():
         return (key,)
-    match = _home_below(section, key) or closest(key, section.field_names())
+    match = _subsection_with(section, key) or closest(key, section.field_names())
     return (*path[:-1], match) if match else ()
 
 
-def _home_below(section: type[Section], key: str) -> str | None:
-    """The field of this section that has a field of that name."""
+def _subsection_with(section: type[Section], key: str) -> str | None:
+    """The name of the map in this section that has such a field."""
     return next((name for name, each in _subsections(section).items() if key in each.field_names()), None)
 
 

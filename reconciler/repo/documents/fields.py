@@ -31,10 +31,10 @@ NUMERIC_SCHEMA = {"type": ["string", "number"]}
 
 
 class Section(BaseModel):
-    """A map of known fields. One set to null is as good as left out."""
+    """The base of every spec and of the maps in one. Unknown fields are errors; null counts as left out."""
 
     model_config = ConfigDict(extra="forbid", alias_generator=to_camel, defer_build=True)
-    fallbacks: ClassVar[dict[str, str]] = {}  # for required fields, so that the rest can still be checked
+    fallbacks: ClassVar[dict[str, str]] = {}  # replace bad required fields, so that the rest is checked
 
     @model_validator(mode="before")
     @classmethod
@@ -50,7 +50,7 @@ class Section(BaseModel):
 
 
 class FieldProblem(NamedTuple):
-    """Fields that each parse, but don't go together."""
+    """An error in fields that each parse, but don't go together."""
 
     path: FieldPath  # within the spec
     code: str
@@ -77,7 +77,7 @@ def from_text(parse: Callable[[str], object], wanted: str) -> BeforeValidator:
     return BeforeValidator(validate)
 
 
-def whole(least: int, most: int = 2**31 - 1) -> BeforeValidator:
+def whole_number(least: int, most: int = 2**31 - 1) -> BeforeValidator:
     return from_text(lambda text: parse_whole(text, least, most), "a whole number")
 
 
@@ -179,8 +179,8 @@ Boolean = Annotated[
     from_text(parse_boolean, "true or false"),
     WithJsonSchema({"anyOf": [{"type": "boolean"}, {"enum": list(_BOOLEANS)}]}),
 ]
-Count = Annotated[int, whole(0), INTEGER_SCHEMA]
-PositiveCount = Annotated[int, whole(1), INTEGER_SCHEMA]
+Count = Annotated[int, whole_number(0), INTEGER_SCHEMA]
+PositiveCount = Annotated[int, whole_number(1), INTEGER_SCHEMA]
 Amount = Annotated[int, from_text(parse_amount, "a number"), WithJsonSchema(NUMERIC_SCHEMA)]
 Cpu = Annotated[int, from_text(parse_cpu, "a number of cores"), WithJsonSchema(NUMERIC_SCHEMA)]
 Memory = Annotated[int, from_text(parse_memory, "a size"), WithJsonSchema(NUMERIC_SCHEMA)]

@@ -36,10 +36,10 @@ from reconciler.repo.documents.fields import (
     one_or_many,
     parse_memory,
     parse_whole,
-    whole,
+    whole_number,
 )
-from reconciler.repo.documents.launch import Image, MountSpec, SourceSpec
 from reconciler.repo.documents.placement import Selectors, SelectorsOrMap, Tolerations
+from reconciler.repo.documents.runtime_fields import Image, MountSpec, SourceSpec
 from reconciler.repo.suggest import did_you_mean
 
 _SET_BY_US = frozenset(("CUDA_VISIBLE_DEVICES", *GANG))
@@ -133,7 +133,7 @@ _CheckpointInterval = Annotated[Duration, above_zero("the time between checkpoin
 _GpuMemory = Annotated[tuple[int, int], from_text(_gpu_memory, "a size"), WithJsonSchema(NUMERIC_SCHEMA)]
 
 
-class Resources(Section):
+class ResourcesSpec(Section):
     gpus: Annotated[int, from_text(_gpus, "a whole number"), INTEGER_SCHEMA] | None = None
     """Whole GPUs. With gpuMemory: how many distinct GPUs to take a share of (default 1)."""
     gpu_memory: _GpuMemory | None = None
@@ -174,9 +174,9 @@ class JobSpec(Section):
     """The folder to run in, on the node or in its container. Default: one of its own."""
     ports: _Ports | None = None
     """Names of ports. For http, a free port is put in $PORT_HTTP."""
-    resources: Resources | None = None
+    resources: ResourcesSpec | None = None
     """What each replica needs. Default: nothing."""
-    replicas: Annotated[int, whole(1, limits.REPLICAS), INTEGER_SCHEMA] = 1
+    replicas: Annotated[int, whole_number(1, limits.REPLICAS), INTEGER_SCHEMA] = 1
     """The size of the gang: all start together, or none. Default: 1."""
     same_label: LabelKey = ""
     """Every replica runs on nodes with one value of this label."""
@@ -194,7 +194,7 @@ class JobSpec(Section):
     """Taints that it may run under: key, key=value, either with :Effect, or Kubernetes' object form."""
     tolerated_taints: Tolerations | None = None
     """Another name for tolerations."""
-    priority: Annotated[int, whole(-(2**31)), INTEGER_SCHEMA] = 0
+    priority: Annotated[int, whole_number(-(2**31)), INTEGER_SCHEMA] = 0
     """Its rank within its project, higher first. Default: 0."""
     preemptible: Boolean = True
     """With false it is never displaced, and starts only within its project's quota. Default: true."""
@@ -210,5 +210,5 @@ class JobSpec(Section):
     """The time from SIGTERM to SIGKILL. Default: 30s."""
     suspend: Boolean = False
     """With true it is stopped and does not start."""
-    run: Annotated[int, whole(0, 10**18 - 1), INTEGER_SCHEMA] = 1
+    run: Annotated[int, whole_number(0, 10**18 - 1), INTEGER_SCHEMA] = 1
     """Raise it to run a finished job again. Default: 1."""

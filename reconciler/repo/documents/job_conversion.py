@@ -7,7 +7,7 @@ from reconciler.model.jobs import Job, Launch, Mount, Request, Source, Terms, ru
 from reconciler.model.policy import PLACEHOLDER
 from reconciler.model.taints import distinct_tolerations
 from reconciler.repo.documents.fields import FieldProblem
-from reconciler.repo.documents.job import JobSpec, Resources
+from reconciler.repo.documents.job import JobSpec, ResourcesSpec
 from reconciler.repo.documents.placement import Clause
 from reconciler.repo.reading.source_file import FieldPath
 
@@ -62,7 +62,7 @@ def constraints_of(spec: JobSpec) -> Constraints:
     return tuple(field for field in fields if field[1])
 
 
-def _request(spec: Resources) -> Request:
+def _request(spec: ResourcesSpec) -> Request:
     gpus = spec.gpus or (1 if spec.gpu_memory or spec.mig_profile else 0)
     size, share = spec.gpu_memory or (0, 0)
     return Request(gpus, size, share, spec.gpu_compute, spec.mig_profile, spec.cpu, spec.memory)
@@ -95,7 +95,7 @@ def job_problems(spec: JobSpec, bad_fields: frozenset[str]) -> Iterator[FieldPro
         yield from _variable_problems(spec)
 
 
-def _resource_problems(spec: Resources) -> Iterator[FieldProblem]:
+def _resource_problems(spec: ResourcesSpec) -> Iterator[FieldProblem]:
     if spec.mig_profile and (spec.gpu_memory or spec.gpu_compute or spec.gpus not in (None, 1)):
         message = "migProfile asks for exactly one instance for each replica"
         hint = "Remove gpus, gpuMemory and gpuCompute. For more instances, raise replicas."

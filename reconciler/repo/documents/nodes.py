@@ -29,7 +29,7 @@ from reconciler.repo.documents.fields import (
     TimeLimit,
     from_text,
     parse_whole,
-    whole,
+    whole_number,
 )
 from reconciler.repo.documents.job import MigProfile
 from reconciler.repo.documents.placement import SelectorsOrMap, Taints
@@ -69,7 +69,7 @@ _Budget = Annotated[tuple[int, int], from_text(_budget, "a number"), WithJsonSch
 _Patience = Annotated[float | None, from_text(_patience, "a duration"), WithJsonSchema({"type": "string"})]
 
 
-class Hooks(Section):
+class HooksSpec(Section):
     setup: Program | None = None
     """Puts a node in this policy. Changing it drains the nodes."""
     reset: Program | None = None
@@ -93,18 +93,18 @@ class GpuPolicySpec(Section):
     """cGPU's setting, passed to hooks. Default: 5 for cgpu, 3 for core_mem."""
     mig_profiles: list[MigProfile] = []
     """The instances of each GPU, like [3g.40gb, 2g.20gb, 1g.10gb]; mig only."""
-    hooks: Hooks | None = None
+    hooks: HooksSpec | None = None
     """Argument lists that run on the node. Each must be safe to run twice."""
 
 
-class MaintenanceSection(Section):
+class MaintenanceSpec(Section):
     id: Line
     """A new id drains each node in turn and runs the command on it."""
     run: Program
     """An argument list. It may reboot the node."""
 
 
-class RolloutSection(Section):
+class RolloutSpec(Section):
     max_unavailable: _Budget = (1, 0)
     """The most nodes out of service at once, like 2 or 25%. Default: 1."""
     drain_timeout: Duration = 3600.0
@@ -134,9 +134,9 @@ class NodePoolSpec(Section):
     """The group that its GPUs count in, for quotas and fairness. Default: default."""
     lost_after: _Patience = 300.0
     """How long a node may be silent before its jobs run elsewhere, or never. Default: 5m."""
-    maintenance: MaintenanceSection | None = None
+    maintenance: MaintenanceSpec | None = None
     """A command to roll through the pool."""
-    rollout: RolloutSection | None = None
+    rollout: RolloutSpec | None = None
     """How its nodes are taken out of service."""
 
 
@@ -153,7 +153,7 @@ class NodeSpec(Section):
     """A cordoned node takes no new jobs; a drained one is emptied too. Default: active."""
 
 
-class GpuLink(Section):
+class GpuLinkSpec(Section):
     gpus: list[Count]
     """Indices of GPUs."""
     bandwidth: PositiveCount
@@ -165,7 +165,7 @@ class SimulatedNodeSpec(Section):
 
     count: Count | None = None
     """Makes NAME-0, NAME-1 and so on. Without it there is one node, NAME."""
-    gpus: Annotated[int, whole(0, limits.GPUS_IN_NODE), INTEGER_SCHEMA] = 0
+    gpus: Annotated[int, whole_number(0, limits.GPUS_IN_NODE), INTEGER_SCHEMA] = 0
     """GPUs in each node. Default: 0."""
     gpu_model: Line = "A100"
     """Default: A100."""
@@ -177,5 +177,5 @@ class SimulatedNodeSpec(Section):
     """Main memory. Default: 512Gi."""
     labels: Labels = {}
     """Labels that the node reports, as an agent would."""
-    gpu_links: list[GpuLink] = []
+    gpu_links: list[GpuLinkSpec] = []
     """Groups of GPUs with fast links. Other pairs have 32 GB/s."""

@@ -1,4 +1,4 @@
-"""Sorts nodes that have no pool of ours into pools of like nodes."""
+"""Groups nodes that are in no pool yet into pools of like nodes."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""A survey of `kubectl get nodes`. A node that we would have to reset or could misuse is left in no pool."""
+"""Reads `kubectl get nodes` into a survey. A node that would need a reset, or could be misused, gets no pool."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -30,17 +30,17 @@ _NODE_GROUPS = (
 )
 
 
-def is_kubernetes(part: InputValue) -> bool:
-    return part.has("kind") or part.has("items") or part.has("apiVersion")
+def is_kubernetes(given: InputValue) -> bool:
+    return given.has("kind") or given.has("items") or given.has("apiVersion")
 
 
-def survey_nodes(parts: Sequence[InputValue]) -> Survey:
+def survey_nodes(inputs: Sequence[InputValue]) -> Survey:
     nodes: dict[str, InputValue] = {}
-    for node in (each for part in parts for each in _nodes(part)):
+    for node in (each for given in inputs for each in _nodes(given)):
         if nodes.setdefault(name := _name(node), node) is not node:
             raise node.error(f"the node {name!r} is listed twice")
     if not nodes:
-        raise parts[0].error("it lists no nodes", "Check kubectl's context and selector.")
+        raise inputs[0].error("it lists no nodes", "Check kubectl's context and selector.")
     survey = Survey(keys=policy_keys(node["metadata"]["labels"].texts() for node in nodes.values()))
     found = (_survey_node(survey, name, nodes[name]) for name in sorted(nodes))
     survey.pools = group_into_pools(filter(None, found))
@@ -49,14 +49,14 @@ def survey_nodes(parts: Sequence[InputValue]) -> Survey:
     return survey
 
 
-def _nodes(part: InputValue) -> Iterator[InputValue]:
-    kind = part["kind"].text()
+def _nodes(given: InputValue) -> Iterator[InputValue]:
+    kind = given["kind"].text()
     is_list = kind in ("List", "NodeList")
-    if part["metadata"]["continue"].text():
-        raise part.error(
+    if given["metadata"]["continue"].text():
+        raise given.error(
             "this is one page of a longer list", "Export all of it with `kubectl get nodes -o yaml`."
         )
-    for item in part["items"].items() if is_list else [part]:
+    for item in given["items"].items() if is_list else [given]:
         # The API leaves the kind out of a NodeList's items.
         found = item["kind"].text() or ("Node" if kind == "NodeList" else "")
         if item["apiVersion"].text().startswith("reconciler/"):
@@ -112,7 +112,9 @@ def _policy(
     key, placement_key = survey.keys
     schedule = known_schedule(labels.get(key) or "default")
     if schedule is None:
-        survey.remark(f"{key}={labels[key]} is no schedule of ours, so these are left in no pool", name)
+        survey.remark(
+            f"{key}={labels[key]} is not a schedule that reconciler knows, so these are left in no pool", name
+        )
     elif schedule == "default" and reader.is_divided:
         survey.remark(
             f"these offer parts of GPUs but their {key} doesn't say how, so they are in no pool", name
@@ -122,5 +124,5 @@ def _policy(
     elif profiles := reader.mig_profiles(hardware):
         return plain_policy(schedule, None, profiles)
     else:
-        survey.remark("the MIG instances of each GPU can't be told, so these are left in no pool", name)
+        survey.remark("the MIG instances of each GPU can't be worked out, so these are left in no pool", name)
     return None

@@ -81,12 +81,12 @@ class NodeHardware:
         }
 
 
-def _amount(part: InputValue, parse: Callable[[str], int]) -> int:
-    text = part.text().strip()
+def _amount(given: InputValue, parse: Callable[[str], int]) -> int:
+    text = given.text().strip()
     try:
         return parse(f"{Decimal(text):f}" if _EXPONENT.fullmatch(text) else text) if text else 0
     except (BadValue, ArithmeticError) as error:
-        raise part.error(f"{text!r} is not a quantity") from error
+        raise given.error(f"{text!r} is not a quantity") from error
 
 
 def _count(text: str) -> int:

@@ -1,4 +1,4 @@
-"""A survey as the files of a cluster repo."""
+"""Writes a survey as the files of a cluster repo."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping

@@ -1,44 +1,46 @@
-"""A survey of a listing of pools. It names no nodes, so a simulated one stands in for each pool's."""
+"""Reads a listing of pools into a survey. It names no nodes, so each pool gets a simulated stand-in."""
 
 from msgspec.structs import replace
 
 from reconciler.model.desired import DEFAULT_GROUP, Machine
+from reconciler.model.errors import BadValue
 from reconciler.model.hardware import Gpu, Hardware
 from reconciler.model.names import first_few
 from reconciler.model.policy import NO_POLICY, Policy
 from reconciler.model.taints import merge_taints
 from reconciler.repo import limits
+from reconciler.repo.documents.fields import parse_whole
 from reconciler.repo.importing.source import InputValue
 from reconciler.repo.importing.survey import (
     OUR_KEYS,
     FoundPool,
     Survey,
     as_name,
+    infer_policy_keys,
     is_kubernetes_own,
     known_schedule,
     plain_policy,
     policy_keys,
-    policy_keys_showing,
 )
 
 
-def is_listing(part: InputValue) -> bool:
-    return isinstance(part.value, list) or (part.has("data") and not part.has("kind"))
+def is_listing(given: InputValue) -> bool:
+    return isinstance(given.value, list) or (given.has("data") and not given.has("kind"))
 
 
-def survey_listing(part: InputValue, name: str | None) -> Survey:
+def survey_listing(given: InputValue, name: str | None) -> Survey:
     survey = Survey()
-    if part.has("data"):
-        cluster = _chosen(part["data"], name)
+    if given.has("data"):
+        cluster = _chosen(given["data"], name)
         survey.cluster, survey.backend = cluster["name"].text(), cluster["clustertype"].text()
-        part = cluster["nodepools"]
-    pools = part.items()
+        given = cluster["nodepools"]
+    pools = given.items()
     if not pools:
-        raise part.error("it lists no pools")
+        raise given.error("it lists no pools")
     labels = [_labels(pool["labels"]) for pool in pools]
     survey.keys = policy_keys(labels)
     if survey.keys == OUR_KEYS:  # our own listing also shows a cluster's custom keys
-        survey.keys = policy_keys_showing(
+        survey.keys = infer_policy_keys(
             (each, pool["schedule"].text(), placement)
             for pool, each in zip(pools, labels, strict=True)
             if pool["gpuPolicy"].text()
@@ -74,11 +76,11 @@ def _chosen(data: InputValue, name: str | None) -> InputValue:
     return clusters[names.index(name) if name in names else 0]
 
 
-def _labels(part: InputValue) -> dict[str, str]:
-    if isinstance(part.value, dict):
-        return part.texts()
+def _labels(given: InputValue) -> dict[str, str]:
+    if isinstance(given.value, dict):
+        return given.texts()
     labels: dict[str, str] = {}
-    for item in part.items():
+    for item in given.items():
         key, equals, value = item.text().partition("=")
         if not equals:
             raise item.error(f"{key!r} is not key=value")
@@ -105,14 +107,18 @@ def _pool(survey: Survey, pool: InputValue, labels: dict[str, str]) -> FoundPool
 
 def _add_stand_in(survey: Survey, found: FoundPool, pool: InputValue) -> None:
     """Only our own listing counts a pool's nodes and GPUs. One with no nodes stays so."""
-    counts = [pool[key].value for key in ("nodes", "gpus")]
-    nodes, gpus = (
-        int(each) if isinstance(each, str) and each.isdecimal() and len(each) < 10 else 1 for each in counts
-    )
+    nodes, gpus = (_count(pool[key]) if pool.has("schedule") else 1 for key in ("nodes", "gpus"))
     if nodes:
         found.stand_in = as_name(f"stand-in-{found.name}", "", survey.machines)
         cards = (Gpu("", "unknown", 0),) * min(-(-gpus // nodes), limits.GPUS_IN_NODE)
         survey.machines[found.stand_in] = Machine(Hardware(0, 0, cards))
+
+
+def _count(value: InputValue) -> int:
+    try:
+        return 1 if value.is_missing else parse_whole(value.text(), 0, 2**31)
+    except BadValue as error:
+        raise value.error(error.message) from error
 
 
 def _policy(survey: Survey, pool: InputValue, labels: dict[str, str]) -> Policy:

@@ -26,7 +26,7 @@ _HUNDREDTHS = 100
 
 
 def survey_jobs(survey: Survey, observed: Observed) -> None:
-    """One that is displaced couldn't start again, so none is preemptible, and each quota is what is in use."""
+    """A placeholder can't start again. So none is preemptible, and each quota is what its project uses."""
     used: defaultdict[str, defaultdict[str, Fraction]] = defaultdict(lambda: defaultdict(Fraction))
     for job_id in sorted(observed.records.jobs, key=natural_key):
         record, project = observed.records.jobs[job_id], project_of(job_id)

@@ -1,4 +1,4 @@
-"""A survey of our own snapshot: each node as its record has it, so that none needs a transition."""
+"""Reads a snapshot into a survey, with each node as its record has it, so that none needs a transition."""
 
 from collections import Counter
 
@@ -13,10 +13,10 @@ from reconciler.repo.importing.survey import (
     FoundNode,
     FoundPool,
     Survey,
+    infer_policy_keys,
     known_schedule,
     plain_policy,
     policy_keys,
-    policy_keys_showing,
 )
 
 _HELD = "unfinished-transition"
@@ -27,7 +27,7 @@ def survey_snapshot(observed: Observed) -> Survey:
     survey = Survey(observed.target.cluster)
     if records:
         shown = ((each.labels, each.policy.schedule, each.policy.placement) for each in records.values())
-        survey.keys = policy_keys_showing(shown)
+        survey.keys = infer_policy_keys(shown)
         _survey_records(survey, observed)
     else:
         survey.keys = policy_keys(report.labels for report in observed.nodes.values())
@@ -54,7 +54,7 @@ def _survey_records(survey: Survey, observed: Observed) -> None:
             policy = policy if _can_be_written(policy) else NO_POLICY
             survey.remark("nodes part-way through a transition are held in a pool of their own", name)
         elif not record.pool and policy == NO_POLICY and not record.cordoned:
-            continue  # all but released
+            continue  # it is about to be released
         found = FoundPool(
             pool, policy, group=record.group, rollout=record.rollout, maintenance_id=maintenance_id
         )

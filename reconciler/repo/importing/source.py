@@ -22,7 +22,7 @@ _NOT_SPACE = re.compile(r"\S")
 
 @dataclass(frozen=True)
 class InputValue:
-    """A value in the source. One that is missing or null reads as empty."""
+    """A value in the input, with its path there for errors. One that is missing or null reads as empty."""
 
     source: str
     path: str
@@ -87,9 +87,9 @@ def read_source(name: str, content: bytes) -> list[InputValue]:
         if problem := next(iter(file.problems), None):
             raise ReconcilerError(f"{name}:{problem.line}: {problem.message}", problem.hint)
         values = [document.data for document in file.documents]
-    if not (parts := [InputValue(name, "", value) for value in values if value is not None]):
+    if not (inputs := [InputValue(name, "", value) for value in values if value is not None]):
         raise ReconcilerError(f"{name} is empty", SOURCES)
-    return parts
+    return inputs
 
 
 def _read_json(file: SourceFile, is_whole: bool) -> list[object] | None:

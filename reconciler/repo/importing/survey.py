@@ -1,4 +1,4 @@
-"""What was found in a source, whatever its format."""
+"""What `import` found in its input, in one form for every format."""
 
 import re
 import unicodedata
@@ -49,6 +49,8 @@ class FoundPool:
 
 @dataclass
 class Survey:
+    """The pools, nodes, projects and jobs that were found, and the warnings for the user."""
+
     cluster: str = ""
     backend: str = ""  # as the source names it, where it does
     keys: tuple[str, str] = OUR_KEYS  # of the schedule and placement labels
@@ -64,7 +66,7 @@ class Survey:
         return any(pool.stand_in for pool in self.pools)
 
     def remark(self, text: str, subject: str = "") -> None:
-        """Something that the user should know. Equal remarks are told once, with their subjects."""
+        """Adds a warning. Equal ones are shown once, with a list of their subjects."""
         self.remarks.setdefault(printable(text), {})[printable(subject)] = None
 
     def warnings(self) -> list[str]:
@@ -119,8 +121,8 @@ def policy_keys(labels: Iterable[Mapping[str, str]]) -> tuple[str, str]:
     return ACK_KEYS if any(key in each for each in labels for key in ACK_KEYS) else OUR_KEYS
 
 
-def policy_keys_showing(shown: Iterable[tuple[Mapping[str, str], str, str | None]]) -> tuple[str, str]:
-    """Given labels of ours with the schedule and placement that they show, the keys that show them."""
+def infer_policy_keys(shown: Iterable[tuple[Mapping[str, str], str, str | None]]) -> tuple[str, str]:
+    """The keys of the policy labels, from sets of labels with the schedule and placement that each has."""
     votes: tuple[Counter[str], Counter[str]] = Counter(), Counter()
     for labels, *values in shown:
         for counter, value in zip(votes, values, strict=True):

@@ -1,4 +1,4 @@
-"""The bytes of a cluster repo, from a folder or a commit, and the revision that they are."""
+"""Reads the files of a cluster repo from a folder or a commit, and works out which revision they are."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,9 +14,19 @@ from reconciler.repo.reading.walk import FileFinder
 
 
 class Files(NamedTuple):
+    """A repo's YAML files by name, what was wrong with finding them, and their revision."""
+
     contents: dict[str, bytes]
     problems: list[Diagnostic]
     revision: Revision
+
+
+def read_file(path: Path) -> bytes:
+    """One that was named on the command line."""
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ReconcilerError(f"can't read {path}: {error.strerror}", "Check the path.") from error
 
 
 def read_files(
@@ -54,7 +64,7 @@ def _with_commit(folder: Path, contents: Mapping[str, bytes], where: Revision) -
             tree = CommitTree(repository, repository.blobs(head, _subfolder(repository, folder)))
             committed = FileFinder(tree).paths
             same = committed.keys() == contents.keys() and all(
-                tree.holds(path, contents[name]) for name, path in committed.items()
+                tree.has_content(path, contents[name]) for name, path in committed.items()
             )
             where = Revision(where.folder, head, modified=not same)
     except GitError:

@@ -1,6 +1,6 @@
-"""Where in a file something was typed.
+"""A file's text and its documents, and the line and column of any field in them, for diagnostics.
 
-Documents keep no positions, since nearly all are never asked for one. A document is parsed again when it is.
+Parsed values carry no positions, since few are ever asked for one. The document is parsed again when one is.
 """
 
 import re
@@ -28,7 +28,7 @@ class Null(str):
     __slots__ = ()
 
 
-class Location(Struct, frozen=True):
+class DocumentLocation(Struct, frozen=True):
     file: str
     line: int  # from 1; where the document's first key is
     column: int
@@ -36,6 +36,8 @@ class Location(Struct, frozen=True):
 
 
 class SourceFile:
+    """A file's name and text. It turns an offset into a line and a column."""
+
     def __init__(self, name: str, content: str | bytes) -> None:
         self.name = name
         self._content = content
@@ -66,6 +68,8 @@ class SourceFile:
 
 
 class SourceDocument(Struct, eq=False, gc=False):
+    """One YAML document, or one line of a workload: its data, and where it is in its file."""
+
     file: SourceFile
     index: int
     start: int  # offsets in the file's text
@@ -76,8 +80,8 @@ class SourceDocument(Struct, eq=False, gc=False):
     def text(self) -> str:
         return self.file.text[self.start : self.end]
 
-    def location(self) -> Location:
-        return Location(self.file.name, *self.file.position(self.offset(())), self.index)
+    def location(self) -> DocumentLocation:
+        return DocumentLocation(self.file.name, *self.file.position(self.offset(())), self.index)
 
     def offset(self, path: FieldPath, at_key: bool = False) -> int:
         """Of a field's value where that is text, else of its key; where it is missing, of its parent."""

@@ -24,10 +24,12 @@ class FileTooLarge(OSError):
 
 
 class FileTree(Protocol):
+    """Folders and files that can be listed and read."""
+
     def entries(self, folder: str) -> Mapping[str, EntryType]: ...
 
-    def prepare(self, paths: Iterable[str]) -> None:
-        """Says what is about to be read, to a tree that reads quicker in bulk."""
+    def prefetch(self, paths: Iterable[str]) -> None:
+        """Announces the files that will be read, so that git can fetch them in one request."""
 
     def read(self, path: str) -> bytes: ...
 
@@ -35,6 +37,8 @@ class FileTree(Protocol):
 
 
 class FolderTree:
+    """A folder on disk."""
+
     def __init__(self, top: Path) -> None:
         self._top = top
 
@@ -42,7 +46,7 @@ class FolderTree:
         with os.scandir(self._top / folder) as listing:
             return {entry.name: _type_of(entry) for entry in listing}
 
-    def prepare(self, paths: Iterable[str]) -> None:
+    def prefetch(self, paths: Iterable[str]) -> None:
         pass
 
     def read(self, path: str) -> bytes:
@@ -64,6 +68,8 @@ def _type_of(entry: os.DirEntry[str]) -> EntryType:
 
 
 class CommitTree:
+    """A folder as of a commit, read from git with no checkout."""
+
     # The files of the last commit that this process read, by blob id. A server's next one has nearly the same.
     _last_read: ClassVar[Mapping[str, bytes]] = {}
 
@@ -83,7 +89,7 @@ class CommitTree:
     def entries(self, folder: str) -> dict[str, EntryType]:
         return self._folders[folder]
 
-    def prepare(self, paths: Iterable[str]) -> None:
+    def prefetch(self, paths: Iterable[str]) -> None:
         wanted, known = {self._blobs[path].id for path in paths}, CommitTree._last_read
         self._contents |= {each: known[each] for each in wanted if each in known}
         self._fetch(wanted - self._contents.keys())
@@ -107,7 +113,7 @@ class CommitTree:
     def link_target(self, path: str) -> str:
         return os.fsdecode(self.read(path))
 
-    def holds(self, path: str, content: bytes) -> bool:
+    def has_content(self, path: str, content: bytes) -> bool:
         """Whether the file has this content, but for the line ends that a checkout may have changed."""
         blob_id = self._blobs[path].id
         algorithm = hashlib.sha1 if len(blob_id) == 40 else hashlib.sha256
@@ -139,8 +145,8 @@ class OverlaidTree:
         kept = {name: each for name, each in existing.items() if join(folder, name) not in self._overlay}
         return self._added.get(folder, {}) | kept
 
-    def prepare(self, paths: Iterable[str]) -> None:
-        self._base.prepare(path for path in paths if path not in self._overlay)
+    def prefetch(self, paths: Iterable[str]) -> None:
+        self._base.prefetch(path for path in paths if path not in self._overlay)
 
     def read(self, path: str) -> bytes:
         content = self._overlay.get(path)

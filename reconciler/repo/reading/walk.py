@@ -1,4 +1,9 @@
-"""Which files of a tree are the cluster repo. What is left out by accident would be taken for a removal."""
+"""Finds the files of a tree that make up the cluster repo: YAML that is neither hidden nor ignored.
+
+A file that is left out by accident would look like a removal, and stop its jobs. So whatever can't be read or
+followed is an error. Symbolic links are followed here, not by the system, so that a folder and a commit give
+the same files and neither reaches outside the repo.
+"""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -7,6 +12,7 @@ from functools import cache
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.quantities import format_size
 from reconciler.repo import limits
+from reconciler.repo.reading.encoding import decode
 from reconciler.repo.reading.source_file import Severity, printable
 from reconciler.repo.reading.trees import EntryType, FileTooLarge, FileTree, join
 
@@ -16,6 +22,8 @@ _MOST_LINKS = 40
 
 
 class FileFinder:
+    """Walks a tree as it is made, and leaves what it found in `paths` and `problems`."""
+
     def __init__(self, tree: FileTree) -> None:
         self.paths: dict[str, str] = {}  # from a file's name in the repo to where it is, links followed
         self.problems: list[Diagnostic] = []
@@ -40,7 +48,7 @@ class FileFinder:
 
     def read(self) -> dict[str, bytes]:
         contents = {}
-        self._tree.prepare(self.paths.values())
+        self._tree.prefetch(self.paths.values())
         for name, path in sorted(self.paths.items()):
             try:
                 contents[name] = self._tree.read(path)
@@ -52,8 +60,6 @@ class FileFinder:
         if IGNORE_FILE not in self._entries(""):
             return
         import pathspec
-
-        from reconciler.repo.reading.encoding import decode
 
         found = self._follow(IGNORE_FILE)
         if found is None or found[1] != "file":
@@ -128,7 +134,7 @@ class FileFinder:
             self._report("error", name, "limit", message, f"Split it, {_OR_IGNORE}")
         else:
             message = f"can't read {name or 'the folder'}: {getattr(error, 'strerror', None) or error}"
-            hint = "Mend it or remove it." if name == IGNORE_FILE else f"Make it readable, {_OR_IGNORE}"
+            hint = "Fix it or remove it." if name == IGNORE_FILE else f"Make it readable, {_OR_IGNORE}"
             self._report("error", name, "unreadable", message, hint)
 
     def _report(self, severity: Severity, name: str, code: str, message: str, hint: str) -> None:

@@ -1,7 +1,7 @@
-"""Dicts, lists and text from the parser's events.
+"""Builds dicts, lists and text from the events of PyYAML's parser.
 
 `safe_load` would turn `1.10` into 1.1 and `no` into False, keep the last of two equal keys, and expand
-aliases without bound. This is the loader's hot loop, so the common case makes no calls of its own.
+aliases without bound. This is the loader's hot loop, so plain scalars are handled inline.
 """
 
 from collections.abc import Callable
@@ -17,13 +17,15 @@ _CORE_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "f
 
 
 class RejectedYaml(Exception):
-    """YAML that parses but that we won't guess at. The offset is in the text that was parsed."""
+    """YAML that parses, but is likely a mistake or passes a limit. The offset is in the text that was parsed."""
 
     def __init__(self, offset: int, code: str, message: str, hint: str) -> None:
         self.offset, self.code, self.message, self.hint = offset, code, message, hint
 
 
 class ValueBuilder:
+    """Builds the documents of one YAML stream, one for each call of `document`."""
+
     def __init__(self, text: str, next_event: Callable[[], Any]) -> None:
         self.rejections: list[RejectedYaml] = []  # those after which the document is still read, to find more
         self._text = text

@@ -1,4 +1,4 @@
-"""The cause behind a YAML error. The parser says what it expected; people need to hear what they typed."""
+"""Turns a YAML parser's error, which says what it expected, into one that names the likely typing mistake."""
 
 import re
 
@@ -9,19 +9,17 @@ from reconciler.repo.reading.encoding import UNDECODED
 from reconciler.repo.reading.source_file import LOADER, SourceFile
 from reconciler.repo.reading.yaml_builder import too_deep
 
-# Compiled on first use, which a sound repo never comes to.
 _CONFLICT = r"(?m)^(?:<{7}|>{7})(?: |$)"
 _CONTROL = "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]"
 _TEMPLATE = r"(?:^|[:,\[-] *)(?:\{\{|\{%)"
 _SPECIAL_SPACE = r"^ *(?:-|[\w./-]+:)?[^\S \t]"
 _FENCE = r"(?m)^```"
 _UNQUOTED = r"""[^\s,\]}]*"""
-_PLAIN_ASCII = bytes((*b"\t\n", *range(0x20, 0x7F)))
 
 
 def file_problem(file: SourceFile, decoded: bool) -> Diagnostic | None:
     """What makes a whole file unfit to parse."""
-    if not _is_plain_ascii(file.text) and (control := re.search(_CONTROL, file.text)):
+    if control := re.search(_CONTROL, file.text):
         message = f"this file holds the control character U+{ord(control[0]):04X}"
         return file.error(control.start(), "encoding", message, "Remove it, and save as UTF-8 text.")
     if ("<<<<<<<" in file.text or ">>>>>>>" in file.text) and (marker := re.search(_CONFLICT, file.text)):
@@ -33,10 +31,6 @@ def file_problem(file: SourceFile, decoded: bool) -> Diagnostic | None:
     if not decoded and (offset := _undecoded_value(file.text)) is not None:
         return file.error(offset, "encoding", "this text is not UTF-8", "Save the file as UTF-8.")
     return None
-
-
-def _is_plain_ascii(text: str) -> bool:
-    return text.isascii() and not text.encode().translate(None, _PLAIN_ASCII)
 
 
 def _undecoded_value(text: str) -> int | None:

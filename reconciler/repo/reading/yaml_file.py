@@ -1,4 +1,4 @@
-"""One file's documents. After an error it goes on at the next `---`, to report every problem at once."""
+"""Parses a file into documents. After an error it goes on at the next `---`, to report every problem at once."""
 
 import re
 from itertools import pairwise
@@ -19,7 +19,7 @@ SEPARATOR = r"(?m)^---(?=\s|$)"
 class YamlFile(NamedTuple):
     documents: list[SourceDocument]
     problems: list[Diagnostic]
-    unread: list[str]  # the text of what gave no document
+    unread: list[str]  # the text of the parts that could not be parsed
 
 
 def read_yaml(name: str, content: bytes, *, limit_size: bool = True) -> YamlFile:
@@ -29,7 +29,7 @@ def read_yaml(name: str, content: bytes, *, limit_size: bool = True) -> YamlFile
         return YamlFile([], [problem], [text])
     reader = _DocumentReader(file)
     for _ in range(limits.SYNTAX_ERRORS_IN_FILE):
-        if reader.read_on():
+        if reader.read_to_next_error():
             return reader.result
     reader.result.unread.append(file.text[reader.start :])
     return reader.result
@@ -56,8 +56,8 @@ class _DocumentReader:
         self._file = file
         self._index = 0
 
-    def read_on(self) -> bool:
-        """Reads to the end or past the next error, and says whether the file is done."""
+    def read_to_next_error(self) -> bool:
+        """Returns whether the file is done."""
         file, base = self._file, self.start
         try:
             self._read_documents(base)

@@ -1,4 +1,4 @@
-"""The one Cluster."""
+"""Resolves the repo's one Cluster document."""
 
 from msgspec.structs import replace
 
@@ -9,7 +9,7 @@ from reconciler.model.selector_syntax import normalized
 from reconciler.model.taints import distinct_tolerations
 from reconciler.repo.documents.cluster import FairShareSpec
 from reconciler.repo.documents.entries import API_VERSION
-from reconciler.repo.resolve.inventory import Inventory, place_of
+from reconciler.repo.resolve.inventory import Inventory, file_and_line
 from reconciler.repo.resolve.label_rules import LabelRules
 
 
@@ -27,7 +27,7 @@ def resolve_cluster(inventory: Inventory) -> tuple[Cluster, LabelRules]:
         return Cluster(""), LabelRules(inventory, Cluster(""))
     entry, *others = inventory.clusters.values()
     for other in others:
-        message = f"a repo has one Cluster, and {entry.name!r} is declared at {place_of(entry)}"
+        message = f"a repo has one Cluster, and {entry.name!r} is declared at {file_and_line(entry)}"
         inventory.report("error", other, None, "duplicate-name", message, "Give each cluster its own folder.")
     spec = entry.spec
     cluster = Cluster(entry.name, spec.backend, dict(sorted(spec.labels.items())))

@@ -1,4 +1,8 @@
-"""Every document of a repo by kind and name, and the problems found so far."""
+"""Every document of a repo by kind and name, and the diagnostics found so far.
+
+One mistake should give one error. So the inventory also keeps the text that could not be read: a name that is
+missing but appears in that text is probably declared there, and is not reported again.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -15,6 +19,8 @@ _KIND = r"""kind["']?\s*:\s*["']?(\w+)"""
 
 
 class Inventory:
+    """What every resolver and check reads from, and reports its diagnostics to."""
+
     def __init__(self, files: Iterable[FileEntries] = (), complete: bool = True) -> None:
         """`complete` is false where a file could not be read at all, and so may declare anything."""
         self.problems: list[Diagnostic] = []
@@ -63,11 +69,11 @@ class Inventory:
         return first is entry
 
     def duplicate(self, entry: Entry[Any], subject: str, first: Entry[Any]) -> None:
-        message = f"{subject} is also declared at {place_of(first)}"
+        message = f"{subject} is also declared at {file_and_line(first)}"
         self.report("error", entry, None, "duplicate-name", message, "Rename or remove one of them.")
 
     def may_be_unread(self, *words: str) -> bool:
-        """Whether something that failed to load may declare this. If so, its absence is not news."""
+        """Whether some text that could not be read has all of these words."""
         if not self._complete:
             return True
         patterns = [rf"(?<![\w.-]){re.escape(word)}(?![\w.-])" for word in words] if self._unread else []
@@ -79,7 +85,7 @@ class Inventory:
     def check_reference(
         self, entry: Entry[Any], field: str, kind: str, name: str, known: Mapping[str, object]
     ) -> bool:
-        """Whether a reference holds. If not, it is reported."""
+        """Whether the name is known. If not, that is reported."""
         if name in known:
             return True
         self._with_errors.add(entry)
@@ -115,6 +121,6 @@ class Inventory:
         self.problems.append(entry.document.diagnostic(severity, full, code, message, hint, at_key))
 
 
-def place_of(entry: Entry[Any]) -> str:
+def file_and_line(entry: Entry[Any]) -> str:
     location = entry.document.location()
     return f"{location.file}:{location.line}"

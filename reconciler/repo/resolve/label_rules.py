@@ -1,4 +1,4 @@
-"""Holds labels and selectors to the LabelSchemas. Each distinct key, value and selector is judged once."""
+"""Checks labels and selectors against the LabelSchemas. Each distinct key, value and selector is checked once."""
 
 import re
 import weakref
@@ -17,7 +17,7 @@ from reconciler.repo.documents.cluster import KeySpec, LabelSchemaSpec
 from reconciler.repo.documents.entries import Entry
 from reconciler.repo.documents.placement import Clause
 from reconciler.repo.reading.source_file import FieldPath, Severity
-from reconciler.repo.resolve.inventory import Inventory, place_of
+from reconciler.repo.resolve.inventory import Inventory, file_and_line
 from reconciler.repo.resolve.value_schema import BadSchema, ValueSchema, typed_value
 from reconciler.repo.suggest import closest, did_you_mean
 
@@ -30,6 +30,8 @@ class _Finding(NamedTuple):
 
 
 class LabelRules:
+    """All of a repo's LabelSchemas together: each key's type, and what it allows."""
+
     def __init__(
         self, inventory: Inventory, cluster: Cluster, types: Mapping[str, LabelType] = DETECTED_LABELS
     ) -> None:
@@ -46,9 +48,9 @@ class LabelRules:
         specs = [entry.spec for entry in inventory.schemas.values()]
         self._patterns = sorted({spec.key_pattern for spec in specs if spec.key_pattern})
         self._unknown_keys = {spec.unknown_keys for spec in specs}
-        self._key_findings = cache(self._judge_key)
-        self._value_findings = cache(self._judge_value)
-        self._clause_findings = cache(self._judge_clause)
+        self._key_findings = cache(self._find_problems_in_key)
+        self._value_findings = cache(self._find_problems_in_value)
+        self._clause_findings = cache(self._find_problems_in_clause)
         for entry in inventory.schemas.values():
             if "keys" in entry.bad_fields:
                 inventory.mark_unread(entry)
@@ -59,10 +61,8 @@ class LabelRules:
         """Only labels that a machine reports may include a policy label."""
         for key, value in entry.spec.labels.items():
             if key in self.policy_values and not reported:
-                message, hint = (
-                    f"{key} is set only by a GpuPolicy",
-                    "Name a GpuPolicy in the pool's gpuPolicy.",
-                )
+                message = f"{key} is set only by a GpuPolicy"
+                hint = "Name a GpuPolicy in the pool's gpuPolicy."
                 self._report(entry, ("labels", key), [_Finding("error", "policy-label", message, hint)], True)
             else:
                 self.check_key(entry, ("labels", key), key, at_key=True)
@@ -90,7 +90,7 @@ class LabelRules:
         inventory, path = self._inventory, ("keys", key)
         first = self._declared_by.setdefault(key, entry)
         if first is not entry:
-            message = f"the label {key!r} is also declared at {place_of(first)}"
+            message = f"the label {key!r} is also declared at {file_and_line(first)}"
             inventory.error(entry, path, "duplicate-name", message, "Declare each key once.")
             return
         built_in = UNTYPED if key in self.policy_values else DETECTED_LABELS.get(key)
@@ -104,7 +104,7 @@ class LabelRules:
             )
         self.declared[key], self.types[key] = spec, label_type
         if not built_in:
-            self._report(entry, path, self._naming(key), at_key=True)
+            self._report(entry, path, self._pattern_findings(key), at_key=True)
         if spec.value_schema is not None:
             try:
                 self._schemas[key] = ValueSchema(spec.value_schema, label_type)
@@ -113,7 +113,7 @@ class LabelRules:
                     entry, (*path, "schema", *error.path), "bad-schema", error.message, error.hint
                 )
 
-    def _naming(self, key: str) -> list[_Finding]:
+    def _pattern_findings(self, key: str) -> list[_Finding]:
         return [
             _Finding(
                 "error", "key-pattern", f"the label {key!r} does not match keyPattern {pattern}", "Rename it."
@@ -122,7 +122,7 @@ class LabelRules:
             if not re.search(pattern, key)
         ]
 
-    def _judge_key(self, key: str) -> list[_Finding]:
+    def _find_problems_in_key(self, key: str) -> list[_Finding]:
         if spec := self.declared.get(key):
             if spec.deprecated.lower() in ("", "false"):
                 return []
@@ -130,7 +130,7 @@ class LabelRules:
             return [_Finding("warning", "deprecated-label", f"the label {key!r} is deprecated", hint)]
         if key in self.types or key in self.policy_values or self._inventory.may_be_unread(key):
             return []
-        findings = self._naming(key)
+        findings = self._pattern_findings(key)
         if self._unknown_keys & {"error", "warn"}:
             match = closest(key, [*self.types, *self.policy_values])
             hint = f"Did you mean {match!r}?" if match else "Add it to the keys of a LabelSchema."
@@ -140,7 +140,7 @@ class LabelRules:
             )
         return findings
 
-    def _judge_value(self, key: str, value: str) -> list[_Finding]:
+    def _find_problems_in_value(self, key: str, value: str) -> list[_Finding]:
         label_type, choices = self.types.get(key, UNTYPED), self.policy_values.get(key)
         rejection: tuple[str, str] | None = None
         if choices and value not in choices:
@@ -156,7 +156,7 @@ class LabelRules:
         message = f"{value!r} is not a valid {subject}: {rejection[0]}"
         return [_Finding("error", "bad-label-value", message, rejection[1])]
 
-    def _judge_clause(self, key: str | None, text: str) -> tuple[Selector, list[_Finding]]:
+    def _find_problems_in_clause(self, key: str | None, text: str) -> tuple[Selector, list[_Finding]]:
         try:
             parsed = (
                 parse_selector(text, self.types)

@@ -1,4 +1,4 @@
-"""The machines that SimulatedNodes stand for."""
+"""Expands SimulatedNode documents into nodes with hardware."""
 
 import hashlib
 

@@ -1,4 +1,4 @@
-"""The jobs of a matrix. A job's name is its identity, so it depends only on its values, for good."""
+"""Names the jobs of a matrix. A name depends only on the values, and no release may change it: it is the job's id."""
 
 import itertools
 import re

@@ -3,7 +3,7 @@
 from reconciler.model.mig import FAMILIES
 from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, MODE_TAKEN, Policy
 from reconciler.repo.documents.entries import Entry
-from reconciler.repo.documents.nodes import GpuPolicySpec, Hooks
+from reconciler.repo.documents.nodes import GpuPolicySpec, HooksSpec
 from reconciler.repo.resolve.inventory import Inventory
 
 _SHARING = [schedule for schedule, mode in MODE_TAKEN.items() if mode.startswith("memory")]
@@ -15,7 +15,7 @@ def resolve_policies(inventory: Inventory) -> dict[str, Policy]:
 
 def _policy(inventory: Inventory, entry: Entry[GpuPolicySpec]) -> Policy:
     spec = entry.spec
-    hooks = spec.hooks or Hooks()
+    hooks = spec.hooks or HooksSpec()
     profiles = tuple(sorted(spec.mig_profiles, key=_size, reverse=True))
     if "schedule" not in entry.bad_fields:
         _check_fields(inventory, entry)

@@ -11,8 +11,8 @@ from reconciler.model.selector_syntax import normalized
 from reconciler.model.taints import Taint, merge_taints
 from reconciler.repo.documents.entries import Entry
 from reconciler.repo.documents.fields import NAME_PATTERN
-from reconciler.repo.documents.nodes import NodePoolSpec, RolloutSection
-from reconciler.repo.resolve.ancestry import parents_first
+from reconciler.repo.documents.nodes import NodePoolSpec, RolloutSpec
+from reconciler.repo.resolve.inheritance import parents_first
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.label_rules import LabelRules
 
@@ -89,7 +89,7 @@ def _pool(
     )
 
 
-def _rollout(spec: RolloutSection | None, lost_after: float | None) -> Rollout:
+def _rollout(spec: RolloutSpec | None, lost_after: float | None) -> Rollout:
     if spec is None:
         return Rollout(lost_after=lost_after)
     ignored = tuple(sorted(set(spec.ignore_processes)))

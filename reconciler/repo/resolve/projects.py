@@ -7,7 +7,7 @@ from reconciler.model.desired import DEFAULT_GROUP, Pool, Project
 from reconciler.model.value import MILLION
 from reconciler.repo.documents.cluster import ProjectSpec
 from reconciler.repo.documents.entries import Entry
-from reconciler.repo.resolve.ancestry import parents_first
+from reconciler.repo.resolve.inheritance import parents_first
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.suggest import did_you_mean
 

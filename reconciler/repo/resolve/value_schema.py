@@ -1,4 +1,4 @@
-"""A label's JSON Schema, held against its typed value.
+"""Checks a label's value against the JSON Schema of its key.
 
 The schema arrives as text, like all else. Its numbers are read by keyword, and its `enum` and `const` by the
 label's type, so `enum: [1.10, on]` keeps its meaning.
@@ -78,7 +78,7 @@ class ValueSchema:
         try:
             error = best_match(self._validator.iter_errors(value))
         except (Unresolvable, RecursionError):
-            return "its schema has a $ref that leads nowhere or in a circle", "Mend the LabelSchema."
+            return "its schema has a $ref that leads nowhere or in a circle", "Fix the LabelSchema."
         if error is None:
             return None
         choices = [str(each) for each in error.validator_value] if error.validator == "enum" else []

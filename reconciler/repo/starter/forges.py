@@ -1,4 +1,4 @@
-"""The comments of the pull or merge request that a CI job runs for, found from the job's environment."""
+"""Reads and writes the comments of a GitHub pull request or a GitLab merge request, from within its CI job."""
 
 import json
 import re
@@ -41,6 +41,8 @@ class Comment(msgspec.Struct):
 
 @dataclass(frozen=True, repr=False)
 class CommentThread:
+    """The comments of one pull or merge request, and the token for them."""
+
     api: str
     token: str
     path: str  # of its comments

@@ -1,6 +1,5 @@
-"""Where CI installs the product from. It is on no package index, where its name could be a stranger's."""
+"""Where CI installs reconciler from. It is on no package index, so installing by name could run a stranger's code."""
 
-import ipaddress
 import json
 import os
 import re
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reconciler.model.errors import ReconcilerError
+from reconciler.wire.addresses import is_loopback
 
 _EXAMPLES = "git+https://HOST/PATH@COMMIT, or a wheel's URL or path"
 _FIX = f"Set INSTALL_FROM in the CI files to {_EXAMPLES}."
@@ -28,7 +28,7 @@ def given_source(spec: str, top: Path) -> InstallSource:
         )
     if not spec.strip() or spec.lstrip().startswith("-"):
         raise ReconcilerError(f"--install-from {spec!r} is nothing that pip installs", f"Give {_EXAMPLES}.")
-    return InstallSource(spec, _doubts(spec, top))
+    return InstallSource(spec, _reachability_warnings(spec, top))
 
 
 def own_source(top: Path) -> InstallSource:
@@ -44,7 +44,7 @@ def own_source(top: Path) -> InstallSource:
         )
     spec += f"#subdirectory={subdirectory}" if subdirectory else ""
     dropped = [f"CI may need credentials for {spec}: those in its URL were left out"] if bare != url else []
-    return InstallSource(spec, _doubts(spec, top) or dropped)
+    return InstallSource(spec, _reachability_warnings(spec, top) or dropped)
 
 
 def _without_credentials(spec: str) -> str:
@@ -56,23 +56,17 @@ def _without_credentials(spec: str) -> str:
     return spec[: url.start("user")] + kept + spec[url.start("host") :]
 
 
-def _doubts(spec: str, top: Path) -> list[str]:
+def _reachability_warnings(spec: str, top: Path) -> list[str]:
     url = _URL.search(spec)
     local = [f"CI can't reach {spec}, which is on this machine. {_FIX}"]
     if url:
-        if url["scheme"].lower().endswith("file") or _is_loopback(url["host"]):
+        scheme, host = url["scheme"].lower(), url["host"].lower()
+        if scheme.endswith("file") or is_loopback(host) or host.endswith(".localhost"):
             return local
-        return [f"CI needs an ssh key to reach {spec}"] if url["scheme"].lower().endswith("ssh") else []
+        return [f"CI needs an ssh key to reach {spec}"] if scheme.endswith("ssh") else []
     if spec.startswith(("/", "~")) or ".." in Path(spec).parts:
         return local
     if "/" in spec or spec.startswith(".") or spec.endswith((".whl", ".tar.gz", ".zip")):
         absent = f"CI looks for {spec} from the top of the repository: commit it there"
         return [] if os.path.lexists(top / spec) else [absent]
     return [f"pip will look {spec} up by name, and on a public index that is not this product. {_FIX}"]
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower().rpartition(".")[2] == "localhost"

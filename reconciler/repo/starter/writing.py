@@ -1,4 +1,4 @@
-"""Writes a starter repo whole or not at all, and never over anything."""
+"""Writes the files of a starter repo: all of them or none, and over no existing file."""
 
 import os
 from collections.abc import Mapping

@@ -9,7 +9,7 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.repo.load import Loaded, invalid
 from reconciler.repo.reading.source_file import SourceDocument
 from reconciler.repo.resolve.jobs import may_declare, path_parts
-from reconciler.repo.writing.edits import Edit, check_rest_is_kept, try_out
+from reconciler.repo.writing.edits import Edit, check_others_unchanged, preview
 from reconciler.repo.writing.files import FileChange, content_of
 from reconciler.repo.writing.job_flags import JobFlags, in_terms_of_flags
 from reconciler.repo.writing.splicing import appended
@@ -32,11 +32,11 @@ def add_job(folder: Path, loaded: Loaded, job: JobFlags, file: str | None) -> tu
     for name in names:
         content = content_of(folder, name)
         change = FileChange(content, text.encode() if content is None else appended(name, content, text))
-        edit = try_out(folder, {name: change})
+        edit = preview(folder, {name: change})
         if written := next(
             (e.document for e in edit.after.inventory.job_documents if e.spec.id == job.id), None
         ):
-            check_rest_is_kept(name, change, [job.id])
+            check_others_unchanged(name, change, [job.id])
             return edit, _warnings(edit.after, written)
         if edit.after.desired is None:
             raise invalid("with this job, the cluster repo", edit.after.diagnostics)
@@ -53,10 +53,10 @@ def _warnings(after: Loaded, written: SourceDocument) -> list[str]:
     errors = [each for each in after.diagnostics if each.severity == "error"]
     if not all(map(is_about_it, errors)):
         raise invalid("with this job, the cluster repo", after.diagnostics)
-    told = [in_terms_of_flags(each, written) for each in errors or after.diagnostics if is_about_it(each)]
-    lines = [f"{message}. {hint}".strip() for message, hint in told]
+    reworded = [in_terms_of_flags(each, written) for each in errors or after.diagnostics if is_about_it(each)]
+    lines = [f"{message}. {hint}".strip() for message, hint in reworded]
     if len(errors) == 1:
-        raise ReconcilerError(*told[0])
+        raise ReconcilerError(*reworded[0])
     if errors:
         raise ReconcilerError("\n  ".join((f"the job has {len(errors)} errors", *lines)))
     return lines

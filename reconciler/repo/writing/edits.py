@@ -1,4 +1,4 @@
-"""A change to some files, with the repo as it will be once they are written."""
+"""Loads the repo as it would be after an edit, so that the edit is checked before it is written."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -13,15 +13,17 @@ from reconciler.repo.writing.files import Changes, FileChange, overlay_of
 
 
 class Edit(NamedTuple):
+    """Changes to some files, and the repo as it will be once they are written."""
+
     changes: Changes
     after: Loaded
 
 
-def try_out(folder: Path, changes: Changes) -> Edit:
+def preview(folder: Path, changes: Changes) -> Edit:
     return Edit(changes, load(folder, overlay=overlay_of(changes)))
 
 
-def check_rest_is_kept(name: str, change: FileChange, jobs: Collection[str]) -> None:
+def check_others_unchanged(name: str, change: FileChange, jobs: Collection[str]) -> None:
     """Refuses an edit that changes what another document means, as when the file's last line had no end."""
 
     def others(content: bytes | None) -> list[object]:

@@ -79,29 +79,29 @@ def _write(folder: Path, name: str, change: FileChange) -> None:
             path.unlink()
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".reconciler-{os.urandom(8).hex()}")  # hidden, so that no load reads it
+        temporary = path.with_name(f".reconciler-{os.urandom(8).hex()}")  # hidden, so that no load reads it
         try:
-            with draft.open("xb") as file:
+            with temporary.open("xb") as file:
                 file.write(change.after)
                 file.flush()
                 os.fsync(file.fileno())
             if change.before is None:
-                _create(draft, path, name)
+                _create(temporary, path, name)
             else:
-                shutil.copymode(path, draft)
-                draft.replace(path)
+                shutil.copymode(path, temporary)
+                temporary.replace(path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
-def _create(draft: Path, path: Path, name: str) -> None:
+def _create(temporary: Path, path: Path, name: str) -> None:
     """Unlike a rename, a link fails where another command has just made the file."""
     try:
-        path.hardlink_to(draft)
+        path.hardlink_to(temporary)
     except FileExistsError as error:
         raise changed_meanwhile(name) from error
     except OSError:  # a file system with no hard links
-        draft.replace(path)
+        temporary.replace(path)
 
 
 @contextmanager

@@ -1,38 +1,16 @@
-"""A Job document from `submit`'s flags, and the loader's complaints about it in terms of those flags."""
+"""A Job document from `submit`'s flags, and the loader's diagnostics about it in terms of those flags."""
 
+import dataclasses
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.repo.documents.fields import check_name
-from reconciler.repo.reading.source_file import FieldPath, SourceDocument
-from reconciler.repo.writing.yaml_text import DocumentData, as_number, document, section
+from reconciler.repo.reading.source_file import SourceDocument
+from reconciler.repo.writing.yaml_text import DocumentData, as_number, document
 
-_COMMAND = "the command"
-_FLAGS: dict[FieldPath, str] = {
-    ("project",): "-p/--project",
-    ("image",): "-i/--image",
-    ("command",): _COMMAND,
-    ("env",): "-e/--env",
-    ("workdir",): "--workdir",
-    ("resources", "gpus"): "-g/--gpus",
-    ("resources", "gpuMemory"): "--gpu-memory",
-    ("resources", "gpuCompute"): "--gpu-compute",
-    ("resources", "migProfile"): "--mig-profile",
-    ("resources", "cpu"): "--cpu",
-    ("resources", "memory"): "--memory",
-    ("replicas",): "--replicas",
-    ("constraints",): "--constraints",
-    ("matchLabels",): "--match-labels",
-    ("tolerations",): "--tolerate",
-    ("priority",): "--priority",
-    ("preemptible",): "--no-preemptible",
-    ("restart",): "--restart",
-    ("timeout",): "--timeout",
-    ("checkpointEvery",): "--checkpoint-every",
-}
 _FIELD_PREFIX = re.compile(r"^spec[.\w\[\]-]*(?::| (?=is ))\s?")
 _REWORDINGS = {
     "gpuMemory: ": "--gpu-memory ",
@@ -46,95 +24,90 @@ _REWORDINGS = {
 }
 
 
-@dataclass(frozen=True)
-class JobFlags:
-    """Values are the text that was typed, which is for the loader to judge."""
+def _flag(
+    flag: str,
+    path: str,
+    convert: Callable[[Any], object] = str,
+    default: Any = None,
+    *,
+    kw_only: bool = False,
+) -> Any:
+    """A field of JobFlags: its flag, its dotted path in the spec, and how its value is written there."""
+    metadata = {"flag": flag, "path": tuple(path.split(".")), "convert": convert}
+    return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
 
-    name: str
-    project: str
-    command: Sequence[str] = ()
-    image: str | None = None
-    env: Sequence[str] = ()
-    workdir: str | None = None
-    gpus: str | None = None
-    gpu_memory: str | None = None
-    gpu_compute: str | None = None
-    mig_profile: str | None = None
-    cpu: str | None = None
-    memory: str | None = None
-    replicas: str | None = None
-    constraints: Sequence[str] = ()
-    match_labels: Sequence[str] = ()
-    tolerations: Sequence[str] = ()
-    priority: str | None = None
-    preemptible: bool = True
-    restart: str | None = None
-    timeout: str | None = None
-    checkpoint_every: str | None = None
+
+def _command(words: Sequence[str]) -> object:
+    is_script = len(words) == 1 and len(words[0].split()) > 1
+    return words[0] if is_script else list(words)
+
+
+def _variables(pairs: Sequence[str]) -> dict[str, str]:
+    variables: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise BadValue(f"{pair!r} has no value", f"Write -e {pair}=VALUE.")
+        if name in variables:
+            raise BadValue(f"{name} is given twice", "Remove one.")
+        variables[name] = value
+    return variables
+
+
+def _one_or_list(texts: Sequence[str]) -> object:
+    return texts[0] if len(texts) == 1 else list(texts)
+
+
+@dataclasses.dataclass(frozen=True)
+class JobFlags:
+    """What was typed for `submit`, in the order that it is written. It is for the loader to judge the values."""
+
+    name: str = _flag("NAME", "name", check_name, dataclasses.MISSING)
+    project: str = _flag("-p/--project", "project", check_name, dataclasses.MISSING)
+    image: str | None = _flag("-i/--image", "image", kw_only=True)
+    command: Sequence[str] = _flag("the command", "command", _command, ())
+    env: Sequence[str] = _flag("-e/--env", "env", _variables, ())
+    workdir: str | None = _flag("--workdir", "workdir")
+    gpus: str | None = _flag("-g/--gpus", "resources.gpus", as_number)
+    gpu_memory: str | None = _flag("--gpu-memory", "resources.gpuMemory")
+    gpu_compute: str | None = _flag("--gpu-compute", "resources.gpuCompute")
+    mig_profile: str | None = _flag("--mig-profile", "resources.migProfile")
+    cpu: str | None = _flag("--cpu", "resources.cpu", as_number)
+    memory: str | None = _flag("--memory", "resources.memory")
+    replicas: str | None = _flag("--replicas", "replicas", as_number)
+    constraints: Sequence[str] = _flag("--constraints", "constraints", list, ())
+    match_labels: Sequence[str] = _flag("--match-labels", "matchLabels", _one_or_list, ())
+    tolerations: Sequence[str] = _flag("--tolerate", "tolerations", list, ())
+    priority: str | None = _flag("--priority", "priority", as_number)
+    preemptible: bool = _flag("--no-preemptible", "preemptible", lambda yes: None if yes else False, True)
+    restart: str | None = _flag("--restart", "restart")
+    timeout: str | None = _flag("--timeout", "timeout")
+    checkpoint_every: str | None = _flag("--checkpoint-every", "checkpointEvery")
 
     @property
     def id(self) -> str:
         return f"{self.project}/{self.name}"
 
     def document(self) -> DocumentData:
-        for flag, name in (("NAME", self.name), (_FLAGS["project",], self.project)):
+        spec: dict[str, Any] = {}
+        for field in dataclasses.fields(self):
+            if (value := getattr(self, field.name)) is None:
+                continue
             try:
-                check_name(name)
+                _check_utf8(value if isinstance(value, list | tuple) else [str(value)])
+                value = field.metadata["convert"](value)
             except BadValue as error:
-                raise ReconcilerError(f"{flag}: {error.message}", error.hint) from error
-        is_script = len(self.command) == 1 and len(self.command[0].split()) > 1
-        resources = {
-            "gpus": as_number(self.gpus),
-            "gpuMemory": self.gpu_memory,
-            "gpuCompute": self.gpu_compute,
-            "migProfile": self.mig_profile,
-            "cpu": as_number(self.cpu),
-            "memory": self.memory,
-        }
-        spec = {
-            "project": self.project,
-            "image": self.image,
-            "command": self.command[0] if is_script else list(self.command),
-            "env": self._variables(),
-            "workdir": self.workdir,
-            "resources": section(resources),
-            "replicas": as_number(self.replicas),
-            "constraints": list(self.constraints),
-            "matchLabels": self.match_labels[0] if len(self.match_labels) == 1 else list(self.match_labels),
-            "tolerations": list(self.tolerations),
-            "priority": as_number(self.priority),
-            "preemptible": None if self.preemptible else False,
-            "restart": self.restart,
-            "timeout": self.timeout,
-            "checkpointEvery": self.checkpoint_every,
-        }
-        _check_encodable(spec)
-        return document("Job", self.name, spec)
-
-    def _variables(self) -> dict[str, str]:
-        variables: dict[str, str] = {}
-        for pair in self.env:
-            name, equals, value = pair.partition("=")
-            if not equals:
-                raise ReconcilerError(f"{_FLAGS['env',]}: {pair!r} has no value", f"Write -e {pair}=VALUE.")
-            if name in variables:
-                raise ReconcilerError(f"{_FLAGS['env',]}: {name} is given twice", "Remove one.")
-            variables[name] = value
-        return variables
+                raise ReconcilerError(f"{field.metadata['flag']}: {error.message}", error.hint) from error
+            *parent, key = field.metadata["path"]
+            (spec.setdefault(parent[0], {}) if parent else spec)[key] = value
+        return document("Job", spec.pop("name"), spec)
 
 
-def _check_encodable(value: object, path: FieldPath = ()) -> None:
+def _check_utf8(texts: Sequence[str]) -> None:
     """Python hands on the bytes of an argument that isn't UTF-8 as lone surrogates."""
-    if isinstance(value, dict):
-        for key, each in value.items():
-            _check_encodable(
-                [key, each] if path in _FLAGS else each, path if path in _FLAGS else (*path, key)
-            )
-    elif isinstance(value, list):
-        for each in value:
-            _check_encodable(each, path)
-    elif isinstance(value, str) and re.search("[\ud800-\udfff]", value):
-        raise ReconcilerError(f"{_FLAGS[path]}: {value!a} is not UTF-8", "Pass it as UTF-8 text.")
+    for text in texts:
+        if re.search("[\ud800-\udfff]", text):
+            raise BadValue(f"{text!a} is not UTF-8", "Pass it as UTF-8 text.")
 
 
 def in_terms_of_flags(diagnostic: Diagnostic, written: SourceDocument) -> tuple[str, str]:
@@ -153,9 +126,10 @@ def in_terms_of_flags(diagnostic: Diagnostic, written: SourceDocument) -> tuple[
 
 
 def _flag_at(line: int, written: SourceDocument) -> str:
-    """That of the field which the line belongs to; empty above the first."""
-    starts = {}
-    for path, flag in _FLAGS.items():
+    """The flag that wrote this line of the document, or empty."""
+    starts: dict[int, str] = {}
+    for field in dataclasses.fields(JobFlags):
+        path, flag = field.metadata["path"], field.metadata["flag"]
         offset = written.offset(("spec", *path), at_key=True)
         if written.file.text.startswith(f"{path[-1]}:", offset):
             starts[written.file.position(offset)[0]] = flag

@@ -12,7 +12,7 @@ from reconciler.repo.load import Loaded, invalid
 from reconciler.repo.reading.encoding import decode
 from reconciler.repo.reading.source_file import SourceDocument
 from reconciler.repo.suggest import did_you_mean
-from reconciler.repo.writing.edits import Edit, check_rest_is_kept, try_out
+from reconciler.repo.writing.edits import Edit, check_others_unchanged, preview
 from reconciler.repo.writing.files import FileChange, changed_meanwhile, content_of
 from reconciler.repo.writing.splicing import without
 
@@ -75,8 +75,8 @@ def remove_documents(folder: Path, loaded: Loaded, ids: Iterable[str]) -> Edit:
         if content is None or decode(content)[0] != documents[0].file.text:
             raise changed_meanwhile(name)
         changes[name] = FileChange(content, without(name, content, documents))
-        check_rest_is_kept(name, changes[name], wanted)
-    edit = try_out(folder, changes)
+        check_others_unchanged(name, changes[name], wanted)
+    edit = preview(folder, changes)
     if edit.after.desired is None:  # shown as the files are now, at the lines that they have now
         raise invalid("the cluster repo", (edit.after if loaded.desired else loaded).diagnostics)
     return edit

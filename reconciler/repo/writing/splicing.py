@@ -14,7 +14,7 @@ _MARK = "\ufeff"
 _END_OF_FILE = "\x1a"
 _BREAK = re.compile(r"\r{0,3}\n|\r")  # each is one line end to `decode`
 _LINE = re.compile(rf"[^\r\n]*(?:{_BREAK.pattern})|[^\r\n]+")
-_NOT_ITS_OWN = re.compile(r"\s*(?:---|\.\.\.)?\s*(?:#\s*yaml-language-server:.*)?")
+_FILLER = re.compile(r"\s*(?:---|\.\.\.)?\s*(?:#\s*yaml-language-server:.*)?")
 _FRAME = (yaml.StreamStartToken, yaml.DirectiveToken, yaml.DocumentStartToken)
 _CLOSING = (yaml.BlockEndToken, yaml.StreamEndToken)
 
@@ -52,7 +52,7 @@ def without(name: str, content: bytes, documents: Iterable[SourceDocument]) -> b
     """None where no document and no comment of the file's own would be left."""
     saved, plain = _RawText(name, content), decode(content)[0].split("\n")
     cut = {line for document in documents for line in _lines_of(document, plain)}
-    if all(_NOT_ITS_OWN.fullmatch(line) for index, line in enumerate(plain) if index not in cut):
+    if all(_FILLER.fullmatch(line) for index, line in enumerate(plain) if index not in cut):
         return None
     lines = _LINE.findall(saved.text)
     return saved.with_text("".join(line for index, line in enumerate(lines) if index not in cut))

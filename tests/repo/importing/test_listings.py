@@ -151,6 +151,11 @@ def test_a_listing_gives_its_pools(tmp_path):
     assert "names no nodes" in warnings
 
 
+def test_counts_that_another_program_saved_with_a_point(tmp_path):
+    desired, _ = imported(tmp_path, [{"name": "a", "labels": [], "schedule": "", "nodes": 2.0, "gpus": 8.0}])
+    assert len(desired.machines["stand-in-a"].hardware.gpus) == 4
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [
@@ -173,6 +178,7 @@ def test_a_listing_gives_its_pools(tmp_path):
         (listing(("a", []), ("b", [])), "several clusters"),
         ([{"name": "a", "labels": ["x"]}], r"\[0\].labels\[0\]: 'x' is not key=value"),
         ([{"name": "a", "taints": ["x=y"]}], "has no effect"),
+        ([{"name": "a", "labels": [], "schedule": "", "nodes": "n/a"}], "nodes: 'n/a' is not a whole number"),
         ([{"job": "a/b", "state": "running"}], "this is not a pool"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,4 +1,4 @@
-"""What a Job asks of its machine: an image, mounts and a source; and the user that its Project runs it as."""
+"""Fields that say how a job runs on its node: its image, mounts and source, and its project's Unix user."""
 
 import posixpath
 import re

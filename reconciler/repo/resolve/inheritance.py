@@ -1,4 +1,4 @@
-"""Chains of `extends` and `parent`: each link must exist, and none may lead back."""
+"""Orders pools by `extends` and projects by `parent`, and reports missing parents and cycles."""
 
 from collections.abc import Mapping
 from typing import Any
