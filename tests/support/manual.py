@@ -43,3 +43,12 @@ def anchors(page):
         if before.type == "heading_open":
             title = "".join(child.content for child in token.children)
             yield re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-")
+
+
+def code_spans(page):
+    """Each piece of inline code, with the heading that it is under."""
+    heading = ""
+    for before, token in pairwise(_tokens(page)):
+        if before.type == "heading_open":
+            heading = token.content
+        yield from ((heading, each.content) for each in token.children or () if each.type == "code_inline")
