@@ -56,8 +56,7 @@ def describe_exclusion(cause: queries.Cause, terms: Terms) -> str:
 
 
 def format_gpu_hours(gpu_seconds: float) -> str:
-    hours = round(gpu_seconds / 3600, 3)
-    return "1 GPU-hour" if hours == 1 else f"{hours:g} GPU-hours"
+    return "1 GPU-hour" if gpu_seconds == 3600 else f"{gpu_seconds / 3600:g} GPU-hours"
 
 
 def time_until(world: World, at: float) -> str:

@@ -10,6 +10,7 @@ Any other change needs only the relabel. Each step follows from the node's recor
 be killed after any of them and carries on from there.
 """
 
+from functools import lru_cache
 from heapq import heapify, heappop, heappush
 
 from reconciler.model import events as e
@@ -27,6 +28,8 @@ from reconciler.planning.nodes.relabelling import evict_untolerating, relabel
 from reconciler.planning.nodes.resets import reset_order, retry_would_differ, with_current_hooks
 from reconciler.planning.options import Options
 from reconciler.planning.world import World
+
+_position = lru_cache(1 << 16)(natural_key)
 
 
 def follow_nodes(world: World, options: Options) -> None:
@@ -46,7 +49,7 @@ def _sweep(world: World, options: Options) -> None:
 
     A later node that gets news on the way joins in, so that a kept `World` decides as a new one would.
     """
-    ahead = [(natural_key(name), name) for name in world.nodes_with_news if name in world.reports]
+    ahead = [(_position(name), name) for name in world.nodes_with_news if name in world.reports]
     heapify(ahead)
     behind: set[str] = set()
     last = ""
@@ -58,7 +61,7 @@ def _sweep(world: World, options: Options) -> None:
         _NodeStep(world, name, options).move()
         world.refresh_node(name)
         for other in filter(world.reports.__contains__, world.nodes_with_news):
-            if (key := natural_key(other)) > position:
+            if (key := _position(other)) > position:
                 heappush(ahead, (key, other))
             else:
                 behind.add(other)
@@ -183,7 +186,7 @@ class _NodeStep:
             running = queries.running_on(world, self._name)
             would_wait = bool(foreign) or any(not each.terms.preemptible for each in running)
             work = sum(each.work_at_risk for each in running)
-            return would_wait, bool(running), work, len(running), natural_key(self._name)
+            return would_wait, bool(running), work, len(running), _position(self._name)
         return None
 
     def _may_cordon(self) -> bool:
