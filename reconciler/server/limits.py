@@ -46,7 +46,7 @@ class BodyLimit:
             await self._app(scope, replay, send)
 
     async def _read(self, scope: Scope, receive: Receive) -> Message:
-        """The whole body as one message, or the news that the caller has gone."""
+        """The whole body as one message, or the message that the client has disconnected."""
         declared = Headers(scope=scope).get("content-length", "")
         limit = await self._admit(scope, int(declared) if declared.isdecimal() else 0, SMALL)
         body = bytearray()

@@ -147,7 +147,7 @@ def test_apply_may_be_killed_while_a_hook_runs(lab):
 
 
 @pytest.mark.parametrize("stage", ["reset", "setup", "verify"])
-@pytest.mark.parametrize("way_out", ["revert", "mend"])
+@pytest.mark.parametrize("way_out", ["revert", "fix"])
 def test_a_failed_hook_leaves_one_node_cordoned_until_a_revert_or_a_fix(lab, stage, way_out):
     def pools(name, broken):
         failing = {stage: ["sh", "-c", "echo no such module; exit 3"]} if broken else {}

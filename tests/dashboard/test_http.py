@@ -43,7 +43,7 @@ def reader(fleet):
 
 
 @pytest.fixture
-def stranger(fleet):
+def anonymous(fleet):
     with client_of(fleet) as client:
         yield client
 
@@ -54,45 +54,49 @@ def promtool(*arguments, **options):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def test_every_page_needs_a_read_token_and_forbids_inline_code(fleet, reader, stranger):
+def test_every_page_needs_a_read_token_and_forbids_inline_code(fleet, reader, anonymous):
     for path in (*PAGES, "/metrics", "/api/process/cluster/list"):
-        refused = stranger.get(path)
+        refused = anonymous.get(path)
         assert (refused.status_code, "gpu-1" in refused.text) == (401, False), path
-        assert stranger.get(path, headers={"Authorization": f"Bearer {fleet.agent_token}"}).status_code == 403
+        assert (
+            anonymous.get(path, headers={"Authorization": f"Bearer {fleet.agent_token}"}).status_code == 403
+        )
     for path in PAGES:
         answer = reader.get(path).raise_for_status()
         policy = answer.headers["content-security-policy"]
         assert policy.startswith("default-src 'none'") and "unsafe" not in policy
 
 
-def test_a_cookie_opens_the_pages_and_nothing_else(fleet, stranger):
+def test_a_cookie_opens_the_pages_and_nothing_else(fleet, anonymous):
     admin = fleet.token("admin")
-    answer = stranger.post("/sign-in", data={"token": admin})
+    answer = anonymous.post("/sign-in", data={"token": admin})
     header, ((name, value),) = answer.headers["set-cookie"], answer.cookies.items()
     assert "HttpOnly" in header and "SameSite=lax" in header and Token.parse(admin).secret not in header
-    assert stranger.get("/").status_code == 200
+    assert anonymous.get("/").status_code == 200
     for method, path in (
         ("PUT", "/api/v1/cordons/gpu-0"),
         ("POST", "/api/v1/apply"),
         ("GET", "/api/v1/tokens"),
         ("GET", "/api/v1/status"),
     ):
-        assert stranger.request(method, path).status_code == 401
-        assert stranger.request(method, path, headers={"Authorization": f"Bearer {value}"}).status_code == 401
-    stranger.post("/sign-out")
-    assert stranger.get("/", headers={"Cookie": f"{name}={value}"}).status_code == 401
+        assert anonymous.request(method, path).status_code == 401
+        assert (
+            anonymous.request(method, path, headers={"Authorization": f"Bearer {value}"}).status_code == 401
+        )
+    anonymous.post("/sign-out")
+    assert anonymous.get("/", headers={"Cookie": f"{name}={value}"}).status_code == 401
 
 
-def test_signing_in_leads_only_to_our_own_pages_and_drops_the_token(fleet, stranger):
+def test_signing_in_leads_only_to_our_own_pages_and_drops_the_token(fleet, anonymous):
     token = fleet.token("read")
     for then in ("//example.org", "/\\example.org", "https://example.org", "/\t/example.org", "/\r\nX: y"):
-        assert stranger.post("/sign-in", data={"token": token, "then": then}).headers["location"] == "/"
+        assert anonymous.post("/sign-in", data={"token": token, "then": then}).headers["location"] == "/"
     assert (
-        stranger.get("/sign-in", params={"token": fleet.agent_token}).headers["location"]
+        anonymous.get("/sign-in", params={"token": fleet.agent_token}).headers["location"]
         == "/sign-in?failed=1"
     )
-    assert stranger.post("/sign-in", data={"token": fleet.agent_token}).status_code == 403
-    elsewhere = stranger.post("/sign-in", data={"token": token}, headers={"Sec-Fetch-Site": "cross-site"})
+    assert anonymous.post("/sign-in", data={"token": fleet.agent_token}).status_code == 403
+    elsewhere = anonymous.post("/sign-in", data={"token": token}, headers={"Sec-Fetch-Site": "cross-site"})
     assert (elsewhere.status_code, dict(elsewhere.cookies)) == (403, {})
 
 

@@ -18,6 +18,8 @@ _MOST_DISPLACEMENTS = 50
 
 
 class Chart(NamedTuple):
+    """One project's use and quota over the period, as SVG paths."""
+
     use: Use
     top: float  # GPUs
     area: str
