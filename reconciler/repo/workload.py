@@ -23,7 +23,7 @@ from reconciler.repo.documents.job import JobSpec
 from reconciler.repo.load import collector_paused, in_order, invalid
 from reconciler.repo.reading.encoding import UNDECODED, decode
 from reconciler.repo.reading.files import read_file
-from reconciler.repo.reading.json_text import JSON_DECODER
+from reconciler.repo.reading.json_text import JSON_DECODER, syntax_cause
 from reconciler.repo.reading.source_file import Null, SourceDocument, SourceFile, printable
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.jobs import JobResolver
@@ -129,22 +129,14 @@ def _parse(line: str) -> dict[str, object]:
     try:
         data = JSON_DECODER.decode(line)
     except json.JSONDecodeError as error:
-        raise BadValue(_cause(line.strip(), error), _FORM) from None
+        if line.strip() in ("[", "{"):
+            raise BadValue("this is one JSON value over many lines, not JSON Lines", _FORM) from None
+        raise BadValue(f"invalid JSON at column {error.colno}: {syntax_cause(error)}", _FORM) from None
     except RecursionError:
         raise _too_deep() from None
     if not isinstance(data, dict):
         raise BadValue("this line is not a JSON object", _FORM)
     return data
-
-
-def _cause(line: str, error: json.JSONDecodeError) -> str:
-    if line in ("[", "{"):
-        return "this is one JSON value over many lines, not JSON Lines"
-    if line.startswith(("#", "//", "```")):
-        return "JSON Lines has no comments or Markdown fences"
-    if error.doc[: error.pos + 1].rstrip("]} \t").endswith(","):
-        return f"a comma at or before column {error.colno} has nothing after it"
-    return f"invalid JSON at column {error.colno}: {error.msg}"
 
 
 def _as_text(value: Any, depth: int) -> object:

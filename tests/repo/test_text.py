@@ -137,6 +137,10 @@ def test_the_cause_is_named(repo, text, code, line):
     assert found(repo(job=text)) == [(code, line)]
 
 
+def test_a_kind_in_the_wrong_case_is_one_error(repo):
+    assert only(repo(cluster=doc("cluster", "lab"))).hint == "Did you mean 'Cluster'?"
+
+
 def test_reading_goes_on_after_a_syntax_error(repo):
     text = job("env: a: b", name="a") + job("env: @", name="b") + job("run: x", name="c") + job(name="d")
     loaded = repo(job=text)

@@ -8,7 +8,7 @@ from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.model.taint_syntax import parse_taint
 from reconciler.model.taints import Taint
 from reconciler.repo.reading.encoding import UNDECODED, decode
-from reconciler.repo.reading.json_text import JSON_DECODER
+from reconciler.repo.reading.json_text import JSON_DECODER, syntax_cause
 from reconciler.repo.reading.source_file import Null, SourceFile, printable
 from reconciler.repo.reading.yaml_file import read_yaml
 
@@ -109,8 +109,6 @@ def _read_json(file: SourceFile, is_whole: bool) -> list[object] | None:
     except json.JSONDecodeError as error:
         if not re.match(r'[\s\[{]*(?:"|//)', file.text):
             return None
-        cause = "it ends too early" if error.pos >= len(file.text.rstrip()) else error.msg
-        if file.text.startswith("//", error.pos):
-            cause = "it can't have comments"
-        raise ReconcilerError(f"{file.name}:{error.lineno}: invalid JSON: {cause}", _AGAIN) from error
+        message = f"{file.name}:{error.lineno}: invalid JSON: {syntax_cause(error)}"
+        raise ReconcilerError(message, _AGAIN) from error
     return values

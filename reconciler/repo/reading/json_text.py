@@ -14,4 +14,14 @@ def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
     return fields
 
 
+def syntax_cause(error: json.JSONDecodeError) -> str:
+    if error.pos >= len(error.doc.rstrip()):
+        return "it ends too early"
+    if error.doc.startswith(("#", "//", "```"), error.pos):
+        return "it can't have comments or Markdown fences"
+    if error.doc[: error.pos + 1].rstrip("]} \t\n").endswith(","):
+        return "a comma has nothing after it"
+    return error.msg
+
+
 JSON_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str, object_pairs_hook=_object)

@@ -76,7 +76,7 @@ class Inventory:
         """Whether some text that could not be read has all of these words."""
         if not self._complete:
             return True
-        patterns = [rf"(?<![\w.-]){re.escape(word)}(?![\w.-])" for word in words] if self._unread else []
+        patterns = [rf"(?i)(?<![\w.-]){re.escape(word)}(?![\w.-])" for word in words] if self._unread else []
         return any(all(re.search(each, text) for each in patterns) for text in self._unread)
 
     def mark_unread(self, entry: Entry[Any]) -> None:

@@ -164,6 +164,7 @@ def test_counts_that_another_program_saved_with_a_point(tmp_path):
         (NODES[: NODES.index("\nkind: List")].encode(), "may be cut short"),
         (FORMS["json"][:-9], "invalid JSON: it ends too early"),
         (b'// exported\n{"data": []}', "source:1: invalid JSON: it can't have comments"),
+        (b'{"data": [],\n}', "invalid JSON: a comma has nothing after it"),
         (b'{"kind": "List", "kind": "Node"}', "'kind' appears twice"),
         (b"kind: List\nitems:\n\t- a", "source:3: this line is indented with a tab"),
         (b"[" * 100_000, "nests too deeply"),
