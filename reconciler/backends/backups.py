@@ -1,4 +1,8 @@
-"""A state folder as one file, taken while a server writes, and put back so that its nodes accept it."""
+"""`backup` and `restore`: a state folder as one archive.
+
+A backup is consistent even while the server writes. A restored state is older than what the agents have seen, and
+they refuse older assignments. So a restore raises its serials and generation above any that can have been used.
+"""
 
 import gzip
 import io
@@ -29,11 +33,13 @@ FORMAT = JsonFormat()
 
 _MANIFEST = "reconciler-backup.json"
 _MEMBER = re.compile(r"[^/]+\.db|tls/[^/]+")
-# A restored store goes on from the time multiplied by this, which no earlier restore of it can have reached.
+# A restored store's serials continue from the time multiplied by this, which no earlier restore can have reached.
 _SERIALS_A_SECOND = 100_000
 
 
 class Manifest(Value, frozen=True):
+    """The first file in a backup: what it is of, and which files follow."""
+
     version: int
     cluster: str
     at: float
@@ -75,7 +81,7 @@ def backup(state_dir: Path, dest_file: Path) -> Manifest:
 
 
 def restore(file: Path, state_dir: Path, clock: Callable[[], float] = time.time) -> Manifest:
-    """It overwrites nothing."""
+    """Into a folder that holds no state: it overwrites nothing."""
     folder = StateFolder(state_dir.resolve())
     with hold_lease(folder), _explained(f"restore {file}"), _scratch(folder.path) as scratch:
         taken = sorted(
@@ -92,7 +98,7 @@ def restore(file: Path, state_dir: Path, clock: Callable[[], float] = time.time)
             store = Store(database, header.cluster, header.backend)
             with closing(store.database):
                 store.contents()
-                store.leap(int(clock() * _SERIALS_A_SECOND))
+                store.mark_restored(int(clock() * _SERIALS_A_SECOND))
         for path in sorted(scratch.iterdir(), key=lambda path: path == database):  # the records come last
             path.rename(folder.path / path.name)
         sync_folder(folder.path)
@@ -100,7 +106,7 @@ def restore(file: Path, state_dir: Path, clock: Callable[[], float] = time.time)
 
 
 def _copy_database(source: Path, target: Path) -> Path:
-    """In one step, which is one consistent view and keeps no writer of the records waiting."""
+    """Copies in a single step, which gives a consistent view and doesn't block the state's writer."""
     os.close(_private(str(target), os.O_CREAT | os.O_WRONLY))
     with (
         closing(sqlite3.connect(f"{source.as_uri()}?mode=rw", uri=True, timeout=30)) as original,

@@ -1,6 +1,8 @@
-"""The writer's side of a fleet: the store, and the assignment that follows from it for each node.
+"""A fleet as its writer holds it: the store's contents in memory, and the assignment that follows for each node.
 
-It doesn't know where the agents are. Whoever holds it carries assignments to them and reports back.
+An assignment says everything that a node should be running, and is worked out from the records alone. So nothing
+is lost if one isn't delivered, and a restarted server sends the same again. This module doesn't know where the
+agents are: the local and the agents back ends carry assignments to them, and their reports back.
 """
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
@@ -25,6 +27,8 @@ SecretLookup = Callable[[str, str], str | None]
 
 
 class Fleet:
+    """Writes to the store first and to memory after, so that no node hears of what a crash could undo."""
+
     def __init__(
         self,
         store: Store,
@@ -39,7 +43,9 @@ class Fleet:
         self.header, self.records, self.machines = store.contents()
         self.accepted = store.accepted()
         self.ranks: dict[str, dict[str, list[int]]] = {}  # by node, then job; only nodes with a replica
-        self._settled: dict[str, Assignment] = {}  # of nodes that knew all their replicas, until touched
+        self._cached: dict[
+            str, Assignment
+        ] = {}  # those with no replica left to start, until their node changes
         for job in self.records.jobs:
             self._index(job)
 
@@ -55,7 +61,7 @@ class Fleet:
         touched = set(self.ranks) if jobs is None else {node for job in jobs for node in self._nodes_of(job)}
         with self._guard:
             self.header, self.accepted, self.machines = header, accepted, dict(machines)
-            self._unsettle(touched)
+            self._invalidate(touched)
         return touched
 
     def note(
@@ -91,12 +97,12 @@ class Fleet:
             self.header, self.records = header, after
             for job in jobs:
                 touched.update(self._index(job))
-            self._unsettle(touched)
+            self._invalidate(touched)
         return touched
 
-    def _unsettle(self, nodes: Iterable[str]) -> None:
+    def _invalidate(self, nodes: Iterable[str]) -> None:
         for node in nodes:
-            self._settled.pop(node, None)
+            self._cached.pop(node, None)
 
     def replicas_on(self, node: str) -> list[tuple[Attempt, int]]:
         return [
@@ -119,8 +125,8 @@ class Fleet:
         def needs_no_start(assignment: Assignment) -> bool:  # a start depends on secrets and on other nodes
             return all((order.serial, order.rank) in known for order in assignment.replicas)
 
-        if (settled := self._settled.get(node)) and needs_no_start(settled):
-            return replace(settled, store=self.header.id, generation=self.header.generation)
+        if (cached := self._cached.get(node)) and needs_no_start(cached):
+            return replace(cached, store=self.header.id, generation=self.header.generation)
         orders = [
             self._order(name, job, job.attempt, rank, master_of, (job.attempt.serial, rank) in known)
             for name, ranks in self.ranks.get(node, {}).items()
@@ -131,7 +137,7 @@ class Fleet:
         config = _config(self.records.nodes[node]) if node in self.records.nodes else None
         assignment = Assignment(VERSION, self.header.id, self.header.generation, config, tuple(orders))
         if needs_no_start(assignment):
-            self._settled[node] = assignment
+            self._cached[node] = assignment
         return assignment
 
     def _order(
@@ -169,7 +175,7 @@ class Fleet:
         return project.run_as if project else ""
 
     def _secrets_of(self, job: Job) -> dict[str, str]:
-        """One that isn't set is left out, and the agent refuses the start."""
+        """A secret that isn't set is left out, and the agent refuses the start."""
         found = {variable: self._secrets(job.project, name) for variable, name in job.launch.secrets.items()}
         return {variable: value for variable, value in found.items() if value is not None}
 

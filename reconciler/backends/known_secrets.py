@@ -1,4 +1,4 @@
-"""Which secrets a fleet has, for its planner. Any process may set one at any time, so the file is asked."""
+"""Tells the planner which of a fleet's secrets are set."""
 
 from pathlib import Path
 
@@ -9,6 +9,8 @@ from reconciler.store.access_file import stamp_of
 
 
 class KnownSecrets:
+    """The names of the secrets in `access.db`. Any process may set one at any time, so each call checks the file."""
+
     def __init__(self, state_dir: Path) -> None:
         self.access = Access(state_dir)
         self._cached: tuple[object, Prerequisites] = (None, Prerequisites())  # with the file's stamp

@@ -16,7 +16,7 @@ from reconciler.wire.logs import LogChunk
 
 
 class Backend(Protocol):
-    """Every failure that a user can mend is a ReconcilerError.
+    """A cluster's nodes and its stored state. Every failure that a user can fix is a ReconcilerError.
 
     Stored state belongs to one cluster name, and refuses another. Opened with the name "", a back end takes
     the stored name, or else that of the first `accept`; `target` follows.

@@ -1,4 +1,8 @@
-"""Squares a node's report with the records where one side has forgotten: a restored store, or a wiped node."""
+"""Corrects a node's report where it and the records disagree, after a restore from backup or a wiped node.
+
+The planner takes a replica that is in the records and in no report for one that has yet to start. That is wrong
+if the node has lost its files, or if the replica ended after the backup. Such replicas are reported as vanished.
+"""
 
 from collections.abc import Collection
 
@@ -13,7 +17,7 @@ _WIPED = "its node has no record of it any more"
 
 
 def accounted(fleet: Fleet, node: str, report: NodeReport, earlier: NodeReport | None) -> NodeReport:
-    """Of replicas that aren't this node's only the live ones stay, and none that it once had goes missing."""
+    """The report with vanished replicas added, and without the ended ones that the records don't place there."""
     found = {(each.serial, each.rank): each for each in report.replicas}
     before = {(each.serial, each.rank): each for each in earlier.replicas} if earlier else {}
     kept = {key: each for key, each in found.items() if each.state == "running"}
@@ -31,6 +35,7 @@ def accounted(fleet: Fleet, node: str, report: NodeReport, earlier: NodeReport |
 
 
 def has_old_copies(fleet: Fleet, node: str, report: NodeReport) -> bool:
+    """Whether the node runs a replica that the records don't place there."""
     ours = {(attempt.serial, rank) for attempt, rank in fleet.replicas_on(node)}
     return any(each.state == "running" and (each.serial, each.rank) not in ours for each in report.replicas)
 

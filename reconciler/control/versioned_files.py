@@ -17,19 +17,23 @@ class _FileKind(msgspec.Struct):
     kind: str = ""
 
 
-def read_versioned(path: Path, shape: type[T], kind: str, format: JsonFormat, hint: str) -> T:
+def read_file(path: Path, hint: str) -> bytes:
     try:
-        data = path.read_bytes()
+        return path.read_bytes()
     except OSError as error:
         raise ReconcilerError(f"can't read {path}: {error.strerror}", hint) from error
+
+
+def parse_versioned(data: bytes, source: str, shape: type[T], kind: str, format: JsonFormat, hint: str) -> T:
+    """`source` names the data in messages."""
     try:
         # PowerShell's `>` writes UTF-16, and editors add a byte-order mark.
         text = data.decode(json.detect_encoding(data))
         if msgspec.json.decode(text, type=_FileKind).kind != kind:
-            raise ReconcilerError(f"{path} is not a {kind} file", hint)
-        return format.decode(text, shape, str(path))
+            raise ReconcilerError(f"{source} is not a {kind} file", hint)
+        return format.decode(text, shape, source)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ReconcilerError(f"{path} is not a {kind} file: {error}", hint) from error
+        raise ReconcilerError(f"{source} is not a {kind} file: {error}", hint) from error
 
 
 def write_json(path: Path, value: object) -> None:

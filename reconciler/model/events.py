@@ -19,14 +19,14 @@ class _Event(Value, frozen=True, tag_field="type", tag=True):
 
 
 class Entitlement(Value, frozen=True):
-    """A project's place among the others."""
+    """A project's quota and department."""
 
     quota: dict[str, int] = {}  # millionths of a GPU, by group
     parent: str = ""
 
 
 class RepoChanged(_Event, frozen=True):
-    """It holds what `usage` has to know of a revision that is long gone."""
+    """A new revision is in force. It holds what `usage` needs to know of it, long after it is replaced."""
 
     content_hash: str
     projects: dict[str, Entitlement] | None = None  # None: as they were
@@ -34,6 +34,8 @@ class RepoChanged(_Event, frozen=True):
 
 
 class MixCounted(_Event, frozen=True):
+    """The commonest requests were counted again, for packing."""
+
     mix: tuple[tuple[Request, int], ...]
 
 
@@ -45,11 +47,15 @@ class SharesCompared(_Event, frozen=True):
 
 
 class BorrowingChanged(_Event, frozen=True):
+    """Projects' use of GPUs beyond their quota has changed."""
+
     gpus: dict[str, float]  # in use beyond quota from now on
     half_life: float
 
 
 class WeightsUpdated(_Event, frozen=True):
+    """Fair-share weights were worked out again from past use."""
+
     factors: dict[str, float]
 
 
@@ -76,7 +82,7 @@ class Edited(JobEvent, frozen=True):
 
 
 class Forgotten(JobEvent, frozen=True):
-    pass
+    """The job has left the repo and no longer runs, so its record is deleted."""
 
 
 class Claimed(JobEvent, frozen=True):
@@ -87,7 +93,7 @@ class Claimed(JobEvent, frozen=True):
 
 
 class ClaimDropped(JobEvent, frozen=True):
-    pass
+    """The resources promised to the job were taken back."""
 
 
 class Held(JobEvent, frozen=True):
@@ -96,7 +102,7 @@ class Held(JobEvent, frozen=True):
 
 
 class HoldDropped(JobEvent, frozen=True):
-    pass
+    """Nodes are no longer held for the job."""
 
 
 class Started(JobEvent, frozen=True):
@@ -138,11 +144,11 @@ class Ended(JobEvent, frozen=True):
 
 
 class ProbationEnded(JobEvent, frozen=True):
-    mended: bool  # by an edit or a secret, so its failures are forgotten; else its time has passed
+    mended: bool  # an edit or a secret may have fixed it, so its failures are forgotten; else time ran out
 
 
 class BackOffEnded(JobEvent, frozen=True):
-    pass
+    """The job may be tried again."""
 
 
 class NodeEvent(_Event, frozen=True):
@@ -163,15 +169,15 @@ class Cordoned(NodeEvent, frozen=True):
 
 
 class DrainBegan(NodeEvent, frozen=True):
-    pass
+    """The node's jobs have to leave."""
 
 
 class DrainCancelled(NodeEvent, frozen=True):
-    pass
+    """The node's jobs may stay after all."""
 
 
 class Drained(NodeEvent, frozen=True):
-    pass
+    """The node's last job has left."""
 
 
 class ResetOrdered(NodeEvent, frozen=True):
@@ -190,7 +196,7 @@ class Relabelled(NodeEvent, frozen=True):
 
 
 class Uncordoned(NodeEvent, frozen=True):
-    pass
+    """The node's transition is over, and it takes jobs again."""
 
 
 class Released(NodeEvent, frozen=True):
@@ -212,7 +218,7 @@ class OperatorCordoned(NodeEvent, frozen=True):
 
 
 class OperatorUncordoned(NodeEvent, frozen=True):
-    pass
+    """By `reconciler uncordon`."""
 
 
 Event = (
@@ -253,6 +259,8 @@ Event = (
 
 
 class LoggedEvent(Value, frozen=True):
+    """An event with its serial and its time, as the log keeps it."""
+
     serial: int
     at: float
     event: Event

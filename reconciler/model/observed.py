@@ -16,6 +16,8 @@ class Target(Value, frozen=True):
 
 
 class Observed(Value, frozen=True):
+    """What the nodes report, and the records, at the time `at`."""
+
     target: Target
     at: float
     nodes: dict[str, NodeReport]

@@ -1,6 +1,7 @@
-"""The planner's memory. Only `planning.record` changes it.
+"""The records: what the planner remembers of jobs and nodes between steps. Only `planning.record` changes them.
 
-A serial is the value of `Records.serial` after some event, so no two things ever share one.
+Events are numbered, and an event's number is its *serial*. An attempt, a claim or a reset is identified by the
+serial at which it was made. An *epoch* is a stretch with no news from outside, such as a commit or a job's exit.
 """
 
 from collections.abc import Sequence
@@ -53,12 +54,12 @@ class Attempt(Value, frozen=True):
     stop: StopReason | None = None
     stopped_at: float = 0.0
     constraints: tuple[str, ...] = ()  # the job's own, as last seen; tells an edit from a change of labels
-    was_held: bool = False  # room had been held for it
-    yields_to: tuple[str, ...] = ()  # the jobs whose held room it has borrowed
+    was_held: bool = False  # resources had been held for it
+    yields_to: tuple[str, ...] = ()  # the jobs whose held resources it has borrowed
 
 
 class Claim(Value, frozen=True):
-    """Room promised to a job, which starts there as soon as the room is really free."""
+    """Resources promised to a job, which starts on them as soon as they are really free."""
 
     serial: int
     placements: tuple[Placement, ...]
@@ -69,7 +70,7 @@ class Claim(Value, frozen=True):
 
 
 class Hold(Value, frozen=True):
-    """Nodes on which room is kept for a job as other jobs end."""
+    """Nodes on which resources are kept for a waiting job as other jobs end."""
 
     serial: int
     group: str
@@ -78,7 +79,7 @@ class Hold(Value, frozen=True):
 
 
 class Probation(Value, frozen=True):
-    """A job that was refused, or failed at once, is likely to again. For a while it takes only free room."""
+    """A job that was refused, or failed at once, is likely to again. For a while it displaces no job."""
 
     failures: int  # in a row
     until: float | None  # None once that time has passed
@@ -86,6 +87,8 @@ class Probation(Value, frozen=True):
 
 
 class JobRecord(Value, frozen=True):
+    """What is remembered of a job: its attempt, claim or hold, and how its last attempt ended."""
+
     serial: int  # a job that is removed and comes back gets a new one
     run_hash: str
     first_seen: int  # an epoch, so the jobs of one commit are equals
@@ -110,6 +113,8 @@ class JobRecord(Value, frozen=True):
 
 
 class Undo(Value, frozen=True):
+    """A policy whose set-up a reset has to undo."""
+
     policy: Policy
     must_succeed: bool = True
 
@@ -124,6 +129,8 @@ class ResetOrder(Value, frozen=True):
 
 
 class NodeRecord(Value, frozen=True):
+    """What is remembered of a node: its pool, labels and policy, and how far its transition has got."""
+
     serial: int = 0  # of the last change that the node has to act on
     pool: str = ""  # empty before its first relabel, and after its last
     group: str = DEFAULT_GROUP
@@ -144,7 +151,7 @@ class NodeRecord(Value, frozen=True):
 
 
 class PastUse(Value, frozen=True):
-    """Of GPUs beyond quota."""
+    """A project's past use of GPUs beyond its quota, which decays with a half-life."""
 
     at: float
     until_then: float  # GPU-seconds, decayed
@@ -156,7 +163,7 @@ class PastUse(Value, frozen=True):
 
 
 class ShareHistory(Value, frozen=True):
-    """The keys are `GROUP/PROJECT`, and `GROUP/PROJECT/own` for a department's own jobs."""
+    """What fair share remembers, by `GROUP/PROJECT`, or `GROUP/PROJECT/own` for a department's own jobs."""
 
     below_since: dict[str, float] = {}  # the projects that use less than their fair share
     borrowed: dict[str, PastUse] = {}
@@ -165,7 +172,9 @@ class ShareHistory(Value, frozen=True):
 
 
 class Counters(Value, frozen=True):
-    serial: int = 0
+    """The part of the records that belongs to no one job or node."""
+
+    serial: int = 0  # of the last event
     epoch: int = 0  # rises when the repo changes, a job ends by itself or a back-off ends
     content_hash: str = ""
     jobs_since_mix: int = 0

@@ -1,4 +1,4 @@
-"""The one function that changes records, for every back end and for forecasts alike."""
+"""Applies an event to the records. Every back end and every forecast uses this one function, so they agree."""
 
 from msgspec.structs import replace
 
@@ -75,7 +75,7 @@ def _changed_shares(shares: ShareHistory, event: e.Event, now: float) -> ShareHi
 
 
 def _opens_epoch(records: Records, event: e.Event | e.JobEvent) -> bool:
-    """News from outside, after which fairness is judged afresh. Nothing that a plan itself causes is."""
+    """Whether the event is news from outside, after which fairness is judged afresh. A plan's own effects aren't."""
     if isinstance(event, e.Ended):
         attempt = records.jobs[event.job].attempt
         return attempt is not None and attempt.stop is None

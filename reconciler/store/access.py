@@ -18,15 +18,15 @@ _ADD_GRANT = "INSERT INTO grants VALUES (?, ?, ?, ?, ?, NULL, ?)"
 
 
 class AlreadyJoined(ReconcilerError):
-    pass
+    """Another agent has joined under that node name."""
 
 
 class RevokedCredential(ReconcilerError):
-    pass
+    """An agent tried to join with a credential that can't be used again."""
 
 
 class Access:
-    """Any thread or process may hold one. Making one, and reading, create nothing."""
+    """The tokens and secrets in a state folder. Any thread or process may use it, and only a write creates a file."""
 
     def __init__(self, state_dir: Path, clock: Callable[[], float] = time.time) -> None:
         self.state_dir = state_dir
@@ -38,7 +38,7 @@ class Access:
     def create_token(
         self, role: TokenRole, name: str = "", lifetime: float | None = None, pin: str = ""
     ) -> str:
-        """The only time that its text exists here."""
+        """Returns the token's text, which is not stored: only its digest is."""
         if name:
             check_name(name, "token")
         if lifetime is not None and not 0 < lifetime < 1e10:
@@ -50,7 +50,7 @@ class Access:
         return token.text
 
     def find(self, token: Token) -> Grant | None:
-        """Whether it is valid or not: see `Grant.state`."""
+        """The token's grant, even if it has expired or been revoked: see `Grant.state`."""
         stamp = stamp_of(self.path)  # first, so that a write during the query outdates its answer
         for digest, *fields in self._file.rows(f"SELECT digest, {_GRANT} FROM grants WHERE id = ?", token.id):
             if hmac.compare_digest(digest, token.digest):
@@ -63,7 +63,7 @@ class Access:
     def recall(self, token: Token) -> Grant | None:
         """What `find` gave, if the file hasn't changed since. It opens nothing, and waits for no lock.
 
-        Grants that are kept elsewhere than in the state folder are never recalled.
+        It always misses for grants that are kept outside the state folder.
         """
         if token.id not in self._found:
             return None

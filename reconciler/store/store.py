@@ -1,4 +1,8 @@
-"""One cluster's accepted state, records and history. It stores what it is given, and decides nothing."""
+"""One cluster's state in SQLite: the applied revision, the records and the event log.
+
+It stores what it is given, and decides nothing. Each method is one transaction, and each write checks inside
+it that the state is still what the caller saw. Values are JSON, one row each, so a commit writes only what changed.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -23,29 +27,37 @@ from reconciler.store.database import Database
 T = TypeVar("T")
 
 
-class Header(Value, frozen=True):
+class StoreHeader(Value, frozen=True):
+    """Whose state this is, and how far it has got. Agents use `id` and `generation` to refuse a stale assignment."""
+
     cluster: str  # empty until the first revision is accepted
     id: str = ""  # random; empty until the first write
     generation: int = 0  # counts the writes
     content_hash: str = ""
     revision: Revision | None = None
-    backend: BackendKind = "local"  # the kind that made it
-    floor: int = 0  # where serials and generations went on after the last restore
+    backend: BackendKind = "local"  # the kind of back end that made it
+    floor: int = 0  # the first serial and generation after the last restore
     recovering: bool = False  # restored, and jobs that began after the backup may still run
 
 
 class KnownMachine(Value, frozen=True):
+    """A node's hardware as last seen, so that the node is known before it reports."""
+
     machine: Machine
-    retired: bool = False
+    retired: bool = False  # no longer part of the cluster, but still in use
 
 
-class Contents(NamedTuple):
-    header: Header
+class StoreContents(NamedTuple):
+    """What a writer keeps in memory, read in one transaction."""
+
+    header: StoreHeader
     records: Records
     machines: dict[str, KnownMachine]
 
 
 class PastAttempt(NamedTuple):
+    """Where an attempt ran, so that its output can be found after the job's record has moved on."""
+
     job: str
     job_serial: int
     number: int
@@ -53,27 +65,31 @@ class PastAttempt(NamedTuple):
     placements: tuple[Placement, ...]
 
 
-def read_header(path: Path) -> Header | None:
-    """Whichever cluster it belongs to."""
-    return Database(path).read(lambda connection: _meta(connection, "header", Header))
+def read_header(path: Path) -> StoreHeader | None:
+    """Of whichever cluster the file belongs to. None where there is no state."""
+    return Database(path).read(lambda connection: _meta(connection, "header", StoreHeader))
 
 
 class Store:
+    """The state in one `state.db`. It refuses that of another cluster, or of another kind of back end."""
+
     def __init__(self, path: Path, cluster: str, backend: BackendKind = "local") -> None:
         """With `cluster` empty, it opens any cluster's state."""
         self.database = Database(path)
-        self._new = Header(cluster, backend=backend)
+        self._new = StoreHeader(cluster, backend=backend)
 
-    def header(self) -> Header:
+    def header(self) -> StoreHeader:
         return self._read(self._header) or self._new
 
-    def contents(self) -> Contents:
-        def query(connection: Connection) -> Contents:
+    def contents(self) -> StoreContents:
+        def query(connection: Connection) -> StoreContents:
             tables = {table: _rows(connection, table, kind) for table, kind in TABLES.items()}
             records = Records(_counters(connection), **tables)
-            return Contents(self._header(connection), records, _rows(connection, "machines", KnownMachine))
+            return StoreContents(
+                self._header(connection), records, _rows(connection, "machines", KnownMachine)
+            )
 
-        return self._read(query) or Contents(self._new, Records(), {})
+        return self._read(query) or StoreContents(self._new, Records(), {})
 
     def accepted(self) -> Accepted | None:
         return self._read(lambda connection: _meta(connection, "accepted", Accepted))
@@ -89,16 +105,16 @@ class Store:
 
     def note(
         self, machines: Mapping[str, KnownMachine], attempted: Attempted | None, *, recovered: bool
-    ) -> Header:
-        """What no assignment depends on."""
+    ) -> StoreHeader:
+        """Stores what no assignment depends on: nodes' hardware, the last revision seen, the end of a recovery."""
         with self._write() as (connection, header):
             header = replace(header, recovering=header.recovering and not recovered)
             _put(connection, "meta", {"header": header} | ({"attempted": attempted} if attempted else {}))
             _put(connection, "machines", machines)
         return header
 
-    def leap(self, floor: int) -> None:
-        """For a restored copy: carries on above every serial and generation that the original may have used."""
+    def mark_restored(self, floor: int) -> None:
+        """Makes serials and generations continue from `floor`, above all that the original may have used."""
         with self._write() as (connection, header):
             counters = _counters(connection)
             if floor <= max(counters.serial, header.generation):
@@ -108,7 +124,7 @@ class Store:
 
     def accept(
         self, accepted: Accepted, replacing: str, machines: Mapping[str, KnownMachine | None]
-    ) -> Header:
+    ) -> StoreHeader:
         """`machines` holds only those that change; None removes one."""
         name, content_hash = accepted.desired.cluster.name, accepted.desired.content_hash
         if (owner := self.header().cluster) not in ("", name):
@@ -123,7 +139,7 @@ class Store:
 
     def commit(
         self, before: Records, after: Records, log: Sequence[LoggedEvent], attempts: Iterable[PastAttempt]
-    ) -> Header:
+    ) -> StoreHeader:
         """Appends the events that led from `before` to `after`, and writes the records that they changed."""
         with self._write() as (connection, header):
             check_serial(_counters(connection), before.counters.serial)
@@ -147,7 +163,7 @@ class Store:
         return self._read(lambda connection: event_log.window(connection, at)) or LogWindow([], False)
 
     def attempt(self, job: str, number: int) -> PastAttempt | None:
-        """Of the job that has this id now, or else of the last one that had it and ran."""
+        """That attempt of the job that has this id now, or else of the last one that had it and ran."""
 
         def query(connection: Connection) -> PastAttempt | None:
             if row := connection.execute("SELECT body FROM jobs WHERE name = ?", (job,)).fetchone():
@@ -174,13 +190,13 @@ class Store:
         return self.database.read(checked)
 
     @contextmanager
-    def _write(self) -> Iterator[tuple[Connection, Header]]:
+    def _write(self) -> Iterator[tuple[Connection, StoreHeader]]:
         with self.database.write() as connection:
             old = self._header(connection)
             yield connection, replace(old, id=old.id or os.urandom(16).hex(), generation=old.generation + 1)
 
-    def _header(self, connection: Connection) -> Header:
-        header, cluster = _meta(connection, "header", Header) or self._new, self._new.cluster
+    def _header(self, connection: Connection) -> StoreHeader:
+        header, cluster = _meta(connection, "header", StoreHeader) or self._new, self._new.cluster
         if header.backend != self._new.backend:
             raise ReconcilerError(
                 f"the state in {self.database.path.parent} belongs to the {header.backend} back end,"

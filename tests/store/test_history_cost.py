@@ -5,7 +5,7 @@ import sys
 from contextlib import closing, suppress
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from benchmarks.history import EXAMPLE, write_history
@@ -55,6 +55,13 @@ def logs(draw):
 
 
 @settings(max_examples=400, deadline=None)
+@example(  # the start of the attempt that ends is gone, and the job's new run waits
+    [
+        e.LoggedEvent(5, 1, e.Submitted("a/1", "", TERMS)),
+        e.LoggedEvent(6, 1, e.Ended("a/1", 1, "failed", "finish", 1)),
+    ],
+    2,
+)
 @given(logs(), st.integers(1, 9))
 def test_a_summary_gives_the_usage_that_the_whole_log_does(log, interval):
     summary = LogSummary()

@@ -1,4 +1,8 @@
-"""A server's tokens and certificate, in one Secret, so that every replica has the same."""
+"""A server's tokens and certificate, in one Secret, so that every replica has the same.
+
+The Secret holds a whole `access.db`, which is opened in memory. So the queries and migrations are those of
+`store.access`, and each write is one compare-and-swap.
+"""
 
 import sqlite3
 import tempfile
@@ -8,7 +12,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from reconciler.backends.kubernetes.api import Api, ApiError
+from reconciler.backends.kubernetes.api import Api, ignoring
 from reconciler.backends.kubernetes.names import ACCESS
 from reconciler.backends.kubernetes.objects import Secret
 from reconciler.backends.kubernetes.project_secrets import ProjectSecrets
@@ -19,10 +23,12 @@ from reconciler.wire.access import Grant, SecretEntry
 from reconciler.wire.tokens import Token
 
 _DATABASE = "access.db"
-_TRUSTED_FOR = 1.0  # or a stranger's every request would become one of ours
+_TRUSTED_FOR = 1.0  # seconds; or each request with a bad token would cost one to the API server
 
 
-class _Shelf:
+class _AccessSecret:
+    """The Secret, as files by name."""
+
     def __init__(self, api: Api) -> None:
         self._api = api
         self._last: tuple[float, Secret | None] = (-_TRUSTED_FOR, None)
@@ -39,22 +45,19 @@ class _Shelf:
             "data": (old.data if old else {}) | files,
         }
         api, began = self._api, time.monotonic()
-        try:
+        with ignoring(409):
             if old:
                 self._last = (began, api.call("PUT", api.path("secrets", ACCESS), Secret, body))
             else:
                 self._last = (began, api.create("secrets", Secret, body))
-        except ApiError as error:
-            if error.code != 409:
-                raise
-            return False
-        return True
+            return True
+        return False
 
 
-class _ShelvedFile(AccessFile):
-    def __init__(self, shelf: _Shelf) -> None:
+class _DatabaseInSecret(AccessFile):
+    def __init__(self, stored: _AccessSecret) -> None:
         super().__init__(Path(ACCESS, _DATABASE))
-        self._shelf = shelf
+        self._stored = stored
 
     @contextmanager
     def _opened(self, secret: Secret | None) -> Iterator[sqlite3.Connection]:
@@ -65,20 +68,20 @@ class _ShelvedFile(AccessFile):
             yield connection
 
     def rows(self, query: str, *values: object) -> list[Any]:
-        with self._opened(self._shelf.read(fresh=False)) as connection:
+        with self._opened(self._stored.read(fresh=False)) as connection:
             return connection.execute(query, values).fetchall()
 
     @contextmanager
     def write(self) -> Iterator[sqlite3.Connection]:
-        secret = self._shelf.read(fresh=True)
+        secret = self._stored.read(fresh=True)
         with self._opened(secret) as connection:
             yield connection
-            if not self._shelf.write(secret, {_DATABASE: connection.serialize()}):
+            if not self._stored.write(secret, {_DATABASE: connection.serialize()}):
                 raise ReconcilerError("somebody else changed the tokens meanwhile", "Try again.")
 
 
 class ClusterAccess(Access):
-    """Its state folder is scratch space, which goes when the process does."""
+    """Tokens and projects' secrets on Kubernetes. Its state folder is temporary, and holds only the certificate."""
 
     def __init__(
         self, api: Api, make_certificate: Callable[[Path], object], own: Access | None = None
@@ -87,11 +90,11 @@ class ClusterAccess(Access):
         self._own = own
         self._scratch = tempfile.TemporaryDirectory(prefix="reconciler-")
         super().__init__(Path(self._scratch.name))
-        self._secrets, shelf = ProjectSecrets(api), _Shelf(api)
-        self._file, folder = _ShelvedFile(shelf), self.state_dir / "tls"
-        while not (secret := shelf.read(fresh=True)) or not any(key.endswith(".pem") for key in secret.data):
+        self._secrets, stored = ProjectSecrets(api), _AccessSecret(api)
+        self._file, folder = _DatabaseInSecret(stored), self.state_dir / "tls"
+        while not (secret := stored.read(fresh=True)) or not any(key.endswith(".pem") for key in secret.data):
             make_certificate(self.state_dir)
-            shelf.write(secret, {path.name: path.read_bytes() for path in folder.iterdir()})
+            stored.write(secret, {path.name: path.read_bytes() for path in folder.iterdir()})
         folder.mkdir(exist_ok=True)
         for name in secret.data.keys() - {_DATABASE}:
             (folder / name).write_bytes(secret.data[name])

@@ -1,11 +1,11 @@
-"""The back end's protocol, over a cluster's API. One thread writes; any may read."""
+"""The back-end protocol on Kubernetes: it ties together the stored state, the lease, and the Nodes and Pods."""
 
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from reconciler.backends.kubernetes.api import Api
-from reconciler.backends.kubernetes.lease import Election
+from reconciler.backends.kubernetes.lease import LeaderElection
 from reconciler.backends.kubernetes.logs import Logs
 from reconciler.backends.kubernetes.matching import Matcher
 from reconciler.backends.kubernetes.pod_specs import settings_of
@@ -22,21 +22,23 @@ from reconciler.wire.logs import LogChunk
 
 
 class KubernetesBackend:
+    """Runs jobs as Pods, with its state in ConfigMaps. One thread writes; any may read."""
+
     def __init__(
         self, api: Api, cluster: str = "", planned: Cluster | None = None, *, standing: bool = False
     ) -> None:
-        """`planned` is the Cluster about to be accepted. A `standing` writer is a server, which another follows."""
+        """`planned` is the Cluster about to be accepted. `standing` is for a server, which has a successor."""
         self.api = api
         self._cluster = cluster
         self._planned = planned
         self._standing = standing
         self._state = State(api)
-        self.election = Election(api, self.interrupt)
-        self._view = View(api, self.election.check)
-        self._matcher = Matcher(self._view, self._state)
+        self.election = LeaderElection(api, self.interrupt)
+        self._cache = View(api, self.election.check)
+        self._matcher = Matcher(self._cache, self._state)
         self._logs = Logs(api)
         self._has_matched = False
-        self._lease_is_put_off = False
+        self._lease_is_deferred = False
 
     @property
     def target(self) -> Target:
@@ -57,18 +59,18 @@ class KubernetesBackend:
 
     @contextmanager
     def lease(self) -> Iterator[None]:
-        """It would create a missing namespace, so there it waits for `accept`: a refused `apply` leaves nothing."""
+        """Taking it would create a missing namespace. That waits for `accept`, so a refused `apply` leaves nothing."""
         is_new = not self._contents().version
-        self._lease_is_put_off = is_new and not self._standing and self.api.lacks_namespace()
+        self._lease_is_deferred = is_new and not self._standing and self.api.lacks_namespace()
         self._has_matched = False
-        if not self._lease_is_put_off:
-            self.election.acquire(patient=self._standing)
+        if not self._lease_is_deferred:
+            self.election.acquire(keeps_trying=self._standing)
         try:
-            if not self._lease_is_put_off:
+            if not self._lease_is_deferred:
                 self._take_over()
             yield
         finally:
-            self._lease_is_put_off = False
+            self._lease_is_deferred = False
             try:
                 if (
                     self._has_matched
@@ -83,19 +85,19 @@ class KubernetesBackend:
 
     def _take_over(self) -> None:
         self._state.take_over(self.election.identity)
-        self._view.refresh(watch=True)
+        self._cache.refresh(watch=True)
 
     def close(self) -> None:
         """Ends its watches."""
-        self._view.close()
+        self._cache.close()
 
     def accepted(self) -> Accepted | None:
         return self._contents().accepted
 
     def accept(self, accepted: Accepted, replacing: str) -> None:
-        if self._lease_is_put_off:
-            self._lease_is_put_off = False
-            self.election.acquire(patient=False)
+        if self._lease_is_deferred:
+            self._lease_is_deferred = False
+            self.election.acquire(keeps_trying=False)
             self._take_over()
         self.election.check()
         self._refuse_another(self.target.cluster, accepted.desired.cluster.name)
@@ -113,11 +115,11 @@ class KubernetesBackend:
 
     def observe(self) -> Observed:
         state = self._contents()  # first, so that every Pod that it knows of is in the list
-        self._view.refresh(watch=False)
+        self._cache.refresh(watch=False)
         cluster = self._planned or (state.accepted.desired.cluster if state.accepted else Cluster(""))
         now = time.time()
-        nodes = reports(self._view, state, self._view.scene(state.head.store), cluster, now)
-        prerequisites = self._view.prerequisites.current(settings_of(cluster).resources)
+        nodes = reports(self._cache, state, self._cache.scene(state.head.store), cluster, now)
+        prerequisites = self._cache.prerequisites.current(settings_of(cluster).resources)
         return Observed(self.target, now, nodes, state.records.copy(), prerequisites=prerequisites)
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
@@ -127,12 +129,12 @@ class KubernetesBackend:
 
     def wait(self, timeout: float) -> None:
         self.election.check()
-        if timeout <= 0:  # a write that keeps failing mustn't keep the caller from the step that mends it
+        if timeout <= 0:  # a write that keeps failing mustn't keep the caller from the step that fixes it
             self._try_to_match()
         else:
             timeout = min(timeout, self._match() - time.time())
-        self._view.news.wait(max(timeout, 0))
-        self._view.news.clear()
+        self._cache.news.wait(max(timeout, 0))
+        self._cache.news.clear()
 
     def _try_to_match(self) -> None:
         with suppress(ReconcilerError):  # the next `wait` tries again, and says what is wrong
@@ -143,7 +145,7 @@ class KubernetesBackend:
         return self._matcher.match()
 
     def interrupt(self) -> None:
-        self._view.news.set()
+        self._cache.news.set()
 
     def events(
         self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
@@ -165,6 +167,6 @@ class KubernetesBackend:
                 "a server doesn't forget its cluster", "Remove the jobs and pools from the repo."
             )
         while not self._matcher.remove_pods():
-            self._view.news.wait(1)
-            self._view.news.clear()
+            self._cache.news.wait(1)
+            self._cache.news.clear()
         self._state.clear()

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from reconciler.backends.kubernetes.api import Api, ApiError
+from reconciler.backends.kubernetes.api import Api, ignoring
 from reconciler.backends.kubernetes.head import FORMAT, Blob, Part, damaged, pack, unpack
 from reconciler.backends.kubernetes.names import BLOB_LABEL, HEAD
 from reconciler.backends.kubernetes.objects import ConfigMap, Object
@@ -36,11 +36,8 @@ class Blobs:
                 "data": {"version": str(FORMAT.version)},
                 "binaryData": {"data": data[start : start + SHARD_BYTES]},
             }
-            try:
+            with ignoring(409):  # our own request, repeated
                 self._api.send("POST", self._api.path("configmaps"), body)
-            except ApiError as error:
-                if error.code != 409:  # our own request, repeated
-                    raise
         self._known[tuple(names)] = value
         return tuple(names)
 
@@ -68,5 +65,5 @@ class Blobs:
 
     def delete(self, names: Iterable[str]) -> None:
         for name in names:
-            with suppress(ReconcilerError):  # the next writer sweeps up
+            with suppress(ReconcilerError):  # the next writer deletes what is left
                 self._api.delete(self._api.path("configmaps", name))

@@ -1,4 +1,8 @@
-"""Elects the one writer through a Lease. That alone fences nobody out: the state's own versions do."""
+"""Leader election through a Lease.
+
+It only decides who should write. A leader that has lost the Lease without knowing is stopped by the compare-and-swap
+of the state's head. The leader stops trusting its Lease some seconds before others may take it.
+"""
 
 import os
 import secrets
@@ -27,7 +31,9 @@ class LeaseHeld(ReconcilerError):
         )
 
 
-class Election:
+class LeaderElection:
+    """Acquires the Lease and renews it in a thread. `on_loss` is called if it can't be kept."""
+
     def __init__(self, api: Api, on_loss: Callable[[], None]) -> None:
         self._api = api
         self._on_loss = on_loss
@@ -48,10 +54,10 @@ class Election:
                 "this process doesn't hold the lease, so it may not write", "Jobs keep running. Run it again."
             )
 
-    def acquire(self, *, patient: bool) -> None:
-        """A patient candidate, which tries again and again, trusts no other machine's clock."""
+    def acquire(self, *, keeps_trying: bool) -> None:
+        """A candidate that keeps trying times the holder's silence itself, and so trusts no other clock."""
         lease, began = self._api.get(self._path, Lease), time.monotonic()
-        if lease and lease.spec.holder_identity and not self._has_lapsed(lease, patient):
+        if lease and lease.spec.holder_identity and not self._has_lapsed(lease, keeps_trying):
             raise LeaseHeld(lease.spec.holder_identity)
         try:
             self._write(lease, self.identity)
@@ -64,12 +70,12 @@ class Election:
         self._thread = threading.Thread(target=self._renew, daemon=True)
         self._thread.start()
 
-    def _has_lapsed(self, lease: Lease, patient: bool) -> bool:
+    def _has_lapsed(self, lease: Lease, keeps_trying: bool) -> bool:
         if self._seen[0] != lease.metadata.resource_version:
             self._seen = (lease.metadata.resource_version, time.monotonic())
         age = (
             time.monotonic() - self._seen[1]
-            if patient
+            if keeps_trying
             else time.time() - (seconds(lease.spec.renew_time) or 0)
         )
         return lease.spec.holder_identity == self.identity or age > lease.spec.lease_duration_seconds

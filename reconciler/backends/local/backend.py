@@ -18,8 +18,8 @@ from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.host import check_host
 from reconciler.backends.local.lease import hold_lease
 from reconciler.backends.local.machines import known_machines
-from reconciler.backends.local.nodes import Nodes, still_present
-from reconciler.backends.local.writer import Writer
+from reconciler.backends.local.nodes import LocalAgents, still_present
+from reconciler.backends.local.writer import LocalWriter
 from reconciler.model.desired import Accepted, Attempted, Machine
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
@@ -31,6 +31,8 @@ from reconciler.wire.logs import LogChunk
 
 
 class LocalBackend:
+    """Runs jobs on this machine, with its state and its nodes' files in one folder."""
+
     def __init__(self, state_dir: Path, cluster: str, machines: Mapping[str, Machine] = {}) -> None:
         """`machines` are the nodes until a desired state has been accepted."""
         self._folder = StateFolder(state_dir.resolve())
@@ -41,7 +43,7 @@ class LocalBackend:
         self._interrupted = threading.Event()
         self._given = machines
         self._leased = False
-        self._writer: Writer | None = None
+        self._writer: LocalWriter | None = None
 
     @property
     def target(self) -> Target:
@@ -83,7 +85,7 @@ class LocalBackend:
         # Records first: a writer may go on meanwhile, and reports that are newer than them do no harm.
         _, records, machines = self._store.contents()
         machines = machines or known_machines(self._given, {}, ())
-        with self._folder.explained(), closing(Nodes(self._folder, machines)) as nodes:
+        with self._folder.explained(), closing(LocalAgents(self._folder, machines)) as nodes:
             check_host(self._folder)
             reports = {name: _up_to(nodes.report(name), records.counters.serial) for name in sorted(machines)}
         placed = {
@@ -102,7 +104,7 @@ class LocalBackend:
 
     def interrupt(self) -> None:
         self._interrupted.set()
-        exit_pipe.ring(self._folder.doorbell)
+        exit_pipe.ring(self._folder.exit_pipe)
 
     def events(
         self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
@@ -127,10 +129,10 @@ class LocalBackend:
             teardown.forget(self._folder, self._store)
 
     @contextmanager
-    def _writing(self) -> Iterator[Writer]:
+    def _writing(self) -> Iterator[LocalWriter]:
         self._require_lease()
         with self._folder.explained():
-            self._writer = self._writer or Writer(self._folder, self._store, self._given, self._secrets)
+            self._writer = self._writer or LocalWriter(self._folder, self._store, self._given, self._secrets)
             yield self._writer
 
     def _require_lease(self) -> None:

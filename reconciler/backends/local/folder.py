@@ -12,17 +12,19 @@ from reconciler.store.store import read_header
 
 
 class StateFolder:
+    """The paths in a state folder. It may also hold files that aren't ours."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lock = path / "reconciler.lock"  # made first and removed last: it marks the other names as ours
         self.database = path / "state.db"
-        self.doorbell = path / "doorbell"
+        self.exit_pipe = path / "doorbell"
         self.host = path / "host.json"
         self.nodes = path / "nodes"
         self.work = path / "work"
         self.mps = path / "mps"
         self.folders = (self.nodes, self.work, self.mps)
-        self.contents = (self.database, self.doorbell, self.host, path / "faults", *self.folders)
+        self.contents = (self.database, self.exit_pipe, self.host, path / "faults", *self.folders)
 
     def node(self, name: str) -> Path:
         return self.nodes / safe_name(name)
@@ -38,7 +40,9 @@ class StateFolder:
         return explained(self.path)
 
 
-class StoredState(NamedTuple):
+class StateInfo(NamedTuple):
+    """Whose state a folder holds."""
+
     cluster: str  # empty where no revision was ever accepted
     revision: Revision | None  # the accepted one
     backend: BackendKind  # the kind that made it
@@ -48,7 +52,7 @@ def default_state_dir(cluster: str) -> Path:
     return state_root() / safe_name(cluster)
 
 
-def stored_state(state_dir: Path) -> StoredState | None:
+def stored_state(state_dir: Path) -> StateInfo | None:
     """Only reads. None where the folder holds no state."""
     header = read_header(StateFolder(state_dir).database)
-    return StoredState(header.cluster, header.revision, header.backend) if header else None
+    return StateInfo(header.cluster, header.revision, header.backend) if header else None

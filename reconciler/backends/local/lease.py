@@ -24,7 +24,7 @@ os.register_at_fork(after_in_child=_drop_in_child)
 
 @contextmanager
 def hold_lease(folder: StateFolder) -> Iterator[None]:
-    """Where no state is left at the end, nor is any trace of the lease."""
+    """If the folder holds no state at the end, the lock file goes, and so does a folder that it created."""
     with folder.explained():
         descriptor, made_folder = _lock(folder)
     _held.add(descriptor)

@@ -48,7 +48,7 @@ def _real_machine(before: dict[str, Machine]) -> dict[str, Machine]:
     try:
         name, report = this_machine()
     except ReconcilerError:
-        if before:  # a broken driver: the repo that mends it must still get through
+        if before:  # a broken driver: the repo that fixes it must still get through
             return before
         raise
     # It keeps its first name: under a new one it would be a second node with the same GPUs.

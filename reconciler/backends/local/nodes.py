@@ -15,11 +15,11 @@ from reconciler.model.reports import NodeReport
 from reconciler.store.store import KnownMachine
 
 
-class Nodes:
-    """A node that has never been given anything has no folder, and costs neither an agent nor a read."""
+class LocalAgents:
+    """An agent for each node, made when first needed: a simulated node that was never used costs nothing."""
 
     def __init__(self, folder: StateFolder, machines: Mapping[str, KnownMachine]) -> None:
-        self.launcher = Launcher(folder.doorbell)
+        self.launcher = Launcher(folder.exit_pipe)
         self.machines = machines
         self.agents: dict[str, Agent] = {}
         self._folder = folder

@@ -14,7 +14,7 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.hardware import Hardware
 from reconciler.model.policy import Policy
 from reconciler.store.database import DamagedStore
-from reconciler.store.store import Contents, Store
+from reconciler.store.store import Store, StoreContents
 
 _KILL_SECONDS = 60.0  # after the grace period; only a process that is stuck in the kernel takes longer
 
@@ -33,7 +33,7 @@ def forget(folder: StateFolder, store: Store) -> None:
 
 
 def _stop_everything(folder: StateFolder) -> None:
-    launcher = Launcher(folder.doorbell)
+    launcher = Launcher(folder.exit_pipe)
     runs = [run for node in disk.entries(folder.nodes) for run in runs_in(node)]
     for run in runs:
         run.stop()
@@ -50,7 +50,7 @@ def _stop_everything(folder: StateFolder) -> None:
         time.sleep(0.02)
 
 
-def _restore_gpus(folder: StateFolder, contents: Contents | None) -> None:
+def _restore_gpus(folder: StateFolder, contents: StoreContents | None) -> None:
     """Undoes our own doing, the MPS daemon and MIG instances, which nothing would remember. No hook runs."""
     policies = [Policy(schedule="cgpu")] if disk.entries(folder.mps) else []
     if contents:

@@ -1,4 +1,8 @@
-"""What the holder of the lease does: store intent, carry assignments to the agents, and wait for news."""
+"""The local back end while it holds the lease: it stores intent, hands assignments to the agents, and waits.
+
+There may be thousands of simulated nodes, so no pass visits them all. An agent acts when its assignment has
+changed or it has work under way. Reports are read again for those nodes, for real ones, and for a few idle ones.
+"""
 
 import threading
 import time
@@ -12,7 +16,7 @@ from reconciler.backends.known_secrets import KnownSecrets
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.host import check_host, note_host
 from reconciler.backends.local.machines import known_machines
-from reconciler.backends.local.nodes import Nodes, still_present
+from reconciler.backends.local.nodes import LocalAgents, still_present
 from reconciler.backends.recovery import accounted, has_old_copies, recovery_notice
 from reconciler.model.desired import Accepted, Machine
 from reconciler.model.errors import ReconcilerError
@@ -21,14 +25,15 @@ from reconciler.model.reports import NodeReport
 from reconciler.store.store import KnownMachine, Store
 from reconciler.wire.assignment import Master
 
-_TICK_SECONDS = (
-    0.5  # for what rings no bell: a killed supervisor, a new secret, a hand edit, another GPU user
-)
+# How often to poll for what wakes nobody: a killed supervisor, a new secret, a hand edit, another GPU user.
+_TICK_SECONDS = 0.5
 _IDLE_READS = 32  # idle simulated nodes are read again in turn, this many a pass
 _ADDRESS = "127.0.0.1"
 
 
-class Writer:
+class LocalWriter:
+    """The fleet and its agents in one process, with the nodes' last reports."""
+
     def __init__(
         self, folder: StateFolder, store: Store, given: Mapping[str, Machine], secrets: KnownSecrets
     ) -> None:
@@ -42,20 +47,20 @@ class Writer:
         self._folder = folder
         self._given = given
         self._secrets = secrets
-        self._doorbell: Doorbell | None = None
-        self._loaded: Nodes | None = None
+        self._exit_pipe: Doorbell | None = None
+        self._loaded: LocalAgents | None = None
         self._reports: dict[str, NodeReport] = {}
         self._stale: set[str] = set()  # their entry in `_reports` is out of date
         self._unsynced: set[str] = set()  # they may not match their assignment
-        self._busy: set[str] = set()
+        self._busy: set[str] = set()  # they have replicas or a reset under way
         self._real: list[str] = []
         self._turns: Iterable[str] = ()
 
     def close(self) -> None:
         if self._loaded:
             self._loaded.close()
-        if self._doorbell:
-            self._doorbell.close()
+        if self._exit_pipe:
+            self._exit_pipe.close()
 
     def accept(self, accepted: Accepted, replacing: str) -> None:
         fleet, busy = self.fleet, set()
@@ -97,15 +102,15 @@ class Writer:
                 if self.fleet.header.recovering and not self.pause():
                     self.fleet.note(recovered=True)
                 return
-            if self._doorbell:
-                self._doorbell.sleep(min(left, _TICK_SECONDS))
+            if self._exit_pipe:
+                self._exit_pipe.sleep(min(left, _TICK_SECONDS))
             else:
                 interrupted.wait(min(left, _TICK_SECONDS))
 
-    def _nodes(self) -> Nodes:
+    def _nodes(self) -> LocalAgents:
         if self._loaded is None:
             machines: Mapping[str, KnownMachine] = self.fleet.machines or known_machines(self._given, {}, ())
-            self._loaded = Nodes(self._folder, machines)
+            self._loaded = LocalAgents(self._folder, machines)
             self._reports, self._stale = {}, set(machines)
             self._busy = self._loaded.busy(machines)
             self._unsynced = self._busy | self.fleet.records.nodes.keys() | self.fleet.ranks.keys()
@@ -119,10 +124,10 @@ class Writer:
         self._unsynced &= nodes.machines.keys()
         if not self._unsynced:
             return
-        if self._doorbell is None:
+        if self._exit_pipe is None:
             self._folder.make_private_folders()
             note_host(self._folder)
-            self._doorbell = Doorbell(self._folder.doorbell)
+            self._exit_pipe = Doorbell(self._folder.exit_pipe)
         self._stale |= self._unsynced
         waiting = self._act(nodes, self._unsynced)
         self._act(nodes, waiting)  # the ranks that needed the port of their rank 0
@@ -130,7 +135,7 @@ class Writer:
         self._busy |= self._unsynced & self.fleet.ranks.keys()
         self._unsynced.clear()
 
-    def _act(self, nodes: Nodes, names: Iterable[str]) -> list[str]:
+    def _act(self, nodes: LocalAgents, names: Iterable[str]) -> list[str]:
         """Returns the nodes that have a replica whose launch was withheld."""
 
         def master_of(node: str, serial: int) -> Master:

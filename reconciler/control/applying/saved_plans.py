@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 
-from reconciler.control.versioned_files import read_versioned, write_json
+from reconciler.control.versioned_files import parse_versioned, read_file, write_json
 from reconciler.model.approval import Approval
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.observed import Target
@@ -16,6 +16,8 @@ _KIND = "saved plan"
 
 
 class SavedPlan(msgspec.Struct, rename="camel"):
+    """What `plan --out` writes. It holds no actions, only the stops and cordons that `apply --plan` may make."""
+
     kind: str
     format_version: int
     target: Target
@@ -51,4 +53,5 @@ def save_plan(path: Path, review: Review) -> None:
 
 
 def read_saved_plan(path: Path) -> SavedPlan:
-    return read_versioned(path, SavedPlan, _KIND, FORMAT, "Write one with `reconciler plan --out FILE`.")
+    hint = "Write one with `reconciler plan --out FILE`."
+    return parse_versioned(read_file(path, hint), str(path), SavedPlan, _KIND, FORMAT, hint)

@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from reconciler.control.versioned_files import read_versioned
+from reconciler.control.versioned_files import parse_versioned, read_file
 from reconciler.model.desired import Accepted
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.observed import Observed, Target
@@ -16,12 +16,13 @@ from reconciler.model.reports import NodeReport, ResetStatus
 from reconciler.wire.versions import JsonFormat
 
 FORMAT = JsonFormat(version_field="formatVersion")
-FORMAT_VERSION = FORMAT.version
 _KIND = "snapshot"
 _HINT = "Write one with `reconciler snapshot > FILE` or `reconciler plan --after FILE`."
 
 
 class Snapshot(msgspec.Struct, rename="camel"):
+    """What `snapshot` prints, and `plan --observed` reads in the place of a cluster."""
+
     kind: str
     format_version: int
     target: Target
@@ -54,14 +55,19 @@ def snapshot_of(observed: Observed) -> Snapshot:
 
 
 def read_snapshot(path: Path, cluster: str | None = None) -> Observed:
-    snapshot = read_versioned(path, Snapshot, _KIND, FORMAT, _HINT)
+    return parse_snapshot(read_file(path, _HINT), str(path), cluster)
+
+
+def parse_snapshot(data: bytes, source: str, cluster: str | None = None) -> Observed:
+    """`source` names it in messages. With `cluster`, another cluster's snapshot is refused."""
+    snapshot = parse_versioned(data, source, Snapshot, _KIND, FORMAT, _HINT)
     if cluster is not None and snapshot.target.cluster != cluster:
         raise ReconcilerError(
-            f"{path} is a snapshot of the cluster {snapshot.target.cluster!r}, but the repo is for {cluster!r}",
+            f"{source} is a snapshot of the cluster {snapshot.target.cluster!r}, but the repo is for {cluster!r}",
             _HINT,
         )
     if problem := _inconsistency(snapshot):
-        raise ReconcilerError(f"{path} is damaged: {problem}", _HINT)
+        raise ReconcilerError(f"{source} is damaged: {problem}", _HINT)
     return snapshot.observed()
 
 
