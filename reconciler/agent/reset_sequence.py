@@ -21,6 +21,8 @@ _OUTPUT_CHARACTERS = 4000
 
 
 class ResetProgress(Value, frozen=True):
+    """How far a reset has come."""
+
     status: ResetStatus
     step: int = 0  # stored, so an upgrade must not change which step an index means
     tries: int = 0

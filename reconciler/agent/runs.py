@@ -57,6 +57,8 @@ class _CheckedOut(Value, frozen=True):
 
 
 class RunControl(Value, frozen=True):
+    """What the agent asks of a supervisor."""
+
     grace_period: float = 30.0
     deadline: float | None = None
     stop: bool = False

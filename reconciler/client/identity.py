@@ -23,6 +23,8 @@ _SYSTEM_FOLDER = Path("/var/lib/reconciler-agent")
 
 
 class NodeIdentity(Value, frozen=True):
+    """The credential file: the node's name and credential, and the machine that they belong to."""
+
     version: int
     node: str
     credential: str

@@ -35,6 +35,8 @@ class Gpu(Value, frozen=True):
 
 
 class Link(Value, frozen=True):
+    """GPUs of one machine that are connected to each other, by NVLink or PCIe."""
+
     gpus: tuple[int, ...]
     bandwidth: int  # GB/s between any two of them
 

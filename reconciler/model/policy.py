@@ -55,6 +55,8 @@ class Maintenance(Value, frozen=True):
 
 
 class Rollout(Value, frozen=True):
+    """How a pool drains its nodes for a transition, and how many at a time."""
+
     max_unavailable: int = 1
     max_unavailable_share: int = 0  # millionths of the pool; when set, it replaces the count
     drain_timeout: float = 3600.0

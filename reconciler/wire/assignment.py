@@ -10,6 +10,8 @@ VERSION = 1
 
 
 class NodeConfig(Value, frozen=True):
+    """The labels, taints and GPU policy that a node should have, and the reset that it should run."""
+
     serial: int  # of the node's record
     labels: dict[str, str] = {}
     taints: tuple[Taint, ...] = ()
@@ -52,6 +54,8 @@ class Start(Value, frozen=True):
 
 
 class ReplicaOrder(Value, frozen=True):
+    """One replica that a node should run, or stop."""
+
     serial: int  # of its attempt
     rank: int
     grace_period: float

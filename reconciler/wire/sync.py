@@ -41,6 +41,8 @@ class LogAnswer(Value, frozen=True):
 
 
 class SyncRequest(Value, frozen=True):
+    """From an agent: its report, and the logs that it was asked for."""
+
     version: int
     session: str  # random, for the life of the agent's process
     sequence: int
@@ -53,6 +55,8 @@ class SyncRequest(Value, frozen=True):
 
 
 class SyncReply(Value, frozen=True):
+    """From the server: the node's assignment, and requests for logs."""
+
     version: int
     session: str  # of the request
     sequence: int

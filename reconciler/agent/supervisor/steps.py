@@ -29,6 +29,8 @@ class Failed(Exception):
 
 
 class Steps:
+    """Starts a run's programs, with their output going to its log."""
+
     def __init__(self, folder: Path, tree: Tree, watch: Watch, output: int) -> None:
         self._folder = folder
         self._tree = tree

@@ -11,6 +11,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 
 
 class Tree:
+    """A run's process tree. `main` is the command's own process."""
+
     def __init__(self, token: str) -> None:
         self._token = token
         self._known: set[tuple[int, str]] = set()

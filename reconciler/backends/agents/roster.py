@@ -48,6 +48,8 @@ class AgentConnection:
 
 
 class LivenessTracker:
+    """Every agent's connection, and the server's uptime, against which their silence is measured."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self.agents: dict[str, AgentConnection] = {}
         self.uptime = 0.0  # seconds since the server started

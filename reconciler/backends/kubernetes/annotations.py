@@ -20,6 +20,8 @@ VERSION = FORMAT.version
 
 
 class NodeAnnotation(Value, frozen=True):
+    """Which of a Node's labels and taints are ours, what they replaced, and how far its reset has come."""
+
     version: int
     namespace: str = ""  # of the installation that manages it; empty once it is released
     store: str = ""
@@ -33,6 +35,8 @@ class NodeAnnotation(Value, frozen=True):
 
 
 class PodAnnotation(Value, frozen=True):
+    """Which replica or hook a Pod is, and whether we have stopped it."""
+
     version: int
     store: str = ""
     node: str = ""

@@ -30,6 +30,8 @@ Write = Callable[[], object]
 
 
 class AssignedReplica(NamedTuple):
+    """A replica that the records have placed on a node. Its Pod may not exist yet."""
+
     name: str  # of its Pod
     job: Job | None  # as the repo has it now
     record: JobRecord
