@@ -115,7 +115,7 @@ class FakeMachine:
         if (folder / files.CLAIM).exists():
             return
         (folder / files.CLAIM).write_bytes(files.encode(claim))
-        command = spec["command"]
+        command = list(spec["command"])
         seconds, code = (float(command[1]), int(command[2])) if command[0] == "work" else (0, 0)
         code = 3 if command[0] == self.failing else code
         process = FakeProcess(

@@ -156,11 +156,13 @@ class CrashSimulation:
             self.checked = logged.serial
 
     def _serve(self):
+        if self.backend is None and self.down_until <= self.now:
+            with self._server():  # taking the lease may write, so it may crash too
+                starting = AgentsBackend(self.state, "", lambda: self.now)
+                self.lease.enter_context(starting.lease())
+                self.backend, self.server_started = starting, self.now
         if self.backend is None:
-            if self.down_until > self.now:
-                return True
-            self.backend, self.server_started = AgentsBackend(self.state, "", lambda: self.now), self.now
-            self.lease.enter_context(self.backend.lease())
+            return True
         backend, did_something = self.backend, False
         with self._server():
             wanted, stored = self.repo.accepted, backend.accepted()
