@@ -50,9 +50,8 @@ def load_workload(path: Path, desired: DesiredState) -> list[Arrival]:
         for index, line in enumerate(text.split("\n")):
             try:
                 if line.strip():
-                    arrivals += reader.read(
-                        SourceDocument(file, index, start, start + len(line), _parse(line))
-                    )
+                    document = SourceDocument(file, index, start, start + len(line), _parse(line))
+                    arrivals += reader.read(document)
             except BadValue as error:
                 reader.inventory.problems.append(file.error(start, "syntax", error.message, error.hint))
                 if line.strip() in ("[", "{"):  # indented JSON: every other line would say the same

@@ -46,6 +46,10 @@ def test_a_workload_job_can_checkpoint(play):
         ("[" * 100_000, "syntax"),
         (GOOD.replace('"arrival": 0', '"arrival": 0, "arrival": 1'), "syntax"),
         (GOOD.replace("train", "\\ud800"), "syntax"),
+        (GOOD.replace('["train"]', "[" * 100 + "]" * 100), "syntax"),
+        (GOOD.replace('"a"', "[" * 500 + "]" * 500), "bad-value"),
+        (GOOD.replace('"a"', '"\\ud800"'), "bad-value"),
+        (GOOD.replace('"arrival"', '"\\ud800"'), "unknown-field"),
         (GOOD.replace("arrival", "arival"), "unknown-field"),
         (GOOD.replace('"arrival": 0,', ""), "missing-field"),
         (GOOD.replace("0", "-1"), "bad-value"),
@@ -54,7 +58,7 @@ def test_a_workload_job_can_checkpoint(play):
         (GOOD.replace("team", "taem"), "dangling-reference"),
         (GOOD.replace('["train"]', "[]"), "bad-value"),
     ],
-    ids=range(13),
+    ids=range(17),
 )
 def test_errors_have_a_file_and_a_line(play, line, code):
     with pytest.raises(InvalidInput) as raised:

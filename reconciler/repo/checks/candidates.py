@@ -14,6 +14,8 @@ from reconciler.repo.checks.known_nodes import reported_labels, usable_gpus, use
 
 
 class NodeSize(NamedTuple):
+    """The capacity of one simulated node."""
+
     cpu: int
     memory: int
     gpus: int

@@ -28,6 +28,8 @@ _NOT_SIMULATED = ("cuda-version", "driver-version")
 
 
 class Infeasibility(NamedTuple):
+    """Why no pool could take a job."""
+
     field: str  # of the job's spec
     reason: str
     hint: str

@@ -60,6 +60,8 @@ class JobEntry(Entry[Job], eq=False, gc=False):
 
 
 class FileEntries(Struct):
+    """What one file declares, and what is wrong with it."""
+
     entries: list[Entry[Any]]
     problems: list[Diagnostic]
     unread: list[str]  # text that may declare things we could not read

@@ -36,6 +36,8 @@ class FoundNode:
 
 @dataclass
 class FoundPool:
+    """A pool as the input shows it, with its nodes where those are known."""
+
     name: str  # made valid and unique as it is written
     policy: Policy = NO_POLICY
     nodes: list[FoundNode] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""JSON read as YAML is here: a number keeps the text that was typed, and a repeated key is an error."""
+"""Parses JSON by our rules for YAML: a number keeps the text that was typed, and a repeated key is an error."""
 
 import json
 from collections import Counter
