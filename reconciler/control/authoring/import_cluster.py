@@ -4,10 +4,9 @@ import re
 import tempfile
 from pathlib import Path
 
-from reconciler.control.inspecting.snapshots import read_snapshot
+from reconciler.control.inspecting.snapshots import parse_snapshot
 from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.model.names import counted, first_few
-from reconciler.model.observed import Observed
 from reconciler.model.value import Value
 from reconciler.repo.documents.fields import LONGEST_NAME, check_name
 from reconciler.repo.importing.kubernetes import is_kubernetes, survey_nodes
@@ -62,7 +61,7 @@ def import_repo(source: str, content: bytes, folder: Path, name: str | None = No
 def _survey(source: str, content: bytes, name: str | None) -> Survey:
     first, *rest = parts = read_source(source, content)
     if first.has("formatVersion") or (first.has("kind") and first["kind"].value == "snapshot"):
-        observed = _read_snapshot(source, content)
+        observed = parse_snapshot(decode(content)[0].encode(), source)
         survey = survey_snapshot(observed)
         if name not in (None, survey.cluster):
             survey.remark(f"under another name, the repo can't take over the state of {survey.cluster!r}")
@@ -74,17 +73,6 @@ def _survey(source: str, content: bytes, name: str | None) -> Survey:
     if all(map(is_kubernetes, parts)):
         return survey_nodes(parts)
     raise ReconcilerError(f"{source} is not a snapshot, a list of nodes or a listing of pools", SOURCES)
-
-
-def _read_snapshot(source: str, content: bytes) -> Observed:
-    """By way of a file, since a pipe can't be read twice."""
-    with tempfile.TemporaryDirectory() as scratch:
-        copy = Path(scratch, "snapshot")
-        copy.write_bytes(decode(content)[0].encode())
-        try:
-            return read_snapshot(copy)
-        except ReconcilerError as error:
-            raise ReconcilerError(error.message.replace(str(copy), source), error.hint) from error
 
 
 def _cluster_name(survey: Survey, folder: Path, name: str | None) -> str:
