@@ -20,6 +20,8 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     command = command_being_completed() if is_completing() else "".join(sys.argv[1:2])
+    if command in ("validate", "plan"):  # they start no job that would inherit the variable
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # or it searches every installed package
     gc.disable()
     try:
         app = build_app(command)
