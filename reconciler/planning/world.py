@@ -72,6 +72,7 @@ class World:
         self.goals = {name: self._goal(name) for name in self.reports}
         self.budgets = Budgets(desired)
         self.state = self._empty_state()
+        self.state.advance_to(now)
         self.scheduler = Scheduler(self.state)
         self.checkpoints = Checkpoints(self.state, desired.cluster, self.records, self.reports, self.goals)
         self.sync = StateSync(
@@ -284,5 +285,6 @@ class World:
 
     def advance_to(self, now: float) -> None:
         self.now = now
+        self.state.advance_to(now)
         while self._alarms and self._alarms[0][0] <= now:
             self.jobs_with_news.add(heappop(self._alarms)[1])

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
-from math import inf
 from operator import or_
 from typing import Literal
 
@@ -34,6 +33,27 @@ class Limit:
         return amount and self.used + amount - self.most
 
 
+class CheapJobs(dict[object, int]):
+    """Those of a project's jobs that would lose at most `maxWorkLost`, each with its nodes."""
+
+    _nodes = 0
+    _is_exact = True
+
+    def add(self, job: object, nodes: int) -> None:
+        self[job] = nodes
+        self._nodes |= nodes
+
+    def discard(self, job: object) -> None:
+        if self.pop(job, None):
+            self._is_exact = False
+
+    def nodes(self) -> int:
+        """At least theirs: it is not worth going through many jobs to leave out a few nodes."""
+        if not self._is_exact and len(self) <= 64:
+            self._nodes, self._is_exact = reduce(or_, self.values(), 0), True
+        return self._nodes
+
+
 @dataclass(eq=False, slots=True)
 class Account:
     """A project or a department in one group. Jobs are charged to leaves, so a department has one for its own."""
@@ -59,12 +79,12 @@ class Account:
     gpus_on: dict[int, int] = field(default_factory=dict)  # of a leaf, by the node's bit
     gpu_nodes: int = 0  # those nodes
     gpuless_nodes: int = 0  # any that has had a job of its with no GPU
-    cheap_until: float = -inf  # after that, each of its running jobs would lose more than `maxWorkLost`
+    cheap: CheapJobs = field(default_factory=CheapJobs)  # of a leaf
     borrowers: "dict[Account, float]" = field(
         default_factory=dict
     )  # its children beyond quota, with their standings
 
-    _above: "dict[tuple[float, float], set[Account]]" = field(default_factory=dict)
+    _above: "dict[tuple[float, bool], set[Account]]" = field(default_factory=dict)
 
     def standing(self, used: int, weight: int | None = None) -> float:
         """From -1 to 0 within quota, and above 0 beyond it. Division is exactly rounded, so equals tie."""
@@ -94,14 +114,16 @@ class Account:
         else:
             self.parent.borrowers.pop(self, None)
 
-    def borrowers_above(self, standing: float, cheap_at: float) -> "set[Account]":
-        """The projects under those of its children that stand higher, if they may have a cheap job at that time."""
-        if (found := self._above.get((standing, cheap_at))) is None:
-            leaves = [
-                leaf for each, theirs in self.borrowers.items() if theirs > standing for leaf in each.leaves
-            ]
-            found = {each for each in leaves if each.promised or each.cheap_until >= cheap_at}
-            self._above[standing, cheap_at] = found
+    def borrowers_above(self, standing: float, only_cheap: bool) -> "set[Account]":
+        """The projects under those of its children that stand higher. `only_cheap`: and that have a cheap job."""
+        if (found := self._above.get((standing, only_cheap))) is None:
+            found = self._above[standing, only_cheap] = {
+                leaf
+                for each, theirs in self.borrowers.items()
+                if theirs > standing
+                for leaf in each.leaves
+                if leaf.cheap or not only_cheap
+            }
         return found
 
     def has_quota_for(self, charge: int) -> bool:
@@ -109,9 +131,11 @@ class Account:
 
     def quota_depth(self, charge: int) -> int:
         """How deep on its path the last account is that has the quota for a job; -1 where none has."""
-        for depth in range(len(self.path) - 1, -1, -1):
-            if self.path[depth].has_quota_for(charge):
-                return depth
+        account = self
+        while account.parent:
+            if account.used + charge <= account.quota > 0:
+                return len(account.path) - 1
+            account = account.parent
         return -1
 
 

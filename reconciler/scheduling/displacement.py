@@ -105,8 +105,7 @@ class Claimant:
         net_charge = self.charge - self.own_victims
         for own in self.account.path:
             if own.parent and (own.has_quota_for(net_charge) or not self.job.queued.past.displaced):
-                cheap_at = self.context.now if self.most_lost_by_one < inf else -inf
-                above = own.parent.borrowers_above(own.standing(own.used + net_charge), cheap_at)
+                above = own.parent.borrowers_above(own.standing(own.used + net_charge), self.most_lost_by_one < inf)
                 found = found | above if found else above
         return found
 
@@ -118,7 +117,10 @@ class Claimant:
             return nodes & reduce(or_, [each.mask for each in self.outranked])
         if len(projects) > 32 * nodes.bit_count():
             return nodes
-        mask = reduce(or_, [each.gpu_nodes | each.gpuless_nodes for each in self.losers], 0)
+        if self.most_lost_by_one < inf:
+            mask = reduce(or_, [each.cheap.nodes() for each in self.losers], 0)
+        else:
+            mask = reduce(or_, [each.gpu_nodes | each.gpuless_nodes for each in self.losers], 0)
         if self.takes_cpu:
             gpus = 0 if request.gpu_compute else self.job.scope.charge // self.job.terms.replicas
             mask |= sum(

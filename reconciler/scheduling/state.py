@@ -3,10 +3,12 @@
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from heapq import heappop, heappush
 from math import inf
 from operator import attrgetter
 from typing import Literal
+
+from msgspec import Struct
 
 from reconciler.model.desired import Cluster, Project
 from reconciler.model.jobs import Job
@@ -25,8 +27,7 @@ from reconciler.scheduling.resources import FreeResources
 age_order = attrgetter("started_at", "serial")
 
 
-@dataclass(eq=False, slots=True)
-class Booking:
+class Booking(Struct, eq=False):
     """A job's room. A `draft` is a start that the pass in progress has decided on, and can take back for nothing."""
 
     id: str
@@ -60,7 +61,8 @@ class Booking:
 
     def seconds_at_risk(self, now: float) -> float:
         """The running time that a stop would throw away."""
-        return min(max(now - self.started_at, 0.0), self.checkpoint_interval)
+        ran, interval = now - self.started_at, self.checkpoint_interval
+        return 0.0 if ran < 0 else ran if ran < interval else interval
 
 
 def _has_room(booking: Booking, free: dict[Node, FreeResources]) -> bool:
@@ -109,6 +111,8 @@ class SchedulerState:
         self.changed_use: set[Account] = set()  # since whoever records it last cleared this
         self._loans: dict[str, dict[Booking, None]] = {}  # by the job whose held room they have borrowed
         self.exceeding_shares = 0  # bookings
+        self._now = -inf
+        self._cheap_ends: list[tuple[float, int, Booking]] = []  # a heap
         self._ranking = Ranking(self.accounts.has_departments)
         self._unranked: set[Account] = set()
         self._fair_shares = FairShares()
@@ -218,16 +222,29 @@ class SchedulerState:
     def _index(self, booking: Booking) -> None:
         if booking.state == "running":
             insort(self.running[booking.charge, booking.checkpoint_interval], booking, key=age_order)
-            booking.account.cheap_until = max(booking.account.cheap_until, self._cheap_until(booking))
             self.changes.start(booking.account, booking.mask, booking.epoch)
         else:
             self.promised[booking] = None
             self.changes.promise(booking.account, booking.mask)
+        if (until := self._cheap_until(booking)) >= self._now:
+            booking.account.cheap.add(booking, booking.mask)
+            if until < inf:
+                heappush(self._cheap_ends, (until, id(booking), booking))
         self._count_state(booking, 1)
 
     def _cheap_until(self, booking: Booking) -> float:
         longest = self.settings.max_work_lost / (booking.gpus or 1)
         return booking.started_at + longest + 1 if longest < booking.checkpoint_interval else inf
+
+    def advance_to(self, now: float) -> None:
+        """Notes the jobs that have run for too long to be cheap victims."""
+        self._now = now
+        while self._cheap_ends and self._cheap_ends[0][0] < now:
+            booking = heappop(self._cheap_ends)[-1]
+            if booking in booking.account.cheap and self._cheap_until(booking) < now:
+                booking.account.cheap.discard(booking)
+                for each in booking.account.path:
+                    each.note_standing()
 
     def _unindex(self, booking: Booking) -> None:
         if booking.state == "running":
@@ -237,6 +254,7 @@ class SchedulerState:
                 del self.running[key]
         else:
             del self.promised[booking]
+        booking.account.cheap.discard(booking)
         self._count_state(booking, -1)
 
     def _count_state(self, booking: Booking, sign: int) -> None:

@@ -13,8 +13,8 @@ from heapq import heappop, heappush
 from itertools import count, filterfalse, islice
 from math import inf, nextafter
 from operator import indexOf, or_
-from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from reconciler.model.jobs import Request, Terms
@@ -34,7 +34,7 @@ FEW = 48
 """Changed nodes, or classes that fit them. With more, it is quicker to give every project its turn."""
 
 
-class Hope(NamedTuple):
+class Hope(Struct):
     """Through what a job might start."""
 
     free_room: int  # nodes
@@ -160,9 +160,9 @@ class TurnFilter:
         for at in range(first, len(classes)):
             job_class = classes[at]
             charge, hope = job_class.charges[account], ANYWHERE
-            # A class that is new has no past failure to go by. Nor has one with a better claim, short of quota.
+            # A class that is new has no past failure to go by. Nor has one with a better claim.
             if account in job_class.failed_in and (
-                used >= used_before or used_before + charge <= account.quota
+                used >= used_before or not self._has_a_better_claim(account, charge, used_before)
             ):
                 if tries_all is None:
                     self._find_hopeful()
@@ -184,6 +184,16 @@ class TurnFilter:
                 yield at, hope
                 smaller.append(request)
             self._note_failure(account, job_class)
+
+    def _has_a_better_claim(self, account: Account, charge: int, used_before: float) -> bool:
+        """Whether a job might gain by its project's using less than it did."""
+        if used_before + charge <= account.quota:
+            return False
+        if used_before == inf or account.has_quota_for(charge) or len(self._state.queue.priorities_seen) > 1:
+            return True
+        assert account.parent
+        only_cheap = bool(self._state.settings.patience) and account not in self._patient
+        return bool(account.parent.borrowers_above(account.standing(account.used + charge), only_cheap))
 
     def might_displace(self, job: Candidate, hope: Hope) -> bool:
         for claimant in displacement.claimants(self._state, self._context, job):
@@ -253,7 +263,7 @@ class TurnFilter:
                 self._classes.update(backlog[: bisect_left(backlog, (-priority,), key=order_of)])
 
     def _look_at_reclaims(self) -> None:
-        state, now, ranking = self._state, self._now, self._state.ranking()
+        state, ranking = self._state, self._state.ranking()
         lowest, highest, highest_cheap = (
             -inf,
             inf,
@@ -263,12 +273,18 @@ class TurnFilter:
             lowest = ranking.of[ranking.projects()[0]].standing
             borrowers = [each for root in state.accounts.roots.values() for each in root.borrowers.items()]
             highest = max([standing for _, standing in borrowers], default=0)
-            cheap = [standing for each, standing in borrowers if each.promised or each.cheap_until >= now]
+            cheap = [standing for each, standing in borrowers if each.cheap]
             highest_cheap = max(cheap, default=0) if state.settings.patience else highest
         is_long = len(state.queue.classes()) > FEW
-        if lowest < highest_cheap and is_long:
+        if lowest < highest_cheap:
             rooms = [each for each in self._cleared_nodes(lowest, only_cheap=True) if each[2] > lowest]
-            highest_cheap = -inf if self._add_fitting(rooms) else max([standing for *_, standing in rooms])
+            fitting = (
+                job_class
+                for node, free, standing in rooms
+                for job_class in self._failed.fitting(node, free, free)
+                if any(each.standing(each.used + charge) < standing for each, charge in job_class.charges.items())
+            )
+            highest_cheap = -inf if self._add(fitting) else max([standing for *_, standing in rooms])
         self._standing = highest_cheap
         patient = [each for each in self._patient if each.standing(each.used) < highest]
         if (lowest <= 0 or patient) and not (
@@ -286,7 +302,12 @@ class TurnFilter:
         """The changed nodes without what is borrowed, or is cheap too; and the highest standing of its projects."""
         state, hope, is_flat = self._state, self._hope, not self._state.accounts.has_departments
         most_lost = state.settings.max_work_lost if only_cheap and state.settings.patience else inf
-        rivals = [each.nodes() for each in hope.rivals if each.standing(each.used) > max(lowest, 0)]
+        rivals = [
+            leaf.cheap.nodes() if most_lost < inf else leaf.nodes()
+            for each in hope.rivals
+            if each.standing(each.used) > max(lowest, 0)
+            for leaf in each.leaves
+        ]
         held = (
             0 if only_cheap else hope.free_room & reduce(or_, [hold.mask for hold in self._holds.active], 0)
         )
