@@ -105,7 +105,9 @@ class Claimant:
         net_charge = self.charge - self.own_victims
         for own in self.account.path:
             if own.parent and (own.has_quota_for(net_charge) or not self.job.queued.past.displaced):
-                above = own.parent.borrowers_above(own.standing(own.used + net_charge), self.most_lost_by_one < inf)
+                above = own.parent.borrowers_above(
+                    own.standing(own.used + net_charge), self.most_lost_by_one < inf
+                )
                 found = found | above if found else above
         return found
 

@@ -70,7 +70,7 @@ class Drafts:
         draft.yields_to = tuple([hold.holder.queued.id for hold in lenders])
         state.book(draft, taken=True)
         if access.held & draft.mask:  # whoever may displace it can now have room that was kept from them
-            state.changes.expose(draft.mask)
+            state.changes.exposed |= draft.mask
         self._holds.lift(draft.id)
         state.note_start(queued.job.project, self._serial)
         self.projects.add(queued.job.project)

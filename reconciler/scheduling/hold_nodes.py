@@ -2,9 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
 from math import inf
+from operator import or_
 from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from reconciler.model.jobs import Request
 from reconciler.scheduling.capacity import Node, less_all, plus_all
@@ -22,7 +26,7 @@ class Portion(NamedTuple):
     free: Allocation  # the part of its needs that is free
 
 
-class _Option(NamedTuple):
+class _Place(Struct, order=True):
     """A place for one replica. The lowest is the best."""
 
     is_taken: bool  # by the hold of an older job
@@ -54,33 +58,43 @@ class HoldChooser:
         return job.eligible & job.preferred & self._state.nodes.open & ~self._state.nodes.waiting
 
     def has_emptier_node(self, job: Candidate, current: int, least_free: float) -> bool:
-        others = self.holdable(job) & ~current & ~self.taken if job.terms.request.gpus else 0
-        return any(gpus > least_free and nodes & others for gpus, nodes in self._by_free_gpus)
+        emptier = (
+            sum([nodes for gpus, nodes in self._by_free_gpus if gpus > least_free]) & ~current & ~self.taken
+        )
+        return bool(emptier and job.terms.request.gpus and emptier & self.holdable(job))
 
     def choose(self, job: Candidate, old: tuple[str, ...]) -> Choice | None:
         """The nodes that lack the least. The old ones stay unless another has more free GPUs."""
         index, mask = self._state.nodes, self.holdable(job)
         current = index.mask_of(old) & mask
         domains = index.domains(job.terms, current)
-        best = self._closest(job, current, old) if current and len(domains) == 1 else []
+        might_stay = current and len(domains) == 1 and not current & self.taken
+        best = self._closest(job, current, old) if might_stay else []
         least_free = min([each.free_gpus for each in best], default=-inf)
-        if not best or current & self.taken or self.has_emptier_node(job, current, least_free):
+        if not best or self.has_emptier_node(job, current, least_free):
             found = (self._closest(job, domain, old) for domain in index.domains(job.terms, mask))
-            best = min(filter(None, found), key=_total, default=[])
-        nodes = Counter(self._state.capacity.nodes[each.node] for each in best)
+            choices = list(filter(None, found))
+            best = choices[0] if len(choices) == 1 else min(choices, key=_total, default=[])
+        nodes: dict[Node, int] = {}
+        for each in best:
+            node = self._state.capacity.nodes[each.node]
+            nodes[node] = nodes.get(node, 0) + 1
         return Choice(nodes, min([each.free_gpus for each in best])) if best else None
 
-    def _closest(self, job: Candidate, mask: int, old: tuple[str, ...]) -> list[_Option]:
+    def _closest(self, job: Candidate, mask: int, old: tuple[str, ...]) -> list[_Place]:
         state, replicas, home = self._state, job.terms.replicas, job.queued.past.checkpoint_on
         loans, stays = state.loans_from(job.queued.id), Counter(old)
-        options: list[_Option] = []
+        lent = reduce(or_, [loan.mask for loan in loans], 0)
+        options: list[_Place] = []
         others = 0
         for node in self._emptiest_first(mask, state.nodes.mask_of(old)):
-            free = plus_all(node.free, [each for loan in loans for each in state.on_node[node].get(loan, ())])
+            free = node.free
+            if node.bit & lent:
+                free = plus_all(free, [each for loan in loans for each in state.on_node[node].get(loan, ())])
             portions = self.portions(job, node, free, home.count(node.name) if home else replicas)
             is_taken, gpus = bool(node.bit & self.taken), node.type.free_gpus(free)
             for at, portion in enumerate(portions):
-                options.append(_Option(is_taken, portion.lack, at >= stays[node.name], node.index, gpus))
+                options.append(_Place(is_taken, portion.lack, at >= stays[node.name], node.index, gpus))
             others += bool(portions) and node.name not in stays
             if others >= replicas:
                 break
@@ -96,15 +110,16 @@ class HoldChooser:
 
     def portions(self, job: Candidate, node: Node, free: FreeResources, most: int) -> tuple[Portion, ...]:
         lasting = node.empty
-        for booking in [each for each in self._state.on_node[node] if each.job.restart == "always"]:
-            claimant = Claimant(self._state, self._context, job, job.scope.charge, "both")
-            if not claimant.has_a_right_to(booking):
-                lasting = less_all(lasting, self._state.on_node[node][booking])
+        for booking, replicas in self._state.on_node[node].items():
+            if booking.job.restart == "always":
+                claimant = Claimant(self._state, self._context, job, job.scope.charge, "both")
+                if not claimant.has_a_right_to(booking):
+                    lasting = less_all(lasting, replicas)
         return self._portions(node.type, free, lasting, job.terms.request, most)
 
 
-def _total(options: list[_Option]) -> tuple[float, ...]:
-    return tuple(round(sum(column), 9) for column in zip(*options, strict=True))
+def _total(options: list[_Place]) -> tuple[float, ...]:
+    return tuple(round(sum(column), 9) for column in zip(*map(astuple, options), strict=True))
 
 
 def _portions(

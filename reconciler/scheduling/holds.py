@@ -271,15 +271,15 @@ class Holds:
             self._terms[job_id] = hold.mask, (terms, job_id in state.holds and bool(state.loans_from(job_id)))
         for job_id in before.keys() | self._terms.keys() if before != self._terms else ():
             if (old := before.get(job_id, (0, None))) != (new := self._terms.get(job_id, (0, None))):
-                state.changes.free(old[0] | new[0])
+                state.changes.freed |= old[0] | new[0]
                 for booking in state.loans_from(job_id):
-                    state.changes.expose(booking.mask)
+                    state.changes.exposed |= booking.mask
 
     def lift(self, job_id: str) -> None:
         """Its job has room. If that is taken back, the hold returns with the next round."""
         if terms := self._terms.pop(job_id, None):
             self.active = [each for each in self.active if each.holder.queued.id != job_id]
-            self._state.changes.free(terms[0])
+            self._state.changes.freed |= terms[0]
 
 
 def _age(job: Candidate) -> tuple[int, str, str]:

@@ -122,7 +122,7 @@ class SchedulerState:
     def update_node(self, node: Node, info: NodeInfo) -> None:
         self.nodes.update(node, info)
         self._fair_shares.gpus = {}
-        self.changes.free(node.bit)
+        self.changes.freed |= node.bit
         self.changes.touched = -1
 
     def book(self, booking: Booking, *, taken: bool = False) -> None:
@@ -217,7 +217,7 @@ class SchedulerState:
         if sign < 0:
             self.changes.release(account, booking.mask, booking.charge, is_limited=bool(booking.limits))
             if priorities and max(priorities) > priority:  # those may now be the project's first to go
-                self.changes.grow(account)
+                self.changes.grown.add(account)
 
     def _index(self, booking: Booking) -> None:
         if booking.state == "running":
@@ -301,10 +301,10 @@ class SchedulerState:
             if weight != account.weight:
                 account.weight = weight
                 account.note_standing()
-                self.changes.grow(account)
+                self.changes.grown.add(account)
                 for leaf in account.leaves:
                     self.note_change(leaf.name)
-                    self.changes.relieve(leaf)
+                    self.changes.relieved[leaf] = inf
 
     def note_change(self, project: str) -> None:
         """Call when its use, its weight or its last start has changed."""

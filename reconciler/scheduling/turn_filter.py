@@ -7,7 +7,7 @@ those that might use a changed node search only there. A property test holds tha
 
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from heapq import heappop, heappush
 from itertools import count, filterfalse, islice
@@ -21,7 +21,6 @@ from reconciler.model.jobs import Request, Terms
 from reconciler.scheduling import displacement
 from reconciler.scheduling.accounts import Account
 from reconciler.scheduling.capacity import Node
-from reconciler.scheduling.changes import Changed
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.eligibility import Candidate
 from reconciler.scheduling.holds import Holds
@@ -39,10 +38,16 @@ class Hope(Struct):
 
     free_room: int  # nodes
     victims: int  # nodes
-    rivals: Collection[Account] = ()  # and the nodes of these, if it may take from them
+    rivals: set[Account] = set()  # and the nodes of these, if it may take from them
+
+    def joined(self, other: "Hope") -> "Hope":
+        return Hope(
+            self.free_room | other.free_room, self.victims | other.victims, self.rivals | other.rivals
+        )
 
 
 ANYWHERE = Hope(-1, -1)
+_NONE: set[JobClass] = set()
 
 
 class _FailedClasses:
@@ -57,6 +62,9 @@ class _FailedClasses:
         self._sorted: set[JobClass] = set()
         self._serials = count()
         self.unsorted: set[JobClass] = set()
+
+    def is_empty(self) -> bool:
+        return not (self._sorted or self.unsorted)
 
     def fitting(self, node: Node, free: FreeResources, if_lent: FreeResources) -> Iterator[JobClass]:
         """`if_lent` is what a job has that may borrow held room for its timeout or its checkpoints."""
@@ -83,33 +91,41 @@ class _FailedClasses:
         self.unsorted.clear()
 
 
+class _Chances(Struct):
+    """Who might gain by the changes of one round."""
+
+    hope: Hope
+    classes: dict[Account, set[JobClass]] = {}  # each until its next failure
+    accounts: set[Account] = set()  # any of their classes
+    standing: float = -inf  # any class with which its project would stand lower than this
+    enqueued: set[Account] = set()
+    relieved: dict[Account, float] = {}
+
+
 class TurnFilter:
     def __init__(self, state: SchedulerState, holds: Holds) -> None:
         self._state = state
         self._holds = holds
         self._failed = _FailedClasses(state)
-        self._earlier = Changed()  # during the last round, and so after some of its turns
+        self._earlier = _Chances(Hope(0, 0))  # from the last round, and so from after some of its turns
+        self._latest = _Chances(Hope(0, 0))
+        self._hope = Hope(0, 0)  # of both
         self._alarms: list[tuple[float, int]] = []
         self._now = -inf  # of the last pass
         self._patient: list[Account] = []
-        self._version = -1  # of the changes that the following were worked out from
-        self._classes: set[JobClass] = set()  # that fit what a changed node might give
-        self._accounts: set[Account] = set()  # all of whose classes might
-        self._hope = Hope(0, 0)
-        self._standing = -inf  # so might those of each project that would stand lower
 
     def begin_pass(self, context: PassContext) -> None:
-        state, self._context = self._state, context
+        state, changes, self._context = self._state, self._state.changes, context
         while self._alarms and self._alarms[0][0] <= context.now:
-            state.changes.expose(heappop(self._alarms)[1])
-        for epoch in [each for each in state.changes.started if each != context.epoch]:
-            state.changes.expose(state.changes.started.pop(epoch))
+            changes.exposed |= heappop(self._alarms)[1]
+        for epoch in [each for each in changes.started if each != context.epoch]:
+            changes.exposed |= changes.started.pop(epoch)
         patience, by_key = state.settings.patience, state.accounts.by_key
         due = [key for key, since in context.below_share_since.items() if since + patience <= context.now]
         self._patient = [by_key[key] for key in due if key in by_key] if patience else []
         for account in self._patient:
             if context.below_share_since[account.key] + patience > self._now:
-                state.changes.relieve(account)
+                changes.relieved[account] = inf
         self._now = context.now
 
     def end_pass(self) -> float:
@@ -118,32 +134,26 @@ class TurnFilter:
             heappush(self._alarms, alarm)
         for job_id, times in self._context.times_displaced.items():
             if times >= displacement.MOST_DISPLACEMENTS and (booking := self._state.bookings.get(job_id)):
-                self._state.changes.expose(booking.mask)
+                self._state.changes.exposed |= booking.mask
         return self._alarms[0][0] if self._alarms else inf
 
     def begin_round(self) -> None:
-        self._state.ranking()  # so that new jobs count as this round's news
-        self._earlier, self._state.changes.latest = self._state.changes.latest, Changed()
-        self._version = -1
-
-    def _note_failure(self, account: Account, job_class: JobClass) -> None:
-        if account not in job_class.failed_in:
-            job_class.failed_in.add(account)
-            self._failed.unsorted.add(job_class)
+        self._take_in_changes()
+        self._earlier, self._latest = self._latest, _Chances(Hope(0, 0))
+        self._hope = self._earlier.hope
 
     def next_account(self, done: set[Account]) -> Account | None:
         """The first in the ranking that might start a job. Those before it are added to `done`."""
-        state, earlier = self._state, self._earlier
-        ranking, latest = state.ranking(), state.changes.latest
+        self._take_in_changes()
+        ranking, earlier, latest = self._state.ranking(), self._earlier, self._latest
         in_order = ranking.projects()
         first = next(filterfalse(done.__contains__, in_order), None)
-        if first is None or first in earlier.enqueued or first in earlier.relieved:
+        if first is None or first in earlier.enqueued:
             return first
-        self._find_hopeful()
-        if ranking.of[first].standing < self._standing:
+        if ranking.of[first].standing < max(earlier.standing, latest.standing):
             return first
-        hopeful = self._accounts.union(earlier.enqueued, earlier.relieved, latest.enqueued, latest.relieved)
-        hopeful.update(*[job_class.charges for job_class in self._classes])
+        hopeful = earlier.accounts.union(earlier.classes, earlier.enqueued, earlier.relieved)
+        hopeful.update(latest.accounts, latest.classes, latest.enqueued, latest.relieved)
         if not (hopeful := (hopeful - done) & ranking.of.keys()):
             return None
         at = indexOf(map(hopeful.__contains__, in_order), True)
@@ -152,29 +162,31 @@ class TurnFilter:
 
     def turns(self, account: Account, first: int) -> Iterator[tuple[int, Hope]]:
         """Positions in its backlog. The caller goes on to the next only if a turn has failed."""
-        earlier, latest, used = self._earlier, self._state.changes.latest, account.used
+        earlier, latest, used = self._earlier, self._latest, account.used
         classes = self._state.queue.backlogs[account].classes
         used_before = max(earlier.relieved.get(account, 0), latest.relieved.get(account, 0))
+        named = earlier.classes.get(account, _NONE), latest.classes.get(account, _NONE)
+        standing = max(earlier.standing, latest.standing)
+        tries_all = standing == inf or account in earlier.accounts or account in latest.accounts
+        stands_low = account.standing(used) < standing
         failed: defaultdict[object, list[Request]] = defaultdict(list)  # by shape, since the last start
-        tries_all = None
         for at in range(first, len(classes)):
             job_class = classes[at]
-            charge, hope = job_class.charges[account], ANYWHERE
+            charge = job_class.charges[account]
             # A class that is new has no past failure to go by. Nor has one with a better claim.
-            if account in job_class.failed_in and (
-                used >= used_before or not self._has_a_better_claim(account, charge, used_before)
+            if account not in job_class.failed_in or (
+                used < used_before and self._has_a_better_claim(account, charge, used_before)
             ):
-                if tries_all is None:
-                    self._find_hopeful()
-                    tries_all = account in self._accounts or self._standing == inf
-                    stands_low = account.standing(used) < self._standing
-                if not (
-                    tries_all
-                    or job_class in self._classes
-                    or (stands_low and account.standing(used + charge) < self._standing)
-                ):
-                    continue
+                hope = ANYWHERE
+            elif (
+                tries_all
+                or job_class in named[0]
+                or job_class in named[1]
+                or (stands_low and account.standing(used + charge) < standing)
+            ):
                 hope = self._hope
+            else:
+                continue
             job, smaller = job_class.jobs[0], failed[job_class.shape]
             request = job.job.terms.request
             for other in smaller if job.id not in self._holds.all else ():
@@ -183,7 +195,18 @@ class TurnFilter:
             else:
                 yield at, hope
                 smaller.append(request)
-            self._note_failure(account, job_class)
+            if account not in job_class.failed_in:
+                job_class.failed_in.add(account)
+                self._failed.unsorted.add(job_class)
+            named[0].discard(job_class)
+            named[1].discard(job_class)
+        for chances in (
+            (earlier, latest) if not first else ()
+        ):  # every class has now seen all that has changed
+            chances.classes.pop(account, None)
+            chances.relieved.pop(account, None)
+            chances.accounts.discard(account)
+            chances.enqueued.discard(account)
 
     def _has_a_better_claim(self, account: Account, charge: int, used_before: float) -> bool:
         """Whether a job might gain by its project's using less than it did."""
@@ -212,112 +235,122 @@ class TurnFilter:
                     return True
         return False
 
-    def _find_hopeful(self) -> None:
-        state, earlier, latest = self._state, self._earlier, self._state.changes.latest
-        if self._version == state.changes.version:
+    def _take_in_changes(self) -> None:
+        state, changes, latest = self._state, self._state.changes, self._latest
+        state.ranking()  # which brings the backlogs up to date
+        if changes.enqueued or changes.relieved:
+            latest.enqueued |= changes.enqueued
+            for account, used in changes.relieved.items():
+                latest.relieved[account] = max(latest.relieved.get(account, 0), used)
+            changes.enqueued, changes.relieved = set(), {}
+        if not (changes.freed or changes.exposed or changes.grown):
             return
-        self._version, self._classes, self._accounts, self._standing = (
-            state.changes.version,
-            set(),
-            set(),
-            -inf,
-        )
-        freed, grown = earlier.freed | latest.freed, earlier.grown | latest.grown
-        self._hope = Hope(freed, freed | earlier.exposed | latest.exposed, grown)
-        if self._hope.victims.bit_count() > FEW or not self._add(self._fitting_free_room(freed)):
-            self._standing = inf
-        elif self._hope.victims or grown:
-            self._look_at_own_claims(self._hope.victims, grown)
-            self._look_at_reclaims()
+        new = Hope(changes.freed, changes.freed | changes.exposed, changes.grown)
+        changes.freed, changes.exposed, changes.grown = 0, 0, set()
+        latest.hope, self._hope = latest.hope.joined(new), self._hope.joined(new)
+        if latest.standing == inf or self._failed.is_empty():
+            return
+        if new.victims.bit_count() > FEW or not self._add(self._fitting_free_room(new.free_room)):
+            latest.standing = inf
+        elif state.ranking().of:
+            self._look_at_own_claims(new)
+            self._look_at_reclaims(new)
 
-    def _add(self, classes: Iterator[JobClass]) -> bool:
+    def _add(self, classes: Iterable[JobClass], most: int | None = None) -> bool:
         """False where there are too many."""
-        found = list(islice(classes, FEW + 1))
-        self._classes.update(found if len(found) <= FEW else ())
-        return len(found) <= FEW
+        most = FEW if most is None else most
+        found = list(islice(classes, most + 1))
+        if len(found) > most:
+            return False
+        for job_class in found:
+            for account in job_class.charges:
+                self._latest.classes.setdefault(account, set()).add(job_class)
+        return True
 
     def _fitting_free_room(self, freed: int) -> Iterator[JobClass]:
-        state = self._state
+        state, held = self._state, reduce(or_, [hold.mask for hold in self._holds.active], 0)
         for node in state.capacity.nodes_in(freed):
             if node.node_class and (node.node_class.free_gpus or state.queue.has_had_gpuless_jobs):
-                is_held = any(node.bit & hold.mask for hold in self._holds.active)
-                free = self._holds.strictest_access().free_on(node) if is_held else node.free
+                free = self._holds.strictest_access().free_on(node) if node.bit & held else node.free
                 yield from self._failed.fitting(node, free, node.free)
+                if free is not node.free:
+                    yield from filter(
+                        self._might_pass_a_hold, self._failed.fitting(node, node.free, node.free)
+                    )
 
-    def _look_at_own_claims(self, changed: int, grown: set[Account]) -> None:
+    def _might_pass_a_hold(self, job_class: JobClass) -> bool:
+        """A holder might, and so might a job that comes before a holder in its project, or is within quota."""
+        job = job_class.jobs[0]
+        return any(each.quota_depth(charge) >= 0 for each, charge in job_class.charges.items()) or any(
+            job.order <= hold.holder.queued.order
+            for hold in self._holds.active
+            if hold.holder.account in job_class.charges
+        )
+
+    def _look_at_own_claims(self, new: Hope) -> None:
         """Those that a project has by a hold, by priority or under a department's limit, whatever it stands at."""
-        state = self._state
-        for hold in self._holds.active:
-            holder, backlog = hold.holder.queued, state.queue.backlogs[hold.holder.account].classes
-            if hold.mask & changed:  # it is open to the jobs that come before its own
-                self._classes.update(backlog[: bisect_right(backlog, holder.order, key=order_of)])
-            elif self._hope.free_room or state.loans_from(holder.id):
-                self._classes.add(state.queue.class_of(holder.id))
+        state, changed = self._state, new.victims
+        holders = [hold.holder.queued.id for hold in self._holds.active]
+        found = [state.queue.class_of(each) for each in holders if state.loans_from(each)]
         if state.accounts.has_departments:
-            self._accounts.update(each for each in state.queue.backlogs if each.limits)
+            self._latest.accounts.update(each for each in state.queue.backlogs if each.limits)
         if len(state.queue.priorities_seen) > 1:
-            changed = reduce(or_, [each.nodes() for each in grown if each.used > each.quota], changed)
+            changed = reduce(or_, [each.nodes() for each in new.rivals if each.used > each.quota], changed)
             here = (each for node in state.capacity.nodes_in(changed) for each in state.on_node[node])
             for account, priority in {(each.account, each.job.terms.priority) for each in here}:
                 backlog = state.queue.backlogs[account].classes
-                self._classes.update(backlog[: bisect_left(backlog, (-priority,), key=order_of)])
+                found += backlog[: bisect_left(backlog, (-priority,), key=order_of)]
+        self._add(found, len(found))
 
-    def _look_at_reclaims(self) -> None:
-        state, ranking = self._state, self._state.ranking()
-        lowest, highest, highest_cheap = (
-            -inf,
-            inf,
-            inf,
-        )  # with departments, standings can't be compared like this
+    def _look_at_reclaims(self, new: Hope) -> None:
+        state, latest, ranking = self._state, self._latest, self._state.ranking()
+        # With departments, the standings of projects can't be compared.
+        lowest, highest, highest_cheap = -inf, inf, inf
         if not state.accounts.has_departments:
             lowest = ranking.of[ranking.projects()[0]].standing
             borrowers = [each for root in state.accounts.roots.values() for each in root.borrowers.items()]
             highest = max([standing for _, standing in borrowers], default=0)
             cheap = [standing for each, standing in borrowers if each.cheap]
             highest_cheap = max(cheap, default=0) if state.settings.patience else highest
-        is_long = len(state.queue.classes()) > FEW
         if lowest < highest_cheap:
-            rooms = [each for each in self._cleared_nodes(lowest, only_cheap=True) if each[2] > lowest]
+            rooms = [each for each in self._cleared_nodes(new, lowest, only_cheap=True) if each[2] > lowest]
             fitting = (
                 job_class
                 for node, free, standing in rooms
                 for job_class in self._failed.fitting(node, free, free)
-                if any(each.standing(each.used + charge) < standing for each, charge in job_class.charges.items())
+                for account, charge in job_class.charges.items()
+                if account.standing(account.used + charge) < standing
             )
-            highest_cheap = -inf if self._add(fitting) else max([standing for *_, standing in rooms])
-        self._standing = highest_cheap
+            if rooms and not self._add(fitting):
+                latest.standing = max(latest.standing, *[standing for *_, standing in rooms])
         patient = [each for each in self._patient if each.standing(each.used) < highest]
-        if (lowest <= 0 or patient) and not (
-            is_long and self._add_fitting(self._cleared_nodes(0, only_cheap=False))
-        ):
-            self._standing = max(self._standing, nextafter(0, 1) if lowest > -inf else inf)
-            self._accounts.update(patient)
-
-    def _add_fitting(self, rooms: Iterable[tuple[Node, FreeResources, float]]) -> bool:
-        return self._add(each for node, free, _ in rooms for each in self._failed.fitting(node, free, free))
+        if lowest <= 0 or patient:
+            cleared = self._cleared_nodes(new, 0, only_cheap=False)
+            fitting = (each for node, free, _ in cleared for each in self._failed.fitting(node, free, free))
+            if len(state.queue.classes()) <= FEW or not self._add(fitting):
+                latest.standing = max(latest.standing, nextafter(0, 1) if lowest > -inf else inf)
+                latest.accounts.update(patient)
 
     def _cleared_nodes(
-        self, lowest: float, *, only_cheap: bool
+        self, new: Hope, lowest: float, *, only_cheap: bool
     ) -> Iterator[tuple[Node, FreeResources, float]]:
         """The changed nodes without what is borrowed, or is cheap too; and the highest standing of its projects."""
-        state, hope, is_flat = self._state, self._hope, not self._state.accounts.has_departments
-        most_lost = state.settings.max_work_lost if only_cheap and state.settings.patience else inf
-        rivals = [
-            leaf.cheap.nodes() if most_lost < inf else leaf.nodes()
-            for each in hope.rivals
-            if each.standing(each.used) > max(lowest, 0)
-            for leaf in each.leaves
-        ]
-        held = (
-            0 if only_cheap else hope.free_room & reduce(or_, [hold.mask for hold in self._holds.active], 0)
-        )
-        for node in state.capacity.nodes_in(reduce(or_, rivals, hope.victims)):
+        state, is_flat = self._state, not self._state.accounts.has_departments
+        must_be_cheap = only_cheap and state.settings.patience
+        nodes = new.victims
+        for rival in new.rivals:
+            if rival.standing(rival.used) > max(lowest, 0):
+                for leaf in rival.leaves:
+                    nodes |= leaf.cheap.nodes() if must_be_cheap else leaf.nodes()
+
+        for node in state.capacity.nodes_in(nodes):
             free, highest = node.free, -inf
             for booking, replicas in state.on_node[node].items():
                 account = booking.account
+                if must_be_cheap and booking not in account.cheap:
+                    continue
                 over = account.used - account.quota if is_flat else inf
                 lends_gpus = booking.charge <= over > 0 if only_cheap else over > 0
-                lends_gpus = lends_gpus and booking.seconds_at_risk(self._now) * booking.gpus <= most_lost
                 if not (lends_gpus or (booking.exceeds_share and not only_cheap)):
                     continue
                 if booking.protected or displacement.is_too_young(booking, self._context):
@@ -325,5 +358,5 @@ class TurnFilter:
                 for _, each in replicas:
                     free = free.plus(each if lends_gpus else Allocation(each.cpu, each.memory, ()))
                 highest = max(highest, account.standing(account.used) if is_flat else inf)
-            if highest > -inf or node.bit & held:  # a job within quota may pass a hold
+            if highest > -inf:
                 yield node, free, highest
