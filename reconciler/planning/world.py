@@ -61,6 +61,7 @@ class World:
         self.wake_at = inf  # for nodes and the scheduler; jobs have alarms
         self._alarms: list[tuple[float, str]] = []
         self._displaced: set[str] = set()
+        self._nodes_at_rest: set[str] = set()  # a job that starts or ends there is no news for them
         self._shown: dict[str, tuple[NodeReport, NodeRecord | None]] = {}  # what each info was made from
         self._membership = Membership(desired.pools.values())
         self._operator_cordons = set(self.records.counters.operator_cordons)
@@ -202,10 +203,12 @@ class World:
         if before is not after:
             for placement in before.placements if before else ():
                 self.attempts_on[placement.node].pop(job_id, None)
-                self.nodes_with_news.add(placement.node)
+                if placement.node not in self._nodes_at_rest:
+                    self.nodes_with_news.add(placement.node)
             for placement in after.placements if after else ():
                 self.attempts_on[placement.node][job_id] = None
-                self.nodes_with_news.add(placement.node)
+                if placement.node not in self._nodes_at_rest:
+                    self.nodes_with_news.add(placement.node)
         promised, promise = old and old.claim, new and new.claim
         if promised is not promise:
             for claim in (promised, promise):
@@ -230,7 +233,9 @@ class World:
         state, node_record = self.state, self.records.nodes.get(name)
         is_draining = node_record is not None and node_record.phase == "draining"
         (self.draining.add if is_draining else self.draining.discard)(name)
-        # Only under a cordon does a info depend on the jobs there.
+        is_at_rest = node_record and self.goals[name].is_met(node_record) and not node_record.taints
+        (self._nodes_at_rest.add if is_at_rest else self._nodes_at_rest.discard)(name)
+        # Only under a cordon does what the scheduler sees of a node depend on the jobs there.
         if self._shown[name] == (self.reports[name], node_record) and not (
             node_record and node_record.cordoned
         ):

@@ -28,7 +28,11 @@ class _Basin:
         self.wanted = 0
 
     def set(self, account: Account, weight: int, wanted: int) -> None:
-        if old := self._claims.pop(account, None):
+        old = self._claims.get(account)
+        if old[1:3] == (wanted, weight) if old else not wanted:
+            return
+        if old:
+            del self._claims[account]
             at = bisect_left(self._in_order, old)
             del self._in_order[at]
             self._count(old, at < self._satisfied, -1)
@@ -73,10 +77,14 @@ class FairShares:
         self.gpus: dict[Account, int] = {}  # in service, by the root of each group
         self._basins: defaultdict[Account, tuple[_Basin, _Basin]] = defaultdict(lambda: (_Basin(), _Basin()))
         self._wanting: defaultdict[Account, dict[Account, float]] = defaultdict(dict)  # children's standings
+        self._below_share: set[Account] | None = None
+
+    def set_gpus(self, gpus: dict[Account, int]) -> None:
+        self.gpus, self._below_share = gpus, None
 
     def update(self, leaf: Account, waiting: int) -> None:
         """`waiting` is what its pending jobs ask for."""
-        wanted = leaf.used + waiting
+        wanted, self._below_share = leaf.used + waiting, None
         for account in reversed(leaf.path):
             assert account.parent
             for limit in account.own_limits:
@@ -98,12 +106,11 @@ class FairShares:
 
     def below_share(self) -> set[Account]:
         """The projects that use less than their fair share."""
-        found: set[Account] = set()
-        for parent, wanting in self._wanting.items():
-            level = self._level(parent) if wanting else 0.0
-            found.update(
-                [each for each, standing in wanting.items() if standing < level and not each.children]
-            )
+        if (found := self._below_share) is None:
+            found = self._below_share = set()
+            for parent, wanting in self._wanting.items():
+                level = self._level(parent) if wanting else 0.0
+                found.update([each for each, at in wanting.items() if at < level and not each.children])
         return found
 
     def _level(self, parent: Account) -> float:

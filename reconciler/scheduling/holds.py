@@ -4,9 +4,9 @@ A hold names nodes, and keeps the part of its job's needs that is free there. Wh
 `Holds.access` is the rule: whom a hold keeps out, and who may borrow its room until its job can start.
 """
 
-from collections import Counter
-from dataclasses import dataclass, field
 from math import inf
+
+from msgspec import Struct
 
 from reconciler.model.jobs import Job
 from reconciler.model.records import Hold
@@ -29,8 +29,7 @@ LONGEST_IDLE = 86400.0
 """How long a hold keeps room idle before it lends it to any job that can be displaced."""
 
 
-@dataclass(slots=True)
-class HeldRoom:
+class HeldRoom(Struct):
     holder: Candidate
     record: Hold
     nodes: dict[Node, int]  # with the replicas for each
@@ -45,8 +44,7 @@ class HeldRoom:
     lends_to_all: bool = False  # it has kept room idle for long enough
 
 
-@dataclass(slots=True)
-class Access:
+class Access(Struct):
     """What the holds mean for one job."""
 
     chooser: HoldChooser
@@ -54,9 +52,9 @@ class Access:
     closed: int = 0  # the nodes of those that keep it out
     lent: int = 0  # the nodes of those whose room it may only borrow
     no_victims: int = 0  # the nodes on which it may not displace, as the holder has the better claim
-    closed_by: list[HeldRoom] = field(default_factory=list)
-    yields_to: list[HeldRoom] = field(default_factory=list)
-    _kept: dict[Node, list[ReplicaPlacement]] = field(default_factory=dict)
+    closed_by: list[HeldRoom] = []
+    yields_to: list[HeldRoom] = []
+    _kept: dict[Node, list[ReplicaPlacement]] = {}
 
     def kept_on(self, node: Node) -> list[ReplicaPlacement]:
         """What the job has to leave of the node's free room, as it was when this was first asked."""
@@ -70,6 +68,22 @@ class Access:
 
     def free_on(self, node: Node) -> FreeResources:
         return less_all(node.free, self.kept_on(node)) if node.bit & self.closed else node.free
+
+
+class _Slots(Struct):
+    """The holds of one group that count against `MOST_HOLDS`."""
+
+    total: int = 0
+    within_quota: int = 0
+
+    def admit(self, account: Account, charge: int) -> bool:
+        return self.total < MOST_HOLDS or (
+            self.within_quota < MOST_HOLDS and account.quota_depth(charge) >= 0
+        )
+
+    def take(self, job: Candidate) -> None:
+        self.total += 1
+        self.within_quota += job.account.quota_depth(job.scope.charge) >= 0
 
 
 class Holds:
@@ -152,37 +166,36 @@ class Holds:
             known and known.is_settled and known.holder.queued is queued and not known.mask & touched
         )
         job = known.holder if known and is_unchanged else candidate(state, queued, state.holds[job_id].group)
-        return None if job and self._first_large_job(job.account, above=job.terms.priority) else job
+        might_be_outranked = job and job.terms.priority < max(state.queue.priorities_seen)
+        return (
+            None
+            if job and might_be_outranked and self._first_large_job(job.account, job.terms.priority)
+            else job
+        )
 
     def _add_holds(self) -> None:
         """For the projects below their fair share, those that have waited longest first."""
-        state, now = self._state, self._context.now
-        counts: Counter[tuple[str, bool]] = Counter()  # by group, and whether within quota
+        state, now, backlogs = self._state, self._context.now, self._state.queue.backlogs
+        slots = {group: _Slots() for group in state.accounts.roots}
         for hold in self.all.values():
-            counts[_slot(hold.holder)] += now < hold.record.since + LONGEST_IDLE
-
-        def has_slot(group: str, within_quota: bool) -> bool:
-            return counts[group, True] + (0 if within_quota else counts[group, False]) < MOST_HOLDS
-
-        if not any(has_slot(group, True) for group in state.nodes.groups):
+            if now < hold.record.since + LONGEST_IDLE:
+                slots[hold.holder.account.group].take(hold.holder)
+        if all(each.within_quota >= MOST_HOLDS for each in slots.values()):
             return
-        due = (
-            state.fair_shares().below_share().difference([hold.holder.account for hold in self.all.values()])
-        )
-        if not any(has_slot(group, False) for group in state.nodes.groups):
+        due = state.fair_shares().below_share() - {hold.holder.account for hold in self.all.values()}
+        if all(each.total >= MOST_HOLDS for each in slots.values()):
             due = {each for each in due if each.used < each.quota or len(each.path) > 1}
-        backlogs = state.queue.backlogs
-        for _, _, account in sorted(
-            [(backlogs[each].classes[0].order[1], each.key, each) for each in due if backlogs[each].large]
-        ):
-            could_be_within_quota = account.quota_depth(min(backlogs[account].charges)) >= 0
-            job = self._first_large_job(account) if has_slot(account.group, could_be_within_quota) else None
-            if job and has_slot(*_slot(job)) and job.queued.id not in self.all:
+        waiting = [
+            (backlogs[each].classes[0].order[1], each.key, each) for each in due if backlogs[each].large
+        ]
+        for _, _, account in sorted(waiting):
+            free = slots[account.group]
+            job = free.admit(account, min(backlogs[account].charges)) and self._first_large_job(account)
+            if job and free.admit(account, job.scope.charge) and job.queued.id not in self.all:
                 unheld = 0 if job.queued.past.checkpoint_on else job.eligible & ~self._chooser.taken
-                if not has_room(state, job.terms, unheld):
-                    counts[_slot(job)] += self._hold(job, Hold(self._context.serial, account.group, (), now))
-                    if not any(has_slot(group, True) for group in state.nodes.groups):
-                        return
+                record = Hold(self._context.serial, account.group, (), now)
+                if not has_room(state, job.terms, unheld) and self._hold(job, record):
+                    free.take(job)
 
     def _first_large_job(self, account: Account, above: float = -inf) -> Candidate | None:
         for job_class in self._state.backlog(account).classes:
@@ -239,41 +252,42 @@ class Holds:
 
     def begin_round(self) -> None:
         """Judges whom each hold keeps out."""
-        state, now = self._state, self._context.now
+        state = self._state
         self.active = [each for job_id, each in self.all.items() if job_id not in state.bookings]
-        before, self._terms, self.wake_at = self._terms, {}, inf
-        for hold in self.active:
-            account, charge, since = hold.holder.account, hold.holder.scope.charge, hold.record.since
-            hold.quota_depth = account.quota_depth(charge)
-            idle_for = LONGEST_IDLE
-            if (
-                hold.quota_depth < 0 and charge > account.quota
-            ):  # the larger than its share, the less its claim
-                idle_for *= min(float(state.fair_shares().of(account)) / charge, 1)
-            hold.lends_to_all = now >= since + idle_for
-            active = [each for each in hold.in_the_way if each.last_start > hold.record.serial]
-            hold.is_open = any(each.has_quota_for(0) for each in active)
-            moments = [
-                at
-                for at in (since + idle_for, since + LONGEST_IDLE, since + state.settings.patience)
-                if at > now
-            ]
-            self.wake_at = min(self.wake_at, *moments, inf)
-            terms = (
-                hold.record.nodes,
-                hold.quota_depth,
-                hold.is_open,
-                hold.lends_to_all,
-                hold.ready_by,
-                len(moments),
-            )
-            job_id = hold.holder.queued.id
-            self._terms[job_id] = hold.mask, (terms, job_id in state.holds and bool(state.loans_from(job_id)))
+        before, self.wake_at = self._terms, inf
+        self._terms = {hold.holder.queued.id: (hold.mask, self._judge(hold)) for hold in self.active}
         for job_id in before.keys() | self._terms.keys() if before != self._terms else ():
             if (old := before.get(job_id, (0, None))) != (new := self._terms.get(job_id, (0, None))):
                 state.changes.freed |= old[0] | new[0]
                 for booking in state.loans_from(job_id):
                     state.changes.exposed |= booking.mask
+
+    def _judge(self, hold: HeldRoom) -> object:
+        """Returns all that the other jobs' access depends on."""
+        state, now, record = self._state, self._context.now, hold.record
+        account, charge = hold.holder.account, hold.holder.scope.charge
+        hold.quota_depth = account.quota_depth(charge)
+        idle_for = LONGEST_IDLE
+        if hold.quota_depth < 0 and charge > account.quota:  # the larger than its share, the less its claim
+            idle_for *= min(float(state.fair_shares().of(account)) / charge, 1)
+        hold.lends_to_all = now >= record.since + idle_for
+        hold.is_open = False
+        for other in hold.in_the_way:
+            hold.is_open |= other.last_start > record.serial and other.used <= other.quota > 0
+        for wait in (idle_for, LONGEST_IDLE, state.settings.patience):
+            if now < record.since + wait < self.wake_at:
+                self.wake_at = record.since + wait
+        is_overdue = now >= record.since + state.settings.patience
+        has_loans = bool(state.loans_from(hold.holder.queued.id))
+        return (
+            record.nodes,
+            hold.quota_depth,
+            hold.is_open,
+            hold.lends_to_all,
+            hold.ready_by,
+            is_overdue,
+            has_loans,
+        )
 
     def lift(self, job_id: str) -> None:
         """Its job has room. If that is taken back, the hold returns with the next round."""
@@ -284,10 +298,6 @@ class Holds:
 
 def _age(job: Candidate) -> tuple[int, str, str]:
     return job.queued.first_seen, job.queued.id, job.account.group
-
-
-def _slot(job: Candidate) -> tuple[str, bool]:
-    return job.account.group, job.account.quota_depth(job.scope.charge) >= 0
 
 
 def _latest_end(job: Job, start: float) -> float:

@@ -7,12 +7,13 @@ departments part, and the groups compete as one.
 
 from bisect import bisect_left
 from collections import defaultdict
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from reconciler.scheduling.accounts import Account
 
 
-class Rank(NamedTuple):
+class Rank(Struct, order=True):
     standing: float
     last_start: int
     name: str

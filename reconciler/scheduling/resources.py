@@ -123,7 +123,7 @@ class NodeType:
         self._allocations_at: dict[tuple[Request, tuple[int, ...], int | None], Allocation] = {}
         self._places: dict[Allocation, tuple[tuple[int, ...], int | None]] = {}
         self._charges: dict[Request, tuple[int, int]] = {}
-        self._free_gpus: dict[Slots, int] = {}
+        self._free_gpus: dict[FreeResources, int] = {}
 
     @staticmethod
     def traits(hardware: Hardware, policy: Policy) -> tuple[Any, ...]:
@@ -247,12 +247,12 @@ class NodeType:
         return _shared(FreeResources(self.capacity.cpu - cpu, self.capacity.memory - memory, free))
 
     def free_gpus(self, room: FreeResources) -> int:
-        if (gpus := self._free_gpus.get(room.slots)) is None:
+        if (gpus := self._free_gpus.get(room)) is None:
             if len(self._free_gpus) > _CACHE_SIZE:
                 self._free_gpus.clear()
             free = zip(room.slots, self.slots, strict=True)
             gpus = sum(max(min(each), 0) * slot.worth for each, slot in free) // self.unit
-            self._free_gpus[room.slots] = gpus
+            self._free_gpus[room] = gpus
         return gpus
 
     def beyond_share(self, empty: FreeResources, gpus: int, cpu: int, memory: int) -> tuple[bool, bool]:

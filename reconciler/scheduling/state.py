@@ -121,7 +121,7 @@ class SchedulerState:
 
     def update_node(self, node: Node, info: NodeInfo) -> None:
         self.nodes.update(node, info)
-        self._fair_shares.gpus = {}
+        self._fair_shares.set_gpus({})
         self.changes.freed |= node.bit
         self.changes.touched = -1
 
@@ -288,10 +288,10 @@ class SchedulerState:
         """`serial` is that of the project's latest start, or draft."""
         for leaf in self.accounts.by_project.get(project, {}).values():
             old, leaf.last_start = leaf.last_start, serial
+            self._unranked.add(leaf)
             for department in leaf.path[-2::-1]:
                 others = (each.last_start for each in department.children) if serial < old else ()
                 department.last_start = max(others, default=max(serial, department.last_start))
-        self.note_change(project)
 
     def set_weights(self, factors: Mapping[str, float]) -> None:
         """`factors` has the part of its weight that each account keeps, where that is not all."""
@@ -307,7 +307,7 @@ class SchedulerState:
                     self.changes.relieved[leaf] = inf
 
     def note_change(self, project: str) -> None:
-        """Call when its use, its weight or its last start has changed."""
+        """Call when its use or its weight has changed."""
         leaves = self.accounts.by_project.get(project, {}).values()
         self._unranked.update(leaves)
         self._unshared.update(leaves)
@@ -334,9 +334,9 @@ class SchedulerState:
 
     def ranking(self) -> Ranking:
         self._update_backlogs()
-        for leaf in self._unranked:
-            self._ranking.update(leaf, min(self.queue.backlogs[leaf].charges, default=None))
-        self._unranked.clear()
+        while self._unranked:
+            charges = self.queue.backlogs[leaf := self._unranked.pop()].charges
+            self._ranking.update(leaf, min(charges) if charges else None)
         return self._ranking
 
     def fair_shares(self) -> FairShares:
@@ -344,7 +344,7 @@ class SchedulerState:
         self._update_backlogs()
         shares = self._fair_shares
         if not shares.gpus:
-            shares.gpus = {root: self.nodes.gpus_in(group) for group, root in self.accounts.roots.items()}
+            shares.set_gpus({root: self.nodes.gpus_in(group) for group, root in self.accounts.roots.items()})
         for leaf in self._unshared:
             shares.update(leaf, self.queue.backlogs[leaf].demand)
         self._unshared.clear()

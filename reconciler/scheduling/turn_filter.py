@@ -74,7 +74,9 @@ class _FailedClasses:
             room = if_lent if may_borrow else free
             if node.type.fit(room, terms.request) and node.bit & self._state.nodes.admitting(terms)[0]:
                 memory, fed = max(room.memory, 0), bisect_right(entries, (max(room.cpu, 0), inf))
-                yield from (each[-1] for each in islice(entries, fed) if each[1] <= memory and each[-1].jobs)
+                for _, needs, _, job_class in islice(entries, fed):
+                    if needs <= memory and job_class.jobs:
+                        yield job_class
 
     def _sort(self) -> None:
         if len(self._sorted) > 1.5 * len(self._state.queue.classes()) + 16:  # mostly classes that are gone
@@ -110,6 +112,7 @@ class TurnFilter:
         self._earlier = _Chances(Hope(0, 0))  # from the last round, and so from after some of its turns
         self._latest = _Chances(Hope(0, 0))
         self._hope = Hope(0, 0)  # of both
+        self._fit_free_room: set[JobClass] = set()  # each until its next failure, or until the room is gone
         self._alarms: list[tuple[float, int]] = []
         self._now = -inf  # of the last pass
         self._patient: list[Account] = []
@@ -141,6 +144,8 @@ class TurnFilter:
         self._take_in_changes()
         self._earlier, self._latest = self._latest, _Chances(Hope(0, 0))
         self._hope = self._earlier.hope
+        if not self._hope.free_room:
+            self._fit_free_room.clear()
 
     def next_account(self, done: set[Account]) -> Account | None:
         """The first in the ranking that might start a job. Those before it are added to `done`."""
@@ -154,6 +159,7 @@ class TurnFilter:
             return first
         hopeful = earlier.accounts.union(earlier.classes, earlier.enqueued, earlier.relieved)
         hopeful.update(latest.accounts, latest.classes, latest.enqueued, latest.relieved)
+        hopeful.update(*[job_class.charges for job_class in self._fit_free_room])
         if not (hopeful := (hopeful - done) & ranking.of.keys()):
             return None
         at = indexOf(map(hopeful.__contains__, in_order), True)
@@ -182,6 +188,7 @@ class TurnFilter:
                 tries_all
                 or job_class in named[0]
                 or job_class in named[1]
+                or job_class in self._fit_free_room
                 or (stands_low and account.standing(used + charge) < standing)
             ):
                 hope = self._hope
@@ -200,6 +207,8 @@ class TurnFilter:
                 self._failed.unsorted.add(job_class)
             named[0].discard(job_class)
             named[1].discard(job_class)
+            if len(job_class.charges) == 1:
+                self._fit_free_room.discard(job_class)
         for chances in (
             (earlier, latest) if not first else ()
         ):  # every class has now seen all that has changed
@@ -237,12 +246,14 @@ class TurnFilter:
 
     def _take_in_changes(self) -> None:
         state, changes, latest = self._state, self._state.changes, self._latest
-        state.ranking()  # which brings the backlogs up to date
+        ranking = state.ranking()  # which brings the backlogs up to date
         if changes.enqueued or changes.relieved:
             latest.enqueued |= changes.enqueued
             for account, used in changes.relieved.items():
                 latest.relieved[account] = max(latest.relieved.get(account, 0), used)
             changes.enqueued, changes.relieved = set(), {}
+        if self._fit_free_room and not any(self._with_room(self._hope.free_room)):
+            self._fit_free_room.clear()
         if not (changes.freed or changes.exposed or changes.grown):
             return
         new = Hope(changes.freed, changes.freed | changes.exposed, changes.grown)
@@ -250,9 +261,14 @@ class TurnFilter:
         latest.hope, self._hope = latest.hope.joined(new), self._hope.joined(new)
         if latest.standing == inf or self._failed.is_empty():
             return
-        if new.victims.bit_count() > FEW or not self._add(self._fitting_free_room(new.free_room)):
+        is_few = new.victims.bit_count() <= FEW
+        fitting = (
+            list(islice(self._fitting_free_room(new.free_room), FEW + 1)) if is_few and new.free_room else []
+        )
+        if not is_few or len(fitting) > FEW:
             latest.standing = inf
-        elif state.ranking().of:
+        elif ranking.of:
+            self._fit_free_room.update(fitting)
             self._look_at_own_claims(new)
             self._look_at_reclaims(new)
 
@@ -268,15 +284,17 @@ class TurnFilter:
         return True
 
     def _fitting_free_room(self, freed: int) -> Iterator[JobClass]:
-        state, held = self._state, reduce(or_, [hold.mask for hold in self._holds.active], 0)
-        for node in state.capacity.nodes_in(freed):
-            if node.node_class and (node.node_class.free_gpus or state.queue.has_had_gpuless_jobs):
-                free = self._holds.strictest_access().free_on(node) if node.bit & held else node.free
-                yield from self._failed.fitting(node, free, node.free)
-                if free is not node.free:
-                    yield from filter(
-                        self._might_pass_a_hold, self._failed.fitting(node, node.free, node.free)
-                    )
+        held = reduce(or_, [hold.mask for hold in self._holds.active], 0)
+        for node in self._with_room(freed):
+            free = self._holds.strictest_access().free_on(node) if node.bit & held else node.free
+            yield from self._failed.fitting(node, free, node.free)
+            if free is not node.free:
+                yield from filter(self._might_pass_a_hold, self._failed.fitting(node, node.free, node.free))
+
+    def _with_room(self, nodes: int) -> Iterator[Node]:
+        for node in self._state.capacity.nodes_in(nodes):
+            if node.node_class and (node.node_class.free_gpus or self._state.queue.has_had_gpuless_jobs):
+                yield node
 
     def _might_pass_a_hold(self, job_class: JobClass) -> bool:
         """A holder might, and so might a job that comes before a holder in its project, or is within quota."""
@@ -338,6 +356,8 @@ class TurnFilter:
         state, is_flat = self._state, not self._state.accounts.has_departments
         must_be_cheap = only_cheap and state.settings.patience
         nodes = new.victims
+        if must_be_cheap and len(state.queue.backlogs) <= FEW:
+            nodes &= reduce(or_, [each.cheap.nodes() for each in state.queue.backlogs if each.cheap], 0)
         for rival in new.rivals:
             if rival.standing(rival.used) > max(lowest, 0):
                 for leaf in rival.leaves:
