@@ -19,7 +19,7 @@ from reconciler.scheduling.placement import has_room
 from reconciler.scheduling.resources import FreeResources
 from reconciler.scheduling.state import SchedulerState
 
-MOST_HOLDS = 3
+MOST_HOLDS = 1
 """In a group, for the oldest jobs. Each keeps GPUs idle, and with more of them large jobs start no sooner.
 
 Jobs within quota may have as many besides. A hold that has lasted for `LONGEST_IDLE` no longer counts.

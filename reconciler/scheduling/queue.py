@@ -154,9 +154,6 @@ class Queue:
         for job_class in self._in_matrix.get(limit, ()):
             self._stale[job_class] = job_class.jobs[0].job
 
-    def is_current(self) -> bool:
-        return not self._stale and self._node_updates == self._nodes.updates
-
     def update_backlogs(self) -> list[tuple[Account, JobClass]]:
         """Returns each backlog that has changed, with the class that changed it."""
         if self._node_updates != self._nodes.updates:
@@ -167,6 +164,8 @@ class Queue:
                     family.outline = outline
                     self._stale.update((each, each.jobs[0].job) for each in family.classes if each.jobs)
         changed: list[tuple[Account, JobClass]] = []
+        if not self._stale:
+            return changed
         for job_class, job in self._stale.items():
             for account, charge in job_class.charges.items():
                 self._remove(self.backlogs[account], job_class, charge)

@@ -67,7 +67,7 @@ class Scheduler:
         failed_up_to: dict[Account, Order] = {}
         started = False
         while account := self._filter.next_account(done):
-            classes = self._state.backlog(account).classes
+            classes = self._state.queue.backlogs[account].classes
             first = (
                 bisect_right(classes, failed_up_to[account], key=order_of) if account in failed_up_to else 0
             )

@@ -313,8 +313,6 @@ class SchedulerState:
         self._unshared.update(leaves)
 
     def _update_backlogs(self) -> None:
-        if self.queue.is_current():
-            return
         for account, job_class in self.queue.update_backlogs():
             self._unranked.add(account)
             self._unshared.add(account)
@@ -326,8 +324,9 @@ class SchedulerState:
 
     def loans_from(self, holder: str) -> dict[Booking, None]:
         """The jobs that have borrowed room of the job's present hold."""
-        hold, loans = self.holds.get(holder), self._loans.get(holder)
-        return {each: None for each in loans if each.started_at >= hold.since} if hold and loans else {}
+        if holder not in self._loans or (hold := self.holds.get(holder)) is None:
+            return {}
+        return {each: None for each in self._loans[holder] if each.started_at >= hold.since}
 
     def latest_promises(self) -> list[Booking]:
         return sorted(self.promised, key=attrgetter("serial"), reverse=True)

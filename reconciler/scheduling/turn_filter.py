@@ -12,7 +12,7 @@ from functools import reduce
 from heapq import heappop, heappush
 from itertools import count, filterfalse, islice
 from math import inf, nextafter
-from operator import indexOf, or_
+from operator import attrgetter, indexOf, or_
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -25,6 +25,7 @@ from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.eligibility import Candidate
 from reconciler.scheduling.holds import Holds
 from reconciler.scheduling.queue import JobClass, order_of
+from reconciler.scheduling.ranking import Ranking
 from reconciler.scheduling.resources import Allocation, FreeResources
 from reconciler.scheduling.state import SchedulerState
 from reconciler.scheduling.victim_search import might_make_room
@@ -47,6 +48,7 @@ class Hope(Struct):
 
 
 ANYWHERE = Hope(-1, -1)
+_charge = attrgetter("charge")
 _NONE: set[JobClass] = set()
 
 
@@ -141,7 +143,7 @@ class TurnFilter:
         return self._alarms[0][0] if self._alarms else inf
 
     def begin_round(self) -> None:
-        self._take_in_changes()
+        self._take_in_changes(self._state.ranking())
         self._earlier, self._latest = self._latest, _Chances(Hope(0, 0))
         self._hope = self._earlier.hope
         if not self._hope.free_room:
@@ -149,8 +151,8 @@ class TurnFilter:
 
     def next_account(self, done: set[Account]) -> Account | None:
         """The first in the ranking that might start a job. Those before it are added to `done`."""
-        self._take_in_changes()
         ranking, earlier, latest = self._state.ranking(), self._earlier, self._latest
+        self._take_in_changes(ranking)
         in_order = ranking.projects()
         first = next(filterfalse(done.__contains__, in_order), None)
         if first is None or first in earlier.enqueued:
@@ -244,9 +246,8 @@ class TurnFilter:
                     return True
         return False
 
-    def _take_in_changes(self) -> None:
-        state, changes, latest = self._state, self._state.changes, self._latest
-        ranking = state.ranking()  # which brings the backlogs up to date
+    def _take_in_changes(self, ranking: Ranking) -> None:
+        changes, latest = self._state.changes, self._latest
         if changes.enqueued or changes.relieved:
             latest.enqueued |= changes.enqueued
             for account, used in changes.relieved.items():
@@ -270,7 +271,7 @@ class TurnFilter:
         elif ranking.of:
             self._fit_free_room.update(fitting)
             self._look_at_own_claims(new)
-            self._look_at_reclaims(new)
+            self._look_at_reclaims(new, ranking)
 
     def _add(self, classes: Iterable[JobClass], most: int | None = None) -> bool:
         """False where there are too many."""
@@ -320,18 +321,21 @@ class TurnFilter:
                 found += backlog[: bisect_left(backlog, (-priority,), key=order_of)]
         self._add(found, len(found))
 
-    def _look_at_reclaims(self, new: Hope) -> None:
-        state, latest, ranking = self._state, self._latest, self._state.ranking()
+    def _look_at_reclaims(self, new: Hope, ranking: Ranking) -> None:
+        state, latest = self._state, self._latest
         # With departments, the standings of projects can't be compared.
         lowest, highest, highest_cheap = -inf, inf, inf
         if not state.accounts.has_departments:
-            lowest = ranking.of[ranking.projects()[0]].standing
-            borrowers = [each for root in state.accounts.roots.values() for each in root.borrowers.items()]
-            highest = max([standing for _, standing in borrowers], default=0)
-            cheap = [standing for each, standing in borrowers if each.cheap]
-            highest_cheap = max(cheap, default=0) if state.settings.patience else highest
+            lowest, highest, highest_cheap = ranking.of[ranking.projects()[0]].standing, 0, 0
+            for root in state.accounts.roots.values():
+                for account, standing in root.borrowers.items():
+                    if standing > highest_cheap and (account.cheap or not state.settings.patience):
+                        highest_cheap = standing
+                    if standing > highest:
+                        highest = standing
         if lowest < highest_cheap:
-            rooms = [each for each in self._cleared_nodes(new, lowest, only_cheap=True) if each[2] > lowest]
+            needed = self._smallest_replica(ranking, highest_cheap)
+            rooms = [each for each in self._cleared_nodes(new, lowest, needed, True) if each[2] > lowest]
             fitting = (
                 job_class
                 for node, free, standing in rooms
@@ -343,39 +347,52 @@ class TurnFilter:
                 latest.standing = max(latest.standing, *[standing for *_, standing in rooms])
         patient = [each for each in self._patient if each.standing(each.used) < highest]
         if lowest <= 0 or patient:
-            cleared = self._cleared_nodes(new, 0, only_cheap=False)
+            cleared = self._cleared_nodes(new, 0, 0, False)
             fitting = (each for node, free, _ in cleared for each in self._failed.fitting(node, free, free))
             if len(state.queue.classes()) <= FEW or not self._add(fitting):
                 latest.standing = max(latest.standing, nextafter(0, 1) if lowest > -inf else inf)
                 latest.accounts.update(patient)
 
+    def _smallest_replica(self, ranking: Ranking, standing: float) -> float:
+        """The least that a replica is charged, among the jobs with which a project would stand lower than this."""
+        queue, smallest = self._state.queue, inf
+        if len(queue.classes()) > FEW or queue.has_had_gpuless_jobs or standing == inf:
+            return 0
+        for account in ranking.projects():
+            if ranking.of[account].standing >= standing:
+                break
+            for job_class in queue.backlogs[account].classes:
+                smallest = min(smallest, job_class.charges[account] // job_class.jobs[0].job.terms.replicas)
+        return smallest
+
     def _cleared_nodes(
-        self, new: Hope, lowest: float, *, only_cheap: bool
+        self, new: Hope, lowest: float, needed: float, only_cheap: bool
     ) -> Iterator[tuple[Node, FreeResources, float]]:
-        """The changed nodes without what is borrowed, or is cheap too; and the highest standing of its projects."""
+        """The changed nodes without what is borrowed, or is cheap too; and the highest standing of its projects.
+
+        It leaves out those that would have fewer GPUs free than `needed`.
+        """
         state, is_flat = self._state, not self._state.accounts.has_departments
         must_be_cheap = only_cheap and state.settings.patience
         nodes = new.victims
-        if must_be_cheap and len(state.queue.backlogs) <= FEW:
-            nodes &= reduce(or_, [each.cheap.nodes() for each in state.queue.backlogs if each.cheap], 0)
         for rival in new.rivals:
             if rival.standing(rival.used) > max(lowest, 0):
                 for leaf in rival.leaves:
                     nodes |= leaf.cheap.nodes() if must_be_cheap else leaf.nodes()
-
         for node in state.capacity.nodes_in(nodes):
-            free, highest = node.free, -inf
-            for booking, replicas in state.on_node[node].items():
+            here, free, highest = state.on_node[node], node.free, -inf
+            victims = [each for each in here if each in each.account.cheap] if must_be_cheap else here
+            if not victims or (needed and node.type.free_gpus(free) + sum(map(_charge, victims)) < needed):
+                continue
+            for booking in victims:
                 account = booking.account
-                if must_be_cheap and booking not in account.cheap:
-                    continue
                 over = account.used - account.quota if is_flat else inf
                 lends_gpus = booking.charge <= over > 0 if only_cheap else over > 0
                 if not (lends_gpus or (booking.exceeds_share and not only_cheap)):
                     continue
                 if booking.protected or displacement.is_too_young(booking, self._context):
                     continue
-                for _, each in replicas:
+                for _, each in here[booking]:
                     free = free.plus(each if lends_gpus else Allocation(each.cpu, each.memory, ()))
                 highest = max(highest, account.standing(account.used) if is_flat else inf)
             if highest > -inf:
