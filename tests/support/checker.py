@@ -232,8 +232,11 @@ class Replay:
             if later.first_seen <= before.first_seen:
                 continue  # it may have had a hold of its own for a moment, and the older job's goes first
             there = (cluster.runs[each] for name in hold.nodes for each in self.nodes[name].jobs)
-            if any(each.order > hold.serial and cluster.quota(each.project, each.group) for each in there):
-                continue  # a job within quota may have moved in, so that the room would idle in vain
+            active = {
+                project for project, serial in cluster.later.last_starts.items() if serial > hold.serial
+            }
+            if any(each.project in active and cluster.quota(each.project, each.group) for each in there):
+                continue  # a project within quota may keep needing the room, which would then idle in vain
             left = {name: self.nodes[name].emptied() for name in hold.nodes}
             for placement in run.placements:
                 if placement.node in left:
