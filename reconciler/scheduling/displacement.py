@@ -115,7 +115,9 @@ class Claimant:
         """Leaves out those on which too little could be freed, where that is quicker to see than by looking."""
         request, state = self.job.terms.request, self.state
         projects = state.accounts.roots[self.account.group].leaves
-        if self.outranked and self.job.terms.replicas == 1 and not self.job.limits:  # others alone won't do
+        if (
+            self.outranked and not self.job.limits
+        ):  # other projects' jobs go only to clear a node together with its own
             return nodes & reduce(or_, [each.mask for each in self.outranked])
         if len(projects) > 32 * nodes.bit_count():
             return nodes

@@ -7,10 +7,14 @@ departments part, and the groups compete as one.
 
 from bisect import bisect_left
 from collections import defaultdict
+from math import inf
+from operator import attrgetter
 
 from msgspec import Struct
 
 from reconciler.scheduling.accounts import Account
+
+_standing = attrgetter("standing")
 
 
 class Rank(Struct, order=True):
@@ -44,6 +48,13 @@ class Ranking:
                 ranks.insert(at := bisect_left(ranks, rank), rank)
                 siblings.insert(at, account)
             charge = ranks[0].charge if ranks else None  # a department goes by its first project's job
+
+    def below(self, standing: float) -> list[Account]:
+        """The projects that would stand lower than this. With departments, only all or none can be named."""
+        if self._has_departments:
+            return self.projects() if standing > -inf else []
+        ranks, projects = self._children[None]
+        return projects[: bisect_left(ranks, standing, key=_standing)]
 
     def projects(self, parent: Account | None = None) -> list[Account]:
         """Those that have jobs waiting, in order."""

@@ -21,9 +21,10 @@ from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.drafts import Drafts
 from reconciler.scheduling.eligibility import candidate
 from reconciler.scheduling.holds import Holds
+from reconciler.scheduling.openings import Opening
 from reconciler.scheduling.queue import JobClass, Order, order_of
 from reconciler.scheduling.state import Booking, SchedulerState
-from reconciler.scheduling.turn_filter import Hope, TurnFilter
+from reconciler.scheduling.turn_filter import TurnFilter
 from reconciler.scheduling.victim_search import find_victims
 
 
@@ -62,39 +63,39 @@ class Scheduler:
     def _round(self, context: PassContext, drafts: Drafts) -> bool:
         """Whether it started a job."""
         self.holds.begin_round()
-        self._filter.begin_round()
         done: set[Account] = set()
         failed_up_to: dict[Account, Order] = {}
-        started = False
-        while account := self._filter.next_account(done):
+        started = just_started = False
+        while account := self._filter.next_account(done, just_started):
             classes = self._state.queue.backlogs[account].classes
             first = (
                 bisect_right(classes, failed_up_to[account], key=order_of) if account in failed_up_to else 0
             )
-            for at, hope in self._filter.turns(account, first):
-                if self._take_turn(context, drafts, account, classes[at], hope):
-                    started = True
+            for at, opening in self._filter.turns(account, first):
+                if self._take_turn(context, drafts, account, classes[at], opening):
+                    started = just_started = True
                     if at:
                         failed_up_to[account] = classes[at - 1].order
                     break
             else:
                 done.add(account)
+                just_started = False
         return started
 
     def _take_turn(
-        self, context: PassContext, drafts: Drafts, account: Account, job_class: JobClass, hope: Hope
+        self, context: PassContext, drafts: Drafts, account: Account, job_class: JobClass, opening: Opening
     ) -> bool:
         """Tries to start the first job of the class. A stop is the last resort, but for a node that has refused it."""
         state = self._state
         job = candidate(state, job_class.jobs[0], account.group)
         assert job, "a backlog has only jobs that its group could take"
-        has_free_room = state.capacity.best(job.terms.request, job.eligible & hope.free_room)
+        has_free_room = state.capacity.best(job.terms.request, job.eligible & opening.free_room)
         access = self.holds.access(job) if has_free_room else None
         if access and drafts.place(job, job.preferred, access):
             return True
         if job.queued.past.on_probation:
             return False
-        if self._filter.might_displace(job, hope):
+        if self._filter.might_displace(job, opening):
             access = access or self.holds.access(job)
             if found := find_victims(state, context, job, access):
                 if len(job_class.charges) == 1 or not drafts.place_in_any_group(job.queued):

@@ -16,7 +16,7 @@ from reconciler.planning.predict import end_attempt, predict
 from reconciler.planning.step import advance, step
 from reconciler.planning.world import World
 from reconciler.reports.forecast import forecast, run_to_rest
-from reconciler.scheduling import turn_filter
+from reconciler.scheduling import openings, turn_filter
 from tests.support.clusters import DAY
 from tests.support.clusters_random import CONTENTION, BusyLab, RandomLab, seeds
 
@@ -66,7 +66,7 @@ def play(lab, seed, advance=advance):
 
 
 def give_every_turn(patch):
-    def next_account(self, done):
+    def next_account(self, done, has_started):
         return next((each for each in self._state.ranking().projects() if each not in done), None)
 
     def turns(self, account, first):
@@ -80,7 +80,7 @@ def give_every_turn(patch):
 def test_the_turn_filter_changes_no_decision(seed, monkeypatch):
     lab = BusyLab(seed)
     filtered = play(lab, seed)
-    monkeypatch.setattr(turn_filter, "FEW", seed % 3)
+    monkeypatch.setattr(openings, "FEW", seed % 3)
     with_few = play(lab, seed)
     give_every_turn(monkeypatch)
     unfiltered = play(lab, seed)

@@ -1,0 +1,256 @@
+"""Finds the waiting jobs that a change of some nodes might let start. It errs only toward too many.
+
+There are four ways in which a job that has failed to start can gain by such a change, and a method for each. Two
+of them work out what the nodes would have free with every possible victim gone, and look up the jobs that fit there.
+`turn_filter` gives those a turn, and the rules decide.
+"""
+
+from bisect import bisect_left, bisect_right, insort
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from functools import reduce
+from itertools import count, islice
+from math import inf, nextafter
+from operator import attrgetter, or_
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from reconciler.model.jobs import Terms
+from reconciler.scheduling.accounts import Account
+from reconciler.scheduling.capacity import Node
+from reconciler.scheduling.context import PassContext
+from reconciler.scheduling.displacement import is_too_young
+from reconciler.scheduling.holds import Holds
+from reconciler.scheduling.queue import JobClass, order_of
+from reconciler.scheduling.ranking import Ranking
+from reconciler.scheduling.resources import Allocation, FreeResources
+from reconciler.scheduling.state import SchedulerState
+
+FEW = 48
+"""Changed nodes, or classes that fit them. With more, it is quicker to give every project its turn."""
+
+_charge = attrgetter("charge")
+
+
+class Opening(Struct):
+    """Where a job might find room that it didn't find before."""
+
+    free_room: int  # nodes
+    victims: int  # nodes
+    rivals: set[Account] = set()  # and the nodes of these, if it may take from them
+
+    def joined(self, other: "Opening") -> "Opening":
+        return Opening(
+            self.free_room | other.free_room, self.victims | other.victims, self.rivals | other.rivals
+        )
+
+
+class Gainers(Struct):
+    """Those that might use an opening: some classes by name, or where they are too many, by project."""
+
+    classes: Collection[JobClass] = ()
+    standing: float = -inf  # any class with which its project would stand lower than this
+    accounts: Collection[Account] = ()  # any of their classes
+
+
+class _AlikeInGpus(Struct):
+    """Failed classes that ask for the same but for CPU and memory."""
+
+    by_cpu: list[tuple[int, int, int, JobClass]] = []  # CPU, memory and a tiebreak
+    by_account: dict[Account, list[JobClass]] = {}
+
+
+class Openings:
+    def __init__(self, state: SchedulerState, holds: Holds) -> None:
+        self._state = state
+        self._holds = holds
+        self._alike: defaultdict[tuple[Terms, bool], _AlikeInGpus] = defaultdict(_AlikeInGpus)
+        """By what they ask, and whether they may borrow held room."""
+        self._indexed: set[tuple[JobClass, Account]] = set()
+        self._serials = count()
+        self.failed: list[tuple[JobClass, Account]] = []  # and not indexed yet
+
+    def begin_pass(self, context: PassContext, patient: list[Account]) -> None:
+        self._context, self._patient = context, patient
+
+    def by_free_room(self, opening: Opening, ranking: Ranking) -> Gainers | None:
+        if opening.free_room.bit_count() > FEW:
+            return Gainers((), inf)
+        return _named(self._fitting_free_room(opening.free_room), inf) if opening.free_room else None
+
+    def _fitting_free_room(self, freed: int) -> Iterator[JobClass]:
+        state = self._state
+        for node in state.capacity.nodes_in(freed):
+            if node.node_class and (node.node_class.free_gpus or state.queue.has_had_gpuless_jobs):
+                free = self._holds.strictest_access().free_on(node)
+                yield from self._fitting(node, free, node.free)
+                if free is not node.free:
+                    yield from filter(self._might_pass_a_hold, self._fitting(node, node.free, node.free))
+
+    def _might_pass_a_hold(self, job_class: JobClass) -> bool:
+        """A holder might, and so might a job that comes before a holder in its project, or is within quota."""
+        order, charges = job_class.jobs[0].order, job_class.charges
+        holders = (hold.holder for hold in self._holds.active if hold.holder.account in charges)
+        return any(each.quota_depth(charge) >= 0 for each, charge in charges.items()) or any(
+            order <= holder.queued.order for holder in holders
+        )
+
+    def by_own_claims(self, opening: Opening, ranking: Ranking) -> Gainers | None:
+        """The claims that a project has by a hold, by priority or under a department's limit, whatever it stands at."""
+        state, changed = self._state, opening.victims
+        holders = [hold.holder.queued.id for hold in self._holds.active]
+        found = [state.queue.class_of(each) for each in holders if state.loans_from(each)]
+        if len(state.queue.priorities_seen) > 1:
+            changed = reduce(
+                or_, [each.nodes() for each in opening.rivals if each.used > each.quota], changed
+            )
+            if opening.victims.bit_count() > FEW:
+                return Gainers((), inf)
+            for node in state.capacity.nodes_in(changed):
+                for account, priority in {
+                    (each.account, each.job.terms.priority) for each in state.on_node[node]
+                }:
+                    backlog = state.queue.backlogs[account].classes
+                    found += backlog[: bisect_left(backlog, (-priority,), key=order_of)]
+        limited = (
+            [each for each in state.queue.backlogs if each.limits] if state.accounts.has_departments else []
+        )
+        return Gainers(found, -inf, limited) if found or limited else None
+
+    def by_cheap_victims(self, opening: Opening, ranking: Ranking) -> Gainers | None:
+        """The claims beyond quota."""
+        state, lowest, highest = self._state, self._lowest_standing(ranking), 0.0
+        for root in state.accounts.roots.values():
+            for account, standing in root.borrowers.items():
+                if standing > highest and (account.cheap or account.children or not state.settings.patience):
+                    highest = standing
+        if highest <= max(lowest, 0):
+            return None
+        if state.accounts.has_departments:
+            highest = inf
+        if opening.victims.bit_count() > FEW:
+            return Gainers((), highest)
+        lower = ranking.below(highest)
+        rooms = list(self._cleared_nodes(opening, lowest, self._smallest_replica(lower), is_owed=False))
+        return (
+            _named(self._standing_lower(rooms, ranking), max([each[2] for each in rooms])) if rooms else None
+        )
+
+    def _smallest_replica(self, accounts: list[Account]) -> float:
+        """The least that a replica of one of their jobs is charged; zero where that takes long to find."""
+        queue = self._state.queue
+        if len(queue.classes()) > FEW or queue.has_had_gpuless_jobs:
+            return 0
+        charges = [
+            each.charges[account] // each.jobs[0].job.terms.replicas
+            for account in accounts
+            for each in queue.backlogs[account].classes
+        ]
+        return min(charges, default=inf)
+
+    def _standing_lower(
+        self, rooms: list[tuple[Node, FreeResources, float]], ranking: Ranking
+    ) -> Iterator[JobClass]:
+        for node, free, standing in rooms:
+            lower = ranking.below(standing)
+            for alike, _ in self._fitting_gpus(node, free, free) if lower else ():
+                for account in filter(alike.by_account.__contains__, lower):
+                    for each in alike.by_account[account]:
+                        if (
+                            (charge := each.charges.get(account)) is not None
+                            and node.type.fit(free, each.jobs[0].job.terms.request)
+                            and account.standing(account.used + charge) < standing
+                        ):
+                            yield each
+
+    def by_owed_victims(self, opening: Opening, ranking: Ranking) -> Gainers | None:
+        """The claims within quota, and those whose patience has run out: any borrowed room will do for them."""
+        lowest = self._lowest_standing(ranking)
+        if lowest > 0 and not self._patient:
+            return None
+        everyone = Gainers((), nextafter(0, 1) if lowest > -inf else inf, self._patient)
+        if opening.victims.bit_count() > FEW or len(self._state.queue.classes()) <= FEW:
+            return everyone
+        cleared = self._cleared_nodes(opening, 0, 0, is_owed=True)
+        found = _named((each for node, free, _ in cleared for each in self._fitting(node, free, free)), inf)
+        return everyone if found and not found.classes else found
+
+    def _lowest_standing(self, ranking: Ranking) -> float:
+        """With departments, the standings of projects can't be compared."""
+        return -inf if self._state.accounts.has_departments else ranking.of[ranking.projects()[0]].standing
+
+    def _cleared_nodes(
+        self, opening: Opening, lowest: float, needed: float, *, is_owed: bool
+    ) -> Iterator[tuple[Node, FreeResources, float]]:
+        """The changed nodes, each with its room once the victims are gone, and the highest standing among those.
+
+        It leaves out nodes that would have fewer GPUs free than `needed`, or no victim that stands above `lowest`.
+        """
+        state, is_flat = self._state, not self._state.accounts.has_departments
+        must_be_cheap = state.settings.patience and not is_owed
+        nodes = opening.victims
+        for rival in opening.rivals:
+            if rival.standing(rival.used) > max(lowest, 0):
+                for leaf in rival.leaves:
+                    nodes |= leaf.cheap.nodes() if must_be_cheap else leaf.nodes()
+        for node in state.capacity.nodes_in(nodes):
+            here, free, highest = state.on_node[node], node.free, -inf
+            victims = [each for each in here if each in each.account.cheap] if must_be_cheap else here
+            if not victims or (needed and node.type.free_gpus(free) + sum(map(_charge, victims)) < needed):
+                continue
+            for booking in victims:
+                account = booking.account
+                over = account.used - account.quota if is_flat else inf
+                lends_gpus = over > 0 and (is_owed or booking.charge <= over)
+                if not (lends_gpus or (is_owed and booking.exceeds_share)):
+                    continue
+                if booking.protected or is_too_young(booking, self._context):
+                    continue
+                for _, each in here[booking]:
+                    free = free.plus(each if lends_gpus else Allocation(each.cpu, each.memory, ()))
+                highest = max(highest, account.standing(account.used) if is_flat else inf)
+            if highest > (-inf if is_owed else lowest):
+                yield node, free, highest
+
+    def _fitting(self, node: Node, free: FreeResources, if_lent: FreeResources) -> Iterator[JobClass]:
+        for alike, room in self._fitting_gpus(node, free, if_lent):
+            memory, fed = max(room.memory, 0), bisect_right(alike.by_cpu, (max(room.cpu, 0), inf))
+            for _, needs, _, job_class in islice(alike.by_cpu, fed):
+                if needs <= memory and job_class.jobs:
+                    yield job_class
+
+    def _fitting_gpus(
+        self, node: Node, free: FreeResources, if_lent: FreeResources
+    ) -> list[tuple[_AlikeInGpus, FreeResources]]:
+        """`if_lent` is what a job has that may borrow held room for its timeout or its checkpoints."""
+        if self.failed:
+            self._index()
+        return [
+            (alike, room)
+            for (terms, may_borrow), alike in self._alike.items()
+            if node.type.fit(room := if_lent if may_borrow else free, terms.request)
+            and node.bit & self._state.nodes.admitting(terms)[0]
+        ]
+
+    def _index(self) -> None:
+        if len(self._indexed) > 1.5 * len(self._state.queue.classes()) * len(self._state.accounts.roots) + 16:
+            self.failed += self._indexed  # most of them are gone
+            self._indexed.clear()
+            self._alike.clear()
+        for job_class, account in self.failed:
+            if job_class.jobs and (job_class, account) not in self._indexed:
+                self._indexed.add((job_class, account))
+                terms = job_class.jobs[0].job.terms
+                request, may_borrow = terms.request, bool(terms.timeout or terms.checkpoint_every)
+                gpus = Terms(replace(request, cpu=0, memory=0), 1, "", terms.constraints, terms.tolerations)
+                alike = self._alike[gpus, may_borrow]
+                insort(alike.by_cpu, (request.cpu, request.memory, next(self._serials), job_class))
+                alike.by_account.setdefault(account, []).append(job_class)
+        self.failed.clear()
+
+
+def _named(classes: Iterable[JobClass], standing: float) -> Gainers | None:
+    """`standing` describes them instead, should they be too many."""
+    found = list(islice(classes, FEW + 1))
+    return Gainers((), standing) if len(found) > FEW else Gainers(set(found)) if found else None
