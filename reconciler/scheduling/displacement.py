@@ -53,13 +53,16 @@ def is_too_young(booking: Booking, context: PassContext, safe_for: float = 0) ->
 def claimants(state: SchedulerState, context: PassContext, job: Candidate) -> Iterator["Claimant"]:
     """The ways in which the job might displace, in the order to try them.
 
-    Reclaim comes before priority, as a job that was displaced by priority would only go on to reclaim.
+    Reclaim comes before priority, as a job that was displaced by priority would only go on to reclaim. It takes from
+    its own project and from others together only while its project is within quota, or to recall a loan.
     """
     outranks_its_own = min(state.priorities[job.account], default=inf) < job.terms.priority
     for charge, _ in job.scope.charges:
         if job.limits and any(limit.excess(charge) > 0 and limit.field != "limit" for limit in job.limits):
             return
         for source in _SOURCES if outranks_its_own else _SOURCES[:1]:
+            if source == "both" and job.account.quota_depth(0) < 0 and not state.loans_from(job.queued.id):
+                continue
             claimant = Claimant(state, context, job, charge, source)
             if source == "own" or claimant.losers or claimant.takes_cpu or claimant.loans:
                 yield claimant

@@ -16,16 +16,16 @@ from operator import attrgetter, or_
 from msgspec import Struct
 from msgspec.structs import replace
 
-from reconciler.model.jobs import Terms
+from reconciler.model.jobs import Request, Terms
 from reconciler.scheduling.accounts import Account
-from reconciler.scheduling.capacity import Node
+from reconciler.scheduling.capacity import Node, plus_all
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.displacement import is_too_young
 from reconciler.scheduling.holds import Holds
 from reconciler.scheduling.queue import JobClass, order_of
 from reconciler.scheduling.ranking import Ranking
 from reconciler.scheduling.resources import Allocation, FreeResources
-from reconciler.scheduling.state import SchedulerState
+from reconciler.scheduling.state import Booking, SchedulerState
 
 FEW = 48
 """Changed nodes, or classes that fit them. With more, it is quicker to give every project its turn."""
@@ -58,7 +58,7 @@ class _AlikeInGpus(Struct):
     """Failed classes that ask for the same but for CPU and memory."""
 
     by_cpu: list[tuple[int, int, int, JobClass]] = []  # CPU, memory and a tiebreak
-    by_account: dict[Account, list[JobClass]] = {}
+    by_account: dict[Account, list[tuple[Request, JobClass]]] = {}
 
 
 class Openings:
@@ -98,25 +98,36 @@ class Openings:
 
     def by_own_claims(self, opening: Opening, ranking: Ranking) -> Gainers | None:
         """The claims that a project has by a hold, by priority or under a department's limit, whatever it stands at."""
-        state, changed = self._state, opening.victims
+        state = self._state
         holders = [hold.holder.queued.id for hold in self._holds.active]
         found = [state.queue.class_of(each) for each in holders if state.loans_from(each)]
         if len(state.queue.priorities_seen) > 1:
-            changed = reduce(
-                or_, [each.nodes() for each in opening.rivals if each.used > each.quota], changed
-            )
             if opening.victims.bit_count() > FEW:
                 return Gainers((), inf)
-            for node in state.capacity.nodes_in(changed):
-                for account, priority in {
-                    (each.account, each.job.terms.priority) for each in state.on_node[node]
-                }:
-                    backlog = state.queue.backlogs[account].classes
-                    found += backlog[: bisect_left(backlog, (-priority,), key=order_of)]
+            found += self._outranking(opening)
         limited = (
             [each for each in state.queue.backlogs if each.limits] if state.accounts.has_departments else []
         )
         return Gainers(found, -inf, limited) if found or limited else None
+
+    def _outranking(self, opening: Opening) -> Iterator[JobClass]:
+        state = self._state
+        of_rivals = reduce(or_, [each.nodes() for each in opening.rivals if each.used > each.quota], 0)
+        for node in state.capacity.nodes_in(opening.victims | of_rivals):
+            here = state.on_node[node]
+            for account in {each.account for each in here}:
+                backlog = state.queue.backlogs[account].classes
+                if not backlog or not (
+                    lower := [each for each in here if _is_outranked(each, account, backlog[0])]
+                ):
+                    continue
+                priority = min([each.job.terms.priority for each in lower])
+                higher = backlog[: bisect_left(backlog, (-priority,), key=order_of)]
+                if account.limits or account.quota_depth(0) >= 0:  # more than these jobs' room may be of use
+                    yield from higher
+                elif node.bit & opening.victims:
+                    room = plus_all(node.free, [replica for each in lower for replica in here[each]])
+                    yield from set(higher).intersection(self._fitting_of(node, room, [account]))
 
     def by_cheap_victims(self, opening: Opening, ranking: Ranking) -> Gainers | None:
         """The claims beyond quota."""
@@ -153,16 +164,11 @@ class Openings:
         self, rooms: list[tuple[Node, FreeResources, float]], ranking: Ranking
     ) -> Iterator[JobClass]:
         for node, free, standing in rooms:
-            lower = ranking.below(standing)
-            for alike, _ in self._fitting_gpus(node, free, free) if lower else ():
-                for account in filter(alike.by_account.__contains__, lower):
-                    for each in alike.by_account[account]:
-                        if (
-                            (charge := each.charges.get(account)) is not None
-                            and node.type.fit(free, each.jobs[0].job.terms.request)
-                            and account.standing(account.used + charge) < standing
-                        ):
-                            yield each
+            for job_class in self._fitting_of(node, free, ranking.below(standing)):
+                if any(
+                    each.standing(each.used + charge) < standing for each, charge in job_class.charges.items()
+                ):
+                    yield job_class
 
     def by_owed_victims(self, opening: Opening, ranking: Ranking) -> Gainers | None:
         """The claims within quota, and those whose patience has run out: any borrowed room will do for them."""
@@ -220,6 +226,14 @@ class Openings:
                 if needs <= memory and job_class.jobs:
                     yield job_class
 
+    def _fitting_of(self, node: Node, free: FreeResources, accounts: list[Account]) -> Iterator[JobClass]:
+        cpu, memory = max(free.cpu, 0), max(free.memory, 0)
+        for alike, _ in self._fitting_gpus(node, free, free) if accounts else ():
+            for account in filter(alike.by_account.__contains__, accounts):
+                for request, job_class in alike.by_account[account]:
+                    if request.cpu <= cpu and request.memory <= memory and job_class.jobs:
+                        yield job_class
+
     def _fitting_gpus(
         self, node: Node, free: FreeResources, if_lent: FreeResources
     ) -> list[tuple[_AlikeInGpus, FreeResources]]:
@@ -246,8 +260,12 @@ class Openings:
                 gpus = Terms(replace(request, cpu=0, memory=0), 1, "", terms.constraints, terms.tolerations)
                 alike = self._alike[gpus, may_borrow]
                 insort(alike.by_cpu, (request.cpu, request.memory, next(self._serials), job_class))
-                alike.by_account.setdefault(account, []).append(job_class)
+                alike.by_account.setdefault(account, []).append((request, job_class))
         self.failed.clear()
+
+
+def _is_outranked(booking: Booking, account: Account, by: JobClass) -> bool:
+    return booking.account is account and booking.job.terms.priority < by.jobs[0].job.terms.priority
 
 
 def _named(classes: Iterable[JobClass], standing: float) -> Gainers | None:

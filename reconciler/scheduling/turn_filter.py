@@ -201,7 +201,8 @@ class TurnFilter:
         """Whether a job might gain by its project's using less than it did."""
         if used_before + charge <= account.quota:
             return False
-        if used_before == inf or account.has_quota_for(charge) or len(self._state.queue.priorities_seen) > 1:
+        has_priorities = len(self._state.queue.priorities_seen) > 1
+        if used_before == inf or account.has_quota_for(0 if has_priorities else charge):
             return True
         assert account.parent
         only_cheap = bool(self._state.settings.patience) and account not in self._patient

@@ -32,7 +32,9 @@ NODES_COMPARED = 32
 STEPS_ON_A_NODE = 256
 """Sets of victims that are tried on one node: all of them, where it has up to eight jobs."""
 
-_FEW_NODES = 24  # their jobs are sorted anew, which is quicker than picking them out of all
+_FEW_NODES = (
+    24  # or an eighth of all: their jobs are sorted anew, which is quicker than picking them out of all
+)
 
 
 class Displacement(NamedTuple):
@@ -174,7 +176,7 @@ class _Search:
         def order(booking: Booking) -> tuple[float, float, int]:
             return cost(booking, now), -booking.started_at, -booking.serial
 
-        if mask.bit_count() <= _FEW_NODES:
+        if mask.bit_count() <= max(_FEW_NODES, len(state.capacity.nodes) // 8):
             here = {each: None for node in state.capacity.nodes_in(mask) for each in state.on_node[node]}
             return iter(sorted(claimant.suspects(here, mask), key=order))
         lists: list[Iterable[Booking]] = [sorted(claimant.suspects(claimant.by_right, mask), key=order)]
