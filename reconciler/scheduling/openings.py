@@ -104,15 +104,18 @@ class Openings:
         if len(state.queue.priorities_seen) > 1:
             if opening.victims.bit_count() > FEW:
                 return Gainers((), inf)
-            found += self._outranking(opening)
+            found += self._outranking(opening, ranking)
         limited = (
             [each for each in state.queue.backlogs if each.limits] if state.accounts.has_departments else []
         )
         return Gainers(found, -inf, limited) if found or limited else None
 
-    def _outranking(self, opening: Opening) -> Iterator[JobClass]:
+    def _outranking(self, opening: Opening, ranking: Ranking) -> Iterator[JobClass]:
         state = self._state
         of_rivals = reduce(or_, [each.nodes() for each in opening.rivals if each.used > each.quota], 0)
+        if of_rivals and not state.accounts.has_departments:  # they matter only to projects within quota
+            waiting = set(ranking.of).difference(*[root.borrowers for root in state.accounts.roots.values()])
+            of_rivals &= reduce(or_, [each.gpu_nodes | each.gpuless_nodes for each in waiting], 0)
         for node in state.capacity.nodes_in(opening.victims | of_rivals):
             here = state.on_node[node]
             for account in {each.account for each in here}:
@@ -165,9 +168,8 @@ class Openings:
     ) -> Iterator[JobClass]:
         for node, free, standing in rooms:
             for job_class in self._fitting_of(node, free, ranking.below(standing)):
-                if any(
-                    each.standing(each.used + charge) < standing for each, charge in job_class.charges.items()
-                ):
+                charges = job_class.charges.items() if not job_class.jobs[0].past.displaced else ()
+                if any(each.standing(each.used + charge) < standing for each, charge in charges):
                     yield job_class
 
     def by_owed_victims(self, opening: Opening, ranking: Ranking) -> Gainers | None:
@@ -189,9 +191,9 @@ class Openings:
     def _cleared_nodes(
         self, opening: Opening, lowest: float, needed: float, *, is_owed: bool
     ) -> Iterator[tuple[Node, FreeResources, float]]:
-        """The changed nodes, each with its room once the victims are gone, and the highest standing among those.
+        """What a changed node would have free for a claimant that stands below the given standing.
 
-        It leaves out nodes that would have fewer GPUs free than `needed`, or no victim that stands above `lowest`.
+        It leaves out nodes that would have fewer GPUs free than `needed`, and victims that stand at `lowest` or less.
         """
         state, is_flat = self._state, not self._state.accounts.has_departments
         must_be_cheap = state.settings.patience and not is_owed
@@ -201,23 +203,28 @@ class Openings:
                 for leaf in rival.leaves:
                     nodes |= leaf.cheap.nodes() if must_be_cheap else leaf.nodes()
         for node in state.capacity.nodes_in(nodes):
-            here, free, highest = state.on_node[node], node.free, -inf
-            victims = [each for each in here if each in each.account.cheap] if must_be_cheap else here
-            if not victims or (needed and node.type.free_gpus(free) + sum(map(_charge, victims)) < needed):
+            here, free = state.on_node[node], node.free
+            suspects = [each for each in here if each in each.account.cheap] if must_be_cheap else here
+            if not suspects or (needed and node.type.free_gpus(free) + sum(map(_charge, suspects)) < needed):
                 continue
-            for booking in victims:
+            freed: dict[float, list[Allocation]] = {}  # by the standing of the project
+            for booking in suspects:
                 account = booking.account
                 over = account.used - account.quota if is_flat else inf
-                lends_gpus = over > 0 and (is_owed or booking.charge <= over)
+                standing = account.standing(account.used) if is_flat and not is_owed else inf
+                lends_gpus = over > 0 and standing > lowest and (is_owed or booking.charge <= over)
                 if not (lends_gpus or (is_owed and booking.exceeds_share)):
                     continue
-                if booking.protected or is_too_young(booking, self._context):
-                    continue
-                for _, each in here[booking]:
-                    free = free.plus(each if lends_gpus else Allocation(each.cpu, each.memory, ()))
-                highest = max(highest, account.standing(account.used) if is_flat else inf)
-            if highest > (-inf if is_owed else lowest):
-                yield node, free, highest
+                if not (booking.protected or is_too_young(booking, self._context)):
+                    held = [
+                        each if lends_gpus else Allocation(each.cpu, each.memory, ())
+                        for _, each in here[booking]
+                    ]
+                    freed.setdefault(standing, []).extend(held)
+            for standing in sorted(freed, reverse=True):
+                free = reduce(FreeResources.plus, freed[standing], free)
+                if not needed or node.type.free_gpus(free) >= needed:
+                    yield node, free, standing
 
     def _fitting(self, node: Node, free: FreeResources, if_lent: FreeResources) -> Iterator[JobClass]:
         for alike, room in self._fitting_gpus(node, free, if_lent):

@@ -219,7 +219,7 @@ class TurnFilter:
                 if job.terms.replicas > 1 and self._state.capacity.best(job.terms.request, mask):
                     return True  # a gang may have lacked only the free room there
                 mask = claimant.promising(mask)
-                if mask.bit_count() > openings.FEW or (
+                if mask.bit_count() > max(openings.FEW, len(self._state.capacity.nodes) // 4) or (
                     mask and might_make_room(claimant, self._holds.access(job), mask)
                 ):
                     return True
