@@ -19,6 +19,7 @@ BENCHMARKS = {
     "no-fit": Benchmark("scaling:no_fit", "a gang that can never fit, beside a tenth of it"),
     "rollout-queue": Benchmark("queues:rollout", "a policy change with a long queue, beside a tenth of it"),
     "backlog": Benchmark("queues:backlog", "simulate with a standing backlog, beside a tenth of it"),
+    "history": Benchmark("history:run", "usage and events after 100,000 jobs, beside a tenth of them"),
     "serve": Benchmark("serve:run", "from a commit to its job's start, with 1,000 agents"),
     "at-rest": Benchmark("planner:at_rest", "the planner, with 50,000 jobs and nothing to do", False),
     "newcomers": Benchmark("planner:newcomers", "the planner, as half of the GPUs change hands", False),

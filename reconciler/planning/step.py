@@ -12,7 +12,7 @@ from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Blocked
 from reconciler.planning.jobs.lifecycle import follow_jobs
 from reconciler.planning.jobs.share_history import record_shares, update_weights
-from reconciler.planning.jobs.starts import follow_claims, follow_queue
+from reconciler.planning.jobs.starts import run_scheduler, start_claimed_jobs
 from reconciler.planning.nodes.silent_nodes import absences, follow_losses
 from reconciler.planning.nodes.transitions import follow_nodes
 from reconciler.planning.options import Options
@@ -40,9 +40,9 @@ def advance(world: World, options: Options) -> tuple[list[Event], list[Action]]:
     if world.paused:
         return world.events, world.actions
     follow_nodes(world, options)
-    follow_claims(world)
+    start_claimed_jobs(world)
     update_weights(world)
-    follow_queue(world, options)
+    run_scheduler(world, options)
     record_shares(world)
     return world.events, world.actions
 

@@ -1,7 +1,11 @@
-"""The planner's private index of one cluster.
+"""The planner's working copy of one cluster.
 
-`step` builds one from scratch. Forecasts keep theirs, and it remembers which jobs and nodes have news, so that
-a step costs what has changed rather than the size of the cluster.
+A `World` joins the desired state, the records and the nodes' reports, and indexes them for the scheduler. A step
+changes it only through `emit`, which applies an event to the records and then updates the indexes. So the events
+are the whole result, and a world that has been kept for days equals one built afresh from the records.
+
+`step` builds one from scratch. The loop, forecasts and simulations keep theirs. It remembers which jobs and nodes
+have changed, so that a step costs what has changed rather than the size of the cluster.
 """
 
 from collections import defaultdict
@@ -36,6 +40,8 @@ from reconciler.scheduling.state import Booking, SchedulerState
 
 
 class World:
+    """One cluster at one moment: what is wanted, what is recorded, what the nodes report, and indexes of those."""
+
     def __init__(self, desired: DesiredState, observed: Observed, now: float) -> None:
         self.desired = desired
         self.jobs = dict(desired.jobs)  # a simulation adds to these, and changes the hash
@@ -281,6 +287,19 @@ class World:
             rack_labels[self.jobs.pop(job_id).terms.same_label] -= 1
             self.jobs_with_news.add(job_id)
         self.content_hash = content_hash
+
+    def change_repo(self, desired: DesiredState, changed: Iterable[str]) -> None:
+        """Takes in a revision that differs from the last only in these jobs."""
+        self.desired, changed = desired, sorted(changed)
+        written = [desired.jobs[job_id] for job_id in changed if job_id in desired.jobs]
+        self.change_jobs(
+            written, [each for each in changed if each not in desired.jobs], desired.content_hash
+        )
+        for job_id in changed:
+            if booking := self.state.bookings.get(job_id):  # it holds the job as it was
+                self.nodes_with_news.update(node.name for node in booking.nodes())
+                self.state.release(booking)
+            self.sync.update(job_id)
 
     def set_alarm(self, job_id: str, at: float) -> None:
         heappush(self._alarms, (at, job_id))

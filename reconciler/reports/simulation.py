@@ -19,12 +19,13 @@ from reconciler.model.records import Records
 from reconciler.model.reports import NodeReport
 from reconciler.model.simulation import Simulation
 from reconciler.model.workload import Arrival
+from reconciler.planning import queries
 from reconciler.planning.options import Options
 from reconciler.planning.predict import end_attempt, predict
 from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
 from reconciler.reports.forecast import pending, run_to_rest
-from reconciler.reports.simulation_results import Tally, by_project
+from reconciler.reports.simulation_results import JobResult, by_project
 
 _BACK_OFF_ALLOWANCE = 600.0
 
@@ -42,7 +43,7 @@ def simulate(
     Without `queue`, a job that can't start on arrival is dropped. `on_progress` is told how many arrivals and
     endings have been played, and how many there can be.
     """
-    run = _Run(_empty_cluster(desired, nodes), arrivals, queue)
+    run = _Playback(_empty_cluster(desired, nodes), arrivals, queue)
     while run.play_next_instant():
         if on_progress:
             on_progress(*run.progress())
@@ -65,11 +66,13 @@ def _empty_cluster(desired: DesiredState, nodes: Mapping[str, NodeReport]) -> Wo
     return world
 
 
-class _Run:
+class _Playback:
+    """A simulation in progress."""
+
     def __init__(self, world: World, arrivals: Sequence[Arrival], queue: bool) -> None:
         self._world = world
         self._queue = queue
-        self._tallies = {each.job.id: Tally(each) for each in arrivals}
+        self._results = {each.job.id: JobResult(each) for each in arrivals}
         self._arrivals = deque(sorted(arrivals, key=lambda each: each.at))
         self._endings: list[tuple[float, str]] = []
         self._to_end = {each.job.id for each in arrivals if _can_end(each)}
@@ -78,14 +81,14 @@ class _Run:
         self._last_news = 0.0
         self._last_headway = 0.0  # an arrival, a first start, or an ending that can't recur for ever
         self._is_stuck = False
-        self._allocated = 0  # once the latest arrival was planned
+        self._allocated = 0.0  # GPUs, once the latest arrival was planned
 
     def progress(self) -> tuple[int, int]:
         return self._most_progress - len(self._arrivals) - len(self._to_end), self._most_progress
 
     def play_next_instant(self) -> bool:
         world, arrivals, endings = self._world, self._arrivals, self._endings
-        if self._is_stuck or not (arrivals or self._to_end or world.state.queue):
+        if self._is_stuck or not (arrivals or self._to_end or queries.queue_length(world)):
             return False
         now = min(arrivals[0].at if arrivals else inf, endings[0][0] if endings else inf, world.next_wake())
         if now == inf:
@@ -101,16 +104,14 @@ class _Run:
             world.change_jobs(new, services, f"commit {self._commits}")
         unqueued = [] if self._queue else [job.id for job in new if not job.suspend]
         self._settle(Options(no_hold_for=frozenset(unqueued)))
-        if dropped := [job_id for job_id in unqueued if self._tallies[job_id].start is None]:
+        if dropped := [job_id for job_id in unqueued if self._results[job_id].start is None]:
             for job_id in dropped:
-                self._tallies[job_id].drop()
+                self._results[job_id].drop()
             self._to_end.difference_update(dropped)
             world.change_jobs((), dropped, world.content_hash)
             self._settle(Options())
         if new:
-            self._allocated = sum(
-                top.used for root in world.state.accounts.roots.values() for top in root.children
-            )
+            self._allocated = queries.gpus_allocated(world)
         return True
 
     def _end_due_jobs(self) -> list[str]:
@@ -118,14 +119,14 @@ class _Run:
         world, services = self._world, []
         while self._endings and self._endings[0][0] <= world.now:
             at, job_id = heappop(self._endings)
-            tally = self._tallies[job_id]
-            if tally.due != at:  # that attempt was cut short
+            result = self._results[job_id]
+            if result.due != at:  # that attempt was cut short
                 continue
-            tally.due = None
+            result.due = None
             if world.records.jobs[job_id].attempt:
                 end_attempt(world, job_id, interrupted=False)
-            if tally.is_service:
-                tally.finish("succeeded", world.now)
+            if result.is_service:
+                result.finish("succeeded", world.now)
                 self._to_end.discard(job_id)
                 services.append(job_id)
         return services
@@ -135,38 +136,38 @@ class _Run:
             self._last_news = self._world.now
             for event in events:
                 if isinstance(event, e.Started):
-                    self._started(self._tallies[event.job], event)
+                    self._started(self._results[event.job], event)
                 elif isinstance(event, e.StopOrdered):
-                    self._stopped(self._tallies[event.job], event)
+                    self._stopped(self._results[event.job], event)
                 elif isinstance(event, e.Ended):
-                    self._ended(self._tallies[event.job], event)
+                    self._ended(self._results[event.job], event)
             predict(self._world, events)
 
-    def _started(self, tally: Tally, event: e.Started) -> None:
+    def _started(self, result: JobResult, event: e.Started) -> None:
         now = self._world.now
-        if tally.start is None:
+        if result.start is None:
             self._last_headway = now
-        tally.begin_attempt(event, now)
-        if (duration := tally.remaining) is not None and tally.due is None:
-            tally.due = now + duration
-            heappush(self._endings, (tally.due, event.job))
+        result.begin_attempt(event, now)
+        if (duration := result.remaining) is not None and result.due is None:
+            result.due = now + duration
+            heappush(self._endings, (result.due, event.job))
 
-    def _stopped(self, tally: Tally, event: e.StopOrdered) -> None:
+    def _stopped(self, result: JobResult, event: e.StopOrdered) -> None:
         now = self._world.now
-        if event.claimant or not tally.is_service:
-            tally.stop(event, now)
-        if event.reason != "timeout" or not tally.is_service:
-            tally.due = None
+        if event.claimant or not result.is_service:
+            result.stop(event, now)
+        if event.reason != "timeout" or not result.is_service:
+            result.due = None
         elif not self._arrivals and self._has_stalled():
             self._is_stuck = True
 
-    def _ended(self, tally: Tally, event: e.Ended) -> None:
+    def _ended(self, result: JobResult, event: e.Ended) -> None:
         now = self._world.now
-        tally.end_attempt(now)
-        if event.how != "stopped" and not tally.is_service:
+        result.end_attempt(now)
+        if event.how != "stopped" and not result.is_service:
             self._last_headway = now
         if event.then == "finish":
-            tally.finish("succeeded" if event.how == "succeeded" else "failed", now)
+            result.finish("succeeded" if event.how == "succeeded" else "failed", now)
             self._to_end.discard(event.job)
 
     def _has_stalled(self) -> bool:
@@ -175,18 +176,16 @@ class _Run:
         idle = (world.now - self._last_headway - _BACK_OFF_ALLOWANCE) / 2
         idle -= max(project.min_runtime for project in world.desired.projects.values())
         idle -= world.desired.cluster.fair_share.patience
-        live = (self._tallies[job_id].arrival for job_id in (*self._to_end, *world.state.bookings))
+        live = (self._results[job_id].arrival for job_id in (*self._to_end, *queries.placed_jobs(world)))
         return idle > 0 and all(idle > (each.duration or 0) + (each.job.terms.timeout or 0) for each in live)
 
     def result(self) -> Simulation:
         world, end = self._world, self._last_news
         reasons = {each.job: each.reason for each in pending(world)}
-        jobs = tuple(tally.played(end, reasons.get(job_id, "")) for job_id, tally in self._tallies.items())
-        roots = world.state.accounts.roots
-        capacity = sum(map(world.state.nodes.gpus_in, roots))
-        allocation = self._allocated / capacity if capacity else 0.0
-        gpus = world.gpus(capacity)
-        gpu_seconds = sum(tally.gpu_seconds(end) for tally in self._tallies.values())
+        jobs = tuple(result.played(end, reasons.get(job_id, "")) for job_id, result in self._results.items())
+        gpus = round(sum(queries.gpus_in_service(world).values()), 6)
+        allocation = self._allocated / gpus if gpus else 0.0
+        gpu_seconds = sum(result.gpu_seconds(end) for result in self._results.values())
         mean = gpu_seconds / (gpus * end) if gpus and end else allocation
         return Simulation(
             jobs, by_project(jobs), round(allocation, 6), round(mean, 6), gpus, end, tuple(self._warnings())

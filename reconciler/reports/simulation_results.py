@@ -1,4 +1,4 @@
-"""Keeps the score of a simulation: what became of each job, summed by project."""
+"""The results of a simulation: what became of each job, summed by project."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -14,7 +14,9 @@ from reconciler.model.workload import Arrival
 
 
 @dataclass(slots=True)
-class Tally:
+class JobResult:
+    """What has become of one job so far."""
+
     arrival: Arrival
     start: float | None = None
     due: float | None = None  # when its duration will be over

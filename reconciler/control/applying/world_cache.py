@@ -4,8 +4,6 @@ Only the two everyday kinds of change are applied in place: replicas that start 
 change only jobs. After any other, the index is built afresh. A test checks that both ways decide the same.
 """
 
-from collections.abc import Iterable
-
 from msgspec.structs import replace
 
 from reconciler.model.desired import DesiredState
@@ -42,7 +40,7 @@ class WorldCache:
             and (changed := changed_jobs(world.desired, desired)) is not None
             and _update_nodes(world, observed)
         ):
-            _update_jobs(world, desired, changed)
+            world.change_repo(desired, changed)
         else:
             del world  # or there would be two in memory
             self._options, self._built_at = options, observed.at
@@ -72,17 +70,6 @@ class WorldCache:
             job, record = world.jobs.get(job_id), world.records.jobs.get(job_id)
             if (job or (record and record.attempt)) and (state := job_state(job, record)) in self._in_state:
                 self._in_state[state].add(job_id)
-
-
-def _update_jobs(world: World, desired: DesiredState, changed: Iterable[str]) -> None:
-    world.desired, changed = desired, sorted(changed)
-    written = [desired.jobs[job_id] for job_id in changed if job_id in desired.jobs]
-    world.change_jobs(written, [each for each in changed if each not in desired.jobs], desired.content_hash)
-    for job_id in changed:
-        if booking := world.state.bookings.get(job_id):  # it holds the job as it was
-            world.nodes_with_news.update(node.name for node in booking.nodes())
-            world.state.release(booking)
-        world.sync.update(job_id)
 
 
 def _update_nodes(world: World, observed: Observed) -> bool:

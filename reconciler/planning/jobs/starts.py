@@ -14,7 +14,7 @@ from reconciler.scheduling.state import Booking
 _LONGEST_IDLE_WAIT = 10.0  # for promised room, while other room stands idle
 
 
-def follow_claims(world: World) -> None:
+def start_claimed_jobs(world: World) -> None:
     claims = {job_id: claim for job_id in world.claims if (claim := world.records.jobs[job_id].claim)}
     for job_id in sorted(claims, key=lambda each: -claims[each].serial):  # the youngest gives way first
         booking = world.state.bookings.get(job_id)
@@ -29,7 +29,7 @@ def follow_claims(world: World) -> None:
             world.emit(e.ClaimDropped(job_id))
 
 
-def pass_context(world: World, options: Options) -> PassContext:
+def _pass_context(world: World, options: Options) -> PassContext:
     counters = world.records.counters
     return PassContext(
         world.now,
@@ -42,12 +42,12 @@ def pass_context(world: World, options: Options) -> PassContext:
     )
 
 
-def follow_queue(world: World, options: Options) -> None:
+def run_scheduler(world: World, options: Options) -> None:
     state = world.state
     if not state.queue and not state.holds:
         return
     claims = sorted(world.claims)
-    decisions = world.scheduler.run(pass_context(world, options))
+    decisions = world.scheduler.run(_pass_context(world, options))
     world.wake_at = min(world.wake_at, decisions.wake_at)
     cancelled = [job_id for job_id in claims if job_id not in state.bookings]
     for victims in decisions.starts.values():
