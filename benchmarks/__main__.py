@@ -13,7 +13,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.bench import Bench, CheckFailed, Slice
+from benchmarks.bench import Bench, CheckFailed, TraceSlice
 from benchmarks.hardware import hardware, load_average
 from benchmarks.registry import BENCHMARKS
 from benchmarks.rows import Row, table
@@ -29,8 +29,8 @@ def count(text: str) -> int:
     return int(positive(str(int(text))))
 
 
-def trace_slice(text: str) -> Slice:
-    part = Slice(*map(int, text.split(":")))
+def trace_slice(text: str) -> TraceSlice:
+    part = TraceSlice(*map(int, text.split(":")))
     if min(part.nodes, part.every) < 1 or part.first < 0:
         raise ValueError(text)
     return part

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from benchmarks.bench import Bench
 from benchmarks.clusters import projects
-from benchmarks.repos import Document, Repo, Spec
+from benchmarks.repos import GeneratedDocument, GeneratedRepo, Spec
 
 NODES_FILE = "openb_node_list_gpu_node.csv"
 TASKS_FILE = "openb_pod_list_default.csv"
 PROJECT = "trace"
 
 
-class Node(NamedTuple):
+class TraceNode(NamedTuple):
     name: str
     cpu_milli: int
     memory_mib: int
@@ -40,9 +40,9 @@ class Task(NamedTuple):
         return {"project": PROJECT, "command": ["true"], "resources": resources}
 
 
-def read_nodes(bench: Bench) -> list[Node]:
+def read_nodes(bench: Bench) -> list[TraceNode]:
     return [
-        Node(row["sn"], int(row["cpu_milli"]), int(row["memory_mib"]), int(row["gpu"]), row["model"])
+        TraceNode(row["sn"], int(row["cpu_milli"]), int(row["memory_mib"]), int(row["gpu"]), row["model"])
         for row in _rows(bench, NODES_FILE)
     ]
 
@@ -59,19 +59,23 @@ def _rows(bench: Bench, name: str) -> list[dict[str, str]]:
         return list(csv.DictReader(file))[:: max(1, round(1 / bench.scale))]
 
 
-def trace_repo(bench: Bench, name: str, nodes: Sequence[Node], tasks: Sequence[Task] = ()) -> Repo:
+def trace_repo(
+    bench: Bench, name: str, nodes: Sequence[TraceNode], tasks: Sequence[Task] = ()
+) -> GeneratedRepo:
     """One `share` pool, and one project whose quota is every GPU."""
-    repo = Repo(bench, name)
-    policy = Document("GpuPolicy", "shared", {"schedule": "share"})
-    repo.write("pools", [policy, Document("NodePool", "all", {"nodes": ["*"], "gpuPolicy": "shared"})])
+    repo = GeneratedRepo(bench, name)
+    policy = GeneratedDocument("GpuPolicy", "shared", {"schedule": "share"})
+    repo.write(
+        "pools", [policy, GeneratedDocument("NodePool", "all", {"nodes": ["*"], "gpuPolicy": "shared"})]
+    )
     repo.write("projects", projects({PROJECT: sum(node.gpus for node in nodes)}))
-    repo.write("machines", (Document("SimulatedNode", node.name, _machine(node)) for node in nodes))
-    repo.write_jobs([Document("Job", task.name, task.spec()) for task in tasks])
+    repo.write("machines", (GeneratedDocument("SimulatedNode", node.name, _machine(node)) for node in nodes))
+    repo.write_jobs([GeneratedDocument("Job", task.name, task.spec()) for task in tasks])
     repo.commit()
     return repo
 
 
-def _machine(node: Node) -> Spec:
+def _machine(node: TraceNode) -> Spec:
     return {
         "gpus": node.gpus,
         "gpuModel": node.model,

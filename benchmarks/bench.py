@@ -33,7 +33,7 @@ class Ran(NamedTuple):
     output: bytes
 
 
-class Slice(NamedTuple):
+class TraceSlice(NamedTuple):
     """A part of a trace, and the size of the cluster that it is played on."""
 
     nodes: int
@@ -52,7 +52,7 @@ class Bench:
     runs: int = 3
     trace: Path | None = None
     shows_commands: bool = False
-    slices: tuple[Slice, ...] = ()  # instead of the usual ones
+    slices: tuple[TraceSlice, ...] = ()  # instead of the usual ones
 
     @property
     def python(self) -> Path:

@@ -4,16 +4,18 @@ import random
 from collections.abc import Mapping, Sequence
 
 from benchmarks.bench import Bench
-from benchmarks.repos import Document, Repo, Spec
+from benchmarks.repos import GeneratedDocument, GeneratedRepo, Spec
 
 GPUS_A_NODE = 8
 CORES, MEMORY_GIB = 128, 1024
 GPU_TYPES = ("h100", "a100")
 
 
-def job(project: str, name: str, resources: Spec, **more: object) -> Document:
+def job(project: str, name: str, resources: Spec, **more: object) -> GeneratedDocument:
     command = ["python", "train.py", f"--name={name}"]
-    return Document("Job", name, {"project": project, "command": command, "resources": resources, **more})
+    return GeneratedDocument(
+        "Job", name, {"project": project, "command": command, "resources": resources, **more}
+    )
 
 
 def teams(count: int, nodes: int) -> dict[str, int]:
@@ -21,7 +23,7 @@ def teams(count: int, nodes: int) -> dict[str, int]:
     return {f"team-{n}": nodes * GPUS_A_NODE // count for n in range(count)}
 
 
-def mixed_jobs(count: int, owners: Sequence[str]) -> list[Document]:
+def mixed_jobs(count: int, owners: Sequence[str]) -> list[GeneratedDocument]:
     chance, jobs = random.Random(1), []
     for number in range(count):
         gpus = chance.choice((1, 1, 1, 2, 4, 8))
@@ -32,26 +34,29 @@ def mixed_jobs(count: int, owners: Sequence[str]) -> list[Document]:
 
 def cluster(
     bench: Bench, name: str, nodes: int, quotas: Mapping[str, int], pools: Mapping[str, Spec]
-) -> Repo:
+) -> GeneratedRepo:
     """Nodes of eight GPUs, named after their pool, and spread evenly over the pools."""
-    repo = Repo(bench, name)
+    repo = GeneratedRepo(bench, name)
     machine = {"gpus": GPUS_A_NODE, "cpu": CORES, "memory": f"{MEMORY_GIB}Gi"}
     counts = {pool: len(range(at, nodes, len(pools))) for at, pool in enumerate(pools)}
-    repo.write("machines", (Document("SimulatedNode", p, {"count": n, **machine}) for p, n in counts.items()))
+    repo.write(
+        "machines",
+        (GeneratedDocument("SimulatedNode", p, {"count": n, **machine}) for p, n in counts.items()),
+    )
     repo.write("pools", (pool(name, **spec) for name, spec in pools.items()))
     repo.write("projects", projects(quotas))
     return repo
 
 
-def projects(quotas: Mapping[str, int]) -> list[Document]:
-    return [Document("Project", name, {"quota": gpus}) for name, gpus in quotas.items()]
+def projects(quotas: Mapping[str, int]) -> list[GeneratedDocument]:
+    return [GeneratedDocument("Project", name, {"quota": gpus}) for name, gpus in quotas.items()]
 
 
-def pool(name: str, **spec: object) -> Document:
-    return Document("NodePool", name, {"nodes": [f"{name}-*"], **spec})
+def pool(name: str, **spec: object) -> GeneratedDocument:
+    return GeneratedDocument("NodePool", name, {"nodes": [f"{name}-*"], **spec})
 
 
-def idle_cluster(bench: Bench, name: str, nodes: int, quotas: Mapping[str, int]) -> Repo:
+def idle_cluster(bench: Bench, name: str, nodes: int, quotas: Mapping[str, int]) -> GeneratedRepo:
     """Already applied. Half of its nodes have each of the two values of the label `gpu`."""
     repo = cluster(bench, name, nodes, quotas, {each: {"labels": {"gpu": each}} for each in GPU_TYPES})
     repo.settle()
@@ -60,13 +65,14 @@ def idle_cluster(bench: Bench, name: str, nodes: int, quotas: Mapping[str, int])
 
 
 def policy_change(
-    bench: Bench, name: str, nodes: int, quotas: Mapping[str, int], jobs: Sequence[Document]
-) -> Repo:
+    bench: Bench, name: str, nodes: int, quotas: Mapping[str, int], jobs: Sequence[GeneratedDocument]
+) -> GeneratedRepo:
     """The jobs are applied, and a commit takes their pool from cgpu to share, a node at a time."""
     repo = cluster(bench, name, nodes, quotas, {"gpu": {"gpuPolicy": "old"}})
     policies = {"old": "cgpu", "new": "share"}
     repo.write(
-        "policies", (Document("GpuPolicy", name, {"schedule": each}) for name, each in policies.items())
+        "policies",
+        (GeneratedDocument("GpuPolicy", name, {"schedule": each}) for name, each in policies.items()),
     )
     repo.write_jobs(jobs)
     repo.settle()
@@ -76,7 +82,7 @@ def policy_change(
     return repo
 
 
-def gang_arrival(bench: Bench, name: str, nodes: int, replicas: int, owed_nodes: int) -> Repo:
+def gang_arrival(bench: Bench, name: str, nodes: int, replicas: int, owed_nodes: int) -> GeneratedRepo:
     """One-GPU jobs fill the cluster, and a commit adds a gang of whole nodes to a project that is owed some."""
     gpus, owed = nodes * GPUS_A_NODE, owed_nodes * GPUS_A_NODE
     repo = cluster(bench, name, nodes, {"small": gpus - owed, "large": owed}, {"gpu": {}})

@@ -19,21 +19,22 @@ from msgspec.structs import replace
 
 from benchmarks.bench import Bench, check
 from benchmarks.clusters import cluster, mixed_jobs
-from benchmarks.repos import Document
+from benchmarks.repos import GeneratedDocument
 from benchmarks.rows import Row, duration
 from reconciler.control.backend_choice import empty_cluster
 from reconciler.control.serving.controller import Controller
-from reconciler.model.desired import Accepted
+from reconciler.model.desired import AppliedRevision
 from reconciler.model.events import LoggedEvent
+from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Observed
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.predict import predict
 from reconciler.planning.step import advance
 from reconciler.planning.world import World
-from reconciler.repo.load import Loaded, load
+from reconciler.repo.load import LoadedRepo, load
 from reconciler.server.app import build_app
-from reconciler.server.parts import Parts
-from reconciler.store.access import Access
+from reconciler.server.context import ServerContext
+from reconciler.store.access import AccessStore
 
 PAGES = {  # and what each has to show
     "/": "team-11",
@@ -48,19 +49,19 @@ PAGES = {  # and what each has to show
 class Filled:
     """The reading half of a back end."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedRepo) -> None:
         desired, began = loaded.require(), time.time() - 3600
         world = World(desired, empty_cluster(desired), began)
         self.log: list[LoggedEvent] = []
-        while events := advance(world, Options())[0]:
+        while events := advance(world, StepOptions())[0]:
             self.log += (LoggedEvent(at, began, each) for at, each in enumerate(events, len(self.log) + 1))
             predict(world, events)
         self.state, self.target = world.observed(), world.target
         for name in list(self.state.nodes)[420::977]:
             self.state.nodes[name] = replace(self.state.nodes[name], ready=False)
-        self._accepted = Accepted(desired, loaded.revision, began)
+        self._accepted = AppliedRevision(desired, loaded.revision, began)
 
-    def accepted(self) -> Accepted:
+    def accepted(self) -> AppliedRevision:
         return self._accepted
 
     def attempted(self) -> None:
@@ -81,6 +82,9 @@ class Filled:
         ]
         return found[-limit:] if limit else found
 
+    def events_since(self, at: float) -> LogWindow:
+        return LogWindow(self.log, truncated=False)
+
 
 def run(bench: Bench) -> Iterator[Row]:
     is_this_one = bench.reconciler.parent.samefile(Path(sys.executable).parent)
@@ -91,12 +95,16 @@ def run(bench: Bench) -> Iterator[Row]:
         bench, "dashboard", nodes, quotas, {"research": {"labels": {"site": "lab"}}, "production": {}}
     )
     repo.write(
-        "nodes", (Document("Node", f"research-{n}", {"state": "cordoned"}) for n in range(2, nodes // 2, 311))
+        "nodes",
+        (
+            GeneratedDocument("Node", f"research-{n}", {"state": "cordoned"})
+            for n in range(2, nodes // 2, 311)
+        ),
     )
     repo.write_jobs(mixed_jobs(jobs, list(quotas)))
     repo.commit()
-    backend, access = Filled(load(repo.folder)), Access(bench.folder("dashboard/state"))
-    app = build_app(Parts(Controller(backend, "", print), None, lambda: backend, ""), access, None)
+    backend, access = Filled(load(repo.folder)), AccessStore(bench.folder("dashboard/state"))
+    app = build_app(ServerContext(Controller(backend, "", print), None, lambda: backend, ""), access, None)
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

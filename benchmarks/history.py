@@ -16,11 +16,11 @@ from reconciler.backends.fleet import Fleet
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.machines import known_machines
 from reconciler.model import events as e
-from reconciler.model.desired import Accepted, Revision
+from reconciler.model.desired import AppliedRevision, Revision
 from reconciler.model.jobs import Request, Terms
 from reconciler.model.records import Placement
 from reconciler.repo.load import load
-from reconciler.store.store import Store
+from reconciler.store.store import SqliteStore
 
 EXAMPLE = HERE.parent / "examples" / "cluster-repo"
 JOBS_AN_HOUR = 50
@@ -47,11 +47,11 @@ def write_history(state_dir: Path, jobs: int) -> Path:
     """A local back end's state, with the example applied."""
     folder, desired = StateFolder(state_dir), load(EXAMPLE).require()
     folder.lock.touch()
-    store = Store(folder.database, desired.cluster.name)
+    store = SqliteStore(folder.database, desired.cluster.name)
     with closing(store.database):
         fleet = Fleet(store)
         fleet.accept(
-            Accepted(desired, Revision(str(EXAMPLE)), 0), "", known_machines(desired.machines, {}, ())
+            AppliedRevision(desired, Revision(str(EXAMPLE)), 0), "", known_machines(desired.machines, {}, ())
         )
         for events, at in commits(jobs, time.time()):
             fleet.commit(events, at, fleet.records.counters.serial)

@@ -14,8 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.bench import Bench, CheckFailed, check, expect
 from benchmarks.clusters import CORES, GPU_TYPES, GPUS_A_NODE, MEMORY_GIB, idle_cluster, job, teams
 from benchmarks.control_plane import PACKAGES, control_plane, create, missing_programs
-from benchmarks.plans import Plan, Planning
-from benchmarks.repos import Document, Spec
+from benchmarks.plans import Planning, PlanOutput
+from benchmarks.repos import GeneratedDocument, Spec
 from benchmarks.rows import Cost, Row, as_fast, without_peer
 from tests.support import kube
 
@@ -32,7 +32,7 @@ def run(bench: Bench) -> Iterator[Row]:
     repo.write_jobs(jobs)
     repo.commit()
 
-    def all_start(plan: Plan) -> None:
+    def all_start(plan: PlanOutput) -> None:
         expect("jobs that start", len(set(plan.started())), len(jobs))
         taken = Counter(node.partition("-")[0] for node, _ in plan.whole_gpus_taken())
         wanted = Counter(_gpu_type(each) for each in jobs for _ in range(each.spec["resources"]["gpus"]))
@@ -53,7 +53,7 @@ def run(bench: Bench) -> Iterator[Row]:
     yield as_fast(work, ours, f"kube-scheduler {version}, its algorithm", peer, 50, 200, planning.digest)
 
 
-def separate_jobs(count: int, projects: Sequence[str]) -> list[Document]:
+def separate_jobs(count: int, projects: Sequence[str]) -> list[GeneratedDocument]:
     """Of 36 kinds, and small: kube-scheduler spreads Pods, which would leave no whole node for a large one."""
     chance, jobs = random.Random(1), []
     for number in range(count):
@@ -114,7 +114,7 @@ def _metrics(page: str) -> Counter[str]:
     return found
 
 
-def _gpu_type(each: Document) -> str:
+def _gpu_type(each: GeneratedDocument) -> str:
     return each.spec["constraints"][0].removeprefix("gpu=")
 
 
@@ -124,7 +124,7 @@ def _node(number: int) -> Spec:
     return kube.node(f"{gpu_type}-{number // len(GPU_TYPES)}", resources, {"gpu": gpu_type}, gpus=GPUS_A_NODE)
 
 
-def _pod(each: Document) -> Spec:
+def _pod(each: GeneratedDocument) -> Spec:
     asked = each.spec["resources"]
     limits = {"cpu": str(asked["cpu"]), "memory": asked["memory"], "nvidia.com/gpu": str(asked["gpus"])}
     pod = kube.guest(each.name, None, limits)

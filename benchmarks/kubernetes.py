@@ -12,14 +12,15 @@ from importlib.util import find_spec
 from benchmarks.bench import Bench, expect
 from benchmarks.clusters import GPUS_A_NODE, job, pool, projects
 from benchmarks.control_plane import PACKAGES, control_plane, create, missing_programs
-from benchmarks.plans import Plan
-from benchmarks.repos import Repo, Spec
+from benchmarks.plans import PlanOutput
+from benchmarks.repos import GeneratedRepo, Spec
 from benchmarks.rows import Cost, Row, as_long, without_peer
 from tests.support import kube
 
 OUR_LISTING = (
-    "from reconciler.control.backend_choice import Kubernetes; from reconciler.backends.kubernetes import api, objects;"
-    " found, _ = Kubernetes().api().list(api.NODES, objects.Node, {})"
+    "from reconciler.control.backend_choice import KubernetesTarget;"
+    " from reconciler.backends.kubernetes import api, objects;"
+    " found, _ = KubernetesTarget().api().list(api.NODES, objects.KubeNode, {})"
 )
 OTHER_LISTINGS = {
     "kubernetes": "from kubernetes import client, config; config.load_kube_config();"
@@ -50,8 +51,8 @@ def guest(number: int) -> Spec:
     return kube.guest(f"app-{number}", f"gpu-{number}", resources)
 
 
-def one_job_a_node(bench: Bench, nodes: int) -> Repo:
-    repo = Repo(bench, "kubernetes")
+def one_job_a_node(bench: Bench, nodes: int) -> GeneratedRepo:
+    repo = GeneratedRepo(bench, "kubernetes")
     repo.write("pools", [pool("gpu")])
     repo.write("projects", projects({f"team-{at}": nodes // 10 for at in range(20)}))
     sizes = ({"gpus": 1 << number // 20 % 3, "cpu": 4} for number in range(nodes))
@@ -76,7 +77,7 @@ def run(bench: Bench) -> Iterator[Row]:
 
         def plan() -> Cost:
             ran = bench.run(*repo.plan_command("--kubernetes", "-o", "json"), env=env())
-            planned = Plan(ran.output)
+            planned = PlanOutput(ran.output)
             expect("actions and waiting jobs, once applied", (planned.actions, planned.pending), ([], []))
             return ran.cost
 

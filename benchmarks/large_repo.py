@@ -7,9 +7,9 @@ from functools import cache
 
 from benchmarks.bench import Bench, check, expect
 from benchmarks.clusters import GPUS_A_NODE, cluster, job, teams
-from benchmarks.plans import Plan, Planning
-from benchmarks.repos import JOBS_A_FILE, Document, Spec
-from benchmarks.rows import Bar, Cost, Row, as_long
+from benchmarks.plans import Planning, PlanOutput
+from benchmarks.repos import JOBS_A_FILE, GeneratedDocument, Spec
+from benchmarks.rows import Cost, Row, Threshold, as_long
 
 READ_WITH_PYYAML = """
 import pathlib, sys, yaml
@@ -19,7 +19,7 @@ print(sum(each["kind"] == "Job" for path in paths for each in yaml.load_all(path
 """
 
 
-def varied_job(chance: random.Random, project: str, name: str, zones: int) -> Document:
+def varied_job(chance: random.Random, project: str, name: str, zones: int) -> GeneratedDocument:
     gpus = chance.choice((1, 1, 1, 2, 4, 8))
     cpu, memory = gpus * chance.choice((4, 8, 12)), gpus * chance.choice((32, 64))
     more: Spec = {"env": {"EPOCHS": chance.randint(1, 100), "SEED": chance.randrange(1_000_000)}}
@@ -78,14 +78,14 @@ class LargeRepo:
         self.repo.settle()
         self._changes = itertools.count(1_000_000)  # whatever --runs is, for the digest's sake
 
-    def check_first_plan(self, plan: Plan) -> None:
+    def check_first_plan(self, plan: PlanOutput) -> None:
         listed = sorted(plan.started() + plan.pending)
         check(listed == sorted(self.ids | self._added), "not every job either starts or waits")
         expect("nodes labelled", len(plan.of_type("relabel")), self.nodes)
         taken = len(plan.whole_gpus_taken()) / (self.nodes * GPUS_A_NODE)
         check(taken > 0.9, f"only {taken:.0%} of the GPUs are given out")
 
-    def check_later_plan(self, plan: Plan) -> None:
+    def check_later_plan(self, plan: PlanOutput) -> None:
         check(self._added <= set(plan.started()), "the added job, which outranks the rest, doesn't start")
         check(len(plan.actions) < 20, f"{len(plan.actions)} actions, for one added job")
 
@@ -115,7 +115,7 @@ def run(bench: Bench) -> Iterator[Row]:
     large = large_repo(bench)
     work = f"`plan -o json`: {large.about} in {len(large.files):,} files; no cache"
     row = as_long(work, large.uncached, "PyYAML", large.read, 2, 1, large.first.digest)
-    yield row.also(Bar("in 1 GB", (large.uncached.memory or 0) <= 10**9))
+    yield row.also(Threshold("in 1 GB", (large.uncached.memory or 0) <= 10**9))
     large.first.command(bench.folder("large-repo/cache"))
     yield large.after_changes("the same, after one file changed", must=0.75, aim=0.25)
     large.take_back_and_apply()

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from benchmarks.bench import Bench, check, expect
 from benchmarks.clusters import GPU_TYPES, GPUS_A_NODE, idle_cluster, job
 from benchmarks.nomad_server import nomad_server
-from benchmarks.plans import Plan, Planning
+from benchmarks.plans import Planning, PlanOutput
 from benchmarks.rows import Cost, Row, as_fast, without_peer
 
 
@@ -23,7 +23,7 @@ def wide_job(bench: Bench, name: str, nodes: int, replicas: int, must: float, ai
     repo.write("job", [job("team", "wide", resources, replicas=replicas, constraints=[f"gpu={wanted}"])])
     repo.commit()
 
-    def all_are_placed(plan: Plan) -> None:
+    def all_are_placed(plan: PlanOutput) -> None:
         expect("actions", len(plan.actions), 1)
         taken = plan.whole_gpus_taken()
         expect("replicas placed", len(taken), replicas)

@@ -55,7 +55,7 @@ _RPC_STREAM = b"\x01"
 _WOULD_PLACE = 1  # the exit status of a plan that creates allocations
 
 
-class Server:
+class NomadServer:
     def __init__(self, bench: Bench, folder: Path) -> None:
         self._bench, self._folder = bench, folder
         http, self._rpc, serf = free_ports(3)
@@ -115,8 +115,8 @@ class Server:
 
 
 @contextmanager
-def nomad_server(bench: Bench, folder: Path, nodes: int) -> Iterator[Server]:
-    server = Server(bench, folder)
+def nomad_server(bench: Bench, folder: Path, nodes: int) -> Iterator[NomadServer]:
+    server = NomadServer(bench, folder)
     try:
         server.await_leader()
         server.register(nodes)

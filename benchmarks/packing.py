@@ -11,20 +11,20 @@ import random
 from collections.abc import Iterator, Sequence
 from statistics import mean
 
-from benchmarks.alibaba import Node, Task, read_nodes, read_tasks, trace_repo
+from benchmarks.alibaba import Task, TraceNode, read_nodes, read_tasks, trace_repo
 from benchmarks.bench import Bench, check
-from benchmarks.repos import Repo
-from benchmarks.rows import Bar, Cost, Row, median_cost
+from benchmarks.repos import GeneratedRepo
+from benchmarks.rows import Cost, Row, Threshold, median_cost
 
 DEMAND = 1.3
 SEEDS = 10
 MUST, AIM = 0.955, 0.962
 
 
-class Machine:
+class BestFitNode:
     """What is free on a node."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: TraceNode) -> None:
         self.cpu, self.memory, self.gpus = node.cpu_milli, node.memory_mib, [1000] * node.gpus
 
     def take(self, task: Task, gpus: Sequence[int]) -> None:
@@ -36,12 +36,12 @@ class Machine:
         check(fits, f"{task.name} doesn't fit where it was placed")
 
 
-def allocation(machines: Sequence[Machine]) -> float:
+def allocation(machines: Sequence[BestFitNode]) -> float:
     free = [each for machine in machines for each in machine.gpus]
     return 1 - sum(free) / (1000 * len(free))
 
 
-def arrivals(nodes: Sequence[Node], tasks: Sequence[Task], seed: int) -> list[Task]:
+def arrivals(nodes: Sequence[TraceNode], tasks: Sequence[Task], seed: int) -> list[Task]:
     chance = random.Random(seed)
     chosen = list(tasks)
     chance.shuffle(chosen)
@@ -56,9 +56,9 @@ def arrivals(nodes: Sequence[Node], tasks: Sequence[Task], seed: int) -> list[Ta
         chosen.append(task)
 
 
-def best_fit(nodes: Sequence[Node], tasks: Sequence[Task]) -> float:
+def best_fit(nodes: Sequence[TraceNode], tasks: Sequence[Task]) -> float:
     """The node with the least GPU and CPU left, each as a share of the largest node's; on it, the fullest GPU."""
-    machines = [Machine(node) for node in nodes]
+    machines = [BestFitNode(node) for node in nodes]
     most_gpu, most_cpu = 1000 * max(node.gpus for node in nodes), max(node.cpu_milli for node in nodes)
     for task in tasks:
         fitting = (
@@ -75,7 +75,7 @@ def best_fit(nodes: Sequence[Node], tasks: Sequence[Task]) -> float:
     return allocation(machines)
 
 
-def simulated(repo: Repo, nodes: Sequence[Node], tasks: Sequence[Task]) -> tuple[float, Cost]:
+def simulated(repo: GeneratedRepo, nodes: Sequence[TraceNode], tasks: Sequence[Task]) -> tuple[float, Cost]:
     """The allocation, and what the command took."""
     bench, workload = repo.bench, repo.folder.with_name("workload.jsonl")
     lines = ({"name": f"t{at}", "arrival": at, "spec": task.spec()} for at, task in enumerate(tasks))
@@ -84,7 +84,7 @@ def simulated(repo: Repo, nodes: Sequence[Node], tasks: Sequence[Task]) -> tuple
         bench.reconciler, "simulate", repo.folder, "--workload", workload, "--no-queue", "-o", "json"
     )
     played = json.loads(ran.output)
-    machines = {node.name: Machine(node) for node in nodes}
+    machines = {node.name: BestFitNode(node) for node in nodes}
     for task, job in zip(tasks, played["jobs"], strict=True):
         for placement in job["placements"]:
             machines[placement["node"]].take(task, placement["gpus"])
@@ -106,8 +106,8 @@ def run(bench: Bench) -> Iterator[Row]:
         f"GPUs allocated on Alibaba's trace, {len(nodes):,} nodes; the mean of {len(workloads)} seeds",
         f"{ours:.2%} ({min(shares):.2%} to {max(shares):.2%})",
         f"plain best fit: {baseline:.2%}",
-        must=(Bar(f"{MUST:.1%}", ours >= MUST),),
-        aim=Bar(f"{AIM:.1%}", ours >= AIM),
+        must=(Threshold(f"{MUST:.1%}", ours >= MUST),),
+        aim=Threshold(f"{AIM:.1%}", ours >= AIM),
     )
     work = f"`simulate --no-queue` of one seed, about {mean(map(len, workloads)):,.0f} tasks"
     yield Row(work, str(median_cost(costs)))

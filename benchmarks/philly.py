@@ -9,16 +9,16 @@ import csv
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from benchmarks.bench import Bench, Slice, check
+from benchmarks.bench import Bench, TraceSlice, check
 from benchmarks.clusters import GPUS_A_NODE, projects
-from benchmarks.repos import Document, Repo
-from benchmarks.simulations import Arrival
+from benchmarks.repos import GeneratedDocument, GeneratedRepo
+from benchmarks.simulations import WorkloadLine
 
 JOBS_FILE = "trace_job_Philly_SLO.csv"
 SOURCE = "code/data/exp in github.com/S-Lab-System-Group/ChronusArtifact"
 
 
-class Job(NamedTuple):
+class TraceJob(NamedTuple):
     number: int  # in order of arrival
     team: str
     size: int  # GPUs, of all its replicas
@@ -36,13 +36,13 @@ class Job(NamedTuple):
     def replicas(self) -> int:
         return self.size // self.gpus
 
-    def as_arrival(self) -> Arrival:
+    def as_arrival(self) -> WorkloadLine:
         resources = {"gpus": self.gpus}
         spec = {"project": self.team, "command": ["true"], "replicas": self.replicas, "resources": resources}
-        return Arrival(f"j{self.number}", self.arrival, self.duration, spec)
+        return WorkloadLine(f"j{self.number}", self.arrival, self.duration, spec)
 
 
-def read_jobs(bench: Bench, part: Slice) -> list[Job]:
+def read_jobs(bench: Bench, part: TraceSlice) -> list[TraceJob]:
     """Those that use a GPU. At a smaller scale only the earliest, so that the load stays the same."""
     with bench.trace_file(JOBS_FILE, SOURCE).open(newline="") as file:
         rows = [row for row in csv.DictReader(file) if int(row["num_gpu"])][part.first :: part.every]
@@ -51,21 +51,21 @@ def read_jobs(bench: Bench, part: Slice) -> list[Job]:
     return [_job(number, row) for number, row in enumerate(rows[: bench.sized(len(rows))])]
 
 
-def _job(number: int, row: dict[str, str]) -> Job:
+def _job(number: int, row: dict[str, str]) -> TraceJob:
     arrival, duration = (60 * int(row[minutes]) for minutes in ("submit_time", "duration"))
-    return Job(number, row["user"].replace("_", "-"), int(row["num_gpu"]), arrival, duration)
+    return TraceJob(number, row["user"].replace("_", "-"), int(row["num_gpu"]), arrival, duration)
 
 
-def equal_quotas(jobs: Sequence[Job], nodes: int) -> dict[str, int]:
+def equal_quotas(jobs: Sequence[TraceJob], nodes: int) -> dict[str, int]:
     teams = sorted({job.team for job in jobs})
     return dict.fromkeys(teams, GPUS_A_NODE * nodes // len(teams))
 
 
-def philly_repo(bench: Bench, name: str, jobs: Sequence[Job], nodes: int) -> Repo:
+def philly_repo(bench: Bench, name: str, jobs: Sequence[TraceJob], nodes: int) -> GeneratedRepo:
     """Every setting is the default."""
-    repo = Repo(bench, name)
-    repo.write("machines", [Document("SimulatedNode", "n", {"count": nodes, "gpus": GPUS_A_NODE})])
-    repo.write("pools", [Document("NodePool", "all", {"nodes": ["n-*"]})])
+    repo = GeneratedRepo(bench, name)
+    repo.write("machines", [GeneratedDocument("SimulatedNode", "n", {"count": nodes, "gpus": GPUS_A_NODE})])
+    repo.write("pools", [GeneratedDocument("NodePool", "all", {"nodes": ["n-*"]})])
     repo.write("projects", projects(equal_quotas(jobs, nodes)))
     repo.commit()
     return repo

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from benchmarks.bench import Bench, check, expect
 from benchmarks.clusters import GPUS_A_NODE, cluster, mixed_jobs, teams
-from benchmarks.plans import Plan, Planning
-from benchmarks.repos import Repo
+from benchmarks.plans import Planning, PlanOutput
+from benchmarks.repos import GeneratedRepo
 from benchmarks.rows import Row
 
 
@@ -22,7 +22,7 @@ def size(bench: Bench) -> tuple[int, list[str]]:
     return nodes, list(teams(projects, nodes))
 
 
-def filled(bench: Bench, name: str, active: list[str], jobs: int) -> Repo:
+def filled(bench: Bench, name: str, active: list[str], jobs: int) -> GeneratedRepo:
     nodes, projects = size(bench)
     repo = cluster(bench, name, nodes, teams(len(projects), nodes), {"gpu": {}})
     repo.write_jobs(mixed_jobs(jobs, active))
@@ -35,7 +35,7 @@ def filled(bench: Bench, name: str, active: list[str], jobs: int) -> Repo:
 def at_rest(bench: Bench) -> Iterator[Row]:
     nodes, projects = size(bench)
 
-    def nothing_happens(plan: Plan) -> None:
+    def nothing_happens(plan: PlanOutput) -> None:
         expect("actions", len(plan.actions), 0)
         check(5 * nodes < len(plan.pending) < 10 * nodes, f"{len(plan.pending)} jobs wait, and most should")
 
@@ -50,7 +50,7 @@ def newcomers(bench: Bench) -> Iterator[Row]:
     repo.write_jobs(mixed_jobs(5 * nodes, new), "newcomers")
     repo.commit()
 
-    def half_changes_hands(plan: Plan) -> None:
+    def half_changes_hands(plan: PlanOutput) -> None:
         gained: Counter[bool] = Counter()
         for sign, kind in ((1, "start"), (-1, "stop")):
             for each in plan.of_type(kind):

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.bench import HERE, expect
-from benchmarks.repos import Repo
+from benchmarks.repos import GeneratedRepo
 from benchmarks.rows import Cost
 
 
-class Plan:
+class PlanOutput:
     """The output of `plan -o json`."""
 
     def __init__(self, output: bytes) -> None:
@@ -37,7 +37,7 @@ class Plan:
 class Planning:
     """One plan, and ways to time it. Every run has to pass the check and give the same actions."""
 
-    def __init__(self, repo: Repo, check: Callable[[Plan], None]) -> None:
+    def __init__(self, repo: GeneratedRepo, check: Callable[[PlanOutput], None]) -> None:
         self.repo = repo
         self.digest = ""
         self._check = check
@@ -58,7 +58,7 @@ class Planning:
         return Cost(*map(float, times.split()))
 
     def _accept(self, output: bytes) -> None:
-        plan = Plan(output)
+        plan = PlanOutput(output)
         self._check(plan)
         self.digest = self.digest or plan.digest
         expect("the actions' digest, on another run", plan.digest, self.digest)

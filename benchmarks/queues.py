@@ -10,11 +10,11 @@ from functools import partial
 
 from benchmarks.bench import Bench, check, expect
 from benchmarks.clusters import CORES, GPUS_A_NODE, MEMORY_GIB, cluster, job, policy_change, teams
-from benchmarks.plans import Plan, Planning
+from benchmarks.plans import Planning, PlanOutput
 from benchmarks.repos import Spec
 from benchmarks.rows import Cost, Row, as_long
 from benchmarks.scaling import AIM, MUST, every_node_changes
-from benchmarks.simulations import Arrival, Simulation
+from benchmarks.simulations import SimulateCommand, WorkloadLine
 
 JOBS_A_NODE = 10
 NODES_A_PROJECT = (10, 1)  # one variant for each
@@ -54,7 +54,7 @@ def queued_rollout(bench: Bench, nodes: int, projects: int) -> Planning:
         for n in range(JOBS_A_NODE * nodes)
     ]
 
-    def rolls_out_under_load(plan: Plan) -> None:
+    def rolls_out_under_load(plan: PlanOutput) -> None:
         every_node_changes(plan, nodes)
         stops, gpus = plan.of_type("stop"), nodes * GPUS_A_NODE
         drained = sum(each["gpus"] for each in stops if each["reason"] == "drain")
@@ -79,7 +79,7 @@ def rollout(bench: Bench) -> Iterator[Row]:
         yield as_long("the planner's part of that", costs[2], "a tenth", costs[3], MUST, AIM)
 
 
-def overload(nodes: int, projects: list[str]) -> list[Arrival]:
+def overload(nodes: int, projects: list[str]) -> list[WorkloadLine]:
     """Times are in 1,024ths of a second: hardly any two jobs are planned together, and their sums are exact."""
     chance, drawn = random.Random(1), []
     demands = [DEMANDS[at % len(DEMANDS)] for at in range(len(projects))]
@@ -95,17 +95,17 @@ def overload(nodes: int, projects: list[str]) -> list[Arrival]:
     work = sum(duration * spec["replicas"] * spec["resources"]["gpus"] for duration, spec in drawn)
     window = work / (OVERLOAD * nodes * GPUS_A_NODE)
     times = sorted(chance.randrange(round(1024 * window)) / 1024 for _ in drawn)
-    return [Arrival(f"j{n}", times[n], duration, spec) for n, (duration, spec) in enumerate(drawn)]
+    return [WorkloadLine(f"j{n}", times[n], duration, spec) for n, (duration, spec) in enumerate(drawn)]
 
 
-def backlogged(bench: Bench, nodes: int, projects: int) -> Simulation:
+def backlogged(bench: Bench, nodes: int, projects: int) -> SimulateCommand:
     quotas = teams(projects, nodes)
     repo = cluster(bench, f"backlog-{nodes}-{projects}", nodes, quotas, {"gpu": {}})
     repo.commit()
-    return Simulation(repo, overload(nodes, list(quotas)))
+    return SimulateCommand(repo, overload(nodes, list(quotas)))
 
 
-def play_backlog(simulation: Simulation) -> Cost:
+def play_backlog(simulation: SimulateCommand) -> Cost:
     played, last = simulation.play(), simulation.arrivals[-1].arrival
     waiting = sum(each["start"] > last for each in played.jobs)
     check(waiting >= len(played.jobs) / JOBS_A_NODE, f"only {waiting} jobs wait after the last arrival")

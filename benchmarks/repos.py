@@ -14,7 +14,7 @@ _TAKEN_AT = re.compile(r'("at": ?)([0-9.]+)')
 _PLAIN = re.compile(r"(?!(true|false|null|yes|no|on|off|y|n)$)[A-Za-z/][\w./=-]*|[0-9]+([KMGT]i|[%smhd])")
 
 
-class Document(NamedTuple):
+class GeneratedDocument(NamedTuple):
     kind: str
     name: str
     spec: Spec
@@ -40,20 +40,20 @@ def _inline(value: object) -> str:
     return value if isinstance(value, str) and _PLAIN.fullmatch(value) else json.dumps(value)
 
 
-class Repo:
+class GeneratedRepo:
     def __init__(self, bench: Bench, name: str) -> None:
         self.bench = bench
         self.folder = bench.folder(f"{name}/repo")
         self.snapshot: Path | None = None
         self._git("init", "--quiet", "--initial-branch=main")
-        self.write("cluster", [Document("Cluster", "large", {})])
+        self.write("cluster", [GeneratedDocument("Cluster", "large", {})])
 
-    def write(self, name: str, documents: Iterable[Document]) -> None:
+    def write(self, name: str, documents: Iterable[GeneratedDocument]) -> None:
         path = self.folder / f"{name}.yaml"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("---\n".join(each.text() for each in documents))
 
-    def write_jobs(self, jobs: Sequence[Document], stem: str = "jobs") -> None:
+    def write_jobs(self, jobs: Sequence[GeneratedDocument], stem: str = "jobs") -> None:
         for first in range(0, len(jobs), JOBS_A_FILE):
             self.write(f"jobs/{stem}-{first // JOBS_A_FILE}", jobs[first : first + JOBS_A_FILE])
 

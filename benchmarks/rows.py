@@ -27,7 +27,7 @@ def median_cost(costs: Iterable[Cost]) -> Cost:
     return Cost(*(None if None in column else median(column) for column in zip(*costs, strict=True)))
 
 
-class Bar(NamedTuple):
+class Threshold(NamedTuple):
     """A figure to reach."""
 
     text: str
@@ -39,8 +39,8 @@ class Row(NamedTuple):
     ours: str
     peer: str = ""
     ratio: str = ""
-    must: tuple[Bar, ...] = ()
-    aim: Bar | None = None
+    must: tuple[Threshold, ...] = ()
+    aim: Threshold | None = None
     digest: str = ""  # of the plan's actions, which tuning has to leave as they are
     problem: str = ""  # why it can't pass, whatever the figures
 
@@ -64,14 +64,14 @@ class Row(NamedTuple):
         bars = "; ".join(bar.text for bar in self.must), self.aim.text if self.aim else ""
         return self.work, self.ours, self.peer, self.ratio, *bars, self.verdict(judged), self.digest
 
-    def also(self, bar: Bar) -> "Row":
+    def also(self, bar: Threshold) -> "Row":
         return self._replace(must=(*self.must, bar))
 
 
 def as_fast(work: str, ours: Cost, name: str, peer: Cost, must: float, aim: float, digest: str = "") -> Row:
     """Ours has to be at least `must` times as fast as the peer."""
     ratio = peer.wall / ours.wall
-    bars = (Bar(f"{must:g} times as fast", ratio >= must),), Bar(f"{aim:g}", ratio >= aim)
+    bars = (Threshold(f"{must:g} times as fast", ratio >= must),), Threshold(f"{aim:g}", ratio >= aim)
     return Row(work, str(ours), f"{name}: {peer}", f"{ratio:.2f} times as fast", *bars, digest)
 
 
@@ -81,7 +81,10 @@ def as_long(
     """Ours may take at most `must` times as long as the peer. With no `must`, it is only shown."""
     ratio = ours.wall / peer.wall
     row = Row(work, str(ours), f"{name}: {peer}", f"{ratio:.2f} as long", digest=digest)
-    bars = {"must": (Bar(f"at most {must:g} as long", ratio <= must),), "aim": Bar(f"{aim:g}", ratio <= aim)}
+    bars = {
+        "must": (Threshold(f"at most {must:g} as long", ratio <= must),),
+        "aim": Threshold(f"{aim:g}", ratio <= aim),
+    }
     return row._replace(**bars) if must else row
 
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from benchmarks.bench import Bench, check, expect
 from benchmarks.clusters import GPUS_A_NODE, gang_arrival, job, policy_change, teams
 from benchmarks.large_repo import large_repo
-from benchmarks.plans import Plan, Planning
-from benchmarks.rows import Bar, Row, as_long, duration
+from benchmarks.plans import Planning, PlanOutput
+from benchmarks.rows import Row, Threshold, as_long, duration
 
 GANG = "large/gang"
 MUST, AIM = 15, 10  # times as long, for ten times the size
@@ -18,11 +18,11 @@ def beside_a_tenth(bench: Bench, work: str, size: int, build: Callable[[int], Pl
     costs = bench.medians(full.command, tenth.command, full.planner, tenth.planner)
     ceiling = large_repo(bench).uncached.wall
     row = as_long(f"`plan --observed -o json`: {work}", costs[0], "a tenth", costs[1], MUST, AIM, full.digest)
-    yield row.also(Bar(f"under the large repo's {duration(ceiling)}", costs[0].wall < ceiling))
+    yield row.also(Threshold(f"under the large repo's {duration(ceiling)}", costs[0].wall < ceiling))
     yield as_long("the planner's part of that", costs[2], "a tenth", costs[3])
 
 
-def every_node_changes(plan: Plan, nodes: int) -> None:
+def every_node_changes(plan: PlanOutput, nodes: int) -> None:
     for step in ("cordon", "reset", "relabel", "uncordon"):
         expect(f"nodes with a {step}", len({each["node"] for each in plan.of_type(step)}), nodes)
 
@@ -30,7 +30,7 @@ def every_node_changes(plan: Plan, nodes: int) -> None:
 def rolling_out(bench: Bench, nodes: int) -> Planning:
     """Two jobs fill each node."""
 
-    def every_job_moves(plan: Plan) -> None:
+    def every_job_moves(plan: PlanOutput) -> None:
         every_node_changes(plan, nodes)
         check(len(plan.of_type("stop")) >= 2 * nodes, "not every node was busy")
         expect("starts", len(plan.started()), len(plan.of_type("stop")))
@@ -49,7 +49,7 @@ def rollout(bench: Bench) -> Iterator[Row]:
 
 def reclaim(bench: Bench) -> Iterator[Row]:
     def build(replicas: int) -> Planning:
-        def gang_starts(plan: Plan) -> None:
+        def gang_starts(plan: PlanOutput) -> None:
             expect("jobs that start", plan.started(), [GANG])
             expect("the gang's GPUs", len(plan.whole_gpus_taken()), replicas * GPUS_A_NODE)
             stops = plan.of_type("stop")
@@ -66,7 +66,7 @@ def reclaim(bench: Bench) -> Iterator[Row]:
 
 
 def no_fit(bench: Bench) -> Iterator[Row]:
-    def nothing_happens(plan: Plan) -> None:
+    def nothing_happens(plan: PlanOutput) -> None:
         expect("actions", len(plan.actions), 0)
         expect("jobs that wait", plan.pending, [GANG])
 

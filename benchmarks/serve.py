@@ -31,11 +31,11 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.bench import Bench, CheckFailed, check, expect
-from benchmarks.rows import Bar, Row, duration
-from benchmarks.serve_agents import Agent, Connections
-from benchmarks.serve_repo import INTERACTIVE, Repo
-from reconciler.server.capacity import raise_open_files_limit
-from reconciler.store.access import Access
+from benchmarks.rows import Row, Threshold, duration
+from benchmarks.serve_agents import Connections, SyntheticAgent
+from benchmarks.serve_repo import INTERACTIVE, ServedRepo
+from reconciler.server.process_tuning import raise_open_files_limit
+from reconciler.store.access import AccessStore
 from reconciler.wire.api import PREFIX
 from reconciler.wire.sync import HEARTBEAT
 
@@ -46,7 +46,7 @@ _IDLE_SECONDS = 10
 _PATIENCE = 300
 
 
-class Figures(NamedTuple):
+class ServeFigures(NamedTuple):
     latencies: list[float]  # seconds, one for each commit
     memory: list[int]  # bytes, once a second
     idle_cores: float  # with heartbeats alone
@@ -66,15 +66,17 @@ class Figures(NamedTuple):
             f"{work}: from a commit being seen to its job starting",
             f"95% within {duration(slow)} (median {duration(usual)}, longest {duration(longest)},"
             f" of {len(self.latencies)} commits)",
-            must=(Bar("95% within 2 s", slow <= 2),),
-            aim=Bar("0.5 s", slow <= 0.5),
+            must=(Threshold("95% within 2 s", slow <= 2),),
+            aim=Threshold("0.5 s", slow <= 0.5),
         )
         quarters = [self.memory_in_quarter(each) for each in (1, 2, 3, 4)]
         yield Row(
             f"the same: memory in each quarter of {len(self.memory)} s, in which {self.endings:,} jobs ended",
             f"{', '.join(f'{each / 1e6:.0f}' for each in quarters)} MB (at most {max(self.memory) / 1e6:.0f})",
             ratio=f"{quarters[3] / quarters[1] - 1:+.1%}",
-            must=(Bar(f"the last within {FLAT - 1:.0%} of the second", quarters[3] <= FLAT * quarters[1]),),
+            must=(
+                Threshold(f"the last within {FLAT - 1:.0%} of the second", quarters[3] <= FLAT * quarters[1]),
+            ),
         )
         yield Row(
             "the same: the server's processor use",
@@ -82,7 +84,7 @@ class Figures(NamedTuple):
         )
 
 
-class Server(NamedTuple):
+class ServerProcess(NamedTuple):
     process: psutil.Process
     port: int
     agent_token: str
@@ -93,9 +95,9 @@ class Server(NamedTuple):
 
 
 @contextmanager
-def serving(bench: Bench, repo: Repo) -> Iterator[Server]:
+def serving(bench: Bench, repo: ServedRepo) -> Iterator[ServerProcess]:
     state, log = bench.folder("serve") / "state", bench.folder("serve") / "serve.log"
-    token, secret = Access(state).create_token("agent"), os.urandom(16).hex()
+    token, secret = AccessStore(state).create_token("agent"), os.urandom(16).hex()
     env = bench.environment() | {"RECONCILER_WEBHOOK_SECRET": secret}
     command = [
         bench.reconciler,
@@ -114,26 +116,26 @@ def serving(bench: Bench, repo: Repo) -> Iterator[Server]:
                 if server.poll() is not None or time.monotonic() > until:
                     raise CheckFailed(f"the server didn't start:\n{log.read_text()}")
                 time.sleep(0.1)
-            yield Server(psutil.Process(server.pid), int(found[1]), token, secret)
+            yield ServerProcess(psutil.Process(server.pid), int(found[1]), token, secret)
         finally:
             server.terminate()
 
 
 class Trial:
-    def __init__(self, repo: Repo, server: Server, pace: float) -> None:
+    def __init__(self, repo: ServedRepo, server: ServerProcess, pace: float) -> None:
         self._repo = repo
         self._server = server
         self._pace = pace
         self._random = Random(0)
-        self._agents = [Agent(name, server.port, self._started) for name in repo.nodes]
-        self._running: list[tuple[Agent, str, int]] = []  # batch jobs
+        self._agents = [SyntheticAgent(name, server.port, self._started) for name in repo.nodes]
+        self._running: list[tuple[SyntheticAgent, str, int]] = []  # batch jobs
         self._finished: list[str] = []  # and still in the repo
         self._seen_at: dict[str, float] = {}  # until it starts
         self._latencies: list[float] = []
         self._memory: list[int] = []
         self._endings = 0
 
-    async def run(self, jobs: int, seconds: float) -> Figures:
+    async def run(self, jobs: int, seconds: float) -> ServeFigures:
         for agent in self._agents:
             await agent.join(self._server.agent_token)
         async with asyncio.TaskGroup() as group:
@@ -152,14 +154,14 @@ class Trial:
             for task in tasks:
                 task.cancel()
         expect("jobs stopped before their end", sum(agent.stops for agent in self._agents), 0)
-        return Figures(self._latencies, self._memory, idle, busy, self._endings)
+        return ServeFigures(self._latencies, self._memory, idle, busy, self._endings)
 
     async def _cores(self, seconds: float) -> float:
         before, began = self._server.processor_seconds(), time.monotonic()
         await asyncio.sleep(seconds)
         return (self._server.processor_seconds() - before) / (time.monotonic() - began)
 
-    def _started(self, agent: Agent, job: str, serial: int) -> None:
+    def _started(self, agent: SyntheticAgent, job: str, serial: int) -> None:
         if job.startswith(f"{INTERACTIVE}/"):
             self._latencies.append(time.monotonic() - self._seen_at.pop(job))
             lasts = _INTERACTIVE_JOB_SECONDS / self._pace
@@ -167,7 +169,7 @@ class Trial:
         else:
             self._running.append((agent, job, serial))
 
-    def _finish(self, agent: Agent, job: str, serial: int) -> None:
+    def _finish(self, agent: SyntheticAgent, job: str, serial: int) -> None:
         if agent.finish(serial):
             self._finished.append(job)
             self._endings += 1
@@ -213,7 +215,7 @@ def run(bench: Bench) -> Iterator[Row]:
 
 
 def measure(bench: Bench, agents: int, jobs: int, seconds: int, pace: float = 1) -> Iterator[Row]:
-    repo = Repo(bench.folder("serve") / "repo", bench.environment(), agents, jobs)
+    repo = ServedRepo(bench.folder("serve") / "repo", bench.environment(), agents, jobs)
     repo.commit()
     with serving(bench, repo) as server:
         raise_open_files_limit()  # only now, so that the server starts with the user's

@@ -59,8 +59,8 @@ class Connections:
             self._idle.pop(0)[2].close()
 
 
-class Agent:
-    def __init__(self, name: str, port: int, started: Callable[["Agent", str, int], None]) -> None:
+class SyntheticAgent:
+    def __init__(self, name: str, port: int, started: Callable[["SyntheticAgent", str, int], None]) -> None:
         """`started` gets the job and the attempt's serial, as the order to start it arrives."""
         self.name = name
         self.syncs = 0
@@ -79,7 +79,7 @@ class Agent:
         self._due = asyncio.Event()
 
     async def join(self, token: str) -> None:
-        asked = join.Join(join.VERSION, self.name, self._credential.id, self._credential.digest)
+        asked = join.JoinRequest(join.VERSION, self.name, self._credential.id, self._credential.digest)
         await self._connections.post(
             join.JOIN_PATH, msgspec.json.encode(asked), f"Authorization: Bearer {token}"
         )

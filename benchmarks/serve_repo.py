@@ -12,7 +12,7 @@ INTERACTIVE = "interactive"
 """A pool of a twentieth of the nodes, and its only project. The queue can't use it, so a job there can start."""
 
 
-class Repo:
+class ServedRepo:
     def __init__(self, folder: Path, env: dict[str, str], nodes: int, jobs: int) -> None:
         self.folder = folder
         self._env = env

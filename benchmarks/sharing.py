@@ -5,14 +5,14 @@ The figures don't vary from run to run, so each slice is played once, whatever `
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from benchmarks.bench import Bench, Slice, check
+from benchmarks.bench import Bench, TraceSlice, check
 from benchmarks.clusters import GPUS_A_NODE
-from benchmarks.philly import Job, philly_repo, read_jobs
-from benchmarks.rows import Bar, Cost, Row
-from benchmarks.simulations import Simulation
-from benchmarks.yardsticks import LARGE, POLICIES, Figures, Yardstick, figures
+from benchmarks.philly import TraceJob, philly_repo, read_jobs
+from benchmarks.rows import Cost, Row, Threshold
+from benchmarks.simulations import SimulateCommand
+from benchmarks.yardsticks import LARGE, POLICIES, SharingFigures, Yardstick, figures
 
-SLICES = (Slice(32, every=4), Slice(144), Slice(176))
+SLICES = (TraceSlice(32, every=4), TraceSlice(144), TraceSlice(176))
 MARGIN = 1.2  # over `borrow`, for the sums
 LOST_AIM = 1  # percent
 MEASURES = (  # in the order of Figures
@@ -22,14 +22,14 @@ MEASURES = (  # in the order of Figures
 )
 
 
-def replayed(bench: Bench, part: Slice, jobs: Sequence[Job]) -> tuple[Figures, Cost]:
+def replayed(bench: Bench, part: TraceSlice, jobs: Sequence[TraceJob]) -> tuple[SharingFigures, Cost]:
     repo = philly_repo(bench, f"sharing-{part.nodes}-{part.every}-{part.first}", jobs, part.nodes)
-    played = Simulation(repo, [job.as_arrival() for job in jobs]).play()
+    played = SimulateCommand(repo, [job.as_arrival() for job in jobs]).play()
     lost = 3600 * sum(job["lostGpuHours"] for job in played.jobs)
     return figures(jobs, [job["end"] for job in played.jobs], lost), played.cost
 
 
-def unjudged(subject: str, ours: Figures, peers: Mapping[str, Figures]) -> Iterator[Row]:
+def unjudged(subject: str, ours: SharingFigures, peers: Mapping[str, SharingFigures]) -> Iterator[Row]:
     for at, (measure, form) in enumerate(MEASURES):
         beside = ", ".join(f"`{policy}` {form.format(each[at])}" for policy, each in peers.items())
         borrow = peers["borrow"][at]
@@ -37,23 +37,25 @@ def unjudged(subject: str, ours: Figures, peers: Mapping[str, Figures]) -> Itera
         yield Row(f"{subject}: {measure}", form.format(ours[at]), beside, ratio)
 
 
-def slice_rows(subject: str, ours: Figures, peers: Mapping[str, Figures]) -> list[Row]:
+def slice_rows(subject: str, ours: SharingFigures, peers: Mapping[str, SharingFigures]) -> list[Row]:
     delay, *others = unjudged(subject, ours, peers)
-    must = Bar("below `fixed`'s", ours.delay < peers["fixed"].delay)
+    must = Threshold("below `fixed`'s", ours.delay < peers["fixed"].delay)
     is_ideal = ours.delay <= peers["greedy"].delay and ours.lost < LOST_AIM
-    aim = Bar(f"`greedy`'s, with under {LOST_AIM}% lost", is_ideal)
+    aim = Threshold(f"`greedy`'s, with under {LOST_AIM}% lost", is_ideal)
     return [delay._replace(must=(must,), aim=aim), *others]
 
 
-def summed_rows(ours: Sequence[Figures], peers: Sequence[Mapping[str, Figures]]) -> Iterator[Row]:
+def summed_rows(
+    ours: Sequence[SharingFigures], peers: Sequence[Mapping[str, SharingFigures]]
+) -> Iterator[Row]:
     our_sums, sums = total(ours), {policy: total([each[policy] for each in peers]) for policy in POLICIES}
     rows = unjudged("summed over those replays", our_sums, sums)
     for row, figure, borrow in zip(rows, our_sums, sums["borrow"], strict=True):
-        yield row.also(Bar(f"at most {MARGIN:g} of `borrow`'s", figure <= MARGIN * borrow))
+        yield row.also(Threshold(f"at most {MARGIN:g} of `borrow`'s", figure <= MARGIN * borrow))
 
 
-def total(parts: Sequence[Figures]) -> Figures:
-    return Figures(*map(sum, zip(*parts, strict=True)))
+def total(parts: Sequence[SharingFigures]) -> SharingFigures:
+    return SharingFigures(*map(sum, zip(*parts, strict=True)))
 
 
 def run(bench: Bench) -> Iterator[Row]:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from benchmarks.bench import check, expect
-from benchmarks.repos import Repo, Spec
+from benchmarks.repos import GeneratedRepo, Spec
 from benchmarks.rows import Cost
 
 
-class Arrival(NamedTuple):
+class WorkloadLine(NamedTuple):
     """A line of a workload."""
 
     name: str
@@ -24,10 +24,10 @@ class Played(NamedTuple):
     allocation: float  # the share of the GPUs that is in use after the last arrival
 
 
-class Simulation:
+class SimulateCommand:
     """A workload, saved beside its repo, in which every job has to succeed."""
 
-    def __init__(self, repo: Repo, arrivals: Sequence[Arrival]) -> None:
+    def __init__(self, repo: GeneratedRepo, arrivals: Sequence[WorkloadLine]) -> None:
         self.repo = repo
         self.arrivals = arrivals
         self.workload = repo.folder.with_name("workload.jsonl")

@@ -6,30 +6,30 @@ import msgspec
 
 from benchmarks.alibaba import read_nodes, read_tasks, trace_repo
 from benchmarks.bench import Bench, expect
-from benchmarks.plans import Plan, Planning
-from benchmarks.repos import Repo
+from benchmarks.plans import Planning, PlanOutput
+from benchmarks.repos import GeneratedRepo
 from benchmarks.rows import Row
 from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.model import plan as model
 from reconciler.model.observed import Observed
 from reconciler.model.records import Records
-from reconciler.planning.predict import with_machines
+from reconciler.planning.predict import with_simulated_nodes
 from reconciler.repo.load import load
 from tests.support.checker import check_plan
 
 
-def checked_plan(repo: Repo) -> Plan:
+def checked_plan(repo: GeneratedRepo) -> PlanOutput:
     bench, after = repo.bench, repo.folder.with_name("after.json")
     outputs = [
         bench.run(*repo.plan_command(flag, after, "-o", "json")).output for flag in ("--after", "--observed")
     ]
     plan, replan = (msgspec.json.decode(each, type=model.Plan) for each in outputs)
     desired = load(repo.folder).require()
-    before = with_machines(Observed(plan.target, plan.at, {}, Records()), desired)
+    before = with_simulated_nodes(Observed(plan.target, plan.at, {}, Records()), desired)
     expect(
         "the checker's first finding", check_plan(desired, before, plan, read_snapshot(after), replan)[:1], []
     )
-    return Plan(outputs[0])
+    return PlanOutput(outputs[0])
 
 
 def run(bench: Bench) -> Iterator[Row]:

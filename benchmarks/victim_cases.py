@@ -15,7 +15,7 @@ GANGS, WITH_CPU = 0.25, 0.4  # shares of the jobs
 CLAIMANT = "claimant/job"
 
 
-class Job(NamedTuple):
+class CaseJob(NamedTuple):
     id: str
     gpus: int  # of each replica
     cpu: int
@@ -32,7 +32,7 @@ class Job(NamedTuple):
         return self.gpus * self.replicas
 
 
-def work(jobs: Sequence[Job]) -> int:
+def work(jobs: Sequence[CaseJob]) -> int:
     """GPU-seconds."""
     return sum(job.size * job.age for job in jobs)
 
@@ -40,10 +40,10 @@ def work(jobs: Sequence[Job]) -> int:
 class Case(NamedTuple):
     nodes: tuple[int, ...]  # the GPUs of each
     quotas: dict[str, int]
-    running: tuple[Job, ...]
-    claimant: Job
+    running: tuple[CaseJob, ...]
+    claimant: CaseJob
 
-    def fits_without(self, victims: Sequence[Job]) -> bool:
+    def fits_without(self, victims: Sequence[CaseJob]) -> bool:
         free = list(self.nodes)
         for job in self.running:
             if job not in victims:
@@ -51,7 +51,7 @@ class Case(NamedTuple):
                     free[node] -= job.gpus
         return sum(each // self.claimant.gpus for each in free) >= self.claimant.replicas
 
-    def allows(self, victims: Sequence[Job]) -> bool:
+    def allows(self, victims: Sequence[CaseJob]) -> bool:
         """Whether in some order each one's project is over quota before it stops. Largest last is the best."""
         for project in {job.project for job in victims}:
             used = sum(job.size for job in self.running if job.project == project)
@@ -60,10 +60,12 @@ class Case(NamedTuple):
                 return False
         return True
 
-    def cheapest_victims(self) -> tuple[Job, ...] | None:
+    def cheapest_victims(self) -> tuple[CaseJob, ...] | None:
         return min(self._sufficient((), self.running), key=work, default=None)
 
-    def _sufficient(self, chosen: tuple[Job, ...], rest: tuple[Job, ...]) -> Iterator[tuple[Job, ...]]:
+    def _sufficient(
+        self, chosen: tuple[CaseJob, ...], rest: tuple[CaseJob, ...]
+    ) -> Iterator[tuple[CaseJob, ...]]:
         """More victims never make a forbidden set allowed, or a sufficient one cheaper."""
         if not self.allows(chosen):
             return
@@ -88,13 +90,13 @@ def random_case(seed: int) -> Case:
             return case
 
 
-def _job(chance: random.Random, job_id: str, sizes: Sequence[int]) -> Job:
+def _job(chance: random.Random, job_id: str, sizes: Sequence[int]) -> CaseJob:
     gpus = chance.choice(sizes)
     cpu = chance.randint(1, gpus * CORES_A_GPU) if chance.random() < WITH_CPU else 0
-    return Job(job_id, gpus, cpu, chance.randint(2, 3) if chance.random() < GANGS else 1)
+    return CaseJob(job_id, gpus, cpu, chance.randint(2, 3) if chance.random() < GANGS else 1)
 
 
-def _fill(chance: random.Random, nodes: Sequence[int], projects: Sequence[str]) -> tuple[Job, ...]:
+def _fill(chance: random.Random, nodes: Sequence[int], projects: Sequence[str]) -> tuple[CaseJob, ...]:
     """Each replica goes to any node with room, as on a cluster where jobs have come and gone."""
     free, jobs = list(nodes), []
     for number in range(2 * MOST_JOBS):

@@ -14,14 +14,14 @@ from msgspec.structs import replace
 
 from benchmarks.bench import Bench, check
 from benchmarks.clusters import pool, projects
-from benchmarks.repos import Document
+from benchmarks.repos import GeneratedDocument
 from benchmarks.rows import Row
-from benchmarks.victim_cases import CLAIMANT, CORES_A_GPU, Case, Job, random_case, work
+from benchmarks.victim_cases import CLAIMANT, CORES_A_GPU, Case, CaseJob, random_case, work
 from reconciler.model.desired import DesiredState
 from reconciler.model.observed import Observed, Target
 from reconciler.model.plan import Plan, Start, Stop
 from reconciler.model.records import Placement, Records
-from reconciler.planning.predict import with_machines
+from reconciler.planning.predict import with_simulated_nodes
 from reconciler.repo.load import load
 from reconciler.reports.forecast import forecast
 
@@ -30,8 +30,8 @@ NOW = 1e9
 
 
 class Comparison(NamedTuple):
-    cheapest: tuple[Job, ...] | None  # None: no allowed set makes room
-    chosen: tuple[Job, ...]  # what the planner stops for the claimant
+    cheapest: tuple[CaseJob, ...] | None  # None: no allowed set makes room
+    chosen: tuple[CaseJob, ...]  # what the planner stops for the claimant
     fault: str  # the rule that its choice breaks, if any
     knock_on: int  # further stops, made for victims that look for new room
 
@@ -68,13 +68,13 @@ def compare(case: Case) -> Comparison:
 def planned(case: Case) -> Plan:
     """The plan for a commit that adds the claimant."""
     desired = _desired(case, case.nodes, (*case.running, case.claimant))
-    return forecast(desired, with_machines(_before(case), desired), NOW).plan
+    return forecast(desired, with_simulated_nodes(_before(case), desired), NOW).plan
 
 
 def _before(case: Case) -> Observed:
     """The planner starts the jobs on nodes with room to spare. They then get the case's places and ages."""
     roomy = _desired(case, [sum(case.nodes)] * len(case.nodes), case.running)
-    empty = with_machines(Observed(Target("small", "local", ""), NOW, {}, Records()), roomy)
+    empty = with_simulated_nodes(Observed(Target("small", "local", ""), NOW, {}, Records()), roomy)
     observed = forecast(roomy, empty, NOW).world.observed()
     records, names = observed.records.copy(), sorted(observed.nodes)
     free = [iter(range(gpus)) for gpus in case.nodes]
@@ -87,21 +87,21 @@ def _before(case: Case) -> Observed:
     return replace(observed, records=records)
 
 
-def _desired(case: Case, nodes: Sequence[int], jobs: Sequence[Job]) -> DesiredState:
+def _desired(case: Case, nodes: Sequence[int], jobs: Sequence[CaseJob]) -> DesiredState:
     machines = (
-        Document("SimulatedNode", f"gpu-{at}", {"gpus": gpus, "cpu": gpus * CORES_A_GPU})
+        GeneratedDocument("SimulatedNode", f"gpu-{at}", {"gpus": gpus, "cpu": gpus * CORES_A_GPU})
         for at, gpus in enumerate(nodes)
     )
-    cluster = [Document("Cluster", "small", {}), pool("gpu"), *machines, *projects(case.quotas)]
+    cluster = [GeneratedDocument("Cluster", "small", {}), pool("gpu"), *machines, *projects(case.quotas)]
     text = "---\n".join(each.text() for each in (*cluster, *map(_document, jobs)))
     with tempfile.TemporaryDirectory(prefix="empty-repo-") as empty:
         return load(Path(empty), overlay={"all.yaml": text.encode()}).require()
 
 
-def _document(job: Job) -> Document:
+def _document(job: CaseJob) -> GeneratedDocument:
     resources = {"gpus": job.gpus} | ({"cpu": job.cpu} if job.cpu else {})
     spec = {"project": job.project, "command": ["true"], "replicas": job.replicas, "resources": resources}
-    return Document("Job", job.id.partition("/")[2], spec)
+    return GeneratedDocument("Job", job.id.partition("/")[2], spec)
 
 
 def run(bench: Bench) -> Iterator[Row]:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from benchmarks.bench import expect
 from benchmarks.clusters import GPUS_A_NODE
-from benchmarks.philly import Job, equal_quotas
+from benchmarks.philly import TraceJob, equal_quotas
 
 POLICIES = ("fixed", "greedy", "borrow")
 LARGE = 8  # GPUs
@@ -27,7 +27,7 @@ PATIENCE = 86400  # seconds
 ENDS, ARRIVES = 0, 1  # in this order, within an instant
 
 
-class Figures(NamedTuple):
+class SharingFigures(NamedTuple):
     """Delay is a job's time from arrival to its end, less its own duration."""
 
     delay: int  # the mean, in seconds
@@ -35,20 +35,22 @@ class Figures(NamedTuple):
     lost: float  # the percentage of all GPU time that was in displaced attempts
 
 
-def figures(jobs: Sequence[Job], ends: Sequence[float], lost_gpu_seconds: float) -> Figures:
+def figures(jobs: Sequence[TraceJob], ends: Sequence[float], lost_gpu_seconds: float) -> SharingFigures:
     delays = [end - job.arrival - job.duration for job, end in zip(jobs, ends, strict=True)]
     large = [delay for job, delay in zip(jobs, delays, strict=True) if job.size >= LARGE]
     spent = lost_gpu_seconds + sum(job.size * job.duration for job in jobs)
-    return Figures(round(mean(delays)), round(mean(large or [0])), round(100 * lost_gpu_seconds / spent, 2))
+    return SharingFigures(
+        round(mean(delays)), round(mean(large or [0])), round(100 * lost_gpu_seconds / spent, 2)
+    )
 
 
-class Attempt(NamedTuple):
+class YardstickAttempt(NamedTuple):
     start: int
     nodes: list[int]  # one for each replica
 
 
-class Hold(NamedTuple):
-    job: Job
+class YardstickHold(NamedTuple):
+    job: TraceJob
     nodes: list[int]
 
 
@@ -57,13 +59,13 @@ class Clearing(NamedTuple):
 
     work: int
     node: int
-    victims: list[Job]
+    victims: list[TraceJob]
 
 
 class Yardstick:
     """One replay of the jobs under one policy."""
 
-    def __init__(self, jobs: Sequence[Job], nodes: int, policy: str) -> None:
+    def __init__(self, jobs: Sequence[TraceJob], nodes: int, policy: str) -> None:
         quotas = equal_quotas(jobs, nodes)
         self.jobs, self.policy = jobs, policy
         (self.quota,) = set(quotas.values())
@@ -71,14 +73,16 @@ class Yardstick:
         self.events = [(job.arrival, ARRIVES, job) for job in jobs]  # a heap, as they are in order
         self.used = dict.fromkeys(quotas, 0)
         self.free = [GPUS_A_NODE] * nodes
-        self.on: list[list[Job]] = [[] for _ in range(nodes)]
-        self.queues: dict[tuple[str, int], list[Job]] = defaultdict(list)  # by team and size, oldest first
-        self.running: dict[Job, Attempt] = {}
-        self.ends: dict[Job, int] = {}
-        self.holds: dict[str, Hold] = {}  # by team
+        self.on: list[list[TraceJob]] = [[] for _ in range(nodes)]
+        self.queues: dict[tuple[str, int], list[TraceJob]] = defaultdict(
+            list
+        )  # by team and size, oldest first
+        self.running: dict[TraceJob, YardstickAttempt] = {}
+        self.ends: dict[TraceJob, int] = {}
+        self.holds: dict[str, YardstickHold] = {}  # by team
         self.behind_since: dict[str, int] = {}
 
-    def run(self) -> Figures:
+    def run(self) -> SharingFigures:
         while self.events:
             self.now = self.events[0][0]
             while self.events and self.events[0][0] == self.now:
@@ -93,13 +97,13 @@ class Yardstick:
         expect(f"jobs that end under `{self.policy}`", len(self.ends), len(self.jobs))
         return figures(self.jobs, [self.ends[job] for job in self.jobs], self.lost)
 
-    def enqueue(self, job: Job) -> None:
+    def enqueue(self, job: TraceJob) -> None:
         bisect.insort(self.queues[job.team, job.size], job)
 
-    def begin(self, job: Job, nodes: list[int]) -> None:
+    def begin(self, job: TraceJob, nodes: list[int]) -> None:
         self.queues[job.team, job.size].remove(job)
         self.used[job.team] += job.size
-        self.running[job] = Attempt(self.now, nodes)
+        self.running[job] = YardstickAttempt(self.now, nodes)
         for node in nodes:
             self.free[node] -= job.gpus
             self.on[node].append(job)
@@ -107,13 +111,13 @@ class Yardstick:
             del self.holds[job.team]
         heapq.heappush(self.events, (self.now + job.duration, ENDS, job))
 
-    def release(self, job: Job) -> None:
+    def release(self, job: TraceJob) -> None:
         self.used[job.team] -= job.size
         for node in self.running.pop(job).nodes:
             self.free[node] += job.gpus
             self.on[node].remove(job)
 
-    def work(self, job: Job) -> int:
+    def work(self, job: TraceJob) -> int:
         return (self.now - self.running[job].start) * job.size
 
     def note_who_is_behind(self) -> None:
@@ -133,31 +137,31 @@ class Yardstick:
                 failed.add((job.team, job.size))
                 self.hold(job)
 
-    def oldest_jobs(self, but: set[tuple[str, int]]) -> list[Job]:
-        oldest: dict[str, Job] = {}
+    def oldest_jobs(self, but: set[tuple[str, int]]) -> list[TraceJob]:
+        oldest: dict[str, TraceJob] = {}
         for (team, size), queue in self.queues.items():
             if queue and (team, size) not in but:
                 oldest[team] = min(queue[0], oldest.get(team, queue[0]))
         return list(oldest.values())
 
-    def room_for(self, job: Job) -> list[int] | None:
+    def room_for(self, job: TraceJob) -> list[int] | None:
         within = self.used[job.team] + job.size <= self.quota
         if self.policy == "fixed" and not within and self.used[job.team]:
             return None
         return self.best_fit(job, within) or (self.reclaim(job, within) if self.policy == "borrow" else None)
 
-    def held(self, but: Job | None = None) -> set[int]:
+    def held(self, but: TraceJob | None = None) -> set[int]:
         return {node for hold in self.holds.values() if hold.job is not but for node in hold.nodes}
 
-    def hold(self, job: Job) -> None:
+    def hold(self, job: TraceJob) -> None:
         """A job of several GPUs, of a team that uses about least, has the emptiest nodes kept from borrowers."""
         uses_least = self.used[job.team] <= min(self.used.values()) + self.quota // 4
         if job.size > 1 and uses_least and job.team not in self.holds:
             others = set(range(len(self.free))) - self.held()
             emptiest = sorted(others, key=lambda node: (-self.free[node], node))
-            self.holds[job.team] = Hold(job, emptiest[: math.ceil(job.size / GPUS_A_NODE)])
+            self.holds[job.team] = YardstickHold(job, emptiest[: math.ceil(job.size / GPUS_A_NODE)])
 
-    def best_fit(self, job: Job, within: bool) -> list[int] | None:
+    def best_fit(self, job: TraceJob, within: bool) -> list[int] | None:
         held, gpus = self.held(but=job), job.gpus
         tightest = sorted(
             (node in held, free, node)
@@ -167,13 +171,13 @@ class Yardstick:
         nodes = [node for _, free, node in tightest for _ in range(free // gpus)][: job.replicas]
         return nodes if len(nodes) == job.replicas else None
 
-    def reclaim(self, job: Job, within: bool) -> list[int] | None:
+    def reclaim(self, job: TraceJob, within: bool) -> list[int] | None:
         """Clears the cheapest node for each replica in turn."""
         floor = max(self.quota, self.used[job.team] + job.size)
         if max(self.used.values()) <= floor:
             return None
         used, free = dict(self.used), list(self.free)
-        victims: list[Job] = []
+        victims: list[TraceJob] = []
         nodes: list[int] = []
 
         def clearing(node: int) -> Clearing | None:

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from tests.support.cli import Lab
+from tests.support.cli import Workspace
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -20,6 +20,6 @@ def _commands_hear_ctrl_c():
 
 @pytest.fixture
 def lab(tmp_path):
-    lab = Lab(tmp_path)
+    lab = Workspace(tmp_path)
     yield lab
     lab.close()

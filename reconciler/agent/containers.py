@@ -14,7 +14,7 @@ from reconciler.agent.supervisor.mps import PIPES
 from reconciler.agent.users import User
 from reconciler.model.hardware import Hardware
 from reconciler.model.jobs import Mount
-from reconciler.wire.assignment import Start
+from reconciler.wire.assignment import StartSpec
 
 # Podman reads an image with one of these prefixes from the node's disk, as the agent's user.
 _ON_DISK = re.compile(
@@ -70,7 +70,7 @@ def checked_mounts(
 
 def container_spec(
     runtime: Path,
-    start: Start,
+    start: StartSpec,
     user: User,
     hardware: Hardware,
     own: Path,
@@ -142,7 +142,7 @@ def _mount_option(mount: Mount) -> str:
     return "--mount=" + ",".join('"' + field.replace('"', '""') + '"' for field in fields)
 
 
-def _limits(start: Start) -> dict[str, str]:
+def _limits(start: StartSpec) -> dict[str, str]:
     cores = min(max(start.request.cpu, 10) / 1000, os.cpu_count() or 1)  # the range that Docker takes
     cpu = {"cpu": f"--cpus={cores:g}"} if start.request.cpu else {}
     return cpu | ({"memory": f"--memory={start.request.memory}"} if start.request.memory else {})

@@ -8,7 +8,7 @@ from reconciler.agent.runs import SupervisedRun
 from reconciler.model.hardware import Hardware
 from reconciler.model.policy import Hook, Policy
 from reconciler.model.reports import ForeignProcess
-from reconciler.wire.assignment import Start
+from reconciler.wire.assignment import StartSpec
 
 
 class DeviceError(Exception):
@@ -30,7 +30,7 @@ class Devices:
     def inspect(self, ours: Sequence[SupervisedRun]) -> GpuInspection:
         return GpuInspection(self.hardware)
 
-    def let_go(self) -> None:
+    def close_driver(self) -> None:
         """Closes the driver, which a hook may want to unload."""
 
     def default_reset_hook(self, policy: Policy) -> Hook:
@@ -43,19 +43,19 @@ class Devices:
 
     def check(self, policy: Policy) -> None: ...
 
-    def environment(self, policy: Policy, start: Start) -> dict[str, str]:
+    def environment(self, policy: Policy, start: StartSpec) -> dict[str, str]:
         """The variables that give a replica its GPUs and its limits."""
         raise NotImplementedError
 
 
-def gpu_uuids(hardware: Hardware, start: Start) -> list[str]:
+def gpu_uuids(hardware: Hardware, start: StartSpec) -> list[str]:
     if missing := [index for index in start.gpus if index >= len(hardware.gpus)]:
         raise DeviceError(f"the node has no GPU {missing[0]}")
     return [hardware.gpus[index].uuid for index in start.gpus]
 
 
 class SimulatedDevices(Devices):
-    def environment(self, policy: Policy, start: Start) -> dict[str, str]:
+    def environment(self, policy: Policy, start: StartSpec) -> dict[str, str]:
         uuids = gpu_uuids(self.hardware, start)
         if start.instance is not None:
             uuids = [f"MIG-{uuid.uuid5(uuid.NAMESPACE_OID, f'{gpu}/{start.instance}')}" for gpu in uuids]

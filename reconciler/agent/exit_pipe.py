@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 
-def ring(path: Path) -> None:
+def wake_reader(path: Path) -> None:
     """Wakes the reader, if there is one."""
     with suppress(OSError):
         pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
@@ -16,7 +16,7 @@ def ring(path: Path) -> None:
             os.close(pipe)
 
 
-class Doorbell:
+class ExitPipe:
     """The reading end. The pipe is called `doorbell` on disk, where running supervisors look for it."""
 
     def __init__(self, path: Path) -> None:

@@ -100,7 +100,7 @@ class Launcher:
         spec = msgspec.to_builtins(command, enc_hook=str)
         self._spawn(run, spec | {"segmentBytes": self._segment_bytes, "token": os.urandom(16).hex()})
 
-    def look_after(self, run: SupervisedRun) -> None:
+    def adopt_orphans(self, run: SupervisedRun) -> None:
         """If the run's supervisor was killed, starts another for its processes, or records that they are gone."""
         claim = run.claim()
         if claim is None or not run.is_unsupervised() or self.is_starting(run):

@@ -13,7 +13,7 @@ from reconciler.agent.run_specs import RunSpecBuilder
 from reconciler.agent.runs import RunControl, RunState, StartRefused, SupervisedRun
 from reconciler.model.policy import Policy
 from reconciler.model.reports import ReplicaStatus
-from reconciler.wire.assignment import ReplicaOrder, Start
+from reconciler.wire.assignment import ReplicaOrder, StartSpec
 
 RUNS = "runs"
 LOGS = "logs"
@@ -89,7 +89,7 @@ class ReplicaManager:
     def _drop(self, key: Key) -> None:
         run = self.runs[key]
         run.stop()
-        self._launcher.look_after(run)
+        self._launcher.adopt_orphans(run)
         if not run.is_running():
             self._launcher.ports.release(_ports_of(run))
             run.remove()
@@ -108,9 +108,9 @@ class ReplicaManager:
             run.set_control(RunControl(order.grace_period, order.deadline))
             if order.start and run.claim() is None and key not in self._refused_in_memory:
                 self._start(run, order, order.start, policy)
-        self._launcher.look_after(run)
+        self._launcher.adopt_orphans(run)
 
-    def _start(self, run: SupervisedRun, order: ReplicaOrder, start: Start, policy: Policy) -> None:
+    def _start(self, run: SupervisedRun, order: ReplicaOrder, start: StartSpec, policy: Policy) -> None:
         logs = log_folder(self._folder, start.job_serial, order.serial, order.rank)
         try:
             spec = self._specs.for_replica(start, order.rank, policy, logs)

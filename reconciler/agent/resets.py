@@ -62,7 +62,7 @@ class ProcessResetExecutor:
                 return HookResult()
             self._start(run, step)
             return None
-        self._launcher.look_after(run)
+        self._launcher.adopt_orphans(run)
         end = run.state()
         if end is None or end == RUNNING:
             return None
@@ -97,7 +97,7 @@ class ProcessResetExecutor:
         )
 
     def _start(self, run: SupervisedRun, step: ResetStep) -> None:
-        self._devices.let_go()
+        self._devices.close_driver()
         run.set_control(
             RunControl(_HOOK_GRACE_SECONDS, None if step.timeout is None else time.time() + step.timeout)
         )
@@ -109,7 +109,7 @@ class ProcessResetExecutor:
         runs = [SupervisedRun(path) for path in disk.entries(self._folder / HOOKS)]
         for run in runs:
             run.stop()
-            self._launcher.look_after(run)
+            self._launcher.adopt_orphans(run)
         if any(run.is_running() for run in runs):
             return False
         for run in runs:

@@ -17,7 +17,7 @@ from reconciler.agent.users import User, user_for
 from reconciler.model.job_variables import torchrun_defaults, trusted_variables
 from reconciler.model.jobs import project_of
 from reconciler.model.policy import Policy
-from reconciler.wire.assignment import Start
+from reconciler.wire.assignment import StartSpec
 
 _HARMLESS = ("PATH", "LD_LIBRARY_PATH", "LANG", "LANGUAGE", "LC_ALL", "LC_CTYPE", "TZ", "CUDA_HOME")
 
@@ -33,7 +33,7 @@ class RunSpecBuilder:
     _ports: PortAllocator
     _settings: AgentSettings | None
 
-    def for_replica(self, start: Start, rank: int, policy: Policy, logs: Path) -> RunSpec:
+    def for_replica(self, start: StartSpec, rank: int, policy: Policy, logs: Path) -> RunSpec:
         launch, settings = start.launch, self._settings
         _check_secrets(start, None if settings else self._work.parent)
         user = user_for(start.run_as, settings)
@@ -90,7 +90,7 @@ class RunSpecBuilder:
             spec = replace(spec, runtime=str(runtime), container=container)
         return spec
 
-    def _own_folder(self, start: Start) -> Path:
+    def _own_folder(self, start: StartSpec) -> Path:
         project, _, name = start.job.partition("/")
         return self._work / disk.safe_name(project) / f"{disk.safe_name(name)}.{start.job_serial}"
 
@@ -107,7 +107,7 @@ class RunSpecBuilder:
         return Path(os.path.expanduser(workdir))  # noqa: PTH111  # Path's raises for an unknown user
 
 
-def _check_secrets(start: Start, local_state_dir: Path | None) -> None:
+def _check_secrets(start: StartSpec, local_state_dir: Path | None) -> None:
     project = project_of(start.job)
     unset = {name for variable, name in start.launch.secrets.items() if variable not in start.secrets}
     if missing := [f"{project}/{name}" for name in sorted(unset)]:

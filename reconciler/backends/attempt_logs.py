@@ -3,10 +3,10 @@
 from reconciler.agent.replicas import KEPT_ATTEMPTS
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.names import counted
-from reconciler.store.store import PastAttempt, Store
+from reconciler.store.store import PastAttempt, SqliteStore
 
 
-def find_attempt(store: Store, job: str, attempt: int, rank: int) -> PastAttempt:
+def find_attempt(store: SqliteStore, job: str, attempt: int, rank: int) -> PastAttempt:
     past = store.attempt(job, attempt)
     if past is None:
         raise ReconcilerError(f"{job} has no attempt {attempt}", "`reconciler jobs` shows each job's latest.")
@@ -18,7 +18,7 @@ def find_attempt(store: Store, job: str, attempt: int, rank: int) -> PastAttempt
     return past
 
 
-def check_still_kept(store: Store, past: PastAttempt) -> None:
+def check_still_kept(store: SqliteStore, past: PastAttempt) -> None:
     """For a log that its node doesn't have, which may also be one that hasn't begun."""
     if store.attempt(past.job, past.number + KEPT_ATTEMPTS):
         raise ReconcilerError(

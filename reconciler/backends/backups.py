@@ -25,7 +25,7 @@ from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.lease import hold_lease
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.value import Value
-from reconciler.store.store import Store, read_header
+from reconciler.store.store import SqliteStore, read_header
 from reconciler.wire.versions import JsonFormat
 
 FORMAT = JsonFormat()
@@ -37,7 +37,7 @@ _MEMBER = re.compile(r"[^/]+\.db|tls/[^/]+")
 _SERIALS_A_SECOND = 100_000
 
 
-class Manifest(Value, frozen=True):
+class BackupManifest(Value, frozen=True):
     """The first file in a backup: what it is of, and which files follow."""
 
     version: int
@@ -46,7 +46,7 @@ class Manifest(Value, frozen=True):
     files: tuple[str, ...]
 
 
-def backup(state_dir: Path, dest_file: Path) -> Manifest:
+def backup(state_dir: Path, dest_file: Path) -> BackupManifest:
     """The file appears whole or not at all, and only its owner can read it: it holds every secret."""
     folder = state_dir.resolve()
     databases = sorted(path for path in folder.glob("*.db") if path.is_file())
@@ -63,7 +63,7 @@ def backup(state_dir: Path, dest_file: Path) -> Manifest:
         )
     header = read_header(StateFolder(folder).database)
     names = tuple(str(path.relative_to(folder)) for path in databases + keys)
-    manifest = Manifest(FORMAT.version, header.cluster if header else "", time.time(), names)
+    manifest = BackupManifest(FORMAT.version, header.cluster if header else "", time.time(), names)
     with _explained(f"back up {folder} to {dest_file}"), _scratch(dest_file.parent) as scratch:
         draft = scratch / "archive"
         with open(draft, "wb", opener=_private) as file:
@@ -80,7 +80,7 @@ def backup(state_dir: Path, dest_file: Path) -> Manifest:
     return manifest
 
 
-def restore(file: Path, state_dir: Path, clock: Callable[[], float] = time.time) -> Manifest:
+def restore(file: Path, state_dir: Path, clock: Callable[[], float] = time.time) -> BackupManifest:
     """Into a folder that holds no state: it overwrites nothing."""
     folder = StateFolder(state_dir.resolve())
     with hold_lease(folder), _explained(f"restore {file}"), _scratch(folder.path) as scratch:
@@ -95,7 +95,7 @@ def restore(file: Path, state_dir: Path, clock: Callable[[], float] = time.time)
         manifest = _unpack(file, scratch)
         database = StateFolder(scratch).database
         if header := read_header(database):
-            store = Store(database, header.cluster, header.backend)
+            store = SqliteStore(database, header.cluster, header.backend)
             with closing(store.database):
                 store.contents()
                 store.mark_restored(int(clock() * _SERIALS_A_SECOND))
@@ -118,7 +118,7 @@ def _copy_database(source: Path, target: Path) -> Path:
     return target
 
 
-def _add_manifest(archive: tarfile.TarFile, manifest: Manifest) -> None:
+def _add_manifest(archive: tarfile.TarFile, manifest: BackupManifest) -> None:
     body, member = msgspec.json.encode(manifest), tarfile.TarInfo(_MANIFEST)
     member.size, member.mode, member.mtime = len(body), 0o600, int(manifest.at)
     archive.addfile(member, io.BytesIO(body))
@@ -133,9 +133,9 @@ def _is_backup(file: Path) -> bool:
         return False
 
 
-def _unpack(file: Path, into: Path) -> Manifest:
+def _unpack(file: Path, into: Path) -> BackupManifest:
     with tarfile.open(file, "r:gz") as archive:
-        manifest = FORMAT.decode(_member(archive, _MANIFEST).read(), Manifest, str(file))
+        manifest = FORMAT.decode(_member(archive, _MANIFEST).read(), BackupManifest, str(file))
         for name in manifest.files:
             if not _MEMBER.fullmatch(name):
                 raise tarfile.TarError(f"it lists {name!r}")

@@ -10,14 +10,14 @@ from contextlib import AbstractContextManager, nullcontext
 
 from msgspec.structs import replace
 
-from reconciler.model.desired import Accepted, Attempted
-from reconciler.model.difference import changed_jobs
+from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.events import Event, JobEvent, LoggedEvent, NodeEvent, Started
+from reconciler.model.job_diff import changed_jobs
 from reconciler.model.jobs import Job
-from reconciler.model.records import Attempt, JobRecord, NodeRecord
+from reconciler.model.records import JobAttempt, JobRecord, NodeRecord
 from reconciler.planning.record import record
-from reconciler.store.store import KnownMachine, PastAttempt, Store, check_serial
-from reconciler.wire.assignment import VERSION, Assignment, Master, NodeConfig, ReplicaOrder, Start
+from reconciler.store.store import KnownMachine, PastAttempt, SqliteStore, check_serial
+from reconciler.wire.assignment import VERSION, Assignment, Master, NodeConfig, ReplicaOrder, StartSpec
 
 MasterLookup = Callable[[str, int], Master]
 """From a node and an attempt's serial, that node's address and the port that its rank 0 reports, or 0."""
@@ -31,7 +31,7 @@ class Fleet:
 
     def __init__(
         self,
-        store: Store,
+        store: SqliteStore,
         secrets: SecretLookup = lambda project, name: None,
         guard: AbstractContextManager[object] | None = None,
     ) -> None:
@@ -49,7 +49,9 @@ class Fleet:
         for job in self.records.jobs:
             self._index(job)
 
-    def accept(self, accepted: Accepted, replacing: str, machines: Mapping[str, KnownMachine]) -> set[str]:
+    def accept(
+        self, accepted: AppliedRevision, replacing: str, machines: Mapping[str, KnownMachine]
+    ) -> set[str]:
         """Returns the nodes whose assignment may have changed."""
         jobs = changed_jobs(self.accepted.desired, accepted.desired) if self.accepted else None
         changed = {
@@ -67,7 +69,7 @@ class Fleet:
     def note(
         self,
         machines: Mapping[str, KnownMachine] = {},
-        attempted: Attempted | None = None,
+        attempted: LastSeenRevision | None = None,
         *,
         recovered: bool = False,
     ) -> None:
@@ -104,7 +106,7 @@ class Fleet:
         for node in nodes:
             self._cached.pop(node, None)
 
-    def replicas_on(self, node: str) -> list[tuple[Attempt, int]]:
+    def replicas_on(self, node: str) -> list[tuple[JobAttempt, int]]:
         return [
             (attempt, rank)
             for name, ranks in self.ranks.get(node, {}).items()
@@ -141,7 +143,13 @@ class Fleet:
         return assignment
 
     def _order(
-        self, name: str, job: JobRecord, attempt: Attempt, rank: int, master_of: MasterLookup, is_known: bool
+        self,
+        name: str,
+        job: JobRecord,
+        attempt: JobAttempt,
+        rank: int,
+        master_of: MasterLookup,
+        is_known: bool,
     ) -> ReplicaOrder:
         wanted = self.accepted.desired.jobs.get(name) if self.accepted else None
         timeout = wanted.terms.timeout if wanted else None
@@ -151,7 +159,7 @@ class Fleet:
         if wanted and wanted.run_hash == attempt.run_hash and may_start:
             master = master_of(attempt.placements[0].node, attempt.serial)
             if rank == 0 or (master.port and (job.commit or not wanted.launch.source)):
-                start = Start(
+                start = StartSpec(
                     launch=wanted.launch,
                     master=master if rank else Master(master.address),
                     job=name,

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.prerequisites import Prerequisites, secret_key
-from reconciler.store.access import Access
+from reconciler.store.access import AccessStore
 from reconciler.store.access_file import stamp_of
 
 
@@ -12,7 +12,7 @@ class KnownSecrets:
     """The names of the secrets in `access.db`. Any process may set one at any time, so each call checks the file."""
 
     def __init__(self, state_dir: Path) -> None:
-        self.access = Access(state_dir)
+        self.access = AccessStore(state_dir)
         self._cached: tuple[object, Prerequisites] = (None, Prerequisites())  # with the file's stamp
         self._noticed: Prerequisites | None = None
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from reconciler.model.desired import Accepted, Attempted
+from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.events import Event, LoggedEvent
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Observed, Target
@@ -28,19 +28,19 @@ class Backend(Protocol):
     def lease(self) -> AbstractContextManager[None]:
         """Makes the caller the only writer, or fails and names the holder. It lapses when its holder dies.
 
-        `accept`, `note_attempt`, `commit`, `wait` and `forget` need it.
+        `accept`, `save_last_seen`, `commit`, `wait` and `forget` need it.
         """
         ...
 
-    def accepted(self) -> Accepted | None: ...
+    def accepted(self) -> AppliedRevision | None: ...
 
-    def accept(self, accepted: Accepted, replacing: str) -> None:
+    def accept(self, accepted: AppliedRevision, replacing: str) -> None:
         """Stores a desired state, if the stored one has the content hash `replacing` ("" for none)."""
         ...
 
-    def attempted(self) -> Attempted | None: ...
+    def attempted(self) -> LastSeenRevision | None: ...
 
-    def note_attempt(self, attempted: Attempted) -> None:
+    def save_last_seen(self, attempted: LastSeenRevision) -> None:
         """Stores the last revision that was looked at, and its verdict. It changes nothing else."""
         ...
 

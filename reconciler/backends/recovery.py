@@ -16,7 +16,7 @@ _RESTORED = "it ended after the backup that the state was restored from"
 _WIPED = "its node has no record of it any more"
 
 
-def accounted(fleet: Fleet, node: str, report: NodeReport, earlier: NodeReport | None) -> NodeReport:
+def corrected_report(fleet: Fleet, node: str, report: NodeReport, earlier: NodeReport | None) -> NodeReport:
     """The report with vanished replicas added, and without the ended ones that the records don't place there."""
     found = {(each.serial, each.rank): each for each in report.replicas}
     before = {(each.serial, each.rank): each for each in earlier.replicas} if earlier else {}

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from reconciler import installed_version
-from reconciler.cli.common.backend_options import with_target_flags
 from reconciler.cli.common.errors import with_error_output
 from reconciler.cli.common.help_pages import PlainCommand, PlainGroup
 from reconciler.cli.common.output import show
+from reconciler.cli.common.target_flags import with_target_flags
 
 # Each command's function, as a path in this package. For a group: a dict of verbs, or its only verb's function.
 SECTIONS: dict[str, dict[str, str]] = {

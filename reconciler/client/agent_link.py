@@ -80,7 +80,7 @@ class ServerLink:
 
     def _register(self, token: Token) -> None:
         credential = Token.parse(self._identity.credential)
-        asked = join.Join(join.VERSION, self._identity.node, credential.id, credential.digest)
+        asked = join.JoinRequest(join.VERSION, self._identity.node, credential.id, credential.digest)
         with connect(self.url, token.text) as client:
             call(client, "POST", join.JOIN_PATH, message=asked, timeout=_TIMEOUT)
 

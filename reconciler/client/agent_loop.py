@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
-from reconciler.agent.exit_pipe import Doorbell, ring
+from reconciler.agent.exit_pipe import ExitPipe, wake_reader
 from reconciler.agent.session import SyncSession
 from reconciler.client.agent_link import ServerLink, SyncResult
 from reconciler.client.connection import Unavailable
@@ -33,8 +33,8 @@ class AgentLoop:
         self._session = session
         self._link = link
         self._finds_address = finds_address
-        self._exit_pipe = Doorbell(exit_pipe)
-        self._wake = partial(ring, exit_pipe)
+        self._exit_pipe = ExitPipe(exit_pipe)
+        self._wake = partial(wake_reader, exit_pipe)
         self._outcomes: SimpleQueue[tuple[int, SyncResult | Exception]] = SimpleQueue()
         self._in_flight: list[int] = []
         self._newest = 0

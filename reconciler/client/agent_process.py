@@ -76,7 +76,7 @@ def run_agent(options: AgentOptions) -> None:
             loop.run()
         finally:
             launcher.settle()
-            devices.let_go()
+            devices.close_driver()
         _log.info("stopped; jobs carry on")
 
 

@@ -14,13 +14,13 @@ from reconciler.client.connection import Refused, Unavailable, call, connect
 from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.snapshots import FORMAT, Snapshot
 from reconciler.control.service import LiveState, ReviewedRevision
-from reconciler.model.desired import Accepted, Cluster, DesiredState
+from reconciler.model.desired import AppliedRevision, Cluster, DesiredState
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.gpu_map import Overview
-from reconciler.model.progress import Progress, Result
+from reconciler.model.progress import ApplyResult, Progress
 from reconciler.model.views import StatusView
-from reconciler.planning.predict import with_machines
+from reconciler.planning.predict import with_simulated_nodes
 from reconciler.wire.api import PREFIX, ApplyReceipt, ApplyRequest, ProgressPage
 from reconciler.wire.versions import check_version
 
@@ -46,7 +46,7 @@ class RemoteService:
         return self
 
     @cached_property
-    def accepted(self) -> Accepted | None:
+    def accepted(self) -> AppliedRevision | None:
         return self.read(reads.applied)
 
     @property
@@ -92,14 +92,15 @@ class RemoteService:
                 "Check --server and RECONCILER_SERVER.",
             )
         return LiveState(
-            with_machines(replace(observed, target=replace(observed.target, cluster=name)), desired), accepted
+            with_simulated_nodes(replace(observed, target=replace(observed.target, cluster=name)), desired),
+            accepted,
         )
 
     @contextmanager
     def applier(self, desired: DesiredState) -> Iterator["RemoteService"]:
         yield self
 
-    def apply(self, reviewed: ReviewedRevision, *, wait: bool) -> Iterator[Progress | Result]:
+    def apply(self, reviewed: ReviewedRevision, *, wait: bool) -> Iterator[Progress | ApplyResult]:
         loaded = reviewed.loaded
         sent = ApplyRequest(
             dict(loaded.files),
@@ -118,7 +119,7 @@ class RemoteService:
             raise
         return self._follow(_decoded(response.content, ApplyReceipt), wait)
 
-    def _follow(self, receipt: ApplyReceipt, wait: bool) -> Iterator[Progress | Result]:
+    def _follow(self, receipt: ApplyReceipt, wait: bool) -> Iterator[Progress | ApplyResult]:
         cursor = receipt.cursor
         while True:
             try:

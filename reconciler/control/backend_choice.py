@@ -10,24 +10,24 @@ from reconciler.model.desired import Cluster, DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.observed import Observed, Target
 from reconciler.model.records import Records
-from reconciler.planning.predict import retire_others, with_machines
+from reconciler.planning.predict import retire_others, with_simulated_nodes
 
 if TYPE_CHECKING:
-    from reconciler.backends.kubernetes.api import Api
+    from reconciler.backends.kubernetes.api import KubeApi
     from reconciler.backends.protocol import Backend
 
 
-class Kubernetes(NamedTuple):
+class KubernetesTarget(NamedTuple):
     """What `--kubernetes` points at: a context of the kubeconfig, and the namespace that holds the state."""
 
     context: str | None = None
     namespace: str | None = None
 
-    def api(self) -> "Api":
-        from reconciler.backends.kubernetes.api import Api
+    def api(self) -> "KubeApi":
+        from reconciler.backends.kubernetes.api import KubeApi
         from reconciler.backends.kubernetes.credentials import Credentials
 
-        return Api(Credentials(self.context), self.namespace)
+        return KubeApi(Credentials(self.context), self.namespace)
 
     def backend(self, name: str, planned: Cluster | None = None) -> "Backend":
         from reconciler.backends.kubernetes.backend import KubernetesBackend
@@ -35,15 +35,15 @@ class Kubernetes(NamedTuple):
         return KubernetesBackend(self.api(), name, planned)
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a command finds the repo's folder and the cluster's state."""
 
     folder: Path
     state_dir: Path | None = None
-    kubernetes: Kubernetes | None = None
+    kubernetes: KubernetesTarget | None = None
 
 
-def backend_for(location: Place, desired: DesiredState) -> "Backend":
+def backend_for(location: Location, desired: DesiredState) -> "Backend":
     name = desired.cluster.name
     if location.kubernetes:
         return location.kubernetes.backend(name, desired.cluster)
@@ -52,7 +52,7 @@ def backend_for(location: Place, desired: DesiredState) -> "Backend":
     return LocalBackend(location.state_dir or default_state_dir(name), name, desired.machines)
 
 
-def locate_state(location: Place) -> tuple[str | None, Path | None]:
+def locate_state(location: Location) -> tuple[str | None, Path | None]:
     """The cluster's name and its state folder, if they can be found. The repo may no longer load."""
     from reconciler.backends.local import default_state_dir
     from reconciler.repo.cluster_name import find_cluster_name
@@ -63,7 +63,7 @@ def locate_state(location: Place) -> tuple[str | None, Path | None]:
     )
 
 
-def find_backend(location: Place) -> "Backend | None":
+def find_backend(location: Location) -> "Backend | None":
     """None where nothing has been applied."""
     if location.kubernetes:
         from reconciler.repo.cluster_name import find_cluster_name
@@ -102,11 +102,11 @@ def observe_for(backend: "Backend", desired: DesiredState) -> Observed:
         from reconciler.backends.local import this_machine
 
         return replace(observed, nodes=retire_others(observed, dict([this_machine()])))
-    return with_machines(observed, desired)
+    return with_simulated_nodes(observed, desired)
 
 
 def empty_cluster(desired: DesiredState) -> Observed:
     """The repo's simulated nodes, if it has any, before anything is applied."""
-    return with_machines(
+    return with_simulated_nodes(
         Observed(Target(desired.cluster.name, "local", ""), time.time(), {}, Records()), desired
     )

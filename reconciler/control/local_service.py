@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from reconciler.control.applying.guards import refuse_wrong_backend
-from reconciler.control.backend_choice import Place, backend_for, find_backend, observe_for
+from reconciler.control.backend_choice import Location, backend_for, find_backend, observe_for
 from reconciler.control.service import LiveState, ReviewedRevision
-from reconciler.model.desired import Accepted, DesiredState
+from reconciler.model.desired import AppliedRevision, DesiredState
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.progress import Progress, Result
+from reconciler.model.progress import ApplyResult, Progress
 from reconciler.planning.nodes.cordons import set_cordon
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 
 if TYPE_CHECKING:  # `plan` needs neither the reads nor the loop
     from reconciler.backends.protocol import Backend
@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # `plan` needs neither the reads nor the loop
 class LocalService:
     """The `Service` of a command that runs without a server."""
 
-    def __init__(self, location: Place) -> None:
+    def __init__(self, location: Location) -> None:
         self._location = location
 
     def reader(self) -> "ClusterView":
@@ -63,11 +63,11 @@ class _LocalApplier:
     def state(self, desired: DesiredState) -> LiveState:
         return LiveState(observe_for(self._backend, desired), self._backend.accepted())
 
-    def apply(self, reviewed: ReviewedRevision, *, wait: bool) -> Iterator[Progress | Result]:
+    def apply(self, reviewed: ReviewedRevision, *, wait: bool) -> Iterator[Progress | ApplyResult]:
         from reconciler.control.applying.loop import run_to_rest
 
         backend, desired = self._backend, reviewed.loaded.require()
-        backend.accept(Accepted(desired, reviewed.loaded.revision, time.time()), reviewed.replacing)
+        backend.accept(AppliedRevision(desired, reviewed.loaded.revision, time.time()), reviewed.replacing)
         if self._retry_up_to is None:  # what fails in this run is left for the next
             self._retry_up_to = backend.observe().records.counters.serial
-        return run_to_rest(backend, desired, Options(self._retry_up_to, reviewed.approval), wait=wait)
+        return run_to_rest(backend, desired, StepOptions(self._retry_up_to, reviewed.approval), wait=wait)

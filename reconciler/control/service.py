@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from reconciler.model.approval import Approval
-from reconciler.model.desired import Accepted, DesiredState
+from reconciler.model.desired import AppliedRevision, DesiredState
 from reconciler.model.observed import Observed
-from reconciler.model.progress import Progress, Result
+from reconciler.model.progress import ApplyResult, Progress
 
 if TYPE_CHECKING:
     from reconciler.control.inspecting.reads import Read
-    from reconciler.repo.load import Loaded
+    from reconciler.repo.load import LoadedRepo
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -21,13 +21,13 @@ class LiveState(NamedTuple):
     """What a plan is made against: the cluster as it is observed, and the revision that was last applied."""
 
     observed: Observed
-    accepted: Accepted | None
+    accepted: AppliedRevision | None
 
 
 class ReviewedRevision(NamedTuple):
     """A revision whose plan has been reviewed, with what the user approved."""
 
-    loaded: "Loaded"
+    loaded: "LoadedRepo"
     replacing: str  # the content hash that it was reviewed against
     allow_mass_removal: bool
     approval: Approval | None
@@ -37,7 +37,7 @@ class Reader(Protocol):
     """Answers the reads in `inspecting.reads`, as in `reader.read(reads.nodes, selector)`."""
 
     @property
-    def accepted(self) -> Accepted | None:
+    def accepted(self) -> AppliedRevision | None:
         """Through a server it has no commands or env."""
         ...
 
@@ -52,7 +52,7 @@ class Applier(Protocol):
 
     def state(self, desired: DesiredState) -> LiveState: ...
 
-    def apply(self, reviewed: ReviewedRevision, *, wait: bool) -> Iterator[Progress | Result]:
+    def apply(self, reviewed: ReviewedRevision, *, wait: bool) -> Iterator[Progress | ApplyResult]:
         """Accepts the revision, and reports progress until nothing is left to do. The result comes last."""
         ...
 

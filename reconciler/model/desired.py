@@ -80,7 +80,7 @@ class Project(Value, frozen=True):
     run_as: str = ""  # the Unix user of its jobs on agents
 
 
-class Machine(Value, frozen=True):
+class SimulatedMachine(Value, frozen=True):
     """One simulated node, from a SimulatedNode document."""
 
     hardware: Hardware
@@ -98,7 +98,7 @@ class DesiredState(Value, frozen=True):
     nodes: dict[str, NodeSettings] = {}
     projects: dict[str, Project] = {}
     jobs: dict[str, Job] = {}  # by id
-    machines: dict[str, Machine] = {}
+    machines: dict[str, SimulatedMachine] = {}
 
 
 class Revision(Value, frozen=True):
@@ -109,7 +109,7 @@ class Revision(Value, frozen=True):
     modified: bool = False  # the folder differs from that commit
 
 
-class Accepted(Value, frozen=True):
+class AppliedRevision(Value, frozen=True):
     """The desired state that passed the guards, and that the back end works toward."""
 
     desired: DesiredState
@@ -118,7 +118,7 @@ class Accepted(Value, frozen=True):
     approval: Approval | None = None  # binds `serve` until the approved plan is done
 
 
-class Attempted(Value, frozen=True):
+class LastSeenRevision(Value, frozen=True):
     """The last revision that `serve` looked at, and its verdict."""
 
     revision: Revision

@@ -10,7 +10,7 @@ from reconciler.model.value import Value
 from reconciler.model.views import NodeView, StatusView
 
 
-class Piece(Value, frozen=True):
+class GpuPiece(Value, frozen=True):
     """A job's part of a GPU, or a MIG instance, which may be free."""
 
     job: str | None
@@ -21,7 +21,7 @@ class Piece(Value, frozen=True):
 
 class MappedNode(Value, frozen=True):
     node: NodeView
-    gpus: tuple[tuple[Piece, ...], ...]  # by index
+    gpus: tuple[tuple[GpuPiece, ...], ...]  # by index
 
 
 class Overview(Value, frozen=True):

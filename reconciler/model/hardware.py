@@ -34,7 +34,7 @@ class Gpu(Value, frozen=True):
     fault: str = ""  # why it takes no jobs
 
 
-class Link(Value, frozen=True):
+class GpuLink(Value, frozen=True):
     """GPUs of one machine that are connected to each other, by NVLink or PCIe."""
 
     gpus: tuple[int, ...]
@@ -45,7 +45,7 @@ class Hardware(Value, frozen=True):
     cpu: int  # thousandths of a core
     memory: int  # bytes
     gpus: tuple[Gpu, ...] = ()
-    links: tuple[Link, ...] = ()
+    links: tuple[GpuLink, ...] = ()
     arch: str = "x64"
     cuda_version: str = ""
     driver_version: str = ""

@@ -50,7 +50,7 @@ class Mount(Value, frozen=True):
     read_only: bool = False
 
 
-class Source(Value, frozen=True):
+class GitSource(Value, frozen=True):
     """A git repository to check out as a job's working folder."""
 
     repo: str
@@ -66,7 +66,7 @@ class Launch(Value, frozen=True):
     ports: tuple[str, ...] = ()
     image: str = ""
     mounts: tuple[Mount, ...] = ()
-    source: Source | None = None
+    source: GitSource | None = None
     secrets: dict[str, str] = {}  # by variable, the name of one of its project's secrets
 
     @property

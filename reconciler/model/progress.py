@@ -12,7 +12,7 @@ class NodeFailure(Value, frozen=True, tag_field="type", tag="failure"):
     output: str
 
 
-class Tally(Value, frozen=True, tag_field="type", tag="tally"):
+class StepSummary(Value, frozen=True, tag_field="type", tag="tally"):
     """The counts of jobs after a step, and what is being waited for."""
 
     running: int
@@ -22,7 +22,7 @@ class Tally(Value, frozen=True, tag_field="type", tag="tally"):
     paused: str = ""  # why nothing is placed yet
 
 
-class Result(Value, frozen=True):
+class ApplyResult(Value, frozen=True):
     """The state of jobs and nodes once `apply` has nothing more to do."""
 
     jobs: dict[JobState, int]
@@ -33,10 +33,10 @@ class Result(Value, frozen=True):
     needs_approval: bool = False  # more has to be stopped or cordoned than was approved
 
 
-class Rest(Value, frozen=True):
+class IdleState(Value, frozen=True):
     """The cluster is idle: no step is due and no node is busy."""
 
-    result: Result
+    result: ApplyResult
     deadline_is_near: bool  # a drain is about to time out, which is worth seeing through
     jobs_go_on: bool  # some are running, or will be tried again
 
@@ -44,4 +44,4 @@ class Rest(Value, frozen=True):
         return self.result.needs_approval or not (self.deadline_is_near or (wait and self.jobs_go_on))
 
 
-Progress = Action | Ended | NodeFailure | Tally
+Progress = Action | Ended | NodeFailure | StepSummary

@@ -41,7 +41,7 @@ def where(placements: Sequence[Placement]) -> str:
     )
 
 
-class Attempt(Value, frozen=True):
+class JobAttempt(Value, frozen=True):
     """One run of a job, from the decision to start it until its last replica is confirmed gone."""
 
     serial: int
@@ -102,7 +102,7 @@ class JobRecord(Value, frozen=True):
     message: str = ""  # how its last attempt ended, where the exit code doesn't say
     ended_at: float | None = None
     last_placements: tuple[Placement, ...] = ()
-    attempt: Attempt | None = None
+    attempt: JobAttempt | None = None
     claim: Claim | None = None
     hold: Hold | None = None
     commit: str = ""  # its `source` is pinned to this for as long as the run hash lasts

@@ -15,7 +15,7 @@ class FieldChange(Value, frozen=True):
     after: str
 
 
-class Change(Value, frozen=True):
+class RepoChange(Value, frozen=True):
     """One thing in the repo that differs from the base."""
 
     kind: Literal["cluster", "pool", "node", "project", "job"]
@@ -31,7 +31,7 @@ class Review(Value, frozen=True):
     content_hash: str
     source: Literal["live", "snapshot", "offline"]
     base: str = ""  # the commit whose plan is taken to be applied already
-    changes: tuple[Change, ...] = ()  # from the base
+    changes: tuple[RepoChange, ...] = ()  # from the base
     stranded: tuple[str, ...] = ()  # for each job that could run before and now can run nowhere, why
     mass_removal: str = ""  # the count and the threshold, where the guard applies and no trailer lifts it
     has_nodes: bool = True  # False: an offline plan with no SimulatedNode, so only the changes are known

@@ -54,7 +54,7 @@ class Simulation(Value, frozen=True):
     warnings: tuple[str, ...]
 
 
-class History(NamedTuple):
+class RecordedWorkload(NamedTuple):
     arrivals: list[Arrival]  # the first is at 0
     withdrawn: int  # runs left out because they were given up before they started, so have no known length
     orphaned: dict[str, int]  # runs left out because their project is gone, by project

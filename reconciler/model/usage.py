@@ -3,7 +3,7 @@
 from reconciler.model.value import Value
 
 
-class Use(Value, frozen=True):
+class ProjectUsage(Value, frozen=True):
     """A project in one quota group; a department's projects are summed. All amounts but the peak are GPU-hours."""
 
     project: str
@@ -16,7 +16,7 @@ class Use(Value, frozen=True):
     peak_gpus: float
 
 
-class Waits(Value, frozen=True):
+class QueueWaits(Value, frozen=True):
     """A project's waits in the queue, in seconds, as far as they lie in the period."""
 
     project: str
@@ -27,7 +27,7 @@ class Waits(Value, frozen=True):
     total: float
 
 
-class Displacement(Value, frozen=True):
+class DisplacedJob(Value, frozen=True):
     at: float
     job: str
     claimant: str
@@ -48,8 +48,8 @@ class QuotaChange(Value, frozen=True):
 class Usage(Value, frozen=True):
     since: float  # no earlier than the cluster's first event
     until: float
-    projects: tuple[Use, ...]
-    waits: tuple[Waits, ...]
-    displacements: tuple[Displacement, ...]
+    projects: tuple[ProjectUsage, ...]
+    waits: tuple[QueueWaits, ...]
+    displacements: tuple[DisplacedJob, ...]
     quota_changes: tuple[QuotaChange, ...]
     warnings: tuple[str, ...]

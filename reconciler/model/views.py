@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from reconciler.model.desired import Attempted, Revision
+from reconciler.model.desired import LastSeenRevision, Revision
 from reconciler.model.observed import Target
 from reconciler.model.plan import Blocked, Share
 from reconciler.model.records import Placement
@@ -64,7 +64,7 @@ class StatusView(Value, frozen=True):
     blocked: tuple[Blocked, ...]
     warnings: tuple[str, ...]
     follows: str | None  # the repo that a server follows
-    attempted: Attempted | None
+    attempted: LastSeenRevision | None
     trouble: str | None  # why the server can't fetch that repo, or can't act
 
 

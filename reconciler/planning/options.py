@@ -10,7 +10,7 @@ _FIRST_RETRY = 30.0
 _LONGEST_RETRY = 1800.0
 
 
-class Options(NamedTuple):
+class StepOptions(NamedTuple):
     """`apply` passes what was approved; `serve` turns on back-off; `simulate --no-queue` forbids holds."""
 
     retry_up_to: int = 0  # failed resets ordered at or before this serial are tried again

@@ -58,7 +58,7 @@ def _answer(world: World, name: str) -> None:
         world.report(name, answer)
 
 
-def with_machines(observed: Observed, desired: DesiredState) -> Observed:
+def with_simulated_nodes(observed: Observed, desired: DesiredState) -> Observed:
     """The local back end's nodes are whatever the repo says, so they change with it."""
     if observed.target.backend != "local" or not desired.machines:
         return observed

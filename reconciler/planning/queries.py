@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from reconciler.model.gpu_map import Piece
+from reconciler.model.gpu_map import GpuPiece
 from reconciler.model.jobs import Job, Request, Terms, project_of
 from reconciler.model.records import JobRecord
 from reconciler.model.selectors import Requirement
@@ -24,7 +24,7 @@ from reconciler.scheduling.displacement import cost
 from reconciler.scheduling.eligibility import candidates, eligible_nodes, full_matrix
 from reconciler.scheduling.nodes import node_terms
 from reconciler.scheduling.placement import has_room
-from reconciler.scheduling.queue import NO_PAST, QueuedJob, order_of
+from reconciler.scheduling.queue import FIRST_ATTEMPT, QueuedJob, order_of
 from reconciler.scheduling.resources import Allocation, FreeResources, NodeType
 
 # Projects
@@ -126,18 +126,18 @@ def gpus_used_on(world: World, node: str) -> float:
     return world.gpus(sum(allocation.charge for _, _, allocation in _replicas_on(world, node)))
 
 
-def gpu_pieces(world: World, node: str) -> tuple[tuple[Piece, ...], ...]:
+def gpu_pieces(world: World, node: str) -> tuple[tuple[GpuPiece, ...], ...]:
     """For each GPU of a node, the jobs on it and its free MIG instances."""
     unit, slots = world.state.unit, world.state.nodes.by_name[node].type.slots
-    by_slot: list[list[Piece]] = [[] for _ in slots]
+    by_slot: list[list[GpuPiece]] = [[] for _ in slots]
     for job_id, is_stopping, allocation in _replicas_on(world, node):
         for at, memory, compute in allocation.slots:
             share = world.gpus(max(memory, compute) * slots[at].worth // unit)
-            by_slot[at].append(Piece(job_id, share, slots[at].profile or None, is_stopping))
-    by_gpu: list[list[Piece]] = [[] for _ in world.reports[node].hardware.gpus]
+            by_slot[at].append(GpuPiece(job_id, share, slots[at].profile or None, is_stopping))
+    by_gpu: list[list[GpuPiece]] = [[] for _ in world.reports[node].hardware.gpus]
     for slot, pieces in zip(slots, by_slot, strict=True):
         if slot.profile and not pieces:
-            pieces.append(Piece(None, world.gpus(slot.worth), slot.profile))
+            pieces.append(GpuPiece(None, world.gpus(slot.worth), slot.profile))
         by_gpu[slot.gpu] += sorted(pieces, key=lambda each: each.job or "")
     return tuple(map(tuple, by_gpu))
 
@@ -356,7 +356,7 @@ class Blockers:
 
     def of(self, job_id: str, job: Job, record: JobRecord) -> Blocker:
         terms = job.terms
-        queued = self._world.state.queue.get(job_id) or QueuedJob.of(job_id, job, 0, NO_PAST, ())
+        queued = self._world.state.queue.get(job_id) or QueuedJob.of(job_id, job, 0, FIRST_ATTEMPT, ())
         has_hold = record.hold is not None
         project = job.project if not terms.preemptible or job.project in self._limited else ""
         key = (

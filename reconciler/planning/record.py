@@ -5,9 +5,9 @@ from msgspec.structs import replace
 from reconciler.model import events as e
 from reconciler.model.jobs import project_of
 from reconciler.model.records import (
-    Attempt,
     Claim,
     Hold,
+    JobAttempt,
     JobRecord,
     NodeRecord,
     PastUse,
@@ -112,7 +112,7 @@ def folder_nodes(job: JobRecord) -> tuple[str, ...]:
 
 def _started(records: Records, event: e.Started, now: float) -> JobRecord:
     job = records.jobs[event.job]
-    attempt = Attempt(
+    attempt = JobAttempt(
         records.counters.serial,
         now,
         records.counters.epoch,
@@ -169,13 +169,13 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
     raise AssertionError(f"{event} doesn't apply to {job}")
 
 
-def after_running(job: JobRecord, attempt: Attempt, until: float) -> tuple[tuple[str, ...], float]:
+def after_running(job: JobRecord, attempt: JobAttempt, until: float) -> tuple[tuple[str, ...], float]:
     """The job's `folder_on` and `longest_run`, once this attempt has run until then."""
     nodes = tuple([each.node for each in attempt.placements])
     return nodes, max(until - attempt.started_at, job.longest_run if nodes == job.folder_on else 0.0)
 
 
-def _ended(job: JobRecord, attempt: Attempt, event: e.Ended) -> JobRecord:
+def _ended(job: JobRecord, attempt: JobAttempt, event: e.Ended) -> JobRecord:
     folder_on, longest_run = folder_nodes(job), job.longest_run
     if event.how != "refused":
         folder_on, longest_run = after_running(job, attempt, min(event.at, attempt.stopped_at or event.at))

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from reconciler.model.jobs import Job, Launch, Request, Terms
 from reconciler.model.prerequisites import Prerequisites
-from reconciler.model.records import Attempt, JobRecord, Placement, Records
+from reconciler.model.records import JobAttempt, JobRecord, Placement, Records
 from reconciler.model.reports import NodeReport, ReplicaStatus
 from reconciler.planning.jobs.checkpoints import Checkpoints
 from reconciler.planning.jobs.endings import has_ended
 from reconciler.planning.jobs.placeholders import is_placeholder
 from reconciler.planning.record import after_running, folder_nodes
 from reconciler.scheduling.capacity import ReplicaPlacement
-from reconciler.scheduling.queue import NO_PAST, Past, QueuedJob
+from reconciler.scheduling.queue import FIRST_ATTEMPT, EarlierAttempts, QueuedJob
 from reconciler.scheduling.state import Booking, SchedulerState
 
 REQUEUEING_STOPS = ("changed", "suspended", "drain", "taint", "lost", "reclaim", "priority")
@@ -39,7 +39,7 @@ class StateSync:
     checkpoints: Checkpoints
     prerequisites: Prerequisites
 
-    def unconfirmed(self, attempt: Attempt) -> tuple[Placement, ...]:
+    def unconfirmed(self, attempt: JobAttempt) -> tuple[Placement, ...]:
         """The replicas whose end no node has reported."""
         return tuple(
             placement
@@ -48,7 +48,7 @@ class StateSync:
             and not has_ended(self.replicas[placement.node].get((attempt.serial, rank)))
         )
 
-    def silent_nodes(self, attempt: Attempt) -> list[str]:
+    def silent_nodes(self, attempt: JobAttempt) -> list[str]:
         """Where a stop of this attempt couldn't be confirmed for now."""
         for placement in attempt.placements:
             if (report := self.reports.get(placement.node)) and not report.ready:
@@ -95,11 +95,11 @@ class StateSync:
 
     def queued(self, job_id: str, job: Job, record: JobRecord) -> QueuedJob:
         if not record.attempts and not self.prerequisites.unmet(job):
-            return QueuedJob.of(job_id, job, record.first_seen, NO_PAST, ())
+            return QueuedJob.of(job_id, job, record.first_seen, FIRST_ATTEMPT, ())
         folder_on, longest_run = self.folder_on(record), record.longest_run
         if record.attempt and self.state.keeps_folders:
             folder_on, longest_run = after_running(record, record.attempt, record.attempt.stopped_at)
-        past = Past(
+        past = EarlierAttempts(
             record.displaced_in == self.records.counters.epoch,
             bool((record.probation and record.probation.until) or self.prerequisites.unmet(job)),
             record.refused_by,

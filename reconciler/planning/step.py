@@ -10,12 +10,12 @@ from reconciler.model.desired import DesiredState
 from reconciler.model.events import Event
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Blocked
-from reconciler.planning.jobs.lifecycle import follow_jobs
+from reconciler.planning.jobs.lifecycle import reconcile_jobs
 from reconciler.planning.jobs.share_history import record_shares, update_weights
 from reconciler.planning.jobs.starts import run_scheduler, start_claimed_jobs
-from reconciler.planning.nodes.silent_nodes import absences, follow_losses
-from reconciler.planning.nodes.transitions import follow_nodes
-from reconciler.planning.options import Options
+from reconciler.planning.nodes.silent_nodes import reconcile_silent_nodes, unavailable_nodes
+from reconciler.planning.nodes.transitions import reconcile_nodes
+from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World
 
 
@@ -26,20 +26,20 @@ class Step(NamedTuple):
     wake_at: float  # when the passing of time alone may call for another step
 
 
-def step(desired: DesiredState, observed: Observed, now: float, options: Options) -> Step:
+def step(desired: DesiredState, observed: Observed, now: float, options: StepOptions) -> Step:
     world = World(desired, observed, now)
     events, actions = advance(world, options)
     return Step(events, actions, waits(world), world.next_wake())
 
 
-def advance(world: World, options: Options) -> tuple[list[Event], list[Action]]:
+def advance(world: World, options: StepOptions) -> tuple[list[Event], list[Action]]:
     """Takes one step, and leaves the world as if it had been committed."""
     world.events, world.actions, world.wake_at = [], [], inf
-    follow_losses(world)
-    follow_jobs(world, options)
+    reconcile_silent_nodes(world)
+    reconcile_jobs(world, options)
     if world.paused:
         return world.events, world.actions
-    follow_nodes(world, options)
+    reconcile_nodes(world, options)
     start_claimed_jobs(world)
     update_weights(world)
     run_scheduler(world, options)
@@ -51,5 +51,5 @@ def waits(world: World) -> list[Blocked]:
     found = world.blocked | {
         name: Blocked(name, world.budgets.why_waiting(name)) for name in world.budgets.waiting
     }
-    found |= absences(world)
+    found |= unavailable_nodes(world)
     return [found[name] for name in sorted(found, key=lambda each: world.state.nodes.by_name[each].index)]

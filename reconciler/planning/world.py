@@ -26,7 +26,7 @@ from reconciler.model.plan import Action, Blocked
 from reconciler.model.records import JobRecord, NodeRecord
 from reconciler.model.reports import NodeReport, ReplicaStatus
 from reconciler.planning.jobs.checkpoints import Checkpoints
-from reconciler.planning.nodes.disruption_budget import Budgets
+from reconciler.planning.nodes.disruption_budget import DisruptionBudgets
 from reconciler.planning.nodes.goals import Goal, goal_of
 from reconciler.planning.nodes.node_info import node_info
 from reconciler.planning.record import record
@@ -77,7 +77,7 @@ class World:
             if report.silent_since is not None or ((node := self.records.nodes.get(name)) and node.lost)
         ]
         self.goals = {name: self._goal(name) for name in self.reports}
-        self.budgets = Budgets(desired)
+        self.budgets = DisruptionBudgets(desired)
         self.state = self._empty_state()
         self.state.advance_to(now)
         self.scheduler = Scheduler(self.state)

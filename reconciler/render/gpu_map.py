@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from reconciler.model.gpu_map import MappedNode, Overview, Piece, condition, project_tags
+from reconciler.model.gpu_map import GpuPiece, MappedNode, Overview, condition, project_tags
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted
 from reconciler.model.plan import Share
@@ -97,7 +97,7 @@ def _cells(mapped: MappedNode, colours: _ProjectColours) -> str:
     )
 
 
-def _cell(pieces: Sequence[Piece], colours: _ProjectColours) -> str:
+def _cell(pieces: Sequence[GpuPiece], colours: _ProjectColours) -> str:
     projects = {project_of(each.job) for each in pieces if each.job}
     part = "/" * (sum(each.share for each in pieces if each.job) < 0.999)
     if len(projects) != 1:

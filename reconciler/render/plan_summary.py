@@ -7,7 +7,7 @@ from typing import NamedTuple
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few, natural_key
 from reconciler.model.plan import Cordon, Drain, Relabel, Reset, Start, Stop, Uncordon
-from reconciler.model.review import Change, Review
+from reconciler.model.review import RepoChange, Review
 from reconciler.render.text import number
 
 _REASONS = {
@@ -123,7 +123,7 @@ def _describe(actions: Sequence[Cordon | Drain | Reset | Relabel | Uncordon], po
     return NodeGroup(pool, [], steps, cause, details, is_new, "drain" in steps)
 
 
-def describe_fields(change: Change) -> list[str]:
+def describe_fields(change: RepoChange) -> list[str]:
     texts = []
     for each in change.fields:
         if change.change == "added":

@@ -8,7 +8,7 @@ from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few
 from reconciler.model.plan import Blocked, Pending, Share
 from reconciler.model.records import where
-from reconciler.model.review import MASS_REMOVAL_TRAILER, Change, Review
+from reconciler.model.review import MASS_REMOVAL_TRAILER, RepoChange, Review
 from reconciler.render.plan_summary import (
     PlanSummary,
     change_in,
@@ -82,7 +82,7 @@ def _disruptions(review: Review, summary: PlanSummary, most: int | None) -> Iter
         )
 
 
-def _changes(changes: Sequence[Change], most: int | None) -> Iterator[str]:
+def _changes(changes: Sequence[RepoChange], most: int | None) -> Iterator[str]:
     for kind, group in groupby(changes, key=lambda change: change.kind):
         listed = list(group)
         for change in listed[:most]:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from reconciler.model.events import Ended
 from reconciler.model.names import counted, first_few
 from reconciler.model.plan import Action, Cordon, Relabel, Reset, Start, Stop
-from reconciler.model.progress import NodeFailure, Result, Tally
+from reconciler.model.progress import ApplyResult, NodeFailure, StepSummary
 from reconciler.model.records import where
 from reconciler.render.plan_text import blocked, waiting
 from reconciler.render.text import Style, clean, indented, section, styled
 from reconciler.render.views import job_counts
-from reconciler.reports.event_text import tell_ending
+from reconciler.reports.event_text import describe_ending
 
 _MOST_LINES = 10
 
@@ -27,7 +27,7 @@ def progress_lines(progress: Action | Ended | NodeFailure) -> Iterator[str]:
             yield _line(
                 "failed" if progress.how == "failed" else "ended",
                 style,
-                f"{progress.job}: {tell_ending(progress)}",
+                f"{progress.job}: {describe_ending(progress)}",
             )
     elif isinstance(progress, Start):
         yield _line("start", "green", f"{progress.job} on {where(progress.placements)}")
@@ -52,7 +52,7 @@ def _line(verb: str, style: Style, text: str) -> str:
     return f"{styled(f'{verb:<9}', style)} {clean(text)}"
 
 
-def wait_lines(tally: Tally) -> dict[object, str]:
+def wait_lines(tally: StepSummary) -> dict[object, str]:
     """The waits that belong in a log, each under a key that stays the same while it lasts."""
     waits: dict[object, str] = {
         (each.node, each.deadline): f"{each.node}: {each.reason}" for each in tally.waits if each.deadline
@@ -62,13 +62,13 @@ def wait_lines(tally: Tally) -> dict[object, str]:
     return {key: _line("waiting", "dim", text) for key, text in waits.items()}
 
 
-def tally_line(tally: Tally) -> str:
+def tally_line(tally: StepSummary) -> str:
     jobs = f"{tally.running:,} running, {tally.stopping:,} stopping, {tally.pending:,} pending"
     wait = tally.paused or next((f"{each.node} {each.reason}" for each in tally.waits), "")
     return clean(f"{jobs}; {wait}") if wait else jobs
 
 
-def result_text(result: Result) -> Iterator[str]:
+def result_text(result: ApplyResult) -> Iterator[str]:
     yield from section("Waiting", waiting(result.pending, _MOST_LINES))
     yield from section("Blocked", blocked(result.blocked, _MOST_LINES), "yellow")
     failed = [f"  {first_few(result.failed_jobs, _MOST_LINES)}; see `reconciler logs JOB`"] * bool(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from reconciler.model.names import counted, first_few
 from reconciler.model.quantities import rounded_duration
-from reconciler.model.simulation import History, PlayedProject, Simulation
+from reconciler.model.simulation import PlayedProject, RecordedWorkload, Simulation
 from reconciler.render.text import clean, gpus, grouped, number, section, table
 
 _STATES = ("succeeded", "failed", "running", "pending", "suspended", "dropped")
@@ -64,7 +64,7 @@ def _listed(lines: list[str]) -> Iterator[str]:
         yield f"  and {len(lines) - _MOST_LINES:,} more; -o json lists them"
 
 
-def history_notes(history: History) -> Iterator[str]:
+def history_notes(history: RecordedWorkload) -> Iterator[str]:
     """What a reader of the workload alone would not know."""
     if not history.arrivals:
         yield "There are no jobs to export."

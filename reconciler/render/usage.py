@@ -10,13 +10,13 @@ from msgspec.structs import astuple, fields
 
 from reconciler.model.jobs import project_of
 from reconciler.model.quantities import rounded_duration
-from reconciler.model.usage import Displacement, QuotaChange, Usage, Use, Waits
+from reconciler.model.usage import DisplacedJob, ProjectUsage, QueueWaits, QuotaChange, Usage
 from reconciler.render.text import clean, grouped, moment, number, section, table
 
 _TABLES: dict[str, type[Struct]] = {
-    "projects": Use,
-    "waits": Waits,
-    "displacements": Displacement,
+    "projects": ProjectUsage,
+    "waits": QueueWaits,
+    "displacements": DisplacedJob,
     "quota-changes": QuotaChange,
 }
 

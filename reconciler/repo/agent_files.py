@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from reconciler.model.desired import Cluster, Machine
+from reconciler.model.desired import Cluster, SimulatedMachine
 from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.model.names import first_few
 from reconciler.model.selector_syntax import check_key
@@ -75,7 +75,7 @@ def parse_labels(texts: Collection[str]) -> dict[str, str]:
     return _checked(labels)
 
 
-def read_simulated(path: Path, name: str | None) -> tuple[str, Machine]:
+def read_simulated(path: Path, name: str | None) -> tuple[str, SimulatedMachine]:
     """The node of that name, else one like the file's only SimulatedNode. Other kinds are ignored."""
     shown = printable(str(path))
     inventory = Inventory([read_entries(shown, read_file(path))])

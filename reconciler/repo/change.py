@@ -10,11 +10,11 @@ from reconciler.model.names import first_few
 from reconciler.repo.checks.feasibility import Feasibility
 from reconciler.repo.checks.jobs import agent_keys, infeasible_warning
 from reconciler.repo.checks.known_nodes import known_nodes, node_names
-from reconciler.repo.load import Loaded, in_order
+from reconciler.repo.load import LoadedRepo, in_order
 from reconciler.repo.resolve.inventory import Inventory
 
 
-def check_change(base: DesiredState, new: Loaded) -> list[Diagnostic]:
+def check_change(base: DesiredState, new: LoadedRepo) -> list[Diagnostic]:
     """Empty where the new repo doesn't load: its own diagnostics come first."""
     desired, inventory = new.desired, new.inventory
     if desired is None or desired.content_hash == base.content_hash:

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from reconciler.repo.reading.encoding import decode
+from reconciler.repo.reading.file_finder import FileFinder
 from reconciler.repo.reading.trees import FolderTree
-from reconciler.repo.reading.walk import FileFinder
 from reconciler.repo.reading.yaml_file import SEPARATOR, read_yaml
 
 _NAME = r"[A-Za-z0-9][A-Za-z0-9_.-]*"

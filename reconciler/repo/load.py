@@ -22,7 +22,7 @@ from reconciler.repo.checks.jobs import check_jobs
 from reconciler.repo.checks.known_nodes import known_nodes
 from reconciler.repo.checks.placeholders import check_placeholders
 from reconciler.repo.checks.pools import check_capacity, check_nodes, check_pools
-from reconciler.repo.reading.files import Files, read_files
+from reconciler.repo.reading.files import RepoFiles, read_files
 from reconciler.repo.reading.source_file import DocumentLocation
 from reconciler.repo.resolve.cluster import resolve_cluster
 from reconciler.repo.resolve.inventory import Inventory
@@ -34,7 +34,7 @@ from reconciler.repo.resolve.projects import resolve_projects
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedRepo:
     """The result of a load, with the documents and files that it came from."""
 
     desired: DesiredState | None  # None where there is any error
@@ -58,19 +58,19 @@ class Loaded:
 
 def load(
     folder: Path, revision: str | None = None, overlay: Mapping[str, bytes | None] | None = None
-) -> Loaded:
+) -> LoadedRepo:
     """With a revision, reads the folder as of that commit. The overlay writes or (None) deletes files."""
-    with collector_paused():
+    with gc_paused():
         return load_files(read_files(folder, revision, overlay or {}))
 
 
-def load_files(files: Files) -> Loaded:
+def load_files(files: RepoFiles) -> LoadedRepo:
     complete = not any(each.severity == "error" for each in files.problems)
-    with collector_paused():
+    with gc_paused():
         inventory = Inventory(read_all(files.revision.folder, files.contents), complete)
         desired = _resolve(inventory)
     diagnostics = in_order([*files.problems, *inventory.problems])
-    return Loaded(desired, diagnostics, files.revision, inventory, files.contents)
+    return LoadedRepo(desired, diagnostics, files.revision, inventory, files.contents)
 
 
 def _resolve(inventory: Inventory) -> DesiredState | None:
@@ -108,7 +108,7 @@ def invalid(subject: str, diagnostics: tuple[Diagnostic, ...]) -> InvalidInput:
 
 
 @contextmanager
-def collector_paused() -> Iterator[None]:
+def gc_paused() -> Iterator[None]:
     """Loading makes millions of objects that stay, and the cycle collector would keep walking them."""
     enabled = gc.isenabled()
     gc.disable()

@@ -8,7 +8,7 @@ from reconciler.repo.git import Repository, repository_of
 from reconciler.repo.reading.files import read_files
 
 
-def catch_up(folder: Path, revision: str | None, base: str) -> dict[str, bytes | None]:
+def changes_from_base(folder: Path, revision: str | None, base: str) -> dict[str, bytes | None]:
     """An overlay with what the base has gained since the branch left it. Nothing is written to the repo."""
     repository = repository_of(folder)
     head, tip = repository.resolve(revision or "HEAD"), repository.resolve(base)

@@ -9,7 +9,7 @@ FETCH_TIMEOUT = 300
 _REF = "refs/followed"
 
 
-class Mirror:
+class BranchMirror:
     """A private repository that fetches one branch of a remote one, and never checks it out."""
 
     def __init__(self, top: Path, url: str, branch: str) -> None:

@@ -20,7 +20,7 @@ from reconciler.repo.documents.entries import JobEntry, check_job
 from reconciler.repo.documents.field_errors import unknown_field
 from reconciler.repo.documents.fields import WrongType, check_name
 from reconciler.repo.documents.job import JobSpec
-from reconciler.repo.load import collector_paused, in_order, invalid
+from reconciler.repo.load import gc_paused, in_order, invalid
 from reconciler.repo.reading.encoding import UNDECODED, decode
 from reconciler.repo.reading.files import read_file
 from reconciler.repo.reading.json_text import JSON_DECODER, syntax_cause
@@ -46,7 +46,7 @@ def load_workload(path: Path, desired: DesiredState) -> list[Arrival]:
         at = text.find(UNDECODED)
         raise invalid(file.name, (file.error(at, "encoding", "this is not UTF-8", "Save it as UTF-8."),))
     reader, arrivals, start = _LineReader(desired), [], 0
-    with collector_paused():
+    with gc_paused():
         for index, line in enumerate(text.split("\n")):
             try:
                 if line.strip():

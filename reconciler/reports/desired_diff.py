@@ -8,7 +8,7 @@ from reconciler.model.jobs import Job
 from reconciler.model.names import natural_key
 from reconciler.model.policy import Policy
 from reconciler.model.quantities import format_duration, format_percent
-from reconciler.model.review import Change, FieldChange
+from reconciler.model.review import FieldChange, RepoChange
 from reconciler.model.value import MILLION
 from reconciler.reports.pending_reasons import describe_request, format_gpu_hours
 
@@ -17,7 +17,7 @@ Fields = dict[str, object]
 """Text is shown. Any other value, such as a command, is only compared."""
 
 
-def changes(base: DesiredState, new: DesiredState) -> list[Change]:
+def changes(base: DesiredState, new: DesiredState) -> list[RepoChange]:
     name = new.cluster.name
     return [
         *_compare("cluster", {name: base.cluster}, {name: new.cluster}, _cluster, lambda old, new: ""),
@@ -34,7 +34,7 @@ def _compare(
     new: Mapping[str, T],
     fields: Callable[[T], Fields],
     disruption: Callable[[T | None, T | None], str],
-) -> Iterator[Change]:
+) -> Iterator[RepoChange]:
     for name in sorted(
         (each for each in base.keys() | new.keys() if base.get(each) != new.get(each)), key=natural_key
     ):
@@ -47,9 +47,11 @@ def _compare(
             and (old is not None or isinstance(pair[1], str))
         )
         if old is None or now is None:
-            yield Change(kind, name, "added" if old is None else "removed", differing, disruption(old, now))
+            yield RepoChange(
+                kind, name, "added" if old is None else "removed", differing, disruption(old, now)
+            )
         elif differing or disruption(old, now):
-            yield Change(kind, name, "changed", differing, disruption(old, now))
+            yield RepoChange(kind, name, "changed", differing, disruption(old, now))
 
 
 def _listed(values: Iterable[object]) -> str:

@@ -9,7 +9,7 @@ from reconciler.model.records import where
 from reconciler.model.views import EventView
 
 
-def narrate(log: Iterable[e.LoggedEvent]) -> Iterator[EventView]:
+def event_views(log: Iterable[e.LoggedEvent]) -> Iterator[EventView]:
     """Events that matter only to the planner are left out."""
     for entry in log:
         event = entry.event
@@ -43,7 +43,7 @@ def _describe(event: e.Event) -> tuple[str, str] | None:
                 f", for {event.claimant}" if event.claimant else ""
             )
         case e.Ended():
-            return event.how, tell_ending(event)
+            return event.how, describe_ending(event)
         case e.Cordoned():
             return "cordon", f"cordoned: {event.cause}"
         case e.Drained():
@@ -73,7 +73,7 @@ def _describe(event: e.Event) -> tuple[str, str] | None:
     return None
 
 
-def tell_ending(event: e.Ended) -> str:
+def describe_ending(event: e.Ended) -> str:
     how = {"refused": "could not start", "vanished": "was lost"}.get(event.how, event.how)
     code = f" with exit code {event.exit_code}" if event.how == "failed" and event.exit_code else ""
     cause = f" ({event.message})" if event.message else ""

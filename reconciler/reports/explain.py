@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from msgspec.structs import replace
 
 from reconciler.model import views as v
-from reconciler.model.gpu_map import Piece
+from reconciler.model.gpu_map import GpuPiece
 from reconciler.model.jobs import Job
 from reconciler.model.membership import policy_labels
 from reconciler.model.names import natural_key
@@ -103,7 +103,7 @@ def explain_node(world: World, name: str, reason: str, events: tuple[v.EventView
     )
 
 
-def _uses(pieces: Iterable[Piece]) -> tuple[v.GpuUse, ...]:
+def _uses(pieces: Iterable[GpuPiece]) -> tuple[v.GpuUse, ...]:
     uses = (v.GpuUse(each.job, each.share, each.profile) for each in pieces if each.job)
     return tuple(sorted(uses, key=lambda each: natural_key(each.job)))
 

@@ -12,14 +12,14 @@ from reconciler.model.names import natural_key
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Pending, Plan, Share
 from reconciler.planning import queries
-from reconciler.planning.jobs.lifecycle import take_in_endings
-from reconciler.planning.options import Options
+from reconciler.planning.jobs.lifecycle import record_endings
+from reconciler.planning.options import StepOptions
 from reconciler.planning.predict import predict
 from reconciler.planning.state_sync import is_pending
 from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
 from reconciler.reports.pending_reasons import PendingReasons
-from reconciler.reports.plan_warnings import cautions_after, cautions_before, evictions
+from reconciler.reports.plan_warnings import evictions, node_warnings, remaining_warnings
 
 
 class Forecast(NamedTuple):
@@ -29,15 +29,15 @@ class Forecast(NamedTuple):
 
 def forecast(desired: DesiredState, observed: Observed, now: float) -> Forecast:
     world = World(desired, observed, now)
-    take_in_endings(world, losses=False)
+    record_endings(world, losses=False)
     used_before, forced_before = queries.gpus_used(world), queries.forced_preemptible(world)
-    warnings = list(cautions_before(world))
+    warnings = list(node_warnings(world))
     if world.paused:
         warnings.append(f"nothing starts yet, and this plan may change: {world.paused}")
         world.paused = ""
     predict(world)
-    actions = run_to_rest(world, Options(retry_up_to=observed.records.counters.serial))
-    warnings += cautions_after(world, forced_before, actions)
+    actions = run_to_rest(world, StepOptions(retry_up_to=observed.records.counters.serial))
+    warnings += remaining_warnings(world, forced_before, actions)
     warnings += evictions(observed, world)
     plan = Plan(
         observed.target,
@@ -51,7 +51,7 @@ def forecast(desired: DesiredState, observed: Observed, now: float) -> Forecast:
     return Forecast(plan, world)
 
 
-def run_to_rest(world: World, options: Options) -> list[Action]:
+def run_to_rest(world: World, options: StepOptions) -> list[Action]:
     """Steps, with every node answering at once, until a step changes nothing."""
     done: list[Action] = []
     while True:
@@ -67,7 +67,7 @@ def what_if(world: World, desired: DesiredState) -> tuple[World, list[Action]]:
     copy = World(desired, world.observed(), world.now)
     copy.paused = ""
     predict(copy)
-    return copy, run_to_rest(copy, Options())
+    return copy, run_to_rest(copy, StepOptions())
 
 
 def pending(world: World) -> Iterator[Pending]:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from reconciler.model import events as e
 from reconciler.model.desired import DesiredState
 from reconciler.model.jobs import Job, Launch, Terms, project_of, run_hash
-from reconciler.model.simulation import History
+from reconciler.model.simulation import RecordedWorkload
 from reconciler.model.workload import Arrival
 
 _STAND_IN = ("true",)
@@ -40,7 +40,7 @@ class _JobRun:
     finished: bool = False
 
 
-def history(events: Iterable[e.LoggedEvent], desired: DesiredState, since: float = -inf) -> History:
+def history(events: Iterable[e.LoggedEvent], desired: DesiredState, since: float = -inf) -> RecordedWorkload:
     """`desired` is the accepted state. A run that was under way at `since` arrives then, with what was left."""
     kept: list[tuple[_JobRun, Job | None, list[Span] | None]] = []
     withdrawn, orphaned = 0, Counter[str]()
@@ -63,7 +63,7 @@ def history(events: Iterable[e.LoggedEvent], desired: DesiredState, since: float
         _arrival(job_id, run, current, spans, max(run.arrived - origin, 0.0))
         for job_id, (run, current, spans) in zip(ids, kept, strict=True)
     ]
-    return History(arrivals, withdrawn, dict(orphaned))
+    return RecordedWorkload(arrivals, withdrawn, dict(orphaned))
 
 
 def _runs(events: Iterable[e.LoggedEvent]) -> list[_JobRun]:

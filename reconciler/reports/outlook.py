@@ -13,7 +13,7 @@ from reconciler.model.names import first_few
 from reconciler.model.plan import Action, Start, Stop
 from reconciler.model.quantities import format_duration
 from reconciler.planning import queries
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World
 from reconciler.reports.forecast import run_to_rest, what_if
 from reconciler.reports.pending_reasons import format_gpu_hours, time_until
@@ -65,7 +65,7 @@ def _run_until_start(world: World, job_id: str, *own_deadlines: float) -> list[A
         if (at := min((each for each in deadlines if each > world.now), default=inf)) == inf:
             break
         world.advance_to(at)
-        if starts(job_id, actions := run_to_rest(world, Options())):
+        if starts(job_id, actions := run_to_rest(world, StepOptions())):
             return actions
     return []
 

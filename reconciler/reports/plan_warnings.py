@@ -13,7 +13,7 @@ from reconciler.planning.world import World
 _DISPLACING = ("reclaim", "priority", "drain")
 
 
-def cautions_before(world: World) -> Iterator[str]:
+def node_warnings(world: World) -> Iterator[str]:
     """What is wrong with the nodes now, and the plan will put right."""
     for name, report in world.reports.items():
         if (record := world.records.nodes.get(name)) is None:
@@ -25,7 +25,7 @@ def cautions_before(world: World) -> Iterator[str]:
             yield f"the last reset of {name} failed ({record.failure.message}); it is tried again"
 
 
-def cautions_after(
+def remaining_warnings(
     world: World, forced_before: Collection[str] = (), actions: Iterable[Action] = ()
 ) -> Iterator[str]:
     """What is still amiss once the plan is done. `forced_before` is `forced_preemptible` from before it."""

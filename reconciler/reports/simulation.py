@@ -20,7 +20,7 @@ from reconciler.model.reports import NodeReport
 from reconciler.model.simulation import Simulation
 from reconciler.model.workload import Arrival
 from reconciler.planning import queries
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.predict import end_attempt, predict
 from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
@@ -62,7 +62,7 @@ def _empty_cluster(desired: DesiredState, nodes: Mapping[str, NodeReport]) -> Wo
     }
     observed = Observed(Target(desired.cluster.name, "local", ""), 0.0, reports, Records())
     world = World(replace(desired, jobs={}), observed, 0.0)
-    run_to_rest(world, Options())
+    run_to_rest(world, StepOptions())
     return world
 
 
@@ -103,13 +103,13 @@ class _Playback:
             self._last_headway = now
             world.change_jobs(new, services, f"commit {self._commits}")
         unqueued = [] if self._queue else [job.id for job in new if not job.suspend]
-        self._settle(Options(no_hold_for=frozenset(unqueued)))
+        self._settle(StepOptions(no_hold_for=frozenset(unqueued)))
         if dropped := [job_id for job_id in unqueued if self._results[job_id].start is None]:
             for job_id in dropped:
                 self._results[job_id].drop()
             self._to_end.difference_update(dropped)
             world.change_jobs((), dropped, world.content_hash)
-            self._settle(Options())
+            self._settle(StepOptions())
         if new:
             self._allocated = queries.gpus_allocated(world)
         return True
@@ -131,7 +131,7 @@ class _Playback:
                 services.append(job_id)
         return services
 
-    def _settle(self, options: Options) -> None:
+    def _settle(self, options: StepOptions) -> None:
         while events := advance(self._world, options)[0]:
             self._last_news = self._world.now
             for event in events:

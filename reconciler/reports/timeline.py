@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from reconciler.model import events as e
 from reconciler.model.jobs import project_of
-from reconciler.model.usage import Displacement
+from reconciler.model.usage import DisplacedJob
 from reconciler.model.value import MILLION
 
 HOUR = 3600.0
@@ -53,7 +53,7 @@ class Timeline:
         self.quota_spans: list[QuotaSpan] = []
         self.held: list[GpuSpan] = []
         self.waits: list[QueueSpan] = []
-        self.displacements: list[Displacement] = []
+        self.displacements: list[DisplacedJob] = []
         self.queued: dict[str, float] = {}  # by job, since when
         self._running: dict[str, _RunningAttempt] = {}
         self._groups: dict[str, str] = {}
@@ -112,7 +112,7 @@ class Timeline:
                     lost %= event.checkpoint_every
                 work = round(gpus * lost / HOUR, 9)
                 self.displacements.append(
-                    Displacement(at, event.job, event.claimant, event.reason, group, gpus, work)
+                    DisplacedJob(at, event.job, event.claimant, event.reason, group, gpus, work)
                 )
             case e.Noted():
                 if self._groups.setdefault(event.node, event.group) != event.group:

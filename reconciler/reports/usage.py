@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from reconciler.model import events as e
 from reconciler.model.names import natural_key
-from reconciler.model.usage import QuotaChange, Usage, Use, Waits
+from reconciler.model.usage import ProjectUsage, QueueWaits, QuotaChange, Usage
 from reconciler.model.value import MILLION
 from reconciler.reports.timeline import HOUR, QuotaSpan, Timeline
 
@@ -22,7 +22,7 @@ Key = tuple[str, str]
 """A project and a quota group."""
 
 
-class Level(NamedTuple):
+class UsageLevel(NamedTuple):
     """A stretch in which neither use nor quota changed. Amounts are millionths of a GPU."""
 
     start: float
@@ -33,10 +33,12 @@ class Level(NamedTuple):
 
 def usage(timeline: Timeline, since: float, until: float, unnoticed: Iterable[e.Event] = ()) -> Usage:
     since = min(max(since, timeline.began), until)
-    return summed(timeline, levels(timeline, since, until, unnoticed), since, until)
+    return usage_from_levels(timeline, levels(timeline, since, until, unnoticed), since, until)
 
 
-def summed(timeline: Timeline, found: Mapping[Key, list[Level]], since: float, until: float) -> Usage:
+def usage_from_levels(
+    timeline: Timeline, found: Mapping[Key, list[UsageLevel]], since: float, until: float
+) -> Usage:
     spans = [span for span, _ in _quota_spans(timeline, since, until)]
     shares = {name: each for span in spans for name, each in span.shares.items()}
     uses = [
@@ -56,7 +58,7 @@ def summed(timeline: Timeline, found: Mapping[Key, list[Level]], since: float, u
 
 def levels(
     timeline: Timeline, since: float, until: float, unnoticed: Iterable[e.Event] = ()
-) -> dict[Key, list[Level]]:
+) -> dict[Key, list[UsageLevel]]:
     changes: defaultdict[Key, Counter[float]] = defaultdict(Counter)
     for project, group, amount, start, end in timeline.gpu_spans(unnoticed):
         if amount and max(start, since) < min(end, until):
@@ -64,7 +66,7 @@ def levels(
             changes[project, group][min(end, until)] -= amount
     pending = {key: sorted(each.items(), reverse=True) for key, each in changes.items()}
     used: Counter[Key] = Counter()
-    found: defaultdict[Key, list[Level]] = defaultdict(list)
+    found: defaultdict[Key, list[UsageLevel]] = defaultdict(list)
     for span, end in _quota_spans(timeline, since, until):  # a project may move between departments
         steps: defaultdict[Key, Counter[float]] = defaultdict(Counter)
         for key, later in pending.items():
@@ -80,7 +82,7 @@ def levels(
             level = 0
             for start, stop in pairwise(sorted({span.start, end, *steps[key]})):
                 level += steps[key][start]
-                found[key].append(Level(start, stop, level, quotas.get(key, 0)))
+                found[key].append(UsageLevel(start, stop, level, quotas.get(key, 0)))
     return found
 
 
@@ -105,15 +107,17 @@ def _quotas(span: QuotaSpan) -> dict[Key, int]:
     return {(name, group): quota for name, each in span.shares.items() for group, quota in each.quota.items()}
 
 
-def _use(key: Key, parent: str, found: list[Level]) -> Use:
+def _use(key: Key, parent: str, found: list[UsageLevel]) -> ProjectUsage:
     within = sum((each.end - each.start) * min(each.used, each.quota) for each in found)
     over = sum((each.end - each.start) * max(each.used - each.quota, 0) for each in found)
     quota = sum((each.end - each.start) * each.quota for each in found)
     total, within, over, quota = (round(x / MILLION / HOUR, 9) for x in (within + over, within, over, quota))
-    return Use(*key, parent or None, total, within, over, quota, max(each.used for each in found) / MILLION)
+    return ProjectUsage(
+        *key, parent or None, total, within, over, quota, max(each.used for each in found) / MILLION
+    )
 
 
-def _waits(timeline: Timeline, since: float, until: float) -> Iterator[Waits]:
+def _waits(timeline: Timeline, since: float, until: float) -> Iterator[QueueWaits]:
     lengths: defaultdict[str, list[float]] = defaultdict(list)
     waiting: Counter[str] = Counter()
     for project, start, end, _ in timeline.all_waits():
@@ -123,7 +127,7 @@ def _waits(timeline: Timeline, since: float, until: float) -> Iterator[Waits]:
     for project in sorted(lengths, key=natural_key):
         each = lengths[project]
         figures = (round(figure, 3) for figure in (median(each), max(each), sum(each)))
-        yield Waits(project, len(each), waiting[project], *figures)
+        yield QueueWaits(project, len(each), waiting[project], *figures)
 
 
 def _quota_changes(timeline: Timeline) -> Iterator[QuotaChange]:

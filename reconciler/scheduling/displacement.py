@@ -23,10 +23,10 @@ Ground = Literal["loan", "priority", "gpus", "cpu and memory"]
 """It borrowed the claimant's held room; it is the project's own; or its project borrows GPUs; or it borrows those."""
 
 
-Source = Literal["others", "own", "both"]
+VictimSource = Literal["others", "own", "both"]
 """The projects that victims come from."""
 
-_SOURCES: tuple[Source, ...] = ("others", "own", "both")
+_SOURCES: tuple[VictimSource, ...] = ("others", "own", "both")
 
 
 class Victim(NamedTuple):
@@ -72,7 +72,7 @@ class Claimant:
     """A pending job that looks for victims, at one of the charges that it could have."""
 
     def __init__(
-        self, state: SchedulerState, context: PassContext, job: Candidate, charge: int, source: Source
+        self, state: SchedulerState, context: PassContext, job: Candidate, charge: int, source: VictimSource
     ) -> None:
         self.state, self.context, self.job, self.charge, self.source = state, context, job, charge, source
         self.account = account = job.account

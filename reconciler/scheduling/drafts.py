@@ -10,11 +10,11 @@ from reconciler.scheduling.capacity import ReplicaPlacement
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.displacement import cost
 from reconciler.scheduling.eligibility import Candidate, candidates
-from reconciler.scheduling.holds import Access, Holds
+from reconciler.scheduling.holds import HoldAccess, Holds
 from reconciler.scheduling.placement import Placer
 from reconciler.scheduling.queue import QueuedJob
 from reconciler.scheduling.state import Booking, SchedulerState
-from reconciler.scheduling.victim_search import Displacement
+from reconciler.scheduling.victim_search import VictimSet
 
 STOPS_RECONSIDERED = 64
 """After a displacement: the latest so many claimants, and so many victims of each."""
@@ -30,7 +30,7 @@ class Drafts:
         self.victims_of: dict[Booking, list[Booking]] = {}  # by draft, the running jobs to stop for it
         self.projects: set[str] = set()  # that got a draft, even if it was taken back
 
-    def place(self, job: Candidate, mask: int, access: Access) -> Booking | None:
+    def place(self, job: Candidate, mask: int, access: HoldAccess) -> Booking | None:
         """In free room. Room that is held for another job comes last, even where the job may use it."""
         placer, capacity = self._placer, self._state.capacity
         mask &= job.eligible
@@ -60,7 +60,7 @@ class Drafts:
                 return draft
         return None
 
-    def _draft(self, job: Candidate, replicas: list[ReplicaPlacement], access: Access) -> Booking:
+    def _draft(self, job: Candidate, replicas: list[ReplicaPlacement], access: HoldAccess) -> Booking:
         state, queued = self._state, job.queued
         self._serial += 1
         draft = Booking(queued.id, queued.job, job.account, replicas, "draft", self._serial, queued)
@@ -76,7 +76,7 @@ class Drafts:
         self.projects.add(queued.job.project)
         return draft
 
-    def displace(self, job: Candidate, found: Displacement, access: Access) -> None:
+    def displace(self, job: Candidate, found: VictimSet, access: HoldAccess) -> None:
         state = self._state
         for node in {node for victim in found.victims for node in victim.nodes()}:
             access.free_on(node)  # what the victims leave goes to the claimant, and not to a hold

@@ -7,7 +7,7 @@ from msgspec import Struct
 from reconciler.model.jobs import Job, Terms
 from reconciler.scheduling.accounts import Account, Limit
 from reconciler.scheduling.nodes import Scope
-from reconciler.scheduling.queue import NO_PAST, QueuedJob
+from reconciler.scheduling.queue import FIRST_ATTEMPT, QueuedJob
 from reconciler.scheduling.state import SchedulerState
 
 
@@ -46,7 +46,7 @@ def candidates(state: SchedulerState, queued: QueuedJob) -> list[Candidate]:
 
 def eligible_nodes(state: SchedulerState, job: Job) -> list[int]:
     """In each group, for a job with no past."""
-    return [each.eligible for each in candidates(state, QueuedJob.of(job.id, job, 0, NO_PAST, ()))]
+    return [each.eligible for each in candidates(state, QueuedJob.of(job.id, job, 0, FIRST_ATTEMPT, ()))]
 
 
 def _headroom(limits: tuple[Limit, ...]) -> float:

@@ -44,7 +44,7 @@ class HeldRoom(Struct):
     lends_to_all: bool = False  # it has kept room idle for long enough
 
 
-class Access(Struct):
+class HoldAccess(Struct):
     """What the holds mean for one job."""
 
     chooser: HoldChooser
@@ -95,8 +95,8 @@ class Holds:
         self.wake_at = inf
         self._terms: dict[str, tuple[int, object]] = {}  # as last judged: nodes, and whom each keeps out
 
-    def access(self, job: Candidate) -> Access:
-        access = Access(self._chooser)
+    def access(self, job: Candidate) -> HoldAccess:
+        access = HoldAccess(self._chooser)
         for hold in self.active:
             if hold.mask & job.usable and hold.holder.queued.id != job.queued.id:
                 access.held |= hold.mask
@@ -115,10 +115,10 @@ class Holds:
                 access.no_victims |= 0 if within_quota else hold.mask
         return access
 
-    def strictest_access(self) -> Access:
+    def strictest_access(self) -> HoldAccess:
         """At least that of any job which has no timeout and no checkpoints."""
         closed_by = [hold for hold in self.active if not (hold.lends_to_all or hold.is_open)]
-        return Access(self._chooser, closed=-1 if closed_by else 0, closed_by=closed_by)
+        return HoldAccess(self._chooser, closed=-1 if closed_by else 0, closed_by=closed_by)
 
     def _keeps_out(
         self, holder: Candidate, holder_within_quota: bool, job: Candidate, within_quota: bool

@@ -18,7 +18,7 @@ Order = tuple[int, int, str]
 order_of = attrgetter("order")
 
 
-class Past(Struct, frozen=True, cache_hash=True):
+class EarlierAttempts(Struct, frozen=True, cache_hash=True):
     """What a job's earlier attempts mean for its next start."""
 
     displaced: bool = False  # in this epoch
@@ -29,7 +29,7 @@ class Past(Struct, frozen=True, cache_hash=True):
     ] = ()  # by rank, the nodes that it waits for, as only they have its checkpoint
 
 
-NO_PAST = Past()
+FIRST_ATTEMPT = EarlierAttempts()
 
 
 class QueuedJob(Struct, frozen=True):
@@ -37,11 +37,13 @@ class QueuedJob(Struct, frozen=True):
     order: Order  # within its project
     job: Job
     first_seen: int
-    past: Past
+    past: EarlierAttempts
     folder_on: tuple[str, ...]  # by rank, the nodes that have its working folder
 
     @staticmethod
-    def of(job_id: str, job: Job, first_seen: int, past: Past, folder_on: tuple[str, ...]) -> "QueuedJob":
+    def of(
+        job_id: str, job: Job, first_seen: int, past: EarlierAttempts, folder_on: tuple[str, ...]
+    ) -> "QueuedJob":
         order = -job.terms.priority, first_seen, natural_key(job.name)
         return QueuedJob(job_id, order, job, first_seen, past, folder_on)
 

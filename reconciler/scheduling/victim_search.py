@@ -22,7 +22,7 @@ from reconciler.scheduling.capacity import Node
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.displacement import Claimant, Victim, claimants, cost
 from reconciler.scheduling.eligibility import Candidate
-from reconciler.scheduling.holds import Access
+from reconciler.scheduling.holds import HoldAccess
 from reconciler.scheduling.resources import Allocation, FreeResources
 from reconciler.scheduling.state import Booking, SchedulerState
 
@@ -37,12 +37,12 @@ _FEW_NODES = (
 )
 
 
-class Displacement(NamedTuple):
+class VictimSet(NamedTuple):
     victims: list[Booking]
     mask: int  # where the claimant fits once they are gone
 
 
-class _Option(NamedTuple):
+class _PossibleVictim(NamedTuple):
     """A possible victim on one node."""
 
     victim: Victim
@@ -52,28 +52,26 @@ class _Option(NamedTuple):
 
 
 def find_victims(
-    state: SchedulerState, context: PassContext, job: Candidate, access: Access
-) -> Displacement | None:
+    state: SchedulerState, context: PassContext, job: Candidate, access: HoldAccess
+) -> VictimSet | None:
     for claimant in claimants(state, context, job):
         domains = state.nodes.domains(
             job.terms, job.preferred & job.scope.within(claimant.charge) & ~access.no_victims
         )
         if found := [
-            Displacement(victims, each)
-            for each in domains
-            if (victims := _Search(claimant, access, each).run())
+            VictimSet(victims, each) for each in domains if (victims := _Search(claimant, access, each).run())
         ]:
             return min(found, key=lambda each: sum(cost(victim, context.now) for victim in each.victims))
     return None
 
 
-def might_make_room(claimant: Claimant, access: Access, mask: int) -> bool:
+def might_make_room(claimant: Claimant, access: HoldAccess, mask: int) -> bool:
     """Whether one of these nodes could be cleared for a replica."""
     return _Search(claimant, access, mask & ~access.no_victims).might_clear_a_node()
 
 
 class _Search:
-    def __init__(self, claimant: Claimant, access: Access, mask: int) -> None:
+    def __init__(self, claimant: Claimant, access: HoldAccess, mask: int) -> None:
         self._mask = mask
         self._claimant = claimant
         self._state = claimant.state
@@ -269,7 +267,7 @@ class _Search:
 
     # Which jobs to stop on one node
 
-    def _options(self, node: Node, below: float) -> list[_Option]:
+    def _options(self, node: Node, below: float) -> list[_PossibleVictim]:
         """None where the sums show that no room can be made for less than `below`, whatever the rules allow."""
         here, now, request = self._state.on_node[node], self._now, self._job.terms.request
         suspects = [each for each in self._claimant.suspects(here, -1) if each not in self._chosen]
@@ -289,7 +287,7 @@ class _Search:
         for victim in (each for booking in suspects for each in self._as_victims(booking)):
             if freed := self._freed(victim, node):
                 gpus = sum([each.charge for each in freed])
-                options.append(_Option(victim, cost(victim.booking, now), gpus, freed))
+                options.append(_PossibleVictim(victim, cost(victim.booking, now), gpus, freed))
         return options
 
     def _gpus_needed(self, node: Node) -> int:
@@ -318,7 +316,9 @@ class _Search:
             ]
         return []
 
-    def _is_spared(self, victim: Victim, found: list[Victim], node: Node, options: list[_Option]) -> bool:
+    def _is_spared(
+        self, victim: Victim, found: list[Victim], node: Node, options: list[_PossibleVictim]
+    ) -> bool:
         """Whether jobs of lower priority in its project would do: on this node with the other victims, or alone."""
         account, priority = victim.booking.account, victim.booking.job.terms.priority
         if victim.ground == "loan" or min(self._state.priorities[account]) == priority:
@@ -359,7 +359,7 @@ class _Search:
             )
         return self._lower_will_do[account, priority]
 
-    def _branch_and_bound(self, node: Node, options: list[_Option], below: float) -> list[Victim]:
+    def _branch_and_bound(self, node: Node, options: list[_PossibleVictim], below: float) -> list[Victim]:
         if not options:
             return []
         start, needed = self._free_on(node), self._gpus_needed(node)

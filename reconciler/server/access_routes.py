@@ -6,20 +6,20 @@ from fastapi import APIRouter, Depends, Request, Response
 
 from reconciler.server import bodies
 from reconciler.server.auth import require
-from reconciler.server.limits import Allowance
+from reconciler.server.limits import SizeLimit
 from reconciler.server.tls import fingerprint
-from reconciler.store.access import Access
+from reconciler.store.access import AccessStore
 from reconciler.wire import access as wire
 from reconciler.wire.access import SECRETS_PATH, TOKENS_PATH, VERSION
 
-LARGER = {SECRETS_PATH: Allowance(7 * wire.LARGEST_SECRET, "admin")}
+LARGER = {SECRETS_PATH: SizeLimit(7 * wire.LARGEST_SECRET, "admin")}
 """For `BodyLimit`. JSON may spell one byte with six."""
 
 router = APIRouter(tags=["access"], dependencies=[Depends(require("admin"))])
 
 
-async def _access(request: Request) -> Access:
-    access: Access = request.app.state.access
+async def _access(request: Request) -> AccessStore:
+    access: AccessStore = request.app.state.access
     return access
 
 
@@ -31,7 +31,7 @@ async def _new_secret(request: Request) -> wire.NewSecret:
     return await bodies.read(request, wire.NewSecret, VERSION)
 
 
-_Access = Annotated[Access, Depends(_access)]
+_Access = Annotated[AccessStore, Depends(_access)]
 
 
 @router.post(TOKENS_PATH)

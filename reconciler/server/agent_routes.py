@@ -12,13 +12,13 @@ from starlette.types import Receive, Scope, Send
 
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.server import bodies
-from reconciler.server.auth import Refusal, admit, bearer_token, require
-from reconciler.server.limits import Allowance, BodyLimit
+from reconciler.server.auth import HttpError, admit, bearer_token, require
+from reconciler.server.limits import BodyLimit, SizeLimit
 from reconciler.store.access import AlreadyJoined, RevokedCredential
 from reconciler.wire import join, sync
 from reconciler.wire.access import Grant
 
-LARGER = {join.SYNC_PATH: Allowance(8 << 20, "node")}
+BODY_LIMITS = {join.SYNC_PATH: SizeLimit(8 << 20, "node")}
 """For `BodyLimit`."""
 
 _BATCH_SECONDS = 0.1  # heartbeats that fall due together cost less than each by itself
@@ -29,11 +29,11 @@ router = APIRouter(tags=["agents"])
 @router.post(join.JOIN_PATH, status_code=204, dependencies=[Depends(require("agent"))])
 async def join_node(request: Request) -> Response:
     """Registers the credential that a node has made for itself. 409: the name is taken; 410: it was revoked."""
-    asked = await bodies.read(request, join.Join, join.VERSION)
+    asked = await bodies.read(request, join.JoinRequest, join.VERSION)
     try:
         await run_in_threadpool(request.app.state.access.join, asked.node, asked.id, asked.digest)
     except (AlreadyJoined, RevokedCredential) as error:
-        raise Refusal(409 if isinstance(error, AlreadyJoined) else 410, error.message, error.hint) from None
+        raise HttpError(409 if isinstance(error, AlreadyJoined) else 410, error.message, error.hint) from None
     return Response(status_code=204)
 
 
@@ -90,7 +90,7 @@ class SyncShortcut:
     def __init__(self, app: FastAPI, fail: Callable[[Request, Exception], Awaitable[Response]]) -> None:
         self._app = app
         self._fail = fail
-        self._limited = BodyLimit(self._answer, LARGER)
+        self._limited = BodyLimit(self._answer, BODY_LIMITS)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (scope["type"], scope.get("method"), scope.get("path")) == ("http", "POST", join.SYNC_PATH):
@@ -103,7 +103,7 @@ class SyncShortcut:
         request = Request(scope, receive)
         try:
             response = await sync_node(request, await _admit_node(request))
-        except Refusal as refusal:
+        except HttpError as refusal:
             response = refusal.response()
         except Exception as error:
             response = await self._fail(request, error)

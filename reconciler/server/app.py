@@ -11,28 +11,28 @@ from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
 from reconciler.server import access_routes, agent_routes, apply_routes, monitoring_routes, openapi, webhook
-from reconciler.server.auth import Refusal, require
+from reconciler.server.auth import HttpError, require
 from reconciler.server.bodies import answer
+from reconciler.server.context import ServerContext
 from reconciler.server.dashboard.pages import add_dashboard
-from reconciler.server.limits import Allowance, BodyLimit
-from reconciler.server.parts import Parts
+from reconciler.server.limits import BodyLimit, SizeLimit
 from reconciler.server.read_routes import read_router
 from reconciler.server.view_cache import ViewCache
-from reconciler.store.access import Access
+from reconciler.store.access import AccessStore
 from reconciler.wire.api import PREFIX, VERSION, Failure
 
 _LARGEST_REPO = 256 << 20
 _log = logging.getLogger("reconciler")
 
 
-def build_app(server: Parts, access: Access, agents: AgentsBackend | None) -> ASGIApp:
+def build_app(server: ServerContext, access: AccessStore, agents: AgentsBackend | None) -> ASGIApp:
     app = FastAPI(title="reconciler", version=str(VERSION), openapi_url=None, redirect_slashes=False)
     app.state.server, app.state.access, app.state.agents = server, access, agents
     larger = {
-        f"{PREFIX}/apply": Allowance(_LARGEST_REPO, "admin"),
-        webhook.PATH: Allowance(webhook.LARGEST, None),
+        f"{PREFIX}/apply": SizeLimit(_LARGEST_REPO, "admin"),
+        webhook.PATH: SizeLimit(webhook.LARGEST, None),
     }
-    app.add_middleware(BodyLimit, larger=larger | agent_routes.LARGER | access_routes.LARGER)
+    app.add_middleware(BodyLimit, larger=larger | agent_routes.BODY_LIMITS | access_routes.LARGER)
     app.state.view_cache = ViewCache(server.view)
     app.include_router(read_router(server, app.state.view_cache))
     for module in (apply_routes, access_routes, webhook, monitoring_routes):
@@ -44,27 +44,29 @@ def build_app(server: Parts, access: Access, agents: AgentsBackend | None) -> AS
 
         @app.post(f"{PREFIX}/agent/{{action}}", include_in_schema=False)
         async def no_agents() -> None:
-            raise Refusal(404, "this server takes no agents", "It was started with --local or --kubernetes.")
+            raise HttpError(
+                404, "this server takes no agents", "It was started with --local or --kubernetes."
+            )
 
     @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz", tags=["health"])
     async def health() -> Response:
         """Anyone may call it. It is 503 while the loop can't act."""
         if server.controller.trouble:
-            raise Refusal(503, "the server can't act", "`reconciler status` says why.")
+            raise HttpError(503, "the server can't act", "`reconciler status` says why.")
         return answer({"status": "ok"})
 
     @app.get("/openapi.json", include_in_schema=False, dependencies=[Depends(require("read"))])
     def description() -> Response:
         return openapi.document(app)
 
-    for kind in (Refusal, ReconcilerError, RequestValidationError, HTTPException, Exception):
+    for kind in (HttpError, ReconcilerError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _failure)
     return agent_routes.SyncShortcut(app, _failure) if agents else app
 
 
 async def _failure(request: Request, error: Exception) -> Response:
-    if isinstance(error, Refusal):
+    if isinstance(error, HttpError):
         return error.response()
     status = 400
     if isinstance(error, ReconcilerError):

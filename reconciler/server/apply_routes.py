@@ -7,11 +7,11 @@ from starlette.concurrency import run_in_threadpool
 
 from reconciler.control.service import ReviewedRevision
 from reconciler.repo.load import load_files
-from reconciler.repo.reading.files import Files
+from reconciler.repo.reading.files import RepoFiles
 from reconciler.server.auth import require
 from reconciler.server.bodies import answer, read
+from reconciler.server.context import CurrentServer
 from reconciler.server.openapi import described
-from reconciler.server.parts import CurrentServer
 from reconciler.wire.api import PREFIX, VERSION, ApplyReceipt, ApplyRequest, ProgressPage
 
 router = APIRouter(prefix=PREFIX, dependencies=[Depends(require("admin"))], tags=["admin"])
@@ -25,7 +25,7 @@ async def apply(server: CurrentServer, request: Request) -> Response:
     def load_revision() -> ReviewedRevision:
         if server.follower:  # the change may have been pushed a moment ago
             server.follower.poll()
-        loaded = load_files(Files(dict(sorted(sent.files.items())), [], sent.revision))
+        loaded = load_files(RepoFiles(dict(sorted(sent.files.items())), [], sent.revision))
         return ReviewedRevision(loaded, sent.replacing, sent.allow_mass_removal, sent.approval)
 
     return answer(await run_in_threadpool(server.controller.apply, load_revision))

@@ -9,7 +9,7 @@ from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from starlette.concurrency import run_in_threadpool
 
 from reconciler.model.errors import ReconcilerError
-from reconciler.store.access import Access
+from reconciler.store.access import AccessStore
 from reconciler.wire.access import Grant
 from reconciler.wire.tokens import Role, Token
 
@@ -17,7 +17,7 @@ _BEARER = HTTPBearer(auto_error=False, description="What `reconciler token creat
 _NEW_TOKEN = "An administrator makes a token with `reconciler token create`."
 
 
-class Refusal(Exception):
+class HttpError(Exception):
     """Raised in a route, it becomes an answer with this status and the body that every error has."""
 
     def __init__(self, status: int, message: str, hint: str = "") -> None:
@@ -47,39 +47,39 @@ def bearer_token(headers: Mapping[str, str]) -> str:
     return token if scheme.lower() == "bearer" else ""
 
 
-async def admit(access: Access, token: str, role: Role) -> Grant:
+async def admit(access: AccessStore, token: str, role: Role) -> Grant:
     """`authorize`, for the event loop. It takes a thread only where it has to read the file."""
     if grant := access.recall(_parsed(token)):
         return _checked(access, grant, role)
     return await run_in_threadpool(authorize, access, token, role)
 
 
-def authorize(access: Access, token: str, role: Role) -> Grant:
+def authorize(access: AccessStore, token: str, role: Role) -> Grant:
     try:
         grant = access.find(_parsed(token))
     except ReconcilerError as error:  # its message has a path, and the caller isn't authenticated yet
         hint = "Run `reconciler token list` on the server to see why."
-        raise Refusal(503, "the server can't read its tokens", hint) from error
+        raise HttpError(503, "the server can't read its tokens", hint) from error
     if grant is None:
         hint = f"{_NEW_TOKEN} It must be given the server's own state folder."
-        raise Refusal(401, "the server doesn't know this token", hint)
+        raise HttpError(401, "the server doesn't know this token", hint)
     return _checked(access, grant, role)
 
 
 def _parsed(token: str) -> Token:
     if not token:
-        raise Refusal(401, "this needs a token", f"Set RECONCILER_TOKEN. {_NEW_TOKEN}")
+        raise HttpError(401, "this needs a token", f"Set RECONCILER_TOKEN. {_NEW_TOKEN}")
     try:
         return Token.parse(token)
     except ReconcilerError as error:
-        raise Refusal(401, error.message, error.hint) from None
+        raise HttpError(401, error.message, error.hint) from None
 
 
-def _checked(access: Access, grant: Grant, role: Role) -> Grant:
+def _checked(access: AccessStore, grant: Grant, role: Role) -> Grant:
     what = f"the credential of node {grant.name}" if grant.role == "node" else f"the token {grant.id}"
     if (state := grant.state(access.clock())) != "valid":
-        raise Refusal(401, f"{what} {'has expired' if state == 'expired' else 'was revoked'}", _NEW_TOKEN)
+        raise HttpError(401, f"{what} {'has expired' if state == 'expired' else 'was revoked'}", _NEW_TOKEN)
     if grant.role != role and (grant.role, role) != ("admin", "read"):
         hint = "Only `reconciler agent run` calls this." if role == "node" else _NEW_TOKEN
-        raise Refusal(403, f"this needs the role {role}, and {what} has the role {grant.role}", hint)
+        raise HttpError(403, f"this needs the role {role}, and {what} has the role {grant.role}", hint)
     return grant

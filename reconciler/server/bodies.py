@@ -5,7 +5,7 @@ from typing import TypeVar
 import msgspec
 from fastapi import Request, Response
 
-from reconciler.server.auth import Refusal
+from reconciler.server.auth import HttpError
 from reconciler.wire.versions import decode
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ async def read(request: Request, kind: type[T], known: int) -> T:
         return decode(await request.body(), kind, known, "the request")
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         cause = error if isinstance(error, msgspec.DecodeError) else "it isn't JSON"
-        raise Refusal(400, f"can't read the request: {cause}", "See /openapi.json.") from None
+        raise HttpError(400, f"can't read the request: {cause}", "See /openapi.json.") from None
 
 
 def answer(message: object, status: int = 200) -> Response:

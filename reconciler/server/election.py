@@ -16,14 +16,14 @@ import uvicorn
 from fastapi import FastAPI, Response
 
 from reconciler.backends.kubernetes.access import ClusterAccess
-from reconciler.backends.kubernetes.api import Api
+from reconciler.backends.kubernetes.api import KubeApi
 from reconciler.backends.kubernetes.backend import KubernetesBackend
 from reconciler.backends.kubernetes.lease import LeaseHeld, point_service_at
 from reconciler.model.errors import ReconcilerError
-from reconciler.server.auth import Refusal
+from reconciler.server.auth import HttpError
 from reconciler.server.bodies import answer
 from reconciler.server.tls import ListenSettings, fingerprint
-from reconciler.store.access import Access
+from reconciler.store.access import AccessStore
 
 _TRY_EVERY = 1.0
 _log = logging.getLogger("reconciler")
@@ -32,9 +32,9 @@ _log = logging.getLogger("reconciler")
 class ServerReplica:
     """One `serve --kubernetes` process, as the leader or as a standby."""
 
-    def __init__(self, api: Api, state_dir: Path | None) -> None:
+    def __init__(self, api: KubeApi, state_dir: Path | None) -> None:
         self.backend = KubernetesBackend(api, standing=True)
-        self.access = ClusterAccess(api, fingerprint, Access(state_dir) if state_dir else None)
+        self.access = ClusterAccess(api, fingerprint, AccessStore(state_dir) if state_dir else None)
         self._pod = os.environ.get("RECONCILER_POD", "")
         self._trouble = ""
         self._lost_lease = False
@@ -79,12 +79,14 @@ class ServerReplica:
         @app.api_route("/healthz", methods=["GET", "HEAD"])
         async def health() -> Response:
             if self._trouble:
-                return Refusal(503, "the server can't reach its lease", "Its log says why.").response()
+                return HttpError(503, "the server can't reach its lease", "Its log says why.").response()
             return answer({"status": "standby"})
 
         @app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "DELETE"])
         async def anything_else() -> Response:
-            return Refusal(503, "this replica is not the leader", "Ask the Service, or try again.").response()
+            return HttpError(
+                503, "this replica is not the leader", "Ask the Service, or try again."
+            ).response()
 
         return app
 

@@ -8,13 +8,13 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from reconciler.model.quantities import format_size
-from reconciler.server.auth import Refusal, admit, bearer_token
+from reconciler.server.auth import HttpError, admit, bearer_token
 from reconciler.wire.tokens import Role
 
 SMALL = 64 << 10
 
 
-class Allowance(NamedTuple):
+class SizeLimit(NamedTuple):
     """The largest body that one path takes."""
 
     size: int
@@ -24,7 +24,7 @@ class Allowance(NamedTuple):
 class BodyLimit:
     """Middleware that refuses a large or stalled body. A path in `larger` covers all that is below it."""
 
-    def __init__(self, app: ASGIApp, larger: Mapping[str, Allowance] = {}, patience: float = 60) -> None:
+    def __init__(self, app: ASGIApp, larger: Mapping[str, SizeLimit] = {}, patience: float = 60) -> None:
         self._app = app
         self._larger = sorted(larger.items(), key=lambda item: -len(item[0]))
         self._patience = patience  # for each piece of a body
@@ -35,7 +35,7 @@ class BodyLimit:
             return
         try:
             unread = [await self._read(scope, receive)]
-        except Refusal as refusal:
+        except HttpError as refusal:
             await refusal.response()(scope, receive, send)
             return
 
@@ -55,7 +55,7 @@ class BodyLimit:
                 async with asyncio.timeout(self._patience):
                     message = await receive()
             except TimeoutError:
-                raise Refusal(408, "the request's body stopped arriving", "Try again.") from None
+                raise HttpError(408, "the request's body stopped arriving", "Try again.") from None
             if message["type"] != "http.request":
                 return message
             body += message.get("body", b"")
@@ -72,11 +72,11 @@ class BodyLimit:
             token = bearer_token(Headers(scope=scope))
             await admit(scope["app"].state.access, token, size_limit.role)
         if size > size_limit.size:
-            raise Refusal(
+            raise HttpError(
                 413, f"the request is over its limit of {format_size(size_limit.size)}", "Send less."
             )
         return size_limit.size
 
-    def _size_limit(self, path: str) -> Allowance:
+    def _size_limit(self, path: str) -> SizeLimit:
         covering = (each for top, each in self._larger if f"{path}/".startswith(f"{top.rstrip('/')}/"))
-        return next(covering, Allowance(SMALL, None))
+        return next(covering, SizeLimit(SMALL, None))

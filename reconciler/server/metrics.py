@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from reconciler.model.gpu_map import condition
 from reconciler.model.jobs import project_of
 from reconciler.reports.views import job_state, listed_jobs
-from reconciler.server.parts import Parts
+from reconciler.server.context import ServerContext
 from reconciler.server.view_cache import CachedView
 
 disable_created_metrics()  # type: ignore[no-untyped-call]  # or each histogram has a `_created` series
@@ -31,7 +31,7 @@ class _Collected(Collector):
         return self._metrics
 
 
-def exposition(cached: CachedView, server: Parts) -> bytes:
+def exposition(cached: CachedView, server: ServerContext) -> bytes:
     cluster = cached.memo("metrics", lambda: [*_projects(cached), *_jobs(cached), *_nodes(cached)])
     return generate_latest(_Collected([*cluster, *_server(server)]))
 
@@ -110,7 +110,7 @@ def _nodes(cached: CachedView) -> Iterator[Metric]:
     )
 
 
-def _server(server: Parts) -> Iterator[Metric]:
+def _server(server: ServerContext) -> Iterator[Metric]:
     controller, follower, loop = server.controller, server.follower, server.controller.metrics
     yield from loop.steps.collect()
     if loop.last_step:

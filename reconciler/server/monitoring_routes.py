@@ -5,7 +5,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from reconciler.server import metrics
 from reconciler.server.auth import require
 from reconciler.server.bodies import answer
-from reconciler.server.parts import CurrentServer
+from reconciler.server.context import CurrentServer
 from reconciler.server.view_cache import ViewCache
 
 router = APIRouter(dependencies=[Depends(require("read"))], tags=["read"])

@@ -11,13 +11,13 @@ from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.control.inspecting.reads import READS, Read
 from reconciler.server.auth import require
 from reconciler.server.bodies import answer
+from reconciler.server.context import ServerContext
 from reconciler.server.openapi import described
-from reconciler.server.parts import Parts
 from reconciler.server.view_cache import CachedView, ViewCache
 from reconciler.wire.api import PREFIX
 
 
-def read_router(server: Parts, cache: ViewCache) -> APIRouter:
+def read_router(server: ServerContext, cache: ViewCache) -> APIRouter:
     router = APIRouter(prefix=PREFIX, dependencies=[Depends(require("read"))], tags=["read"])
     for read in READS.values():
         router.get(
@@ -29,7 +29,9 @@ def read_router(server: Parts, cache: ViewCache) -> APIRouter:
     return router
 
 
-def _endpoint(read: Read[..., Any], server: Parts, cache: ViewCache) -> Callable[..., Awaitable[Response]]:
+def _endpoint(
+    read: Read[..., Any], server: ServerContext, cache: ViewCache
+) -> Callable[..., Awaitable[Response]]:
     async def endpoint(**query: object) -> Response:
         def respond(view: ClusterView | CachedView) -> Response:
             return answer(server.with_server_status(view.read(read, **query)))

@@ -14,20 +14,20 @@ from typing import NamedTuple
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.local import LocalBackend, default_state_dir, stored_state
 from reconciler.backends.protocol import Backend
-from reconciler.control.backend_choice import Kubernetes
+from reconciler.control.backend_choice import KubernetesTarget
 from reconciler.control.serving.controller import Controller
 from reconciler.control.serving.repo_follower import BranchSource, FolderSource, RepoFollower
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.progress import Progress
 from reconciler.repo.cluster_name import find_cluster_name
-from reconciler.repo.mirror import Mirror
+from reconciler.repo.mirror import BranchMirror
 from reconciler.server.app import build_app
-from reconciler.server.capacity import collect_cycles, raise_open_files_limit, tune_interpreter
+from reconciler.server.context import ServerContext
 from reconciler.server.dashboard.sessions import sign_in_link
 from reconciler.server.election import ServerReplica
-from reconciler.server.parts import Parts
+from reconciler.server.process_tuning import collect_cycles, raise_open_files_limit, tune_interpreter
 from reconciler.server.tls import listen_settings
-from reconciler.store.access import Access
+from reconciler.store.access import AccessStore
 from reconciler.store.folders import default_server_dir
 from reconciler.wire.addresses import is_loopback
 
@@ -49,7 +49,7 @@ class ServerSettings(NamedTuple):
     key: Path | None
     webhook_secret: str
     state_dir: Path | None
-    kubernetes: Kubernetes | None = None
+    kubernetes: KubernetesTarget | None = None
 
 
 def run_server(settings: ServerSettings, on_progress: Callable[[Progress], None]) -> None:
@@ -62,8 +62,10 @@ def run_server(settings: ServerSettings, on_progress: Callable[[Progress], None]
         FolderSource(settings.folder, stopping) if settings.folder else None
     )
     if settings.git:
-        source = BranchSource(Mirror(state_dir / "mirror", settings.git, settings.branch), settings.path)
-    stored, access = stored_state(state_dir), replica.access if replica else Access(state_dir)
+        source = BranchSource(
+            BranchMirror(state_dir / "mirror", settings.git, settings.branch), settings.path
+        )
+    stored, access = stored_state(state_dir), replica.access if replica else AccessStore(state_dir)
     cluster = stored.cluster if stored else ""
     agents = None if settings.local or replica else AgentsBackend(state_dir, cluster)
     if agents and (warning := raise_open_files_limit()):  # not with --local, whose jobs would inherit it
@@ -87,7 +89,7 @@ def run_server(settings: ServerSettings, on_progress: Callable[[Progress], None]
             return shared or LocalBackend(state_dir, backend.target.cluster)
 
         app = build_app(
-            Parts(controller, follower, backend_for_reads, settings.webhook_secret), access, agents
+            ServerContext(controller, follower, backend_for_reads, settings.webhook_secret), access, agents
         )
         tune_interpreter()
         _thread(lambda: collect_cycles(stopping))

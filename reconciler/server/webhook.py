@@ -4,8 +4,8 @@ import hmac
 
 from fastapi import APIRouter, Request
 
-from reconciler.server.auth import Refusal
-from reconciler.server.parts import CurrentServer
+from reconciler.server.auth import HttpError
+from reconciler.server.context import CurrentServer
 from reconciler.wire.api import PREFIX
 
 PATH = f"{PREFIX}/webhook"
@@ -25,6 +25,6 @@ async def webhook(server: CurrentServer, request: Request) -> dict[str, bool]:
         secret and server.follower and any(hmac.compare_digest(sent[name], proof) for name, proof in proofs)
     ):
         hint = "Give the server RECONCILER_WEBHOOK_SECRET, and the webhook the same secret."
-        raise Refusal(401, "the webhook isn't signed with this server's secret", hint)
+        raise HttpError(401, "the webhook isn't signed with this server's secret", hint)
     server.follower.wake()
     return {"fetching": True}

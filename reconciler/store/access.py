@@ -25,7 +25,7 @@ class RevokedCredential(ReconcilerError):
     """An agent tried to join with a credential that can't be used again."""
 
 
-class Access:
+class AccessStore:
     """The tokens and secrets in a state folder. Any thread or process may use it, and only a write creates a file."""
 
     def __init__(self, state_dir: Path, clock: Callable[[], float] = time.time) -> None:

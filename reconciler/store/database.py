@@ -48,7 +48,7 @@ class DamagedStore(ReconcilerError):
     """The file is there, but its contents can't be read."""
 
 
-class Database:
+class StateDatabase:
     """Transactions on `state.db`. The first write opens a connection, which stays until `close`."""
 
     def __init__(self, path: Path) -> None:

@@ -15,14 +15,20 @@ import msgspec
 from msgspec.json import decode, encode
 from msgspec.structs import replace
 
-from reconciler.model.desired import Accepted, Attempted, BackendKind, Machine, Revision
+from reconciler.model.desired import (
+    AppliedRevision,
+    BackendKind,
+    LastSeenRevision,
+    Revision,
+    SimulatedMachine,
+)
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import LoggedEvent
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.records import TABLES, Counters, JobRecord, Placement, Records
 from reconciler.model.value import Value
 from reconciler.store import event_log
-from reconciler.store.database import Database
+from reconciler.store.database import StateDatabase
 
 T = TypeVar("T")
 
@@ -43,7 +49,7 @@ class StoreHeader(Value, frozen=True):
 class KnownMachine(Value, frozen=True):
     """A node's hardware as last seen, so that the node is known before it reports."""
 
-    machine: Machine
+    machine: SimulatedMachine
     retired: bool = False  # no longer part of the cluster, but still in use
 
 
@@ -67,15 +73,15 @@ class PastAttempt(NamedTuple):
 
 def read_header(path: Path) -> StoreHeader | None:
     """Of whichever cluster the file belongs to. None where there is no state."""
-    return Database(path).read(lambda connection: _meta(connection, "header", StoreHeader))
+    return StateDatabase(path).read(lambda connection: _meta(connection, "header", StoreHeader))
 
 
-class Store:
+class SqliteStore:
     """The state in one `state.db`. It refuses that of another cluster, or of another kind of back end."""
 
     def __init__(self, path: Path, cluster: str, backend: BackendKind = "local") -> None:
         """With `cluster` empty, it opens any cluster's state."""
-        self.database = Database(path)
+        self.database = StateDatabase(path)
         self._new = StoreHeader(cluster, backend=backend)
 
     def header(self) -> StoreHeader:
@@ -91,11 +97,11 @@ class Store:
 
         return self._read(query) or StoreContents(self._new, Records(), {})
 
-    def accepted(self) -> Accepted | None:
-        return self._read(lambda connection: _meta(connection, "accepted", Accepted))
+    def accepted(self) -> AppliedRevision | None:
+        return self._read(lambda connection: _meta(connection, "accepted", AppliedRevision))
 
-    def attempted(self) -> Attempted | None:
-        return self._read(lambda connection: _meta(connection, "attempted", Attempted))
+    def attempted(self) -> LastSeenRevision | None:
+        return self._read(lambda connection: _meta(connection, "attempted", LastSeenRevision))
 
     def upgrade(self) -> None:
         """For a new writer: migrates a state that an earlier release stored, and summarises its log."""
@@ -104,7 +110,7 @@ class Store:
                 event_log.add_summaries(connection)
 
     def note(
-        self, machines: Mapping[str, KnownMachine], attempted: Attempted | None, *, recovered: bool
+        self, machines: Mapping[str, KnownMachine], attempted: LastSeenRevision | None, *, recovered: bool
     ) -> StoreHeader:
         """Stores what no assignment depends on: nodes' hardware, the last revision seen, the end of a recovery."""
         with self._write() as (connection, header):
@@ -123,7 +129,7 @@ class Store:
             _put(connection, "meta", {"header": header, "counters": replace(counters, serial=floor)})
 
     def accept(
-        self, accepted: Accepted, replacing: str, machines: Mapping[str, KnownMachine | None]
+        self, accepted: AppliedRevision, replacing: str, machines: Mapping[str, KnownMachine | None]
     ) -> StoreHeader:
         """`machines` holds only those that change; None removes one."""
         name, content_hash = accepted.desired.cluster.name, accepted.desired.content_hash

@@ -3,7 +3,7 @@
 from reconciler.model.approval import Approval
 from reconciler.model.desired import Revision
 from reconciler.model.diagnostics import Diagnostic
-from reconciler.model.progress import Progress, Rest
+from reconciler.model.progress import IdleState, Progress
 from reconciler.model.value import Value
 
 VERSION = 1
@@ -33,7 +33,7 @@ class ProgressPage(Value, frozen=True):
     cursor: int
     items: tuple[Progress, ...]
     content_hash: str  # of the applied state
-    rest: Rest | None  # None while work is under way
+    rest: IdleState | None  # None while work is under way
     trouble: str  # why the server can't act
 
 

@@ -27,7 +27,7 @@ class Master(Value, frozen=True):
     port: int = 0  # 0 in the order of rank 0, whose agent picks it
 
 
-class Start(Value, frozen=True):
+class StartSpec(Value, frozen=True):
     """Everything that an agent needs to start a replica."""
 
     launch: Launch
@@ -61,7 +61,7 @@ class ReplicaOrder(Value, frozen=True):
     grace_period: float
     deadline: float | None = None
     stop: bool = False
-    start: Start | None = None  # without it, what runs is kept and nothing is started
+    start: StartSpec | None = None  # without it, what runs is kept and nothing is started
 
 
 class Assignment(Value, frozen=True):

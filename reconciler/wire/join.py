@@ -20,7 +20,7 @@ SYNC_PATH = "/api/v1/agent/sync"
 _NODE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,252}")
 
 
-class Join(Value, frozen=True):
+class JoinRequest(Value, frozen=True):
     version: int
     node: str
     id: Annotated[str, Meta(pattern=rf"^{ID_PATTERN}\Z")]

@@ -16,7 +16,7 @@ from reconciler.agent.supervisor import logs
 from reconciler.model.jobs import Launch, Request
 from reconciler.model.policy import NO_POLICY
 from reconciler.model.records import ResetOrder
-from reconciler.wire.assignment import VERSION, Assignment, Master, NodeConfig, ReplicaOrder, Start
+from reconciler.wire.assignment import VERSION, Assignment, Master, NodeConfig, ReplicaOrder, StartSpec
 from tests.backends.harness import machines
 from tests.support.cli import eventually
 
@@ -29,7 +29,7 @@ def order(command, serial=1, *, grace=5.0, deadline=None, stop=False, env=None, 
     launch = Launch(("sh", "-c", command) if isinstance(command, str) else command, env or {}, ports=ports)
     launch = replace(launch, **asks or {})
     fields = {"job": "p/a", "job_serial": 1, "attempt": 1, "replicas": 1, "request": ONE_GPU, "gpus": (0,)}
-    start = Start(launch, Master("127.0.0.1"), **(fields | given))
+    start = StartSpec(launch, Master("127.0.0.1"), **(fields | given))
     return ReplicaOrder(serial, 0, grace, deadline, stop, start)
 
 
@@ -109,6 +109,6 @@ class AgentHarness:
     def kill_all(self):
         for run in runs_in(self.folder):
             run.stop(0)
-            self.launcher.look_after(run)
+            self.launcher.adopt_orphans(run)
             self.launcher.settle()
             eventually(lambda run=run: not run.is_running())

@@ -35,7 +35,7 @@ def start(node, command, **options):
     node.until_logged("up")
 
 
-def let_go(node):
+def close_driver(node):
     (node.root / "work" / "p" / "a.1" / "go").touch()
 
 
@@ -113,7 +113,7 @@ def test_a_deadline_stops_it(node):
 def test_without_its_supervisor_it_runs_on_and_keeps_its_exit_code(node):
     start(node, f"{UNTIL_GO}; exit 3")
     node.kill_supervisor()
-    let_go(node)
+    close_driver(node)
     eventually(lambda: not podman("ps", "--quiet").stdout)
     assert node.status().state == "running"
     node.restart()
@@ -136,7 +136,7 @@ def test_the_death_of_the_client_is_not_the_end_of_the_job(node):
     os.kill(node.only_run().roots()[1][0], signal.SIGKILL)
     seen = len(node.log().split())
     eventually(lambda: len(node.log().split()) > seen + 5)
-    let_go(node)
+    close_driver(node)
     assert (node.end().state, node.end().exit_code) == ("exited", 0)
 
 

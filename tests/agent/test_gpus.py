@@ -10,7 +10,7 @@ import pytest
 
 from reconciler.agent.gpus import limits
 from reconciler.agent.gpus.real import MachineDevices, RealDevices, probe
-from reconciler.model.hardware import GIB, Gpu, Link
+from reconciler.model.hardware import GIB, Gpu, GpuLink
 from reconciler.model.jobs import Request
 from reconciler.model.policy import Policy
 from reconciler.model.records import Undo
@@ -61,7 +61,7 @@ def test_links_rank_nvlink_above_a_shared_pcie_switch(nvml):
     nvml.gpus[0].nvlinks, nvml.gpus[1].nvlinks = [1, None, 1], [0, 0]
     nvml.gpus[2].nvlinks = nvml.gpus[3].nvlinks = ["switch"] * 12
     nvml.gpus[4].pcie_switch = nvml.gpus[5].pcie_switch = 1
-    assert probe().hardware.links == (Link((0, 1), 100), Link((2, 3), 600), Link((4, 5), 44))
+    assert probe().hardware.links == (GpuLink((0, 1), 100), GpuLink((2, 3), 600), GpuLink((4, 5), 44))
 
 
 def test_a_faulty_gpu_keeps_its_index_and_says_why(real, nvml):
@@ -75,7 +75,7 @@ def test_a_faulty_gpu_keeps_its_index_and_says_why(real, nvml):
 
 def test_with_a_broken_driver_the_node_is_not_ready_and_jobs_are_still_seen(real, nvml):
     real.assign(order("sleep 60"))
-    real.devices.let_go()
+    real.devices.close_driver()
     nvml.broken = "LIB_RM_VERSION_MISMATCH"
     report = real.agent.report()
     assert (report.ready, len(report.hardware.gpus), report.replicas[0].state) == (False, 2, "running")
@@ -88,7 +88,7 @@ def faults(node):
 
 
 def restart(node):
-    node.devices.let_go()
+    node.devices.close_driver()
     node.devices = MachineDevices(node.root)
     node.restart()
 
@@ -109,7 +109,7 @@ def test_an_xid_is_heard_from_a_lost_gpu_and_as_the_driver_closes(real, nvml):
     faults(real)
     nvml.gpus[0].raise_xid(79)
     nvml.gpus[0].lost = True
-    real.devices.let_go()
+    real.devices.close_driver()
     nvml.gpus[0].lost = False
     faults(real)
     nvml.gpus[1].raise_xid(74)

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from reconciler.model.jobs import Source
+from reconciler.model.jobs import GitSource
 from tests.agent.node import as_root, order
 
 
@@ -30,7 +30,7 @@ class Code:
         return self.git("rev-parse", "HEAD")
 
     def at(self, ref="HEAD"):
-        return {"source": Source(str(self.path), ref)}
+        return {"source": GitSource(str(self.path), ref)}
 
 
 @pytest.fixture(autouse=True)
@@ -84,7 +84,7 @@ def test_a_bad_ref_is_a_refusal(node, code, ref):
 @pytest.mark.parametrize("repo", ["ext::touch ran", "--upload-pack=touch ran"])
 def test_an_address_runs_nothing(node, repo):
     env = {"GIT_ALLOW_PROTOCOL": "ext:file"}
-    end, _ = node.run("true", asks={"source": Source(repo)}, env=env)
+    end, _ = node.run("true", asks={"source": GitSource(repo)}, env=env)
     assert (end.state, list(node.root.rglob("ran"))) == ("refused", [])
 
 
@@ -97,7 +97,7 @@ def test_a_password_is_never_asked_for_and_no_secret_is_quoted(node):
 
     with HTTPServer(("127.0.0.1", 0), Locked) as server:
         threading.Thread(target=server.serve_forever).start()
-        asks = {"source": Source(f"http://127.0.0.1:{server.server_port}/r"), "secrets": {"KEY": "key"}}
+        asks = {"source": GitSource(f"http://127.0.0.1:{server.server_port}/r"), "secrets": {"KEY": "key"}}
         env = {"GIT_ASKPASS": "echo", "no_proxy": "*"}
         try:
             end, _ = node.run("true", asks=asks, env=env, secrets={"KEY": "127.0.0.1"})
@@ -110,7 +110,7 @@ def test_a_password_is_never_asked_for_and_no_secret_is_quoted(node):
 def test_a_slow_fetch_holds_up_nothing_and_can_be_stopped(node):
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(60)
-        node.assign(order("true", asks={"source": Source(f"git://127.0.0.1:{server.getsockname()[1]}/r")}))
+        node.assign(order("true", asks={"source": GitSource(f"git://127.0.0.1:{server.getsockname()[1]}/r")}))
         with server.accept()[0]:
             assert node.sync().replicas[0].state == "running"
             node.assign(order("true", stop=True))

@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from reconciler.backends.local import LocalBackend
-from tests.backends.harness import Driver, machines
+from tests.backends.harness import BackendDriver, machines
 from tests.backends.remote import BackgroundAgents, ServerHarness
 
 
@@ -41,7 +41,7 @@ def connect(request):
 def driver(connect):
     backend = connect()
     with backend.lease():
-        yield Driver(backend)
+        yield BackendDriver(backend)
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import time
 
 from reconciler.model import events as e
-from reconciler.model.desired import Accepted, Cluster, DesiredState, Machine, Revision
+from reconciler.model.desired import AppliedRevision, Cluster, DesiredState, Revision, SimulatedMachine
 from reconciler.model.hardware import GIB, Gpu, Hardware
 from reconciler.model.jobs import Job, Launch, Request, Terms, run_hash
 from reconciler.model.policy import NO_POLICY
@@ -18,7 +18,7 @@ def machines(*names):
         gpus = tuple(Gpu(f"GPU-{name}-{index}", "A100", 80 * GIB) for index in range(2))
         return Hardware(64_000, 512 * GIB, gpus, simulated=True)
 
-    return {name: Machine(hardware(name)) for name in names}
+    return {name: SimulatedMachine(hardware(name)) for name in names}
 
 
 def job(name, command, *, replicas=1, timeout=None, grace=5.0, request=None, **launch):
@@ -30,7 +30,7 @@ def job(name, command, *, replicas=1, timeout=None, grace=5.0, request=None, **l
 def accepted(jobs=(), nodes=("n0", "n1"), cluster="lab"):
     jobs = {each.id: each for each in jobs}
     desired = DesiredState(Cluster(cluster), digest((jobs, nodes)), jobs=jobs, machines=machines(*nodes))
-    return Accepted(desired, Revision("/repo", "abc"), 1.0)
+    return AppliedRevision(desired, Revision("/repo", "abc"), 1.0)
 
 
 def blocked_until(path):
@@ -38,7 +38,7 @@ def blocked_until(path):
     return f"while [ ! -e '{path}' ]; do sleep 0.02; done"
 
 
-class Driver:
+class BackendDriver:
     def __init__(self, backend):
         self.backend = backend
 

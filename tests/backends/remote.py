@@ -13,7 +13,7 @@ from reconciler.agent.session import SyncSession
 from reconciler.backends.agents import AgentsBackend
 from reconciler.model import events as e
 from reconciler.wire.sync import SyncReply, SyncRequest
-from tests.backends.harness import Driver, machines
+from tests.backends.harness import BackendDriver, machines
 from tests.support.cli import eventually
 
 
@@ -92,7 +92,7 @@ class _Synced(AgentsBackend):
         return super().observe()
 
 
-class ServerHarness(Driver):
+class ServerHarness(BackendDriver):
     """A server on a clock of its own, and two agents that sync only when told to."""
 
     def __init__(self, folder):

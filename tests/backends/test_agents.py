@@ -7,17 +7,17 @@ import pytest
 from msgspec.structs import replace
 
 from reconciler.backends.agents import AgentsBackend, backend
-from reconciler.backends.agents.roster import SETTLING, SILENT_AFTER
+from reconciler.backends.agents.liveness import RECONNECT_SECONDS, SILENT_AFTER
 from reconciler.backends.local import LocalBackend, stored_state
 from reconciler.model import events as e
 from reconciler.model.desired import Project
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.hardware import Gpu, Hardware, Link
+from reconciler.model.hardware import Gpu, GpuLink, Hardware
 from reconciler.model.records import Placement
 from reconciler.model.reports import ForeignProcess, ReplicaStatus, ResetStatus
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.step import step
-from reconciler.store.access import Access
+from reconciler.store.access import AccessStore
 from tests.backends.harness import accepted, job
 from tests.support.cli import eventually
 from tests.support.clusters import Lab
@@ -128,12 +128,12 @@ def test_a_start_that_is_still_to_come_has_the_latest_secret_and_user(rig, state
         return rig.backend.sync("n0", rig.n0.session.request())
 
     a = job("a", "true", secrets={"TOKEN": "hf"})
-    Access(state).set_secret("p", "hf", "old")
+    AccessStore(state).set_secret("p", "hf", "old")
     rig.manage()
     rig.accept(a)
     rig.start(a)
     replies, last = [reply()], rig.backend.accepted()
-    Access(state).set_secret("p", "hf", "new")
+    AccessStore(state).set_secret("p", "hf", "new")
     replies.append(reply())
     desired = replace(last.desired, content_hash="next", projects={"p": Project("p", run_as="ann")})
     rig.backend.accept(replace(last, desired=desired), last.desired.content_hash)
@@ -148,7 +148,7 @@ def test_a_start_that_is_still_to_come_has_the_latest_secret_and_user(rig, state
 
 
 def test_a_secret_is_sent_only_until_its_replica_has_started(rig, state):
-    Access(state).set_secret("p", "hf", "p/hf")
+    AccessStore(state).set_secret("p", "hf", "p/hf")
     a = job("a", "true", secrets={"TOKEN": "hf"})
     rig.manage()
     rig.accept(a)
@@ -179,7 +179,7 @@ def test_after_a_restart_every_node_is_there_and_is_waited_for_a_while(rig):
     ]
     rig.sync(rig.n0)
     assert "n1" in rig.backend.observe().paused
-    rig.pass_time(SETTLING + 1, rig.n0)
+    rig.pass_time(RECONNECT_SECONDS + 1, rig.n0)
     assert rig.backend.observe().paused == ""
     assert rig.report("n1").silent_since == pytest.approx(started.at, abs=5)
 
@@ -344,7 +344,7 @@ def nonsense(random, report, serial):
         )
 
     keys = ["gpu-count", "cuda-version", "gpu.schedule", "mem-gb", text()]
-    gpus, links = some(lambda: Gpu(text(), text(), number())), some(lambda: Link(some(number), number()))
+    gpus, links = some(lambda: Gpu(text(), text(), number())), some(lambda: GpuLink(some(number), number()))
     fields = {
         "hardware": random.choice(
             [Hardware(number(), number(), cuda_version=text())]
@@ -390,7 +390,7 @@ def test_no_report_crashes_the_planner_or_the_store(rig, schedule):
         rig.skipped += 4
         rig.backend.sync("n0", replace(request, sequence=sequence, report=report))
         observed = rig.backend.observe()
-        taken = step(lab.desired, observed, observed.at, Options())
+        taken = step(lab.desired, observed, observed.at, StepOptions())
         rig.commit(*taken.events)
         starts += sum(isinstance(event, e.Started) for event in taken.events)
     assert starts > 3

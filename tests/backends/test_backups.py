@@ -10,13 +10,13 @@ import threading
 import pytest
 
 from reconciler.backends.agents import AgentsBackend
-from reconciler.backends.agents.roster import SETTLING
+from reconciler.backends.agents.liveness import RECONNECT_SECONDS
 from reconciler.backends.backups import backup, restore
 from reconciler.model import events as e
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.records import Placement
-from reconciler.store.access import Access
-from tests.backends.harness import Driver, job
+from reconciler.store.access import AccessStore
+from tests.backends.harness import BackendDriver, job
 from tests.support.cli import eventually
 
 
@@ -32,14 +32,14 @@ def test_the_commands_carry_records_secrets_and_keys_in_a_private_file(rig, stat
         )
 
     rig.manage()
-    Access(state).set_secret("p", "hf", "value")
+    AccessStore(state).set_secret("p", "hf", "value")
     (state / "tls").mkdir()
     (state / "tls" / "key.pem").write_text("key")
     copy = tmp_path / "copy"
     assert run("backup", file, "--state-dir", state).returncode == 0
     assert run("restore", file, "--state-dir", copy).returncode == 0
     assert AgentsBackend(copy, "lab").events() == rig.backend.events() != []
-    assert (Access(copy).secret("p", "hf"), (copy / "tls" / "key.pem").read_text()) == ("value", "key")
+    assert (AccessStore(copy).secret("p", "hf"), (copy / "tls" / "key.pem").read_text()) == ("value", "key")
     assert not any(path.stat().st_mode & 0o077 for path in [file, copy, *copy.rglob("*")])
     for folder, message in [(copy, "already holds state"), (state, "is being changed by")]:
         done = run("restore", file, "--state-dir", folder)
@@ -83,7 +83,7 @@ def test_agents_accept_a_restored_store_and_nothing_runs_twice(rig, state, file)
         shutil.rmtree(state)
         restore(file, state)
         rig.start_server()
-        rig.pass_time(2 * SETTLING, rig.n0)
+        rig.pass_time(2 * RECONNECT_SECONDS, rig.n0)
         rig.backend.wait(0)
         assert "may still run on n1" in rig.backend.observe().paused
         assert [rig.statuses(each)[0].state for each in (both, cleared)] == ["running", "vanished"]
@@ -97,7 +97,7 @@ def test_agents_accept_a_restored_store_and_nothing_runs_twice(rig, state, file)
 
 
 def test_the_local_back_end_is_restored_beside_its_running_jobs(local, state, file):
-    both, later, driver = job("both", "sleep 60"), job("later", "sleep 60"), Driver(local())
+    both, later, driver = job("both", "sleep 60"), job("later", "sleep 60"), BackendDriver(local())
     with driver.backend.lease():
         driver.accept(both, later)
         driver.start(both)
@@ -105,7 +105,7 @@ def test_the_local_back_end_is_restored_beside_its_running_jobs(local, state, fi
         driver.start(later, Placement("n1", (0,)))
     (state / "state.db").unlink()
     restore(file, state)
-    driver = Driver(local())
+    driver = BackendDriver(local())
     with driver.backend.lease():
         assert "may still run on n1" in driver.backend.observe().paused
         driver.until(lambda: not driver.backend.observe().paused)

@@ -7,7 +7,7 @@ import pytest
 from reconciler.model import events as e
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.records import Placement, Records
-from tests.backends.harness import Driver, blocked_until, job
+from tests.backends.harness import BackendDriver, blocked_until, job
 from tests.support.cli import eventually
 
 SAVES_ON_TERM = "trap 'echo saved; exit 0' TERM; echo up; while :; do sleep 0.02; done"
@@ -37,7 +37,7 @@ def test_an_end_is_reported_until_it_is_acknowledged(connect, driver):
 
 def test_a_replica_outlives_its_writer_and_is_never_started_again(connect, tmp_path):
     a = job("a", f"echo ran; {blocked_until(tmp_path / 'go')}; exit 4")
-    first, second = Driver(connect()), Driver(connect())
+    first, second = BackendDriver(connect()), BackendDriver(connect())
     with first.backend.lease():
         first.accept(a)
         first.start(a)
@@ -111,7 +111,7 @@ def test_a_live_replica_that_left_the_records_is_stopped(driver):
 
 
 def test_a_deadline_strikes_with_no_writer(connect):
-    a, driver = job("a", "sleep 60", timeout=3600), Driver(connect())
+    a, driver = job("a", "sleep 60", timeout=3600), BackendDriver(connect())
     with driver.backend.lease():
         driver.accept(a)
         driver.start(a)

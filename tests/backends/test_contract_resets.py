@@ -5,7 +5,7 @@ import pytest
 from reconciler.model import events as e
 from reconciler.model.policy import Maintenance, Policy
 from reconciler.model.records import Undo
-from tests.backends.harness import Driver, blocked_until, job
+from tests.backends.harness import BackendDriver, blocked_until, job
 
 
 def sh(script):
@@ -68,7 +68,7 @@ def test_hooks_time_out_and_maintenance_does_not(driver):
 def test_the_next_writer_carries_a_reset_on(connect, trace, tmp_path):
     setup = sh(f"echo setup >>{trace}; {blocked_until(tmp_path / 'go')}")
     policy = Policy("p", setup=setup, verify=sh(f"echo verify >>{trace}"))
-    first, second = Driver(connect()), Driver(connect())
+    first, second = BackendDriver(connect()), BackendDriver(connect())
     with first.backend.lease():
         first.accept()
         order = first.reset(policy)

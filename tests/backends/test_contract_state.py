@@ -6,11 +6,11 @@ import threading
 import pytest
 
 from reconciler.model import events as e
-from reconciler.model.desired import Attempted, Revision
+from reconciler.model.desired import LastSeenRevision, Revision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.records import Records
 from reconciler.planning.record import record
-from tests.backends.harness import PATIENCE, Driver, accepted, job
+from tests.backends.harness import PATIENCE, BackendDriver, accepted, job
 
 
 def test_a_new_cluster_has_nodes_and_no_records(connect):
@@ -36,7 +36,7 @@ def test_a_second_writer_is_told_who_holds_the_lease(connect):
     [
         lambda backend: backend.accept(accepted(), ""),
         lambda backend: backend.commit([e.RepoChanged("x")], 0.0, 0),
-        lambda backend: backend.note_attempt(Attempted(Revision("/repo"), 1.0)),
+        lambda backend: backend.save_last_seen(LastSeenRevision(Revision("/repo"), 1.0)),
         lambda backend: backend.wait(0),
         lambda backend: backend.forget(),
     ],
@@ -62,9 +62,9 @@ def test_accept_is_compare_and_swap(connect, driver):
 def test_state_refuses_another_cluster(connect):
     backend = connect()
     with backend.lease():
-        Driver(backend).accept()
+        BackendDriver(backend).accept()
         with pytest.raises(ReconcilerError, match="'lab', not 'other'"):
-            Driver(backend).accept(cluster="other")
+            BackendDriver(backend).accept(cluster="other")
     other = connect("other")
     for read in (other.observe, other.accepted, other.events):
         with pytest.raises(ReconcilerError, match="'lab', not 'other'"):
@@ -75,15 +75,15 @@ def test_state_refuses_another_cluster(connect):
 
 
 def test_the_first_accept_names_a_cluster_that_was_opened_without_one(connect):
-    backend, refused = connect(""), Attempted(Revision("/repo"), 1.0, refusal="it doesn't load")
+    backend, refused = connect(""), LastSeenRevision(Revision("/repo"), 1.0, refusal="it doesn't load")
     with backend.lease():
         assert (backend.target.cluster, backend.attempted()) == ("", None)
-        backend.note_attempt(refused)
+        backend.save_last_seen(refused)
         assert (backend.target.cluster, backend.accepted()) == ("", None)
-        Driver(backend).accept()
+        BackendDriver(backend).accept()
         assert backend.target.cluster == backend.observe().target.cluster == "lab"
         with pytest.raises(ReconcilerError, match="'lab', not 'other'"):
-            Driver(backend).accept(cluster="other")
+            BackendDriver(backend).accept(cluster="other")
     assert (connect("").target.cluster, connect().attempted()) == ("lab", refused)
 
 

@@ -14,7 +14,7 @@ from reconciler.model import events as e
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.policy import Policy
 from reconciler.model.records import Placement
-from tests.backends.harness import PATIENCE, Driver, accepted, blocked_until, job
+from tests.backends.harness import PATIENCE, BackendDriver, accepted, blocked_until, job
 from tests.support import fake_pynvml
 from tests.support.cli import eventually
 
@@ -40,11 +40,11 @@ def test_reading_and_an_unused_lease_create_nothing(local, state):
 
 
 def test_reading_a_state_changes_no_file(local, state):
-    driver, a = Driver(local()), job("a", "echo hello")
+    driver, a = BackendDriver(local()), job("a", "echo hello")
     with driver.backend.lease():
         driver.run(a)
     eventually(lambda: not list(state.rglob(".*")))
-    before, reader = files_of(state), Driver(local())
+    before, reader = files_of(state), BackendDriver(local())
     assert (reader.statuses(a)[0].exit_code, reader.log(a), len(reader.backend.events())) == (0, "hello\n", 2)
     assert stored_state(state) == ("lab", accepted().revision, "local")
     assert files_of(state) == before
@@ -64,7 +64,7 @@ def test_forget_deletes_only_what_we_made(local, state, tmp_path):
     (state / "notes.txt").touch()
     (tmp_path / "data").mkdir()
     (tmp_path / "data" / "kept").touch()
-    driver = Driver(local())
+    driver = BackendDriver(local())
     with driver.backend.lease():
         driver.run(job("a", f"ln -s {tmp_path}/data link; mkdir -p locked/in; chmod 500 locked"))
         assert all(
@@ -98,7 +98,7 @@ def test_a_state_folder_that_cannot_be_made_is_an_error(tmp_path):
 @pytest.mark.parametrize("damage", [lambda path: path.write_bytes(b"junk" * 2000), Path.unlink])
 def test_without_its_database_nothing_is_stopped_until_forget(local, state, tmp_path, damage):
     driver, a = (
-        Driver(local()),
+        BackendDriver(local()),
         job("a", f"trap 'touch {tmp_path}/stopped; exit' TERM; echo up; sleep 60 & wait"),
     )
     with driver.backend.lease():
@@ -115,7 +115,7 @@ def test_without_its_database_nothing_is_stopped_until_forget(local, state, tmp_
 
 
 def test_jobs_of_another_host_are_not_taken_for_dead(local, state):
-    driver, a = Driver(local()), job("a", "true")
+    driver, a = BackendDriver(local()), job("a", "true")
     with driver.backend.lease():
         driver.run(a)
     [run] = state.glob("nodes/n0/runs/*")

@@ -12,7 +12,7 @@ from reconciler.backends.local import LocalBackend
 from reconciler.model import events as e
 from reconciler.model.policy import Policy
 from reconciler.model.records import Placement
-from tests.backends.harness import Driver, job, machines
+from tests.backends.harness import BackendDriver, job, machines
 
 EFFECTS = {"os.rename", "os.link", "os.mkdir", "os.rmdir", "subprocess.Popen"}
 FORK = multiprocessing.get_context("fork")
@@ -26,7 +26,7 @@ def connect(folder):
 def play(folder):
     """A reset and then a gang. Like the real loop, it goes by the records alone."""
     gang = job("a", f"echo rank $NODE_RANK >>{folder}/trace; exit 7", replicas=2)
-    driver = Driver(connect(folder))
+    driver = BackendDriver(connect(folder))
     with driver.backend.lease():
         driver.accept(gang)
         if not driver.records().nodes:
@@ -76,7 +76,7 @@ def test_killed_before_any_effect_a_rerun_ends_the_same(tmp_path, first):
 def test_a_reader_beside_a_writer_never_misreads_a_replica(tmp_path):
     def write():
         for _ in range(15):
-            driver, a = Driver(connect(tmp_path)), job("a", "exit 7")
+            driver, a = BackendDriver(connect(tmp_path)), job("a", "exit 7")
             with driver.backend.lease():
                 driver.run(a)
                 driver.acknowledge(a)

@@ -6,7 +6,7 @@ import time
 
 from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.store import access_file
-from reconciler.store.access import Access
+from reconciler.store.access import AccessStore
 from tests.backends.harness import PATIENCE, job
 
 NEEDS_HUB = job("a", "true", secrets={"TOKEN": "hub"})
@@ -20,15 +20,15 @@ def test_the_writer_and_a_reader_see_each_change_of_a_secret(connect, driver, st
 
     reader, missing = connect(), ("the secret p/hub is not set", 0)
     assert seen() == missing
-    Access(state).set_secret("other", "hub", "value")
+    AccessStore(state).set_secret("other", "hub", "value")
     assert seen() == missing
     for at in (100.0, 200.0):
-        Access(state, lambda at=at: at).set_secret("p", "hub", "value")
+        AccessStore(state, lambda at=at: at).set_secret("p", "hub", "value")
         assert seen() == ("", at)
     monkeypatch.setattr(access_file, "_COARSEST_CLOCK", 0.05)
     time.sleep(0.1)
     assert reader.observe().prerequisites is reader.observe().prerequisites  # the file isn't opened again
-    Access(state).delete_secret("p", "hub")
+    AccessStore(state).delete_secret("p", "hub")
     time.sleep(0.1)
     assert seen() == missing
 
@@ -41,7 +41,7 @@ def test_setting_a_secret_ends_a_wait_once(driver, state):
 
     driver.accept()
     driver.until(lambda: waited(0.2) >= 0.2)
-    setter = threading.Timer(0.2, Access(state).set_secret, ("p", "hub", "value"))
+    setter = threading.Timer(0.2, AccessStore(state).set_secret, ("p", "hub", "value"))
     setter.start()
     assert waited(PATIENCE) < PATIENCE / 2
     assert driver.backend.observe().prerequisites.unmet(NEEDS_HUB) == ""
@@ -56,7 +56,7 @@ def test_where_the_secrets_cannot_be_read_none_counts_as_missing(driver, state):
 
 def test_a_snapshot_tells_which_secrets_are_set_but_names_none(lab):
     lab.apply()
-    Access(lab.state, lambda: 100.0).set_secret("p", "hub", "hush")
+    AccessStore(lab.state, lambda: 100.0).set_secret("p", "hub", "hush")
     text, file = lab.run("snapshot").stdout, lab.top / "snapshot.json"
     assert "hub" not in text and "hush" not in text
     file.write_text(text)

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.__main__ import rows_of, trace_slice
-from benchmarks.bench import CheckFailed, Slice
-from benchmarks.philly import JOBS_FILE, Job, philly_repo, read_jobs
+from benchmarks.bench import CheckFailed, TraceSlice
+from benchmarks.philly import JOBS_FILE, TraceJob, philly_repo, read_jobs
 from benchmarks.sharing import slice_rows, summed_rows
-from benchmarks.simulations import Simulation
-from benchmarks.yardsticks import Figures, Yardstick
+from benchmarks.simulations import SimulateCommand
+from benchmarks.yardsticks import SharingFigures, Yardstick
 
 # On two nodes, `a` borrows the second one, and ten minutes later `b` wants it.
 TRACE = """job_id,user,num_gpu,submit_time,duration
@@ -24,7 +24,7 @@ TRACE = """job_id,user,num_gpu,submit_time,duration
 @pytest.fixture
 def traced(bench):
     (bench.folder("traces/philly") / JOBS_FILE).write_text(TRACE)
-    return replace(bench, scale=1, trace=bench.top / "traces", slices=(Slice(2),))
+    return replace(bench, scale=1, trace=bench.top / "traces", slices=(TraceSlice(2),))
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def traced(bench):
 )
 def test_the_yardsticks(traced, policy, minutes, lost):
     delay = 60 * minutes / 4
-    assert Yardstick(read_jobs(traced, Slice(2)), 2, policy).run() == (delay, delay, lost)
+    assert Yardstick(read_jobs(traced, TraceSlice(2)), 2, policy).run() == (delay, delay, lost)
 
 
 def test_the_scheduler_does_what_borrow_does_where_there_is_no_choice(traced):
@@ -55,8 +55,8 @@ def test_a_slice_counts_the_jobs_that_use_a_gpu(traced):
     ("change", "problem"),
     [
         ({"trace": None}, f"give --trace the folder that holds {JOBS_FILE}"),
-        ({"slices": (Slice(1),)}, "a job of 12 GPUs can't fit"),
-        ({"slices": (Slice(2, first=9),)}, "has no job in the slice 2:1:9"),
+        ({"slices": (TraceSlice(1),)}, "a job of 12 GPUs can't fit"),
+        ({"slices": (TraceSlice(2, first=9),)}, "has no job in the slice 2:1:9"),
     ],
 )
 def test_what_cannot_be_replayed(traced, change, problem):
@@ -65,13 +65,19 @@ def test_what_cannot_be_replayed(traced, change, problem):
 
 
 def test_a_job_that_never_runs_fails_the_replay(bench):
-    jobs = [Job(0, "a", 1, 0, 60), Job(1, "a", 16, 0, 60)]
-    simulation = Simulation(philly_repo(bench, "small", jobs, nodes=1), [job.as_arrival() for job in jobs])
+    jobs = [TraceJob(0, "a", 1, 0, 60), TraceJob(1, "a", 16, 0, 60)]
+    simulation = SimulateCommand(
+        philly_repo(bench, "small", jobs, nodes=1), [job.as_arrival() for job in jobs]
+    )
     with pytest.raises(CheckFailed, match="jobs that succeeded: 1, where it should be 2"):
         simulation.play()
 
 
-PEERS = {"fixed": Figures(200, 900, 0), "greedy": Figures(90, 400, 0), "borrow": Figures(100, 500, 5)}
+PEERS = {
+    "fixed": SharingFigures(200, 900, 0),
+    "greedy": SharingFigures(90, 400, 0),
+    "borrow": SharingFigures(100, 500, 5),
+}
 
 
 @pytest.mark.parametrize(
@@ -79,9 +85,9 @@ PEERS = {"fixed": Figures(200, 900, 0), "greedy": Figures(90, 400, 0), "borrow":
     [(200, 0, "MISSED: below `fixed`'s"), (91, 0, "reached"), (90, 1, "reached"), (90, 0.99, "aim reached")],
 )
 def test_the_bars_of_a_replay(delay, lost, verdict):
-    assert slice_rows("", Figures(delay, 0, lost), PEERS)[0].verdict(judged=True) == verdict
+    assert slice_rows("", SharingFigures(delay, 0, lost), PEERS)[0].verdict(judged=True) == verdict
 
 
 def test_only_the_sums_are_held_to_borrow():
-    rows = summed_rows([Figures(190, 601, 1), Figures(50, 600, 11.1)], [PEERS, PEERS])
+    rows = summed_rows([SharingFigures(190, 601, 1), SharingFigures(50, 600, 11.1)], [PEERS, PEERS])
     assert [row.fails(judged=True) for row in rows] == [False, True, True]

@@ -6,12 +6,12 @@ import pytest
 
 from benchmarks import victims
 from benchmarks.__main__ import rows_of
-from benchmarks.victim_cases import CLAIMANT, Case, Job, random_case, work
+from benchmarks.victim_cases import CLAIMANT, Case, CaseJob, random_case, work
 from benchmarks.victims import Comparison, compare, planned
 from reconciler.model.plan import Stop
 
-OLD, YOUNG = Job("a/old", 4, 0, 1, (0,), age=7200), Job("a/young", 4, 8, 1, (1,), age=3600)
-CASE = Case((4, 4), {"a": 4, "claimant": 4}, (OLD, YOUNG), Job(CLAIMANT, 4, 0, 1))
+OLD, YOUNG = CaseJob("a/old", 4, 0, 1, (0,), age=7200), CaseJob("a/young", 4, 8, 1, (1,), age=3600)
+CASE = Case((4, 4), {"a": 4, "claimant": 4}, (OLD, YOUNG), CaseJob(CLAIMANT, 4, 0, 1))
 
 
 def is_allowed_in_some_order(case, jobs):

@@ -6,20 +6,20 @@ from pathlib import Path
 import pytest
 
 from reconciler.server.tls import fingerprint
-from reconciler.store.access import Access
+from reconciler.store.access import AccessStore
 from reconciler.wire.tokens import Token
-from tests.support.cli import Lab
+from tests.support.cli import Workspace
 from tests.support.guarded import guarded_app, serving
 
 
 @pytest.fixture(params=["folder", "server"])
 def lab(request, tmp_path):
-    lab = Lab(tmp_path)
+    lab = Workspace(tmp_path)
     if request.param == "folder":
         yield lab
         return
     with serving(guarded_app(lab.state), force_tls=True) as url:
-        token = Access(lab.state).create_token("admin", pin=fingerprint(lab.state))
+        token = AccessStore(lab.state).create_token("admin", pin=fingerprint(lab.state))
         lab.env |= {"RECONCILER_SERVER": url, "RECONCILER_TOKEN": token, "RECONCILER_STATE_DIR": "unused"}
         yield lab
 
@@ -42,10 +42,10 @@ def test_a_secret_is_set_from_standard_input_listed_and_deleted(lab):
     value = "two\nlines " + '"' * 60_000
     setting = lab.start("secret", "set", "hf", "-p", "team-a", stdin=subprocess.PIPE)
     assert "lines" not in setting.communicate(f"{value}\n", timeout=60)[0]
-    assert Access(lab.state).secret("team-a", "hf") == value
+    assert AccessStore(lab.state).secret("team-a", "hf") == value
     assert [(each["project"], each["name"]) for each in lab.json("secret", "list")] == [("team-a", "hf")]
     lab.run("secret", "delete", "team-a/hf")
-    assert Access(lab.state).secrets() == []
+    assert AccessStore(lab.state).secrets() == []
 
 
 @pytest.mark.parametrize(
@@ -60,21 +60,21 @@ def test_a_secret_is_set_from_standard_input_listed_and_deleted(lab):
     ],
 )
 def test_a_secret_that_is_not_clear_is_refused(tmp_path, arguments, error):
-    lab = Lab(tmp_path)
+    lab = Workspace(tmp_path)
     said = lab.run("secret", "set", *arguments.split(), status=1).stderr
     assert error in said and "hunter2" not in said
     assert not lab.state.exists()
 
 
 def test_each_command_can_answer_in_json(tmp_path):
-    lab, file = Lab(tmp_path), tmp_path / "lab.tar.gz"
+    lab, file = Workspace(tmp_path), tmp_path / "lab.tar.gz"
     token = Token.parse(lab.json("token", "create", "--role", "read")["token"])
     assert lab.json("token", "revoke", token.id)["id"] == token.id
     stored = lab.json("secret", "set", "team-a/hf", "--from-file", "cluster.yaml")
     assert "access.db" in lab.json("backup", file)["files"]
     assert lab.json("secret", "delete", "team-a/hf") == stored == {"project": "team-a", "name": "hf"}
     restored = lab.json("restore", file, "--state-dir", tmp_path / "new")["stateDir"]
-    assert Access(Path(restored)).secret("team-a", "hf").startswith("apiVersion")
+    assert AccessStore(Path(restored)).secret("team-a", "hf").startswith("apiVersion")
 
 
 @pytest.mark.parametrize(
@@ -85,4 +85,4 @@ def test_each_command_can_answer_in_json(tmp_path):
     ],
 )
 def test_a_backup_is_made_only_beside_the_state(tmp_path, arguments, cause):
-    assert cause in Lab(tmp_path).run(*arguments.split(), "lab.tar.gz", status=1).stderr
+    assert cause in Workspace(tmp_path).run(*arguments.split(), "lab.tar.gz", status=1).stderr

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from reconciler.control.authoring import edit_jobs
-from reconciler.control.backend_choice import Place
+from reconciler.control.backend_choice import Location
 from reconciler.control.local_service import LocalService
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.jobs import Request
@@ -20,7 +20,7 @@ def place(lab, monkeypatch):
     """For calls within this process, which need the lab's git settings."""
     for key, value in lab.env.items():
         monkeypatch.setenv(key, value)
-    return LocalService(Place(lab.repo, lab.state)), lab.repo
+    return LocalService(Location(lab.repo, lab.state)), lab.repo
 
 
 def submit(lab, name="new", file=None):

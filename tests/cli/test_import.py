@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from tests.support.cli import PROJECT, doc, job
-from tests.support.fleet import Fleet
+from tests.support.fleet import LiveFleet
 
 
 def test_a_running_cluster_is_taken_over_and_handed_back(lab):
@@ -59,7 +59,7 @@ def test_a_listing_s_stand_ins_cannot_take_over_the_cluster(lab, source):
 
 
 def test_a_listing_s_stand_ins_are_refused_by_a_server(tmp_path):
-    with closing(Fleet(tmp_path)) as fleet:
+    with closing(LiveFleet(tmp_path)) as fleet:
         fleet.serve()
         fleet.apply()
         (tmp_path / "pools.json").write_text('[{"name": "main", "labels": []}]')

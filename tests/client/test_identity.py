@@ -5,7 +5,7 @@ import pytest
 from reconciler.client import identity
 from reconciler.client.identity import AgentFolder
 from reconciler.model.errors import ReconcilerError
-from reconciler.store.access import Access
+from reconciler.store.access import AccessStore
 
 
 @pytest.fixture
@@ -37,6 +37,6 @@ def test_a_credential_that_cannot_be_read_is_explained(folder, content, error):
 
 
 def test_a_servers_folder_is_refused(tmp_path):
-    Access(tmp_path).create_token("read")
+    AccessStore(tmp_path).create_token("read")
     with pytest.raises(ReconcilerError, match="state of a server"), AgentFolder(tmp_path).locked():
         pass

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from reconciler.control.serving.revision_check import RevisionCheck
-from reconciler.model.desired import Accepted
+from reconciler.model.desired import AppliedRevision
 from reconciler.model.errors import ReconcilerError
 from tests.support.clusters import Lab
 
@@ -13,7 +13,7 @@ from tests.support.clusters import Lab
 def running(count):
     lab = Lab().pool(count=2, gpus=count).projects(a=count).jobs("a", count)
     lab.apply()
-    return lab, Accepted(lab.desired, lab.load().revision, 0)
+    return lab, AppliedRevision(lab.desired, lab.load().revision, 0)
 
 
 def candidate(lab, last):
@@ -59,6 +59,6 @@ def test_a_taint_is_no_small_change():
 def test_two_revisions_with_no_step_between_them_count_together():
     lab, _ = running(12)
     delete(lab, 4)
-    last = Accepted(lab.desired, lab.load().revision, 0)
+    last = AppliedRevision(lab.desired, lab.load().revision, 0)
     lab.delete("Job", "a/a5", "a/a6", "a/a7")
     assert "7 of the 12" in refused(lab, last)

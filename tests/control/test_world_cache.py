@@ -11,7 +11,7 @@ from reconciler.control.applying.world_cache import WorldCache
 from reconciler.model.approval import Approval
 from reconciler.model.reports import ReplicaStatus
 from reconciler.planning.nodes.cordons import set_cordon
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.record import record
 from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
@@ -28,7 +28,7 @@ class ServedLab(RandomLab):
         self.cache, self.world, self.kept, self.approval = WorldCache(), None, 0, None
 
     def step_both_ways(self):
-        desired, observed, options = self.desired, self.observed, Options(0, self.approval, back_off=True)
+        desired, observed, options = self.desired, self.observed, StepOptions(0, self.approval, back_off=True)
         world, fresh = self.cache.check_out(desired, observed, options), World(desired, observed, self.now)
         self.kept, self.world = self.kept + (world is self.world), world
         events, actions = advance(world, options)

@@ -11,7 +11,7 @@ from reconciler.client.service import RemoteService
 from reconciler.control.inspecting import reads
 from reconciler.server.dashboard.pages import router
 from reconciler.server.dashboard.sessions import sign_in_link
-from reconciler.store.access import Access
+from reconciler.store.access import AccessStore
 from reconciler.wire.tokens import Token
 from tests.support.cli import PROJECT, eventually, job, need
 from tests.support.dashboard import client_of, serving
@@ -101,7 +101,7 @@ def test_signing_in_leads_only_to_our_own_pages_and_drops_the_token(fleet, anony
 
 
 def test_each_start_replaces_the_token_of_the_link(tmp_path):
-    access = Access(tmp_path)
+    access = AccessStore(tmp_path)
     assert sign_in_link(access, "") != sign_in_link(access, "")
     assert [(each.role, each.state(access.clock())) for each in access.grants()] == [
         ("read", "revoked"),

@@ -5,7 +5,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from reconciler.model.gpu_map import Piece, project_tags
+from reconciler.model.gpu_map import GpuPiece, project_tags
 from reconciler.render.gpu_map import watch_text
 from reconciler.server.dashboard.map_shapes import Palette, blocks
 from reconciler.server.dashboard.overview import overview
@@ -33,9 +33,9 @@ def test_fractions_instances_and_unusable_gpus_are_drawn():
     lab.job("a/half", 0, {"gpuMemory": "50%"}).job("b/quarter", 0, {"gpuMemory": "20Gi"})
     lab.job("b/slice", 0, {"migProfile": "2g.20gb"}).apply()
     cached = view_of(lab)
-    assert cached.nodes["parts-0"].gpus == ((Piece("a/half", 0.5), Piece("b/quarter", 0.25)), ())
+    assert cached.nodes["parts-0"].gpus == ((GpuPiece("a/half", 0.5), GpuPiece("b/quarter", 0.25)), ())
     assert cached.nodes["mig-0"].gpus == (
-        (Piece(None, 0.428571, "3g.40gb"), Piece("b/slice", 0.285714, "2g.20gb")),
+        (GpuPiece(None, 0.428571, "3g.40gb"), GpuPiece("b/slice", 0.285714, "2g.20gb")),
     )
     page = page_of(cached)
     assert 'class="part c0" x="0.0" width="22.0"' in page and 'class="part c1" x="22.0" width="11.0"' in page

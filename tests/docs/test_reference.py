@@ -8,7 +8,7 @@ from enum import Enum
 import pytest
 import typer
 
-from reconciler.cli.common.backend_options import Where
+from reconciler.cli.common.target_flags import TargetFlags
 from reconciler.cli.main import build_app
 from tests.support.cli import PROJECT
 from tests.support.golden import assert_golden
@@ -87,8 +87,8 @@ def table(parameters, command):
 
 
 def section(name, command):
-    is_targeted = set(Where._fields) <= {each.name for each in command.params}
-    own = [each for each in command.params if not (is_targeted and each.name in Where._fields)]
+    is_targeted = set(TargetFlags._fields) <= {each.name for each in command.params}
+    own = [each for each in command.params if not (is_targeted and each.name in TargetFlags._fields)]
     usage = [f"reconciler {name}", "[FLAGS]" * any(map(is_flag, own)), "[TARGET FLAGS]" * is_targeted]
     for argument in (each for each in own if not is_flag(each)):
         value = value_of(argument, command) + "..." * (argument.nargs == -1)
@@ -107,7 +107,7 @@ def commands_text():
     for heading, name, command in all_commands():
         groups.setdefault(heading, {})[name] = command
     status = TOP.commands["status"]
-    target_flags = [each for each in status.params if each.name in Where._fields]
+    target_flags = [each for each in status.params if each.name in TargetFlags._fields]
     lines = ["## Target flags\n", *table(target_flags, status)]
     for heading, commands in groups.items():
         index = ", ".join(f"[{name}](#{name.replace(' ', '-')})" for name in commands)

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.support.cli import eventually, job
-from tests.support.fleet import Fleet
+from tests.support.fleet import LiveFleet
 
 
 @pytest.fixture
@@ -24,7 +24,7 @@ def small_disk(tmp_path):
 
 @pytest.fixture
 def fleet(small_disk, tmp_path):
-    with closing(Fleet(tmp_path)) as fleet:
+    with closing(LiveFleet(tmp_path)) as fleet:
         yield fleet
 
 

@@ -12,7 +12,7 @@ import yaml
 
 from reconciler.wire.tokens import Token
 from tests.support.cli import doc, eventually, job
-from tests.support.fleet import IS_ROOT, Fleet
+from tests.support.fleet import IS_ROOT, LiveFleet
 
 DIES_BEFORE_NOTING_THE_JOIN = """
 import os
@@ -26,7 +26,7 @@ main()
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
     """Over TLS. Each test has nodes of its own."""
-    with closing(Fleet(tmp_path_factory.mktemp("fleet"))) as fleet:
+    with closing(LiveFleet(tmp_path_factory.mktemp("fleet"))) as fleet:
         fleet.serve(fleet.repo, "--tls")
         yield fleet
 
@@ -164,7 +164,7 @@ def test_a_root_agents_job_is_nobody_and_cannot_read_the_credential(fleet):
 
 
 def test_a_node_follows_the_server_to_a_new_certificate_given_one_new_token(tmp_path):
-    with closing(Fleet(tmp_path)) as fleet:
+    with closing(LiveFleet(tmp_path)) as fleet:
         fleet.serve("--tls")
         agent = fleet.agent("gpu-0")
         (fleet.state / "tls").rename(tmp_path / "old-tls")

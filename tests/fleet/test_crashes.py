@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support.cli import COMMAND, doc, eventually, job
-from tests.support.fleet import Fleet
+from tests.support.fleet import LiveFleet
 
 # The real command, which dies half-way through its first start: the server once it is stored and before any
 # agent is told, the agent once a supervisor is spawned and before that is reported.
@@ -18,15 +18,15 @@ DIES_WHILE_STARTING = """
 import os
 from reconciler.agent.launcher import Launcher
 from reconciler.cli.main import main
-from reconciler.store.store import Store
+from reconciler.store.store import SqliteStore
 
-commit, start = Store.commit, Launcher.start
+commit, start = SqliteStore.commit, Launcher.start
 
 def fatal_commit(self, based_on, records, events, attempts):
     header = commit(self, based_on, records, events, attempts)
     return os.kill(os.getpid(), 9) if attempts else header
 
-Store.commit = fatal_commit
+SqliteStore.commit = fatal_commit
 Launcher.start = lambda *arguments: (start(*arguments), os.kill(os.getpid(), 9))
 main()
 """
@@ -74,7 +74,7 @@ def _is_alive(pid):
 
 @pytest.fixture
 def fleet(tmp_path):
-    with closing(Fleet(tmp_path)) as fleet:
+    with closing(LiveFleet(tmp_path)) as fleet:
         yield fleet
 
 

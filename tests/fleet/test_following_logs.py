@@ -3,11 +3,11 @@
 from contextlib import closing
 
 from tests.support.cli import job
-from tests.support.fleet import Fleet
+from tests.support.fleet import LiveFleet
 
 
 def test_it_goes_on_where_it_was_after_the_server_and_the_agent_were_away(tmp_path):
-    with closing(Fleet(tmp_path)) as fleet:
+    with closing(LiveFleet(tmp_path)) as fleet:
         command = f"echo before; until [ -e {tmp_path}/go ]; do sleep 0.1; done; echo after"
         fleet.write("jobs", job("a", command=command))
         server, agent = fleet.serve(fleet.repo), fleet.agent("gpu-0")

@@ -19,7 +19,7 @@ from reconciler.client.connection import connect
 from reconciler.wire.sync import SyncReply
 from reconciler.wire.tokens import Token
 from tests.support.cli import doc, eventually, job
-from tests.support.fleet import Fleet
+from tests.support.fleet import LiveFleet
 
 RECORDED = Path(__file__).with_name("agent_0_1")
 REQUESTS = json.loads((RECORDED / "requests.json").read_text())
@@ -64,7 +64,7 @@ class RecordedAgent:
 
 @pytest.fixture
 def fleet(tmp_path):
-    with closing(Fleet(tmp_path)) as fleet:
+    with closing(LiveFleet(tmp_path)) as fleet:
         fleet.serve(fleet.repo)
         yield fleet
 

@@ -15,12 +15,12 @@ from reconciler.repo.load import load
 from reconciler.wire.join import SYNC_PATH
 from reconciler.wire.tokens import Token
 from tests.support.cli import COMMAND, doc, eventually, job
-from tests.support.fleet import Fleet
+from tests.support.fleet import LiveFleet
 
 
 @pytest.fixture
 def fleet(tmp_path):
-    with closing(Fleet(tmp_path)) as fleet:
+    with closing(LiveFleet(tmp_path)) as fleet:
         yield fleet
 
 

@@ -2,7 +2,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from reconciler.backends.kubernetes.api import Api
+from reconciler.backends.kubernetes.api import KubeApi
 from reconciler.backends.kubernetes.backend import KubernetesBackend
 from reconciler.backends.kubernetes.credentials import Credentials
 from tests.backends import harness
@@ -43,7 +43,7 @@ def open_backend(plane, kubelet):
     with ExitStack() as stack:
 
         def open_backend(cluster="lab", config=plane.config, **options):
-            backend = KubernetesBackend(Api(Credentials(kubeconfig=str(config))), cluster, **options)
+            backend = KubernetesBackend(KubeApi(Credentials(kubeconfig=str(config))), cluster, **options)
             return stack.enter_context(closing(backend))
 
         yield open_backend
@@ -63,7 +63,7 @@ def connect(open_backend, kubelet, monkeypatch):
 def driver(connect):
     backend = connect()
     with backend.lease():
-        yield harness.Driver(backend)
+        yield harness.BackendDriver(backend)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from reconciler.backends.kubernetes import credentials
-from reconciler.backends.kubernetes.api import NODES, Api
+from reconciler.backends.kubernetes.api import NODES, KubeApi
 from reconciler.backends.kubernetes.objects import Lease
 from reconciler.model.errors import ReconcilerError
 from tests.support.kube import ADDRESS, DEPLOY, OURS, free_ports, job
@@ -46,7 +46,7 @@ def test_in_a_pod_its_service_account_is_used(plane, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", ADDRESS)
     monkeypatch.setenv("KUBERNETES_SERVICE_PORT", plane.server.rpartition(":")[2])
-    api = Api(credentials.Credentials())
+    api = KubeApi(credentials.Credentials())
     assert (api.namespace, json.loads(api.send("GET", NODES))["kind"]) == ("elsewhere", "NodeList")
 
 
@@ -121,7 +121,7 @@ def test_a_writer_that_may_not_create_the_namespace_says_what_to_do(plane, reque
     role = "--clusterrole=system:kube-scheduler"  # it may create Leases anywhere, and no namespace
     plane.kubectl("create", "clusterrolebinding", "wide", role, "--serviceaccount=reconciler:reconciler")
     request.addfinalizer(lambda: plane.kubectl("delete", "clusterrolebinding", "wide"))
-    api = Api(credentials.Credentials(kubeconfig=str(plane.config)), "absent")
+    api = KubeApi(credentials.Credentials(kubeconfig=str(plane.config)), "absent")
     with pytest.raises(ReconcilerError, match="has no namespace absent, and refused to create it"):
         api.create("leases", Lease, {"metadata": {"name": "any"}})
 

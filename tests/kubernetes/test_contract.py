@@ -8,7 +8,7 @@ import pytest
 from reconciler.model.policy import Policy
 from reconciler.model.records import Undo
 from tests.backends import test_contract_replicas as replicas
-from tests.backends.harness import Driver, job
+from tests.backends.harness import BackendDriver, job
 from tests.backends.test_contract_replicas import *  # noqa: F403
 from tests.backends.test_contract_resets import *  # noqa: F403
 from tests.backends.test_contract_state import *  # noqa: F403
@@ -34,7 +34,7 @@ def test_a_start_that_may_work_later_is_refused(driver):
 def test_a_pod_that_has_not_begun_gets_all_of_its_timeout(connect, plane, kubelet):
     """The kubelet counts from the whole second in which it takes the Pod."""
     kubelet.frozen = {"n0"}
-    a, driver = job("a", "sleep 60"), Driver(connect())
+    a, driver = job("a", "sleep 60"), BackendDriver(connect())
     with driver.backend.lease():
         driver.accept(a)
         driver.start(a)

@@ -8,17 +8,17 @@ from msgspec.structs import replace
 from reconciler.backends.kubernetes import api, blobs, state, statuses
 from reconciler.backends.kubernetes.informer import Informer
 from reconciler.backends.kubernetes.names import ANNOTATION, CORDON
-from reconciler.backends.kubernetes.objects import Node
+from reconciler.backends.kubernetes.objects import KubeNode
 from reconciler.control.applying.loop import take_step
 from reconciler.model import events as e
-from reconciler.model.desired import Accepted, Cluster, DesiredState, Pool, Project, Revision
+from reconciler.model.desired import AppliedRevision, Cluster, DesiredState, Pool, Project, Revision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.policy import Maintenance, Policy
 from reconciler.model.records import Placement, Records
 from reconciler.model.taints import Taint, Toleration
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.record import record
-from tests.backends.harness import Driver, blocked_until, job
+from tests.backends.harness import BackendDriver, blocked_until, job
 from tests.backends.test_contract_replicas import SAVES_ON_TERM
 from tests.support.cli import eventually
 from tests.support.kube import LEASE, NODES, OURS, pod_path
@@ -32,8 +32,8 @@ def planner(driver, *jobs):
     desired = DesiredState(
         Cluster("lab"), "1", pools=pools, projects=projects, jobs={each.id: each for each in jobs}
     )
-    driver.backend.accept(Accepted(desired, Revision("/repo"), 1.0), "")
-    return lambda: take_step(driver.backend, desired, Options())[0].records.jobs[jobs[0].id]
+    driver.backend.accept(AppliedRevision(desired, Revision("/repo"), 1.0), "")
+    return lambda: take_step(driver.backend, desired, StepOptions())[0].records.jobs[jobs[0].id]
 
 
 def test_a_taint_added_between_our_read_and_our_write_survives(driver, plane, monkeypatch):
@@ -202,7 +202,7 @@ def test_maintenance_may_reboot_the_node(driver, plane, tmp_path):
 
 
 def test_a_deposed_leader_cannot_write_even_before_it_knows(connect, plane, monkeypatch):
-    a, old, new = job("a", "sleep 600"), Driver(connect()), Driver(connect())
+    a, old, new = job("a", "sleep 600"), BackendDriver(connect()), BackendDriver(connect())
     monkeypatch.setattr(type(old.backend.election), "_renew", lambda self: None)  # as if it were frozen
     monkeypatch.setattr("reconciler.backends.kubernetes.lease._TRUSTED_FOR", 600)
     with old.backend.lease():
@@ -237,7 +237,7 @@ def test_a_commit_whose_answer_is_lost_is_stored_once(driver, connect, monkeypat
 
 
 def test_an_expired_watch_lists_again_and_misses_nothing(connect, plane, kubelet):
-    informer = Informer(connect().api, NODES, Node, {}, lambda _: None)
+    informer = Informer(connect().api, NODES, KubeNode, {}, lambda _: None)
     informer.load()
     plane.delete(f"{NODES}/n0")
     kubelet.add_node("n2")
@@ -266,7 +266,7 @@ def test_a_list_whose_token_expires_starts_again(connect, monkeypatch):
 
     monkeypatch.setattr(api, "PAGE", 1)
     monkeypatch.setattr(client, "send", expire)
-    assert [each.name for each in client.list(NODES, Node, {})[0]] == ["n0", "n1"]
+    assert [each.name for each in client.list(NODES, KubeNode, {})[0]] == ["n0", "n1"]
     assert list(map(bool, pages)) == [False, True, False, True]
 
 
@@ -284,7 +284,7 @@ def test_a_large_state_is_sharded_and_its_history_bounded(driver, connect, plane
         assert connect().observe().records == driver.records() == expected
     serials = [each.serial for each in connect().events()]
     assert serials[0] > 1 and serials == list(range(serials[0], expected.counters.serial + 1))
-    head = state.State(driver.backend.api).read().head
+    head = state.ConfigMapStore(driver.backend.api).read().head
     assert len(head.base) > 1
     assert {each["metadata"]["name"] for each in plane.items(f"{OURS}/configmaps")} == {
         "reconciler-state",
@@ -305,7 +305,7 @@ def test_a_newer_or_damaged_state_is_refused(connect, plane, change, message):
 
 
 def test_a_state_of_version_1_is_read_as_it_is_and_the_first_write_makes_it_version_2(connect, plane):
-    head, a, driver = f"{OURS}/configmaps/reconciler-state", job("a", "true"), Driver(connect())
+    head, a, driver = f"{OURS}/configmaps/reconciler-state", job("a", "true"), BackendDriver(connect())
     with driver.backend.lease():
         driver.run(a)
         records = driver.records()

@@ -20,7 +20,7 @@ def writer(open_backend, monkeypatch):
     """Each hour of `commits` makes a segment."""
     monkeypatch.setattr(state, "HEAD_BYTES", 10_000)
     monkeypatch.setattr(log_summary, "INTERVAL", 500)
-    writer = state.State(open_backend().api)
+    writer = state.ConfigMapStore(open_backend().api)
     writer.take_over("the writer")
     return writer
 
@@ -69,7 +69,7 @@ def test_a_lost_segment_stops_no_writer(writer, open_backend, plane):
     batches = list(commits(500, NOW))
     write(writer, batches[:3])
     plane.delete(f"{OURS}/configmaps/{writer.read().head.history[0].blob[0]}")
-    successor = state.State(open_backend().api)
+    successor = state.ConfigMapStore(open_backend().api)
     successor.take_over("its successor")
     log = write(successor, batches[3:])
     assert open_backend().events(limit=20) == log[-20:]

@@ -3,16 +3,16 @@
 import msgspec
 import pytest
 
-from reconciler.backends.kubernetes.limits import refuse_unsupported
-from reconciler.backends.kubernetes.objects import GuestSpec, Node, quantity
+from reconciler.backends.kubernetes.objects import GuestSpec, KubeNode, quantity
 from reconciler.backends.kubernetes.resources import NodeGpus, gpu_limits, gpus_of, requested
+from reconciler.backends.kubernetes.unsupported import refuse_unsupported
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.hardware import GIB
 from reconciler.model.jobs import Request
 from reconciler.model.observed import Observed, Target
 from reconciler.model.records import Records
 from reconciler.repo.load import load
-from tests.support.cli import Lab, doc
+from tests.support.cli import Workspace, doc
 from tests.support.kube import job
 
 ACK = doc("Cluster", "lab", kubernetes={"resources": "ack"})
@@ -37,7 +37,7 @@ CORE_MEM = doc("GpuPolicy", "split", schedule="core_mem")
     ],
 )
 def test_what_a_cluster_cannot_do(tmp_path, files, message):
-    lab = Lab(tmp_path)
+    lab = Workspace(tmp_path)
     for name, documents in files.items():
         lab.write(name, *documents)
     desired = load(lab.repo).require()
@@ -86,7 +86,7 @@ def test_the_resources_that_a_pod_asks_for(asked, scheme, schedule, parts, limit
     ],
 )
 def test_the_gpus_of_a_node_with_no_labels(capacity, cards):
-    node = msgspec.convert({"metadata": {}, "status": {"capacity": capacity}}, Node)
+    node = msgspec.convert({"metadata": {}, "status": {"capacity": capacity}}, KubeNode)
     assert gpus_of(node, NodeGpus()) == cards
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from reconciler.backends.kubernetes import prerequisites
 from reconciler.backends.kubernetes.annotations import VERSION, PodAnnotation
-from reconciler.backends.kubernetes.api import Api
+from reconciler.backends.kubernetes.api import KubeApi
 from reconciler.backends.kubernetes.credentials import Credentials
 from reconciler.backends.kubernetes.pod_specs import containers_of
 from reconciler.backends.kubernetes.prerequisites import PrerequisitesPoller
@@ -15,7 +15,7 @@ from reconciler.backends.kubernetes.project_secrets import ProjectSecrets
 from reconciler.backends.kubernetes.resources import WHOLE
 from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.model.hardware import GIB
-from reconciler.model.jobs import Request, Source
+from reconciler.model.jobs import GitSource, Request
 from tests.backends.harness import PATIENCE, job
 from tests.support.cli import eventually
 from tests.support.kube import OURS
@@ -31,7 +31,7 @@ JOBS = [
         *(Request(1, cpu=1000, memory=memory) for memory in (0, GIB - 1, 2 * GIB, 2 * GIB + 1)),
         *(Request(gpus, cpu=1000, memory=GIB) for gpus in (0, 2, 3)),
     )
-    for source in (None, Source("https://example.org/code.git"))
+    for source in (None, GitSource("https://example.org/code.git"))
 ]
 _namespaces = count()
 
@@ -41,7 +41,7 @@ def limit_range(name, *rules):
 
 
 def admin(plane, namespace=None):
-    return Api(Credentials(kubeconfig=str(plane.admin_config)), namespace)
+    return KubeApi(Credentials(kubeconfig=str(plane.admin_config)), namespace)
 
 
 def verdicts(plane, *limit_ranges):

@@ -10,7 +10,7 @@ from reconciler.backends.kubernetes.access import ClusterAccess
 from reconciler.server.tls import fingerprint
 from reconciler.store import access_file
 from tests.support.cli import eventually
-from tests.support.fleet import Fleet
+from tests.support.fleet import LiveFleet
 from tests.support.kube import OURS
 from tests.upgrade.recordings import (
     RECORDINGS,
@@ -41,7 +41,7 @@ def test_everything_is_kept_and_nothing_runs_again(recording, plane, kubelet, tm
 
     before, [first] = running(), kubelet.started
     monkeypatch.setenv("KUBECONFIG", str(plane.config))
-    with closing(Fleet(tmp_path)) as server:
+    with closing(LiveFleet(tmp_path)) as server:
         tokens = read(recording / "tokens.json")
         server.env |= {"RECONCILER_TOKEN": tokens["admin"], "KUBECONFIG": str(plane.admin_config)}
         load_repo(recording, server.repo)

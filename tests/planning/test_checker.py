@@ -58,7 +58,7 @@ def ignore_limits(patch):
 
 
 def ignore_budgets(patch):
-    patch.setattr(disruption_budget.Budgets, "_spent", lambda self, pool: False)
+    patch.setattr(disruption_budget.DisruptionBudgets, "_spent", lambda self, pool: False)
 
 
 def skip_drains(patch):

@@ -4,7 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from reconciler.control.inspecting.snapshots import shareable_state
-from reconciler.model.desired import Accepted, Revision
+from reconciler.model.desired import AppliedRevision, Revision
 from reconciler.model.events import LoggedEvent, StopOrdered
 from reconciler.render.workload import workload_line
 from reconciler.reports.history import history
@@ -204,5 +204,5 @@ def test_outside_storage_is_kept_without_its_path_also_through_a_server(spec, ou
     lab = Diary().job("a/j", checkpointEvery="30m", **spec).at(0)
     assert read(lab, lab.lines())[0].job.launch.has_outside_storage == outside
     assert "hush" not in lab.lines()[0]
-    served = shareable_state(Accepted(lab.desired, Revision("/repo"), 0)).desired
+    served = shareable_state(AppliedRevision(lab.desired, Revision("/repo"), 0)).desired
     assert history(lab.logged, served) == history(lab.logged, lab.desired)

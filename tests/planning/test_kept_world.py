@@ -1,6 +1,6 @@
 """Cases where a world that is kept between steps could miss what a new one sees."""
 
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.predict import predict
 from reconciler.planning.step import advance
 from reconciler.planning.world import World
@@ -11,12 +11,12 @@ from tests.support.clusters import Lab
 def test_news_exposes_a_job_whose_claim_came_good_with_the_news_before():
     lab = Lab().pool(gpus=2).projects(a=0, b=0, c=2).jobs("a", 2).after(100).job("b/j")
     world = World(lab.desired, lab.observed, lab.now)
-    predict(world, advance(world, Options())[0])
+    predict(world, advance(world, StepOptions())[0])
     world.change_jobs([lab.job("c/owed", 2).desired.jobs["c/owed"]], (), "second")
-    run_to_rest(world, Options())
+    run_to_rest(world, StepOptions())
     world.advance_to(world.now + 1)
     world.change_jobs((), (), "third")
-    run_to_rest(world, Options())
+    run_to_rest(world, StepOptions())
     assert world.records.jobs["c/owed"].attempt
 
 

@@ -9,7 +9,7 @@ from reconciler.model.reports import ReplicaStatus
 from reconciler.planning.nodes.cordons import set_cordon
 from reconciler.planning.record import record
 from reconciler.planning.world import World
-from reconciler.reports.event_text import narrate
+from reconciler.reports.event_text import event_views
 from reconciler.reports.explain import explain_node
 from reconciler.reports.forecast import forecast
 from tests.support.clusters import Lab, story
@@ -126,7 +126,7 @@ def test_an_administrators_cordon_outlives_a_transition_and_spends_no_budget():
     lab = cluster().job("a/one")
     lab.settle()
     log = [e.LoggedEvent(1, 0, event) for event in cordon(lab, "gpu-0", True)]
-    assert [each.message for each in narrate(log)] == ["cordoned by an administrator"]
+    assert [each.message for each in event_views(log)] == ["cordoned by an administrator"]
     assert cordon(lab, "gpu-0", True) == [] and lab.settle().actions == []
     lab.put("GpuPolicy", "p", schedule="topology").put("NodePool", "gpu", gpuPolicy="p").job("a/two")
     assert {"cordon gpu-0", "cordon gpu-1"} <= set(story(lab.step()))

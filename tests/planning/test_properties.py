@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from reconciler.model.jobs import project_of
 from reconciler.model.plan import Stop
 from reconciler.model.records import Records
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.predict import end_attempt, predict
 from reconciler.planning.step import advance, step
 from reconciler.planning.world import World
@@ -49,7 +49,7 @@ def play(lab, seed, advance=advance):
     chance, log = random.Random(seed), []
     waiting = chance.sample(list(lab.desired.jobs.values()), len(lab.desired.jobs))
     world, burst = World(replace(lab.desired, jobs={}), lab.observed, lab.now), len(waiting) // 4
-    run_to_rest(world, Options())
+    run_to_rest(world, StepOptions())
     for tick in range(16):
         world.advance_to(world.now + chance.choice((1, 20, 60, 200, 200, DAY if tick % 4 == 3 else 1)))
         arrivals = [waiting.pop() for _ in range(min(chance.choice((1, 2, burst)), len(waiting)))]
@@ -57,7 +57,7 @@ def play(lab, seed, advance=advance):
         for job_id, record in sorted(world.records.jobs.items()):
             if record.attempt and chance.random() < (0.5 if record.attempt.stop else 0.04):
                 end_attempt(world, job_id, interrupted=bool(record.attempt.stop))
-        while events := advance(world, Options())[0]:
+        while events := advance(world, StepOptions())[0]:
             log += events
             if chance.random() < 0.3:
                 break
@@ -130,8 +130,8 @@ def test_a_kept_world_steps_like_a_new_one(seed):
         predict(world)
         events = True
         while events:
-            fresh = step(lab.desired, world.observed(), lab.now, Options())
-            events, actions = advance(world, Options())
+            fresh = step(lab.desired, world.observed(), lab.now, StepOptions())
+            events, actions = advance(world, StepOptions())
             assert (events, actions) == (fresh.events, fresh.actions)
             predict(world, events)
         lab.observed = world.observed()

@@ -11,7 +11,7 @@ from msgspec.structs import astuple, replace
 from reconciler.model.events import LoggedEvent, Started, StopOrdered
 from reconciler.model.jobs import Request, Terms
 from reconciler.model.records import Placement
-from reconciler.planning.jobs.lifecycle import take_in_endings
+from reconciler.planning.jobs.lifecycle import record_endings
 from reconciler.planning.world import World
 from reconciler.render.usage import usage_csv, usage_text
 from reconciler.reports.timeline import Timeline
@@ -46,7 +46,7 @@ class Timed(Lab):
 
     def usage(self, since=-inf, until=None):
         world = World(self.desired, self.observed, self.now)
-        take_in_endings(world)
+        record_endings(world)
         return usage(self.timeline, since * HOUR, self.now if until is None else until * HOUR, world.events)
 
 

@@ -36,7 +36,7 @@ def fetch_through(ssh_script, tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_SSH_COMMAND", str(script(tmp_path / "ssh", ssh_script)))
     monkeypatch.setenv("GIT_SSH_VARIANT", "simple")
     with pytest.raises(GitError) as raised:
-        mirror.Mirror(tmp_path / "mirror", "ssh://localhost/repo", "main").fetch()
+        mirror.BranchMirror(tmp_path / "mirror", "ssh://localhost/repo", "main").fetch()
     return raised.value.message
 
 
@@ -63,14 +63,14 @@ def test_a_fetch_cannot_prompt_and_its_error_shows_no_password(tmp_path, monkeyp
 
 def test_an_address_is_never_an_option(tmp_path):
     with pytest.raises(GitError):
-        mirror.Mirror(tmp_path / "mirror", f"--upload-pack=touch {tmp_path}/made", "main").fetch()
+        mirror.BranchMirror(tmp_path / "mirror", f"--upload-pack=touch {tmp_path}/made", "main").fetch()
     assert not (tmp_path / "made").exists()
 
 
 def test_a_mirror_ignores_an_inherited_repository_and_outlives_its_folder(tmp_path, origin, monkeypatch):
     monkeypatch.setenv("GIT_DIR", str(origin / ".git"))
     monkeypatch.setenv("GIT_WORK_TREE", str(origin))
-    followed = mirror.Mirror(tmp_path / "mirror", str(origin), "main")
+    followed = mirror.BranchMirror(tmp_path / "mirror", str(origin), "main")
     assert followed.fetch() == git(origin, "rev-parse", "HEAD")
     assert "followed" not in git(origin, "for-each-ref")
     shutil.rmtree(followed.top)

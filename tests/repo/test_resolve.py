@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from reconciler.model.desired import Cluster, DesiredState, FairShare, NodeSettings, Project
-from reconciler.model.hardware import GIB, Link
+from reconciler.model.hardware import GIB, GpuLink
 from reconciler.model.jobs import Launch, Request, Terms
 from reconciler.model.policy import Maintenance, Policy, Rollout
 from reconciler.model.selector_syntax import parse_selector
@@ -207,7 +207,7 @@ def test_nodes_and_machines(repo):
     assert list(desired.machines) == ["cpu", "main-0", "main-1"]
     hardware = desired.machines["main-1"].hardware
     assert (hardware.cpu, hardware.memory, hardware.simulated) == (64_000, 512 * GIB, True)
-    assert hardware.links == (Link((0, 1), 600),)
+    assert hardware.links == (GpuLink((0, 1), 600),)
     assert len({gpu.uuid for each in desired.machines.values() for gpu in each.hardware.gpus}) == 4
 
 

@@ -7,14 +7,14 @@ from http.client import HTTPConnection
 import msgspec
 
 from reconciler.backends.agents.backend import AgentsBackend
-from reconciler.model.desired import Accepted
+from reconciler.model.desired import AppliedRevision
 from reconciler.model.hardware import Hardware
 from reconciler.model.reports import NodeReport
 from reconciler.repo.load import load
 from reconciler.wire import sync
 from reconciler.wire.join import SYNC_PATH
 from reconciler.wire.tokens import Token
-from tests.support.cli import Lab, eventually
+from tests.support.cli import Workspace, eventually
 from tests.support.guarded import guarded_app, serving
 
 
@@ -41,7 +41,7 @@ class Waiter:
 def test_waiting_agents_hold_no_thread_and_are_woken_by_news_unless_revoked(tmp_path, monkeypatch):
     count = 100  # more than the 40 threads of the server's pool
     monkeypatch.setattr(sync, "HEARTBEAT", 600)
-    lab = Lab(tmp_path)
+    lab = Workspace(tmp_path)
     app = guarded_app(lab.state)
     backend = app.state.agents = AgentsBackend(lab.state, "lab")
     with backend.lease(), serving(app) as url, ExitStack() as stack:
@@ -55,7 +55,7 @@ def test_waiting_agents_hold_no_thread_and_are_woken_by_news_unless_revoked(tmp_
 
         app.state.access.revoke("gpu-0")
         loaded = load(lab.repo)
-        backend.accept(Accepted(loaded.require(), loaded.revision, 0), "")
+        backend.accept(AppliedRevision(loaded.require(), loaded.revision, 0), "")
         answers = [waiter.answer() for waiter in waiters]
     assert [(status, "assignment" in body) for status, body in answers] == [(401, False)] + [(200, True)] * (
         count - 1

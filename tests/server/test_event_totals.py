@@ -8,7 +8,7 @@ from reconciler.backends.agents import AgentsBackend
 from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.model import log_summary
-from reconciler.model.desired import Accepted, Revision
+from reconciler.model.desired import AppliedRevision, Revision
 from reconciler.server.event_totals import EventTotals
 from tests.support.clusters import DAY, Lab
 
@@ -26,7 +26,7 @@ def backend(tmp_path, monkeypatch):
         backend.commit(cluster.log[stored:], cluster.now, stored)
 
     with backend.lease():
-        backend.accept(Accepted(cluster.desired, Revision("/repo"), cluster.now), "")
+        backend.accept(AppliedRevision(cluster.desired, Revision("/repo"), cluster.now), "")
         settle()
         for week in range(12):
             cluster.job(f"b/week-{week}")

@@ -8,15 +8,15 @@ import pytest
 from reconciler.backends.local import LocalBackend
 from reconciler.client.connection import Refused
 from reconciler.client.service import RemoteService
-from reconciler.control.backend_choice import Place
+from reconciler.control.backend_choice import Location
 from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.control.serving.controller import Controller
 from reconciler.model.value import Value
 from reconciler.server import view_cache
 from reconciler.server.app import build_app
-from reconciler.server.parts import Parts
-from reconciler.store.access import Access
+from reconciler.server.context import ServerContext
+from reconciler.store.access import AccessStore
 from tests.support.cli import job
 from tests.support.guarded import serving
 
@@ -48,9 +48,9 @@ def clients(lab):
     def backend():
         return LocalBackend(lab.state, "lab")
 
-    access = Access(lab.state)
+    access = AccessStore(lab.state)
     token = access.create_token("read")
-    app = build_app(Parts(Controller(backend(), "", print), None, backend, ""), access, None)
+    app = build_app(ServerContext(Controller(backend(), "", print), None, backend, ""), access, None)
     headers = {"Authorization": f"Bearer {token}"}
     with serving(app) as url, httpx.Client(base_url=url, headers=headers, trust_env=False) as http:
         yield http, RemoteService(url, token)
@@ -58,7 +58,7 @@ def clients(lab):
 
 def test_a_read_that_is_declared_once_is_answered_locally_over_http_and_by_the_client(applied):
     added = reads.read(idle_nodes)
-    assert ClusterView(Place(applied.repo, applied.state)).read(added, 2) == [IdleNode("gpu-1", 2)]
+    assert ClusterView(Location(applied.repo, applied.state)).read(added, 2) == [IdleNode("gpu-1", 2)]
     with clients(applied) as (http, client):
         assert http.get("/api/v1/idle-nodes?at_least=2").json() == [{"name": "gpu-1", "freeGpus": 2}]
         assert client.read(added) == [IdleNode("gpu-0", 1), IdleNode("gpu-1", 2)]

@@ -11,12 +11,12 @@ from reconciler.backends.agents import AgentsBackend
 from reconciler.control.serving.controller import Controller
 from reconciler.model.hardware import Hardware
 from reconciler.model.reports import NodeReport
-from reconciler.server.agent_routes import LARGER
+from reconciler.server.agent_routes import BODY_LIMITS
 from reconciler.server.app import build_app
+from reconciler.server.context import ServerContext
 from reconciler.server.limits import SMALL
-from reconciler.server.parts import Parts
 from reconciler.store import access_file
-from reconciler.store.access import Access
+from reconciler.store.access import AccessStore
 from reconciler.wire import sync
 from reconciler.wire.join import SYNC_PATH
 from reconciler.wire.tokens import Token
@@ -24,15 +24,19 @@ from reconciler.wire.tokens import Token
 REQUEST = sync.SyncRequest(sync.VERSION, "s", 1, NodeReport(Hardware(1000, 1 << 30)))
 BODY = msgspec.json.encode(REQUEST)
 NEWER = msgspec.json.encode(msgspec.structs.replace(REQUEST, version=sync.VERSION + 1))
-LARGEST = LARGER[SYNC_PATH].size
+LARGEST = BODY_LIMITS[SYNC_PATH].size
 
 
 class AgentsServer:
     def __init__(self, folder):
-        self.access, self.agents, credential = Access(folder), AgentsBackend(folder, "lab"), Token.generate()
+        self.access, self.agents, credential = (
+            AccessStore(folder),
+            AgentsBackend(folder, "lab"),
+            Token.generate(),
+        )
         self.access.join("gpu-0", credential.id, credential.digest)
         self.tokens = {"node": credential.text, "admin": self.access.create_token("admin")}
-        parts = Parts(Controller(self.agents, "", print), None, lambda: self.agents, "")
+        parts = ServerContext(Controller(self.agents, "", print), None, lambda: self.agents, "")
         self.shortcut = build_app(parts, self.access, self.agents)
 
     def post(self, token, body, *, routed=False):
@@ -106,5 +110,5 @@ def test_a_recalled_grant_is_still_revoked_by_another_process_and_still_expires(
     assert all(server.access.recall(Token.parse(each)) for each in (server.tokens["node"], brief))
     server.access.clock = lambda: time.time() + 601
     assert "has expired" in server.post(brief, BODY).json()["error"]
-    Access(tmp_path).revoke("gpu-0")
+    AccessStore(tmp_path).revoke("gpu-0")
     assert "was revoked" in server.post("node", BODY).json()["error"]

@@ -17,7 +17,7 @@ from reconciler.agent.session import SyncSession
 from reconciler.agent.supervisor import files, processes
 from reconciler.model.hardware import GIB, Gpu, Hardware
 from reconciler.model.reports import ForeignProcess
-from reconciler.store.database import Database
+from reconciler.store.database import StateDatabase
 
 
 class Crash(BaseException):
@@ -175,7 +175,7 @@ def boundaries(world):
         return write
 
     @contextmanager
-    def transaction(database, real=Database.write):
+    def transaction(database, real=StateDatabase.write):
         with real(database) as connection:
             yield connection
             world.write("server", connection.commit)
@@ -194,7 +194,7 @@ def boundaries(world):
         (files, "replace", mortal(files.replace)),
         (files, "create", mortal(files.create)),
         (runs.SupervisedRun, "remove", mortal(runs.SupervisedRun.remove)),
-        (Database, "write", transaction),
+        (StateDatabase, "write", transaction),
     ]
     with ExitStack() as stack:
         for owner, name, replacement in replacements:

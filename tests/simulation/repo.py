@@ -2,7 +2,15 @@
 
 from math import inf
 
-from reconciler.model.desired import Accepted, Cluster, DesiredState, NodeSettings, Pool, Project, Revision
+from reconciler.model.desired import (
+    AppliedRevision,
+    Cluster,
+    DesiredState,
+    NodeSettings,
+    Pool,
+    Project,
+    Revision,
+)
 from reconciler.model.jobs import Job, Launch, Request, Terms, run_hash
 from reconciler.model.policy import Maintenance, Policy, Rollout
 from reconciler.model.value import MILLION, digest
@@ -103,4 +111,4 @@ class RandomRepo:
             projects={name: Project(name, quota={"default": MILLION}) for name in "ab"},
             jobs=dict(self.jobs),
         )
-        self.accepted = Accepted(desired, Revision("/repo"), 0)
+        self.accepted = AppliedRevision(desired, Revision("/repo"), 0)

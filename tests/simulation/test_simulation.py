@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from reconciler.agent import session
-from reconciler.backends.agents.roster import AgentConnection
+from reconciler.backends.agents.liveness import AgentConnection
 from reconciler.model.jobs import Job, Launch, Request, Terms
 from reconciler.planning.nodes import transitions
 from tests.simulation.rules import InvariantBroken

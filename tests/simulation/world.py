@@ -18,7 +18,7 @@ from reconciler.backends.agents import AgentsBackend
 from reconciler.backends.backups import backup, restore
 from reconciler.model.errors import ReconcilerError
 from reconciler.planning.nodes.cordons import set_cordon
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.step import step
 from reconciler.wire.sync import SyncReply, SyncRequest
 from tests.simulation.machines import Crash, FakeMachine, boundaries
@@ -176,7 +176,7 @@ class CrashSimulation:
                 ) == self.rested_at and self.now < self.wake_at:
                     backend.wait(0)
                     return bool(observed.paused)
-                taken = step(wanted.desired, observed, observed.at, Options(back_off=True))
+                taken = step(wanted.desired, observed, observed.at, StepOptions(back_off=True))
                 self.rules.after_step(observed, taken)
                 if not taken.events:
                     self.rested_at, self.wake_at = inputs, taken.wake_at

@@ -9,14 +9,14 @@ import pytest
 from reconciler.backends.local.folder import default_state_dir
 from reconciler.model.errors import ReconcilerError
 from reconciler.store import access_file
-from reconciler.store.access import Access, AlreadyJoined, RevokedCredential
+from reconciler.store.access import AccessStore, AlreadyJoined, RevokedCredential
 from reconciler.store.folders import default_server_dir
 from reconciler.wire.tokens import Token
 
 
 @pytest.fixture
 def access(tmp_path):
-    return Access(tmp_path / "state")
+    return AccessStore(tmp_path / "state")
 
 
 def test_reading_creates_nothing(access):
@@ -35,10 +35,10 @@ def test_a_token_is_stored_only_as_a_hash_in_a_private_file(access):
 
 
 def test_expiry_and_revocation_are_seen_by_another_holder(tmp_path):
-    token = Token.parse(Access(tmp_path, lambda: 100).create_token("admin", "ci", 60))
-    other = Access(tmp_path)
+    token = Token.parse(AccessStore(tmp_path, lambda: 100).create_token("admin", "ci", 60))
+    other = AccessStore(tmp_path)
     assert [other.find(token).state(now) for now in (159, 160)] == ["valid", "expired"]
-    assert Access(tmp_path).revoke("ci") == Access(tmp_path).revoke(token.id)
+    assert AccessStore(tmp_path).revoke("ci") == AccessStore(tmp_path).revoke(token.id)
     assert other.find(token).state(101) == "revoked"
 
 
@@ -50,7 +50,7 @@ def test_a_grant_is_recalled_only_while_no_write_can_have_changed_it(access, mon
     time.sleep(0.06)
     assert access.find(token) == access.recall(token)
     assert access.recall(Token(token.id, "0" * 40)) is None
-    Access(access.state_dir).revoke(token.id)
+    AccessStore(access.state_dir).revoke(token.id)
     assert access.recall(token) is None
     time.sleep(0.06)
     assert access.recall(token) is None
@@ -82,7 +82,7 @@ def test_a_name_is_held_until_it_is_revoked_and_a_revoked_credential_stays_so(ac
 
 def test_many_write_at_once_from_nothing(access):
     with ThreadPoolExecutor(8) as pool:
-        tokens = list(pool.map(lambda _: Access(access.state_dir).create_token("agent"), range(24)))
+        tokens = list(pool.map(lambda _: AccessStore(access.state_dir).create_token("agent"), range(24)))
     assert {grant.id for grant in access.grants()} == {Token.parse(token).id for token in tokens}
 
 
@@ -92,7 +92,7 @@ def test_a_secret_belongs_to_its_project_and_leaves_no_trace(access, tmp_path):
     assert (access.secret("team-a", "hf"), access.secret("team-b", "hf")) == ("zwölf\nlines", None)
     access.copy_to(tmp_path / "access.db")
     access.delete_secret("team-a", "hf")
-    assert Access(tmp_path).secret("team-a", "hf") == "zwölf\nlines"
+    assert AccessStore(tmp_path).secret("team-a", "hf") == "zwölf\nlines"
     assert not any(text in access.path.read_bytes() for text in (b"first value", b"lines"))
 
 

@@ -17,7 +17,7 @@ from reconciler.model.jobs import Request, Terms
 from reconciler.model.log_summary import LogSummary
 from reconciler.model.policy import NO_POLICY, Rollout
 from reconciler.model.records import Placement, Records
-from reconciler.store.store import Store
+from reconciler.store.store import SqliteStore
 from tests.upgrade.recordings import RECORDINGS, load_databases, usage_from
 
 JOBS, NODES, GROUPS, TERMS = ("a/1", "a/2", "b/1"), ("n0", "n1"), ("x", "y"), Terms(Request(1))
@@ -76,7 +76,7 @@ def test_an_earlier_releases_log_gives_the_same_usage_before_and_after_it_is_sum
 ):
     monkeypatch.setattr(log_summary, "INTERVAL", 3)
     load_databases(RECORDINGS / "8d0534a" / "fleet" / "server", tmp_path)
-    store = Store(tmp_path / "state.db", "lab", "agents")
+    store = SqliteStore(tmp_path / "state.db", "lab", "agents")
     whole = LogSummary().window(store.events("", "", 0, None))
     moments = sorted({each.at + offset for each in whole.events for offset in (-0.001, 0, 0.001)})
     assert store.events_since(moments[-1]) == whole
@@ -89,7 +89,7 @@ def test_an_earlier_releases_log_gives_the_same_usage_before_and_after_it_is_sum
 
 def test_a_damaged_old_event_stops_no_commit(tmp_path, monkeypatch):
     monkeypatch.setattr(log_summary, "INTERVAL", 2)
-    store = Store(tmp_path / "state.db", "lab")
+    store = SqliteStore(tmp_path / "state.db", "lab")
     with closing(store.database):
         with store.database.write() as connection:
             connection.execute("INSERT INTO events VALUES (1, NULL, NULL, '[')")

@@ -8,13 +8,13 @@ import pytest
 from reconciler.model import events as e
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.records import TABLES, Counters, NodeRecord, Records
-from reconciler.store.store import Store
+from reconciler.store.store import SqliteStore
 from tests.backends.harness import accepted, job
 
 
 @pytest.fixture
 def store(tmp_path):
-    store = Store(tmp_path / "odd ?#% name.db", "lab")
+    store = SqliteStore(tmp_path / "odd ?#% name.db", "lab")
     store.accept(accepted(), "", {})
     with closing(store.database):
         yield store

@@ -12,15 +12,15 @@ from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.load import load
 from reconciler.store import database
-from reconciler.store.store import Store
-from tests.support.cli import Lab
+from reconciler.store.store import SqliteStore
+from tests.support.cli import Workspace
 
 WRITTEN = Path(__file__).parent / "version_1"
 
 
 @pytest.fixture
 def lab(tmp_path):
-    lab = Lab(tmp_path)
+    lab = Workspace(tmp_path)
     shutil.rmtree(lab.repo)
     shutil.copytree(WRITTEN / "repo", lab.repo)
     lab.state.mkdir()
@@ -32,7 +32,7 @@ def lab(tmp_path):
 
 @pytest.fixture
 def store(lab):
-    store = Store(lab.state / "state.db", "lab")
+    store = SqliteStore(lab.state / "state.db", "lab")
     with closing(store.database):
         yield store
 
@@ -85,5 +85,6 @@ def test_a_backup_of_either_version_is_restored_as_version_2(lab, store, backed_
     restore(lab.top / "backup", lab.top / "copy")
     assert (version(lab.state), version(lab.top / "copy")) == (backed_up, 2)
     assert (
-        Store(lab.top / "copy" / "state.db", "lab").contents().records.jobs == store.contents().records.jobs
+        SqliteStore(lab.top / "copy" / "state.db", "lab").contents().records.jobs
+        == store.contents().records.jobs
     )

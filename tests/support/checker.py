@@ -7,7 +7,7 @@ import copy
 from collections import Counter
 from typing import NamedTuple
 
-from tests.support.checker_cluster import MILLION, Cluster, satisfied, taint_from_text, tolerated
+from tests.support.checker_cluster import MILLION, ReplayedCluster, satisfied, taint_from_text, tolerated
 from tests.support.checker_fairness import Displacement, forbidden, judge, owed_room, shifted
 
 
@@ -33,7 +33,7 @@ def check_processes(desired, observed, actions):
     started = [action.job for action in actions if _kind(action) == "start"]
     if not started:
         return []
-    cluster, found = Cluster(desired, observed), []
+    cluster, found = ReplayedCluster(desired, observed), []
     attempts = {job: record.attempt for job, record in observed.records.jobs.items() if record.attempt}
     ended = {
         (r.serial, r.rank) for node in observed.nodes.values() for r in node.replicas if r.state != "running"
@@ -60,7 +60,7 @@ class Replay:
     def __init__(self, desired, before, plan, after):
         self.desired, self.plan, self.now = desired, plan, plan.at
         self.records = before.records.jobs
-        self.cluster = Cluster(desired, before, plan.at, after)
+        self.cluster = ReplayedCluster(desired, before, plan.at, after)
         self.nodes = self.cluster.nodes
         self.holds = {job: r.hold for job, r in (after or before).records.jobs.items() if r.hold}
         holds = [*self.holds.values(), *(r.hold for r in self.records.values() if r.hold)]

@@ -116,7 +116,7 @@ class Run:
         return self.job.split("/")[0]
 
 
-class Node:
+class ReplayedNode:
     def __init__(self, name, report, record, desired):
         self.name, self.report, self.record = name, report, record
         self.hardware = report.hardware
@@ -157,7 +157,7 @@ class Node:
         self.jobs = Counter()
 
     def __copy__(self):
-        other = object.__new__(Node)
+        other = object.__new__(ReplayedNode)
         other.__dict__ = self.__dict__ | {"booked": Counter(self.booked), "jobs": Counter(self.jobs)}
         return other
 
@@ -294,7 +294,7 @@ class Node:
         return count
 
 
-class Cluster:
+class ReplayedCluster:
     def __init__(self, desired, observed, now=0, after=None):
         self.desired, self.records, self.now = desired, observed.records, now
         self.settings, self.prerequisites = desired.cluster.fair_share, observed.prerequisites
@@ -308,7 +308,7 @@ class Cluster:
         }
         self.folders = {job: (r.folder_on, r.longest_run) for job, r in self.records.jobs.items()}
         self.nodes = {
-            name: Node(name, report, observed.records.nodes.get(name), desired)
+            name: ReplayedNode(name, report, observed.records.nodes.get(name), desired)
             for name, report in observed.nodes.items()
         }
         self.runs = {}

@@ -38,7 +38,7 @@ def eventually(condition, timeout=60):
     return result
 
 
-class Lab:
+class Workspace:
     """A repo and a state folder to run commands in: two nodes of two GPUs, and two teams with a quota of one."""
 
     def __init__(self, top):

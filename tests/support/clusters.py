@@ -13,8 +13,8 @@ from reconciler.model.plan import Start, Stop
 from reconciler.model.prerequisites import Prerequisites, secret_key
 from reconciler.model.records import Records
 from reconciler.model.reports import ReplicaStatus, ResetStatus
-from reconciler.planning.options import Options
-from reconciler.planning.predict import with_machines
+from reconciler.planning.options import StepOptions
+from reconciler.planning.predict import with_simulated_nodes
 from reconciler.planning.record import record
 from reconciler.planning.step import advance, step
 from reconciler.planning.world import World
@@ -99,7 +99,7 @@ class Lab:
 
     @property
     def observed(self):
-        self._observed = with_machines(replace(self._observed, at=self.now), self.desired)
+        self._observed = with_simulated_nodes(replace(self._observed, at=self.now), self.desired)
         return self._observed
 
     @observed.setter
@@ -137,12 +137,12 @@ class Lab:
 
     def explain(self, job_id):
         present, stepped = (World(self.desired, self.observed, self.now) for _ in range(2))
-        advance(stepped, Options())
+        advance(stepped, StepOptions())
         return explain_job(present, stepped, job_id, (), applied=True)
 
     def step(self, **options):
         """Takes one step from scratch and commits it. No node answers."""
-        taken = step(self.desired, self.observed, self.now, Options(**options))
+        taken = step(self.desired, self.observed, self.now, StepOptions(**options))
         records = self.records.copy()
         for event in taken.events:
             attempt = records.jobs[event.job].attempt if isinstance(event, e.Ended) else None

@@ -8,12 +8,12 @@ import httpx
 from playwright.sync_api import expect, sync_playwright
 
 from reconciler.control.inspecting.cluster_view import ClusterView
-from reconciler.model.desired import Accepted, Revision
+from reconciler.model.desired import AppliedRevision, Revision
 from reconciler.model.log_summary import LogWindow
 from reconciler.server.event_totals import EventTotals
 from reconciler.server.view_cache import CachedView
 from tests.support.cli import doc, job, need
-from tests.support.fleet import Fleet
+from tests.support.fleet import LiveFleet
 
 _OFFLINE = [
     "--disable-background-networking",
@@ -30,7 +30,7 @@ class ReadOnlyBackend:
         self.lab = lab
 
     def accepted(self):
-        return Accepted(self.lab.desired, Revision("/repo"), 0)
+        return AppliedRevision(self.lab.desired, Revision("/repo"), 0)
 
     def attempted(self):
         return None
@@ -52,7 +52,7 @@ def view_of(lab):
 @contextmanager
 def serving(top):
     """team-a runs a1 to a4 on two nodes of two GPUs."""
-    with closing(Fleet(top)) as fleet:
+    with closing(LiveFleet(top)) as fleet:
         fleet.write("machines", doc("SimulatedNode", "gpu", count=2, gpus=2))
         fleet.write("jobs", *(job(f"a{n}") for n in range(1, 5)))
         fleet.link = fleet.serve(fleet.repo, "--local").says(r"the dashboard is at (\S+)\n")[1]

@@ -8,7 +8,7 @@ import signal
 import sys
 
 from reconciler.cli.main import main
-from reconciler.store.store import Store
+from reconciler.store.store import SqliteStore
 
 left = int(sys.argv.pop(1))
 
@@ -30,5 +30,5 @@ def mortal(write):
     return run
 
 
-Store.accept, Store.commit = mortal(Store.accept), mortal(Store.commit)
+SqliteStore.accept, SqliteStore.commit = mortal(SqliteStore.accept), mortal(SqliteStore.commit)
 main()

@@ -24,8 +24,8 @@ import yaml
 from reconciler.client.connection import call, connect
 from reconciler.model.errors import ReconcilerError
 from reconciler.server.tls import fingerprint
-from reconciler.store.access import Access
-from tests.support.cli import COMMAND, Lab, doc, eventually
+from reconciler.store.access import AccessStore
+from tests.support.cli import COMMAND, Workspace, doc, eventually
 
 _MARK = "FLEET_UNDER_TEST"  # in the environment of everything that a fleet starts
 IS_ROOT = os.geteuid() == 0
@@ -93,14 +93,14 @@ class Daemon:
         return self.process.wait(60)
 
 
-class Fleet(Lab):
+class LiveFleet(Workspace):
     """The repo has the pool `main` for nodes named gpu-*, and two teams with a quota of one."""
 
     def __init__(self, top):
         super().__init__(top)
         self.remove("machines")
         self.write("projects", project("team-a", quota=1), project("team-b", quota=1))
-        self.access = Access(self.state)
+        self.access = AccessStore(self.state)
         self.env[_MARK] = str(top)
         self._daemon_env = dict(self.env)
         self.env["RECONCILER_TOKEN"] = self.token("admin")

@@ -9,10 +9,10 @@ from fastapi.responses import RedirectResponse
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.server import access_routes, agent_routes
-from reconciler.server.auth import Refusal, require
-from reconciler.server.limits import Allowance, BodyLimit
+from reconciler.server.auth import HttpError, require
+from reconciler.server.limits import BodyLimit, SizeLimit
 from reconciler.server.tls import listen_settings
-from reconciler.store.access import Access
+from reconciler.store.access import AccessStore
 from tests.support.cli import eventually
 
 UPLOAD_LIMIT = 1 << 20
@@ -21,10 +21,10 @@ UPLOAD_LIMIT = 1 << 20
 def guarded_app(state_dir):
     """`app.state.seen` has the path of every request that arrived."""
     app = FastAPI()
-    app.state.access, app.state.seen = Access(state_dir), []
-    app.add_exception_handler(Refusal, lambda _, refusal: refusal.response())
-    app.add_exception_handler(ReconcilerError, lambda _, e: Refusal(400, e.message, e.hint).response())
-    larger = {"/upload": Allowance(UPLOAD_LIMIT, "admin")} | agent_routes.LARGER | access_routes.LARGER
+    app.state.access, app.state.seen = AccessStore(state_dir), []
+    app.add_exception_handler(HttpError, lambda _, refusal: refusal.response())
+    app.add_exception_handler(ReconcilerError, lambda _, e: HttpError(400, e.message, e.hint).response())
+    larger = {"/upload": SizeLimit(UPLOAD_LIMIT, "admin")} | agent_routes.BODY_LIMITS | access_routes.LARGER
     app.add_middleware(BodyLimit, larger=larger, patience=1)
 
     def noting(inner):

@@ -47,11 +47,11 @@ def trace_statements():
 
 
 def upgrade_state(path):
-    from reconciler.store.store import Store
+    from reconciler.store.store import SqliteStore
 
     database.FORMAT.migrations += (rewrite("jobs"),)
     trace_statements()
-    store = Store(Path(path), "lab", "agents")
+    store = SqliteStore(Path(path), "lab", "agents")
     with closing(store.database):
         store.upgrade()
         step()
@@ -66,11 +66,11 @@ def upgrade_access(path):
 
 
 def upgrade_kubernetes(kubeconfig):
-    from reconciler.backends.kubernetes.api import Api
+    from reconciler.backends.kubernetes.api import KubeApi
     from reconciler.backends.kubernetes.credentials import Credentials
-    from reconciler.backends.kubernetes.state import State
+    from reconciler.backends.kubernetes.state import ConfigMapStore
 
-    class MortalApi(Api):
+    class MortalApi(KubeApi):
         def send(self, method, *arguments, **options):
             if method == "GET":
                 return super().send(method, *arguments, **options)
@@ -79,7 +79,7 @@ def upgrade_kubernetes(kubeconfig):
             step()
             return answer
 
-    State(MortalApi(Credentials(kubeconfig=kubeconfig))).take_over("the new release")
+    ConfigMapStore(MortalApi(Credentials(kubeconfig=kubeconfig))).take_over("the new release")
 
 
 if __name__ == "__main__":

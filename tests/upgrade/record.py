@@ -22,7 +22,7 @@ from pathlib import Path
 from reconciler.agent.supervisor.processes import boot_id
 from tests.support import kube
 from tests.support.cli import doc, eventually, job
-from tests.support.fleet import Fleet
+from tests.support.fleet import LiveFleet
 from tests.support.kubelet import Kubelet
 from tests.upgrade.recordings import BOOT, SECRET, TOP, URL, answers, load_databases, secret_command
 
@@ -33,7 +33,7 @@ _SMALL_HEAD = (
 )
 
 
-class Recorder(Fleet):
+class Recorder(LiveFleet):
     def __init__(self, top, out):
         top.mkdir()
         super().__init__(top)

@@ -9,7 +9,7 @@ import pytest
 
 from reconciler.agent.supervisor import processes
 from tests.support.cli import eventually
-from tests.support.fleet import Fleet, project
+from tests.support.fleet import LiveFleet, project
 from tests.upgrade.recordings import (
     RECORDINGS,
     RELEASES,
@@ -30,7 +30,7 @@ def recording(request):
 @pytest.fixture
 def fleet(tmp_path, recording):
     """Nothing is started yet. Its commands use a token that the earlier release made."""
-    with closing(Fleet(tmp_path)) as fleet:
+    with closing(LiveFleet(tmp_path)) as fleet:
         load_repo(recording, fleet.repo)
         load_databases(recording / "server", fleet.state)
         shutil.copytree(recording / "agent", fleet.agent_dir("gpu-0"))

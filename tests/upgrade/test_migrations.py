@@ -13,8 +13,8 @@ from reconciler.control.applying import saved_plans
 from reconciler.control.inspecting import snapshots
 from reconciler.model.errors import ReconcilerError
 from reconciler.store import access_file, database
-from reconciler.store.access import Access
-from reconciler.store.store import Store
+from reconciler.store.access import AccessStore
+from reconciler.store.store import SqliteStore
 from reconciler.wire.versions import JsonFormat
 from tests.backends.harness import accepted
 from tests.upgrade.recordings import RECORDINGS, SECRET, is_killed_upgrading, load_databases
@@ -61,7 +61,7 @@ def test_a_process_killed_at_any_statement_leaves_the_old_database_or_the_new(fo
 
 
 def test_an_upgraded_state_has_the_tables_of_a_new_one(folder, tmp_path):
-    old, new = Store(folder / "state.db", "lab", "agents"), Store(tmp_path / "new.db", "lab")
+    old, new = SqliteStore(folder / "state.db", "lab", "agents"), SqliteStore(tmp_path / "new.db", "lab")
     with closing(old.database), closing(new.database):
         old.upgrade()
         new.accept(accepted(), "", {})
@@ -71,7 +71,7 @@ def test_an_upgraded_state_has_the_tables_of_a_new_one(folder, tmp_path):
 
 def test_a_reader_sees_the_migrated_state_and_leaves_the_file_alone(folder, monkeypatch):
     add_migration(monkeypatch, database, lambda db: db.execute("UPDATE jobs SET name = name || '!'"))
-    store, before = Store(folder / "state.db", "lab", "agents"), (folder / "state.db").read_bytes()
+    store, before = SqliteStore(folder / "state.db", "lab", "agents"), (folder / "state.db").read_bytes()
     migrated = {"team-a/running!", "team-a/waiting!", "team-b/finished!"}
     assert store.contents().records.jobs.keys() == migrated
     assert (folder / "state.db").read_bytes() == before
@@ -86,13 +86,13 @@ def test_a_migration_that_fails_changes_nothing(folder, monkeypatch):
     add_migration(monkeypatch, access_file, lambda db: db.execute("DELETE FROM missing"))
     before = contents(folder / "access.db")
     with pytest.raises(ReconcilerError, match="no such table: missing"):
-        Access(folder).create_token("read")
+        AccessStore(folder).create_token("read")
     assert contents(folder / "access.db") == before
 
 
 def test_the_access_database_is_migrated_for_a_reader_and_stored_by_a_writer(folder, monkeypatch):
     add_migration(monkeypatch, access_file, lambda db: db.execute("UPDATE secrets SET value = value || '!'"))
-    access = Access(folder)
+    access = AccessStore(folder)
     assert (access.secret("team-a", "key"), contents(access.path)[0]) == (f"{SECRET}!", 1)
     access.create_token("read")
     assert access.secret("team-a", "key") == f"{SECRET}!"

@@ -12,7 +12,7 @@ from reconciler.agent.gpus import mig
 from reconciler.agent.gpus.nvml import Handle, Pynvml, optional
 from reconciler.agent.runs import SupervisedRun
 from reconciler.agent.supervisor import processes
-from reconciler.model.hardware import Gpu, Hardware, Link
+from reconciler.model.hardware import Gpu, GpuLink, Hardware
 from reconciler.model.reports import ForeignProcess
 
 NO_ANSWER = "it doesn't answer"
@@ -73,7 +73,7 @@ def _fault(api: Pynvml, handle: Handle) -> str:
     return ""
 
 
-def _read_links(api: Pynvml, handles: Mapping[int, Handle]) -> tuple[Link, ...]:
+def _read_links(api: Pynvml, handles: Mapping[int, Handle]) -> tuple[GpuLink, ...]:
     peers = {index: _nvlink_peers(api, handle) for index, handle in handles.items()}
     buses = {index: optional(api, api.nvmlDeviceGetPciInfo, handle) for index, handle in handles.items()}
     links = []
@@ -84,7 +84,7 @@ def _read_links(api: Pynvml, handles: Mapping[int, Handle]) -> tuple[Link, ...]:
             optional(api, api.nvmlDeviceGetTopologyCommonAncestor, handles[one], handles[other])
         )
         if bandwidth:
-            links.append(Link((one, other), bandwidth))
+            links.append(GpuLink((one, other), bandwidth))
     return tuple(links)
 
 

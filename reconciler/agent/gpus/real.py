@@ -17,7 +17,7 @@ from reconciler.agent.supervisor import files
 from reconciler.model.hardware import Gpu, Hardware
 from reconciler.model.policy import LIMITED_SCHEDULES, Hook, Policy
 from reconciler.model.value import Value
-from reconciler.wire.assignment import Start
+from reconciler.wire.assignment import StartSpec
 
 
 def probe() -> GpuInspection:
@@ -51,7 +51,7 @@ class RealDevices(Devices):
         except DeviceError:
             return GpuInspection(self.hardware, ready=False)
 
-    def let_go(self) -> None:
+    def close_driver(self) -> None:
         self._nvml.close()
 
     def default_reset_hook(self, policy: Policy) -> Hook:
@@ -87,7 +87,7 @@ class RealDevices(Devices):
                 if set(self._instances(gpu)) != set(mig.layout(gpu, policy.mig_profiles)):
                     raise DeviceError(f"{gpu.uuid} isn't split into {', '.join(policy.mig_profiles)}")
 
-    def environment(self, policy: Policy, start: Start) -> dict[str, str]:
+    def environment(self, policy: Policy, start: StartSpec) -> dict[str, str]:
         uuids = gpu_uuids(self.hardware, start)
         gpus = [self.hardware.gpus[index] for index in start.gpus]
         env = {}

@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from reconciler.agent.exit_pipe import ring
+from reconciler.agent.exit_pipe import wake_reader
 from reconciler.agent.supervisor import files, logs, processes
 from reconciler.agent.supervisor.container import Container
 from reconciler.agent.supervisor.files import Json
@@ -34,7 +34,7 @@ def main(folder: Path) -> None:
     watch = Watch(folder, tree, spec["mpsPipes"])
     end = _run(folder, spec, tree, watch, *pipes) if pipes else _take_over(folder, spec, tree, watch)
     _record_end(folder, end)
-    ring(Path(spec["doorbell"]))
+    wake_reader(Path(spec["doorbell"]))
     os._exit(0)
 
 
@@ -67,7 +67,7 @@ def _run(folder: Path, spec: Json, tree: Tree, watch: Watch, output: int, log_fi
         with suppress(OSError):
             os.fchown(output, spec["user"]["uid"], -1)  # or the job couldn't open /dev/stdout
     try:
-        end = launch(folder, spec, tree, watch, steps, _detach, lambda: ring(Path(spec["doorbell"])))
+        end = launch(folder, spec, tree, watch, steps, _detach, lambda: wake_reader(Path(spec["doorbell"])))
     except Stopped as stopped:
         end = stopped.end
     except Failed as failure:

@@ -17,12 +17,12 @@ from reconciler.backends.fleet import Fleet
 from reconciler.backends.known_secrets import KnownSecrets
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.lease import hold_lease
-from reconciler.model.desired import Accepted, Attempted
+from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Observed, Target
-from reconciler.store.store import Store
+from reconciler.store.store import SqliteStore
 from reconciler.wire import sync
 from reconciler.wire.logs import LogChunk
 from reconciler.wire.sync import SyncReply, SyncRequest
@@ -41,8 +41,8 @@ class AgentsBackend:
         self._folder = StateFolder(state_dir.resolve())
         self._cluster = cluster
         self._secrets = KnownSecrets(self._folder.path)
-        self._store = Store(self._folder.database, cluster, "agents")
-        self._reader = Store(self._folder.database, cluster, "agents")  # a connection for each call
+        self._store = SqliteStore(self._folder.database, cluster, "agents")
+        self._reader = SqliteStore(self._folder.database, cluster, "agents")  # a connection for each call
         self._write_lock = threading.RLock()  # one write at a time; taken before `_lock`, and never by `sync`
         self._lock = threading.Condition()
         self._handler = SyncHandler(clock)
@@ -73,18 +73,18 @@ class AgentsBackend:
                         self._handler.fleet = None
                     self._store.database.close()
 
-    def accepted(self) -> Accepted | None:
+    def accepted(self) -> AppliedRevision | None:
         fleet = self._handler.fleet
         return fleet.accepted if fleet else self._reader.accepted()
 
-    def accept(self, accepted: Accepted, replacing: str) -> None:
+    def accept(self, accepted: AppliedRevision, replacing: str) -> None:
         with self._writing() as fleet:
             self._wake(fleet.accept(accepted, replacing, fleet.machines))
 
-    def attempted(self) -> Attempted | None:
+    def attempted(self) -> LastSeenRevision | None:
         return self._reader.attempted()
 
-    def note_attempt(self, attempted: Attempted) -> None:
+    def save_last_seen(self, attempted: LastSeenRevision) -> None:
         with self._writing() as fleet:
             fleet.note(attempted=attempted)
 

@@ -9,11 +9,11 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
+from reconciler.backends.agents.liveness import RECONNECT_SECONDS, AgentConnection, LivenessTracker
 from reconciler.backends.agents.report_validation import sanitized, why_invalid
-from reconciler.backends.agents.roster import SETTLING, AgentConnection, LivenessTracker
 from reconciler.backends.fleet import Fleet
-from reconciler.backends.recovery import accounted, has_old_copies, recovery_notice
-from reconciler.model.desired import Machine
+from reconciler.backends.recovery import corrected_report, has_old_copies, recovery_notice
+from reconciler.model.desired import SimulatedMachine
 from reconciler.model.hardware import Hardware
 from reconciler.model.names import first_few, natural_key
 from reconciler.model.records import Records
@@ -96,7 +96,7 @@ class SyncHandler:
                 self.fleet and agent.report and has_old_copies(self.fleet, name, agent.report)
             ):
                 unsafe.append(name)
-        if not unsafe and self.liveness.uptime < SETTLING:
+        if not unsafe and self.liveness.uptime < RECONNECT_SECONDS:
             unsafe = ["any node that joined since"]
         return recovery_notice(unsafe)
 
@@ -106,7 +106,7 @@ class SyncHandler:
         if report != old or agent.report is None:  # else the old one stays, and is quick to compare again
             agent.report, self.has_news = report, True
             if old is _UNKNOWN or (report.hardware, report.labels) != (old.hardware, old.labels):
-                self.unsaved[node] = KnownMachine(Machine(report.hardware, report.labels))
+                self.unsaved[node] = KnownMachine(SimulatedMachine(report.hardware, report.labels))
             if fleet and report.replicas != old.replicas:  # a gang's other ranks wait for the port of rank 0
                 self.to_wake.update(fleet.gang_mates(node))
         asked = self._asked.get(node, {})
@@ -127,7 +127,7 @@ class SyncHandler:
         report = old if is_unchanged and old.serial <= highest else sanitized(request.report, highest)
         agent.follows = request.store == header.id and header.floor <= request.generation <= header.generation
         if agent.follows and header.id:
-            return accounted(fleet, node, report, old)
+            return corrected_report(fleet, node, report, old)
         # The serials in it may be another store's.
         report = replace(report, serial=old.serial, replicas=old.replicas, reset=old.reset)
         if header.id:

@@ -12,12 +12,12 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from reconciler.backends.kubernetes.api import Api, ignoring
+from reconciler.backends.kubernetes.api import KubeApi, ignoring
 from reconciler.backends.kubernetes.names import ACCESS
 from reconciler.backends.kubernetes.objects import Secret
 from reconciler.backends.kubernetes.project_secrets import ProjectSecrets
 from reconciler.model.errors import ReconcilerError
-from reconciler.store.access import Access
+from reconciler.store.access import AccessStore
 from reconciler.store.access_file import FORMAT, AccessFile
 from reconciler.wire.access import Grant, SecretEntry
 from reconciler.wire.tokens import Token
@@ -29,7 +29,7 @@ _TRUSTED_FOR = 1.0  # seconds; or each request with a bad token would cost one t
 class _AccessSecret:
     """The Secret, as files by name."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: KubeApi) -> None:
         self._api = api
         self._last: tuple[float, Secret | None] = (-_TRUSTED_FOR, None)
 
@@ -80,11 +80,11 @@ class _DatabaseInSecret(AccessFile):
                 raise ReconcilerError("somebody else changed the tokens meanwhile", "Try again.")
 
 
-class ClusterAccess(Access):
+class ClusterAccess(AccessStore):
     """Tokens and projects' secrets on Kubernetes. Its state folder is temporary, and holds only the certificate."""
 
     def __init__(
-        self, api: Api, make_certificate: Callable[[Path], object], own: Access | None = None
+        self, api: KubeApi, make_certificate: Callable[[Path], object], own: AccessStore | None = None
     ) -> None:
         """`make_certificate` fills `tls/` in the folder that it is given. `own` has this replica's own tokens."""
         self._own = own

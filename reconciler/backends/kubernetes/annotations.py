@@ -10,7 +10,7 @@ import msgspec
 
 from reconciler.agent.reset_sequence import ResetProgress
 from reconciler.backends.kubernetes.names import ANNOTATION
-from reconciler.backends.kubernetes.objects import Node, NodeTaint, Pod
+from reconciler.backends.kubernetes.objects import KubeNode, NodeTaint, Pod
 from reconciler.backends.kubernetes.resources import NodeGpus
 from reconciler.model.value import Value
 from reconciler.wire.versions import JsonFormat
@@ -54,7 +54,7 @@ class PodAnnotation(Value, frozen=True):
     stopped_at: float = 0.0
 
 
-def node_annotation(node: Node) -> NodeAnnotation:
+def node_annotation(node: KubeNode) -> NodeAnnotation:
     return _decoded(node.metadata.annotations.get(ANNOTATION, ""), NodeAnnotation) or NodeAnnotation(VERSION)
 
 

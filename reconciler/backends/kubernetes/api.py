@@ -11,14 +11,14 @@ import msgspec
 
 from reconciler.backends.kubernetes.credentials import Credentials
 from reconciler.backends.kubernetes.names import CONTAINER
-from reconciler.backends.kubernetes.objects import ErrorStatus, Object
+from reconciler.backends.kubernetes.objects import ApiObject, ErrorStatus
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire.outage import Outage
 
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse
 
-T = TypeVar("T", bound=Object)
+T = TypeVar("T", bound=ApiObject)
 Query = Mapping[str, str | int]
 
 NODES = "/api/v1/nodes"
@@ -66,7 +66,7 @@ class _Page(msgspec.Struct, Generic[T]):
     items: list[T] | None = None
 
 
-class Api:
+class KubeApi:
     """A thread-safe client for one namespace. Our writes name the version that they change, so retries are safe."""
 
     def __init__(self, credentials: Credentials, namespace: str | None = None) -> None:

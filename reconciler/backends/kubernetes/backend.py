@@ -4,16 +4,16 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from reconciler.backends.kubernetes.api import Api
+from reconciler.backends.kubernetes.api import KubeApi
+from reconciler.backends.kubernetes.cluster_cache import ClusterCache
+from reconciler.backends.kubernetes.cluster_sync import ClusterSync
 from reconciler.backends.kubernetes.lease import LeaderElection
-from reconciler.backends.kubernetes.logs import Logs
-from reconciler.backends.kubernetes.matching import Matcher
+from reconciler.backends.kubernetes.logs import PodLogs
 from reconciler.backends.kubernetes.pod_specs import settings_of
-from reconciler.backends.kubernetes.privilege import refuse_forbidden_hooks
+from reconciler.backends.kubernetes.privileged_pods import refuse_forbidden_hooks
 from reconciler.backends.kubernetes.reports import reports
-from reconciler.backends.kubernetes.state import Contents, State
-from reconciler.backends.kubernetes.view import View
-from reconciler.model.desired import Accepted, Attempted, Cluster
+from reconciler.backends.kubernetes.state import ConfigMapStore, StoredState
+from reconciler.model.desired import AppliedRevision, Cluster, LastSeenRevision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
 from reconciler.model.log_summary import LogWindow
@@ -25,18 +25,18 @@ class KubernetesBackend:
     """Runs jobs as Pods, with its state in ConfigMaps. One thread writes; any may read."""
 
     def __init__(
-        self, api: Api, cluster: str = "", planned: Cluster | None = None, *, standing: bool = False
+        self, api: KubeApi, cluster: str = "", planned: Cluster | None = None, *, standing: bool = False
     ) -> None:
         """`planned` is the Cluster about to be accepted. `standing` is for a server, which has a successor."""
         self.api = api
         self._cluster = cluster
         self._planned = planned
         self._standing = standing
-        self._state = State(api)
+        self._state = ConfigMapStore(api)
         self.election = LeaderElection(api, self.interrupt)
-        self._cache = View(api, self.election.check)
-        self._matcher = Matcher(self._cache, self._state)
-        self._logs = Logs(api)
+        self._cache = ClusterCache(api, self.election.check)
+        self._cluster_sync = ClusterSync(self._cache, self._state)
+        self._logs = PodLogs(api)
         self._has_matched = False
         self._lease_is_deferred = False
 
@@ -45,7 +45,7 @@ class KubernetesBackend:
         name = self._cluster or self._contents().head.cluster
         return Target(name, "kubernetes", f"{self.api.server}, namespace {self.api.namespace}")
 
-    def _contents(self) -> Contents:
+    def _contents(self) -> StoredState:
         contents = self._state.read()
         self._refuse_another(contents.head.cluster, self._cluster)
         return contents
@@ -78,7 +78,7 @@ class KubernetesBackend:
                     and self.election.is_held
                     and self._state.is_own()
                 ):
-                    self._matcher.leave()
+                    self._cluster_sync.leave()
             finally:
                 self._state.step_down()
                 self.election.release()
@@ -91,10 +91,10 @@ class KubernetesBackend:
         """Ends its watches."""
         self._cache.close()
 
-    def accepted(self) -> Accepted | None:
+    def accepted(self) -> AppliedRevision | None:
         return self._contents().accepted
 
-    def accept(self, accepted: Accepted, replacing: str) -> None:
+    def accept(self, accepted: AppliedRevision, replacing: str) -> None:
         if self._lease_is_deferred:
             self._lease_is_deferred = False
             self.election.acquire(keeps_trying=False)
@@ -105,20 +105,20 @@ class KubernetesBackend:
         refuse_forbidden_hooks(self.api, accepted.desired, last.desired if last else None, self.observe())
         self._state.accept(accepted, replacing)
 
-    def attempted(self) -> Attempted | None:
+    def attempted(self) -> LastSeenRevision | None:
         self._contents()
         return self._state.attempted()
 
-    def note_attempt(self, attempted: Attempted) -> None:
+    def save_last_seen(self, attempted: LastSeenRevision) -> None:
         self.election.check()
-        self._state.note_attempt(attempted)
+        self._state.save_last_seen(attempted)
 
     def observe(self) -> Observed:
         state = self._contents()  # first, so that every Pod that it knows of is in the list
         self._cache.refresh(watch=False)
         cluster = self._planned or (state.accepted.desired.cluster if state.accepted else Cluster(""))
         now = time.time()
-        nodes = reports(self._cache, state, self._cache.scene(state.head.store), cluster, now)
+        nodes = reports(self._cache, state, self._cache.objects_of(state.head.store), cluster, now)
         prerequisites = self._cache.prerequisites.current(settings_of(cluster).resources)
         return Observed(self.target, now, nodes, state.records.copy(), prerequisites=prerequisites)
 
@@ -142,7 +142,7 @@ class KubernetesBackend:
 
     def _match(self) -> float:
         self._has_matched = True
-        return self._matcher.match()
+        return self._cluster_sync.match()
 
     def interrupt(self) -> None:
         self._cache.news.set()
@@ -166,7 +166,7 @@ class KubernetesBackend:
             raise ReconcilerError(
                 "a server doesn't forget its cluster", "Remove the jobs and pools from the repo."
             )
-        while not self._matcher.remove_pods():
+        while not self._cluster_sync.remove_pods():
             self._cache.news.wait(1)
             self._cache.news.clear()
         self._state.clear()

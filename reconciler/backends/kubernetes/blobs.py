@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from reconciler.backends.kubernetes.api import Api, ignoring
+from reconciler.backends.kubernetes.api import KubeApi, ignoring
 from reconciler.backends.kubernetes.head import FORMAT, Blob, Part, damaged, pack, unpack
 from reconciler.backends.kubernetes.names import BLOB_LABEL, HEAD
-from reconciler.backends.kubernetes.objects import ConfigMap, Object
+from reconciler.backends.kubernetes.objects import ApiObject, ConfigMap
 from reconciler.model.errors import ReconcilerError
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ class MissingBlob(ReconcilerError):
 class Blobs:
     """Writes, reads and deletes blobs. What it has read or written it keeps, until `remember_only`."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: KubeApi) -> None:
         self._api = api
         self._known: dict[Blob, Any] = {}
 
@@ -60,7 +60,7 @@ class Blobs:
         self._known = {blob: value for blob, value in list(self._known.items()) if blob in blobs}
 
     def all_names(self) -> set[str]:
-        found, _ = self._api.list(self._api.path("configmaps"), Object, {"labelSelector": BLOB_LABEL})
+        found, _ = self._api.list(self._api.path("configmaps"), ApiObject, {"labelSelector": BLOB_LABEL})
         return {each.name for each in found}
 
     def delete(self, names: Iterable[str]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from reconciler.backends.kubernetes.api import Api
+from reconciler.backends.kubernetes.api import KubeApi
 from reconciler.backends.kubernetes.names import HEAD
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import LoggedEvent
@@ -81,7 +81,7 @@ def pack(value: object) -> bytes:
     return zlib.compress(msgspec.json.encode(value), 3)
 
 
-def unpack(api: Api, data: bytes, version: str, part: Part, kind: type[T]) -> T:
+def unpack(api: KubeApi, data: bytes, version: str, part: Part, kind: type[T]) -> T:
     if not version.isdecimal():
         raise damaged(api, f"the ConfigMap that holds its {part} has no format version")
     is_outdated = FORMAT.is_outdated(int(version), f"the state in the namespace {api.namespace}")
@@ -96,7 +96,7 @@ def unpack(api: Api, data: bytes, version: str, part: Part, kind: type[T]) -> T:
         raise damaged(api, str(error)) from error
 
 
-def damaged(api: Api, cause: str, kind: type[ReconcilerError] = ReconcilerError) -> ReconcilerError:
+def damaged(api: KubeApi, cause: str, kind: type[ReconcilerError] = ReconcilerError) -> ReconcilerError:
     return kind(
         f"the state in the namespace {api.namespace} is damaged: {cause}",
         f"Restore the ConfigMaps named {HEAD}* from a backup. Jobs keep running.",

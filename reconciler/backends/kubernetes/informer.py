@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from reconciler.backends.kubernetes.api import Api, ApiError, Query
-from reconciler.backends.kubernetes.objects import Object
+from reconciler.backends.kubernetes.api import ApiError, KubeApi, Query
+from reconciler.backends.kubernetes.objects import ApiObject
 from reconciler.model.errors import ReconcilerError
 
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse
 
-T = TypeVar("T", bound=Object)
+T = TypeVar("T", bound=ApiObject)
 
 _WATCH_SECONDS = 240
 _TOLERATED_FAILURES = 2
@@ -26,13 +26,13 @@ class _WatchEvent(msgspec.Struct):
     object: msgspec.Raw
 
 
-def _version(item: Object) -> int:
+def _version(item: ApiObject) -> int:
     return int(item.metadata.resource_version)
 
 
 class Informer(Generic[T]):
     def __init__(
-        self, api: Api, path: str, kind: type[T], query: Query, on_news: Callable[[T | None], None]
+        self, api: KubeApi, path: str, kind: type[T], query: Query, on_news: Callable[[T | None], None]
     ) -> None:
         self._api = api
         self._path = path
@@ -135,7 +135,7 @@ class Informer(Generic[T]):
 
     def _apply(self, event: _WatchEvent) -> None:
         if event.type == "BOOKMARK":
-            self._position = _version(msgspec.json.decode(event.object, type=Object))
+            self._position = _version(msgspec.json.decode(event.object, type=ApiObject))
             return
         item = msgspec.json.decode(event.object, type=self._kind)
         with self._lock:

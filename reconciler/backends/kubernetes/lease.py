@@ -13,9 +13,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 
-from reconciler.backends.kubernetes.api import Api, ApiError
+from reconciler.backends.kubernetes.api import ApiError, KubeApi
 from reconciler.backends.kubernetes.names import LEADER_LABEL, LEASE
-from reconciler.backends.kubernetes.objects import Lease, Object, seconds
+from reconciler.backends.kubernetes.objects import ApiObject, Lease, seconds
 from reconciler.model.errors import ReconcilerError
 
 _DURATION = 15
@@ -34,7 +34,7 @@ class LeaseHeld(ReconcilerError):
 class LeaderElection:
     """Acquires the Lease and renews it in a thread. `on_loss` is called if it can't be kept."""
 
-    def __init__(self, api: Api, on_loss: Callable[[], None]) -> None:
+    def __init__(self, api: KubeApi, on_loss: Callable[[], None]) -> None:
         self._api = api
         self._on_loss = on_loss
         self.identity = f"{socket.gethostname()} (pid {os.getpid()}, {secrets.token_hex(3)})"
@@ -116,9 +116,9 @@ class LeaderElection:
             self._api.create("leases", Lease, body, timeout=3)
 
 
-def point_service_at(api: Api, leader: str) -> None:
+def point_service_at(api: KubeApi, leader: str) -> None:
     """The Service picks the leader's Pod by a label, so that the other replicas can be ready too."""
-    labelled, _ = api.list(api.path("pods"), Object, {"labelSelector": LEADER_LABEL})
+    labelled, _ = api.list(api.path("pods"), ApiObject, {"labelSelector": LEADER_LABEL})
     for name, value in [*((pod.name, None) for pod in labelled if pod.name != leader), (leader, "true")]:
         try:
             api.send("PATCH", api.path("pods", name), {"metadata": {"labels": {LEADER_LABEL: value}}})

@@ -2,10 +2,10 @@
 
 from reconciler.backends.kubernetes import names, statuses
 from reconciler.backends.kubernetes.annotations import pod_annotation
-from reconciler.backends.kubernetes.api import Api, Query, ignoring
+from reconciler.backends.kubernetes.api import KubeApi, Query, ignoring
 from reconciler.backends.kubernetes.objects import Pod
 from reconciler.backends.kubernetes.replicas import KEPT_ATTEMPTS
-from reconciler.backends.kubernetes.state import Contents
+from reconciler.backends.kubernetes.state import StoredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.names import counted
 from reconciler.wire.logs import LogChunk
@@ -14,12 +14,12 @@ _PIECE = 16 << 20  # more than a kubelet keeps by default
 _LARGEST_LIMIT = (1 << 63) - 1
 
 
-class Logs:
-    def __init__(self, api: Api) -> None:
+class PodLogs:
+    def __init__(self, api: KubeApi) -> None:
         self._api = api
         self._at_end: tuple[str, int, bytes] | None = None  # a Pod's UID, its log's length and its last line
 
-    def read(self, state: Contents, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
+    def read(self, state: StoredState, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
         pod = self._find(state, job, attempt, rank)
         if pod is None or pod.status.phase == "Pending":
             return LogChunk(b"", offset)
@@ -41,7 +41,7 @@ class Logs:
             return self._api.pod_log(pod.name, query)
         return b""
 
-    def _find(self, state: Contents, job: str, attempt: int, rank: int) -> Pod | None:
+    def _find(self, state: StoredState, job: str, attempt: int, rank: int) -> Pod | None:
         """None for a replica of the current attempt that has no Pod."""
         selector = {"labelSelector": f"{names.JOB_LABEL}={names.job_label(job)}"}
         listed, _ = self._api.list(self._api.path("pods"), Pod, selector)

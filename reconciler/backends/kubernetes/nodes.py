@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from reconciler.backends.kubernetes import names
 from reconciler.backends.kubernetes.annotations import VERSION, NodeAnnotation, encoded, node_annotation
-from reconciler.backends.kubernetes.objects import GuestPod, Node, NodeTaint, Pod
+from reconciler.backends.kubernetes.cluster_cache import ClusterCache
+from reconciler.backends.kubernetes.objects import GuestPod, KubeNode, NodeTaint, Pod
 from reconciler.backends.kubernetes.replicas import Write
 from reconciler.backends.kubernetes.resources import gpus_of
-from reconciler.backends.kubernetes.state import Contents
-from reconciler.backends.kubernetes.view import View
+from reconciler.backends.kubernetes.state import StoredState
 from reconciler.model.records import NodeRecord
 
 EVICT_EVERY = 3.0
@@ -30,11 +30,11 @@ def is_foreign(annotation: NodeAnnotation, namespace: str) -> bool:
     return annotation.namespace not in ("", namespace)
 
 
-def applied_serial(annotation: NodeAnnotation, state: Contents) -> int:
+def applied_serial(annotation: NodeAnnotation, state: StoredState) -> int:
     return annotation.serial if annotation.store == state.head.store else 0
 
 
-def configure(cache: View, state: Contents, node: Node) -> Iterator[Write]:
+def configure(cache: ClusterCache, state: StoredState, node: KubeNode) -> Iterator[Write]:
     """Yields the one write, if any, that gives the Node its record's labels and taints."""
     annotation, record = node_annotation(node), state.records.nodes.get(node.name)
     applied = applied_serial(annotation, state)
@@ -70,7 +70,7 @@ def configure(cache: View, state: Contents, node: Node) -> Iterator[Write]:
 
 
 def _labels(
-    node: Node, annotation: NodeAnnotation, record: NodeRecord, state: Contents
+    node: KubeNode, annotation: NodeAnnotation, record: NodeRecord, state: StoredState
 ) -> tuple[dict[str, str | None], NodeAnnotation]:
     """A label that we stop setting gets its original value back, except for the policy's two labels."""
     found = {key: annotation.labels.get(key, node.metadata.labels.get(key)) for key in record.labels}
@@ -83,7 +83,7 @@ def _labels(
 
 
 def _taints(
-    node: Node, annotation: NodeAnnotation, record: NodeRecord
+    node: KubeNode, annotation: NodeAnnotation, record: NodeRecord
 ) -> tuple[list[NodeTaint], NodeAnnotation]:
     wanted = {(each.key, each.effect): each for each in (*record.taints, *[names.CORDON] * record.cordoned)}
     present = {(each.key, each.effect): each for each in node.spec.taints}
@@ -101,11 +101,11 @@ def _taints(
 class Evictions:
     """Asks other people's Pods to leave draining nodes, again and again where a disruption budget says no."""
 
-    def __init__(self, cache: View) -> None:
+    def __init__(self, cache: ClusterCache) -> None:
         self._cache = cache
         self._asked: dict[str, tuple[float, str]] = {}  # by UID: when, and the refusal
 
-    def evict(self, node: Node, guests: list[GuestPod | Pod]) -> None:
+    def evict(self, node: KubeNode, guests: list[GuestPod | Pod]) -> None:
         now, obstacles = time.monotonic(), {}
         for pod in guests:
             uid = pod.metadata.uid

@@ -53,7 +53,7 @@ class Metadata(ApiStruct, frozen=True):
     owner_references: tuple[OwnerReference, ...] = ()
 
 
-class Object(ApiStruct, frozen=True):
+class ApiObject(ApiStruct, frozen=True):
     metadata: Metadata
 
     @property
@@ -93,7 +93,7 @@ class NodeStatus(ApiStruct, frozen=True):
     node_info: NodeSystemInfo = msgspec.field(default_factory=NodeSystemInfo)
 
 
-class Node(Object, frozen=True):
+class KubeNode(ApiObject, frozen=True):
     spec: KubeNodeSpec = msgspec.field(default_factory=KubeNodeSpec)
     status: NodeStatus = msgspec.field(default_factory=NodeStatus)
 
@@ -136,7 +136,7 @@ class GuestSpec(ApiStruct, frozen=True):
     resources: ResourceRequirements | None = None
 
 
-class GuestPod(Object, frozen=True):
+class GuestPod(ApiObject, frozen=True):
     """A Pod that isn't ours."""
 
     spec: GuestSpec
@@ -181,19 +181,19 @@ class PodSpec(GuestSpec, frozen=True):
     tolerations: tuple[PodToleration, ...] = ()
 
 
-class Pod(Object, frozen=True):
+class Pod(ApiObject, frozen=True):
     """One of ours."""
 
     spec: PodSpec
     status: PodStatus = msgspec.field(default_factory=PodStatus)
 
 
-class ConfigMap(Object, frozen=True):
+class ConfigMap(ApiObject, frozen=True):
     data: dict[str, str] = {}
     binary_data: dict[str, bytes] = {}
 
 
-class Secret(Object, frozen=True):
+class Secret(ApiObject, frozen=True):
     data: dict[str, bytes] = {}
 
 
@@ -209,7 +209,7 @@ class LimitRangeSpec(ApiStruct, frozen=True):
     limits: tuple[LimitRule, ...] | None = None
 
 
-class LimitRange(Object, frozen=True):
+class LimitRange(ApiObject, frozen=True):
     spec: LimitRangeSpec = msgspec.field(default_factory=LimitRangeSpec)
 
 
@@ -219,7 +219,7 @@ class LeaseSpec(ApiStruct, frozen=True):
     renew_time: datetime | None = None
 
 
-class Lease(Object, frozen=True):
+class Lease(ApiObject, frozen=True):
     spec: LeaseSpec = msgspec.field(default_factory=LeaseSpec)
 
 

@@ -11,12 +11,12 @@ from reconciler.agent.settings import OWN_FOLDER
 from reconciler.agent.supervisor.source import SCRIPT, checkout_environment
 from reconciler.backends.kubernetes import names
 from reconciler.backends.kubernetes.annotations import VERSION, PodAnnotation, encoded, node_annotation
-from reconciler.backends.kubernetes.objects import Node, PodToleration
+from reconciler.backends.kubernetes.objects import KubeNode, PodToleration
 from reconciler.backends.kubernetes.resources import ACK_COUNT, ACK_MEMORY, gpu_limits, gpus_of, parts_of
 from reconciler.backends.kubernetes.statuses import MASTER_PORT
 from reconciler.model.desired import Cluster, DesiredState, KubernetesSettings
 from reconciler.model.job_variables import hook_variables, torchrun_defaults, trusted_variables
-from reconciler.model.jobs import Job, Launch, Mount, Request, Source
+from reconciler.model.jobs import GitSource, Job, Launch, Mount, Request
 from reconciler.model.records import JobRecord
 
 HOOK_IMAGE = "busybox:1.37"
@@ -63,7 +63,7 @@ def replica_pod(
     job: Job,
     record: JobRecord,
     rank: int,
-    node: Node,
+    node: KubeNode,
     schedule: str,
     home: tuple[str, str],
 ) -> dict[str, Any]:
@@ -210,7 +210,7 @@ def _checkout(repo: str, ref: str) -> dict[str, Any]:
     }
 
 
-def _repo_on_the_node(source: Source, launch: Launch) -> list[Mount]:
+def _repo_on_the_node(source: GitSource, launch: Launch) -> list[Mount]:
     path = unquote(urlsplit(source.repo).path) if source.repo.startswith("file://") else source.repo
     return [Mount(path, path, read_only=True)] if path.startswith("/") and _is_free(path, launch) else []
 

@@ -11,7 +11,7 @@ from fractions import Fraction
 from math import ceil, inf
 from typing import Literal
 
-from reconciler.backends.kubernetes.api import Api, ignoring
+from reconciler.backends.kubernetes.api import KubeApi, ignoring
 from reconciler.backends.kubernetes.objects import LimitRange, LimitRule, quantity
 from reconciler.backends.kubernetes.project_secrets import noted_times
 from reconciler.backends.kubernetes.resources import resource_of
@@ -23,7 +23,7 @@ _MILLI = 1000  # Kubernetes compares quantities in thousandths
 
 
 class PrerequisitesPoller:
-    def __init__(self, api: Api, on_news: Callable[[], None]) -> None:
+    def __init__(self, api: KubeApi, on_news: Callable[[], None]) -> None:
         self._api = api
         self._on_news = on_news
         self._limit_ranges: list[LimitRange] = []

@@ -9,15 +9,15 @@ from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import TypeVar
 
-from reconciler.backends.kubernetes.api import Api, ApiError, ignoring
+from reconciler.backends.kubernetes.api import ApiError, KubeApi, ignoring
 from reconciler.backends.kubernetes.names import SECRET_TIMES, can_have_secrets, project_secret
-from reconciler.backends.kubernetes.objects import ApiStruct, ConfigMap, Metadata, Object, seconds
+from reconciler.backends.kubernetes.objects import ApiObject, ApiStruct, ConfigMap, Metadata, seconds
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.prerequisites import secret_key
 from reconciler.store.access import check_name, check_secret
 from reconciler.wire.access import SecretEntry
 
-T = TypeVar("T", bound=Object)
+T = TypeVar("T", bound=ApiObject)
 
 
 class _ManagedField(ApiStruct, frozen=True):
@@ -28,7 +28,7 @@ class _SecretMetadata(Metadata, frozen=True):
     managed_fields: tuple[_ManagedField, ...] = ()
 
 
-class _Secret(Object, frozen=True):
+class _Secret(ApiObject, frozen=True):
     metadata: _SecretMetadata
     data: dict[str, str] = {}
 
@@ -39,7 +39,7 @@ class _Secret(Object, frozen=True):
         return max(seconds(moment) or 0.0 for moment in moments)
 
 
-def noted_times(api: Api) -> dict[str, float]:
+def noted_times(api: KubeApi) -> dict[str, float]:
     """By `secret_key`, when `secret set` last stored each secret."""
     note = api.get(api.path("configmaps", SECRET_TIMES), ConfigMap)
     times = note.data if note else {}
@@ -47,7 +47,7 @@ def noted_times(api: Api) -> dict[str, float]:
 
 
 class ProjectSecrets:
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: KubeApi) -> None:
         self._api = api
 
     def secrets(self) -> list[SecretEntry]:
@@ -69,7 +69,7 @@ class ProjectSecrets:
         # By the cluster's clock, not this machine's. Kubernetes drops the fraction of a second, so round up.
         note = {secret_key(project, name): str(int(stored.updated_at) + 1)}
         with suppress(ApiError):  # the right to Secrets is enough to set one
-            self._merge("configmaps", SECRET_TIMES, Object, note)
+            self._merge("configmaps", SECRET_TIMES, ApiObject, note)
 
     def _merge(self, resource: str, name: str, kind: type[T], data: Mapping[str, object]) -> T:
         """Adds keys to an object, which it creates if there is none."""

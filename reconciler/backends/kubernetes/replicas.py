@@ -15,11 +15,11 @@ from msgspec.structs import replace
 from reconciler.backends.kubernetes import names, pod_specs, statuses
 from reconciler.backends.kubernetes.annotations import encoded, pod_annotation
 from reconciler.backends.kubernetes.api import ApiError
+from reconciler.backends.kubernetes.cluster_cache import ClusterCache, ClusterObjects
 from reconciler.backends.kubernetes.objects import Pod, seconds
-from reconciler.backends.kubernetes.state import Contents, Launches
-from reconciler.backends.kubernetes.view import ClusterObjects, View
+from reconciler.backends.kubernetes.state import Launches, StoredState
 from reconciler.model.jobs import Job
-from reconciler.model.records import Attempt, JobRecord
+from reconciler.model.records import JobAttempt, JobRecord
 from reconciler.model.reports import ReplicaStatus
 
 KEPT_ATTEMPTS = 3
@@ -35,7 +35,7 @@ class AssignedReplica(NamedTuple):
     name: str  # of its Pod
     job: Job | None  # as the repo has it now
     record: JobRecord
-    attempt: Attempt
+    attempt: JobAttempt
     rank: int
 
     @property
@@ -59,7 +59,7 @@ class AssignedReplica(NamedTuple):
         return math.inf if timeout is None else self.attempt.started_at + timeout
 
 
-def replicas_of(state: Contents) -> Iterator[AssignedReplica]:
+def replicas_of(state: StoredState) -> Iterator[AssignedReplica]:
     jobs = state.accepted.desired.jobs if state.accepted else {}
     for job_id, record in state.records.jobs.items():
         if attempt := record.attempt:
@@ -69,7 +69,7 @@ def replicas_of(state: Contents) -> Iterator[AssignedReplica]:
 
 
 def replica_status(
-    cache: View, state: Contents, objects: ClusterObjects, replica: AssignedReplica
+    cache: ClusterCache, state: StoredState, objects: ClusterObjects, replica: AssignedReplica
 ) -> ReplicaStatus | None:
     if end := state.launches.get(replica.name):
         return end
@@ -84,7 +84,7 @@ def replica_status(
 class PodWrites:
     """The writes that our Pods need in one pass. The caller runs them, in order with the Nodes' writes."""
 
-    def __init__(self, cache: View, state: Contents, objects: ClusterObjects) -> None:
+    def __init__(self, cache: ClusterCache, state: StoredState, objects: ClusterObjects) -> None:
         self._cache, self._state, self._scene = cache, state, objects
         self._now = time.time()
         self.launches: Launches = {}
@@ -227,7 +227,7 @@ class PodWrites:
         return self._now < ended_at + KEPT_AFTER_REMOVAL
 
 
-def fix_deadlines(cache: View, state: Contents, objects: ClusterObjects) -> Iterator[Write]:
+def fix_deadlines(cache: ClusterCache, state: StoredState, objects: ClusterObjects) -> Iterator[Write]:
     """Writes the jobs' timeouts into their Pods. Kubernetes never lets such a deadline be extended."""
     for replica in replicas_of(state):
         pod = objects.pods.get(replica.name)

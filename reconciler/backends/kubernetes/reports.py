@@ -9,12 +9,12 @@ from msgspec.structs import replace
 
 from reconciler.backends.kubernetes import names, resources, statuses
 from reconciler.backends.kubernetes.annotations import node_annotation, pod_annotation
+from reconciler.backends.kubernetes.cluster_cache import ClusterCache, ClusterObjects
 from reconciler.backends.kubernetes.nodes import applied_serial, is_foreign, survives_drain
-from reconciler.backends.kubernetes.objects import GuestPod, Node, Pod, quantity, seconds
+from reconciler.backends.kubernetes.objects import GuestPod, KubeNode, Pod, quantity, seconds
 from reconciler.backends.kubernetes.pod_specs import settings_of
 from reconciler.backends.kubernetes.replicas import replica_status, replicas_of
-from reconciler.backends.kubernetes.state import Contents
-from reconciler.backends.kubernetes.view import ClusterObjects, View
+from reconciler.backends.kubernetes.state import StoredState
 from reconciler.model.desired import Cluster
 from reconciler.model.hardware import Hardware
 from reconciler.model.records import NodeRecord
@@ -27,7 +27,7 @@ _CORDON_TAINTS = (names.CORDON.key, "node.kubernetes.io/unschedulable")
 
 
 def reports(
-    cache: View, state: Contents, objects: ClusterObjects, cluster: Cluster, now: float
+    cache: ClusterCache, state: StoredState, objects: ClusterObjects, cluster: Cluster, now: float
 ) -> dict[str, NodeReport]:
     replicas: defaultdict[str, list[ReplicaStatus]] = defaultdict(list)
     booked: defaultdict[str, set[int]] = defaultdict(set)
@@ -51,7 +51,7 @@ def reports(
 
 
 def _hardware(
-    node: Node, record: NodeRecord | None, cluster: Cluster, booked: set[int], now: float
+    node: KubeNode, record: NodeRecord | None, cluster: Cluster, booked: set[int], now: float
 ) -> Hardware:
     cards = resources.gpus_of(node, node_annotation(node).cards)
     usable, resource = cards.count, ""
@@ -74,7 +74,7 @@ def _unbooked(count: int, booked: set[int]) -> list[int]:
 
 
 def _report(
-    node: Node, state: Contents, hardware: Hardware, namespace: str, replicas: list[ReplicaStatus]
+    node: KubeNode, state: StoredState, hardware: Hardware, namespace: str, replicas: list[ReplicaStatus]
 ) -> NodeReport:
     labels, ready, annotation = node.metadata.labels, node.readiness, node_annotation(node)
     serial = applied_serial(annotation, state)
@@ -105,7 +105,7 @@ def _report(
 
 
 def _with_guests(
-    report: NodeReport, node: Node, pods: list[GuestPod | Pod], booked: set[int], now: float
+    report: NodeReport, node: KubeNode, pods: list[GuestPod | Pod], booked: set[int], now: float
 ) -> NodeReport:
     hardware, allocatable = report.hardware, node.status.allocatable
     cpu = hardware.cpu - quantity(allocatable.get("cpu", ""), 1000)

@@ -15,10 +15,10 @@ from reconciler.backends.kubernetes.annotations import (
     pod_annotation,
 )
 from reconciler.backends.kubernetes.api import ApiError
+from reconciler.backends.kubernetes.cluster_cache import ClusterCache
 from reconciler.backends.kubernetes.nodes import survives_drain
-from reconciler.backends.kubernetes.objects import Node, Pod, seconds
-from reconciler.backends.kubernetes.state import Contents
-from reconciler.backends.kubernetes.view import View
+from reconciler.backends.kubernetes.objects import KubeNode, Pod, seconds
+from reconciler.backends.kubernetes.state import StoredState
 from reconciler.model.names import first_few
 from reconciler.model.policy import LIMITED_SCHEDULES, NO_POLICY
 from reconciler.model.records import NodeRecord, ResetOrder
@@ -47,7 +47,9 @@ def hook_steps(order: ResetOrder) -> list[ResetStep]:
 class PodResetExecutor:
     """Made anew for each pass over a resetting node. `pods` are all of ours that are on it."""
 
-    def __init__(self, cache: View, state: Contents, node: Node, record: NodeRecord, pods: list[Pod]) -> None:
+    def __init__(
+        self, cache: ClusterCache, state: StoredState, node: KubeNode, record: NodeRecord, pods: list[Pod]
+    ) -> None:
         self._cache, self._state, self._node, self._record = cache, state, node, record
         self._pods = {pod.name: pod for pod in pods}
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from fractions import Fraction
 from functools import lru_cache
 
-from reconciler.backends.kubernetes.objects import GuestSpec, Node, quantity
+from reconciler.backends.kubernetes.objects import GuestSpec, KubeNode, quantity
 from reconciler.model import mig
 from reconciler.model.hardware import GIB, Gpu, Hardware
 from reconciler.model.jobs import Request
@@ -34,7 +34,7 @@ class NodeGpus(Value, frozen=True):
     memory: int = 0
 
 
-def gpus_of(node: Node, known: NodeGpus) -> NodeGpus:
+def gpus_of(node: KubeNode, known: NodeGpus) -> NodeGpus:
     """Falls back on the `known` ones, since a restarting device plugin briefly drops its labels and resources."""
     labels, capacity = node.metadata.labels, node.status.capacity
     # The labels come first: a time-sliced GPU counts several times in the capacity.
@@ -52,7 +52,7 @@ def gpus_of(node: Node, known: NodeGpus) -> NodeGpus:
     return NodeGpus(min(count, _MOST_GPUS), model, max(memory, 0) or known.memory)
 
 
-def parts_of(node: Node, cards: NodeGpus) -> int:
+def parts_of(node: KubeNode, cards: NodeGpus) -> int:
     """How many units of a sharing resource make one GPU."""
     capacity = node.status.capacity
     return (quantity(capacity.get(ACK_MEMORY, "")) or quantity(capacity.get(SLICE, ""))) // max(
@@ -60,7 +60,7 @@ def parts_of(node: Node, cards: NodeGpus) -> int:
     )
 
 
-def hardware_of(node: Node, cards: NodeGpus, faults: tuple[str, ...]) -> Hardware:
+def hardware_of(node: KubeNode, cards: NodeGpus, faults: tuple[str, ...]) -> Hardware:
     capacity, labels = node.status.capacity, node.metadata.labels
     return Hardware(
         quantity(capacity.get("cpu", ""), 1000),
@@ -86,7 +86,7 @@ def resource_of(scheme: str, schedule: str) -> str:
 
 
 def offered(
-    node: Node, cards: NodeGpus, scheme: str, schedule: str, profiles: tuple[str, ...]
+    node: KubeNode, cards: NodeGpus, scheme: str, schedule: str, profiles: tuple[str, ...]
 ) -> tuple[int, str]:
     """How many of its GPUs the node's plugin offers under this schedule, and as which resource."""
     allocatable = node.status.allocatable

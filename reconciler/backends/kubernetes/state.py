@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from reconciler.backends.kubernetes.api import Api, ApiError
+from reconciler.backends.kubernetes.api import ApiError, KubeApi
 from reconciler.backends.kubernetes.blobs import Blobs, MissingBlob
 from reconciler.backends.kubernetes.event_log import EventLog
 from reconciler.backends.kubernetes.head import FORMAT, Head, Tables, pack, unpack
 from reconciler.backends.kubernetes.names import HEAD
 from reconciler.backends.kubernetes.objects import ConfigMap
-from reconciler.model.desired import Accepted, Attempted
+from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
 from reconciler.model.log_summary import LogWindow
@@ -36,14 +36,14 @@ HEAD_BYTES = 256_000  # of changes and events, before compression
 KEPT_SEGMENTS = 100
 
 
-class Contents(NamedTuple):
+class StoredState(NamedTuple):
     """The state as one head describes it. It is never changed in place, so any thread may read it."""
 
     head: Head
     version: str  # of the head's ConfigMap; empty where there is none
     records: Records
     launches: Launches
-    accepted: Accepted | None
+    accepted: AppliedRevision | None
 
 
 def _entries(base: Tables, changes: Tables, table: str) -> dict[str, Any]:
@@ -56,24 +56,24 @@ def _with_changes(head: Head, changes: Mapping[str, Mapping[str, object]]) -> He
     return replace(head, changes=replace(head.changes, **merged))
 
 
-class State:
+class ConfigMapStore:
     """Reads the state from any thread, and writes it once `take_over` has made this process its writer."""
 
-    def __init__(self, api: Api) -> None:
+    def __init__(self, api: KubeApi) -> None:
         self._api = api
         self._blobs = Blobs(api)
         self._log = EventLog(self._blobs)
         self._path = api.path("configmaps", HEAD)
         self._writer = ""
-        self._last = Contents(Head(), "", Records(), {}, None)
+        self._last = StoredState(Head(), "", Records(), {}, None)
         self._is_current = False
         self._lock = threading.Lock()  # so that a slow reader can't put back what the writer has replaced
 
-    def read(self) -> Contents:
+    def read(self) -> StoredState:
         """The writer answers from memory."""
         return self._last if self._is_current else self._retrying(lambda contents: contents)
 
-    def _retrying(self, use: Callable[[Contents], T]) -> T:
+    def _retrying(self, use: Callable[[StoredState], T]) -> T:
         """A blob may be deleted after we have read the head that names it. Then there is a newer head."""
         for _ in range(5):
             try:
@@ -82,10 +82,10 @@ class State:
                 continue
         return use(self._fetch())
 
-    def _fetch(self) -> Contents:
+    def _fetch(self) -> StoredState:
         found, last = self._api.get(self._path, ConfigMap), self._last
         if found is None:
-            return Contents(Head(), "", Records(), {}, None)
+            return StoredState(Head(), "", Records(), {}, None)
         if found.metadata.resource_version == last.version:
             return last
         data, version = found.binary_data.get("head", b""), found.data.get("version", "")
@@ -96,18 +96,20 @@ class State:
                 self._last = contents
         return contents
 
-    def _contents(self, head: Head, version: str) -> Contents:
+    def _contents(self, head: Head, version: str) -> StoredState:
         base = self._blobs.read(head.base, "base", Tables) if head.base else Tables()
         records = Records(head.counters, **{table: _entries(base, head.changes, table) for table in TABLES})
         launches = {name: end for name, (end,) in _entries(base, head.changes, "launches").items()}
-        accepted = self._blobs.read(head.accepted, "accepted", Accepted) if head.accepted else None
+        accepted = self._blobs.read(head.accepted, "accepted", AppliedRevision) if head.accepted else None
         self._blobs.remember_only(head.blobs())
-        return Contents(head, version, records, launches, accepted)
+        return StoredState(head, version, records, launches, accepted)
 
-    def attempted(self) -> Attempted | None:
+    def attempted(self) -> LastSeenRevision | None:
         return self._retrying(
             lambda now: (
-                self._blobs.read(now.head.attempted, "attempted", Attempted) if now.head.attempted else None
+                self._blobs.read(now.head.attempted, "attempted", LastSeenRevision)
+                if now.head.attempted
+                else None
             )
         )
 
@@ -138,7 +140,7 @@ class State:
     def is_own(self) -> bool:
         return self.read().head.writer == self._writer
 
-    def own(self) -> Contents:
+    def own(self) -> StoredState:
         now = self.read()
         if now.head.writer != self._writer:
             raise ReconcilerError(
@@ -147,14 +149,14 @@ class State:
             )
         return now
 
-    def accept(self, accepted: Accepted, replacing: str) -> None:
+    def accept(self, accepted: AppliedRevision, replacing: str) -> None:
         now = self.own()
         if replacing != (now.accepted.desired.content_hash if now.accepted else ""):
             raise ReconcilerError("another revision was accepted meanwhile", "Plan and apply again.")
         cluster = accepted.desired.cluster.name
         self._swap(now, replace(now.head, cluster=cluster, accepted=self._blobs.write(accepted)))
 
-    def note_attempt(self, attempted: Attempted) -> None:
+    def save_last_seen(self, attempted: LastSeenRevision) -> None:
         now = self.own()
         self._swap(now, replace(now.head, attempted=self._blobs.write(attempted)))
 
@@ -184,7 +186,7 @@ class State:
         base = Tables(**{table: _entries(old, head.changes, table) for table in Tables.__struct_fields__})
         return replace(self._log.sealed(head, KEPT_SEGMENTS), base=self._blobs.write(base), changes=Tables())
 
-    def _swap(self, before: Contents, head: Head) -> None:
+    def _swap(self, before: StoredState, head: Head) -> None:
         head = self._compacted(head)
         body = {
             "metadata": {"name": HEAD, "resourceVersion": before.version},

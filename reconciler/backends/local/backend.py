@@ -20,26 +20,28 @@ from reconciler.backends.local.lease import hold_lease
 from reconciler.backends.local.machines import known_machines
 from reconciler.backends.local.nodes import LocalAgents, still_present
 from reconciler.backends.local.writer import LocalWriter
-from reconciler.model.desired import Accepted, Attempted, Machine
+from reconciler.model.desired import AppliedRevision, LastSeenRevision, SimulatedMachine
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Observed, Target
 from reconciler.model.reports import NodeReport
-from reconciler.store.store import Store
+from reconciler.store.store import SqliteStore
 from reconciler.wire.logs import LogChunk
 
 
 class LocalBackend:
     """Runs jobs on this machine, with its state and its nodes' files in one folder."""
 
-    def __init__(self, state_dir: Path, cluster: str, machines: Mapping[str, Machine] = {}) -> None:
+    def __init__(self, state_dir: Path, cluster: str, machines: Mapping[str, SimulatedMachine] = {}) -> None:
         """`machines` are the nodes until a desired state has been accepted."""
         self._folder = StateFolder(state_dir.resolve())
         self._cluster = cluster
         self._secrets = KnownSecrets(self._folder.path)
-        self._store = Store(self._folder.database, cluster)
-        self._reader = Store(self._folder.database, cluster)  # a connection for each call, so for any thread
+        self._store = SqliteStore(self._folder.database, cluster)
+        self._reader = SqliteStore(
+            self._folder.database, cluster
+        )  # a connection for each call, so for any thread
         self._interrupted = threading.Event()
         self._given = machines
         self._leased = False
@@ -62,17 +64,17 @@ class LocalBackend:
                 self._leased = False
                 self._close()
 
-    def accepted(self) -> Accepted | None:
+    def accepted(self) -> AppliedRevision | None:
         return self._writer.fleet.accepted if self._writer else self._store.accepted()
 
-    def accept(self, accepted: Accepted, replacing: str) -> None:
+    def accept(self, accepted: AppliedRevision, replacing: str) -> None:
         with self._writing() as writer:
             writer.accept(accepted, replacing)
 
-    def attempted(self) -> Attempted | None:
+    def attempted(self) -> LastSeenRevision | None:
         return self._reader.attempted()
 
-    def note_attempt(self, attempted: Attempted) -> None:
+    def save_last_seen(self, attempted: LastSeenRevision) -> None:
         with self._writing() as writer:
             writer.fleet.note(attempted=attempted)
 
@@ -104,7 +106,7 @@ class LocalBackend:
 
     def interrupt(self) -> None:
         self._interrupted.set()
-        exit_pipe.ring(self._folder.exit_pipe)
+        exit_pipe.wake_reader(self._folder.exit_pipe)
 
     def events(
         self, job: str = "", node: str = "", after: int = 0, limit: int | None = None

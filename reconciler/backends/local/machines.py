@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 from reconciler.agent.devices import DeviceError
 from reconciler.agent.gpus.real import probe
-from reconciler.model.desired import Machine
+from reconciler.model.desired import SimulatedMachine
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.reports import NodeReport
 from reconciler.store.store import KnownMachine
@@ -31,7 +31,7 @@ def this_machine() -> tuple[str, NodeReport]:
 
 
 def known_machines(
-    declared: Mapping[str, Machine], before: Mapping[str, KnownMachine], in_use: Collection[str]
+    declared: Mapping[str, SimulatedMachine], before: Mapping[str, KnownMachine], in_use: Collection[str]
 ) -> dict[str, KnownMachine]:
     """The nodes once a repo is accepted. Those that it no longer has are retired while they are in use."""
     real = {name: each.machine for name, each in before.items() if name not in declared and _is_real(each)}
@@ -44,7 +44,7 @@ def _is_real(known: KnownMachine) -> bool:
     return not known.machine.hardware.simulated
 
 
-def _real_machine(before: dict[str, Machine]) -> dict[str, Machine]:
+def _real_machine(before: dict[str, SimulatedMachine]) -> dict[str, SimulatedMachine]:
     try:
         name, report = this_machine()
     except ReconcilerError:
@@ -52,4 +52,4 @@ def _real_machine(before: dict[str, Machine]) -> dict[str, Machine]:
             return before
         raise
     # It keeps its first name: under a new one it would be a second node with the same GPUs.
-    return {next(iter(before), name): Machine(report.hardware)}
+    return {next(iter(before), name): SimulatedMachine(report.hardware)}

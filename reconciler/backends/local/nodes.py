@@ -10,7 +10,7 @@ from reconciler.agent.devices import Devices, SimulatedDevices
 from reconciler.agent.gpus.real import RealDevices
 from reconciler.agent.launcher import Launcher
 from reconciler.backends.local.folder import StateFolder
-from reconciler.model.desired import Machine
+from reconciler.model.desired import SimulatedMachine
 from reconciler.model.reports import NodeReport
 from reconciler.store.store import KnownMachine
 
@@ -51,10 +51,10 @@ class LocalAgents:
     def close(self) -> None:
         self.launcher.settle()
         for devices in self._devices.values():
-            devices.let_go()
+            devices.close_driver()
 
 
-def _devices_of(machine: Machine, folder: StateFolder) -> Devices:
+def _devices_of(machine: SimulatedMachine, folder: StateFolder) -> Devices:
     hardware = machine.hardware
     return SimulatedDevices(hardware) if hardware.simulated else RealDevices(hardware, folder.mps)
 

@@ -14,12 +14,12 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.hardware import Hardware
 from reconciler.model.policy import Policy
 from reconciler.store.database import DamagedStore
-from reconciler.store.store import Store, StoreContents
+from reconciler.store.store import SqliteStore, StoreContents
 
 _KILL_SECONDS = 60.0  # after the grace period; only a process that is stuck in the kernel takes longer
 
 
-def forget(folder: StateFolder, store: Store) -> None:
+def forget(folder: StateFolder, store: SqliteStore) -> None:
     """It goes by the nodes' folders, so it also works where the database is damaged or gone."""
     contents = None
     with suppress(DamagedStore):
@@ -45,7 +45,7 @@ def _stop_everything(folder: StateFolder) -> None:
                 "They are stuck in the kernel, or are another user's. Try again once they are gone.",
             )
         for run in runs:
-            launcher.look_after(run)
+            launcher.adopt_orphans(run)
         launcher.settle()
         time.sleep(0.02)
 
@@ -61,4 +61,4 @@ def _restore_gpus(folder: StateFolder, contents: StoreContents | None) -> None:
     for policy in policies:
         with suppress(DeviceError):  # a broken driver must not make the state impossible to remove
             devices.tear_down(policy)
-    devices.let_go()
+    devices.close_driver()

@@ -10,19 +10,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import cycle, islice
 
 from reconciler.agent import disk
-from reconciler.agent.exit_pipe import Doorbell
+from reconciler.agent.exit_pipe import ExitPipe
 from reconciler.backends.fleet import Fleet
 from reconciler.backends.known_secrets import KnownSecrets
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.host import check_host, note_host
 from reconciler.backends.local.machines import known_machines
 from reconciler.backends.local.nodes import LocalAgents, still_present
-from reconciler.backends.recovery import accounted, has_old_copies, recovery_notice
-from reconciler.model.desired import Accepted, Machine
+from reconciler.backends.recovery import corrected_report, has_old_copies, recovery_notice
+from reconciler.model.desired import AppliedRevision, SimulatedMachine
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event
 from reconciler.model.reports import NodeReport
-from reconciler.store.store import KnownMachine, Store
+from reconciler.store.store import KnownMachine, SqliteStore
 from reconciler.wire.assignment import Master
 
 # How often to poll for what wakes nobody: a killed supervisor, a new secret, a hand edit, another GPU user.
@@ -35,7 +35,11 @@ class LocalWriter:
     """The fleet and its agents in one process, with the nodes' last reports."""
 
     def __init__(
-        self, folder: StateFolder, store: Store, given: Mapping[str, Machine], secrets: KnownSecrets
+        self,
+        folder: StateFolder,
+        store: SqliteStore,
+        given: Mapping[str, SimulatedMachine],
+        secrets: KnownSecrets,
     ) -> None:
         check_host(folder)
         self.fleet = Fleet(store, secrets.access.secret)
@@ -47,7 +51,7 @@ class LocalWriter:
         self._folder = folder
         self._given = given
         self._secrets = secrets
-        self._exit_pipe: Doorbell | None = None
+        self._exit_pipe: ExitPipe | None = None
         self._loaded: LocalAgents | None = None
         self._reports: dict[str, NodeReport] = {}
         self._stale: set[str] = set()  # their entry in `_reports` is out of date
@@ -62,7 +66,7 @@ class LocalWriter:
         if self._exit_pipe:
             self._exit_pipe.close()
 
-    def accept(self, accepted: Accepted, replacing: str) -> None:
+    def accept(self, accepted: AppliedRevision, replacing: str) -> None:
         fleet, busy = self.fleet, set()
         if fleet.machines:
             busy = self._nodes().busy(fleet.machines)
@@ -81,7 +85,9 @@ class LocalWriter:
         self._refresh()
         reports = still_present(self._reports, self.fleet.records.nodes, self.fleet.ranks)
         if self.fleet.header.floor:
-            return {name: accounted(self.fleet, name, report, None) for name, report in reports.items()}
+            return {
+                name: corrected_report(self.fleet, name, report, None) for name, report in reports.items()
+            }
         return reports
 
     def pause(self) -> str:
@@ -127,7 +133,7 @@ class LocalWriter:
         if self._exit_pipe is None:
             self._folder.make_private_folders()
             note_host(self._folder)
-            self._exit_pipe = Doorbell(self._folder.exit_pipe)
+            self._exit_pipe = ExitPipe(self._folder.exit_pipe)
         self._stale |= self._unsynced
         waiting = self._act(nodes, self._unsynced)
         self._act(nodes, waiting)  # the ranks that needed the port of their rank 0

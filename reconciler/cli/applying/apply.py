@@ -6,7 +6,6 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli.common.backend_options import Where
 from reconciler.cli.common.options import (
     HERE,
     Folder,
@@ -19,6 +18,7 @@ from reconciler.cli.common.options import (
     flag,
 )
 from reconciler.cli.common.output import CommandFailed, show, show_json, show_result
+from reconciler.cli.common.target_flags import TargetFlags
 
 
 def apply(
@@ -42,7 +42,7 @@ def apply(
     full: Full = False,
     output: Output = "text",
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """Show the plan, ask, and do it. Jobs keep running after it ends."""
     import msgspec
@@ -91,7 +91,7 @@ def apply(
         raise CommandFailed
 
 
-def down(folder: Folder = HERE, yes: Yes = False, output: Output = "text", *, target: Where) -> None:
+def down(folder: Folder = HERE, yes: Yes = False, output: Output = "text", *, target: TargetFlags) -> None:
     """On the local back end, stop every job and forget the state, with the logs and working folders."""
     from reconciler.cli.common.prompts import confirm
     from reconciler.control.applying.teardown import begin_teardown
@@ -113,13 +113,15 @@ def down(folder: Folder = HERE, yes: Yes = False, output: Output = "text", *, ta
 Node = Annotated[str, typer.Argument(metavar="NODE", help="As `reconciler nodes` lists it.")]
 
 
-def cordon(node: Node, folder: FolderOption = HERE, output: Output = "text", *, target: Where) -> None:
+def cordon(node: Node, folder: FolderOption = HERE, output: Output = "text", *, target: TargetFlags) -> None:
     """Give a node no new jobs, at once and without a pull request. Those that it runs go on."""
     target.service(folder).set_cordon(node, cordoned=True)
     _show_cordon(node, output, cordoned=True)
 
 
-def uncordon(node: Node, folder: FolderOption = HERE, output: Output = "text", *, target: Where) -> None:
+def uncordon(
+    node: Node, folder: FolderOption = HERE, output: Output = "text", *, target: TargetFlags
+) -> None:
     """Lift a `cordon`. A transition, or the node's `state` in the repo, may still keep it out of service."""
     target.service(folder).set_cordon(node, cordoned=False)
     _show_cordon(node, output, cordoned=False)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from reconciler.cli.common.output import is_terminal, show
 from reconciler.model.plan import Action
-from reconciler.model.progress import Progress, Result, Tally
+from reconciler.model.progress import ApplyResult, Progress, StepSummary
 from reconciler.render.progress import progress_lines, tally_line, wait_lines
 
 Display = Callable[[Progress, str], None]
@@ -14,15 +14,15 @@ Display = Callable[[Progress, str], None]
 
 
 def follow(
-    progress: Iterable[Progress | Result], planned: int, *, on_stderr: bool
-) -> tuple[list[Action], Result]:
+    progress: Iterable[Progress | ApplyResult], planned: int, *, on_stderr: bool
+) -> tuple[list[Action], ApplyResult]:
     """Returns the actions that were taken, and the result."""
     done: list[Action] = []
     with (_live_display if is_terminal(sys.stderr if on_stderr else sys.stdout) else plain_display)(
         on_stderr
     ) as display:
         for each in progress:
-            if isinstance(each, Result):
+            if isinstance(each, ApplyResult):
                 return done, each
             if isinstance(each, Action):
                 done.append(each)
@@ -36,7 +36,7 @@ def plain_display(on_stderr: bool) -> Iterator[Display]:
 
     def display(progress: Progress, _: str) -> None:
         nonlocal shown
-        if isinstance(progress, Tally):  # a log should say why nothing happens, once for each wait
+        if isinstance(progress, StepSummary):  # a log should say why nothing happens, once for each wait
             waits = wait_lines(progress)
             show((line for key, line in waits.items() if key not in shown), error=on_stderr)
             shown = set(waits)
@@ -54,7 +54,7 @@ def _live_display(on_stderr: bool) -> Iterator[Display]:
     console = Console(stderr=on_stderr, highlight=False)
 
     def display(progress: Progress, so_far: str) -> None:
-        if isinstance(progress, Tally):
+        if isinstance(progress, StepSummary):
             status.update(Text(so_far + tally_line(progress), no_wrap=True, overflow="ellipsis"))
         else:
             for line in progress_lines(progress):

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from reconciler.cli.common.backend_options import Where
 from reconciler.cli.common.options import HERE, Folder, Full, Revision, Snapshot, flag
 from reconciler.cli.common.output import CommandFailed, show, show_bytes, show_json
+from reconciler.cli.common.target_flags import TargetFlags
 from reconciler.model.errors import ReconcilerError
 
 _HAS_ACTIONS = 2
@@ -39,7 +39,7 @@ def plan(
     full: Full = False,
     output: Annotated[PlanFormat, typer.Option("-o", "--output", help="What to print.")] = "text",
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """Show what `apply` would do. It changes nothing."""
     from reconciler.control.applying.plan import make_plan

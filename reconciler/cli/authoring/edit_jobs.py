@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from reconciler.cli.common.backend_options import Where
 from reconciler.cli.common.options import HERE, Folder, FolderOption, Format, Output, flag, seconds_of
 from reconciler.cli.common.output import path_prefix, show, show_json
+from reconciler.cli.common.target_flags import TargetFlags
 
 if TYPE_CHECKING:
     from reconciler.control.authoring.edit_jobs import EditResult
@@ -111,7 +111,7 @@ def delete(
     dry_run: DryRun = False,
     output: Output = "text",
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """Remove jobs' YAML from the repo. They stop once the repo is applied."""
     from reconciler.control.authoring import edit_jobs
@@ -127,7 +127,7 @@ def prune(
     dry_run: DryRun = False,
     output: Output = "text",
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """Remove the YAML of jobs that finished some time ago."""
     from reconciler.control.authoring import edit_jobs

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli.common.backend_options import Context, Namespace, OnKubernetes, chosen_cluster
 from reconciler.cli.common.options import HERE, Output, flag
 from reconciler.cli.common.output import path_prefix, show, show_json
+from reconciler.cli.common.target_flags import Context, Namespace, OnKubernetes, chosen_cluster
 from reconciler.model.errors import ReconcilerError
 
 
@@ -46,7 +46,7 @@ def import_repo(
         raise ReconcilerError(f"both {folder} and -C {directory} say where to write", "Give one of them.")
     folder = folder or directory or HERE
     if cluster:
-        from reconciler.backends.kubernetes.listing import node_list
+        from reconciler.backends.kubernetes.node_list import node_list
 
         source, content = "the cluster", node_list(cluster.api())
     elif source is None:

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli.common.backend_options import Where
 from reconciler.cli.common.options import HERE, Folder, FolderOption, Format, Output, Snapshot, flag
 from reconciler.cli.common.output import show_bytes, show_json, show_result
+from reconciler.cli.common.target_flags import TargetFlags
 from reconciler.model.errors import ReconcilerError
 
 
@@ -18,7 +18,7 @@ def status(
         bool, typer.Option("-w", "--watch", help="Draw the GPUs and each project's share, until Ctrl-C.")
     ] = False,
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """Show the applied revision, the pools, each project's share, and rollouts in progress."""
     from reconciler.control.inspecting import reads
@@ -35,7 +35,9 @@ def status(
     status_watch.watch(lambda: service.reader().read(reads.overview))
 
 
-def jobs(folder: Folder = HERE, output: Output = "text", snapshot: Snapshot = None, *, target: Where) -> None:
+def jobs(
+    folder: Folder = HERE, output: Output = "text", snapshot: Snapshot = None, *, target: TargetFlags
+) -> None:
     """List the jobs, where they run, and why they wait."""
     from reconciler.control.inspecting import reads
     from reconciler.render.views import jobs_text
@@ -51,7 +53,7 @@ def nodes(
     output: Output = "text",
     snapshot: Snapshot = None,
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """List the nodes, with their pools, states and GPUs in use."""
     from reconciler.control.inspecting import reads
@@ -61,7 +63,7 @@ def nodes(
 
 
 def pools(
-    folder: Folder = HERE, output: Output = "text", snapshot: Snapshot = None, *, target: Where
+    folder: Folder = HERE, output: Output = "text", snapshot: Snapshot = None, *, target: TargetFlags
 ) -> None:
     """List the node pools, with their labels and taints."""
     from reconciler.control.inspecting import reads
@@ -71,7 +73,7 @@ def pools(
 
 
 def labels(
-    folder: Folder = HERE, output: Output = "text", snapshot: Snapshot = None, *, target: Where
+    folder: Folder = HERE, output: Output = "text", snapshot: Snapshot = None, *, target: TargetFlags
 ) -> None:
     """List each label key with its values, its nodes and who uses it."""
     from reconciler.control.inspecting import reads
@@ -87,7 +89,7 @@ def events(
     limit: Annotated[int | None, flag("-n --limit", "N", "Only the newest N events.", min=1)] = None,
     output: Output = "text",
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """List what has happened, oldest first."""
     from reconciler.control.inspecting import reads
@@ -100,7 +102,7 @@ def snapshot(
     folder: Folder = HERE,
     output: Annotated[Format, typer.Option("-o", "--output", help="It is JSON either way.")] = "json",
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """Print the cluster's state as JSON, for `plan --observed`. It holds no commands, env or secrets."""
     from reconciler.control.inspecting import reads
@@ -124,7 +126,7 @@ def logs(
     folder: FolderOption = HERE,
     output: Output = "text",
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """Print a job's standard output and error."""
     from reconciler.control.inspecting.logs import read_logs
@@ -145,7 +147,7 @@ def explain(
     output: Output = "text",
     snapshot: Snapshot = None,
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """Say why a job or a node is where it is, and the smallest change that would help."""
     from reconciler.control.inspecting import reads

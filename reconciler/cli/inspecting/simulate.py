@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli.common.backend_options import Where
 from reconciler.cli.common.options import HERE, Folder, Output, flag, seconds_of
 from reconciler.cli.common.output import is_terminal, show, show_json, show_result
+from reconciler.cli.common.target_flags import TargetFlags
 
 
 def simulate(
@@ -59,7 +59,7 @@ def history(
     ] = None,
     output: Output = "text",
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """Print the cluster's jobs as a workload for `simulate`. It holds no commands, env or secrets."""
     from reconciler.control.inspecting.simulate import read_history

@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 import typer
 
-from reconciler.cli.common.backend_options import Where
 from reconciler.cli.common.options import HERE, Folder, seconds_of
 from reconciler.cli.common.output import show, show_bytes, show_json
+from reconciler.cli.common.target_flags import TargetFlags
 from reconciler.model.errors import ReconcilerError
 
 UsageFormat = Literal["text", "json", "csv"]
@@ -22,7 +22,7 @@ def usage(
         typer.Option("--table", help="The table that `-o csv` prints. By default, projects."),
     ] = None,
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """Show each project's GPU-hours within and over quota, its waits, and who displaced whom."""
     from reconciler.control.inspecting import reads

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from reconciler.cli.common.backend_options import Where
 from reconciler.cli.common.options import Output, flag, seconds_of
 from reconciler.cli.common.output import show, show_json, show_result
+from reconciler.cli.common.target_flags import TargetFlags
 from reconciler.model.errors import ReconcilerError
 
 if TYPE_CHECKING:
     from reconciler.client.access import RemoteAccess
-    from reconciler.store.access import Access
+    from reconciler.store.access import AccessStore
 
 
 RoleChoice = Literal["agent", "read", "admin"]
@@ -32,25 +32,25 @@ def create_token(
     expires: Annotated[str | None, flag("--expires", "DURATION", "Such as 30d. By default, never.")] = None,
     output: Output = "text",
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """Print a new token. It can't be shown again.
 
     With neither --server nor --state-dir, it is for a `serve` on this machine with its default state folder.
     """
     from reconciler.server.tls import fingerprint
-    from reconciler.store.access import Access
+    from reconciler.store.access import AccessStore
 
     lifetime = None if expires is None else seconds_of("--expires", expires)
     access = _access(target)
-    if isinstance(access, Access):
+    if isinstance(access, AccessStore):
         token = access.create_token(role, name, lifetime, fingerprint(access.state_dir))
     else:
         token = access.create_token(role, name, lifetime)
     show_result({"token": token, "role": role, "name": name}, output, lambda _: [token])
 
 
-def list_tokens(output: Output = "text", *, target: Where) -> None:
+def list_tokens(output: Output = "text", *, target: TargetFlags) -> None:
     """List the tokens and the nodes' credentials."""
     import msgspec
 
@@ -76,7 +76,7 @@ def revoke_token(
     ],
     output: Output = "text",
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """Revoke a token or a node's credential, at once."""
     from reconciler.wire.join import is_node_name
@@ -101,7 +101,7 @@ def set_secret(
     from_file: Annotated[Path | None, flag("--from-file", "FILE", "Instead of standard input.")] = None,
     output: Output = "text",
     *,
-    target: Where,
+    target: TargetFlags,
 ) -> None:
     """Store a project's secret, read from standard input or a file, less one final line break.
 
@@ -118,7 +118,7 @@ def set_secret(
     show_result({"project": project, "name": name}, output, lambda _: [text])
 
 
-def list_secrets(project: _Project = "", output: Output = "text", *, target: Where) -> None:
+def list_secrets(project: _Project = "", output: Output = "text", *, target: TargetFlags) -> None:
     """List the secrets' names."""
     from reconciler.render.text import moment, table
 
@@ -127,7 +127,9 @@ def list_secrets(project: _Project = "", output: Output = "text", *, target: Whe
     show_result(secrets, output, lambda _: table(("SECRET", "UPDATED"), rows) if rows else ["No secrets."])
 
 
-def delete_secret(secret: _Secret, project: _Project = "", output: Output = "text", *, target: Where) -> None:
+def delete_secret(
+    secret: _Secret, project: _Project = "", output: Output = "text", *, target: TargetFlags
+) -> None:
     """Delete a secret. Running jobs keep the value that they were given."""
     project, name = _project_and_name(secret, project)
     _access(target).delete_secret(project, name)
@@ -138,7 +140,7 @@ TOKEN: dict[str, Callable[..., None]] = {"create": create_token, "list": list_to
 SECRET: dict[str, Callable[..., None]] = {"set": set_secret, "list": list_secrets, "delete": delete_secret}
 
 
-def _access(target: Where) -> "Access | RemoteAccess":
+def _access(target: TargetFlags) -> "AccessStore | RemoteAccess":
     if cluster := target.cluster():
         from reconciler.backends.kubernetes.access import ClusterAccess
         from reconciler.server.tls import fingerprint
@@ -148,12 +150,12 @@ def _access(target: Where) -> "Access | RemoteAccess":
         from reconciler.client.access import RemoteAccess
 
         return RemoteAccess(target.server, target.token)
-    from reconciler.store.access import Access
+    from reconciler.store.access import AccessStore
 
-    return Access(_folder(target))
+    return AccessStore(_folder(target))
 
 
-def _folder(target: Where) -> Path:
+def _folder(target: TargetFlags) -> Path:
     from reconciler.store.folders import default_server_dir
 
     return target.state_dir or default_server_dir()

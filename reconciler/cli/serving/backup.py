@@ -10,7 +10,7 @@ from reconciler.cli.common.output import show, show_json, show_result
 from reconciler.model.errors import ReconcilerError
 
 if TYPE_CHECKING:
-    from reconciler.backends.backups import Manifest
+    from reconciler.backends.backups import BackupManifest
 
 _StateDir = Annotated[
     Path | None,
@@ -83,6 +83,6 @@ def _state_folder(command: str, state_dir: Path | None, server: str | None, kube
     return state_dir or default_server_dir()
 
 
-def _summary(file: Path, folder: Path, manifest: "Manifest") -> dict[str, object]:
+def _summary(file: Path, folder: Path, manifest: "BackupManifest") -> dict[str, object]:
     found = {"cluster": manifest.cluster, "at": manifest.at, "files": manifest.files}
     return {"file": str(file), "stateDir": str(folder)} | found

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from reconciler.cli.common.backend_options import Context, Namespace, OnKubernetes, chosen_cluster
 from reconciler.cli.common.options import StateDir, flag, seconds_of
+from reconciler.cli.common.target_flags import Context, Namespace, OnKubernetes, chosen_cluster
 from reconciler.model.errors import ReconcilerError
 
 

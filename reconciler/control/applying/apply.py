@@ -14,8 +14,8 @@ from reconciler.control.applying.plan import refuse_errors, review_change
 from reconciler.control.authoring.validate import PullRequest, load_change
 from reconciler.control.service import Applier, ReviewedRevision, Service
 from reconciler.model.approval import Approval
-from reconciler.model.desired import Accepted
-from reconciler.model.progress import Progress, Result
+from reconciler.model.desired import AppliedRevision
+from reconciler.model.progress import ApplyResult, Progress
 from reconciler.model.review import Review
 
 
@@ -27,7 +27,7 @@ class ApplySession:
         self._change = change
         self._overrides = overrides
         self._desired = change.loaded.require()
-        self._accepted: Accepted | None = None
+        self._accepted: AppliedRevision | None = None
 
     @property
     def is_accepted(self) -> bool:
@@ -45,7 +45,7 @@ class ApplySession:
     def check(self, review: Review) -> None:
         check_guards(review, self._desired, self._accepted, self._overrides)
 
-    def run(self, approval: Approval | None, *, wait: bool) -> Iterator[Progress | Result]:
+    def run(self, approval: Approval | None, *, wait: bool) -> Iterator[Progress | ApplyResult]:
         loaded, since = self._change.loaded, self._accepted.revision.commit if self._accepted else ""
         allowed = self._overrides.mass_removal or mass_removal_is_allowed(loaded.revision, since)
         return self._applier.apply(ReviewedRevision(loaded, self._replacing, allowed, approval), wait=wait)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from reconciler.model.desired import Accepted, DesiredState, Revision
+from reconciler.model.desired import AppliedRevision, DesiredState, Revision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.observed import Observed, Target
 from reconciler.model.review import MASS_REMOVAL_TRAILER, Review
@@ -18,7 +18,7 @@ class GuardOverrides(NamedTuple):
 
 
 def check_guards(
-    review: Review, desired: DesiredState, accepted: Accepted | None, overrides: GuardOverrides
+    review: Review, desired: DesiredState, accepted: AppliedRevision | None, overrides: GuardOverrides
 ) -> None:
     if accepted and not overrides.rollback and _is_rollback(accepted, review.revision, desired):
         raise ReconcilerError(
@@ -44,9 +44,9 @@ def refuse_wrong_backend(desired: DesiredState, target: Target) -> None:
 
 def refuse_unsupported(desired: DesiredState, observed: Observed) -> None:
     if observed.target.backend == "kubernetes":
-        from reconciler.backends.kubernetes import limits
+        from reconciler.backends.kubernetes import unsupported
 
-        limits.refuse_unsupported(desired, observed)
+        unsupported.refuse_unsupported(desired, observed)
 
 
 def wrong_backend(desired: DesiredState, target: Target) -> str:
@@ -75,7 +75,7 @@ def mass_removal_is_allowed(revision: Revision, since: str, *, is_branch: bool =
 
 
 def history_warnings(
-    accepted: Accepted, revision: Revision, desired: DesiredState, *, followed: bool = False
+    accepted: AppliedRevision, revision: Revision, desired: DesiredState, *, followed: bool = False
 ) -> list[str]:
     """For a commit that doesn't descend from the applied one. A followed branch may be rolled back."""
     applied = accepted.revision.commit
@@ -88,7 +88,7 @@ def history_warnings(
     return [f"the applied commit {applied[:8]} is not in this one's history: another branch, or a force-push"]
 
 
-def _is_rollback(accepted: Accepted, revision: Revision, desired: DesiredState) -> bool:
+def _is_rollback(accepted: AppliedRevision, revision: Revision, desired: DesiredState) -> bool:
     applied = accepted.revision.commit
     if (
         not applied
@@ -99,5 +99,5 @@ def _is_rollback(accepted: Accepted, revision: Revision, desired: DesiredState) 
     return bool(is_ancestor(Path(revision.folder), revision.commit, applied))
 
 
-def _rollback(accepted: Accepted, revision: Revision) -> str:
+def _rollback(accepted: AppliedRevision, revision: Revision) -> str:
     return f"commit {revision.commit[:8]} is an ancestor of the applied commit {accepted.revision.commit[:8]}"

@@ -13,8 +13,8 @@ from reconciler.control.applying.world_cache import WorldCache
 from reconciler.model import events as e
 from reconciler.model.approval import Approval
 from reconciler.model.desired import DesiredState
-from reconciler.model.progress import NodeFailure, Progress, Rest, Result, Tally
-from reconciler.planning.options import Options
+from reconciler.model.progress import ApplyResult, IdleState, NodeFailure, Progress, StepSummary
+from reconciler.planning.options import StepOptions
 from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
 from reconciler.reports.forecast import forecast, pending
@@ -26,8 +26,8 @@ _MOST_REFUSALS = 3  # after so many failed starts in a row, `--wait` no longer w
 
 
 def run_to_rest(
-    backend: Backend, desired: DesiredState, options: Options, *, wait: bool
-) -> Iterator[Progress | Result]:
+    backend: Backend, desired: DesiredState, options: StepOptions, *, wait: bool
+) -> Iterator[Progress | ApplyResult]:
     """Until there is nothing more to do, or nothing more that has been approved. The result comes last."""
     backend.wait(0)
     cache = WorldCache()
@@ -45,7 +45,7 @@ def run_to_rest(
 
 
 def take_step(
-    backend: Backend, desired: DesiredState, options: Options, cache: WorldCache | None = None
+    backend: Backend, desired: DesiredState, options: StepOptions, cache: WorldCache | None = None
 ) -> tuple[World, list[Progress]]:
     """The world that it returns is changed in place by the next step with the same cache."""
     observed, cache = backend.observe(), cache or WorldCache()
@@ -54,7 +54,7 @@ def take_step(
     if events:
         backend.commit(events, observed.at, observed.records.counters.serial)
     cache.check_in(world)
-    tally = Tally(*cache.counts(), tuple(waits(world)), world.paused)
+    tally = StepSummary(*cache.counts(), tuple(waits(world)), world.paused)
     return world, [*_outcomes(events), *actions, tally]
 
 
@@ -62,8 +62,8 @@ def sleep(backend: Backend, world: World) -> None:
     backend.wait(min(max(world.next_wake() - time.time(), 0.0), _LONGEST_SLEEP))
 
 
-def rest_of(world: World, approval: Approval | None) -> Rest:
-    return Rest(
+def rest_of(world: World, approval: Approval | None) -> IdleState:
+    return IdleState(
         _result(world, approval is not None and exceeds(world, approval)),
         any(
             each.node in world.draining and 0 < (each.deadline or 0) - world.now <= _NEAR_DEADLINE
@@ -114,7 +114,7 @@ def work_is_under_way(world: World) -> bool:
     return False
 
 
-def _result(world: World, needs_approval: bool) -> Result:
+def _result(world: World, needs_approval: bool) -> ApplyResult:
     failed_nodes = tuple(
         NodeFailure(name, node.failure.message, node.failure.output)
         for name, node in world.records.nodes.items()
@@ -125,7 +125,7 @@ def _result(world: World, needs_approval: bool) -> Result:
         for job_id, record in world.records.jobs.items()
         if job_state(world.jobs.get(job_id), record) == "failed" or record.refusals >= _MOST_REFUSALS
     )
-    return Result(
+    return ApplyResult(
         count_states(world),
         tuple(pending(world)),
         tuple(waits(world)),

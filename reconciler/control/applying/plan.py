@@ -16,14 +16,14 @@ from reconciler.control.authoring.validate import PullRequest, diagnostics_with_
 from reconciler.control.backend_choice import empty_cluster
 from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.control.service import Service
-from reconciler.model.desired import Accepted, DesiredState
+from reconciler.model.desired import AppliedRevision, DesiredState
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.observed import Observed
 from reconciler.model.review import Review
 from reconciler.planning.guards import mass_removal, refuse_mig_change
-from reconciler.planning.predict import with_machines
+from reconciler.planning.predict import with_simulated_nodes
 from reconciler.planning.world import World
-from reconciler.repo.load import collector_paused, invalid
+from reconciler.repo.load import gc_paused, invalid
 from reconciler.reports.desired_diff import changes
 from reconciler.reports.forecast import forecast
 
@@ -65,7 +65,7 @@ def raise_on_errors(diagnostics: tuple[Diagnostic, ...]) -> None:
 def review_change(
     change: PullRequest,
     observed: Observed,
-    accepted: Accepted | None,
+    accepted: AppliedRevision | None,
     source: Literal["live", "snapshot", "offline"],
 ) -> PlanResult:
     desired, revision, base = change.loaded.require(), change.loaded.revision, change.base
@@ -73,10 +73,10 @@ def review_change(
     diagnostics = diagnostics_with_change(last, change.loaded) if last and not base else change.diagnostics
     raise_on_errors(diagnostics)
     refuse_unsupported(desired, observed)
-    with collector_paused():
+    with gc_paused():
         if base:
-            observed = forecast(base, with_machines(observed, base), observed.at).world.observed()
-        observed = with_machines(observed, desired)
+            observed = forecast(base, with_simulated_nodes(observed, base), observed.at).world.observed()
+        observed = with_simulated_nodes(observed, desired)
         refuse_mig_change(desired, observed)
         plan, after = forecast(desired, observed, observed.at)
     removal = mass_removal(desired, last, observed, plan)

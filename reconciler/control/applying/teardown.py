@@ -7,7 +7,7 @@ from typing import NamedTuple
 from reconciler.backends.local import LocalBackend, stored_state
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.protocol import Backend
-from reconciler.control.backend_choice import Place, locate_state
+from reconciler.control.backend_choice import Location, locate_state
 from reconciler.model.errors import ReconcilerError
 from reconciler.planning.guards import running_jobs
 
@@ -20,7 +20,7 @@ class Teardown(NamedTuple):
 
 
 @contextmanager
-def begin_teardown(location: Place) -> Iterator[Teardown | None]:
+def begin_teardown(location: Location) -> Iterator[Teardown | None]:
     """Holds the lease. None where there is no state."""
     if not location.folder.is_dir():
         raise ReconcilerError(

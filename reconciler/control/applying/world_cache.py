@@ -7,12 +7,12 @@ change only jobs. After any other, the index is built afresh. A test checks that
 from msgspec.structs import replace
 
 from reconciler.model.desired import DesiredState
-from reconciler.model.difference import changed_jobs
 from reconciler.model.events import JobEvent, NodeEvent
+from reconciler.model.job_diff import changed_jobs
 from reconciler.model.observed import Observed
 from reconciler.model.reports import NodeReport
 from reconciler.model.views import JobState
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World
 from reconciler.reports.views import job_state
 
@@ -24,11 +24,11 @@ class WorldCache:
 
     def __init__(self) -> None:
         self._world: World | None = None
-        self._options = Options()
+        self._options = StepOptions()
         self._built_at = 0.0
         self._in_state: dict[JobState, set[str]] = {"running": set(), "stopping": set(), "pending": set()}
 
-    def check_out(self, desired: DesiredState, observed: Observed, options: Options) -> World:
+    def check_out(self, desired: DesiredState, observed: Observed, options: StepOptions) -> World:
         """The world for the next step. It is reused only after `check_in`, so a failed step leaves nothing."""
         world, self._world = self._world, None
         if (

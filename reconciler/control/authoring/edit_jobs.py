@@ -12,13 +12,13 @@ from reconciler.model.desired import DesiredState
 from reconciler.model.names import counted, natural_key
 from reconciler.model.observed import Observed, Target
 from reconciler.model.plan import Plan, Stop
-from reconciler.model.records import Attempt, JobRecord, Placement, Records
+from reconciler.model.records import JobAttempt, JobRecord, Placement, Records
 from reconciler.model.review import MASS_REMOVAL_TRAILER
 from reconciler.model.value import Value
 from reconciler.planning.guards import mass_removal
-from reconciler.planning.jobs.lifecycle import take_in_endings
+from reconciler.planning.jobs.lifecycle import record_endings
 from reconciler.planning.world import World
-from reconciler.repo.load import Loaded, collector_paused, load
+from reconciler.repo.load import LoadedRepo, gc_paused, load
 from reconciler.repo.writing.adding import add_job
 from reconciler.repo.writing.committing import Committer
 from reconciler.repo.writing.edits import Edit
@@ -80,7 +80,7 @@ def prune(
     if reader.accepted:
         observed = reader.read(reads.snapshot).observed()
         world = World(reader.desired, observed, observed.at)
-        take_in_endings(world)
+        record_endings(world)
         ids = _finished(desired, world.records, observed.at - age)
     warnings = (
         [] if reader.accepted else ["nothing has been applied from here, so no job is known to have run"]
@@ -111,14 +111,14 @@ def _finished(desired: DesiredState, records: Records, cutoff: float) -> list[st
     return sorted((name for name, each in verdicts.items() if all(each)), key=natural_key)
 
 
-def _as_committed(folder: Path, loaded: Loaded, edit: Edit) -> DesiredState | None:
+def _as_committed(folder: Path, loaded: LoadedRepo, edit: Edit) -> DesiredState | None:
     """The repo as the new commit will have it, which is without the edits in other files."""
     if loaded.revision.commit and not loaded.revision.modified:
         return edit.after.desired
     return load(folder, "HEAD", overlay_of(edit.changes)).desired
 
 
-def _needs_trailer(service: Service, folder: Path, loaded: Loaded, edit: Edit, ids: set[str]) -> bool:
+def _needs_trailer(service: Service, folder: Path, loaded: LoadedRepo, edit: Edit, ids: set[str]) -> bool:
     """Whether this deletion is a mass removal. If only earlier commits are, a trailer would let them through."""
     after = _as_committed(folder, loaded, edit) or edit.after.require()
     before = load(folder, "HEAD").desired if loaded.revision.modified else loaded.desired
@@ -129,7 +129,7 @@ def _needs_trailer(service: Service, folder: Path, loaded: Loaded, edit: Edit, i
 
     def is_mass(desired: DesiredState) -> bool:
         observed = service.state(desired).observed
-        with collector_paused():
+        with gc_paused():
             plan = forecast(desired, observed, observed.at).plan
         return bool(mass_removal(desired, accepted.desired, observed, plan))
 
@@ -145,7 +145,7 @@ def _is_mass_if_all_run(desired: DesiredState, ids: set[str]) -> bool:
     after, target = _without(desired, ids), Target(desired.cluster.name, "local", "")
     somewhere = (Placement("", ()),)
     running = {
-        name: JobRecord(0, "", 0, attempt=Attempt(0, 0, 0, "", job.terms.request, somewhere, 0))
+        name: JobRecord(0, "", 0, attempt=JobAttempt(0, 0, 0, "", job.terms.request, somewhere, 0))
         for name, job in desired.jobs.items()
         if not job.suspend
     }

@@ -9,15 +9,15 @@ from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.model.names import counted, first_few
 from reconciler.model.value import Value
 from reconciler.repo.documents.fields import LONGEST_NAME, check_name
+from reconciler.repo.importing.input_value import SOURCES, read_source
 from reconciler.repo.importing.kubernetes import is_kubernetes, survey_nodes
 from reconciler.repo.importing.layout import files_of
 from reconciler.repo.importing.listing import is_listing, survey_listing
 from reconciler.repo.importing.snapshot import survey_snapshot
-from reconciler.repo.importing.source import SOURCES, read_source
 from reconciler.repo.importing.survey import Survey, as_name
-from reconciler.repo.load import Loaded, collector_paused, load
+from reconciler.repo.load import LoadedRepo, gc_paused, load
 from reconciler.repo.reading.encoding import decode
-from reconciler.repo.reading.walk import IGNORE_FILE
+from reconciler.repo.reading.file_finder import IGNORE_FILE
 from reconciler.repo.writing.files import FileChange, content_of, write_changes
 
 _ELSEWHERE = "Import into an empty folder, and copy from there what you need."
@@ -37,7 +37,7 @@ class ImportResult(Value, frozen=True):
 
 def import_repo(source: str, content: bytes, folder: Path, name: str | None = None) -> ImportResult:
     """`source` is the path that the content was read from, or what to call it."""
-    with collector_paused():
+    with gc_paused():
         survey = _survey(source, content, name)
     files = files_of(survey, _cluster_name(survey, folder, name))
     if folder.exists() and not folder.is_dir():
@@ -102,7 +102,7 @@ def _ignoring(source: Path, folder: Path) -> dict[str, bytes]:
     return {IGNORE_FILE: f"/{pattern}\n".encode(errors="replace")}
 
 
-def _checked(source: str, folder: Path, files: dict[str, bytes]) -> Loaded:
+def _checked(source: str, folder: Path, files: dict[str, bytes]) -> LoadedRepo:
     with tempfile.TemporaryDirectory() as empty:
         loaded = load(folder if folder.is_dir() else Path(empty), overlay=files)
     errors = [each for each in loaded.diagnostics if each.severity == "error"]

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from reconciler.backends.local.folder import StateFolder, default_state_dir
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.documents.fields import check_name
+from reconciler.repo.starter.install_source import given_source, own_source
 from reconciler.repo.starter.layout import lay_out, top_of
-from reconciler.repo.starter.source import given_source, own_source
 from reconciler.repo.starter.writing import write_new
 
 _LONGEST_DEFAULT_NAME = 60

@@ -7,14 +7,14 @@ from reconciler.model.desired import DesiredState
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.git import repository_of
-from reconciler.repo.load import Loaded, in_order, load, load_files
+from reconciler.repo.load import LoadedRepo, in_order, load, load_files
 from reconciler.repo.reading.files import read_files
 
 
 class PullRequest(NamedTuple):
     """A loaded repo with the base that it is compared to, if `--base` names one."""
 
-    loaded: Loaded
+    loaded: LoadedRepo
     base: DesiredState | None  # None where there is none, or it doesn't load
     base_commit: str
     diagnostics: tuple[Diagnostic, ...]  # the repo's and the change's
@@ -26,7 +26,7 @@ def load_change(folder: Path, revision: str | None, base: str | None, *, merged:
     if base is None:
         loaded = load(folder, revision)
         return PullRequest(loaded, None, "", loaded.diagnostics, [])
-    from reconciler.repo.merge import catch_up
+    from reconciler.repo.merge import changes_from_base
 
     repository = repository_of(folder)
     tip, head = repository.resolve(base), repository.resolve(revision or "HEAD")
@@ -36,7 +36,7 @@ def load_change(folder: Path, revision: str | None, base: str | None, *, merged:
             "Check the name. In a shallow clone, as CI makes, fetch it first.",
         )
     commit = tip if merged or head is None else repository.merge_base(head, tip) or tip
-    overlay = catch_up(folder, revision, base) if merged else {}
+    overlay = changes_from_base(folder, revision, base) if merged else {}
     loaded, earlier = load(folder, revision, overlay), load(folder, commit)
     notes = [f"this branch is behind {base}; the plan is for the two merged"] if overlay else []
     if earlier.desired is None:
@@ -51,7 +51,7 @@ def load_change(folder: Path, revision: str | None, base: str | None, *, merged:
     )
 
 
-def diagnostics_with_change(base: DesiredState, loaded: Loaded) -> tuple[Diagnostic, ...]:
+def diagnostics_with_change(base: DesiredState, loaded: LoadedRepo) -> tuple[Diagnostic, ...]:
     """Adds the change's diagnostics to the repo's. One about a stranded job replaces others at its position."""
     from reconciler.repo.change import check_change
 
@@ -61,7 +61,9 @@ def diagnostics_with_change(base: DesiredState, loaded: Loaded) -> tuple[Diagnos
     return in_order((*found, *rest))
 
 
-def validate(folder: Path, revision: str | None, base: str | None) -> tuple[Loaded, tuple[Diagnostic, ...]]:
+def validate(
+    folder: Path, revision: str | None, base: str | None
+) -> tuple[LoadedRepo, tuple[Diagnostic, ...]]:
     if base is None:
         loaded = load_files(read_files(folder, revision, {}, find_commit=False))
         return loaded, loaded.diagnostics

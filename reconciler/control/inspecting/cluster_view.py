@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from reconciler.backends.protocol import Backend
-from reconciler.control.backend_choice import Place, backend_for, empty_cluster, find_backend
+from reconciler.control.backend_choice import Location, backend_for, empty_cluster, find_backend
 from reconciler.control.inspecting.snapshots import read_snapshot
-from reconciler.model.desired import Accepted, Cluster, DesiredState
+from reconciler.model.desired import AppliedRevision, Cluster, DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import LoggedEvent
 from reconciler.model.names import first_few
@@ -22,9 +22,9 @@ from reconciler.model.observed import Observed
 from reconciler.model.plan import Blocked
 from reconciler.model.records import Records
 from reconciler.model.views import JobView
-from reconciler.planning.jobs.lifecycle import take_in_endings
-from reconciler.planning.options import Options
-from reconciler.planning.predict import with_machines
+from reconciler.planning.jobs.lifecycle import record_endings
+from reconciler.planning.options import StepOptions
+from reconciler.planning.predict import with_simulated_nodes
 from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
 from reconciler.repo.suggest import did_you_mean
@@ -42,13 +42,13 @@ class ClusterView:
     """The desired and the observed state of one moment, from a back end or from a snapshot file."""
 
     def __init__(
-        self, location: Place | None, snapshot: Path | None = None, backend: Backend | None = None
+        self, location: Location | None, snapshot: Path | None = None, backend: Backend | None = None
     ) -> None:
         """A server gives no location: it has no repo to fall back on."""
         self._location = location
         self._snapshot = snapshot
         self._backend = backend or (find_backend(location) if location and not snapshot else None)
-        self.accepted: Accepted | None = self._backend.accepted() if self._backend else None
+        self.accepted: AppliedRevision | None = self._backend.accepted() if self._backend else None
         self.backend = self._backend if self.accepted else None  # before that it has no events and no logs
 
     def read(self, read: "Read[P, T]", /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -74,7 +74,9 @@ class ClusterView:
     @cached_property
     def observed(self) -> Observed:
         if self._snapshot:
-            return with_machines(read_snapshot(self._snapshot, self.desired.cluster.name), self.desired)
+            return with_simulated_nodes(
+                read_snapshot(self._snapshot, self.desired.cluster.name), self.desired
+            )
         if self.backend:
             return self.backend.observe()
         if self._location:
@@ -101,14 +103,14 @@ class ClusterView:
 
     def _world_of(self, observed: Observed) -> World:
         world = World(self.desired, observed, observed.at)
-        take_in_endings(world)
+        record_endings(world)
         return world
 
     @cached_property
     def next_world(self) -> World:
         """The index after the planner's next step, which shows why a job or a node still waits."""
         world = World(self.desired, self.observed, self.observed.at)
-        advance(world, Options())
+        advance(world, StepOptions())
         return world
 
     def share_index(self) -> None:

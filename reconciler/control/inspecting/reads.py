@@ -18,21 +18,21 @@ from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.control.inspecting.log_pages import log_page
 from reconciler.control.inspecting.snapshots import Snapshot, shareable_state, snapshot_of
 from reconciler.model import views as v
-from reconciler.model.desired import Accepted
+from reconciler.model.desired import AppliedRevision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import LoggedEvent, NodeEvent
 from reconciler.model.gpu_map import Overview
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.selectors import selects
 from reconciler.model.usage import Usage
-from reconciler.planning.predict import with_machines
+from reconciler.planning.predict import with_simulated_nodes
 from reconciler.repo.suggest import closest
 from reconciler.reports import views
-from reconciler.reports.event_text import narrate
+from reconciler.reports.event_text import event_views
 from reconciler.reports.explain import explain_job, explain_node
 from reconciler.reports.forecast import forecast, shares
 from reconciler.reports.gpu_map import gpu_map
-from reconciler.reports.plan_warnings import cautions_after, cautions_before
+from reconciler.reports.plan_warnings import node_warnings, remaining_warnings
 from reconciler.reports.usage import usage as usage_report
 
 P = ParamSpec("P")
@@ -88,7 +88,7 @@ def status(view: ClusterView) -> v.StatusView:
         projects=tuple(shares(world)),
         jobs=views.count_states(world),
         blocked=tuple(view.blocked_nodes()),
-        warnings=(*paused, *cautions_before(world), *cautions_after(world)),
+        warnings=(*paused, *node_warnings(world), *remaining_warnings(world)),
         follows=None,
         attempted=attempted if attempted and accepted and attempted.at >= accepted.at else None,
         trouble=None,
@@ -136,11 +136,11 @@ def events(view: ClusterView, job: str = "", node: str = "", limit: Positive = N
         return []
     job_id = job and view.job_id(job, may_be_gone=True)
     if not limit:
-        return list(narrate(view.backend.events(job_id, node)))
+        return list(event_views(view.backend.events(job_id, node)))
     asked = limit
     while True:  # the planner's bookkeeping isn't shown, so `limit` stored events may be too few
         log = view.backend.events(job_id, node, limit=asked)
-        shown = list(narrate(log))
+        shown = list(event_views(log))
         if len(shown) >= limit or len(log) < asked:
             return shown[-limit:]
         asked *= 4
@@ -179,7 +179,7 @@ def explain(view: ClusterView, name: str) -> v.JobExplanation | v.NodeExplanatio
     recent = view.read(events, job=job_id, limit=_EVENTS_IN_EXPLAIN)
     if view.observed.records.counters.content_hash == view.desired.content_hash:
         return explain_job(view.world, view.next_world, job_id, tuple(recent), applied=True)
-    observed = with_machines(view.observed, view.desired)
+    observed = with_simulated_nodes(view.observed, view.desired)
     world = forecast(view.desired, observed, observed.at).world
     if job_id not in views.listed_jobs(world):
         raise ReconcilerError(
@@ -211,6 +211,6 @@ def snapshot(view: ClusterView) -> Snapshot:
 
 
 @read
-def applied(view: ClusterView) -> Accepted | None:
+def applied(view: ClusterView) -> AppliedRevision | None:
     """The applied repo, with no command or env."""
     return view.accepted and shareable_state(view.accepted)

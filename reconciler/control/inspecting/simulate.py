@@ -12,7 +12,7 @@ from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.control.service import Reader
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.simulation import History, Simulation
+from reconciler.model.simulation import RecordedWorkload, Simulation
 from reconciler.repo.load import load
 from reconciler.repo.workload import load_workload
 from reconciler.reports.history import history
@@ -44,7 +44,7 @@ def play_workload(
     )
 
 
-def read_history(reader: Reader, seconds: float | None = None) -> History:
+def read_history(reader: Reader, seconds: float | None = None) -> RecordedWorkload:
     """Of the last so many seconds, or of all time."""
     since = -inf if seconds is None else time.time() - seconds
     return history(reader.read(reads.job_events), reader.desired, since)

@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from reconciler.control.versioned_files import parse_versioned, read_file
-from reconciler.model.desired import Accepted
+from reconciler.model.desired import AppliedRevision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.observed import Observed, Target
 from reconciler.model.policy import Maintenance, Policy, redact
@@ -71,7 +71,7 @@ def parse_snapshot(data: bytes, source: str, cluster: str | None = None) -> Obse
     return snapshot.observed()
 
 
-def shareable_state(accepted: Accepted) -> Accepted:
+def shareable_state(accepted: AppliedRevision) -> AppliedRevision:
     """The applied repo for a reader: enough to plan against, with no command or env."""
     desired = accepted.desired
     pools = {

@@ -28,14 +28,14 @@ from reconciler.control.service import ReviewedRevision
 from reconciler.control.serving.loop_metrics import LoopMetrics
 from reconciler.control.serving.progress_log import ProgressLog
 from reconciler.control.serving.revision_check import RevisionCheck
-from reconciler.model.desired import Accepted, Attempted
+from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.diagnostics import InvalidInput
-from reconciler.model.difference import sharing_jobs
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.progress import Progress, Rest
-from reconciler.planning.options import Options
+from reconciler.model.job_diff import reusing_jobs
+from reconciler.model.progress import IdleState, Progress
+from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World
-from reconciler.repo.load import Loaded
+from reconciler.repo.load import LoadedRepo
 from reconciler.wire.api import ApplyReceipt, ProgressPage
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Controller:
         self._worlds = WorldCache()
         self._stepping = threading.RLock()  # guards the next two fields, since a step changes the world
         self._idle_world: World | None = None  # after a step with no events, until `progress` uses it
-        self._rest: Rest | None = None
+        self._rest: IdleState | None = None
         self._lock = threading.Lock()  # guards the fields below; taken after `_stepping`
         self._progress_log = ProgressLog()
         self.accepted = backend.accepted()
@@ -97,7 +97,7 @@ class Controller:
         if accepted is None:
             self._stopping.wait(0.05)  # a local back end has no nodes to wait on yet
             return
-        options = Options(self._retry_up_to, accepted.approval, back_off=True)
+        options = StepOptions(self._retry_up_to, accepted.approval, back_off=True)
         with self._stepping:
             self._idle_world = self._rest = None
             with self.metrics.step():
@@ -128,7 +128,7 @@ class Controller:
         finally:
             self._stepping.release()
 
-    def _page(self, cursor: int, rest: Rest | None) -> ProgressPage:
+    def _page(self, cursor: int, rest: IdleState | None) -> ProgressPage:
         with self._lock:
             log, content_hash = (
                 self._progress_log,
@@ -150,7 +150,7 @@ class Controller:
             except Exception as error:
                 done.set_exception(error)
 
-    def _accept(self, accepted: Accepted, replacing: str) -> None:
+    def _accept(self, accepted: AppliedRevision, replacing: str) -> None:
         self._backend.accept(accepted, replacing)
         with self._stepping, self._lock:
             self.accepted, self.needs_approval = accepted, False
@@ -182,15 +182,15 @@ class Controller:
             revision, approval = self.attempted.revision, None
             replacing = self.accepted.desired.content_hash if self.accepted else ""
         RevisionCheck(self._backend, reviewed.loaded).check(allow_mass_removal=reviewed.allow_mass_removal)
-        self._accept(Accepted(desired, revision, time.time(), approval), replacing)
+        self._accept(AppliedRevision(desired, revision, time.time(), approval), replacing)
         self._retry_up_to = max(self._retry_up_to, retry_up_to)
-        self._store_verdict(Attempted(revision, time.time(), desired.content_hash))
+        self._store_verdict(LastSeenRevision(revision, time.time(), desired.content_hash))
         return ApplyReceipt(desired.content_hash, self._progress_log.cursor)
 
-    def take_revision(self, loaded: Loaded) -> None:
+    def take_revision(self, loaded: LoadedRepo) -> None:
         """Checks what the followed repo holds now, and accepts or refuses it."""
         if (accepted := self.accepted) and loaded.desired:
-            loaded = dataclasses.replace(loaded, desired=sharing_jobs(accepted.desired, loaded.desired))
+            loaded = dataclasses.replace(loaded, desired=reusing_jobs(accepted.desired, loaded.desired))
         with self._checking:
             attempt, last = self._write(partial(self._check_and_accept, loaded))
             if attempt is None:
@@ -202,7 +202,7 @@ class Controller:
             if self.attempted is None or replace(self.attempted, at=attempt.at) != attempt:
                 self._write(partial(self._store_verdict, attempt))
 
-    def _verdict_stands(self, attempt: Attempted) -> bool:
+    def _verdict_stands(self, attempt: LastSeenRevision) -> bool:
         """A revision is checked only once, or a refused mass removal would pass later, when fewer jobs run."""
         before, in_force = self.attempted, self.accepted.desired.content_hash if self.accepted else ""
         return (
@@ -213,10 +213,10 @@ class Controller:
             and (bool(before.refusal) or before.content_hash == in_force)
         )
 
-    def _check_and_accept(self, loaded: Loaded) -> tuple[Attempted | None, Accepted | None]:
+    def _check_and_accept(self, loaded: LoadedRepo) -> tuple[LastSeenRevision | None, AppliedRevision | None]:
         """Returns the new verdict, or None if the stored one stands, and the revision that was in force."""
         revision, now = loaded.revision, time.time()
-        attempt = Attempted(revision, now, loaded.desired.content_hash if loaded.desired else "")
+        attempt = LastSeenRevision(revision, now, loaded.desired.content_hash if loaded.desired else "")
         if self._verdict_stands(attempt):
             return None, None
         checker = RevisionCheck(self._backend, loaded)
@@ -229,11 +229,11 @@ class Controller:
             diagnostics = error.diagnostics if isinstance(error, InvalidInput) else ()
             refusal = f"{error.message}. {error.hint}".strip()
             return replace(attempt, refusal=refusal, diagnostics=diagnostics), last
-        self._accept(Accepted(desired, revision, now), checker.replacing)
+        self._accept(AppliedRevision(desired, revision, now), checker.replacing)
         return replace(attempt, diagnostics=loaded.diagnostics), last
 
-    def _store_verdict(self, attempt: Attempted) -> None:
-        self._backend.note_attempt(attempt)
+    def _store_verdict(self, attempt: LastSeenRevision) -> None:
+        self._backend.save_last_seen(attempt)
         self.attempted = attempt
         self.metrics.refusals += bool(attempt.refusal)
         name = f"commit {attempt.revision.commit[:8]}" if attempt.revision.commit else "the repo"

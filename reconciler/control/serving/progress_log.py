@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import takewhile
 from operator import itemgetter
 
-from reconciler.model.progress import Progress, Tally
+from reconciler.model.progress import Progress, StepSummary
 
 _KEPT_ACTIONS = 100_000
 _KEPT_TALLIES = 64  # one may list every node, and the next outdates it
@@ -22,7 +22,7 @@ class ProgressLog:
     def add(self, progress: Iterable[Progress]) -> None:
         for each in progress:
             self.cursor += 1
-            (self._tallies if isinstance(each, Tally) else self._actions).append((self.cursor, each))
+            (self._tallies if isinstance(each, StepSummary) else self._actions).append((self.cursor, each))
 
     def since(self, cursor: int) -> tuple[Progress, ...]:
         found = (

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.git import work_tree_of
-from reconciler.repo.load import Loaded, load, load_files
-from reconciler.repo.mirror import Mirror
-from reconciler.repo.reading.files import Files, read_files
+from reconciler.repo.load import LoadedRepo, load, load_files
+from reconciler.repo.mirror import BranchMirror
+from reconciler.repo.reading.files import RepoFiles, read_files
 
 _QUIET_SECONDS = 0.5
 _log = logging.getLogger("reconciler")
@@ -19,13 +19,13 @@ _log = logging.getLogger("reconciler")
 class BranchSource:
     """A branch of a remote repository, fetched into a local mirror."""
 
-    def __init__(self, mirror: Mirror, path: str) -> None:
+    def __init__(self, mirror: BranchMirror, path: str) -> None:
         self.name = f"{mirror.name}, folder {path}" if path else mirror.name
         self._mirror = mirror
         self._path = path
         self._read = self._handled = ""
 
-    def read(self) -> Loaded | None:
+    def read(self) -> LoadedRepo | None:
         self._read = self._mirror.fetch()
         return None if self._read == self._handled else load(self._mirror.top / self._path, self._read)
 
@@ -40,10 +40,10 @@ class FolderSource:
         self.name = str(folder.resolve())
         self._folder = folder
         self._stopping = stopping
-        self._read: Files | None = None
-        self._handled: Files | None = None
+        self._read: RepoFiles | None = None
+        self._handled: RepoFiles | None = None
 
-    def read(self) -> Loaded | None:
+    def read(self) -> LoadedRepo | None:
         """Waits until it has stopped changing: a half-done checkout would look like jobs that were removed."""
         files = read_files(self._folder, None, {})
         while files != self._handled and not self._stopping.wait(_QUIET_SECONDS):
@@ -89,7 +89,7 @@ class RepoFollower:
         self,
         source: BranchSource | FolderSource,
         interval: float,
-        on_revision: Callable[[Loaded], None],
+        on_revision: Callable[[LoadedRepo], None],
         stopping: threading.Event,
     ) -> None:
         self._source = source

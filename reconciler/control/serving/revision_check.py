@@ -8,16 +8,16 @@ from reconciler.control.applying.plan import raise_on_errors
 from reconciler.control.authoring.validate import diagnostics_with_change
 from reconciler.control.backend_choice import observe_for
 from reconciler.model.desired import DesiredState
-from reconciler.model.difference import changed_jobs
+from reconciler.model.job_diff import changed_jobs
 from reconciler.planning.guards import mass_removal
-from reconciler.repo.load import Loaded
+from reconciler.repo.load import LoadedRepo
 from reconciler.reports.forecast import forecast
 
 
 class RevisionCheck:
     """The checks of one revision. A failure to create it may be temporary; a refusal by `check` is final."""
 
-    def __init__(self, backend: Backend, loaded: Loaded) -> None:
+    def __init__(self, backend: Backend, loaded: LoadedRepo) -> None:
         self._loaded = loaded
         self._target = backend.target
         self.last = backend.accepted()

@@ -10,7 +10,7 @@ from typing import Literal
 from reconciler.model import events as e
 from reconciler.model.jobs import Job
 from reconciler.model.prerequisites import Prerequisites
-from reconciler.model.records import Attempt, JobRecord, Probation, StopReason
+from reconciler.model.records import JobAttempt, JobRecord, Probation, StopReason
 from reconciler.model.reports import ReplicaStatus
 from reconciler.model.value import digest
 
@@ -91,7 +91,7 @@ def fingerprint(job: Job, known: Prerequisites) -> str:
     return digest((job.terms, known.secrets_set_at(job), known.unmet(job)))
 
 
-def _how_it_ended(attempt: Attempt, statuses: list[ReplicaStatus]) -> tuple[How, ReplicaStatus]:
+def _how_it_ended(attempt: JobAttempt, statuses: list[ReplicaStatus]) -> tuple[How, ReplicaStatus]:
     """How the attempt ended, and the replica that shows it."""
     own = [each for each in statuses if each.timed_out or not each.interrupted]
     unsuccessful = [each for each in own if each.exit_code != 0 or each.timed_out]

@@ -7,17 +7,17 @@ probation. New and changed jobs are then submitted. Starts and displacements are
 
 from reconciler.model import events as e
 from reconciler.model.jobs import Job
-from reconciler.model.records import Attempt, JobRecord, StopReason
+from reconciler.model.records import JobAttempt, JobRecord, StopReason
 from reconciler.model.reports import ReplicaStatus
 from reconciler.model.selectors import as_texts, selects
 from reconciler.planning.jobs.endings import ending, fingerprint, has_ended, reason_to_stop_the_rest
 from reconciler.planning.jobs.stops import stop
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World
 from reconciler.scheduling.packing import count_mix
 
 
-def follow_jobs(world: World, options: Options) -> None:
+def reconcile_jobs(world: World, options: StepOptions) -> None:
     if world.content_hash != world.records.counters.content_hash:
         world.emit(_repo_changed(world))
     arrivals = {
@@ -38,7 +38,7 @@ def _repo_changed(world: World) -> e.RepoChanged:
     return e.RepoChanged(world.content_hash, world.entitlements, tuple(suspended))
 
 
-def take_in_endings(world: World, *, losses: bool = True) -> None:
+def record_endings(world: World, *, losses: bool = True) -> None:
     """Records the attempts that have already ended and decides nothing, for callers that only read.
 
     Without `losses`, a job whose hardware is gone is left to the step, which orders its stop.
@@ -49,7 +49,7 @@ def take_in_endings(world: World, *, losses: bool = True) -> None:
             _end_if_over(world, job_id, _statuses(world, attempts[job_id]))
 
 
-def _follow(world: World, job_id: str, options: Options) -> Job | None:
+def _follow(world: World, job_id: str, options: StepOptions) -> Job | None:
     """Returns the job if it is new, or is to run anew."""
     records, job = world.records.jobs, world.jobs.get(job_id)
     record = records.get(job_id)
@@ -71,7 +71,7 @@ def _follow(world: World, job_id: str, options: Options) -> Job | None:
     return None
 
 
-def _statuses(world: World, attempt: Attempt) -> list[ReplicaStatus | None]:
+def _statuses(world: World, attempt: JobAttempt) -> list[ReplicaStatus | None]:
     return [
         world.replica(placement.node, attempt.serial, rank)
         if placement.node in world.reports
@@ -92,7 +92,9 @@ def _end_if_over(world: World, job_id: str, statuses: list[ReplicaStatus | None]
     return True
 
 
-def _follow_attempt(world: World, job_id: str, job: Job | None, attempt: Attempt, options: Options) -> None:
+def _follow_attempt(
+    world: World, job_id: str, job: Job | None, attempt: JobAttempt, options: StepOptions
+) -> None:
     lost = not attempt.stop and _lost_its_hardware(world, attempt)
     if lost:
         stop(world, job_id, "lost")
@@ -121,7 +123,7 @@ def _follow_attempt(world: World, job_id: str, job: Job | None, attempt: Attempt
             world.set_alarm(job_id, deadline)
 
 
-def _lost_its_hardware(world: World, attempt: Attempt) -> bool:
+def _lost_its_hardware(world: World, attempt: JobAttempt) -> bool:
     for placement in attempt.placements:
         report = world.reports.get(placement.node)
         if report is None or (placement.gpus and max(placement.gpus) >= len(report.hardware.gpus)):
@@ -129,7 +131,7 @@ def _lost_its_hardware(world: World, attempt: Attempt) -> bool:
     return False
 
 
-def _reason_in_repo(world: World, job: Job | None, attempt: Attempt) -> StopReason | None:
+def _reason_in_repo(world: World, job: Job | None, attempt: JobAttempt) -> StopReason | None:
     if job is None:
         return "removed"
     if job.suspend:

@@ -4,7 +4,7 @@ from reconciler.model import events as e
 from reconciler.model.plan import Start
 from reconciler.model.records import Claim, Hold
 from reconciler.planning.jobs.stops import stop
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.placement import has_room
@@ -29,7 +29,7 @@ def start_claimed_jobs(world: World) -> None:
             world.emit(e.ClaimDropped(job_id))
 
 
-def _pass_context(world: World, options: Options) -> PassContext:
+def _pass_context(world: World, options: StepOptions) -> PassContext:
     counters = world.records.counters
     return PassContext(
         world.now,
@@ -42,7 +42,7 @@ def _pass_context(world: World, options: Options) -> PassContext:
     )
 
 
-def run_scheduler(world: World, options: Options) -> None:
+def run_scheduler(world: World, options: StepOptions) -> None:
     state = world.state
     if not state.queue and not state.holds:
         return

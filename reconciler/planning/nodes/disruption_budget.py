@@ -27,7 +27,7 @@ def _is_out(report: NodeReport, record: NodeRecord | None) -> bool:
     return not report.ready or bool(record and record.cordoned)
 
 
-class Budgets:
+class DisruptionBudgets:
     """The budget and queue of every pool. A node that moves between pools needs the budget of both."""
 
     def __init__(self, desired: DesiredState) -> None:

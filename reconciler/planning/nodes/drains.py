@@ -11,7 +11,7 @@ from reconciler.model.records import NodeRecord
 from reconciler.planning import queries
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.nodes.node_info import describe, foreign_processes, rollout_of
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World
 
 
@@ -35,7 +35,7 @@ def stopped_at_once(world: World, name: str, record: NodeRecord) -> list[str]:
     return [] if waits else [each.id for each in running]
 
 
-def continue_drain(world: World, name: str, record: NodeRecord, options: Options) -> Blocked:
+def continue_drain(world: World, name: str, record: NodeRecord, options: StepOptions) -> Blocked:
     """Stops the node's jobs if their time has come, and says what the drain waits for."""
     report, rollout = world.reports[name], rollout_of(record, world.goals[name])
     deadline = record.since + rollout.drain_timeout

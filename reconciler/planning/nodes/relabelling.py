@@ -6,7 +6,7 @@ from reconciler.model.taints import Taint, untolerated
 from reconciler.planning import queries
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.nodes.node_info import drifted_labels
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World
 
 
@@ -28,7 +28,7 @@ def relabel(world: World, name: str, pool: str, labels: dict[str, str], taints: 
     world.emit(e.Relabelled(name, pool, labels, taints, bool(drift)), action)
 
 
-def evict_untolerating(world: World, name: str, options: Options) -> None:
+def evict_untolerating(world: World, name: str, options: StepOptions) -> None:
     record = world.records.nodes.get(name)
     if not (record and record.taints):
         return

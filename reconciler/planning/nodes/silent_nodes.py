@@ -17,7 +17,7 @@ from reconciler.planning.nodes.node_info import rollout_of
 from reconciler.planning.world import World
 
 
-def follow_losses(world: World) -> None:
+def reconcile_silent_nodes(world: World) -> None:
     for name in world.absent:
         report, record = world.reports[name], world.records.nodes.get(name)
         if record is None:
@@ -34,7 +34,7 @@ def follow_losses(world: World) -> None:
             world.emit(e.Returned(name))
 
 
-def absences(world: World) -> dict[str, Blocked]:
+def unavailable_nodes(world: World) -> dict[str, Blocked]:
     """Why each silent, lost or unready node takes no jobs. This replaces what its transition waits for."""
     found: dict[str, Blocked | None] = {}
     for name in world.absent:

@@ -26,13 +26,13 @@ from reconciler.planning.nodes.goals import found_schedule
 from reconciler.planning.nodes.node_info import drifted_labels, foreign_processes, rollout_of
 from reconciler.planning.nodes.relabelling import evict_untolerating, relabel
 from reconciler.planning.nodes.resets import reset_order, retry_would_differ, with_current_hooks
-from reconciler.planning.options import Options
+from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World
 
 _position = lru_cache(1 << 16)(natural_key)
 
 
-def follow_nodes(world: World, options: Options) -> None:
+def reconcile_nodes(world: World, options: StepOptions) -> None:
     """Nodes under way go first, as one that finishes frees the budget that a waiting node needs."""
     world.nodes_with_news |= world.draining  # a drain also depends on the time, and on quotas
     while True:
@@ -44,7 +44,7 @@ def follow_nodes(world: World, options: Options) -> None:
         world.budgets.wait(name, None)
 
 
-def _sweep(world: World, options: Options) -> None:
+def _sweep(world: World, options: StepOptions) -> None:
     """Visits the nodes with news, by name.
 
     A later node that gets news on the way joins in, so that a kept `World` decides as a new one would.
@@ -71,7 +71,7 @@ def _sweep(world: World, options: Options) -> None:
 class _NodeStep:
     """Takes the next step of one node, or notes in `world.blocked` what it waits for."""
 
-    def __init__(self, world: World, name: str, options: Options) -> None:
+    def __init__(self, world: World, name: str, options: StepOptions) -> None:
         self._world = world
         self._name = name
         self._options = options

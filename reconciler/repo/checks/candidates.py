@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import NamedTuple
 
-from reconciler.model.desired import DesiredState, Machine, Pool
+from reconciler.model.desired import DesiredState, Pool, SimulatedMachine
 from reconciler.model.jobs import Request
 from reconciler.model.membership import is_glob, managed_labels, managed_taints
 from reconciler.model.taints import Taint
@@ -79,7 +79,7 @@ def candidates(desired: DesiredState, nodes: Mapping[str, list[str]]) -> Iterato
 
 
 def _first_of_each_kind(
-    desired: DesiredState, machines: Mapping[str, Machine], nodes: Mapping[str, list[str]]
+    desired: DesiredState, machines: Mapping[str, SimulatedMachine], nodes: Mapping[str, list[str]]
 ) -> Iterator[tuple[str, int]]:
     """With the number of machines in a row that differ from it only in name."""
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from reconciler.model.job_variables import port_variable
-from reconciler.model.jobs import Job, Launch, Mount, Request, Source, Terms, run_hash
+from reconciler.model.jobs import GitSource, Job, Launch, Mount, Request, Terms, run_hash
 from reconciler.model.policy import PLACEHOLDER
 from reconciler.model.taints import distinct_tolerations
 from reconciler.repo.documents.fields import FieldProblem
@@ -34,7 +34,7 @@ def job_of(name: str, spec: JobSpec) -> Job:
         ports=tuple(sorted(spec.ports)) if spec.ports else (),
         image=spec.image,
         mounts=_mounts(spec) if spec.mounts else (),
-        source=Source(spec.source.repo, spec.source.ref) if spec.source else None,
+        source=GitSource(spec.source.repo, spec.source.ref) if spec.source else None,
         secrets=dict(sorted(spec.secrets.items())) if spec.secrets else {},
     )
     # `import` writes a running job's command as a placeholder followed by that job's run hash.

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from reconciler.model.desired import Machine
+from reconciler.model.desired import SimulatedMachine
 from reconciler.model.errors import BadValue
 from reconciler.model.hardware import Hardware
 from reconciler.model.policy import NO_POLICY, Policy
 from reconciler.model.taints import merge_taints
 from reconciler.repo.documents.fields import LONGEST_NODE_NAME, check_name
 from reconciler.repo.importing.grouping import UnpooledNode, group_into_pools
+from reconciler.repo.importing.input_value import SOURCES, InputValue
 from reconciler.repo.importing.kubernetes_hardware import DISCOVERED, NodeHardware
-from reconciler.repo.importing.source import SOURCES, InputValue
 from reconciler.repo.importing.survey import (
     FoundNode,
     Survey,
@@ -83,7 +83,7 @@ def _survey_node(survey: Survey, name: str, node: InputValue) -> UnpooledNode | 
     reported = {schedule_key: labels[schedule_key]} if known_schedule(labels.get(schedule_key, "")) else {}
     if hardware.arch != "x64":
         reported["arch"] = hardware.arch
-    survey.machines[name] = Machine(hardware, reported)
+    survey.machines[name] = SimulatedMachine(hardware, reported)
     if not (hardware.cpu and hardware.memory):
         survey.remark("no CPU or memory is stated, so the SimulatedNode has the default", name)
     if hardware.gpus and not hardware.gpus[0].memory:

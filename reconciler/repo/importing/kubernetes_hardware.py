@@ -11,7 +11,7 @@ from reconciler.model.hardware import GIB, Gpu, Hardware
 from reconciler.model.quantities import parse_cpu, parse_size
 from reconciler.repo import limits
 from reconciler.repo.documents.fields import parse_whole
-from reconciler.repo.importing.source import InputValue
+from reconciler.repo.importing.input_value import InputValue
 
 DISCOVERED = ("nvidia.com/", "aliyun.accelerator/")
 """The labels that those plugins keep up to date."""

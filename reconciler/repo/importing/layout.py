@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from reconciler.model.desired import DEFAULT_GROUP, Machine
+from reconciler.model.desired import DEFAULT_GROUP, SimulatedMachine
 from reconciler.model.names import natural_key
 from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, NO_POLICY, PLACEHOLDER, Policy, Rollout
 from reconciler.model.quantities import format_cpu, format_duration, format_percent
@@ -162,7 +162,7 @@ def _machines(survey: Survey) -> Iterator[DocumentData]:
                 survey.remark("names that are too long for a SimulatedNode have none", name)
 
 
-def _machine(machine: Machine) -> dict[str, object]:
+def _machine(machine: SimulatedMachine) -> dict[str, object]:
     hardware = machine.hardware
     gpu = hardware.gpus[0] if hardware.gpus else None
     return {

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from reconciler.model.desired import DEFAULT_GROUP, Machine
+from reconciler.model.desired import DEFAULT_GROUP, SimulatedMachine
 from reconciler.model.errors import BadValue
 from reconciler.model.hardware import Gpu, Hardware
 from reconciler.model.names import first_few
@@ -10,7 +10,7 @@ from reconciler.model.policy import NO_POLICY, Policy
 from reconciler.model.taints import merge_taints
 from reconciler.repo import limits
 from reconciler.repo.documents.fields import parse_whole
-from reconciler.repo.importing.source import InputValue
+from reconciler.repo.importing.input_value import InputValue
 from reconciler.repo.importing.survey import (
     OUR_KEYS,
     FoundPool,
@@ -111,7 +111,7 @@ def _add_stand_in(survey: Survey, found: FoundPool, pool: InputValue) -> None:
     if nodes:
         found.stand_in = as_name(f"stand-in-{found.name}", "", survey.machines)
         cards = (Gpu("", "unknown", 0),) * min(-(-gpus // nodes), limits.GPUS_IN_NODE)
-        survey.machines[found.stand_in] = Machine(Hardware(0, 0, cards))
+        survey.machines[found.stand_in] = SimulatedMachine(Hardware(0, 0, cards))
 
 
 def _count(value: InputValue) -> int:

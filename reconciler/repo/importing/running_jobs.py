@@ -15,7 +15,7 @@ from reconciler.model.names import natural_key
 from reconciler.model.observed import Observed
 from reconciler.model.policy import PLACEHOLDER
 from reconciler.model.quantities import format_cpu, format_duration, format_percent
-from reconciler.model.records import Attempt
+from reconciler.model.records import JobAttempt
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.value import MILLION
 from reconciler.repo.documents.job import JobSpec
@@ -52,7 +52,7 @@ def survey_jobs(survey: Survey, observed: Observed) -> None:
         survey.remark("a snapshot has no quotas, so each project's is what it uses now")
 
 
-def _job(survey: Survey, observed: Observed, job_id: str, attempt: Attempt) -> DocumentData:
+def _job(survey: Survey, observed: Observed, job_id: str, attempt: JobAttempt) -> DocumentData:
     project, _, name = job_id.partition("/")
     nodes = [observed.records.nodes.get(each.node) for each in attempt.placements]
     constraints = [text for text in attempt.constraints if _needs_no_schema(text)]
@@ -94,7 +94,7 @@ def _resources(request: Request) -> dict[str, object]:
     )
 
 
-def _charges(observed: Observed, attempt: Attempt) -> Iterator[tuple[str, Fraction]]:
+def _charges(observed: Observed, attempt: JobAttempt) -> Iterator[tuple[str, Fraction]]:
     """GPUs, with the quota group that they count in."""
     request = attempt.request
     for placement in attempt.placements:

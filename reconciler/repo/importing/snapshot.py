@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from reconciler.model.desired import Machine
+from reconciler.model.desired import SimulatedMachine
 from reconciler.model.names import natural_key
 from reconciler.model.observed import Observed
 from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, NO_POLICY, Policy
@@ -37,7 +37,9 @@ def survey_snapshot(observed: Observed) -> Survey:
         if report.hardware.simulated or observed.target.backend != "local":
             schedule = {key: value for key, value in report.labels.items() if key == survey.keys[0]}
             reported = {key: value for key, value in schedule.items() if known_schedule(value)}
-            survey.machines[name] = Machine(report.hardware, survey.settable(report.labels) | reported)
+            survey.machines[name] = SimulatedMachine(
+                report.hardware, survey.settable(report.labels) | reported
+            )
     survey_jobs(survey, observed)
     return survey
 

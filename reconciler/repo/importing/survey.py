@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from reconciler.model.desired import DEFAULT_GROUP, Cluster, Machine
+from reconciler.model.desired import DEFAULT_GROUP, Cluster, SimulatedMachine
 from reconciler.model.errors import BadValue
 from reconciler.model.hardware import DETECTED_LABELS
 from reconciler.model.label_types import UNTYPED
@@ -57,7 +57,7 @@ class Survey:
     backend: str = ""  # as the source names it, where it does
     keys: tuple[str, str] = OUR_KEYS  # of the schedule and placement labels
     pools: list[FoundPool] = field(default_factory=list)
-    machines: dict[str, Machine] = field(default_factory=dict)
+    machines: dict[str, SimulatedMachine] = field(default_factory=dict)
     projects: list[DocumentData] = field(default_factory=list)
     jobs: dict[str, list[DocumentData]] = field(default_factory=dict)  # by project
     remarks: dict[str, dict[str, None]] = field(default_factory=dict)

@@ -8,12 +8,12 @@ from reconciler.model.desired import Revision
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.git import GitError, Repository, repository_of
+from reconciler.repo.reading.file_finder import FileFinder
 from reconciler.repo.reading.source_file import printable
 from reconciler.repo.reading.trees import CommitTree, FileTree, FolderTree, OverlaidTree
-from reconciler.repo.reading.walk import FileFinder
 
 
-class Files(NamedTuple):
+class RepoFiles(NamedTuple):
     """A repo's YAML files by name, what was wrong with finding them, and their revision."""
 
     contents: dict[str, bytes]
@@ -31,7 +31,7 @@ def read_file(path: Path) -> bytes:
 
 def read_files(
     folder: Path, revision: str | None, overlay: Mapping[str, bytes | None], *, find_commit: bool = True
-) -> Files:
+) -> RepoFiles:
     """Without `find_commit`, git isn't asked about a folder, and its revision names no commit."""
     where = Revision(printable(str(folder.absolute())))
     try:
@@ -41,13 +41,15 @@ def read_files(
             return _read_commit(folder, revision, overlay, where)
         walk = _walk_folder(folder, overlay)
         contents = walk.read()
-        return Files(contents, walk.problems, _with_commit(folder, contents, where) if find_commit else where)
+        return RepoFiles(
+            contents, walk.problems, _with_commit(folder, contents, where) if find_commit else where
+        )
     except ReconcilerError as error:
         code = "revision" if isinstance(error, GitError) else "unreadable"
         message, hint = error.message, error.hint
     except (OSError, RuntimeError) as error:  # the second is a loop of links
         code, message, hint = "unreadable", f"can't read {folder}: {error}", "Check the path."
-    return Files({}, [Diagnostic("error", "", 1, 1, code, printable(message), hint)], where)
+    return RepoFiles({}, [Diagnostic("error", "", 1, 1, code, printable(message), hint)], where)
 
 
 def _walk_folder(folder: Path, overlay: Mapping[str, bytes | None]) -> FileFinder:
@@ -72,7 +74,9 @@ def _with_commit(folder: Path, contents: Mapping[str, bytes], where: Revision) -
     return where
 
 
-def _read_commit(folder: Path, revision: str, overlay: Mapping[str, bytes | None], where: Revision) -> Files:
+def _read_commit(
+    folder: Path, revision: str, overlay: Mapping[str, bytes | None], where: Revision
+) -> RepoFiles:
     repository = repository_of(folder)
     commit = repository.resolve(revision)
     if commit is None:
@@ -87,7 +91,7 @@ def _read_commit(folder: Path, revision: str, overlay: Mapping[str, bytes | None
             f"commit {commit[:12]} has no files in {subfolder or 'it'}", "Commit the cluster repo first."
         )
     walk = FileFinder(_overlaid(CommitTree(repository, blobs), overlay))
-    return Files(walk.read(), walk.problems, Revision(where.folder, commit, modified=bool(overlay)))
+    return RepoFiles(walk.read(), walk.problems, Revision(where.folder, commit, modified=bool(overlay)))
 
 
 def _subfolder(repository: Repository, folder: Path) -> str:

@@ -2,8 +2,8 @@
 
 import hashlib
 
-from reconciler.model.desired import Machine
-from reconciler.model.hardware import Gpu, Hardware, Link
+from reconciler.model.desired import SimulatedMachine
+from reconciler.model.hardware import Gpu, GpuLink, Hardware
 from reconciler.repo import limits
 from reconciler.repo.documents.entries import Entry
 from reconciler.repo.documents.nodes import SimulatedNodeSpec
@@ -11,8 +11,8 @@ from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.label_rules import LabelRules
 
 
-def resolve_machines(inventory: Inventory, rules: LabelRules) -> dict[str, Machine]:
-    machines: dict[str, Machine] = {}
+def resolve_machines(inventory: Inventory, rules: LabelRules) -> dict[str, SimulatedMachine]:
+    machines: dict[str, SimulatedMachine] = {}
     gpus = 0
     for name, entry in sorted(inventory.simulated.items()):
         spec = entry.spec
@@ -39,7 +39,9 @@ def resolve_machines(inventory: Inventory, rules: LabelRules) -> dict[str, Machi
             cards = tuple(
                 Gpu(_uuid(node, index), spec.gpu_model, spec.gpu_memory) for index in range(spec.gpus)
             )
-            machines[node] = Machine(Hardware(spec.cpu, spec.memory, cards, links, simulated=True), labels)
+            machines[node] = SimulatedMachine(
+                Hardware(spec.cpu, spec.memory, cards, links, simulated=True), labels
+            )
     return machines
 
 
@@ -49,12 +51,12 @@ def _uuid(node: str, index: int) -> str:
     return f"GPU-{digits[:8]}-{digits[8:12]}-{digits[12:16]}-{digits[16:20]}-{digits[20:32]}"
 
 
-def _links(inventory: Inventory, entry: Entry[SimulatedNodeSpec]) -> tuple[Link, ...]:
+def _links(inventory: Inventory, entry: Entry[SimulatedNodeSpec]) -> tuple[GpuLink, ...]:
     links = set()
     for index, link in enumerate(entry.spec.gpu_links):
         gpus = tuple(sorted(set(link.gpus)))
         if "gpus" not in entry.bad_fields and (len(gpus) < 2 or gpus[-1] >= entry.spec.gpus):
             message = f"a link joins two or more of the node's {entry.spec.gpus} GPUs"
             inventory.error(entry, ("gpuLinks", index, "gpus"), "bad-value", message, "Indices start at 0.")
-        links.add(Link(gpus, link.bandwidth))
+        links.add(GpuLink(gpus, link.bandwidth))
     return tuple(sorted(links, key=lambda link: (link.bandwidth, link.gpus)))

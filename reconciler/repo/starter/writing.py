@@ -7,8 +7,8 @@ from pathlib import Path
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.names import first_few
+from reconciler.repo.reading.file_finder import FileFinder
 from reconciler.repo.reading.trees import FolderTree
-from reconciler.repo.reading.walk import FileFinder
 
 
 def write_new(folder: Path, contents: Mapping[Path, str]) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import ReconcilerError
-from reconciler.repo.load import Loaded, invalid
+from reconciler.repo.load import LoadedRepo, invalid
 from reconciler.repo.reading.source_file import SourceDocument
 from reconciler.repo.resolve.jobs import may_declare, path_parts
 from reconciler.repo.writing.edits import Edit, check_others_unchanged, preview
@@ -19,7 +19,7 @@ _SUFFIXES = (".yaml", ".yml")
 _ONE_OF = re.compile(r"\[([^!\]])[^\]]*\]")
 
 
-def add_job(folder: Path, loaded: Loaded, job: JobFlags, file: str | None) -> tuple[Edit, list[str]]:
+def add_job(folder: Path, loaded: LoadedRepo, job: JobFlags, file: str | None) -> tuple[Edit, list[str]]:
     """The edit, and the warnings about the new job."""
     text = to_yaml([job.document()])
     loaded.require()
@@ -46,7 +46,7 @@ def add_job(folder: Path, loaded: Loaded, job: JobFlags, file: str | None) -> tu
     )
 
 
-def _warnings(after: Loaded, written: SourceDocument) -> list[str]:
+def _warnings(after: LoadedRepo, written: SourceDocument) -> list[str]:
     def is_about_it(each: Diagnostic) -> bool:
         return each.file == written.file.name and each.line >= written.location().line
 
@@ -62,7 +62,7 @@ def _warnings(after: Loaded, written: SourceDocument) -> list[str]:
     return lines
 
 
-def _places(loaded: Loaded, job: JobFlags, file: str | None) -> list[str]:
+def _places(loaded: LoadedRepo, job: JobFlags, file: str | None) -> list[str]:
     project = loaded.inventory.projects.get(job.project)
     paths = project.spec.paths if project else None
     usual = f"jobs/{job.project}/{job.name}.yaml"

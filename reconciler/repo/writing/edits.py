@@ -8,7 +8,7 @@ from msgspec.structs import astuple, replace
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.documents.entries import read_entries
-from reconciler.repo.load import Loaded, load
+from reconciler.repo.load import LoadedRepo, load
 from reconciler.repo.writing.files import Changes, FileChange, overlay_of
 
 
@@ -16,7 +16,7 @@ class Edit(NamedTuple):
     """Changes to some files, and the repo as it will be once they are written."""
 
     changes: Changes
-    after: Loaded
+    after: LoadedRepo
 
 
 def preview(folder: Path, changes: Changes) -> Edit:

@@ -8,7 +8,7 @@ from pathlib import Path
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.membership import is_glob
 from reconciler.model.names import first_few, natural_key
-from reconciler.repo.load import Loaded, invalid
+from reconciler.repo.load import LoadedRepo, invalid
 from reconciler.repo.reading.encoding import decode
 from reconciler.repo.reading.source_file import SourceDocument
 from reconciler.repo.suggest import did_you_mean
@@ -17,7 +17,7 @@ from reconciler.repo.writing.files import FileChange, changed_meanwhile, content
 from reconciler.repo.writing.splicing import without
 
 
-def find_documents(loaded: Loaded, patterns: Sequence[str]) -> tuple[list[str], list[str]]:
+def find_documents(loaded: LoadedRepo, patterns: Sequence[str]) -> tuple[list[str], list[str]]:
     """The ids of the documents, and a warning of each matrix that stays though a glob matches its jobs."""
     documents = {entry.spec.id for entry in loaded.inventory.job_documents}
     matrices = {job: entry.spec.id for job, entry in loaded.inventory.jobs.items() if job not in documents}
@@ -53,7 +53,7 @@ def _matching(pattern: str, ids: Collection[str]) -> list[str]:
     return sorted((each for each in ids if fnmatchcase(each, whole)), key=natural_key)
 
 
-def _no_match(loaded: Loaded, pattern: str, ids: Collection[str]) -> ReconcilerError:
+def _no_match(loaded: LoadedRepo, pattern: str, ids: Collection[str]) -> ReconcilerError:
     if loaded.desired is None:  # the job may be in what couldn't be read
         return invalid(f"no job matches {pattern!r}, and the cluster repo", loaded.diagnostics)
     known = ids if "/" in pattern else {each.partition("/")[2] for each in ids}
@@ -62,7 +62,7 @@ def _no_match(loaded: Loaded, pattern: str, ids: Collection[str]) -> ReconcilerE
     )
 
 
-def remove_documents(folder: Path, loaded: Loaded, ids: Iterable[str]) -> Edit:
+def remove_documents(folder: Path, loaded: LoadedRepo, ids: Iterable[str]) -> Edit:
     """The repo may have errors before, so that a broken job can be deleted, but none after."""
     wanted = set(ids)
     by_file: defaultdict[str, list[SourceDocument]] = defaultdict(list)

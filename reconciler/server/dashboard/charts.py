@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from math import ceil
 from typing import NamedTuple
 
-from reconciler.model.usage import Use
+from reconciler.model.usage import ProjectUsage
 from reconciler.model.value import MILLION
 from reconciler.reports.timeline import HOUR
-from reconciler.reports.usage import Level, levels, summed
+from reconciler.reports.usage import UsageLevel, levels, usage_from_levels
 from reconciler.server.dashboard.overview import palette_of
 from reconciler.server.event_totals import KEPT
 from reconciler.server.view_cache import CachedView
@@ -20,7 +20,7 @@ _MOST_DISPLACEMENTS = 50
 class Chart(NamedTuple):
     """One project's use and quota over the period, as SVG paths."""
 
-    use: Use
+    use: ProjectUsage
     top: float  # GPUs
     area: str
     quota: str
@@ -30,7 +30,7 @@ def usage_page(cached: CachedView, since: str = "") -> dict[str, object]:
     period, timeline = since if since in PERIODS else "24h", cached.timeline()
     start = min(max(cached.at - PERIODS[period], timeline.began), cached.at)
     found = levels(timeline, start, cached.at, cached.view.world.events)
-    usage = summed(timeline, found, start, cached.at)
+    usage = usage_from_levels(timeline, found, start, cached.at)
     return {
         "period": period,
         "periods": PERIODS,
@@ -43,7 +43,7 @@ def usage_page(cached: CachedView, since: str = "") -> dict[str, object]:
     }
 
 
-def _chart(use: Use, found: Sequence[Level], since: float, until: float) -> Chart:
+def _chart(use: ProjectUsage, found: Sequence[UsageLevel], since: float, until: float) -> Chart:
     used, quota = averages(found, since, until, _WIDTH)
     top = ceil(max(use.peak_gpus, max(each.quota for each in found) / MILLION))
     line = "M0 " + _steps(quota, top).removeprefix("V")
@@ -51,7 +51,7 @@ def _chart(use: Use, found: Sequence[Level], since: float, until: float) -> Char
 
 
 def averages(
-    found: Sequence[Level], since: float, until: float, count: int
+    found: Sequence[UsageLevel], since: float, until: float, count: int
 ) -> tuple[list[float], list[float]]:
     """GPUs used and guaranteed, in so many equal parts of the period."""
     used, quota, scale = [0.0] * count, [0.0] * count, count / (until - since)

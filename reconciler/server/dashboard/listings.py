@@ -15,7 +15,7 @@ from reconciler.model.names import natural_key
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.selectors import selects
 from reconciler.reports.views import job_state, listed_jobs
-from reconciler.server.auth import Refusal
+from reconciler.server.auth import HttpError
 from reconciler.server.dashboard.map_shapes import NODES_PER_BLOCK
 from reconciler.server.dashboard.overview import palette_of, pool_maps, project_subtree
 from reconciler.server.view_cache import CachedView
@@ -87,7 +87,7 @@ def job(
     events = cached.read(reads.events, job_id, limit=_MOST_EVENTS)
     is_listed = job_id in listed_jobs(view.world)
     if not (is_listed or events):
-        raise Refusal(404, f"there is no job {job_id!r}")
+        raise HttpError(404, f"there is no job {job_id!r}")
     log = view.backend.events(job_id, limit=_MOST_EVENTS) if view.backend else []
     starts = [each.event for each in log if isinstance(each.event, Started)]
     record = view.world.records.jobs.get(job_id)
@@ -132,7 +132,7 @@ def nodes(
 
 def node(cached: CachedView, name: str) -> dict[str, object]:
     if name not in cached.nodes:
-        raise Refusal(404, f"there is no node {name!r}")
+        raise HttpError(404, f"there is no node {name!r}")
     return {
         "mapped": cached.nodes[name],
         "why": cached.read(reads.explain, name),

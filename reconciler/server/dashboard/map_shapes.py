@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from reconciler.model.gpu_map import MappedNode, Piece, condition, project_tags
+from reconciler.model.gpu_map import GpuPiece, MappedNode, condition, project_tags
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few
 
@@ -34,7 +34,7 @@ class Palette:
 class GpuSlice(NamedTuple):
     """One job's part of a GPU's cell, or a free MIG instance."""
 
-    piece: Piece
+    piece: GpuPiece
     x: float
     width: float
     colour: str
@@ -46,7 +46,7 @@ def number(value: float) -> str:
     return "<0.01" if 0 < value < 0.005 else f"{value:,.2f}".rstrip("0").rstrip(".")
 
 
-def _laid_out(pieces: Sequence[Piece], width: float) -> Iterator[tuple[Piece, float, float]]:
+def _laid_out(pieces: Sequence[GpuPiece], width: float) -> Iterator[tuple[GpuPiece, float, float]]:
     """Where memory and compute are both booked, the shares may add up to more than one."""
     scale, x = width / max(sum(each.share for each in pieces), 1), 0.0
     for piece in pieces:
@@ -54,7 +54,7 @@ def _laid_out(pieces: Sequence[Piece], width: float) -> Iterator[tuple[Piece, fl
         x += piece.share * scale
 
 
-def slices(pieces: Sequence[Piece], palette: Palette) -> Iterator[GpuSlice]:
+def slices(pieces: Sequence[GpuPiece], palette: Palette) -> Iterator[GpuSlice]:
     for piece, x, width in _laid_out(pieces, _CELL):
         part = piece.profile or ("" if piece.share == 1 else f"{piece.share:.0%} of it")
         title = ", ".join(filter(None, (piece.job or "free", part, "stopping" * piece.stopping)))

@@ -12,12 +12,12 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from reconciler.model.errors import ReconcilerError
-from reconciler.server.auth import Refusal
+from reconciler.server.auth import HttpError
+from reconciler.server.context import CurrentServer
 from reconciler.server.dashboard import charts, listings, overview, sign_in
 from reconciler.server.dashboard.listings import QueryCount
 from reconciler.server.dashboard.rendering import HEADERS, CompressedBody, render, send
 from reconciler.server.dashboard.sessions import Sessions
-from reconciler.server.parts import CurrentServer
 from reconciler.server.view_cache import CachedView
 
 _LOGS_AT_ONCE = 8  # each may hold a thread until its agent answers
@@ -38,7 +38,7 @@ def _add_page(path: str, section: str, template: str, values: Callable[..., dict
         address = request.scope["raw_path"].decode("latin-1") + (f"?{query}" if query else "")
         try:
             await run_in_threadpool(state.sessions.check, request)
-        except Refusal as refusal:
+        except HttpError as refusal:
             return sign_in.form(request, refusal, address)
 
         def page(cached: CachedView) -> CompressedBody:
@@ -50,9 +50,9 @@ def _add_page(path: str, section: str, template: str, values: Callable[..., dict
 
         try:
             return send(request, await state.view_cache.use(page))
-        except (Refusal, ReconcilerError) as error:
+        except (HttpError, ReconcilerError) as error:
             failure = render("failure.html", section=section, status=None, error=error)
-            return send(request, failure, error.status if isinstance(error, Refusal) else 503)
+            return send(request, failure, error.status if isinstance(error, HttpError) else 503)
 
     # FastAPI finds a route's parameters in its signature.
     first, *rest = inspect.signature(values).parameters.values()

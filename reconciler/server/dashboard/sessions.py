@@ -7,8 +7,8 @@ from contextlib import suppress
 from fastapi import Request
 
 from reconciler.model.errors import ReconcilerError
-from reconciler.server.auth import Refusal, authorize, bearer_token
-from reconciler.store.access import Access
+from reconciler.server.auth import HttpError, authorize, bearer_token
+from reconciler.store.access import AccessStore
 
 _LINK_TOKEN = "dashboard-link"
 _LINK_LIFETIME = 24 * 3600
@@ -18,7 +18,7 @@ _MOST_FOR_A_TOKEN = 1000
 class Sessions:
     """The open sessions, in memory. Each ends with the server or its token, which every request checks."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: AccessStore) -> None:
         self._access = access
         self._lock = threading.Lock()
         self._tokens: dict[str, str] = {}
@@ -42,7 +42,7 @@ class Sessions:
             request.cookies.get(cookie_name(request), "")
         )
         if not token:
-            raise Refusal(401, "")
+            raise HttpError(401, "")
         authorize(self._access, token, "read")
 
 
@@ -52,7 +52,7 @@ def cookie_name(request: Request) -> str:
     return f"reconciler-{port}"
 
 
-def sign_in_link(access: Access, address: str) -> str:
+def sign_in_link(access: AccessStore, address: str) -> str:
     """It has a read token of its own, which replaces the last start's. If that fails, it leads to the form."""
     with suppress(ReconcilerError):
         for grant in access.grants():

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import RedirectResponse
 from starlette.concurrency import run_in_threadpool
 
-from reconciler.server.auth import Refusal
+from reconciler.server.auth import HttpError
 from reconciler.server.dashboard.rendering import HEADERS, STATIC, render, send
 from reconciler.server.dashboard.sessions import Sessions, cookie_name
 
@@ -16,7 +16,7 @@ _OWN_PAGE = re.compile(r"/(?![/\\])[!-~]*")
 router = APIRouter(include_in_schema=False)
 
 
-def form(request: Request, refusal: Refusal, then: str) -> Response:
+def form(request: Request, refusal: HttpError, then: str) -> Response:
     response = send(request, render("sign_in.html", problem=refusal.message, then=then), refusal.status)
     if refusal.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
@@ -27,10 +27,10 @@ def form(request: Request, refusal: Refusal, then: str) -> Response:
 def follow_link(request: Request, token: str = "", failed: str = "") -> Response:
     """It redirects even where the token is refused, so that none stays in the address bar."""
     if not token:
-        return form(request, Refusal(401, "that link no longer works" if failed else ""), "/")
+        return form(request, HttpError(401, "that link no longer works" if failed else ""), "/")
     try:
         return _signed_in(request, token, "/")
-    except Refusal:
+    except HttpError:
         return RedirectResponse("/sign-in?failed=1", 303, HEADERS)
 
 
@@ -41,7 +41,7 @@ async def submit_form(request: Request) -> Response:
     then = fields["then"] if _OWN_PAGE.fullmatch(fields.get("then", "")) else "/"
     try:
         return await run_in_threadpool(_signed_in, request, fields.get("token", ""), then)
-    except Refusal as refusal:
+    except HttpError as refusal:
         return form(request, refusal, then)
 
 
@@ -57,7 +57,7 @@ async def sign_out(request: Request) -> Response:
 @router.get("/static/{name}")
 async def static(request: Request, name: str) -> Response:
     if name not in STATIC:
-        raise Refusal(404, "there is no such file")
+        raise HttpError(404, "there is no such file")
     return send(request, STATIC[name], cache="no-cache")
 
 
@@ -74,4 +74,4 @@ def _signed_in(request: Request, token: str, then: str) -> Response:
 
 def _refuse_other_sites(request: Request) -> None:
     if request.headers.get("sec-fetch-site", "same-origin") != "same-origin":
-        raise Refusal(403, "this form was sent from another site", "Use the dashboard's own.")
+        raise HttpError(403, "this form was sent from another site", "Use the dashboard's own.")

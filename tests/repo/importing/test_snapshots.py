@@ -10,7 +10,7 @@ from reconciler.model.hardware import Hardware
 from reconciler.model.policy import redact
 from reconciler.planning.guards import refuse_mig_change
 from reconciler.planning.nodes.cordons import set_cordon
-from reconciler.planning.predict import with_machines
+from reconciler.planning.predict import with_simulated_nodes
 from reconciler.planning.record import record
 from reconciler.repo.load import load
 from reconciler.reports.forecast import forecast
@@ -29,7 +29,7 @@ def imported(observed, folder):
 
 def planned(desired, observed):
     refuse_mig_change(desired, observed)
-    return forecast(desired, with_machines(observed, desired), observed.at)
+    return forecast(desired, with_simulated_nodes(observed, desired), observed.at)
 
 
 def disruptions(plan):

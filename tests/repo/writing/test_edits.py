@@ -5,7 +5,7 @@ import codecs
 import pytest
 
 from reconciler.control.authoring import edit_jobs
-from reconciler.control.backend_choice import Place
+from reconciler.control.backend_choice import Location
 from reconciler.control.local_service import LocalService
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.load import load
@@ -34,7 +34,7 @@ def text_of(name, command="[work]"):
 
 
 def delete(lab, *patterns):
-    return edit_jobs.delete(LocalService(Place(lab.repo, lab.state)), lab.repo, patterns)
+    return edit_jobs.delete(LocalService(Location(lab.repo, lab.state)), lab.repo, patterns)
 
 
 def submit(lab, name="new", file=None, **flags):

@@ -14,7 +14,7 @@ from reconciler.repo.reading.yaml_file import read_yaml
 from reconciler.repo.writing.adding import add_job
 from reconciler.repo.writing.job_flags import JobFlags
 from reconciler.repo.writing.yaml_text import document, to_yaml
-from tests.support.cli import Lab
+from tests.support.cli import Workspace
 
 TRAPS = [
     *("007", "no", "No", "NO", "y", "N", "on", "off", "true", "null", "Null", "~"),
@@ -65,7 +65,7 @@ def test_numbers_are_plain(value, text):
 
 @pytest.fixture(scope="module")
 def repo(tmp_path_factory):
-    return Lab(tmp_path_factory.mktemp("lab")).repo
+    return Workspace(tmp_path_factory.mktemp("lab")).repo
 
 
 ARGUMENT = TEXT.filter(lambda text: "\0" not in text)

@@ -18,7 +18,7 @@ def changed_jobs(old: DesiredState, new: DesiredState) -> set[str] | None:
     return changed | (before.keys() - new.jobs.keys())
 
 
-def sharing_jobs(old: DesiredState, new: DesiredState) -> DesiredState:
+def reusing_jobs(old: DesiredState, new: DesiredState) -> DesiredState:
     """Equal to `new`, but it reuses `old`'s Job objects where they are equal, so that `is` can compare them."""
     before = old.jobs
     jobs = {job_id: was if (was := before.get(job_id)) == job else job for job_id, job in new.jobs.items()}

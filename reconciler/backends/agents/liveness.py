@@ -14,7 +14,7 @@ from reconciler.model.reports import NodeReport
 from reconciler.wire.sync import HEARTBEAT, SyncRequest
 
 SILENT_AFTER = 5 * HEARTBEAT
-SETTLING = 15.0  # how long after a start, or one agent's return, the others are waited for
+RECONNECT_SECONDS = 15.0  # how long after a start, or one agent's return, the others are waited for
 _LONGEST_SETTLING = 60.0  # then no pause for as long again, so that a flapping agent can't stall the cluster
 _LONGEST_TICK = 5.0  # a longer gap is the server's own: it was suspended, or its clock was set
 
@@ -56,7 +56,7 @@ class LivenessTracker:
         self._clock = clock
         self._now = clock()
         self._settling_since = 0.0
-        self._settling_until = SETTLING
+        self._settling_until = RECONNECT_SECONDS
 
     def tick(self) -> float:
         now = self._clock()
@@ -76,7 +76,7 @@ class LivenessTracker:
     def note_return(self) -> None:
         if self.uptime >= self._settling_since + 2 * _LONGEST_SETTLING:
             self._settling_since = self.uptime
-        self._settling_until = min(self.uptime + SETTLING, self._settling_since + _LONGEST_SETTLING)
+        self._settling_until = min(self.uptime + RECONNECT_SECONDS, self._settling_since + _LONGEST_SETTLING)
 
     def awaited(self, expected: Iterable[str]) -> list[str]:
         """The expected nodes that are absent, but likely to be back in a moment."""

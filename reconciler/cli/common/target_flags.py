@@ -12,7 +12,7 @@ from reconciler.cli.common.options import StateDir, flag
 from reconciler.model.errors import ReconcilerError
 
 if TYPE_CHECKING:
-    from reconciler.control.backend_choice import Kubernetes, Place
+    from reconciler.control.backend_choice import KubernetesTarget, Location
     from reconciler.control.service import Reader, Service
 
 Server = Annotated[
@@ -31,17 +31,17 @@ Namespace = Annotated[
 ]
 
 
-def chosen_cluster(kubernetes: bool, context: str | None, namespace: str | None) -> "Kubernetes | None":
+def chosen_cluster(kubernetes: bool, context: str | None, namespace: str | None) -> "KubernetesTarget | None":
     if not kubernetes:
         if context or namespace:
             raise ReconcilerError("--context and --namespace go with --kubernetes", "Give --kubernetes too.")
         return None
-    from reconciler.control.backend_choice import Kubernetes
+    from reconciler.control.backend_choice import KubernetesTarget
 
-    return Kubernetes(context, namespace)
+    return KubernetesTarget(context, namespace)
 
 
-class Where(NamedTuple):
+class TargetFlags(NamedTuple):
     """The target flags as given. They choose the local back end, a server or Kubernetes."""
 
     state_dir: StateDir = None
@@ -51,7 +51,7 @@ class Where(NamedTuple):
     context: Context = None
     namespace: Namespace = None
 
-    def cluster(self) -> "Kubernetes | None":
+    def cluster(self) -> "KubernetesTarget | None":
         if self.kubernetes and self.server:
             hint = "Give only one. If RECONCILER_SERVER is set, it counts as --server: unset it."
             raise ReconcilerError("--kubernetes and --server each say where the cluster is", hint)
@@ -63,43 +63,45 @@ class Where(NamedTuple):
             from reconciler.client.service import RemoteService
 
             return RemoteService(self.server, self.token or "")
-        from reconciler.control.backend_choice import Place
+        from reconciler.control.backend_choice import Location
         from reconciler.control.local_service import LocalService
 
-        return LocalService(Place(folder, self.state_dir, cluster))
+        return LocalService(Location(folder, self.state_dir, cluster))
 
     def reader(self, folder: Path, snapshot: Path | None = None) -> "Reader":
         if snapshot is None:
             return self.service(folder).reader()
-        from reconciler.control.backend_choice import Place
+        from reconciler.control.backend_choice import Location
         from reconciler.control.inspecting.cluster_view import ClusterView
 
-        return ClusterView(Place(folder), snapshot)
+        return ClusterView(Location(folder), snapshot)
 
-    def local_location(self, folder: Path, command: str) -> "Place":
-        from reconciler.control.backend_choice import Place
+    def local_location(self, folder: Path, command: str) -> "Location":
+        from reconciler.control.backend_choice import Location
 
         if self.cluster() or self.server:
             hint = "Leave out --server and --kubernetes, and unset RECONCILER_SERVER."
             raise ReconcilerError(f"`{command}` is for the local back end only", hint)
-        return Place(folder, self.state_dir)
+        return Location(folder, self.state_dir)
 
 
 def with_target_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's parameter `target` with a flag for each field of `Where`."""
+    """Replaces a command's parameter `target` with a flag for each field of `TargetFlags`."""
     signature = inspect.signature(command)
     if "target" not in signature.parameters:
         return command
 
     @wraps(command)
     def run(invocation: typer.Context, **arguments: Any) -> None:
-        target = Where(*(arguments.pop(name) for name in Where._fields))
+        target = TargetFlags(*(arguments.pop(name) for name in TargetFlags._fields))
         if _is_on_command_line(invocation, "state_dir") and not _is_on_command_line(invocation, "server"):
             target = target._replace(server=None)  # a flag wins over the environment
         command(target=target, **arguments)
 
     own = [each for each in signature.parameters.values() if each.name != "target"]
-    added = [each.replace(kind=each.KEYWORD_ONLY) for each in inspect.signature(Where).parameters.values()]
+    added = [
+        each.replace(kind=each.KEYWORD_ONLY) for each in inspect.signature(TargetFlags).parameters.values()
+    ]
     added.append(inspect.Parameter("invocation", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context))
     vars(run)["__signature__"] = signature.replace(parameters=own + added)
     run.__annotations__ = {each.name: each.annotation for each in own + added}

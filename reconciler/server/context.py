@@ -16,7 +16,7 @@ from reconciler.model.views import StatusView
 T = TypeVar("T")
 
 
-class Parts(NamedTuple):
+class ServerContext(NamedTuple):
     """The control loop, the repo follower if there is one, and the back end for reading."""
 
     controller: Controller
@@ -50,9 +50,9 @@ class Parts(NamedTuple):
         )
 
 
-async def _server(request: Request) -> Parts:
-    server: Parts = request.app.state.server
+async def _server(request: Request) -> ServerContext:
+    server: ServerContext = request.app.state.server
     return server
 
 
-CurrentServer = Annotated[Parts, Depends(_server)]
+CurrentServer = Annotated[ServerContext, Depends(_server)]

@@ -2,12 +2,12 @@
 
 import msgspec
 
-from reconciler.backends.kubernetes.api import NODES, Api
+from reconciler.backends.kubernetes.api import NODES, KubeApi
 from reconciler.backends.kubernetes.names import CORDON
-from reconciler.backends.kubernetes.objects import Node
+from reconciler.backends.kubernetes.objects import KubeNode
 
 
-def node_list(api: Api) -> bytes:
+def node_list(api: KubeApi) -> bytes:
     """Like `kubectl get nodes -o json`."""
     items = [
         {
@@ -18,6 +18,6 @@ def node_list(api: Api) -> bytes:
             },
             "status": {"capacity": node.status.capacity},
         }
-        for node in api.list(NODES, Node, {})[0]
+        for node in api.list(NODES, KubeNode, {})[0]
     ]
     return msgspec.json.encode({"apiVersion": "v1", "kind": "NodeList", "items": items})

@@ -13,11 +13,11 @@ from functools import partial
 
 from reconciler.backends.kubernetes import nodes, statuses
 from reconciler.backends.kubernetes.annotations import node_annotation, pod_annotation
+from reconciler.backends.kubernetes.cluster_cache import ClusterCache, ClusterObjects
 from reconciler.backends.kubernetes.objects import Pod
 from reconciler.backends.kubernetes.replicas import PodWrites, Write, fix_deadlines
 from reconciler.backends.kubernetes.resets import PodResetExecutor
-from reconciler.backends.kubernetes.state import Contents, State
-from reconciler.backends.kubernetes.view import ClusterObjects, View
+from reconciler.backends.kubernetes.state import ConfigMapStore, StoredState
 from reconciler.model.errors import ReconcilerError
 
 _AT_ONCE = 8
@@ -37,10 +37,10 @@ def _failure_of(write: Write) -> ReconcilerError | None:
     return None
 
 
-class Matcher:
+class ClusterSync:
     """Does the passes. Only the holder of the lease may use it."""
 
-    def __init__(self, cache: View, state: State) -> None:
+    def __init__(self, cache: ClusterCache, state: ConfigMapStore) -> None:
         self._cache = cache
         self._state = state
         self._evictions = nodes.Evictions(cache)
@@ -48,7 +48,7 @@ class Matcher:
     def match(self) -> float:
         """Returns when the next pass is due, even if nothing changes."""
         cache, state = self._cache, self._state.own()
-        objects = cache.scene(state.head.store)
+        objects = cache.objects_of(state.head.store)
         replicas = PodWrites(cache, state, objects)
         # The order matters: tolerations are added before their taint, and a taint is lifted before a start.
         failures = _run_all(replicas.changes)
@@ -59,7 +59,7 @@ class Matcher:
         if replicas.launches or replicas.forgotten:
             self._state.note_launches(replicas.launches, replicas.forgotten)
             cache.news.set()
-        moves = list(self._transitions(state, cache.scene(state.head.store)))
+        moves = list(self._transitions(state, cache.objects_of(state.head.store)))
         failures += _run_all(moves)
         if failures:
             raise failures[0]
@@ -67,7 +67,7 @@ class Matcher:
             self._evictions.forget()
         return min(replicas.wake_at, time.time() + nodes.EVICT_EVERY if moves else math.inf)
 
-    def _transitions(self, state: Contents, objects: ClusterObjects) -> Iterator[Write]:
+    def _transitions(self, state: StoredState, objects: ClusterObjects) -> Iterator[Write]:
         pods: defaultdict[str, list[Pod]] = defaultdict(list)
         for pod in objects.pods.values():
             annotation = pod_annotation(pod)
@@ -94,14 +94,14 @@ class Matcher:
         """Leaves timeouts to the kubelets, for when this process exits and no server takes over."""
         cache, state = self._cache, self._state.own()
         for _ in range(3):  # a Pod that has just been created changes under us
-            if not (writes := list(fix_deadlines(cache, state, cache.scene(state.head.store)))):
+            if not (writes := list(fix_deadlines(cache, state, cache.objects_of(state.head.store)))):
                 return
             if failures := _run_all(writes):
                 raise failures[0]
 
     def remove_pods(self) -> bool:
         """Deletes all our Pods, and returns whether they are gone."""
-        pods = self._cache.scene(self._state.own().head.store).pods.values()
+        pods = self._cache.objects_of(self._state.own().head.store).pods.values()
         for pod in pods:
             if not pod.metadata.deletion_timestamp:
                 self._cache.delete_pod(pod)

@@ -7,30 +7,30 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 from reconciler.backends.kubernetes.annotations import pod_annotation
-from reconciler.backends.kubernetes.api import ALL_PODS, NODES, Api, ApiError, ignoring
+from reconciler.backends.kubernetes.api import ALL_PODS, NODES, ApiError, KubeApi, ignoring
 from reconciler.backends.kubernetes.informer import Informer
 from reconciler.backends.kubernetes.names import NAMESPACE_LABEL
-from reconciler.backends.kubernetes.objects import GuestPod, Node, Object, Pod
+from reconciler.backends.kubernetes.objects import ApiObject, GuestPod, KubeNode, Pod
 from reconciler.backends.kubernetes.prerequisites import PrerequisitesPoller
 from reconciler.backends.kubernetes.statuses import has_ended
 from reconciler.wire.versions import Json
 
-Item = TypeVar("Item", bound=Object)
+Item = TypeVar("Item", bound=ApiObject)
 
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 
 
 class ClusterObjects(NamedTuple):
-    nodes: dict[str, Node]
+    nodes: dict[str, KubeNode]
     pods: dict[str, Pod]  # ours, by name
     guests: dict[str, list[GuestPod | Pod]]  # by node
     orphans: list[Pod]  # of a state that has been deleted; those that still run are among the guests
 
 
-class View:
+class ClusterCache:
     """The informers for Nodes, our Pods and other Pods. `news` is set whenever one of them changes."""
 
-    def __init__(self, api: Api, may_write: Callable[[], None]) -> None:
+    def __init__(self, api: KubeApi, may_write: Callable[[], None]) -> None:
         self.api = api
         self._may_write = may_write
         self.news = threading.Event()
@@ -38,7 +38,7 @@ class View:
         self._others = {"labelSelector": f"{NAMESPACE_LABEL}!={api.namespace}"}
         guests = self._others | {"fieldSelector": f"spec.nodeName!=,{_UNFINISHED}"}
         ours = {"labelSelector": f"{NAMESPACE_LABEL}={api.namespace}"}
-        self.nodes = Informer(api, NODES, Node, {}, lambda _: self.news.set())
+        self.nodes = Informer(api, NODES, KubeNode, {}, lambda _: self.news.set())
         self.guests = Informer(api, ALL_PODS, GuestPod, guests, lambda _: self.news.set())
         self.pods = Informer(api, api.path("pods"), Pod, ours, self._on_pod_change)
         self.prerequisites = PrerequisitesPoller(api, self.news.set)
@@ -67,7 +67,7 @@ class View:
         for source in self._sources:
             source.close()
 
-    def scene(self, store: str) -> ClusterObjects:
+    def objects_of(self, store: str) -> ClusterObjects:
         objects = ClusterObjects({each.name: each for each in self.nodes.items()}, {}, defaultdict(list), [])
         for guest in self.guests.items():
             objects.guests[guest.spec.node_name].append(guest)
@@ -110,7 +110,7 @@ class View:
     def patch_pod(self, pod: Pod, metadata: Json, spec: Json) -> Pod | None:
         return self._patch(self.pods, self.api.path("pods", pod.name), pod, metadata, spec)
 
-    def patch_node(self, node: Node, metadata: Json, spec: Json) -> Node | None:
+    def patch_node(self, node: KubeNode, metadata: Json, spec: Json) -> KubeNode | None:
         return self._patch(self.nodes, f"{NODES}/{node.name}", node, metadata, spec)
 
     def _patch(

@@ -3,7 +3,7 @@
 from reconciler.agent.reset_sequence import ResetStep
 from reconciler.backends.kubernetes import pod_specs
 from reconciler.backends.kubernetes.annotations import VERSION, PodAnnotation
-from reconciler.backends.kubernetes.api import Api, ApiError
+from reconciler.backends.kubernetes.api import ApiError, KubeApi
 from reconciler.backends.kubernetes.resets import hook_steps
 from reconciler.model.desired import DesiredState
 from reconciler.model.errors import ReconcilerError
@@ -17,7 +17,7 @@ from reconciler.planning.nodes.resets import reset_order
 
 
 def refuse_forbidden_hooks(
-    api: Api, desired: DesiredState, last: DesiredState | None, observed: Observed
+    api: KubeApi, desired: DesiredState, last: DesiredState | None, observed: Observed
 ) -> None:
     """Only for nodes that this revision adds hooks to, so that a revert or an unrelated change gets through."""
     nodes = _due_for_hooks(desired, observed)
@@ -48,7 +48,7 @@ def _due_for_hooks(desired: DesiredState, observed: Observed) -> set[str]:
     return found
 
 
-def _why_forbidden(api: Api, desired: DesiredState) -> str:
+def _why_forbidden(api: KubeApi, desired: DesiredState) -> str:
     """By a dry run. Any other refusal, such as a full quota, may have passed by the time that a hook is due."""
     image = pod_specs.settings_of(desired.cluster).hook_image
     step = ResetStep("maintenance", NO_POLICY, ("true",))
