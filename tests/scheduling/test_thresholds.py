@@ -2,7 +2,7 @@
 
 import pytest
 
-from reconciler.scheduling import displacement, drafts, holds, victim_search
+from reconciler.scheduling import displacement, drafts, holds, placement, victim_search
 from tests.support import checker_fairness
 from tests.support.clusters import DAY, HOUR, Lab, starts, stops
 from tests.support.clusters_random import CONTENTION, RandomLab, seeds
@@ -97,11 +97,33 @@ def test_a_stop_that_isnt_reconsidered_can_be_needless(monkeypatch):
     assert outcome() == (["a/large", "a/small"], {"wasted stop"})
 
 
+def test_a_job_joins_its_project_only_where_that_strands_little(monkeypatch):
+    def joins():
+        lab = (
+            Lab()
+            .pool(count=2, gpus=8)
+            .projects(a=8, b=8)
+            .job("b/seven", 7)
+            .after(1)
+            .job("a/four", 4)
+            .after(1)
+        )
+        nodes = {job_id: record.attempt.placements[0].node for job_id, record in lab.records.jobs.items()}
+        (start,) = lab.job("a/one").apply().actions
+        return start.placements[0].node == nodes["a/four"]
+
+    monkeypatch.setattr(placement, "STRANDING_TOLERATED", 8)
+    assert joins()
+    monkeypatch.setattr(placement, "STRANDING_TOLERATED", 0)
+    assert not joins()
+
+
 @pytest.mark.parametrize(
     ("module", "name", "value", "given_up"),
     [
         (holds, "MOST_HOLDS", 0, set()),
-        (holds, "MOST_HOLDS", 1, set()),
+        (holds, "MOST_HOLDS", 3, set()),
+        (placement, "STRANDING_TOLERATED", 0, set()),
         (holds, "LONGEST_IDLE", 1, set()),
         (displacement, "SETTLING_TIME", 0.5, set()),
         (displacement, "MOST_DISPLACEMENTS", 1, set()),

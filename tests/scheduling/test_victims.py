@@ -53,3 +53,12 @@ def test_the_victims_are_those_that_an_exhaustive_search_finds(first):
     misses = [seed for seed, each in results.items() if each.is_miss]
     assert not [seed for seed in misses if cases[seed].claimant.replicas == 1]
     assert len(misses) <= 5
+
+
+def test_a_node_is_cleared_by_priority_and_reclaim_together_only_within_quota():
+    def stopped(quota):
+        lab = Lab().pool(gpus=4).projects(a=quota, b=0).jobs("a", 2).job("b/borrowed", 2).after(DAY)
+        return {job_id for job_id, _ in stops(lab.job("a/urgent", 4, priority=1).apply())}
+
+    assert stopped(quota=4) == {"a/a1", "a/a2", "b/borrowed"}
+    assert stopped(quota=1) == set()
