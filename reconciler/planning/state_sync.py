@@ -140,18 +140,10 @@ class StateSync:
                     interval = (
                         self.checkpoints.interval(job, nodes) if job and job.terms.checkpoint_every else inf
                     )
-                    booking.epoch, booking.was_held, booking.yields_to = (
-                        attempt.epoch,
-                        attempt.was_held,
-                        attempt.yields_to,
-                    )
+                    booking.epoch, protected = attempt.epoch, bool(silent) or job is None
+                    booking.was_held, booking.yields_to = attempt.was_held, attempt.yields_to
                     self.state.confirm(
-                        booking,
-                        "running",
-                        attempt.serial,
-                        bool(silent) or job is None,
-                        attempt.started_at,
-                        interval,
+                        booking, "running", attempt.serial, protected, attempt.started_at, interval
                     )
                 return booking is not None
         if not (job and (claim := record.claim)):
@@ -160,11 +152,8 @@ class StateSync:
             job_id, record, job.terms.request, claim.placements, "claimed"
         )
         if booking:
-            booking.queued, booking.was_held, booking.yields_to = (
-                self.queued(job_id, job, record),
-                claim.was_held,
-                claim.yields_to,
-            )
+            booking.queued = self.queued(job_id, job, record)
+            booking.was_held, booking.yields_to = claim.was_held, claim.yields_to
             self.state.confirm(booking, "claimed", claim.serial, claim.displacing)
         return booking is not None
 

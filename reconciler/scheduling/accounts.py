@@ -1,10 +1,11 @@
 """Each project's use of each quota group, as a tree of departments, and the limits on it."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
 from typing import Literal
+
+from msgspec import Struct, field
 
 from reconciler.model.desired import Project
 from reconciler.model.jobs import Job
@@ -13,8 +14,7 @@ from reconciler.model.value import MILLION
 _NO_WEIGHT = 1e15  # above every standing of an account that has a weight
 
 
-@dataclass(eq=False, slots=True)
-class Limit:
+class Limit(Struct, eq=False):
     """A bound on what may run: a project's `limit`, its `quota` for jobs that aren't preemptible, or a matrix's."""
 
     field: Literal["limit", "quota", "maxParallel"]
@@ -54,8 +54,7 @@ class CheapJobs(dict[object, int]):
         return self._nodes
 
 
-@dataclass(eq=False, slots=True)
-class Account:
+class Account(Struct, eq=False):
     """A project or a department in one group. Jobs are charged to leaves, so a department has one for its own."""
 
     name: str
@@ -65,8 +64,8 @@ class Account:
     parent: "Account | None"
     key: str = ""  # its name in the records
     weight: int = 0  # less than the stated one where past use has lowered it
-    children: "list[Account]" = field(default_factory=list)
-    leaves: "list[Account]" = field(default_factory=list)
+    children: "list[Account]" = []
+    leaves: "list[Account]" = []
     path: "tuple[Account, ...]" = ()  # from the top level down to itself
     own_limits: tuple[Limit, ...] = ()
     limits: tuple[Limit, ...] = ()  # its departments' too
@@ -76,15 +75,13 @@ class Account:
     used: int = 0
     promised: int = 0  # the part of that for jobs that haven't started
     last_start: int = 0
-    gpus_on: dict[int, int] = field(default_factory=dict)  # of a leaf, by the node's bit
+    gpus_on: dict[int, int] = {}  # of a leaf, by the node's bit
     gpu_nodes: int = 0  # those nodes
     gpuless_nodes: int = 0  # any that has had a job of its with no GPU
     cheap: CheapJobs = field(default_factory=CheapJobs)  # of a leaf
-    borrowers: "dict[Account, float]" = field(
-        default_factory=dict
-    )  # its children beyond quota, with their standings
+    borrowers: "dict[Account, float]" = {}  # its children beyond quota, with their standings
 
-    _above: "dict[tuple[float, bool], set[Account]]" = field(default_factory=dict)
+    _above: "dict[tuple[float, bool], set[Account]]" = {}
 
     def standing(self, used: int, weight: int | None = None) -> float:
         """From -1 to 0 within quota, and above 0 beyond it. Division is exactly rounded, so equals tie."""
@@ -148,6 +145,8 @@ def parting(one: Account, other: Account) -> int:
 
 
 class Accounts:
+    """Every account of a cluster, by group, project and key."""
+
     def __init__(self, projects: Mapping[str, Project], groups: Iterable[str], unit: int) -> None:
         self._millionth = unit // MILLION
         self._children: dict[str, list[Project]] = {}

@@ -6,9 +6,10 @@ therefore don't depend on how fast jobs exit; only the moment of a start does.
 
 from bisect import insort
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from reconciler.model.jobs import Request
 from reconciler.model.taints import Taint
@@ -19,8 +20,7 @@ from reconciler.scheduling.resources import Allocation, FreeResources, NodeType,
 _MOST_SCORES_CACHED = 200_000
 
 
-@dataclass(eq=False, slots=True)
-class Node:
+class Node(Struct, eq=False):
     name: str
     index: int
     bit: int
@@ -28,7 +28,7 @@ class Node:
     empty: FreeResources  # with no job of ours
     free: FreeResources
     group: str | None = None  # None: in no pool
-    labels: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = {}
     taints: tuple[Taint, ...] = ()
     node_class: "NodeClass | None" = None
 
@@ -50,8 +50,7 @@ def plus_all(free: FreeResources, replicas: Iterable[ReplicaPlacement]) -> FreeR
     return free
 
 
-@dataclass(eq=False, slots=True)
-class NodeClass:
+class NodeClass(Struct, eq=False):
     """Nodes of one type with the same free resources. Once it has no node, it is never used again."""
 
     type: NodeType
@@ -64,16 +63,17 @@ class NodeClass:
 _Score = tuple[*Cost, str, FreeResources]  # flat, as nested tuples take twice as long to compare
 
 
-@dataclass(slots=True)
-class _Scores:
+class _Scores(Struct):
     """The node classes that one request fits, best first."""
 
-    entries: list[tuple[*_Score, int, NodeClass]] = field(default_factory=list)
+    entries: list[tuple[*_Score, int, NodeClass]] = []
     last_serial: int = 0  # of the classes that have been scored
-    known: dict[tuple[NodeType, FreeResources], _Score | None] = field(default_factory=dict)
+    known: dict[tuple[NodeType, FreeResources], _Score | None] = {}
 
 
 class CapacityIndex:
+    """Finds the nodes on which a replica fits, best first."""
+
     def __init__(self, packer: Packer) -> None:
         self.nodes: list[Node] = []
         self.packer = packer

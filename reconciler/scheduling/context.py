@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from reconciler.scheduling.queue import QueuedJob
 from reconciler.scheduling.state import Booking
 
 
-@dataclass(slots=True)
-class PassContext:
+class PassContext(Struct):
     now: float
     epoch: int
     serial: int  # no record has a higher one
@@ -18,4 +18,4 @@ class PassContext:
     approved: frozenset[str] | None = None  # the only running jobs that may be stopped
     no_hold_for: frozenset[str] = frozenset()
     times_displaced: Counter[str] = field(default_factory=Counter)  # by job, in this pass
-    alarms: dict[float, int] = field(default_factory=dict)  # when a job on these nodes becomes displaceable
+    alarms: dict[float, int] = {}  # when a job on these nodes becomes displaceable

@@ -76,16 +76,9 @@ class Claimant:
     ) -> None:
         self.state, self.context, self.job, self.charge, self.source = state, context, job, charge, source
         self.account = account = job.account
-        self.outranked = (
-            {}
-            if source == "others"
-            else dict.fromkeys(
-                each for each in state.of_account[account] if each.job.terms.priority < job.terms.priority
-            )
-        )
-        self.own_victims = min(
-            charge, sum([each.charge for each in self.outranked])
-        )  # the most that they free
+        own = state.of_account[account] if source != "others" else ()
+        self.outranked = {each: None for each in own if each.job.terms.priority < job.terms.priority}
+        self.own_victims = min(charge, sum([each.charge for each in self.outranked]))  # the most they free
         patience, hold = state.settings.patience, state.holds.get(job.queued.id)
         is_patient = not patience or context.now >= context.below_share_since.get(account.key, inf) + patience
         self.max_work_lost = inf if is_patient else state.settings.max_work_lost
@@ -95,9 +88,7 @@ class Claimant:
         # What may be displaced at all, which is quick to ask:
         self.most_lost_by_one = inf if has_quota else self.max_work_lost
         self.loans = state.loans_from(job.queued.id)
-        self.by_right = (
-            self.outranked | self.loans if self.outranked else self.loans
-        )  # whatever the standings
+        self.by_right = self.outranked | self.loans  # whatever the standings
         self.takes_cpu = (
             source != "own" and has_quota and state.exceeding_shares > 0 and job.scope.modest_on > 0
         )
@@ -118,9 +109,8 @@ class Claimant:
         """Leaves out those on which too little could be freed, where that is quicker to see than by looking."""
         request, state = self.job.terms.request, self.state
         projects = state.accounts.roots[self.account.group].leaves
-        if (
-            self.outranked and not self.job.limits
-        ):  # other projects' jobs go only to clear a node together with its own
+        # Other projects' jobs go only to clear a node together with its own.
+        if self.outranked and not self.job.limits:
             return nodes & reduce(or_, [each.mask for each in self.outranked])
         if len(projects) > 32 * nodes.bit_count():
             return nodes

@@ -21,6 +21,8 @@ STOPS_RECONSIDERED = 64
 
 
 class Drafts:
+    """Places jobs, displaces their victims, and takes a stop back where it has become needless."""
+
     def __init__(self, state: SchedulerState, context: PassContext, holds: Holds) -> None:
         self._state = state
         self._context = context
@@ -91,16 +93,17 @@ class Drafts:
         claimant = self.place(job, found.mask, access)
         assert claimant, "the search has counted the room"
         self._stop_for(claimant, running)
-        before = (
-            sum(map(len, self.victims_of.values())) if earlier and len(earlier) < STOPS_RECONSIDERED else 0
-        )
+        stops_before = self._stops() if 0 < len(earlier) < STOPS_RECONSIDERED else 0
         for each in earlier:
             if each.mask & cleared or each.limits or state.capacity.best(each.job.terms.request, cleared):
                 self._reconsider(each.id, cleared)
         if (
-            before and sum(map(len, self.victims_of.values())) < before
-        ):  # which may have left room for this one
+            stops_before and self._stops() < stops_before
+        ):  # a claimant that moved may have left room for this one
             self._reconsider(claimant.id, 0)
+
+    def _stops(self) -> int:
+        return sum(map(len, self.victims_of.values()))
 
     def _requeue(self, booking: Booking) -> None:
         self._state.release(booking)

@@ -73,6 +73,8 @@ class _Basin:
 
 
 class FairShares:
+    """Each account's fair share, kept up to date as its use and its demand change."""
+
     def __init__(self) -> None:
         self.gpus: dict[Account, int] = {}  # in service, by the root of each group
         self._basins: defaultdict[Account, tuple[_Basin, _Basin]] = defaultdict(lambda: (_Basin(), _Basin()))

@@ -42,6 +42,8 @@ class Choice(NamedTuple):
 
 
 class HoldChooser:
+    """Picks the nodes on which a large job lacks the least."""
+
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
         self._portions = lru_cache(10_000)(_portions)  # its own, so that the cache dies with the state

@@ -87,6 +87,8 @@ class _Slots(Struct):
 
 
 class Holds:
+    """All the held room of a cluster, and whom it keeps out."""
+
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
         self._chooser = HoldChooser(state)

@@ -62,6 +62,8 @@ class _AlikeInGpus(Struct):
 
 
 class Openings:
+    """Looks up, among the jobs that have failed to start, those that might use an opening."""
+
     def __init__(self, state: SchedulerState, holds: Holds) -> None:
         self._state = state
         self._holds = holds

@@ -3,10 +3,9 @@
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass, field
 from operator import attrgetter
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from reconciler.model.jobs import Job, Terms
@@ -24,9 +23,8 @@ class EarlierAttempts(Struct, frozen=True, cache_hash=True):
     displaced: bool = False  # in this epoch
     on_probation: bool = False  # it is likely to fail, so it takes only free room
     refused_by: tuple[str, ...] = ()  # nodes
-    checkpoint_on: tuple[
-        str, ...
-    ] = ()  # by rank, the nodes that it waits for, as only they have its checkpoint
+    # By rank, the nodes that it waits for, as only they have its checkpoint.
+    checkpoint_on: tuple[str, ...] = ()
 
 
 FIRST_ATTEMPT = EarlierAttempts()
@@ -63,18 +61,16 @@ class JobClass(Struct, eq=False):
     startable: int = 0  # jobs, within its matrix's limit
 
 
-@dataclass(slots=True)
-class Backlog:
+class Backlog(Struct):
     """What waits for one account."""
 
-    classes: list[JobClass] = field(default_factory=list)  # in the order of their first jobs
+    classes: list[JobClass] = []  # in the order of their first jobs
     charges: Counter[int] = field(default_factory=Counter)  # of the classes
     demand: int = 0
     large: int = 0  # classes
 
 
-@dataclass(slots=True)
-class _Family:
+class _Family(Struct):
     """The classes with the same `node_terms`, which a change of nodes affects together."""
 
     terms: Terms
@@ -83,6 +79,8 @@ class _Family:
 
 
 class Queue:
+    """The pending jobs, and each account's backlog of them."""
+
     def __init__(self, nodes: NodeIndex, accounts: Accounts) -> None:
         self._nodes = nodes
         self._accounts = accounts

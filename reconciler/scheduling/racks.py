@@ -19,9 +19,8 @@ class Racks:
         self._labels = labels
         self._nodes = {key: nodes[key] for key in sorted(grouping, key=lambda key: (-len(nodes[key]), key))}
         self._busy = 0
-        self.in_use = dict.fromkeys(
-            self._nodes, 0
-        )  # by label, smallest racks first: the nodes of those in use
+        # By label, smallest racks first: the nodes of those in use.
+        self.in_use = dict.fromkeys(self._nodes, 0)
         self.named: Counter[str] = Counter()  # the jobs that have each `sameLabel`
 
     def toggle(self, index: int) -> None:

@@ -26,6 +26,8 @@ class Rank(Struct, order=True):
 
 
 class Ranking:
+    """The projects that have jobs waiting, in the order of their turns."""
+
     def __init__(self, has_departments: bool) -> None:
         self._has_departments = has_departments
         self.of: dict[Account, Rank] = {}

@@ -29,15 +29,16 @@ from reconciler.scheduling.victim_search import find_victims
 
 
 class Decisions(NamedTuple):
-    starts: dict[
-        Booking, list[Booking]
-    ]  # each draft, in the order decided, with the running jobs to stop for it
+    # Each draft, in the order decided, with the running jobs to stop for it.
+    starts: dict[Booking, list[Booking]]
     holds: dict[str, Hold]
     projects: set[str]  # whose last start has been moved by a draft
     wake_at: float  # when the passing of time alone may call for another pass
 
 
 class Scheduler:
+    """Decides which pending jobs start, where, and which running jobs stop for them."""
+
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
         self.holds = Holds(state)

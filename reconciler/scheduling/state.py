@@ -76,6 +76,8 @@ def _has_room(booking: Booking, free: dict[Node, FreeResources]) -> bool:
 
 
 class SchedulerState:
+    """The cluster as it will be once every stop is confirmed, with the indexes that the rules read."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -104,9 +106,8 @@ class SchedulerState:
         self.on_node: defaultdict[Node, dict[Booking, list[ReplicaPlacement]]] = defaultdict(dict)
         self.of_account: defaultdict[Account, dict[Booking, None]] = defaultdict(dict)
         self.priorities: defaultdict[Account, Counter[int]] = defaultdict(Counter)  # of its bookings
-        self.stopping: dict[
-            str, Booking
-        ] = {}  # their room counts as free, though their processes still exist
+        # Their room counts as free, though their processes still exist.
+        self.stopping: dict[str, Booking] = {}
         self.stopping_on: dict[Node, dict[Booking, list[ReplicaPlacement]]] = {}
         self.changed_use: set[Account] = set()  # since whoever records it last cleared this
         self._loans: dict[str, dict[Booking, None]] = {}  # by the job whose held room they have borrowed

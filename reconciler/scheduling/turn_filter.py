@@ -42,6 +42,8 @@ class _Rush(Struct):
 
 
 class TurnFilter:
+    """Says which project has the next turn that might succeed, and for which of its jobs."""
+
     def __init__(self, state: SchedulerState, holds: Holds) -> None:
         self._state = state
         self._holds = holds

@@ -162,13 +162,8 @@ class _Search:
 
     def _cheapest_first(self) -> Iterator[Booking]:
         """The jobs that might be victims; among equals, the latest to start first."""
-        state, now, claimant, mask = (
-            self._state,
-            self._now,
-            self._claimant,
-            self._claimant.promising(self._mask),
-        )
-        if not mask:
+        state, now, claimant = self._state, self._now, self._claimant
+        if not (mask := claimant.promising(self._mask)):
             return iter(())
 
         def order(booking: Booking) -> tuple[float, float, int]:
