@@ -126,6 +126,17 @@ class Account(Struct, eq=False):
     def has_quota_for(self, charge: int) -> bool:
         return self.used + charge <= self.quota > 0
 
+    def is_owed(self, charge: int, depth: int) -> bool:
+        """Whether a job of this leaf is within quota, as seen from outside the account at that depth of its path.
+
+        A project's quota holds even while another project takes its department beyond quota, unless the
+        department has promised more than it has.
+        """
+        is_owed = False
+        for account in reversed(self.path[depth:]):
+            is_owed = account.has_quota_for(charge) or (is_owed and not account.oversubscribed)
+        return is_owed
+
     def quota_depth(self, charge: int) -> int:
         """How deep on its path the last account is that has the quota for a job; -1 where none has."""
         account = self

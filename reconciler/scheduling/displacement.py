@@ -85,6 +85,7 @@ class Claimant:
         self._hold_is_overdue = hold is not None and context.now >= hold.since + patience
         has_quota = account.quota_depth(charge - self.own_victims) >= 0
         self._lower_is_cheap: dict[tuple[Account, int], bool] = {}
+        self._oldest_start: dict[Account, float] = {}
         # What may be displaced at all, which is quick to ask:
         self.most_lost_by_one = inf if has_quota else self.max_work_lost
         self.loans = state.loans_from(job.queued.id)
@@ -97,11 +98,11 @@ class Claimant:
     def _rivals(self) -> set[Account]:
         found: set[Account] = set()
         net_charge = self.charge - self.own_victims
-        for own in self.account.path:
-            if own.parent and (own.has_quota_for(net_charge) or not self.job.queued.past.displaced):
-                above = own.parent.borrowers_above(
-                    own.standing(own.used + net_charge), self.most_lost_by_one < inf
-                )
+        for depth, own in enumerate(self.account.path):
+            is_owed = self.most_lost_by_one == inf and self.account.is_owed(net_charge, depth)
+            if own.parent and (is_owed or not self.job.queued.past.displaced):
+                standing = 0 if is_owed else own.standing(own.used + net_charge)
+                above = own.parent.borrowers_above(standing, self.most_lost_by_one < inf)
                 found = found | above if found else above
         return found
 
@@ -195,13 +196,13 @@ class Claimant:
     def is_within_quota(self, rival: Account, own_victims: int | None = None) -> bool:
         """At the level where its project is compared with that one."""
         net_charge = self.charge - (self.own_victims if own_victims is None else own_victims)
-        return self.account.path[parting(self.account, rival)].has_quota_for(net_charge)
+        return self.account.is_owed(net_charge, parting(self.account, rival))
 
     def _may_take_gpus(self, booking: Booking, taken: dict[Account, int], own_victims: int) -> bool:
         """`taken`: what earlier victims take off each account."""
         path, depth = booking.account.path, parting(self.account, booking.account)
         own, other = self.account.path[depth], path[depth]
-        within_quota = own.has_quota_for(self.charge - own_victims)
+        within_quota = self.account.is_owed(self.charge - own_victims, depth)
         is_running = booking.state == "running"
         theirs = 0
         for account in reversed(path[depth:]):
@@ -220,9 +221,18 @@ class Claimant:
             ours, own.stated_weight
         ):
             return True
-        # Only past use speaks for it. That drifts, so it must be a clear gain, or two teams would swap for ever.
+        # Only past use speaks for it, and that drifts. So it must be a clear gain, and only the project that came
+        # later may act on it, or two teams would take turns at displacing each other for ever.
         leaves_some = theirs - booking.charge > other.quota
-        return leaves_some and other.standing(theirs - booking.charge // 2) >= own.standing(ours)
+        is_clear_gain = leaves_some and other.standing(theirs - booking.charge // 2) >= own.standing(ours)
+        return is_clear_gain and booking.started_at < self._running_since(own)
+
+    def _running_since(self, account: Account) -> float:
+        """When the oldest of its jobs with GPUs started."""
+        if account not in self._oldest_start:
+            jobs = (each for leaf in account.leaves for each in self.state.of_account[leaf] if each.charge)
+            self._oldest_start[account] = min((each.started_at for each in jobs), default=inf)
+        return self._oldest_start[account]
 
     def _is_shielded(self, victim: Victim) -> bool:
         booking, context = victim.booking, self.context
@@ -233,7 +243,7 @@ class Claimant:
             return served and booking.charge > self.charge
         if context.approved is not None and booking.id not in context.approved:
             return True
-        if booking.epoch == context.epoch and self.job.queued.past.displaced and victim.ground != "loan":
+        if booking.epoch == context.epoch and self.job.queued.past.displaced and victim.ground == "priority":
             return True  # so a chain of displacements runs out of jobs, and can't cycle
         return is_too_young(booking, context, self.state.settings.patience if served else 0)
 

@@ -98,13 +98,12 @@ class Holds:
         self._terms: dict[str, tuple[int, object]] = {}  # as last judged: nodes, and whom each keeps out
 
     def access(self, job: Candidate) -> HoldAccess:
-        access = HoldAccess(self._chooser)
+        access, quota_depth = HoldAccess(self._chooser), job.account.quota_depth(job.scope.charge)
         for hold in self.active:
             if hold.mask & job.usable and hold.holder.queued.id != job.queued.id:
                 access.held |= hold.mask
-                depth = parting(job.account, hold.holder.account)
-                within_quota = job.account.quota_depth(job.scope.charge) >= depth
-                if not self._keeps_out(hold.holder, hold.quota_depth >= depth, job, within_quota):
+                within_quota = quota_depth >= parting(job.account, hold.holder.account)
+                if not self._keeps_out(hold, job, within_quota):
                     continue
                 if self._lends(hold, job, within_quota):
                     access.lent |= hold.mask
@@ -122,14 +121,18 @@ class Holds:
         closed_by = [hold for hold in self.active if not (hold.lends_to_all or hold.is_open)]
         return HoldAccess(self._chooser, closed=-1 if closed_by else 0, closed_by=closed_by)
 
-    def _keeps_out(
-        self, holder: Candidate, holder_within_quota: bool, job: Candidate, within_quota: bool
-    ) -> bool:
+    def _keeps_out(self, hold: HeldRoom, job: Candidate, within_quota: bool) -> bool:
+        holder = hold.holder
+        holder_within_quota = hold.quota_depth >= parting(job.account, holder.account)
         if job.account is holder.account:
             return holder.queued.order < job.queued.order and (holder_within_quota or not within_quota)
-        if within_quota:
-            return holder_within_quota and holder.queued.first_seen < job.queued.first_seen
-        return holder_within_quota or job.queued.id not in self.all or _age(holder) < _age(job)
+        if not within_quota:
+            return holder_within_quota or job.queued.id not in self.all or _age(holder) < _age(job)
+        if job.account.has_quota_for(job.scope.charge) and hold.quota_depth < len(holder.account.path) - 1:
+            return False  # only its department has the quota for the holder
+        if holder.terms.preemptible and hold.mask & job.scope.modest_on & ~holder.scope.modest_on:
+            return False  # the holder would borrow CPU or memory, which this job could reclaim
+        return holder_within_quota and holder.queued.first_seen < job.queued.first_seen
 
     def _lends(self, hold: HeldRoom, job: Candidate, within_quota: bool) -> bool:
         if _latest_end(job.queued.job, self._context.now) <= hold.ready_by < inf:
@@ -184,28 +187,37 @@ class Holds:
                 slots[hold.holder.account.group].take(hold.holder)
         if all(each.within_quota >= MOST_HOLDS for each in slots.values()):
             return
-        due = state.fair_shares().below_share() - {hold.holder.account for hold in self.all.values()}
+        below_share = due = state.fair_shares().below_share()
+        if state.queue.has_had_gpuless_jobs:  # a job with no GPU takes nothing of anyone's share
+            due = due | {each for each, backlog in backlogs.items() if 0 in backlog.charges}
+        due = due - {hold.holder.account for hold in self.all.values()}
         if all(each.total >= MOST_HOLDS for each in slots.values()):
-            due = {each for each in due if each.used < each.quota or len(each.path) > 1}
+            due = {each for each in due if each.used <= each.quota or len(each.path) > 1}
         waiting = [
             (backlogs[each].classes[0].order[1], each.key, each) for each in due if backlogs[each].large
         ]
         for _, _, account in sorted(waiting):
             free = slots[account.group]
-            job = free.admit(account, min(backlogs[account].charges)) and self._first_large_job(account)
+            if not free.admit(account, min(backlogs[account].charges)):
+                continue
+            job = self._first_large_job(account, most_charged=inf if account in below_share else 0)
             if job and free.admit(account, job.scope.charge) and job.queued.id not in self.all:
                 unheld = 0 if job.queued.past.checkpoint_on else job.eligible & ~self._chooser.taken
                 record = Hold(self._context.serial, account.group, (), now)
                 if not has_room(state, job.terms, unheld) and self._hold(job, record):
                     free.take(job)
 
-    def _first_large_job(self, account: Account, above: float = -inf) -> Candidate | None:
+    def _first_large_job(
+        self, account: Account, above: float = -inf, most_charged: float = inf
+    ) -> Candidate | None:
         for job_class in self._state.backlog(account).classes:
             queued = job_class.jobs[0]
             if queued.job.terms.priority <= above:
                 break
-            if job_class.is_large and not (
-                queued.past.on_probation or queued.id in self._context.no_hold_for
+            if (
+                job_class.is_large
+                and job_class.charges[account] <= most_charged
+                and not (queued.past.on_probation or queued.id in self._context.no_hold_for)
             ):
                 job = candidate(self._state, queued, account.group)
                 if job and job.eligible:

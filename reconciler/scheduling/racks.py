@@ -1,7 +1,7 @@
 """Which racks are in use, so that a job can go where it leaves the others whole.
 
 A rack is the nodes that share a value of a label. Nothing says which labels gangs will name in `sameLabel`, so
-every label that groups nodes is followed.
+every label that groups nodes is followed, and one that is called `rack` is taken to be needed.
 """
 
 from collections import Counter, defaultdict
@@ -21,7 +21,8 @@ class Racks:
         self._busy = 0
         # By label, smallest racks first: the nodes of those in use.
         self.in_use = dict.fromkeys(self._nodes, 0)
-        self.named: Counter[str] = Counter()  # the jobs that have each `sameLabel`
+        # The jobs that have each `sameLabel`.
+        self.named = Counter(key for key in self._nodes if key.rpartition("/")[2] == "rack")
 
     def toggle(self, index: int) -> None:
         """Call when a node gets its first job, or loses its last."""

@@ -52,9 +52,18 @@ def shifted(cluster, used, gone=(), come=()):
 
 
 def is_within_quota(cluster, run, rival, after):
-    """Where the run's project is compared with the rival, by a use that counts the run."""
+    """Where the run's project is compared with the rival, or below that by a quota that is honoured.
+
+    `after` is a use that counts the run.
+    """
+    path = cluster.path(run.project)
     ours = (parting(cluster, run.project, rival) or [run.project])[0]
-    return after[ours, run.group] <= cluster.quota(ours, run.group) > 0
+    for name in path[path.index(ours) :]:
+        if after[name, run.group] <= cluster.quota(name, run.group) > 0:
+            return True
+        if cluster.is_oversubscribed(name, run.group):
+            break
+    return False
 
 
 def _over_quota_at(cluster, ours, theirs):
@@ -197,7 +206,11 @@ def shield(cluster, claimant, victim):
     if victim.epoch == cluster.epoch:
         if age < SETTLING_TIME:
             return "it has only just started, with no news since"
-        if claimant in cluster.displaced and claimant not in victim.yields_to:
+        if (
+            claimant in cluster.displaced
+            and outranks(cluster, claimant, victim.job)
+            and claimant not in victim.yields_to
+        ):
             return "it started since the last news, and the claimant has been displaced since"
     return ""
 
