@@ -119,9 +119,10 @@ class Placer:
         if not (best := capacity.best(request, mask)):
             return None
         node = capacity.nodes[lowest(best)]
+        is_shared = request.gpus and node.free.slots != node.empty.slots
         if best & job.account.gpu_nodes:
             best &= job.account.gpu_nodes
-        elif node.free != node.empty and (own := capacity.best(request, mask & job.account.gpu_nodes)):
+        elif is_shared and (own := capacity.best(request, mask & job.account.gpu_nodes)):
             extra = capacity.stranded(request, capacity.nodes[lowest(own)]) - capacity.stranded(request, node)
             best = own if extra <= STRANDING_TOLERATED else best
         for in_use in racks.in_use.values():  # it costs nothing, and a gang may yet ask for any of them

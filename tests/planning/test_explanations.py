@@ -72,7 +72,8 @@ def test_a_job_finds_its_own_deadline_behind_those_of_many_others(monkeypatch):
     assert beyond_quota().explain("b/b2").waits_until == until
 
 
-def test_only_the_holds_that_keep_a_job_out_are_named():
+def test_only_the_holds_that_keep_a_job_out_are_named(monkeypatch):
+    monkeypatch.setattr("reconciler.scheduling.holds.MOST_HOLDS", 2)
     lab = Lab().projects(a=0, b=0, c=0)
     for zone in "xy":
         lab.pool(zone, gpus=4, labels={"zone": zone}).job(f"a/on-{zone}", constraints=f"zone={zone}")
