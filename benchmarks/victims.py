@@ -60,8 +60,11 @@ def compare(case: Case) -> Comparison:
         fault = "a job is stopped while its project is within quota"
     elif stops and not starts:
         fault = "jobs are stopped, and the claimant doesn't start"
-    elif starts and not case.fits_without(chosen):
-        fault = "the claimant starts, and its victims don't make room for it"
+    elif starts and not case.fits_without(chosen):  # it uses room that a victim's own victim left
+        chosen = tuple(job for job in case.running if job.id in {each.job for each in stops})
+        fault = (
+            "" if case.fits_without(chosen) else "the claimant starts, and the stops don't make room for it"
+        )
     return Comparison(case.cheapest_victims(), chosen, fault, len(stops) - len(chosen))
 
 
