@@ -17,7 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from reconciler.model.jobs import Request, Terms
-from reconciler.scheduling.accounts import Account
+from reconciler.scheduling.accounts import Account, parting
 from reconciler.scheduling.capacity import Node, plus_all
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.displacement import is_too_young
@@ -30,6 +30,7 @@ from reconciler.scheduling.state import Booking, SchedulerState
 FEW = 48
 """Changed nodes, or classes that fit them. With more, it is quicker to give every project its turn."""
 
+_WITHIN_QUOTA = nextafter(0, 1)  # the standings below this
 _charge = attrgetter("charge")
 
 
@@ -79,7 +80,11 @@ class Openings:
     def by_free_room(self, opening: Opening, ranking: Ranking) -> Gainers | None:
         if opening.free_room.bit_count() > FEW:
             return Gainers((), inf)
-        return _named(self._fitting_free_room(opening.free_room), inf) if opening.free_room else None
+        return (
+            _named(self._fitting_free_room(opening.free_room), Gainers((), inf))
+            if opening.free_room
+            else None
+        )
 
     def _fitting_free_room(self, freed: int) -> Iterator[JobClass]:
         state = self._state
@@ -107,10 +112,9 @@ class Openings:
             if opening.victims.bit_count() > FEW:
                 return Gainers((), inf)
             found += self._outranking(opening, ranking)
-        limited = (
-            [each for each in state.queue.backlogs if each.limits] if state.accounts.has_departments else []
-        )
-        return Gainers(found, -inf, limited) if found or limited else None
+        for account, backlog in state.queue.backlogs.items() if state.accounts.has_departments else ():
+            found += backlog.classes if account.limits else ()
+        return Gainers(found) if found else None
 
     def _outranking(self, opening: Opening, ranking: Ranking) -> Iterator[JobClass]:
         state = self._state
@@ -136,22 +140,55 @@ class Openings:
 
     def by_cheap_victims(self, opening: Opening, ranking: Ranking) -> Gainers | None:
         """The claims beyond quota."""
-        state, lowest, highest = self._state, self._lowest_standing(ranking), 0.0
+        state, highest = self._state, 0.0
+        if state.accounts.has_departments:
+            return self._across_departments(opening, ranking)
         for root in state.accounts.roots.values():
             for account, standing in root.borrowers.items():
-                if standing > highest and (account.cheap or account.children or not state.settings.patience):
+                if standing > highest and (account.cheap or not state.settings.patience):
                     highest = standing
-        if highest <= max(lowest, 0):
+        if not highest or not (lower := ranking.below(highest)):
             return None
-        if state.accounts.has_departments:
-            highest = inf
         if opening.victims.bit_count() > FEW:
             return Gainers((), highest)
-        lower = ranking.below(highest)
-        rooms = list(self._cleared_nodes(opening, lowest, self._smallest_replica(lower), is_owed=False))
-        return (
-            _named(self._standing_lower(rooms, ranking), max([each[2] for each in rooms])) if rooms else None
+        lowest, needed = ranking.of[lower[0]].standing, self._smallest_replica(lower)
+        rooms = list(self._cleared_nodes(opening, lowest, needed, is_owed=False))
+        fitting = (
+            job_class
+            for node, free, standing in rooms
+            for job_class in self._fitting_of(node, free, ranking.below(standing))
+            for account, charge in job_class.charges.items()
+            if account.standing(account.used + charge) < standing and not job_class.jobs[0].past.displaced
         )
+        return _named(fitting, Gainers((), max([each[2] for each in rooms]))) if rooms else None
+
+    def _across_departments(self, opening: Opening, ranking: Ranking) -> Gainers | None:
+        """There is no one order of standings, so each project is compared with those on the changed nodes."""
+        if opening.victims.bit_count() > FEW:
+            return Gainers((), inf)
+        rooms = list(self._cleared_nodes(opening, -inf, 0, is_owed=False))
+        here = {each.account for node, _, _ in rooms for each in self._state.on_node[node]}
+        rivals = [each for each in here if each.cheap or not self._state.settings.patience]
+
+        def has_a_rival(account: Account, charge: int) -> bool:
+            levels = ((parting(account, each), each) for each in rivals)
+            pairs = ((account.path[depth], rival.path[depth]) for depth, rival in levels)
+            return any(
+                own.standing(own.used + charge) < other.standing(other.used) > 0 for own, other in pairs
+            )
+
+        lower = (
+            [each for each in ranking.projects() if has_a_rival(each, ranking.of[each].charge)]
+            if rooms
+            else []
+        )
+        fitting = (
+            job_class
+            for node, free, _ in rooms
+            for job_class in self._fitting_of(node, free, lower)
+            if any(has_a_rival(*each) for each in job_class.charges.items())
+        )
+        return _named(fitting, Gainers((), accounts=set(lower)))
 
     def _smallest_replica(self, accounts: list[Account]) -> float:
         """The least that a replica of one of their jobs is charged; zero where that takes long to find."""
@@ -165,30 +202,21 @@ class Openings:
         ]
         return min(charges, default=inf)
 
-    def _standing_lower(
-        self, rooms: list[tuple[Node, FreeResources, float]], ranking: Ranking
-    ) -> Iterator[JobClass]:
-        for node, free, standing in rooms:
-            for job_class in self._fitting_of(node, free, ranking.below(standing)):
-                charges = job_class.charges.items() if not job_class.jobs[0].past.displaced else ()
-                if any(each.standing(each.used + charge) < standing for each, charge in charges):
-                    yield job_class
-
     def by_owed_victims(self, opening: Opening, ranking: Ranking) -> Gainers | None:
         """The claims within quota, and those whose patience has run out: any borrowed room will do for them."""
-        lowest = self._lowest_standing(ranking)
-        if lowest > 0 and not self._patient:
+        if self._state.accounts.has_departments:
+            owed = [each for each in ranking.projects() if each.quota_depth(ranking.of[each].charge) >= 0]
+            everyone = Gainers((), accounts={*owed, *self._patient})
+        else:
+            owed, everyone = ranking.below(_WITHIN_QUOTA), Gainers((), _WITHIN_QUOTA, self._patient)
+        if not (owed := owed + self._patient):
             return None
-        everyone = Gainers((), nextafter(0, 1) if lowest > -inf else inf, self._patient)
         if opening.victims.bit_count() > FEW or len(self._state.queue.classes()) <= FEW:
             return everyone
         cleared = self._cleared_nodes(opening, 0, 0, is_owed=True)
-        found = _named((each for node, free, _ in cleared for each in self._fitting(node, free, free)), inf)
-        return everyone if found and not found.classes else found
-
-    def _lowest_standing(self, ranking: Ranking) -> float:
-        """With departments, the standings of projects can't be compared."""
-        return -inf if self._state.accounts.has_departments else ranking.of[ranking.projects()[0]].standing
+        return _named(
+            (each for node, free, _ in cleared for each in self._fitting_of(node, free, owed)), everyone
+        )
 
     def _cleared_nodes(
         self, opening: Opening, lowest: float, needed: float, *, is_owed: bool
@@ -277,7 +305,6 @@ def _is_outranked(booking: Booking, account: Account, by: JobClass) -> bool:
     return booking.account is account and booking.job.terms.priority < by.jobs[0].job.terms.priority
 
 
-def _named(classes: Iterable[JobClass], standing: float) -> Gainers | None:
-    """`standing` describes them instead, should they be too many."""
+def _named(classes: Iterable[JobClass], if_many: Gainers) -> Gainers | None:
     found = list(islice(classes, FEW + 1))
-    return Gainers((), standing) if len(found) > FEW else Gainers(set(found)) if found else None
+    return if_many if len(found) > FEW else Gainers(set(found)) if found else None

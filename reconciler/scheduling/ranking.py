@@ -54,7 +54,7 @@ class Ranking:
     def below(self, standing: float) -> list[Account]:
         """The projects that would stand lower than this. With departments, only all or none can be named."""
         if self._has_departments:
-            return self.projects() if standing > -inf else []
+            return self.projects() if standing == inf else []
         ranks, projects = self._children[None]
         return projects[: bisect_left(ranks, standing, key=_standing)]
 

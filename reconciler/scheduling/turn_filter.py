@@ -135,14 +135,10 @@ class TurnFilter:
         for way in self._ways:
             if (gainers := way(new, ranking)) is None:
                 continue
-            if gainers.standing == -inf and way != self._openings.by_free_room:
-                named = [(account, each) for each in gainers.classes for account in each.charges]
-                backlogs = self._state.queue.backlogs
-                named += [
-                    (account, each) for account in gainers.accounts for each in backlogs[account].classes
-                ]
-                for account, each in named:
-                    self._named.setdefault(account, set()).add(each)
+            if gainers.classes and way != self._openings.by_free_room:
+                for job_class in gainers.classes:
+                    for account in job_class.charges:
+                        self._named.setdefault(account, set()).add(job_class)
             elif way in rushes:
                 opening = rushes[way].opening.joined(new)
                 rushes[way] = _Rush(opening, way(opening, ranking) or gainers)
@@ -168,7 +164,7 @@ class TurnFilter:
             charge = job_class.charges[account]
             # A class that is new has no past failure to go by. Nor has one with a better claim.
             if account not in job_class.failed_in or (
-                used < used_before and self._has_a_better_claim(account, charge, used_before)
+                used < used_before and self._has_a_better_claim(account, job_class, used_before)
             ):
                 opening = ANYWHERE
             elif (
@@ -199,16 +195,20 @@ class TurnFilter:
             for rush in self._rushes.values():
                 rush.tried_by.add(account)
 
-    def _has_a_better_claim(self, account: Account, charge: int, used_before: float) -> bool:
-        """Whether a job might gain by its project's using less than it did."""
+    def _has_a_better_claim(self, account: Account, job_class: JobClass, used_before: float) -> bool:
+        """Whether a job might gain by its project's using less than it did, or having waited for longer."""
+        state, charge, job = self._state, job_class.charges[account], job_class.jobs[0]
         if used_before + charge <= account.quota:
             return False
-        has_priorities = len(self._state.queue.priorities_seen) > 1
-        if used_before == inf or account.has_quota_for(0 if has_priorities else charge):
+        if used_before == inf and (state.accounts.limits_on(job.job, account) or state.loans_from(job.id)):
             return True
-        assert account.parent
-        only_cheap = bool(self._state.settings.patience) and account not in self._patient
-        return bool(account.parent.borrowers_above(account.standing(account.used + charge), only_cheap))
+        if account.quota_depth(0 if len(state.queue.priorities_seen) > 1 else charge) >= 0:
+            return True
+        only_cheap = bool(state.settings.patience) and account not in self._patient
+        for own in account.path:
+            if own.parent and own.parent.borrowers_above(own.standing(own.used + charge), only_cheap):
+                return True
+        return False
 
     def might_displace(self, job: Candidate, opening: Opening) -> bool:
         for claimant in displacement.claimants(self._state, self._context, job):
