@@ -32,9 +32,11 @@ NODES_COMPARED = 32
 STEPS_ON_A_NODE = 256
 """Sets of victims that are tried on one node: all of them, where it has up to eight jobs."""
 
-_FEW_NODES = (
-    24  # or an eighth of all: their jobs are sorted anew, which is quicker than picking them out of all
-)
+GANG_RETRIES = 8
+"""Further searches for a gang within quota, each without one of the victims that led the first to a dead end."""
+
+# The jobs on so few nodes, or on an eighth of all, are sorted anew. That is quicker than picking them out of all jobs.
+_FEW_NODES = 24
 
 
 class VictimSet(NamedTuple):
@@ -59,10 +61,22 @@ def find_victims(
             job.terms, job.preferred & job.scope.within(claimant.charge) & ~access.no_victims
         )
         if found := [
-            VictimSet(victims, each) for each in domains if (victims := _Search(claimant, access, each).run())
+            VictimSet(victims, each) for each in domains if (victims := _search(claimant, access, each))
         ]:
             return min(found, key=lambda each: sum(cost(victim, context.now) for victim in each.victims))
     return None
+
+
+def _search(claimant: Claimant, access: HoldAccess, mask: int) -> list[Booking] | None:
+    """A gang's first victims can use up what their project has borrowed, and so shield those that it needs later.
+
+    A gang within quota then tries again, without each of them in turn.
+    """
+    first = _Search(claimant, access, mask)
+    if (found := first.run()) or not (first.met_a_quota and claimant.most_lost_by_one == inf):
+        return found
+    retries = (_Search(claimant, access, mask, spared).run() for spared in list(first.chosen)[:GANG_RETRIES])
+    return next(filter(None, retries), None)
 
 
 def might_make_room(claimant: Claimant, access: HoldAccess, mask: int) -> bool:
@@ -71,15 +85,18 @@ def might_make_room(claimant: Claimant, access: HoldAccess, mask: int) -> bool:
 
 
 class _Search:
-    def __init__(self, claimant: Claimant, access: HoldAccess, mask: int) -> None:
+    def __init__(
+        self, claimant: Claimant, access: HoldAccess, mask: int, spared: Booking | None = None
+    ) -> None:
         self._mask = mask
         self._claimant = claimant
         self._state = claimant.state
         self._now = claimant.context.now
         self._job = claimant.job
         self._access = access
-        self._allowed: dict[Booking, list[Victim]] = {}
-        self._chosen: dict[Booking, Victim] = {}
+        self._allowed: dict[Booking, list[Victim]] = {spared: []} if spared else {}
+        self.met_a_quota = False  # a set of victims was refused, though each might go alone
+        self.chosen: dict[Booking, Victim] = {}
         self._free: dict[Node, FreeResources] = {}  # once the chosen victims are gone
         self._lacking = 0  # replicas that have no room yet
         self._lower_will_do: dict[tuple[Account, int], bool] = {}
@@ -101,11 +118,11 @@ class _Search:
             if (relief := self._relief(limit)) is None:
                 return None
             self._choose(relief)
-        for victim in sorted(self._chosen.values(), key=self._dearness, reverse=True):
+        for victim in sorted(self.chosen.values(), key=self._dearness, reverse=True):
             self._choose(victim, -1)
             if self._lacking > 0 or self._exceeded_limit():
                 self._choose(victim)
-        return list(self._chosen) if self._claimant.allows(self._chosen.values()) else None
+        return list(self.chosen) if self._claimant.allows(self.chosen.values()) else None
 
     def _dearness(self, victim: Victim) -> tuple[int, float, int]:
         booking = victim.booking
@@ -143,9 +160,9 @@ class _Search:
 
     def _choose(self, victim: Victim, sign: int = 1) -> None:
         if sign > 0:
-            self._chosen[victim.booking] = victim
+            self.chosen[victim.booking] = victim
         else:
-            del self._chosen[victim.booking]
+            del self.chosen[victim.booking]
         for node in victim.booking.nodes():
             before = after = self._free_on(node)
             for allocation in self._freed(victim, node):
@@ -252,20 +269,22 @@ class _Search:
         return max(gain, 1)
 
     def _still_makes_room(self, node: Node, victims: list[Victim]) -> bool:
-        is_untouched = not any(each.booking in self._chosen for each in victims) and not any(
-            booking in self._chosen for booking in self._state.on_node[node]
+        is_untouched = not any(each.booking in self.chosen for each in victims) and not any(
+            booking in self.chosen for booking in self._state.on_node[node]
         )
         return is_untouched and self._allows(victims)
 
     def _allows(self, victims: list[Victim], *, is_complete: bool = False) -> bool:
-        return self._claimant.allows(chain(self._chosen.values(), victims), is_complete=is_complete)
+        is_allowed = self._claimant.allows(chain(self.chosen.values(), victims), is_complete=is_complete)
+        self.met_a_quota |= not is_allowed
+        return is_allowed
 
     # Which jobs to stop on one node
 
     def _options(self, node: Node, below: float) -> list[_PossibleVictim]:
         """None where the sums show that no room can be made for less than `below`, whatever the rules allow."""
         here, now, request = self._state.on_node[node], self._now, self._job.terms.request
-        suspects = [each for each in self._claimant.suspects(here, -1) if each not in self._chosen]
+        suspects = [each for each in self._claimant.suspects(here, -1) if each not in self.chosen]
         if not suspects:
             return []
         free, prices = self._free_on(node), []
@@ -337,7 +356,7 @@ class _Search:
             lower = (
                 each
                 for each in reversed(self._state.of_account[account])
-                if is_lower(each) and each not in self._chosen
+                if is_lower(each) and each not in self.chosen
             )
             nodes = (
                 node
@@ -405,7 +424,7 @@ class _Search:
     def _exceeded_limit(self) -> Limit | None:
         for limit in self._job.limits:
             excess = limit.excess(self._claimant.charge)
-            if excess > 0 and excess > sum(each.charge for each in self._chosen if limit in each.limits):
+            if excess > 0 and excess > sum(each.charge for each in self.chosen if limit in each.limits):
                 return limit
         return None
 
@@ -415,7 +434,7 @@ class _Search:
         under = self._claimant.suspects(
             (each for leaf in leaves for each in self._state.of_account[leaf] if each.charge), -1
         )
-        victims = [victim for each in under if each not in self._chosen for victim in self._as_victims(each)]
+        victims = [victim for each in under if each not in self.chosen for victim in self._as_victims(each)]
         in_order = sorted((each for each in victims if each.ground != "cpu and memory"), key=self._dearness)
         return next((each for each in in_order if self._allows([each])), None)
 

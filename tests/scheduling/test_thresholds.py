@@ -2,6 +2,8 @@
 
 import pytest
 
+from benchmarks.victim_cases import random_case
+from benchmarks.victims import compare
 from reconciler.scheduling import displacement, drafts, holds, placement, victim_search
 from tests.support import checker_fairness
 from tests.support.clusters import DAY, HOUR, Lab, starts, stops
@@ -97,6 +99,13 @@ def test_a_stop_that_isnt_reconsidered_can_be_needless(monkeypatch):
     assert outcome() == (["a/large", "a/small"], {"wasted stop"})
 
 
+def test_a_gang_within_quota_searches_again_after_a_dead_end(monkeypatch):
+    case = random_case(3)  # its cheapest victims use up what their project has borrowed
+    assert not compare(case).is_miss
+    monkeypatch.setattr(victim_search, "GANG_RETRIES", 0)
+    assert compare(case).gave_up
+
+
 def test_a_job_joins_its_project_only_where_that_strands_little(monkeypatch):
     def joins():
         lab = (
@@ -128,6 +137,7 @@ def test_a_job_joins_its_project_only_where_that_strands_little(monkeypatch):
         (displacement, "SETTLING_TIME", 0.5, set()),
         (displacement, "MOST_DISPLACEMENTS", 1, set()),
         (victim_search, "NODES_COMPARED", 1, set()),
+        (victim_search, "GANG_RETRIES", 0, set()),
         (victim_search, "STEPS_ON_A_NODE", 1, set()),
         (drafts, "STOPS_RECONSIDERED", 0, {"wasted stop"}),
     ],
