@@ -7,6 +7,8 @@ from reconciler.model.selectors import Selector
 from reconciler.model.taints import Toleration
 from reconciler.model.value import Value, digest
 
+LONGEST_MATRIX_NAME = 128  # the longest that any job's name gets
+
 
 class Request(Value, frozen=True, cache_hash=True):
     """What one replica needs."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from reconciler.model.desired import Cluster, DesiredState, NodeSettings, Pool
 from reconciler.model.policy import Policy
-from reconciler.model.selectors import selects
+from reconciler.model.selectors import Selector, selects
 from reconciler.model.taints import Taint, merge_taints
 
 NO_SETTINGS = NodeSettings()
@@ -22,14 +22,14 @@ class Membership:
     def __init__(self, pools: Iterable[Pool]) -> None:
         self._named: dict[str, set[str]] = {}
         self._globbed: list[tuple[re.Pattern[str], str]] = []
-        self._selecting: list[Pool] = []
+        self._selecting: list[tuple[Selector, str]] = []
         for pool in pools:
             if globs := [fnmatch.translate(each) for each in pool.nodes if is_glob(each)]:
                 self._globbed.append((re.compile("|".join(globs)), pool.name))
             for name in pool.nodes:
                 self._named.setdefault(name, set()).add(pool.name)
             if pool.selector is not None:
-                self._selecting.append(pool)
+                self._selecting.append((pool.selector, pool.name))
 
     @property
     def goes_by_labels(self) -> bool:
@@ -40,9 +40,7 @@ class Membership:
         pools = {name for pattern, name in self._globbed if pattern.match(node)}
         pools.update(self._named.get(node, ()))
         if reported_labels is not None:
-            pools.update(
-                pool.name for pool in self._selecting if selects(pool.selector or (), reported_labels)
-            )
+            pools.update(name for selector, name in self._selecting if selects(selector, reported_labels))
         return sorted(pools)
 
 
@@ -55,10 +53,8 @@ def policy_labels(cluster: Cluster, policy: Policy) -> dict[str, str]:
 
 def managed_labels(desired: DesiredState, pool: Pool, node: str) -> dict[str, str]:
     """The labels that we set on a node. They win over those that it reports."""
-    settings = desired.nodes.get(node, NO_SETTINGS)
-    return (
-        desired.cluster.labels | pool.labels | settings.labels | policy_labels(desired.cluster, pool.policy)
-    )
+    cluster, settings = desired.cluster, desired.nodes.get(node, NO_SETTINGS)
+    return cluster.labels | pool.labels | settings.labels | policy_labels(cluster, pool.policy)
 
 
 def managed_taints(desired: DesiredState, pool: Pool, node: str) -> tuple[Taint, ...]:

@@ -41,7 +41,9 @@ def _place(profiles: Sequence[Profile], taken: int) -> tuple[int, ...] | None:
     return None
 
 
-def _seven_slices(names: str) -> dict[str, Profile]:
+def _seven_slices(*gigabytes: int) -> dict[str, Profile]:
+    """The profiles of a GPU with so much memory in one, two, four and all eight of its memory slices."""
+    size = dict(zip((1, 2, 4, 8), gigabytes, strict=True))
     shapes = (
         Profile(1, 1, (0, 1, 2, 3, 4, 5, 6)),
         Profile(1, 2, (0, 2, 4, 6)),
@@ -50,42 +52,20 @@ def _seven_slices(names: str) -> dict[str, Profile]:
         Profile(4, 4, (0,)),
         Profile(7, 8, (0,)),
     )
-    return dict(zip(names.split(), shapes, strict=True))
+    return {f"{each.compute}g.{size[each.memory]}gb": each for each in shapes}
 
 
+_A30_PROFILES = {
+    "1g.6gb": Profile(1, 1, (0, 1, 2, 3)),
+    "2g.12gb": Profile(2, 2, (0, 2)),
+    "4g.24gb": Profile(4, 4, (0,)),
+}
+_A100, _H100 = ("a100", "a800"), ("h100", "h800")
 FAMILIES = (
-    Family(
-        "A100 40GB",
-        ("a100", "a800"),
-        range(36, 45),
-        7,
-        _seven_slices("1g.5gb 1g.10gb 2g.10gb 3g.20gb 4g.20gb 7g.40gb"),
-    ),
-    Family(
-        "A100 or H100 80GB",
-        ("a100", "a800", "h100", "h800"),
-        range(72, 86),
-        7,
-        _seven_slices("1g.10gb 1g.20gb 2g.20gb 3g.40gb 4g.40gb 7g.80gb"),
-    ),
-    Family(
-        "H200",
-        ("h200",),
-        range(128, 146),
-        7,
-        _seven_slices("1g.18gb 1g.35gb 2g.35gb 3g.71gb 4g.71gb 7g.141gb"),
-    ),
-    Family(
-        "A30",
-        ("a30",),
-        range(21, 26),
-        4,
-        {
-            "1g.6gb": Profile(1, 1, (0, 1, 2, 3)),
-            "2g.12gb": Profile(2, 2, (0, 2)),
-            "4g.24gb": Profile(4, 4, (0,)),
-        },
-    ),
+    Family("A100 40GB", _A100, range(36, 45), 7, _seven_slices(5, 10, 20, 40)),
+    Family("A100 or H100 80GB", _A100 + _H100, range(72, 86), 7, _seven_slices(10, 20, 40, 80)),
+    Family("H200", ("h200",), range(128, 146), 7, _seven_slices(18, 35, 71, 141)),
+    Family("A30", ("a30",), range(21, 26), 4, _A30_PROFILES),
 )
 
 

@@ -21,12 +21,7 @@ def _stem_key(stem: str) -> str:
 
 def _with_length(digits: str) -> str:
     digits = digits.lstrip("0")
-    return _length_mark(len(digits)) + digits
-
-
-@lru_cache(64)
-def _length_mark(length: int) -> str:
-    return f"0{length:03}"
+    return "0" + str(len(digits)).zfill(3) + digits
 
 
 def counted(count: int, noun: str) -> str:

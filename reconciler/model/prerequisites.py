@@ -1,10 +1,13 @@
 """What a back end knows in advance of whether a job can start."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from reconciler.model.jobs import Job, Request
 from reconciler.model.quantities import format_cpu, format_size
 from reconciler.model.value import Value, digest
+
+_FORMATS: dict[str, Callable[[int], str]] = {"cpu": format_cpu, "memory": format_size, "gpus": str}
 
 
 def secret_key(project: str, name: str) -> str:
@@ -23,23 +26,16 @@ class RequestBound(Value, frozen=True):
     def violation(self, request: Request) -> str:
         if self.resource == "gpus" and request.mode != "whole":
             return ""
-        amount: int = getattr(request, self.resource)
+        amount, show = getattr(request, self.resource), _FORMATS[self.resource]
         if self.most is not None and self.most < self.least:
             return f"no Pod of ours can meet the rules for {self.resource} in {self.source}"
         if amount < self.least:
-            allowed = f"at least {self._format(self.least)}"
+            allowed = f"at least {show(self.least)}"
         elif self.most is not None and amount > self.most:
-            allowed = f"at most {self._format(self.most)}"
+            allowed = f"at most {show(self.most)}"
         else:
             return ""
-        return (
-            f"resources.{self.resource} is {self._format(amount)}, and must be {allowed} under {self.source}"
-        )
-
-    def _format(self, amount: int) -> str:
-        if self.resource == "gpus":
-            return str(amount)
-        return format_cpu(amount) if self.resource == "cpu" else format_size(amount)
+        return f"resources.{self.resource} is {show(amount)}, and must be {allowed} under {self.source}"
 
 
 class Prerequisites(Value, frozen=True):

@@ -21,14 +21,7 @@ _DURATION = re.compile(rf"(?:{_DURATION_PART.pattern}){{1,6}}")
 _BINARY = {f"{letter}i": 1024**power for power, letter in enumerate("KMGTP", 1)}
 _DECIMAL = {letter: 1000**power for power, letter in enumerate("KMGTP", 1)}
 _BYTES = {"": 1} | _BINARY | _DECIMAL
-_SECONDS: dict[str, int | Fraction] = {
-    "w": 604800,
-    "d": 86400,
-    "h": 3600,
-    "m": 60,
-    "s": 1,
-    "ms": Fraction(1, 1000),
-}
+_MILLISECONDS = {"w": 604_800_000, "d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1000, "ms": 1}
 _LARGEST = 2**63 - 1  # what SQLite and Kubernetes can hold
 
 
@@ -73,7 +66,7 @@ def parse_duration(text: str) -> float:
         if re.fullmatch(_NUMBER, typed):
             raise BadValue(f"{text!r} has no unit", f"Write {typed}s, {typed}m or {typed}h.")
         raise BadValue(f"{text!r} is not a duration", "Write it like 90s, 1h30m or 2d.")
-    seconds = sum(Fraction(number) * _SECONDS[unit] for number, unit in _DURATION_PART.findall(typed))
+    seconds = sum(Fraction(each) * _MILLISECONDS[unit] / 1000 for each, unit in _DURATION_PART.findall(typed))
     _bounded(text, math.ceil(seconds * 1_000_000_000))
     return float(seconds)
 

@@ -11,19 +11,9 @@ _TOKEN = re.compile(r"==|!=|>=|<=|[=!<>(),]|[^ \t\r\n=!<>(),]+")
 _SIGNS = frozenset(("==", "!=", ">=", "<=", "=", "!", "<", ">", "(", ")", ",", ""))
 _WORD = re.compile(r"[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?")
 _DNS_LABEL = re.compile(r"[a-z0-9](?:[a-z0-9-]*[a-z0-9])?")
-_OPERATORS: dict[str, Operator] = {
-    "=": "in",
-    "==": "in",
-    "in": "in",
-    "!=": "notin",
-    "notin": "notin",
-    ">": ">",
-    "gt": ">",
-    "<": "<",
-    "lt": "<",
-    ">=": ">=",
-    "<=": "<=",
-}
+_EQUALITIES: dict[str, Operator] = {"=": "in", "==": "in", "in": "in", "!=": "notin", "notin": "notin"}
+_COMPARISONS: dict[str, Operator] = {">": ">", "gt": ">", "<": "<", "lt": "<", ">=": ">=", "<=": "<="}
+_WORD_HINT = "Use up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end."
 _FORMS = (
     "Write key=value, key!=value, key in (a,b), key notin (a,b), key gt 3, key or !key, joined by commas."
 )
@@ -60,24 +50,17 @@ def check_key(key: str) -> str:
     """Label and taint keys are Kubernetes' qualified names."""
     prefix, slash, name = key.rpartition("/")
     if not _WORD.fullmatch(name):
-        raise BadValue(
-            f"{key!r} is not a valid key",
-            "Use up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end.",
-        )
+        raise BadValue(f"{key!r} is not a valid key", _WORD_HINT)
     if slash and (len(prefix) > 253 or not all(map(_DNS_LABEL.fullmatch, prefix.split(".")))):
-        raise BadValue(
-            f"{key!r} is not a valid key", "What comes before the slash must be a lower-case DNS name."
-        )
+        hint = "What comes before the slash must be a lower-case DNS name."
+        raise BadValue(f"{key!r} is not a valid key", hint)
     return key
 
 
 def check_value(value: str) -> str:
     """What a selector or a taint may hold as a value."""
     if value and not _WORD.fullmatch(value):
-        raise BadValue(
-            f"{value!r} is not a valid value",
-            "Use up to 63 letters, digits, '-', '_' and '.', with a letter or digit at each end.",
-        )
+        raise BadValue(f"{value!r} is not a valid value", _WORD_HINT)
     return value
 
 
@@ -119,12 +102,12 @@ def _requirement(tokens: _Tokens, types: Mapping[str, LabelType]) -> Requirement
     key = check_key(tokens.word("a key"))
     if tokens.next in ("", ","):
         return Requirement(key, "exists")
-    if tokens.next not in _OPERATORS:
+    if tokens.next in _COMPARISONS:
+        return _ordering(key, _COMPARISONS[tokens.take()], tokens.word("a number"), types.get(key, UNTYPED))
+    if tokens.next not in _EQUALITIES:
         raise tokens.unexpected("an operator")
     sign = tokens.take()
-    operator = _OPERATORS[sign]
-    if operator not in ("in", "notin"):
-        return _ordering(key, operator, tokens.word("a number"), types.get(key, UNTYPED))
+    operator = _EQUALITIES[sign]
     if sign not in ("in", "notin") and tokens.next != "(":
         return Requirement(key, operator, (tokens.value(),))
     tokens.expect("(", "'('")
@@ -142,10 +125,8 @@ def _ordering(key: str, operator: Operator, operand: str, label_type: LabelType)
         return Requirement(key, operator, (operand,), label_type)
     if not typed:
         raise UntypedOrdering(key, operand)
-    raise BadValue(
-        f"{operand!r} is not of type {label_type.name}, as {key!r} is",
-        f"Write it like {example_of(label_type)}.",
-    )
+    hint = f"Write it like {example_of(label_type)}."
+    raise BadValue(f"{operand!r} is not of type {label_type.name}, as {key!r} is", hint)
 
 
 def example_of(label_type: LabelType) -> str:

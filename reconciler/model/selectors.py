@@ -26,9 +26,6 @@ class Requirement(Value, frozen=True, cache_hash=True):
     values: tuple[str, ...] = ()  # sorted and distinct
     type: LabelType = UNTYPED  # set for orderings only
 
-    def matches(self, labels: Mapping[str, str]) -> bool:
-        return self.accepts(labels.get(self.key))
-
     def accepts(self, value: str | None) -> bool:
         """Whether a node with this value for the key passes; None is a node without the key."""
         if value is None:
@@ -60,7 +57,7 @@ Selector = tuple[Requirement, ...]
 
 
 def selects(selector: Iterable[Requirement], labels: Mapping[str, str]) -> bool:
-    return all(requirement.matches(labels) for requirement in selector)
+    return all(each.accepts(labels.get(each.key)) for each in selector)
 
 
 @lru_cache(maxsize=4096)

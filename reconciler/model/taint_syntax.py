@@ -6,16 +6,12 @@ from reconciler.model.errors import BadValue
 from reconciler.model.selector_syntax import check_key, check_value
 from reconciler.model.taints import Effect, Taint, Toleration
 
-EFFECTS: tuple[Effect, ...] = get_args(Effect)
-
 
 def parse_taint(text: str) -> Taint:
     key, value, effect = _parts(text)
     if effect is None:
-        raise BadValue(
-            f"the taint {text!r} has no effect",
-            f"Write {text.strip()}:NoSchedule, or end it in :PreferNoSchedule or :NoExecute.",
-        )
+        hint = f"Write {text.strip()}:NoSchedule, or end it in :PreferNoSchedule or :NoExecute."
+        raise BadValue(f"the taint {text!r} has no effect", hint)
     return Taint(key, value or "", effect)
 
 
@@ -25,17 +21,10 @@ def parse_toleration(text: str) -> Toleration:
 
 
 def _parts(text: str) -> tuple[str, str | None, Effect | None]:
-    pair, colon, effect = text.partition(":")
-    key, equals, value = pair.partition("=")
-    return (
-        check_key(key.strip()),
-        check_value(value.strip()) if equals else None,
-        _effect(effect.strip()) if colon else None,
-    )
-
-
-def _effect(text: str) -> Effect:
-    for effect in EFFECTS:
-        if text == effect:
-            return effect
-    raise BadValue(f"{text!r} is not a taint effect", "Write NoSchedule, PreferNoSchedule or NoExecute.")
+    pair, colon, typed = map(str.strip, text.partition(":"))
+    key, equals, value = map(str.strip, pair.partition("="))
+    key, value = check_key(key), check_value(value)
+    effect = next((each for each in get_args(Effect) if each == typed), None)
+    if colon and not effect:
+        raise BadValue(f"{typed!r} is not a taint effect", "Write NoSchedule, PreferNoSchedule or NoExecute.")
+    return key, value if equals else None, effect

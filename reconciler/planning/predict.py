@@ -62,21 +62,11 @@ def with_simulated_nodes(observed: Observed, desired: DesiredState) -> Observed:
     """The local back end's nodes are whatever the repo says, so they change with it."""
     if observed.target.backend != "local" or not desired.machines:
         return observed
-    return replace(
-        observed,
-        nodes=retire_others(
-            observed,
-            {
-                name: replace(
-                    observed.nodes.get(name) or NodeReport(machine.hardware),
-                    hardware=machine.hardware,
-                    labels=machine.labels,
-                    retired=False,
-                )
-                for name, machine in desired.machines.items()
-            },
-        ),
-    )
+    nodes = {}
+    for name, machine in desired.machines.items():
+        report = observed.nodes.get(name) or NodeReport(machine.hardware)
+        nodes[name] = replace(report, hardware=machine.hardware, labels=machine.labels, retired=False)
+    return replace(observed, nodes=retire_others(observed, nodes))
 
 
 def retire_others(observed: Observed, nodes: dict[str, NodeReport]) -> dict[str, NodeReport]:

@@ -359,14 +359,8 @@ class Blockers:
         queued = self._world.state.queue.get(job_id) or QueuedJob.of(job_id, job, 0, FIRST_ATTEMPT, ())
         has_hold = record.hold is not None
         project = job.project if not terms.preemptible or job.project in self._limited else ""
-        key = (
-            terms.request,
-            node_terms(terms),
-            queued.past,
-            has_hold,
-            project,
-            job.max_parallel and job.matrix,
-        )
+        capped_matrix = job.max_parallel and job.matrix
+        key = terms.request, node_terms(terms), queued.past, has_hold, project, capped_matrix
         blocker = self._known.get(key) or self._known.setdefault(key, self._find(queued, has_hold))
         if blocker.cause != "hold":
             return blocker

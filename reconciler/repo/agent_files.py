@@ -49,16 +49,14 @@ def read_config(path: Path) -> dict[str, Setting]:
             problems.append(document.error((), "wrong-type", message, hint))
             break
         for key, value in document.data.items():
-            try:
-                if key not in _SETTING_TYPES:
-                    problems.append(
-                        unknown_field(document, (key,), _SETTING_TYPES, page="administrators/agents")
-                    )
-                elif type(value) is not Null:
+            if key not in _SETTING_TYPES:
+                problems.append(unknown_field(document, (key,), _SETTING_TYPES, page="administrators/agents"))
+            elif type(value) is not Null:
+                try:
                     settings[key] = _setting(_SETTING_TYPES[key], value, path.parent)
-            except BadValue as error:
-                message = f"{key}: {error.message}"
-                problems.append(document.error((key,), "bad-value", message, error.hint))
+                except BadValue as error:
+                    message = f"{key}: {error.message}"
+                    problems.append(document.error((key,), "bad-value", message, error.hint))
     if problems:  # shown without their lines, since one may hold the token
         raise invalid(name, in_order(replace(each, source="") for each in problems))
     return settings

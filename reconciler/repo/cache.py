@@ -22,7 +22,7 @@ SMALLEST_REPO = 64 << 10  # bytes; a smaller one is parsed in less time than the
 class _CachedEntry(msgspec.Struct, array_like=True, gc=False):
     kind: str
     name: str
-    position: tuple[int, int, int]  # the document's index, start and end
+    span: tuple[int, int]  # the document's start and end
     job: tuple[Job, Constraints, dict[str, list[str]] | None, int] | None  # a JobEntry's fields
     spec: Any  # of the other kinds, as typed: they are few, and are checked again
 
@@ -65,17 +65,17 @@ def _recent_unused(known: Mapping[bytes, bytes], used: Mapping[bytes, bytes]) ->
 
 def _cached(entry: Entry[Any]) -> _CachedEntry:
     document: Any = entry.document
-    position = document.index, document.start, document.end
+    span = document.start, document.end
     if isinstance(entry, JobEntry):
         job = entry.spec, entry.constraints, entry.matrix, entry.run
-        return _CachedEntry(entry.kind, entry.name, position, job, None)
-    return _CachedEntry(entry.kind, entry.name, position, None, document.data.get("spec", {}))
+        return _CachedEntry(entry.kind, entry.name, span, job, None)
+    return _CachedEntry(entry.kind, entry.name, span, None, document.data.get("spec", {}))
 
 
 def _restored(file: SourceFile, cached: bytes) -> FileEntries:
     result, no_fields = FileEntries([], [], []), frozenset[str]()
     for each in _decode(cached):
-        document = SourceDocument(file, *each.position, None)
+        document = SourceDocument(file, *each.span, None)
         if each.job:
             job, constraints, matrix, run = each.job
             result.entries.append(

@@ -19,13 +19,8 @@ def check_change(base: DesiredState, new: LoadedRepo) -> list[Diagnostic]:
     desired, inventory = new.desired, new.inventory
     if desired is None or desired.content_hash == base.content_hash:
         return []
-    found = (
-        *_renamed(base, desired, inventory),
-        *_changed_mig_pools(base, desired, inventory),
-        *_moved_out_of_mig(base, desired, inventory),
-        *_stranded(base, desired, inventory),
-    )
-    return list(in_order(found))
+    checks = _renamed, _changed_mig_pools, _moved_out_of_mig, _stranded
+    return list(in_order(found for check in checks for found in check(base, desired, inventory)))
 
 
 def _renamed(base: DesiredState, new: DesiredState, inventory: Inventory) -> Iterator[Diagnostic]:

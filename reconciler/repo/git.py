@@ -21,6 +21,7 @@ from msgspec import Struct
 
 from reconciler.model.errors import ReconcilerError
 
+_MISSING = "git is not installed", "Install git, or put it on PATH."
 _CREDENTIALS = re.compile(r"(?<=://)[^/@\s]*@")
 
 
@@ -85,20 +86,15 @@ class Repository:
         try:
             import git
         except ImportError as error:
-            raise _missing() from error
+            raise GitError(*_MISSING) from error
         launcher: Any = git.Git()
         # Given a working folder that has gone, GitPython would run git in the current one. `-C` fails instead.
         command = [launcher.GIT_PYTHON_GIT_EXECUTABLE, "-C", str(self.top), *arguments]
+        options = {"istream": subprocess.PIPE, "env": self._env, "start_new_session": own_session}
         try:
-            return launcher.execute(
-                command,
-                istream=subprocess.PIPE,
-                as_process=True,
-                env=self._env,
-                start_new_session=own_session,
-            )
+            return launcher.execute(command, as_process=True, **options)
         except git.GitCommandNotFound as error:
-            raise _missing() from error
+            raise GitError(*_MISSING) from error
         except OSError as error:
             raise GitError(f"can't run git: {error.strerror}") from error
 
@@ -114,9 +110,9 @@ class Repository:
         found = self.run("rev-parse", "--verify", "--quiet", "--end-of-options", name, ok=(0, 1))
         return None if found.status else found.text
 
-    def blobs(self, commit: str, folder: str) -> dict[str, Blob]:
-        """Every file, link and submodule under a folder ("" is the top), by its path from there."""
-        prefix = f"{folder}/" if folder else ""
+    def blobs(self, commit: str, folder: Path) -> dict[str, Blob]:
+        """Every file, link and submodule under a folder of the work tree, by its path from there."""
+        prefix = "".join(f"{part}/" for part in folder.relative_to(self.top).parts)
         paths = ("--", f"./{prefix}") if prefix else ()  # the dot keeps a colon from being pathspec magic
         listing = self.run("ls-tree", "-rz", "--full-tree", commit, *paths).text
         blobs = {}
@@ -150,10 +146,6 @@ class Repository:
     def merge_base(self, one: str, other: str) -> str | None:
         """Of two commit ids. None for unrelated commits, and where a shallow clone lacks the history."""
         return self.run("merge-base", one, other, ok=(0, 1)).text or None
-
-
-def _missing() -> GitError:
-    return GitError("git is not installed", "Install git, or put it on PATH.")
 
 
 def repository_of(folder: Path) -> Repository:

@@ -23,7 +23,6 @@ from reconciler.repo.checks.known_nodes import known_nodes
 from reconciler.repo.checks.placeholders import check_placeholders
 from reconciler.repo.checks.pools import check_capacity, check_nodes, check_pools
 from reconciler.repo.reading.files import RepoFiles, read_files
-from reconciler.repo.reading.source_file import DocumentLocation
 from reconciler.repo.resolve.cluster import resolve_cluster
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.jobs import resolve_jobs
@@ -42,13 +41,6 @@ class LoadedRepo:
     revision: Revision
     inventory: Inventory = field(repr=False, compare=False)
     files: Mapping[str, bytes] = field(repr=False, compare=False)
-
-    def locate(self, kind: str, name: str) -> DocumentLocation | None:
-        """A Job's name is its id. Matrix jobs and simulated nodes are at the document they came from."""
-        entry = self.inventory.by_kind.get(kind, {}).get(name)
-        if entry is None and kind == "SimulatedNode":
-            entry = self.inventory.machines.get(name)
-        return entry.document.location() if entry else None
 
     def require(self) -> DesiredState:
         if self.desired is None:

@@ -18,11 +18,9 @@ def changes_from_base(folder: Path, revision: str | None, base: str) -> dict[str
     old, theirs, ours = (read_files(folder, each, {}).contents for each in (fork, tip, revision))
     overlay: dict[str, bytes | None] = {}
     for name in sorted(old.keys() | theirs.keys()):
-        versions = ours.get(name), old.get(name), theirs.get(name)
-        if versions[2] not in versions[:2]:
-            overlay[name] = (
-                versions[2] if versions[0] == versions[1] else _merged(repository, name, base, versions)
-            )
+        mine, forked, other = versions = ours.get(name), old.get(name), theirs.get(name)
+        if other not in (mine, forked):
+            overlay[name] = other if mine == forked else _merged(repository, name, base, versions)
     return overlay
 
 

@@ -12,7 +12,7 @@ from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.documents.entries import API_VERSION, KINDS
-from reconciler.repo.documents.fields import NAME_PATTERN, SCALAR_SCHEMA, Section
+from reconciler.repo.documents.fields import NAME_SCHEMA, Section
 from reconciler.repo.documents.placement import Clause
 
 _DRAFT = "http://json-schema.org/draft-07/schema#"  # the newest that every YAML editor knows
@@ -36,9 +36,8 @@ def write_schemas(folder: Path) -> list[Path]:
         for path, text in files.items():
             path.write_text(text, encoding="utf-8")
     except OSError as error:
-        raise ReconcilerError(
-            f"can't write to {folder}: {error.strerror}", "Choose another folder."
-        ) from error
+        hint = "Choose another folder."
+        raise ReconcilerError(f"can't write to {folder}: {error.strerror}", hint) from error
     return list(files)
 
 
@@ -99,10 +98,7 @@ def _definitions(*kinds: str) -> Schema:
 
 
 def _envelope(kinds: list[str], spec: Schema) -> Schema:
-    name = SCALAR_SCHEMA | {
-        "pattern": f"^{NAME_PATTERN}$",
-        "description": "Letters, digits, '-', '_' and '.'.",
-    }
+    name = NAME_SCHEMA | {"description": "Letters, digits, '-', '_' and '.'."}
     metadata = {"type": "object", "properties": {"name": name}, "required": ["name"]}
     return {
         "type": ["object", "null"],  # an empty document is fine

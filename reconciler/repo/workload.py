@@ -4,7 +4,6 @@ A trace has tens of thousands of lines but few distinct specs, so each spec is c
 """
 
 import json
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 
 from reconciler.model.desired import DesiredState
 from reconciler.model.errors import BadValue
+from reconciler.model.jobs import LONGEST_MATRIX_NAME
 from reconciler.model.quantities import parse_duration
 from reconciler.model.workload import Arrival
 from reconciler.repo import limits
@@ -34,7 +34,6 @@ T = TypeVar("T")
 _FIELDS = ("name", "arrival", "duration", "spec")
 _FORM = 'Write one object a line, like {"name": "j1", "arrival": 0, "duration": 60, "spec": {…}}.'
 _CONSTANTS = {True: "true", False: "false", None: Null("null")}
-_LONGEST_NAME = 128  # a matrix job's, as a history holds it
 _LATEST = 1e12  # seconds; sums of times stay exact to the millisecond
 
 
@@ -47,11 +46,10 @@ def load_workload(path: Path, desired: DesiredState) -> list[Arrival]:
         raise invalid(file.name, (file.error(at, "encoding", "this is not UTF-8", "Save it as UTF-8."),))
     reader, arrivals, start = _LineReader(desired), [], 0
     with gc_paused():
-        for index, line in enumerate(text.split("\n")):
+        for line in text.split("\n"):
             try:
                 if line.strip():
-                    document = SourceDocument(file, index, start, start + len(line), _parse(line))
-                    arrivals += reader.read(document)
+                    arrivals += reader.read(SourceDocument(file, start, start + len(line), _parse(line)))
             except BadValue as error:
                 reader.inventory.problems.append(file.error(start, "syntax", error.message, error.hint))
                 if line.strip() in ("[", "{"):  # indented JSON: every other line would say the same
@@ -74,7 +72,9 @@ class _LineReader:
         misplaced = [key for key in data if key not in _FIELDS]
         for key in misplaced:
             self.inventory.problems.append(unknown_field(line, (key,), _FIELDS, JobSpec.field_names()))
-        name = self._field(line, "name", _name, required=not misplaced)
+        name = self._field(
+            line, "name", lambda text: check_name(text, LONGEST_MATRIX_NAME), required=not misplaced
+        )
         at = self._field(line, "arrival", _seconds, required=not misplaced)
         duration = self._field(line, "duration", _seconds, required=False)
         if misplaced and "spec" not in data:
@@ -110,16 +110,12 @@ class _LineReader:
         return entry
 
 
-def _name(text: str) -> str:
-    return check_name(text, _LONGEST_NAME)
-
-
 def _seconds(text: str) -> float:
     try:
         seconds = float(text)
     except ValueError:
         seconds = parse_duration(text)
-    if math.isnan(seconds) or not 0 <= seconds <= _LATEST:
+    if not 0 <= seconds <= _LATEST:  # NaN fails this too
         raise BadValue(f"{text} is out of range", "Write seconds, zero or more.")
     return seconds
 

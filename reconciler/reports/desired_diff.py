@@ -35,9 +35,8 @@ def _compare(
     fields: Callable[[T], Fields],
     disruption: Callable[[T | None, T | None], str],
 ) -> Iterator[RepoChange]:
-    for name in sorted(
-        (each for each in base.keys() | new.keys() if base.get(each) != new.get(each)), key=natural_key
-    ):
+    changed = (each for each in base.keys() | new.keys() if base.get(each) != new.get(each))
+    for name in sorted(changed, key=natural_key):
         old, now = base.get(name), new.get(name)
         before, after = (fields(each) if each is not None and now is not None else {} for each in (old, now))
         differing = tuple(
@@ -101,20 +100,19 @@ def _policy(policy: Policy) -> Fields:
 def _pool(pool: Pool) -> Fields:
     rollout = pool.rollout
     share = rollout.max_unavailable_share
-    return (
-        {"nodes": _listed(pool.nodes), "selector": _listed(pool.selector or ())}
-        | _policy(pool.policy)
-        | _labels(pool.labels)
-        | {
-            "taints": _listed(pool.taints),
-            "quotaGroup": pool.quota_group,
-            "maintenance": pool.maintenance.id if pool.maintenance else "",
-            "maintenance command": pool.maintenance.run if pool.maintenance else (),
-            "maxUnavailable": format_percent(share) if share else str(rollout.max_unavailable),
-            "drainTimeout": f"{format_duration(rollout.drain_timeout)}, then {rollout.on_timeout}",
-            "ignoreProcesses": _listed(rollout.ignore_processes),
-        }
-    )
+    return {
+        "nodes": _listed(pool.nodes),
+        "selector": _listed(pool.selector or ()),
+        **_policy(pool.policy),
+        **_labels(pool.labels),
+        "taints": _listed(pool.taints),
+        "quotaGroup": pool.quota_group,
+        "maintenance": pool.maintenance.id if pool.maintenance else "",
+        "maintenance command": pool.maintenance.run if pool.maintenance else (),
+        "maxUnavailable": format_percent(share) if share else str(rollout.max_unavailable),
+        "drainTimeout": f"{format_duration(rollout.drain_timeout)}, then {rollout.on_timeout}",
+        "ignoreProcesses": _listed(rollout.ignore_processes),
+    }
 
 
 def _pool_disruption(old: Pool | None, new: Pool | None) -> str:
@@ -152,19 +150,15 @@ def _node_disruption(old: NodeSettings | None, new: NodeSettings | None) -> str:
 
 
 def _project(project: Project) -> Fields:
-    def by_group(field: str, amounts: Mapping[str, int]) -> Fields:
-        return {f"{field} in {group}": _gpus(amount) for group, amount in sorted(amounts.items())}
-
-    return (
-        by_group("quota", project.quota)
-        | {"weight": _gpus(project.weight), "limit": _gpus(project.limit)}
-        | by_group("limit", project.group_limits)
-        | {
-            "parent": project.parent,
-            "runAs": project.run_as,
-            "minRuntime": format_duration(project.min_runtime) if project.min_runtime else "",
-        }
-    )
+    return {
+        **{f"quota in {group}": _gpus(amount) for group, amount in sorted(project.quota.items())},
+        "weight": _gpus(project.weight),
+        "limit": _gpus(project.limit),
+        **{f"limit in {group}": _gpus(amount) for group, amount in sorted(project.group_limits.items())},
+        "parent": project.parent,
+        "runAs": project.run_as,
+        "minRuntime": _duration(project.min_runtime or None),
+    }
 
 
 def _job(job: Job) -> Fields:

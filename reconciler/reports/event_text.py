@@ -39,20 +39,16 @@ def _describe(event: e.Event) -> tuple[str, str] | None:
         case e.Pinned():
             return "pin", f"its source is pinned to commit {event.commit}"
         case e.StopOrdered():
-            return "stop", f"told to stop: {event.reason}" + (
-                f", for {event.claimant}" if event.claimant else ""
-            )
+            claimant = f", for {event.claimant}" if event.claimant else ""
+            return "stop", f"told to stop: {event.reason}{claimant}"
         case e.Ended():
             return event.how, describe_ending(event)
         case e.Cordoned():
             return "cordon", f"cordoned: {event.cause}"
         case e.Drained():
             return "drain", "drained"
-        case e.ResetOrdered():
-            return (
-                "reset",
-                f"reset from {event.order.undo[-1].policy.schedule} to {event.order.target.schedule}",
-            )
+        case e.ResetOrdered(order=order):
+            return "reset", f"reset from {order.undo[-1].policy.schedule} to {order.target.schedule}"
         case e.ResetEnded() if event.status.state == "failed":
             return "failed", f"the reset failed: {event.status.message}"
         case e.Relabelled():
@@ -77,6 +73,5 @@ def describe_ending(event: e.Ended) -> str:
     how = {"refused": "could not start", "vanished": "was lost"}.get(event.how, event.how)
     code = f" with exit code {event.exit_code}" if event.how == "failed" and event.exit_code else ""
     cause = f" ({event.message})" if event.message else ""
-    return f"attempt {event.attempt} {how}{code}{cause}" + (
-        "; it will run again" if event.then == "retry" else ""
-    )
+    then = "; it will run again" if event.then == "retry" else ""
+    return f"attempt {event.attempt} {how}{code}{cause}{then}"

@@ -90,17 +90,10 @@ def explain_node(world: World, name: str, reason: str, events: tuple[v.EventView
         v.GpuView(at, gpu.uuid, gpu.model, gpu.memory, view.gpus_unusable.get(at), _uses(pieces[at]))
         for at, gpu in enumerate(world.reports[name].hardware.gpus)
     )
-    return v.NodeExplanation(
-        view,
-        reason,
-        record.failure.output if record and record.failure else "",
-        tuple(_origins(world, name, view.labels)),
-        gpus,
-        tuple(
-            sorted(each for each, job in world.records.jobs.items() if job.hold and name in job.hold.nodes)
-        ),
-        events,
-    )
+    hook_output = record.failure.output if record and record.failure else ""
+    origins = tuple(_origins(world, name, view.labels))
+    held_for = sorted(each for each, job in world.records.jobs.items() if job.hold and name in job.hold.nodes)
+    return v.NodeExplanation(view, reason, hook_output, origins, gpus, tuple(held_for), events)
 
 
 def _uses(pieces: Iterable[GpuPiece]) -> tuple[v.GpuUse, ...]:
@@ -117,11 +110,8 @@ def _origins(world: World, name: str, labels: dict[str, str]) -> Iterator[v.Labe
         for key, value in pool.labels.items():
             layers.append((f"NodePool {pool.label_origins.get(key, pool.name)}", {key: value}))
         layers.append((f"Node {name}", goal.settings.labels))
-        policy = (
-            f"GpuPolicy {pool.policy.name}"
-            if pool.policy.name
-            else f"NodePool {pool.name}, which has no policy"
-        )
+        named = pool.policy.name
+        policy = f"GpuPolicy {named}" if named else f"NodePool {pool.name}, which has no policy"
         layers.append((policy, policy_labels(desired.cluster, pool.policy)))
     for key, value in labels.items():
         sources = [(origin, layer[key]) for origin, layer in layers if key in layer]

@@ -14,12 +14,11 @@ from msgspec.structs import replace
 
 from reconciler.model import events as e
 from reconciler.model.desired import DesiredState
-from reconciler.model.jobs import Job, Launch, Terms, project_of, run_hash
+from reconciler.model.jobs import LONGEST_MATRIX_NAME, Job, Launch, Terms, project_of, run_hash
 from reconciler.model.simulation import RecordedWorkload
 from reconciler.model.workload import Arrival
 
 _STAND_IN = ("true",)
-_LONGEST_NAME = 128
 
 Span = tuple[float, float]
 
@@ -31,9 +30,7 @@ class _JobRun:
     terms: Terms
     arrived: float
     grace_period: float = 30.0
-    stretches: list[list[Span]] = field(
-        default_factory=lambda: [[]]
-    )  # attempts; a displacement starts a new list
+    stretches: list[list[Span]] = field(default_factory=lambda: [[]])  # of attempts, between displacements
     running_since: float | None = None
     stop: tuple[float, e.StopOrdered] | None = None  # of the attempt that runs, with its time
     closed: float = inf
@@ -153,7 +150,7 @@ def _distinct(job_ids: list[str]) -> list[str]:
         while runs[job_id] > 1 and free in taken:
             runs[job_id] += free != job_id
             suffix = f".{runs[job_id]}"
-            free = f"{project}/{name[: _LONGEST_NAME - len(suffix)]}{suffix}"
+            free = f"{project}/{name[: LONGEST_MATRIX_NAME - len(suffix)]}{suffix}"
         taken.add(free)
         found.append(free)
     return found

@@ -41,9 +41,8 @@ def outlook(world: World, job: Job) -> tuple[str, float | None]:
     if at == probation_ends:
         cause = "It waits for its probation to end. "
     elif victims and at in out_of_patience:
-        lost = (
-            round(sum(queries.gpu_seconds_at_risk(world, each) for each in victims) / 360) * 360
-        )  # to 0.1 hours
+        at_risk = sum(queries.gpu_seconds_at_risk(world, each) for each in victims)
+        lost = round(at_risk / 360) * 360  # to 0.1 hours
         cause = (
             f"Displacing {first_few(victims)} now would lose {format_gpu_hours(lost)}. Beyond its quota, a job"
             f" may cost others at most {format_gpu_hours(settings.max_work_lost)} (fairShare.maxWorkLost),"

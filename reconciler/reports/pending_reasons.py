@@ -130,10 +130,8 @@ def _describe(world: World, blocker: queries.Blocker, project: str) -> tuple[str
         return "starts at the next apply", True
     replicas = f"{terms.replicas} replicas of " if terms.replicas > 1 else ""
     nodes = counted(blocker.usable_nodes, "node")
-    return (
-        f"no room for {replicas}{describe_request(terms.request)} on the {nodes} that it can use{held}",
-        True,
-    )
+    request = describe_request(terms.request)
+    return f"no room for {replicas}{request} on the {nodes} that it can use{held}", True
 
 
 def _describe_limit(limit: queries.LimitInUse, project: str) -> str:

@@ -35,9 +35,8 @@ def remaining_warnings(
         for each in queries.forced_preemptible(world) | displaced.intersection(forced_before)
     ]
     for job_id, requirement, nodes in queries.unmet_constraints(world):
-        found.append(
-            (job_id, f"keeps running on {first_few(nodes)}, which no longer matches `{requirement}`")
-        )
+        warning = f"keeps running on {first_few(nodes)}, which no longer matches `{requirement}`"
+        found.append((job_id, warning))
     found += _on_unusable_gpus(world)
     found.sort(key=lambda each: natural_key(each[0]))
     yield from (f"{job_id} {warning}" for job_id, warning in found if job_id in world.jobs)

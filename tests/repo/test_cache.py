@@ -40,7 +40,9 @@ def folder(tmp_path):
 
 def answer(loaded):
     places = {
-        name: loaded.locate(kind, name) for kind, each in loaded.inventory.by_kind.items() for name in each
+        name: entry.document.file_and_line
+        for each in loaded.inventory.by_kind.values()
+        for name, entry in each.items()
     }
     return msgspec.json.encode(loaded.desired), loaded.diagnostics, places
 

@@ -46,7 +46,7 @@ def test_links_inside_the_repo_are_followed_and_each_file_read_once(folder, read
         (folder / name).symlink_to(target)
     loaded = read()
     assert (names(loaded), loaded.diagnostics) == (["a", "b"], ())
-    assert loaded.locate("NodePool", "main").file == "pool.yaml"
+    assert loaded.inventory.pools["main"].document.file.name == "pool.yaml"
 
 
 @pytest.mark.parametrize("target", ["../../outside.yaml", "{top}/outside.yaml", "gone.yaml", "link.yaml"])

@@ -93,7 +93,7 @@ def test_matrix(repo):
     assert (first.matrix, first.max_parallel) == ("team/j", 2)
     grown = repo(job=job("matrix: {LR: [5, 1e-3, 0.10], SEED: [2, 1]}", "env: {A: b}", "maxParallel: 2"))
     assert {name: grown.require().jobs[name] for name in small.jobs} == small.jobs
-    assert grown.locate("Job", "team/j-lr-5-seed-2").file == "job.yaml"
+    assert grown.inventory.jobs["team/j-lr-5-seed-2"].document.file.name == "job.yaml"
 
 
 def test_matrix_names_never_collide(repo):

@@ -145,8 +145,7 @@ def test_reading_goes_on_after_a_syntax_error(repo):
     text = job("env: a: b", name="a") + job("env: @", name="b") + job("run: x", name="c") + job(name="d")
     loaded = repo(job=text)
     assert found(loaded) == [("syntax", 6), ("needs-quotes", 14), ("bad-value", 22)]
-    location = loaded.locate("Job", "team/d")
-    assert (location.file, location.line, location.document) == ("job.yaml", 26, 3)
+    assert loaded.inventory.jobs["team/d"].document.file_and_line == "job.yaml:26"
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [*a{n - 1}, *a{n - 1}]\n" for n in range(1, 50))

@@ -33,11 +33,9 @@ class Checkpoints:
     def interval(self, job: Job, nodes: Iterable[str]) -> float:
         """The most running time that a stop on these nodes loses."""
         interval = self.state.checkpoint_interval(job)
-        return (
-            interval
-            if interval == inf or job.launch.has_outside_storage or self._can_return(job, nodes)
-            else inf
-        )
+        if interval == inf or job.launch.has_outside_storage or self._can_return(job, nodes):
+            return interval
+        return inf
 
     def waits_for(self, job: Job, nodes: tuple[str, ...], longest_run: float) -> tuple[str, ...]:
         """These nodes, if the job has run long enough to have a checkpoint that only they have."""

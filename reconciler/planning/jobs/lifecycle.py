@@ -84,11 +84,8 @@ def _end_if_over(world: World, job_id: str, statuses: list[ReplicaStatus | None]
     if not all(map(has_ended, statuses)):
         return False
     ended = [status for status in statuses if status]
-    world.emit(
-        ending(
-            job_id, world.jobs.get(job_id), world.records.jobs[job_id], ended, world.now, world.prerequisites
-        )
-    )
+    job, record = world.jobs.get(job_id), world.records.jobs[job_id]
+    world.emit(ending(job_id, job, record, ended, world.now, world.prerequisites))
     return True
 
 

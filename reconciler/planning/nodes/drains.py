@@ -10,7 +10,7 @@ from reconciler.model.quantities import format_duration
 from reconciler.model.records import NodeRecord
 from reconciler.planning import queries
 from reconciler.planning.jobs.stops import stop
-from reconciler.planning.nodes.node_info import describe, foreign_processes, rollout_of
+from reconciler.planning.nodes.node_info import foreign_processes, rollout_of
 from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World
 
@@ -46,8 +46,8 @@ def continue_drain(world: World, name: str, record: NodeRecord, options: StepOpt
     non_preemptible = [each.id for each in running if not each.preemptible]
     evicting = rollout.on_timeout == "evict"
     if foreign := foreign_processes(report, rollout):
-        processes = first_few(list(dict.fromkeys(map(describe, foreign))))
-        cause = f"GPU processes that aren't ours ({processes})"
+        names = dict.fromkeys(f"{each.name}, pid {each.pid}" if each.pid else each.name for each in foreign)
+        cause = f"GPU processes that aren't ours ({first_few(list(names))})"
         then = "we never signal those; end them, or list them in ignoreProcesses"
     elif report.guests:
         held = [f"{each.name}: {each.obstacle}" for each in report.guests if each.obstacle]
@@ -62,12 +62,8 @@ def continue_drain(world: World, name: str, record: NodeRecord, options: StepOpt
         for job in running:
             stop(world, job.id, "drain")
         left = len(world.attempts_on.get(name, ()))
-        return Blocked(
-            name,
-            f"draining: waits for {counted(left, 'job')} to exit"
-            if left
-            else "draining: waits for the node's report",
-        )
+        awaited = f"{counted(left, 'job')} to exit" if left else "the node's report"
+        return Blocked(name, f"draining: waits for {awaited}")
     if timed_out:
         return Blocked(name, f"the drain has timed out on {cause}: {then}", deadline)
     world.wake_at = min(world.wake_at, deadline)

@@ -116,6 +116,5 @@ def _policy_problem(desired: DesiredState, pool: Pool, report: NodeReport, recor
             return f"the pool {pool.name} can't change to or from mig; delete it and declare another"
         if record.policy.schedule == "mig" and record.pool in desired.pools:
             return f"it stays in the mig pool {record.pool} for as long as that pool exists"
-    return (
-        mig.layout_problem(report.hardware.gpus, pool.policy.mig_profiles) if pool.policy.mig_profiles else ""
-    )
+    profiles = pool.policy.mig_profiles
+    return mig.layout_problem(report.hardware.gpus, profiles) if profiles else ""

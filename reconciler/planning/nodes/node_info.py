@@ -27,10 +27,6 @@ def foreign_processes(report: NodeReport, rollout: Rollout) -> list[ForeignProce
     return [process for process in report.foreign if not rollout.ignores(process.name)]
 
 
-def describe(process: ForeignProcess) -> str:
-    return f"{process.name}, pid {process.pid}" if process.pid else process.name
-
-
 def unusable_gpus(
     report: NodeReport, record: NodeRecord, goal: Goal, *, lasting_only: bool = False
 ) -> dict[int, str]:
@@ -98,9 +94,7 @@ def _service(report: NodeReport, record: NodeRecord, goal: Goal, emptying: bool)
     is_being_restored = record.drifted and report.serial < record.serial
     if not record.pool:
         return "closed"
-    if is_being_restored or drifted_labels(
-        report, record
-    ):  # back in a moment, so no job is displaced for want of it
+    if is_being_restored or drifted_labels(report, record):  # back in a moment: displace no job for it
         return "arriving" if goal.pool and not goal.needs_transition(record) else "closed"
     if goal.needs_transition(record):
         return "waiting" if goal.pool else "closed"

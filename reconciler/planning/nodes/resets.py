@@ -54,8 +54,5 @@ def retry_would_differ(record: NodeRecord, goal: Goal) -> bool:
     tried, fresh = record.order, reset_order(record, goal, 0)
     # After a later stage the next order also undoes the half-done set-up, which is not a change worth a retry.
     compared = slice(None) if record.failure.stage == "reset" else slice(-1, None)
-    return (tried.target, tried.maintenance, [each.policy for each in tried.undo[compared]]) != (
-        fresh.target,
-        fresh.maintenance,
-        [each.policy for each in fresh.undo[compared]],
-    )
+    undone, to_undo = ([each.policy for each in order.undo[compared]] for order in (tried, fresh))
+    return (tried.target, tried.maintenance, undone) != (fresh.target, fresh.maintenance, to_undo)

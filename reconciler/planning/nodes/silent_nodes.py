@@ -73,10 +73,8 @@ def _absence(world: World, name: str, record: NodeRecord) -> Blocked | None:
     is_silent = world.reports[name].silent_since is not None
     cause = "its agent is silent"
     if record.phase == "resetting" and record.order and record.order.maintenance:
-        cause += (
-            " after its maintenance began, which may reboot it; it counts as out of service until it is back"
-        )
-        cause += f", or until `reconciler cordon {name}`"
+        cause += " after its maintenance began, which may reboot it;"
+        cause += f" it counts as out of service until it is back, or until `reconciler cordon {name}`"
     if record.lost:
         return Blocked(name, f"lost: {cause}" if is_silent else "back: waits for its old jobs to end")
     if not is_silent:

@@ -10,21 +10,21 @@ Any other change needs only the relabel. Each step follows from the node's recor
 be killed after any of them and carries on from there.
 """
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from heapq import heapify, heappop, heappush
 
 from reconciler.model import events as e
 from reconciler.model.names import first_few, natural_key
-from reconciler.model.plan import Blocked, Cordon, Drain, Reset, Uncordon
+from reconciler.model.plan import Blocked, Cordon, Drain, Relabel, Reset, Uncordon
 from reconciler.model.policy import MODE_TAKEN, NO_POLICY, Policy
 from reconciler.model.records import NodeRecord
-from reconciler.model.taints import merge_taints
+from reconciler.model.taints import Taint, merge_taints, untolerated
 from reconciler.planning import queries
+from reconciler.planning.jobs.stops import stop
 from reconciler.planning.nodes.disruption_budget import DrainRank
 from reconciler.planning.nodes.drains import continue_drain, is_empty, stopped_at_once
 from reconciler.planning.nodes.goals import found_schedule
 from reconciler.planning.nodes.node_info import drifted_labels, foreign_processes, rollout_of
-from reconciler.planning.nodes.relabelling import evict_untolerating, relabel
 from reconciler.planning.nodes.resets import reset_order, retry_would_differ, with_current_hooks
 from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World
@@ -90,7 +90,7 @@ class _NodeStep:
         world.blocked.pop(name, None)
         rank = None
         if (record := world.records.nodes.get(name)) and self._needs_nothing(record):
-            evict_untolerating(world, name, self._options)
+            self._evict_untolerating()
         elif record or self._adopt():
             was_reset = self._record_reset_result()
             if self._record.phase == "resetting":
@@ -105,7 +105,7 @@ class _NodeStep:
                     rank = self._transition()
                 else:
                     self._finish()
-            evict_untolerating(world, name, self._options)
+            self._evict_untolerating()
         world.budgets.wait(name, rank)
 
     def _needs_nothing(self, record: NodeRecord) -> bool:
@@ -141,10 +141,8 @@ class _NodeStep:
     def _update_record(self) -> None:
         """Copies in the hooks, group and rollout settings, which are needed even after the pool is deleted."""
         record, goal, desired = self._record, self._goal, self._world.desired
-        policy = with_current_hooks(record.policy, record, goal, desired)
-        dirty = record.dirty and tuple(
-            with_current_hooks(each, record, goal, desired) for each in record.dirty
-        )
+        updated = partial(with_current_hooks, record=record, goal=goal, desired=desired)
+        policy, dirty = updated(record.policy), record.dirty and tuple(map(updated, record.dirty))
         stays = goal.pool and (goal.pool.name == record.pool or not goal.needs_transition(record))
         group = goal.pool.quota_group if goal.pool and stays else record.group
         notes = (policy, dirty, group, rollout_of(record, goal))
@@ -158,7 +156,7 @@ class _NodeStep:
             # Labels may describe the node as it will be, so they wait. A new taint is a warning, so it doesn't.
             stays = goal.pool is not None and goal.pool.name == record.pool
             taints = merge_taints(record.taints, goal.taints) if stays else record.taints
-            relabel(world, name, record.pool, record.labels, taints)
+            self._relabel(record.pool, record.labels, taints)
             record = self._record
         if not record.cordoned:
             return self._leave_service(record)
@@ -190,33 +188,25 @@ class _NodeStep:
         return None
 
     def _may_cordon(self) -> bool:
-        drains = self._goal.needs_transition(self._record) or self._goal.settings.state == "drained"
-        stops = (
-            stopped_at_once(self._world, self._name, self._record)
-            if drains and self._options.approval
-            else ()
-        )
-        allowed = self._options.may_cordon(self._name) and all(map(self._options.may_stop, stops))
+        options, record = self._options, self._record
+        drains = self._goal.needs_transition(record) or self._goal.settings.state == "drained"
+        stops = stopped_at_once(self._world, self._name, record) if drains and options.approval else ()
+        allowed = options.may_cordon(self._name) and all(map(options.may_stop, stops))
         if not allowed:
             self._block("cordoning it has not been approved")
         return allowed
 
     def cordon(self) -> None:
-        goal, record = self._goal, self._record
+        goal, record, state = self._goal, self._record, self._goal.settings.state
         if self._may_cordon():
-            cause = (
-                goal.cause(record) if goal.needs_transition(record) else f"its state is {goal.settings.state}"
-            )
+            cause = goal.cause(record) if goal.needs_transition(record) else f"its state is {state}"
             self._world.emit(e.Cordoned(self._name, cause), Cordon(self._name, cause))
 
     def _retry(self, record: NodeRecord) -> None:
         assert record.order and record.failure
         world, options, due = self._world, self._options, self._options.retry_at(record)
-        if (
-            retry_would_differ(record, self._goal)
-            or record.order.serial <= options.retry_up_to
-            or due <= world.now
-        ):
+        is_asked_for = record.order.serial <= options.retry_up_to
+        if retry_would_differ(record, self._goal) or is_asked_for or due <= world.now:
             world.emit(e.DrainBegan(self._name))
         elif options.back_off:
             world.wake_at = min(world.wake_at, due)
@@ -240,7 +230,7 @@ class _NodeStep:
     def _finish(self) -> None:
         """For a node that has the right policy: sets its labels, and cordons or uncordons it as the repo says."""
         world, name, goal = self._world, self._name, self._goal
-        relabel(world, name, goal.pool.name if goal.pool else "", goal.labels, goal.taints)
+        self._relabel(goal.pool.name if goal.pool else "", goal.labels, goal.taints)
         record, state = self._record, goal.settings.state
         if state == "active":
             if record.cordoned:
@@ -253,3 +243,33 @@ class _NodeStep:
             self._drain()
         elif state == "cordoned" and record.phase == "draining":
             world.emit(e.DrainCancelled(name))
+
+    def _relabel(self, pool: str, labels: dict[str, str], taints: tuple[Taint, ...]) -> None:
+        """Sets the node's labels and taints, unless it already has them."""
+        name, record = self._name, self._record
+        drift = drifted_labels(self._report, record)
+        if not drift and (pool, labels, taints) == (record.pool, record.labels, record.taints):
+            return
+        changed = (key for key in sorted(labels) if key in drift or record.labels.get(key) != labels[key])
+        action = Relabel(
+            name,
+            {key: labels[key] for key in changed},
+            tuple(sorted(record.labels.keys() - labels.keys())),
+            tuple(str(taint) for taint in taints if taint not in record.taints),
+            tuple(str(taint) for taint in record.taints if taint not in taints),
+            pool or None,
+            record.pool or None,
+        )
+        self._world.emit(e.Relabelled(name, pool, labels, taints, bool(drift)), action)
+
+    def _evict_untolerating(self) -> None:
+        """Stops the jobs that a NoExecute taint repels."""
+        world, name = self._world, self._name
+        record = world.records.nodes.get(name)
+        if not (record and record.taints):
+            return
+        evicting = [taint for taint in record.taints if taint.effect == "NoExecute"]
+        for job in queries.running_on(world, name) if evicting else ():
+            tolerations = job.terms.tolerations + world.desired.cluster.default_tolerations
+            if untolerated(evicting, tolerations) and self._options.may_stop(job.id):
+                stop(world, job.id, "taint")

@@ -65,17 +65,15 @@ def candidates(desired: DesiredState, nodes: Mapping[str, list[str]]) -> Iterato
     unseen = {name: pool for name, pool in desired.pools.items() if name not in shown}
     selecting = [name for name, pool in unseen.items() if pool.selector is not None]
     for pool in unseen.values():
-        if pool.selector is not None or any(
-            is_glob(each) or each not in desired.nodes for each in pool.nodes
-        ):
+        has_plain_nodes = any(is_glob(each) or each not in desired.nodes for each in pool.nodes)
+        if pool.selector is not None or has_plain_nodes:
             yield CandidateNode(pool, managed_labels(desired, pool, ""), pool.taints, None)
     for node in desired.nodes:
         for name in nodes[node] or selecting:
             if name in unseen:
                 pool = unseen[name]
-                yield CandidateNode(
-                    pool, managed_labels(desired, pool, node), managed_taints(desired, pool, node), None
-                )
+                labels, taints = managed_labels(desired, pool, node), managed_taints(desired, pool, node)
+                yield CandidateNode(pool, labels, taints, None)
 
 
 def _first_of_each_kind(
@@ -84,17 +82,9 @@ def _first_of_each_kind(
     """With the number of machines in a row that differ from it only in name."""
 
     def kind(node: str) -> object:
-        machine = machines[node]
-        hardware, gpus = machine.hardware, machine.hardware.gpus
-        cards = gpus and (len(gpus), gpus[0].model, gpus[0].memory)
-        return (
-            node in desired.nodes and node,
-            nodes[node],
-            machine.labels,
-            hardware.cpu,
-            hardware.memory,
-            cards,
-        )
+        hardware, gpus = machines[node].hardware, machines[node].hardware.gpus
+        size = hardware.cpu, hardware.memory, gpus and (len(gpus), gpus[0].model, gpus[0].memory)
+        return node in desired.nodes and node, nodes[node], machines[node].labels, size
 
     for _, (first, *rest) in groupby(machines, kind):
         yield first, 1 + len(rest)

@@ -8,10 +8,10 @@ bit for each, so no job loops over nodes.
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cache, reduce
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from reconciler.model.desired import DesiredState
 from reconciler.model.hardware import DETECTED_LABELS
@@ -21,18 +21,17 @@ from reconciler.model.selector_syntax import normalized
 from reconciler.model.selectors import ORDERINGS, Requirement, Selector
 from reconciler.model.taints import Taint, Toleration, untolerated
 from reconciler.repo.checks.candidates import NodeSize, candidates
-from reconciler.repo.checks.contradictions import satisfiable
 from reconciler.repo.suggest import did_you_mean
 
 _NOT_SIMULATED = ("cuda-version", "driver-version")
 
 
 class Infeasibility(NamedTuple):
-    """Why no pool could take a job."""
+    """Why a job could never start."""
 
-    field: str  # of the job's spec
     reason: str
     hint: str
+    field: str = "constraints"  # of the job's spec
 
 
 class Feasibility:
@@ -99,26 +98,19 @@ class Feasibility:
         constraints = normalized((*self._cluster.default_constraints, *own, *same))
         by_key = [tuple(group) for _, group in groupby(constraints, lambda each: each.key)]
         for group in by_key:
-            if not satisfiable(group):
+            if not _satisfiable(group):
                 reason = f"its constraints contradict each other: {_listed(group)}"
-                return Infeasibility(
-                    "constraints", reason, "All of them must hold. For a choice, write key in (a,b)."
-                )
+                return Infeasibility(reason, "All of them must hold. For a choice, write key in (a,b).")
         left = self._all
         if not left:
-            return Infeasibility(
-                "", "no pool has nodes", "Declare a NodePool whose nodes or selector match some."
-            )
+            hint = "Declare a NodePool whose nodes or selector match some."
+            return Infeasibility("no pool has nodes", hint, field="")
         for group in by_key:
             if not self._matching(group):
-                return Infeasibility(
-                    "constraints", f"no pool matches {_listed(group)}", self._values_hint(group)
-                )
+                return Infeasibility(f"no pool matches {_listed(group)}", self._values_hint(group))
             left &= self._matching(group)
         if not left:
-            return Infeasibility(
-                "constraints", f"no pool matches all of {_listed(constraints)}", "Drop one of them."
-            )
+            return Infeasibility(f"no pool matches all of {_listed(constraints)}", "Drop one of them.")
         return left
 
     def _suiting_among(self, left: int, terms: Terms, matching: str) -> int | Infeasibility:
@@ -129,26 +121,23 @@ class Feasibility:
             wanted = " or ".join(schedule for schedule, mode in MODE_TAKEN.items() if mode == request.mode)
             wanted += f" with a {request.mig_profile} instance" if request.mig_profile else ""
             reason = f"it needs the schedule {wanted}, which none of the pools{matching} has"
-            return Infeasibility("resources", reason, "Change its resources, or a pool's gpuPolicy.")
+            return Infeasibility(reason, "Change its resources, or a pool's gpuPolicy.", "resources")
         left &= by_size
         if not left:
             reason = f"it needs more than any simulated node of the pools{matching} has"
-            return Infeasibility("resources", reason, "Ask for less, or spread it over replicas.")
+            return Infeasibility(reason, "Ask for less, or spread it over replicas.", "resources")
         tolerations = (*self._cluster.default_tolerations, *terms.tolerations)
         if not left & self._tolerating(tolerations):
-            taints = next(
-                untolerated(each, tolerations) for each, mask in self._taints.items() if mask & left
-            )
-            reason = (
-                f"every node that would suit it has a taint that it does not tolerate, such as {taints[0]}"
-            )
-            return Infeasibility("tolerations", reason, f'Add "{taints[0]}" to its tolerations.')
+            taints = next(each for each, mask in self._taints.items() if mask & left)
+            taint = untolerated(taints, tolerations)[0]
+            reason = f"every node that would suit it has a taint that it does not tolerate, such as {taint}"
+            return Infeasibility(reason, f'Add "{taint}" to its tolerations.', "tolerations")
         left &= self._tolerating(tolerations)
         if terms.replicas > 1 and not left & self._real:
             most = max(self._gang_sizes(left, terms))
             if most < terms.replicas:
                 reason = f"the simulated nodes that suit it hold at most {most:,} of its replicas together"
-                return Infeasibility("replicas", reason, "Ask for fewer replicas, or less for each.")
+                return Infeasibility(reason, "Ask for fewer replicas, or less for each.", "replicas")
         return left
 
     def _fit(self, request: Request) -> tuple[int, int]:
@@ -162,7 +151,7 @@ class Feasibility:
         if all(each.accepts(None) for each in group):
             found |= without & ~self._may_report(key)
         for selector, mask in self._selectors.items():
-            if satisfiable([*group, *(each for each in selector if each.key == key)]):
+            if _satisfiable([*group, *(each for each in selector if each.key == key)]):
                 found |= without & mask & self._may_report(key)
         return found
 
@@ -218,3 +207,29 @@ def _union(masks: Iterable[int]) -> int:
 
 def _listed(requirements: Selector) -> str:
     return ", ".join(map(str, requirements))
+
+
+def _satisfiable(requirements: Sequence[Requirement]) -> bool:
+    """Whether any value of one key, or its absence, could pass several requirements at once."""
+
+    def passes(value: str | None) -> bool:
+        return all(each.accepts(value) for each in requirements)
+
+    if passes(None):
+        return True
+    for each in requirements:
+        if each.operator in ("in", "absent"):
+            return any(map(passes, each.values))
+    bounds = [each for each in requirements if each.operator in ORDERINGS]
+    lower = [each for each in bounds if each.operator[0] == ">"]
+    upper = [each for each in bounds if each.operator[0] == "<"]
+    return all(_leaves_room(low, high) for low in lower for high in upper)
+
+
+def _leaves_room(low: Requirement, high: Requirement) -> bool:
+    least: Any = low.type.ordinal(low.values[0])
+    most: Any = high.type.ordinal(high.values[0])
+    strict = (low.operator == ">") + (high.operator == "<")
+    if isinstance(least, int):
+        return bool(least + strict <= most)
+    return bool(least < most if strict else least <= most)

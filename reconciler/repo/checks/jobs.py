@@ -8,7 +8,7 @@ from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.jobs import Job
 from reconciler.planning.jobs.placeholders import is_placeholder
 from reconciler.repo.checks.feasibility import Feasibility, Infeasibility
-from reconciler.repo.checks.project_limits import LimitProblem, ProjectLimits
+from reconciler.repo.checks.project_limits import ProjectLimits
 from reconciler.repo.resolve.inventory import Inventory
 
 
@@ -20,25 +20,22 @@ def check_jobs(inventory: Inventory, desired: DesiredState, nodes: Mapping[str, 
     matrices = set()
     for job in desired.jobs.values():
         terms = job.terms
-        problem: Infeasibility | LimitProblem | None = feasibility.obstacle(terms)
+        problem = obstacle = feasibility.obstacle(terms)
         if not problem and (job.project in limits.limited or not terms.preemptible):
             problem = limit_problem(job.project, terms) if job.project in desired.projects else None
         if not problem or job.matrix in matrices or inventory.has_errors(inventory.jobs[job.id]):
             continue
         if job.matrix:
             matrices.add(job.matrix)
-        if not is_placeholder(job.launch.command):  # which has a warning of its own, and never starts
-            inventory.problems.append(
-                infeasible_warning(inventory, job, problem, "unschedulable", "could ever")
-                if isinstance(problem, Infeasibility)
-                else _never_starts(inventory, job, problem)
-            )
-
-
-def _never_starts(inventory: Inventory, job: Job, problem: LimitProblem) -> Diagnostic:
-    code, field, reason, hint = problem
-    message = f"{job.matrix or job.id} can never start: {reason}"
-    return inventory.jobs[job.id].document.diagnostic("warning", ("spec", field), code, message, hint)
+        if is_placeholder(job.launch.command):  # which has a warning of its own, and never starts
+            continue
+        if obstacle:
+            warning = infeasible_warning(inventory, job, obstacle, "unschedulable", "could ever")
+            inventory.problems.append(warning)
+        else:
+            code = "over-quota" if problem.field == "preemptible" else "over-limit"
+            message = f"{job.matrix or job.id} can never start: {problem.reason}"
+            inventory.warn(inventory.jobs[job.id], (problem.field,), code, message, problem.hint)
 
 
 def agent_keys(inventory: Inventory) -> set[str]:

@@ -10,7 +10,7 @@ from reconciler.model.mig import layout_problem
 from reconciler.model.names import counted, first_few
 from reconciler.model.value import MILLION
 from reconciler.repo.checks.known_nodes import usable_gpus, uses_simulated_nodes
-from reconciler.repo.resolve.inventory import Inventory, file_and_line
+from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.label_rules import LabelRules
 from reconciler.repo.resolve.pools import is_template
 from reconciler.repo.resolve.projects import format_gpus
@@ -83,7 +83,8 @@ def _check_overlap(inventory: Inventory, desired: DesiredState, nodes: NodePools
             if (first := first_with.setdefault(rule, name)) != name:
                 subjects.setdefault((first, name), "the same nodes")
     for (first, second), subject in subjects.items():
-        message = f"the pools {second!r} and {first!r} ({file_and_line(inventory.pools[first])}) both match {subject}"
+        place = inventory.pools[first].document.file_and_line
+        message = f"the pools {second!r} and {first!r} ({place}) both match {subject}"
         field = "nodes" if desired.pools[second].nodes else "selector"
         hint = "A node belongs to one pool. Narrow one of them."
         inventory.error(inventory.pools[second], (field,), "two-pools", message, hint)

@@ -9,16 +9,10 @@ from reconciler.model.desired import Project
 from reconciler.model.jobs import Request, Terms
 from reconciler.model.mig import FAMILIES
 from reconciler.model.value import MILLION
+from reconciler.repo.checks.feasibility import Infeasibility
 from reconciler.repo.resolve.projects import format_gpus
 
 _TINY_SHARE = Fraction(1, MILLION)  # a share in bytes, of a GPU whose size isn't known
-
-
-class LimitProblem(NamedTuple):
-    code: str
-    field: str  # of the job's spec
-    reason: str
-    hint: str
 
 
 class _Bound(NamedTuple):
@@ -43,7 +37,7 @@ class ProjectLimits:
             if any(each.limit is not None or each.group_limits for each in self._lineage(name))
         }
 
-    def problem(self, project: str, terms: Terms, groups: Iterable[str]) -> LimitProblem | None:
+    def problem(self, project: str, terms: Terms, groups: Iterable[str]) -> Infeasibility | None:
         """A job runs in one of these groups, so the most generous of them decides."""
         need = _least_charge(terms.request) * terms.request.gpus * terms.replicas
         tightest = []
@@ -53,7 +47,8 @@ class ProjectLimits:
                 return None
             tightest.append(bound)
         most, is_quota, owner, group = max(tightest)
-        needs = f"it needs {_gpus(int(need))}" if need >= 1 else "it needs a share of a GPU"
+        gpus = "1 GPU" if int(need) == MILLION else f"{format_gpus(int(need))} GPUs"
+        needs = f"it needs {gpus}" if need >= 1 else "it needs a share of a GPU"
         where = f" in the group {group!r}" if group else ""
         if is_quota:
             beside = ", beside its children's," if self._children_quota[owner, group] else ""
@@ -61,12 +56,10 @@ class ProjectLimits:
                 f"it isn't preemptible, so it must fit in its project's quota; {needs},"
                 f" and the quota of {owner!r}{where}{beside} is {format_gpus(most)}"
             )
-            return LimitProblem(
-                "over-quota", "preemptible", reason, "Raise the quota, or make it preemptible."
-            )
+            return Infeasibility(reason, "Raise the quota, or make it preemptible.", "preemptible")
         reason = f"{needs}, and the limit of {owner!r}{where} is {format_gpus(most)}"
         field = "replicas" if terms.replicas > 1 else "resources"
-        return LimitProblem("over-limit", field, reason, "Raise the limit, or ask for less.")
+        return Infeasibility(reason, "Raise the limit, or ask for less.", field)
 
     def _bounds(self, name: str, group: str, preemptible: bool) -> Iterator[_Bound]:
         for project in self._lineage(name):
@@ -93,7 +86,3 @@ def _least_charge(request: Request) -> Fraction | int:
     if request.mode == "whole":
         return MILLION
     return max(request.gpu_memory_share, request.gpu_compute) or _TINY_SHARE
-
-
-def _gpus(millionths: int) -> str:
-    return "1 GPU" if millionths == MILLION else f"{format_gpus(millionths)} GPUs"

@@ -11,23 +11,7 @@ from reconciler.model.errors import BadValue
 from reconciler.model.label_types import TypeName
 from reconciler.model.quantities import parse_duration
 from reconciler.model.value import MILLION
-from reconciler.repo.documents.fields import (
-    NUMERIC_SCHEMA,
-    Amount,
-    Boolean,
-    Duration,
-    LabelKey,
-    Labels,
-    Lines,
-    Name,
-    Section,
-    Text,
-    WrongType,
-    above_zero,
-    check_name,
-    from_text,
-    parse_amount,
-)
+from reconciler.repo.documents import fields
 from reconciler.repo.documents.placement import Selectors, Tolerations
 from reconciler.repo.documents.runtime_fields import UnixUser
 from reconciler.repo.reading.source_file import Null
@@ -35,10 +19,10 @@ from reconciler.repo.reading.source_file import Null
 
 def _amounts(value: Any) -> int | dict[str, int]:
     if isinstance(value, str):
-        return parse_amount(value)
+        return fields.parse_amount(value)
     if isinstance(value, list) or not all(isinstance(each, str) for each in value.values()):
-        raise WrongType("a number, or a number for each quota group", value)
-    return {check_name(group): parse_amount(each) for group, each in value.items()}
+        raise fields.WrongType("a number, or a number for each quota group", value)
+    return {fields.check_name(group): fields.parse_amount(each) for group, each in value.items()}
 
 
 def _quota(value: Any) -> dict[str, int]:
@@ -49,12 +33,14 @@ def _quota(value: Any) -> dict[str, int]:
 def _gpu_time(text: str) -> float:
     """GPU-seconds, from a number of GPU-hours or from a duration on one GPU."""
     try:
-        return parse_duration(text) if text.strip()[-1:].isalpha() else parse_amount(text) * 3600 / MILLION
+        return (
+            parse_duration(text)
+            if text.strip()[-1:].isalpha()
+            else fields.parse_amount(text) * 3600 / MILLION
+        )
     except BadValue:
-        raise BadValue(
-            f"{text!r} is not an amount of GPU time",
-            "Write GPU-hours, like 1 or 0.5, or a time on one GPU, like 30m.",
-        ) from None
+        hint = "Write GPU-hours, like 1 or 0.5, or a time on one GPU, like 30m."
+        raise BadValue(f"{text!r} is not an amount of GPU time", hint) from None
 
 
 def _pattern(text: str) -> str:
@@ -62,15 +48,8 @@ def _pattern(text: str) -> str:
         with warnings.catch_warnings(action="ignore"):  # of syntax that Python may reserve one day
             re.compile(text)
     except (re.error, OverflowError, RecursionError) as error:
-        raise BadValue(
-            f"{text!r} is not a regular expression: {error}", "Fix it, in single quotes."
-        ) from None
-    return text
-
-
-def _unit(text: str) -> str:
-    if not re.fullmatch("[A-Za-z]+", text):
-        raise BadValue(f"{text!r} is not a unit", "Use letters only, like gb or gbps.")
+        hint = "Fix it, in single quotes."
+        raise BadValue(f"{text!r} is not a regular expression: {error}", hint) from None
     return text
 
 
@@ -81,48 +60,48 @@ def _paths(paths: list[str]) -> list[str]:
 
 
 _AMOUNTS = WithJsonSchema(
-    {"anyOf": [NUMERIC_SCHEMA, {"type": "object", "additionalProperties": NUMERIC_SCHEMA}]}
+    {"anyOf": [fields.NUMERIC_SCHEMA, {"type": "object", "additionalProperties": fields.NUMERIC_SCHEMA}]}
 )
-_GpuTime = Annotated[float, from_text(_gpu_time, "a number of GPU-hours"), WithJsonSchema(NUMERIC_SCHEMA)]
-_HalfLife = Annotated[Duration, above_zero("a half-life of zero would forget past use at once")]
+_GpuTime = Annotated[float, fields.from_text(_gpu_time, "a number of GPU-hours"), fields.NUMBER_OR_TEXT]
+_HalfLife = Annotated[fields.Duration, fields.above_zero("a half-life of zero would forget past use at once")]
 
 
-class JobDefaults(Section):
+class JobDefaults(fields.Section):
     constraints: Selectors = ()
     """Selectors added to every job."""
     tolerations: Tolerations = []
     """Tolerations added to every job."""
 
 
-class PolicyLabels(Section):
-    schedule: LabelKey = "gpu.schedule"
+class PolicyLabels(fields.Section):
+    schedule: fields.LabelKey = "gpu.schedule"
     """The label that shows a node's schedule. Default: gpu.schedule."""
-    placement: LabelKey = "gpu.placement"
+    placement: fields.LabelKey = "gpu.placement"
     """The label that shows a node's placement. Default: gpu.placement."""
 
 
-class KubernetesSpec(Section):
+class KubernetesSpec(fields.Section):
     resources: Literal["nvidia", "ack"] = "nvidia"
     """Whose resource names Pods ask for GPUs by: NVIDIA's device plugin or Alibaba's ACK. Default: nvidia."""
-    hook_image: Text = ""
+    hook_image: fields.Text = ""
     """The image of the Pods that run hooks. It needs nsenter. Default: busybox."""
 
 
-class FairShareSpec(Section):
+class FairShareSpec(fields.Section):
     max_work_lost: _GpuTime | None = None
     """The GPU-hours of others' work that a job beyond quota may throw away to start at once. Default: 1."""
-    patience: Duration | None = None
+    patience: fields.Duration | None = None
     """How long a project is below its fair share before it may throw away more. Default: 1d."""
     half_life: _HalfLife | None = None
     """Past use beyond quota lowers a claim on spare GPUs, and fades by half in this time. Default: off."""
 
 
-class ClusterSpec(Section):
+class ClusterSpec(fields.Section):
     """The cluster itself. A repo has exactly one, and stored state belongs to its name."""
 
     backend: BackendKind | None = None
     """Refuse to apply anywhere else. Default: any."""
-    labels: Labels = {}
+    labels: fields.Labels = {}
     """Labels for every managed node."""
     job_defaults: JobDefaults | None = None
     """What is added to every job."""
@@ -134,18 +113,18 @@ class ClusterSpec(Section):
     """Settings of the Kubernetes back end. The others ignore them."""
 
 
-class KeySpec(Section):
-    description: Text = ""
+class KeySpec(fields.Section):
+    description: fields.Text = ""
     """What the label means. It is shown with errors about it."""
     type: TypeName | None = None
     """What values look like, and how gt and lt compare them. Default: string."""
-    unit: Annotated[str, AfterValidator(_unit)] = ""
+    unit: Annotated[str, fields.matching("[A-Za-z]+", "a unit", "Use letters only, like gb or gbps.")] = ""
     """For a quantity: the unit of a bare number, like gbps."""
-    required: Boolean = False
+    required: fields.Boolean = False
     """Every pool with nodes must set it, unless agents report it."""
     source: Literal["repo", "agent"] = "repo"
     """With agent, agents report it, so pools need not set it."""
-    deprecated: Text = ""
+    deprecated: fields.Text = ""
     """Using the key is a warning, with this text as its hint."""
     value_schema: Annotated[Any, WithJsonSchema({"type": ["object", "boolean"]})] = Field(
         None, alias="schema"
@@ -153,39 +132,38 @@ class KeySpec(Section):
     """A JSON Schema that the typed value must pass."""
 
 
-_Key = Annotated[
-    KeySpec,
-    BeforeValidator(
-        lambda value: {} if type(value) is Null else value, json_schema_input_type=KeySpec | None
-    ),
-]
+def _empty_if_null(value: object) -> object:
+    return {} if type(value) is Null else value
 
 
-class LabelSchemaSpec(Section):
+_Key = Annotated[KeySpec, BeforeValidator(_empty_if_null, json_schema_input_type=KeySpec | None)]
+
+
+class LabelSchemaSpec(fields.Section):
     """The labels that pools, nodes and constraints may use."""
 
     unknown_keys: Literal["error", "warn", "allow"] = "warn"
     """What an undeclared key is. The strictest schema wins. Default: warn."""
     key_pattern: Annotated[str, AfterValidator(_pattern)] = ""
     """A regular expression that every key must match."""
-    keys: dict[LabelKey, _Key] = {}
+    keys: dict[fields.LabelKey, _Key] = {}
     """The declared keys. Each is declared once in the repo."""
 
 
-class ProjectSpec(Section):
+class ProjectSpec(fields.Section):
     """A team's claim on the cluster."""
 
     quota: Annotated[dict[str, int], PlainValidator(_quota), _AMOUNTS] = {}
     """Guaranteed GPUs in the group default, or by group. Default: 0, or its children's sum."""
-    weight: Amount | None = None
+    weight: fields.Amount | None = None
     """Its claim on spare GPUs. Default: its quota in the group, or 1 where that is 0."""
     limit: Annotated[int | dict[str, int], PlainValidator(_amounts), _AMOUNTS] | None = None
     """The most GPUs it may use, over all groups or by group."""
-    parent: Name = ""
+    parent: fields.Name = ""
     """The Project that is its department."""
-    min_runtime: Duration | None = None
+    min_runtime: fields.Duration | None = None
     """Reclaim and priority don't displace its jobs sooner. Default: its parent's, or 0s."""
-    paths: Annotated[Lines, AfterValidator(_paths)] | None = None
+    paths: Annotated[fields.Lines, AfterValidator(_paths)] | None = None
     """The only folders, files or globs that may declare its jobs."""
     run_as: UnixUser = ""
     """The Unix user of its jobs on agents. Default: the agent's default user."""

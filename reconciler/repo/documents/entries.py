@@ -4,7 +4,7 @@ The result depends only on the file's name and bytes, which is what lets it be c
 field still gives an entry, with that field at its default, so that one run reports every other problem too.
 """
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
@@ -91,9 +91,8 @@ def check_spec(
     except ValidationError as error:
         found, bad_fields = describe(error, model, document)
     problems += found
-    intact = (
-        {key: value for key, value in data.items() if key not in bad_fields} if isinstance(data, dict) else {}
-    )
+    given = data if isinstance(data, dict) else {}
+    intact = {key: value for key, value in given.items() if key not in bad_fields}
     fallbacks = {key: value for key, value in model.fallbacks.items() if key in bad_fields}
     return Entry(kind, name, model.model_validate(intact | fallbacks), document, bad_fields)
 
@@ -103,13 +102,13 @@ def check_job(
     data: object,
     document: SourceDocument,
     problems: list[Diagnostic],
-    misplaced: Collection[str] = (),
+    misplaced: Sequence[str] = (),
 ) -> JobEntry:
     """`misplaced` are fields that stand outside the spec, and so only seem to be missing."""
     entry = check_spec("Job", name, data, document, problems)
     spec, bad_fields = entry.spec, entry.bad_fields.union(misplaced) if misplaced else entry.bad_fields
-    for path, code, message, hint, at_key in job_problems(spec, bad_fields) if name else ():
-        problems.append(document.error(("spec", *path), code, message, hint, at_key))
+    for path, code, message, hint in job_problems(spec, bad_fields) if name else ():
+        problems.append(document.error(("spec", *path), code, message, hint, at_key=code == "missing-field"))
         bad_fields |= {str(path[0])}
     job, constraints = job_of(name, spec), constraints_of(spec)
     return JobEntry("Job", name, job, document, bad_fields, constraints, spec.matrix, spec.run)
@@ -125,8 +124,7 @@ def _entry(document: SourceDocument, problems: list[Diagnostic]) -> Entry[Any] |
     name = _name(document, data.get("metadata"), kind, problems)
     misplaced = [key for key in data if key not in _TOP_FIELDS]
     for key in misplaced:
-        problem = unknown_field(document, (key,), _TOP_FIELDS, KINDS[kind].field_names())
-        problems.append(problem)
+        problems.append(unknown_field(document, (key,), _TOP_FIELDS, KINDS[kind].field_names()))
     if misplaced and not isinstance(data.get("spec"), dict):
         return None  # its fields are misplaced, not missing
     entry: Entry[Any]
@@ -151,9 +149,8 @@ def _kind_problem(document: SourceDocument) -> Diagnostic | None:
     if version != API_VERSION:
         if str(version).startswith("reconciler/"):
             message = f"this release reads {API_VERSION}, not {version}"
-            return error(
-                ("apiVersion",), "api-version", message, f"Write {API_VERSION}, or upgrade reconciler."
-            )
+            hint = f"Write {API_VERSION}, or upgrade reconciler."
+            return error(("apiVersion",), "api-version", message, hint)
         message = f"this is not a reconciler document: its apiVersion is {version!r}"
         return error(("apiVersion",), "not-ours", message, f"Reconciler reads {API_VERSION}. {_NOT_OURS}")
     if not isinstance(kind, str) or kind not in KINDS:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from fractions import Fraction
 from functools import lru_cache
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, WithJsonSchema, model_validator
 from pydantic.alias_generators import to_camel
@@ -14,7 +14,7 @@ from reconciler.model.quantities import parse_cpu, parse_duration, parse_size
 from reconciler.model.selector_syntax import check_key
 from reconciler.model.value import MILLION
 from reconciler.repo import limits
-from reconciler.repo.reading.source_file import FieldPath, Null
+from reconciler.repo.reading.source_file import Null
 
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9_.-]*"
 LONGEST_NAME = 100
@@ -28,6 +28,7 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on"), True) | dict.fromkeys(("false",
 SCALAR_SCHEMA = {"type": ["string", "number", "boolean"]}
 TEXT_SCHEMA = {"type": ["string", "number", "boolean", "null"]}
 NUMERIC_SCHEMA = {"type": ["string", "number"]}
+NAME_SCHEMA = SCALAR_SCHEMA | {"pattern": f"^{NAME_PATTERN}$"}
 
 
 class Section(BaseModel):
@@ -47,16 +48,6 @@ class Section(BaseModel):
     @classmethod
     def field_names(cls) -> list[str]:
         return [field.alias or to_camel(name) for name, field in cls.model_fields.items()]
-
-
-class FieldProblem(NamedTuple):
-    """An error in fields that each parse, but don't go together."""
-
-    path: FieldPath  # within the spec
-    code: str
-    message: str
-    hint: str
-    at_key: bool = False
 
 
 class WrongType(BadValue):
@@ -111,10 +102,8 @@ def parse_memory(text: str) -> int:
 
 def check_name(text: str, longest: int = LONGEST_NAME) -> str:
     if len(text) > longest or not _NAME.fullmatch(text):
-        raise BadValue(
-            f"{text!r} is not a valid name",
-            f"Use up to {longest} letters, digits, '-', '_' and '.', starting with a letter or digit.",
-        )
+        hint = f"Use up to {longest} letters, digits, '-', '_' and '.', starting with a letter or digit."
+        raise BadValue(f"{text!r} is not a valid name", hint)
     return text
 
 
@@ -141,10 +130,20 @@ def as_list(value: object) -> object:
 
 def _single_line(text: str) -> str:
     if not text.isprintable():
-        raise BadValue(
-            f"{text!r} is not a single line of visible text", "Remove line breaks and invisible characters."
-        )
+        hint = "Remove line breaks and invisible characters."
+        raise BadValue(f"{text!r} is not a single line of visible text", hint)
     return text
+
+
+def matching(pattern: str, what: str, hint: str) -> AfterValidator:
+    """For text that has to match a pattern. `what` says what it should be."""
+
+    def validate(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise BadValue(f"{text!r} is not {what}", hint)
+        return text
+
+    return AfterValidator(validate)
 
 
 def above_zero(problem: str) -> AfterValidator:
@@ -162,11 +161,11 @@ def one_or_many(item: dict[str, Any], *others: dict[str, Any]) -> WithJsonSchema
     return WithJsonSchema({"anyOf": [item, {"type": "array", "items": item}, *others]})
 
 
+NUMBER_OR_TEXT = WithJsonSchema(NUMERIC_SCHEMA)
 INTEGER_SCHEMA = WithJsonSchema({"type": ["integer", "string"], "pattern": r"^[+-]?[0-9]+(\.0*)?$"})
-NAME_SCHEMA = WithJsonSchema(SCALAR_SCHEMA | {"pattern": f"^{NAME_PATTERN}$"})
 
 Text = Annotated[str, WithJsonSchema(TEXT_SCHEMA)]
-Name = Annotated[str, AfterValidator(check_name), NAME_SCHEMA]
+Name = Annotated[str, AfterValidator(check_name), WithJsonSchema(NAME_SCHEMA)]
 Line = Annotated[Text, AfterValidator(_single_line)]
 Lines = Annotated[list[Line], BeforeValidator(as_list), one_or_many(SCALAR_SCHEMA)]
 Argument = Annotated[Text, AfterValidator(check_argument)]
@@ -174,19 +173,13 @@ Program = Annotated[list[Text], AfterValidator(check_program)]
 LabelKey = Annotated[str, AfterValidator(lru_cache(maxsize=4096)(check_key))]
 Labels = dict[LabelKey, Line]
 
-Boolean = Annotated[
-    bool,
-    from_text(parse_boolean, "true or false"),
-    WithJsonSchema({"anyOf": [{"type": "boolean"}, {"enum": list(_BOOLEANS)}]}),
-]
+_BOOLEAN_SCHEMA = WithJsonSchema({"anyOf": [{"type": "boolean"}, {"enum": list(_BOOLEANS)}]})
+Boolean = Annotated[bool, from_text(parse_boolean, "true or false"), _BOOLEAN_SCHEMA]
 Count = Annotated[int, whole_number(0), INTEGER_SCHEMA]
 PositiveCount = Annotated[int, whole_number(1), INTEGER_SCHEMA]
-Amount = Annotated[int, from_text(parse_amount, "a number"), WithJsonSchema(NUMERIC_SCHEMA)]
-Cpu = Annotated[int, from_text(parse_cpu, "a number of cores"), WithJsonSchema(NUMERIC_SCHEMA)]
-Memory = Annotated[int, from_text(parse_memory, "a size"), WithJsonSchema(NUMERIC_SCHEMA)]
-Duration = Annotated[
-    float,
-    from_text(parse_duration, "a duration"),
-    WithJsonSchema({"anyOf": [{"type": "string"}, {"const": 0}]}),
-]
+Amount = Annotated[int, from_text(parse_amount, "a number"), NUMBER_OR_TEXT]
+Cpu = Annotated[int, from_text(parse_cpu, "a number of cores"), NUMBER_OR_TEXT]
+Memory = Annotated[int, from_text(parse_memory, "a size"), NUMBER_OR_TEXT]
+_DURATION_SCHEMA = WithJsonSchema({"anyOf": [{"type": "string"}, {"const": 0}]})
+Duration = Annotated[float, from_text(parse_duration, "a duration"), _DURATION_SCHEMA]
 TimeLimit = Annotated[Duration, above_zero("a time limit of zero would end it at once")]

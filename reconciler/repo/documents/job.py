@@ -1,6 +1,6 @@
 """The Job document. The docstrings of fields are what an editor shows."""
 
-import re
+from collections import Counter
 from functools import lru_cache
 from typing import Annotated, Any, Literal
 
@@ -12,38 +12,12 @@ from reconciler.model.mig import FAMILIES
 from reconciler.model.quantities import parse_percent
 from reconciler.model.value import MILLION
 from reconciler.repo import limits
-from reconciler.repo.documents.fields import (
-    INTEGER_SCHEMA,
-    NUMERIC_SCHEMA,
-    SCALAR_SCHEMA,
-    TEXT_SCHEMA,
-    Argument,
-    Boolean,
-    Count,
-    Cpu,
-    Duration,
-    LabelKey,
-    Memory,
-    Name,
-    PositiveCount,
-    Program,
-    Section,
-    TimeLimit,
-    above_zero,
-    as_list,
-    check_argument,
-    from_text,
-    one_or_many,
-    parse_memory,
-    parse_whole,
-    whole_number,
-)
+from reconciler.repo.documents import fields
 from reconciler.repo.documents.placement import Selectors, SelectorsOrMap, Tolerations
 from reconciler.repo.documents.runtime_fields import Image, MountSpec, SourceSpec
 from reconciler.repo.suggest import did_you_mean
 
 _SET_BY_US = frozenset(("CUDA_VISIBLE_DEVICES", *GANG))
-_PORT = r"[A-Za-z][A-Za-z0-9_-]{0,62}"
 _MIG_PROFILES = sorted({name for family in FAMILIES for name in family.profiles})
 
 
@@ -52,7 +26,7 @@ def _variable(name: str) -> str:
         raise BadValue(f"{name!r} can't be the name of a variable", "Write NAME: value.")
     if name in _SET_BY_US or name.startswith("RECONCILER_"):
         raise BadValue(f"{name} is set for each replica as it starts", "Remove it, or choose another name.")
-    return check_argument(name)
+    return fields.check_argument(name)
 
 
 def _command(value: object) -> object:
@@ -61,17 +35,9 @@ def _command(value: object) -> object:
     return ["sh", "-c", value] if value.strip() else []
 
 
-def _port(name: str) -> str:
-    if not re.fullmatch(_PORT, name):
-        raise BadValue(
-            f"{name!r} is not a port's name", "Write a name like http; a free port is put in $PORT_HTTP."
-        )
-    return name
-
-
 def _gpus(text: str) -> int:
     hint = f"Write a whole number up to {limits.GPUS_IN_NODE:,}. For part of a GPU, write gpuMemory: 50%."
-    return parse_whole(text, 0, limits.GPUS_IN_NODE, hint)
+    return fields.parse_whole(text, 0, limits.GPUS_IN_NODE, hint)
 
 
 def _share(text: str) -> int:
@@ -85,28 +51,23 @@ def _gpu_memory(text: str) -> tuple[int, int]:
     """Bytes or millionths, the other being zero."""
     if "%" in text:
         return 0, _share(text)
-    if size := parse_memory(text):
+    if size := fields.parse_memory(text):
         return size, 0
     raise BadValue("a share of a GPU can't be empty", "Write a size like 8Gi, or remove the field.")
 
 
 def _mig_profile(name: str) -> str:
     if name not in _MIG_PROFILES:
-        raise BadValue(
-            f"{name!r} is not a known MIG profile",
-            did_you_mean(name, _MIG_PROFILES, "Write it like 1g.10gb."),
-        )
+        hint = did_you_mean(name, _MIG_PROFILES, "Write it like 1g.10gb.")
+        raise BadValue(f"{name!r} is not a known MIG profile", hint)
     return name
 
 
 def _axis(values: list[str]) -> list[str]:
     if not values:
         raise BadValue("with no values the matrix would have no jobs", "List at least one value.")
-    seen = set()
-    for value in values:
-        if value in seen:
-            raise BadValue(f"{value!r} is listed twice", "Remove one.")
-        seen.add(value)
+    if repeated := [value for value, count in Counter(values).items() if count > 1]:
+        raise BadValue(f"{repeated[0]!r} is listed twice", "Remove one.")
     return values
 
 
@@ -118,37 +79,35 @@ def _matrix(value: Any) -> Any:
 
 Variable = Annotated[str, AfterValidator(lru_cache(maxsize=4096)(_variable))]
 MigProfile = Annotated[str, AfterValidator(_mig_profile), WithJsonSchema({"enum": _MIG_PROFILES})]
-_Command = Annotated[
-    Program,
-    BeforeValidator(_command),
-    WithJsonSchema({"anyOf": [SCALAR_SCHEMA, {"type": "array", "items": TEXT_SCHEMA, "minItems": 1}]}),
-]
-_Ports = Annotated[
-    list[Annotated[str, AfterValidator(_port)]], BeforeValidator(as_list), one_or_many({"type": "string"})
-]
-_Matrix = Annotated[
-    dict[Variable, Annotated[list[Argument], AfterValidator(_axis)]], BeforeValidator(_matrix)
-]
-_CheckpointInterval = Annotated[Duration, above_zero("the time between checkpoints can't be zero")]
-_GpuMemory = Annotated[tuple[int, int], from_text(_gpu_memory, "a size"), WithJsonSchema(NUMERIC_SCHEMA)]
+_COMMAND_SCHEMA = {
+    "anyOf": [fields.SCALAR_SCHEMA, {"type": "array", "items": fields.TEXT_SCHEMA, "minItems": 1}]
+}
+_Command = Annotated[fields.Program, BeforeValidator(_command), WithJsonSchema(_COMMAND_SCHEMA)]
+_PORT_HINT = "Write a name like http; a free port is put in $PORT_HTTP."
+_Port = Annotated[str, fields.matching("[A-Za-z][A-Za-z0-9_-]{0,62}", "a port's name", _PORT_HINT)]
+_Ports = Annotated[list[_Port], BeforeValidator(fields.as_list), fields.one_or_many({"type": "string"})]
+_Axis = Annotated[list[fields.Argument], AfterValidator(_axis)]
+_Matrix = Annotated[dict[Variable, _Axis], BeforeValidator(_matrix)]
+_Interval = Annotated[fields.Duration, fields.above_zero("the time between checkpoints can't be zero")]
+_GpuMemory = Annotated[tuple[int, int], fields.from_text(_gpu_memory, "a size"), fields.NUMBER_OR_TEXT]
 
 
-class ResourcesSpec(Section):
-    gpus: Annotated[int, from_text(_gpus, "a whole number"), INTEGER_SCHEMA] | None = None
+class ResourcesSpec(fields.Section):
+    gpus: Annotated[int, fields.from_text(_gpus, "a whole number"), fields.INTEGER_SCHEMA] | None = None
     """Whole GPUs. With gpuMemory: how many distinct GPUs to take a share of (default 1)."""
     gpu_memory: _GpuMemory | None = None
     """A share of each GPU's memory, like 8Gi or 46%."""
-    gpu_compute: Annotated[int, from_text(_share, "a percentage"), WithJsonSchema(NUMERIC_SCHEMA)] = 0
+    gpu_compute: Annotated[int, fields.from_text(_share, "a percentage"), fields.NUMBER_OR_TEXT] = 0
     """A share of each GPU's compute, like 30%. Needs gpuMemory."""
     mig_profile: MigProfile = ""
     """One MIG instance, like 1g.10gb."""
-    cpu: Cpu = 0
+    cpu: fields.Cpu = 0
     """Cores, like 2, 0.5 or 500m."""
-    memory: Memory = 0
+    memory: fields.Memory = 0
     """Main memory, like 16Gi."""
 
 
-class JobSpec(Section):
+class JobSpec(fields.Section):
     """A command to run. Its id is PROJECT/NAME."""
 
     model_config = ConfigDict(
@@ -156,13 +115,13 @@ class JobSpec(Section):
     )
     fallbacks = {"project": "PROJECT", "command": "true"}
 
-    project: Name
+    project: fields.Name
     """The Project whose quota it uses."""
     command: _Command | None = None
     """A list is run as it is; a string by sh -c. With an image, the default is the image's own."""
-    env: dict[Variable, Argument] | None = None
+    env: dict[Variable, fields.Argument] | None = None
     """Environment variables. Values keep the text that was typed."""
-    secrets: dict[Variable, Name] | None = None
+    secrets: dict[Variable, fields.Name] | None = None
     """By variable, the name of one of its project's secrets. The value is never in git."""
     image: Image = ""
     """The container image to run in."""
@@ -170,19 +129,19 @@ class JobSpec(Section):
     """Paths on the node that its container can use."""
     source: SourceSpec | None = None
     """A git repository to check out as its working folder."""
-    workdir: Argument = ""
+    workdir: fields.Argument = ""
     """The folder to run in, on the node or in its container. Default: one of its own."""
     ports: _Ports | None = None
     """Names of ports. For http, a free port is put in $PORT_HTTP."""
     resources: ResourcesSpec | None = None
     """What each replica needs. Default: nothing."""
-    replicas: Annotated[int, whole_number(1, limits.REPLICAS), INTEGER_SCHEMA] = 1
+    replicas: Annotated[int, fields.whole_number(1, limits.REPLICAS), fields.INTEGER_SCHEMA] = 1
     """The size of the gang: all start together, or none. Default: 1."""
-    same_label: LabelKey = ""
+    same_label: fields.LabelKey = ""
     """Every replica runs on nodes with one value of this label."""
     matrix: _Matrix | None = None
     """Lists of values by variable. Each combination is a job, with the values in its environment."""
-    max_parallel: PositiveCount | None = None
+    max_parallel: fields.PositiveCount | None = None
     """The most jobs of the matrix that run at once."""
     constraints: Selectors = ()
     """Selectors that a node must match, like "gpu-type in (a100,h100)"."""
@@ -194,21 +153,21 @@ class JobSpec(Section):
     """Taints that it may run under: key, key=value, either with :Effect, or Kubernetes' object form."""
     tolerated_taints: Tolerations | None = None
     """Another name for tolerations."""
-    priority: Annotated[int, whole_number(-(2**31)), INTEGER_SCHEMA] = 0
+    priority: Annotated[int, fields.whole_number(-(2**31)), fields.INTEGER_SCHEMA] = 0
     """Its rank within its project, higher first. Default: 0."""
-    preemptible: Boolean = True
+    preemptible: fields.Boolean = True
     """With false it is never displaced, and starts only within its project's quota. Default: true."""
     restart: Literal["never", "on-failure", "always"] = "never"
     """When it runs again after it exits; always makes it a service. Default: never."""
-    max_retries: Count | None = None
+    max_retries: fields.Count | None = None
     """With restart: on-failure, how often it is tried again. Default: 3."""
-    timeout: TimeLimit | None = None
+    timeout: fields.TimeLimit | None = None
     """How long each attempt may run, like 1h30m."""
-    checkpoint_every: _CheckpointInterval | None = None
+    checkpoint_every: _Interval | None = None
     """How often it saves its work, like 30m. It must resume from there when it is started again."""
-    grace_period: Duration = 30.0
+    grace_period: fields.Duration = 30.0
     """The time from SIGTERM to SIGKILL. Default: 30s."""
-    suspend: Boolean = False
+    suspend: fields.Boolean = False
     """With true it is stopped and does not start."""
-    run: Annotated[int, whole_number(0, 10**18 - 1), INTEGER_SCHEMA] = 1
+    run: Annotated[int, fields.whole_number(0, 10**18 - 1), fields.INTEGER_SCHEMA] = 1
     """Raise it to run a finished job again. Default: 1."""

@@ -1,18 +1,21 @@
 """From a Job document to the model's Job, and the fields of the document that need or exclude each other."""
 
 from collections.abc import Iterator
+from itertools import compress
 
 from reconciler.model.job_variables import port_variable
 from reconciler.model.jobs import GitSource, Job, Launch, Mount, Request, Terms, run_hash
 from reconciler.model.policy import PLACEHOLDER
 from reconciler.model.taints import distinct_tolerations
-from reconciler.repo.documents.fields import FieldProblem
 from reconciler.repo.documents.job import JobSpec, ResourcesSpec
 from reconciler.repo.documents.placement import Clause
 from reconciler.repo.reading.source_file import FieldPath
 
 Constraints = tuple[tuple[str, tuple[Clause, ...]], ...]
 """A job's unparsed selectors, each with the name of the field that it was typed in."""
+
+FieldProblem = tuple[FieldPath, str, str, str]
+"""Of fields that each parse but don't go together: the path within the spec, a code, a message and a hint."""
 
 
 def job_of(name: str, spec: JobSpec) -> Job:
@@ -54,12 +57,9 @@ def job_of(name: str, spec: JobSpec) -> Job:
 
 
 def constraints_of(spec: JobSpec) -> Constraints:
-    fields = (
-        ("constraints", spec.constraints),
-        ("matchLabels", spec.match_labels),
-        ("requiredLabels", spec.required_labels),
-    )
-    return tuple(field for field in fields if field[1])
+    fields = "constraints", "matchLabels", "requiredLabels"
+    clauses = spec.constraints, spec.match_labels, spec.required_labels
+    return tuple(compress(zip(fields, clauses, strict=True), clauses))
 
 
 def _request(spec: ResourcesSpec) -> Request:
@@ -79,16 +79,16 @@ def job_problems(spec: JobSpec, bad_fields: frozenset[str]) -> Iterator[FieldPro
         yield from _resource_problems(spec.resources)
     if not (spec.command or spec.image or bad_fields & {"command", "image"}):
         hint = "Add command to spec, or an image that has its own."
-        yield FieldProblem(("command",), "missing-field", "spec.command is required", hint, at_key=True)
+        yield ("command",), "missing-field", "spec.command is required", hint
     if spec.source and spec.workdir:
         message = "source is checked out as the working folder, so there can be no workdir"
-        yield FieldProblem(("workdir",), "conflict", message, "Remove it, and use cd in the command.")
+        yield ("workdir",), "conflict", message, "Remove it, and use cd in the command."
     if spec.max_retries is not None and spec.restart != "on-failure" and "restart" not in bad_fields:
         message = f"maxRetries has no effect with restart: {spec.restart}"
-        yield FieldProblem(("maxRetries",), "no-effect", message, "Set restart: on-failure, or remove it.")
+        yield ("maxRetries",), "no-effect", message, "Set restart: on-failure, or remove it."
     if spec.max_parallel and not spec.matrix and "matrix" not in bad_fields:
         message = "maxParallel has no effect without a matrix"
-        yield FieldProblem(("maxParallel",), "no-effect", message, "Remove it.")
+        yield ("maxParallel",), "no-effect", message, "Remove it."
     if spec.mounts:
         yield from _mount_problems(spec, bad_fields)
     if spec.ports or spec.secrets or spec.matrix:
@@ -99,39 +99,40 @@ def _resource_problems(spec: ResourcesSpec) -> Iterator[FieldProblem]:
     if spec.mig_profile and (spec.gpu_memory or spec.gpu_compute or spec.gpus not in (None, 1)):
         message = "migProfile asks for exactly one instance for each replica"
         hint = "Remove gpus, gpuMemory and gpuCompute. For more instances, raise replicas."
-        yield FieldProblem(("resources", "migProfile"), "conflict", message, hint)
+        yield ("resources", "migProfile"), "conflict", message, hint
     elif spec.gpu_compute and not spec.gpu_memory:
         message = "gpuCompute has no effect without gpuMemory"
-        yield FieldProblem(("resources", "gpuCompute"), "no-effect", message, "Add gpuMemory.")
+        yield ("resources", "gpuCompute"), "no-effect", message, "Add gpuMemory."
     elif spec.gpu_memory and spec.gpus == 0:
         message = "gpuMemory is a share of at least one GPU"
-        yield FieldProblem(("resources", "gpus"), "conflict", message, "Remove gpus, or gpuMemory.")
+        yield ("resources", "gpus"), "conflict", message, "Remove gpus, or gpuMemory."
 
 
 def _mount_problems(spec: JobSpec, bad_fields: frozenset[str]) -> Iterator[FieldProblem]:
     if not spec.image and "image" not in bad_fields:
         hint = "Add image, or use the node's paths directly."
-        yield FieldProblem(("mounts",), "no-effect", "mounts has no effect without an image", hint)
+        yield ("mounts",), "no-effect", "mounts has no effect without an image", hint
     targets = set()
     for index, each in enumerate(spec.mounts or ()):
         if each.target in targets:
             message = f"two mounts have the target {each.target}"
-            yield FieldProblem(("mounts", index, "target"), "conflict", message, "Remove one.")
+            yield ("mounts", index, "target"), "conflict", message, "Remove one."
         targets.add(each.target)
 
 
 def _variable_problems(spec: JobSpec) -> Iterator[FieldProblem]:
     sources = dict.fromkeys(spec.env or (), "env")
-    claims: list[tuple[FieldPath, str, str]] = [
-        (("matrix", key), key, "the matrix") for key in spec.matrix or ()
-    ]
-    claims += [(("secrets", key), key, "secrets") for key in spec.secrets or ()]
-    claims += [
-        (("ports", index), port_variable(port), f"the port {port}")
-        for index, port in enumerate(spec.ports or ())
-    ]
+    claims: list[tuple[FieldPath, str, str]] = []
+    claims += ((("matrix", key), key, "the matrix") for key in spec.matrix or ())
+    claims += ((("secrets", key), key, "secrets") for key in spec.secrets or ())
+    for index, port in enumerate(spec.ports or ()):
+        claims.append((("ports", index), port_variable(port), f"the port {port}"))
     for path, variable, source in claims:
         if variable in sources:
-            message = f"{variable} is set by both {sources[variable]} and {source}"
-            yield FieldProblem(path, "conflict", message, "Remove one.")
+            yield (
+                path,
+                "conflict",
+                f"{variable} is set by both {sources[variable]} and {source}",
+                "Remove one.",
+            )
         sources[variable] = source

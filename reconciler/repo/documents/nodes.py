@@ -12,25 +12,7 @@ from reconciler.model.policy import Schedule
 from reconciler.model.quantities import parse_duration, parse_percent
 from reconciler.model.value import MILLION
 from reconciler.repo import limits
-from reconciler.repo.documents.fields import (
-    INTEGER_SCHEMA,
-    NUMERIC_SCHEMA,
-    Count,
-    Cpu,
-    Duration,
-    Labels,
-    Line,
-    Lines,
-    Memory,
-    Name,
-    PositiveCount,
-    Program,
-    Section,
-    TimeLimit,
-    from_text,
-    parse_whole,
-    whole_number,
-)
+from reconciler.repo.documents import fields
 from reconciler.repo.documents.job import MigProfile
 from reconciler.repo.documents.placement import SelectorsOrMap, Taints
 
@@ -40,7 +22,9 @@ _GPU_UUID = r"GPU-[A-Za-z0-9_.-]+"
 def _budget(text: str) -> tuple[int, int]:
     """A count, and millionths of the pool."""
     if "%" not in text:
-        return parse_whole(text, 1, 2**31 - 1, "Write a number of nodes, 1 or more, or a share like 25%."), 0
+        return fields.parse_whole(
+            text, 1, 2**31 - 1, "Write a number of nodes, 1 or more, or a share like 25%."
+        ), 0
     share = parse_percent(text)
     if share > MILLION:
         raise BadValue(f"{text!r} is more than the whole pool", "Write at most 100%.")
@@ -62,25 +46,29 @@ def _patience(text: str) -> float | None:
 def _gpu(value: Any) -> int | str:
     if isinstance(value, str) and re.fullmatch(_GPU_UUID, value):
         return str(value)
-    return parse_whole(str(value), 0, limits.GPUS_IN_NODE - 1, "Write a GPU's index, or its UUID (GPU-…).")
+    return fields.parse_whole(
+        str(value), 0, limits.GPUS_IN_NODE - 1, "Write a GPU's index, or its UUID (GPU-…)."
+    )
 
 
-_Budget = Annotated[tuple[int, int], from_text(_budget, "a number"), WithJsonSchema(NUMERIC_SCHEMA)]
-_Patience = Annotated[float | None, from_text(_patience, "a duration"), WithJsonSchema({"type": "string"})]
+_Budget = Annotated[tuple[int, int], fields.from_text(_budget, "a number"), fields.NUMBER_OR_TEXT]
+_Patience = Annotated[
+    float | None, fields.from_text(_patience, "a duration"), WithJsonSchema({"type": "string"})
+]
 
 
-class HooksSpec(Section):
-    setup: Program | None = None
+class HooksSpec(fields.Section):
+    setup: fields.Program | None = None
     """Puts a node in this policy. Changing it drains the nodes."""
-    reset: Program | None = None
+    reset: fields.Program | None = None
     """Undoes setup."""
-    verify: Program | None = None
+    verify: fields.Program | None = None
     """Must succeed before the node takes jobs."""
-    timeout: TimeLimit = 600.0
+    timeout: fields.TimeLimit = 600.0
     """How long each hook may run. Default: 10m."""
 
 
-class GpuPolicySpec(Section):
+class GpuPolicySpec(fields.Section):
     """How the GPUs of a pool's nodes are handed out."""
 
     fallbacks = {"schedule": "default"}
@@ -89,7 +77,7 @@ class GpuPolicySpec(Section):
     """Whole GPUs (default, topology), shares of one (share, cgpu, core_mem) or MIG instances (mig)."""
     placement: Literal["binpack", "spread"] | None = None
     """Which GPU of a node a share goes to; sharing modes only. Default: binpack."""
-    compute_policy: Count | None = None
+    compute_policy: fields.Count | None = None
     """cGPU's setting, passed to hooks. Default: 5 for cgpu, 3 for core_mem."""
     mig_profiles: list[MigProfile] = []
     """The instances of each GPU, like [3g.40gb, 2g.20gb, 1g.10gb]; mig only."""
@@ -97,40 +85,40 @@ class GpuPolicySpec(Section):
     """Argument lists that run on the node. Each must be safe to run twice."""
 
 
-class MaintenanceSpec(Section):
-    id: Line
+class MaintenanceSpec(fields.Section):
+    id: fields.Line
     """A new id drains each node in turn and runs the command on it."""
-    run: Program
+    run: fields.Program
     """An argument list. It may reboot the node."""
 
 
-class RolloutSpec(Section):
+class RolloutSpec(fields.Section):
     max_unavailable: _Budget = (1, 0)
     """The most nodes out of service at once, like 2 or 25%. Default: 1."""
-    drain_timeout: Duration = 3600.0
+    drain_timeout: fields.Duration = 3600.0
     """How long a drain waits for jobs that are not preemptible. Default: 1h."""
     on_timeout: Literal["hold", "evict"] = "hold"
     """Whether a drain then keeps waiting or stops them. Default: hold."""
-    ignore_processes: Lines = []
+    ignore_processes: fields.Lines = []
     """Names or globs of GPU processes that don't hold up a drain."""
 
 
-class NodePoolSpec(Section):
+class NodePoolSpec(fields.Section):
     """Nodes that share labels, taints and a GPU policy."""
 
-    nodes: Lines = []
+    nodes: fields.Lines = []
     """Names or globs. A pool with neither nodes nor a selector is a template."""
     selector: SelectorsOrMap | None = None
     """Picks nodes by the labels that their agents report, in place of nodes."""
-    extends: Name = ""
+    extends: fields.Name = ""
     """Another pool, whose labels and taints this one inherits."""
-    labels: Labels = {}
+    labels: fields.Labels = {}
     """Labels for each of its nodes."""
     taints: Taints = []
     """Taints for each of its nodes: key=value:Effect, or {key, value, effect}."""
-    gpu_policy: Name = ""
+    gpu_policy: fields.Name = ""
     """The name of a GpuPolicy. Default: whole GPUs."""
-    quota_group: Name = DEFAULT_GROUP
+    quota_group: fields.Name = DEFAULT_GROUP
     """The group that its GPUs count in, for quotas and fairness. Default: default."""
     lost_after: _Patience = 300.0
     """How long a node may be silent before its jobs run elsewhere, or never. Default: 5m."""
@@ -140,42 +128,42 @@ class NodePoolSpec(Section):
     """How its nodes are taken out of service."""
 
 
-class NodeSpec(Section):
+class NodeSpec(fields.Section):
     """One machine's exceptions to its pool."""
 
-    labels: Labels = {}
+    labels: fields.Labels = {}
     """Labels that win over the pool's."""
     taints: Taints = []
     """Taints besides the pool's."""
-    disabled_gpus: list[Annotated[int | str, PlainValidator(_gpu), WithJsonSchema(NUMERIC_SCHEMA)]] = []
+    disabled_gpus: list[Annotated[int | str, PlainValidator(_gpu), fields.NUMBER_OR_TEXT]] = []
     """Indices or UUIDs of GPUs that take no jobs."""
     state: Literal["active", "cordoned", "drained"] = "active"
     """A cordoned node takes no new jobs; a drained one is emptied too. Default: active."""
 
 
-class GpuLinkSpec(Section):
-    gpus: list[Count]
+class GpuLinkSpec(fields.Section):
+    gpus: list[fields.Count]
     """Indices of GPUs."""
-    bandwidth: PositiveCount
+    bandwidth: fields.PositiveCount
     """GB/s between any two of them."""
 
 
-class SimulatedNodeSpec(Section):
+class SimulatedNodeSpec(fields.Section):
     """Machines for the local back end and for simulations. Real back ends ignore them."""
 
-    count: Count | None = None
+    count: fields.Count | None = None
     """Makes NAME-0, NAME-1 and so on. Without it there is one node, NAME."""
-    gpus: Annotated[int, whole_number(0, limits.GPUS_IN_NODE), INTEGER_SCHEMA] = 0
+    gpus: Annotated[int, fields.whole_number(0, limits.GPUS_IN_NODE), fields.INTEGER_SCHEMA] = 0
     """GPUs in each node. Default: 0."""
-    gpu_model: Line = "A100"
+    gpu_model: fields.Line = "A100"
     """Default: A100."""
-    gpu_memory: Memory = 80 * GIB
+    gpu_memory: fields.Memory = 80 * GIB
     """Of each GPU. Default: 80Gi."""
-    cpu: Cpu = 64_000
+    cpu: fields.Cpu = 64_000
     """Cores. Default: 64."""
-    memory: Memory = 512 * GIB
+    memory: fields.Memory = 512 * GIB
     """Main memory. Default: 512Gi."""
-    labels: Labels = {}
+    labels: fields.Labels = {}
     """Labels that the node reports, as an agent would."""
     gpu_links: list[GpuLinkSpec] = []
     """Groups of GPUs with fast links. Other pairs have 32 GB/s."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, PlainValidator
 
@@ -10,19 +10,8 @@ from reconciler.model.errors import BadValue
 from reconciler.model.selector_syntax import check_key, check_value
 from reconciler.model.taint_syntax import parse_taint, parse_toleration
 from reconciler.model.taints import Effect, Taint, Toleration
-from reconciler.repo.documents.fields import (
-    SCALAR_SCHEMA,
-    TEXT_SCHEMA,
-    LabelKey,
-    Section,
-    Text,
-    WrongType,
-    as_list,
-    one_or_many,
-)
+from reconciler.repo.documents import fields
 from reconciler.repo.reading.source_file import Null
-
-_Item = TypeVar("_Item")
 
 
 class Clause(NamedTuple):
@@ -35,9 +24,8 @@ class Clause(NamedTuple):
 def _clauses(value: Any) -> tuple[Clause, ...]:
     if isinstance(value, dict):
         pair = next((f"{key}={each}" for key, each in value.items() if isinstance(each, str)), "key=value")
-        raise BadValue(
-            "expected a selector or a list of them, found a map", f"Write {pair}, or use matchLabels."
-        )
+        hint = f"Write {pair}, or use matchLabels."
+        raise BadValue("expected a selector or a list of them, found a map", hint)
     clauses: list[Clause] = []
     unclosed = False
     for index, text in enumerate([value] if isinstance(value, str) else value):
@@ -56,16 +44,15 @@ def _clauses(value: Any) -> tuple[Clause, ...]:
 def _clauses_or_map(value: Any) -> tuple[Clause, ...]:
     if not isinstance(value, dict):
         return _clauses(value)
-    for each in value.values():
-        if not isinstance(each, str):
-            raise BadValue("each key in this map takes one value", 'For a choice, write "key in (a,b)".')
+    if not all(isinstance(each, str) for each in value.values()):
+        raise BadValue("each key in this map takes one value", 'For a choice, write "key in (a,b)".')
     return tuple(Clause(key, str(each)) for key, each in value.items())
 
 
-class TaintObject(Section):
-    key: LabelKey
+class TaintObject(fields.Section):
+    key: fields.LabelKey
     """The taint's key."""
-    value: Text = ""
+    value: fields.Text = ""
     """The taint's value."""
     effect: Effect
     """What it does to jobs that don't tolerate it."""
@@ -74,12 +61,12 @@ class TaintObject(Section):
         return Taint(self.key, check_value(self.value), self.effect)
 
 
-class TolerationObject(Section):
-    key: Text = ""
+class TolerationObject(fields.Section):
+    key: fields.Text = ""
     """The taint's key. With none, and the operator Exists, every taint is tolerated."""
     operator: Literal["Equal", "Exists"] = "Equal"
     """Exists permits any value."""
-    value: Text = ""
+    value: fields.Text = ""
     """The taint's value."""
     effect: Literal[Effect, ""] = ""
     """The one effect that is tolerated. Default: any."""
@@ -94,34 +81,29 @@ class TolerationObject(Section):
 
 
 def _text_or_object(
-    parse: Callable[[str], _Item], build: Callable[[object], _Item]
-) -> Callable[[object], _Item]:
+    parse: Callable[[str], Any], form: type[TaintObject | TolerationObject]
+) -> PlainValidator:
     cached = lru_cache(maxsize=1024)(parse)
 
-    def validate(value: object) -> _Item:
+    def validate(value: object) -> object:
         if isinstance(value, list):
-            raise WrongType("text or a map", value)
-        return cached(str(value)) if isinstance(value, str) else build(value)
+            raise fields.WrongType("text or a map", value)
+        return cached(str(value)) if isinstance(value, str) else form.model_validate(value).resolved()
 
-    return validate
+    return PlainValidator(validate)
 
 
-_taint = _text_or_object(parse_taint, lambda value: TaintObject.model_validate(value).resolved())
-_toleration = _text_or_object(
-    parse_toleration, lambda value: TolerationObject.model_validate(value).resolved()
-)
-
-Selectors = Annotated[tuple[Clause, ...], PlainValidator(_clauses), one_or_many(SCALAR_SCHEMA)]
+Selectors = Annotated[tuple[Clause, ...], PlainValidator(_clauses), fields.one_or_many(fields.SCALAR_SCHEMA)]
 SelectorsOrMap = Annotated[
     tuple[Clause, ...],
     PlainValidator(_clauses_or_map),
-    one_or_many(SCALAR_SCHEMA, {"type": "object", "additionalProperties": TEXT_SCHEMA}),
+    fields.one_or_many(fields.SCALAR_SCHEMA, {"type": "object", "additionalProperties": fields.TEXT_SCHEMA}),
 ]
 Taints = Annotated[
-    list[Annotated[Any, PlainValidator(_taint)]],
-    BeforeValidator(as_list, json_schema_input_type=str | list[str | TaintObject]),
+    list[Annotated[Any, _text_or_object(parse_taint, TaintObject)]],
+    BeforeValidator(fields.as_list, json_schema_input_type=str | list[str | TaintObject]),
 ]
 Tolerations = Annotated[
-    list[Annotated[Any, PlainValidator(_toleration)]],
-    BeforeValidator(as_list, json_schema_input_type=str | list[str | TolerationObject]),
+    list[Annotated[Any, _text_or_object(parse_toleration, TolerationObject)]],
+    BeforeValidator(fields.as_list, json_schema_input_type=str | list[str | TolerationObject]),
 ]

@@ -7,18 +7,12 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from reconciler.model.errors import BadValue
-from reconciler.repo.documents.fields import Boolean, Line, Section, check_argument
+from reconciler.repo.documents.fields import Boolean, Line, Section, check_argument, matching
 
 _NOT_IN_A_REF = r"[\s:~^?*\[\\]|\.\.|@\{"
-_HELPER = r"[A-Za-z][A-Za-z0-9+.-]*::"
-
-
-def _image(name: str) -> str:
-    if not re.fullmatch(r"[A-Za-z0-9\[][A-Za-z0-9_.:/@\[\]-]{0,999}", name):
-        raise BadValue(
-            f"{name!r} is not the name of an image", "Write it like registry.example.org/team/app:1.2."
-        )
-    return name
+_OPTION_OR_HELPER = r"-|[A-Za-z][A-Za-z0-9+.-]*::"
+_IMAGE = r"[A-Za-z0-9\[][A-Za-z0-9_.:/@\[\]-]{0,999}"
+_USER = r"(?!\d+$)\w[\w.@\\-]{0,254}\$?"  # not a number
 
 
 def _absolute(path: str) -> str:
@@ -35,11 +29,7 @@ def _target(path: str) -> str:
 
 
 def _repo(address: str) -> str:
-    if (
-        re.match(_HELPER, address)
-        or address.startswith("-")
-        or not (address.startswith("/") or ":" in address)
-    ):
+    if re.match(_OPTION_OR_HELPER, address) or not (address.startswith("/") or ":" in address):
         hint = "Write an https, ssh, git or file URL, USER@HOST:PATH, or an absolute path on the node."
         raise BadValue(f"{address!r} is not an address that a node can fetch", hint)
     return check_argument(address)
@@ -51,16 +41,10 @@ def _ref(name: str) -> str:
     return check_argument(name)
 
 
-def _user(name: str) -> str:
-    if name.isdecimal() or not re.fullmatch(r"\w[\w.@\\-]{0,254}\$?", name):
-        raise BadValue(
-            f"{name!r} is not the name of a Unix user", "Write a name that `id NAME` finds on the nodes."
-        )
-    return name
-
-
-Image = Annotated[str, AfterValidator(_image)]
-UnixUser = Annotated[str, AfterValidator(_user)]
+_IMAGE_HINT = "Write it like registry.example.org/team/app:1.2."
+Image = Annotated[str, matching(_IMAGE, "the name of an image", _IMAGE_HINT)]
+_USER_HINT = "Write a name that `id NAME` finds on the nodes."
+UnixUser = Annotated[str, matching(_USER, "the name of a Unix user", _USER_HINT)]
 
 
 class MountSpec(Section):

@@ -24,7 +24,7 @@ def group_into_pools(nodes: Iterable[UnpooledNode]) -> list[FoundPool]:
         shape = [found.get(key) for key in ("gpu-model", "gpu-count", "gpu-mem-gb", "cpu-cores", "arch")]
         alike[each.group_name, each.policy, *shape].append(each)
     return [
-        FoundPool(_name(members[0]), members[0].policy, part)
+        FoundPool(_name(members[0]), members[0].policy, nodes=part)
         for members in alike.values()
         for part in _by_taints([each.node for each in members])
     ]

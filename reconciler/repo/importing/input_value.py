@@ -29,9 +29,8 @@ class InputValue:
     value: object
 
     def error(self, message: str, hint: str = _AGAIN) -> ReconcilerError:
-        return ReconcilerError(
-            printable(": ".join(filter(None, (self.source, self.path, message)))), printable(hint)
-        )
+        located = ": ".join(filter(None, (self.source, self.path, message)))
+        return ReconcilerError(printable(located), printable(hint))
 
     @property
     def is_missing(self) -> bool:
@@ -78,10 +77,8 @@ class InputValue:
 def read_source(name: str, content: bytes) -> list[InputValue]:
     """Each YAML document, or each of several JSON values in a row."""
     text, is_whole = decode(content)
-    values = (
-        _read_json(SourceFile(name, text), is_whole) if text.lstrip().startswith(("{", "[", "//")) else None
-    )
-    if values is None:
+    may_be_json = text.lstrip().startswith(("{", "[", "//"))
+    if not may_be_json or (values := _read_json(SourceFile(name, text), is_whole)) is None:
         # A list of thousands of nodes is one document, far past the size limit of a repo's.
         file = read_yaml(name, content, limit_size=False)
         if problem := next(iter(file.problems), None):

@@ -39,9 +39,8 @@ def files_of(survey: Survey, cluster: str) -> dict[str, bytes]:
         "projects.yaml": survey.projects,
     }
     # A project's name is part of a path here, and a snapshot may hold anything.
-    files |= {
-        f"jobs/{as_name(project, 'project')}/running.yaml": jobs for project, jobs in survey.jobs.items()
-    }
+    for project, jobs in survey.jobs.items():
+        files[f"jobs/{as_name(project, 'project')}/running.yaml"] = jobs
     texts = {name: to_yaml(documents) for name, documents in files.items() if documents}
     if survey.is_draft:
         texts["cluster.yaml"] = _DRAFT_NOTE + texts["cluster.yaml"]
@@ -67,14 +66,13 @@ def _policy_names(pools: list[FoundPool]) -> dict[Policy, str]:
 def _policy(name: str, policy: Policy) -> DocumentData:
     timeout = format_duration(policy.hook_timeout) if policy.hook_timeout != NO_POLICY.hook_timeout else None
     usual = policy.compute_policy == DEFAULT_COMPUTE_POLICY.get(policy.schedule)
+    hooks = {"setup": policy.setup, "reset": policy.reset, "verify": policy.verify, "timeout": timeout}
     spec = {
         "schedule": policy.schedule,
         "placement": policy.placement,
         "computePolicy": None if usual else policy.compute_policy,
         "migProfiles": policy.mig_profiles,
-        "hooks": section(
-            {"setup": policy.setup, "reset": policy.reset, "verify": policy.verify, "timeout": timeout}
-        ),
+        "hooks": section(hooks),
     }
     return document("GpuPolicy", name, spec)
 
@@ -95,10 +93,9 @@ def _shared(pool: FoundPool) -> tuple[dict[str, str], tuple[Taint, ...]]:
 def _pool(
     name: str, pool: FoundPool, labels: Mapping[str, str], taints: tuple[Taint, ...], policy: str | None
 ) -> DocumentData:
+    nodes = sorted((node.name for node in pool.nodes), key=natural_key)
     spec = {
-        "nodes": [pool.stand_in]
-        if pool.stand_in
-        else sorted((node.name for node in pool.nodes), key=natural_key),
+        "nodes": [pool.stand_in] if pool.stand_in else nodes,
         "labels": labels,
         "taints": list(map(str, taints)),
         "gpuPolicy": policy,

@@ -11,17 +11,7 @@ from reconciler.model.taints import merge_taints
 from reconciler.repo import limits
 from reconciler.repo.documents.fields import parse_whole
 from reconciler.repo.importing.input_value import InputValue
-from reconciler.repo.importing.survey import (
-    OUR_KEYS,
-    FoundPool,
-    Survey,
-    as_name,
-    infer_policy_keys,
-    is_kubernetes_own,
-    known_schedule,
-    plain_policy,
-    policy_keys,
-)
+from reconciler.repo.importing.survey import FoundPool, Survey, as_name, is_kubernetes_own, plain_policy
 
 
 def is_listing(given: InputValue) -> bool:
@@ -38,9 +28,8 @@ def survey_listing(given: InputValue, name: str | None) -> Survey:
     if not pools:
         raise given.error("it lists no pools")
     labels = [_labels(pool["labels"]) for pool in pools]
-    survey.keys = policy_keys(labels)
-    if survey.keys == OUR_KEYS:  # our own listing also shows a cluster's custom keys
-        survey.keys = infer_policy_keys(
+    if not survey.detect_ack_keys(labels):  # our own listing also shows a cluster's custom keys
+        survey.infer_keys(
             (each, pool["schedule"].text(), placement)
             for pool, each in zip(pools, labels, strict=True)
             if pool["gpuPolicy"].text()
@@ -62,8 +51,7 @@ def survey_listing(given: InputValue, name: str | None) -> Survey:
 
 
 def _placements(schedule: str) -> tuple[str | None, ...]:
-    known = known_schedule(schedule)
-    return ("binpack", "spread") if known and plain_policy(known, None).placement else (None,)
+    return ("binpack", "spread") if (plain_policy(schedule, None) or NO_POLICY).placement else (None,)
 
 
 def _chosen(data: InputValue, name: str | None) -> InputValue:
@@ -92,9 +80,8 @@ def _labels(given: InputValue) -> dict[str, str]:
 def _pool(survey: Survey, pool: InputValue, labels: dict[str, str]) -> FoundPool:
     name = pool["name"].text()
     if not name or not (pool.has("labels") or pool.has("taints")) or pool.has("cordoned"):
-        raise pool.error(
-            "this is not a pool, with a name, labels and taints", "List pools, not nodes or jobs."
-        )
+        hint = "List pools, not nodes or jobs."
+        raise pool.error("this is not a pool, with a name, labels and taints", hint)
     if as_name(name, "pool") != name:
         survey.remark("pools with names that aren't valid here are renamed", name)
     policy, taints = _policy(survey, pool, labels), [each.taint() for each in pool["taints"].items()]
@@ -102,7 +89,7 @@ def _pool(survey: Survey, pool: InputValue, labels: dict[str, str]) -> FoundPool
         labels = {key: value for key, value in labels.items() if not is_kubernetes_own(key)}
         taints = [taint for taint in taints if not is_kubernetes_own(taint.key)]
     group = as_name(pool["quotaGroup"].text(), DEFAULT_GROUP)
-    return FoundPool(name, policy, [], survey.settable(labels), merge_taints(taints), group)
+    return FoundPool(name, policy, group, labels=survey.settable(labels), taints=merge_taints(taints))
 
 
 def _add_stand_in(survey: Survey, found: FoundPool, pool: InputValue) -> None:
@@ -123,11 +110,9 @@ def _count(value: InputValue) -> int:
 
 def _policy(survey: Survey, pool: InputValue, labels: dict[str, str]) -> Policy:
     stated = labels.get(survey.keys[0]) or (pool["gpuPolicy"].text() and pool["schedule"].text())
-    schedule = known_schedule(stated)
-    if schedule is None or schedule == "mig":
+    if (policy := plain_policy(stated, labels.get(survey.keys[1]))) is None:
         if stated:
             text = f"the listing doesn't say enough about the schedule {stated}, so write a GpuPolicy for"
             survey.remark(text, pool["name"].text())
         return NO_POLICY
-    policy = plain_policy(schedule, labels.get(survey.keys[1]))
     return replace(policy, name=pool["gpuPolicy"].text() or policy.name)

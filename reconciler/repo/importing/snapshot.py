@@ -1,25 +1,30 @@
 """Reads a snapshot into a survey, with each node as its record has it, so that none needs a transition."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from decimal import Decimal
+from fractions import Fraction
 
-from reconciler.model.desired import SimulatedMachine
+from reconciler.model import mig
+from reconciler.model.desired import DEFAULT_GROUP, SimulatedMachine
+from reconciler.model.errors import BadValue
+from reconciler.model.hardware import DETECTED_LABELS
+from reconciler.model.jobs import Request, project_of
 from reconciler.model.names import natural_key
 from reconciler.model.observed import Observed
-from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, NO_POLICY, Policy
-from reconciler.model.records import NodeRecord
+from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, MODE_TAKEN, NO_POLICY, PLACEHOLDER, Policy
+from reconciler.model.quantities import format_cpu, format_duration, format_percent
+from reconciler.model.records import JobAttempt
+from reconciler.model.selector_syntax import parse_selector
+from reconciler.model.value import MILLION
+from reconciler.repo.documents.job import JobSpec
 from reconciler.repo.importing.grouping import UnpooledNode, group_into_pools
-from reconciler.repo.importing.running_jobs import survey_jobs
-from reconciler.repo.importing.survey import (
-    FoundNode,
-    FoundPool,
-    Survey,
-    infer_policy_keys,
-    known_schedule,
-    plain_policy,
-    policy_keys,
-)
+from reconciler.repo.importing.survey import FoundNode, FoundPool, Survey, plain_policy
+from reconciler.repo.writing.yaml_text import DocumentData, as_number, document, section, size_text
 
 _HELD = "unfinished-transition"
+_HUNDREDTHS = 100
 
 
 def survey_snapshot(observed: Observed) -> Survey:
@@ -27,20 +32,20 @@ def survey_snapshot(observed: Observed) -> Survey:
     survey = Survey(observed.target.cluster)
     if records:
         shown = ((each.labels, each.policy.schedule, each.policy.placement) for each in records.values())
-        survey.keys = infer_policy_keys(shown)
+        survey.infer_keys(shown)
         _survey_records(survey, observed)
     else:
-        survey.keys = policy_keys(report.labels for report in observed.nodes.values())
+        survey.detect_ack_keys(report.labels for report in observed.nodes.values())
         _survey_reports(survey, observed)
     for name, report in observed.nodes.items():
         # To the local back end, a SimulatedNode would take the place of the real machine.
         if report.hardware.simulated or observed.target.backend != "local":
-            schedule = {key: value for key, value in report.labels.items() if key == survey.keys[0]}
-            reported = {key: value for key, value in schedule.items() if known_schedule(value)}
+            key = survey.keys[0]
+            reported = {key: report.labels[key]} if report.labels.get(key) in MODE_TAKEN else {}
             survey.machines[name] = SimulatedMachine(
                 report.hardware, survey.settable(report.labels) | reported
             )
-    survey_jobs(survey, observed)
+    _survey_jobs(survey, observed)
     return survey
 
 
@@ -57,12 +62,10 @@ def _survey_records(survey: Survey, observed: Observed) -> None:
             survey.remark("nodes part-way through a transition are held in a pool of their own", name)
         elif not record.pool and policy == NO_POLICY and not record.cordoned:
             continue  # it is about to be released
-        found = FoundPool(
-            pool, policy, group=record.group, rollout=record.rollout, maintenance_id=maintenance_id
-        )
-        found = pools.setdefault((pool, policy, record.group, record.rollout, maintenance_id), found)
-        state = _state(record)
-        if state:
+        settings = pool, policy, record.group, record.rollout, maintenance_id
+        found, state = pools.setdefault(settings, FoundPool(*settings)), None
+        if record.cordoned and record.dirty is None:
+            state = "drained" if record.phase == "drained" else "cordoned"
             survey.remark("nodes that are out of service stay so, by the `state` of their Node", name)
         found.nodes.append(FoundNode(name, survey.settable(record.labels), record.taints, state))
     survey.pools = sorted(pools.values(), key=lambda each: -len(each.nodes))  # the largest keeps the name
@@ -78,22 +81,107 @@ def _can_be_written(policy: Policy) -> bool:
     return policy.schedule != "mig" or bool(policy.mig_profiles)
 
 
-def _state(record: NodeRecord) -> str | None:
-    if not record.cordoned or record.dirty is not None:
-        return None
-    return "drained" if record.phase == "drained" else "cordoned"
-
-
 def _survey_reports(survey: Survey, observed: Observed) -> None:
     """For a cluster to which nothing has been applied."""
     (key, placement_key), nodes = survey.keys, []
     for name in sorted(observed.nodes, key=natural_key):
         report = observed.nodes[name]
         labels = report.labels | report.carried_labels
-        schedule = known_schedule(labels.get(key) or "default")
-        if schedule is None or schedule == "mig":
+        if (policy := plain_policy(labels.get(key) or "default", labels.get(placement_key))) is None:
             survey.remark(f"{key}={labels[key]} doesn't say enough, so these are left in no pool", name)
         else:
-            policy = plain_policy(schedule, labels.get(placement_key)) if key in labels else NO_POLICY
+            policy = policy if key in labels else NO_POLICY
             nodes.append(UnpooledNode(FoundNode(name, {}, ()), report.hardware, policy))
     survey.pools = group_into_pools(nodes)
+
+
+def _survey_jobs(survey: Survey, observed: Observed) -> None:
+    """A placeholder can't start again. So none is preemptible, and each quota is what its project uses."""
+    used: defaultdict[str, defaultdict[str, Fraction]] = defaultdict(lambda: defaultdict(Fraction))
+    for job_id in sorted(observed.records.jobs, key=natural_key):
+        record, project = observed.records.jobs[job_id], project_of(job_id)
+        amounts = used[project]
+        if record.attempt and not record.attempt.stop:
+            survey.jobs.setdefault(project, []).append(_job(survey, observed, job_id, record.attempt))
+            for group, amount in _charges(observed, record.attempt):
+                amounts[group] += amount
+        elif record.outcome:
+            survey.remark("finished jobs are left out, and run again if added after an apply", job_id)
+        else:
+            survey.remark("jobs that aren't running are left out", job_id)
+    spare = _capacity(survey, observed)
+    for project, amounts in used.items():
+        quota = {}
+        for group, amount in sorted(amounts.items()):
+            if hundredths := min(math.ceil(amount * _HUNDREDTHS), spare[group]):
+                spare[group] -= hundredths
+                quota[group] = Decimal(hundredths) / _HUNDREDTHS
+        stated = quota[DEFAULT_GROUP] if list(quota) == [DEFAULT_GROUP] else quota
+        survey.projects.append(document("Project", project, {"quota": stated}))
+    if used:
+        survey.remark("a snapshot has no quotas, so each project's is what it uses now")
+
+
+def _job(survey: Survey, observed: Observed, job_id: str, attempt: JobAttempt) -> DocumentData:
+    project, _, name = job_id.partition("/")
+    nodes = [observed.records.nodes.get(each.node) for each in attempt.placements]
+    constraints = [text for text in attempt.constraints if _needs_no_schema(text)]
+    if len(constraints) < len(attempt.constraints):
+        survey.remark("constraints that need a LabelSchema's types are left out", job_id)
+    usual_grace = attempt.grace_period == JobSpec.model_fields["grace_period"].default
+    spec = {
+        "project": project,
+        "command": [PLACEHOLDER, attempt.run_hash],
+        "resources": section(_resources(attempt.request)),
+        "replicas": len(attempt.placements) if len(attempt.placements) > 1 else None,
+        "constraints": constraints,
+        "tolerations": sorted({str(taint) for node in nodes if node for taint in node.taints}),
+        "preemptible": False,
+        "gracePeriod": None if usual_grace else format_duration(attempt.grace_period),
+    }
+    return document("Job", name, spec)
+
+
+def _needs_no_schema(constraint: str) -> bool:
+    try:
+        parse_selector(constraint, DETECTED_LABELS)
+    except BadValue:
+        return False
+    return True
+
+
+def _resources(request: Request) -> dict[str, object]:
+    share = format_percent(request.gpu_memory_share) if request.gpu_memory_share else None
+    return {
+        "gpus": None if request.mig_profile else request.gpus or None,
+        "gpuMemory": size_text(request.gpu_memory) or share,
+        "gpuCompute": format_percent(request.gpu_compute) if request.gpu_compute else None,
+        "migProfile": request.mig_profile or None,
+        "cpu": as_number(format_cpu(request.cpu)) or None,
+        "memory": size_text(request.memory),
+    }
+
+
+def _charges(observed: Observed, attempt: JobAttempt) -> Iterator[tuple[str, Fraction]]:
+    """GPUs, with the quota group that they count in."""
+    request = attempt.request
+    for placement in attempt.placements:
+        record, report = observed.records.nodes.get(placement.node), observed.nodes.get(placement.node)
+        if record is None or report is None:
+            continue
+        for gpu in (each for index, each in enumerate(report.hardware.gpus) if index in placement.gpus):
+            family = mig.family_of(gpu)
+            if family and request.mig_profile in family.profiles:
+                yield record.group, Fraction(family.profiles[request.mig_profile].compute, family.compute)
+            else:
+                share = Fraction(max(request.gpu_memory_share, request.gpu_compute), MILLION)
+                yield record.group, max(share, Fraction(request.gpu_memory, gpu.memory or 1)) or Fraction(1)
+
+
+def _capacity(survey: Survey, observed: Observed) -> Counter[str]:
+    """In hundredths of a GPU. Rounding quotas up must not take them past it."""
+    capacity: Counter[str] = Counter()
+    for pool in survey.pools:
+        reports = (observed.nodes.get(node.name) for node in pool.nodes)
+        capacity[pool.group] += sum(len(each.hardware.gpus) for each in reports if each) * _HUNDREDTHS
+    return capacity

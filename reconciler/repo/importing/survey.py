@@ -11,7 +11,7 @@ from reconciler.model.errors import BadValue
 from reconciler.model.hardware import DETECTED_LABELS
 from reconciler.model.label_types import UNTYPED
 from reconciler.model.names import first_few, natural_key
-from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, MODE_TAKEN, NO_POLICY, Policy, Rollout, Schedule
+from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, MODE_TAKEN, NO_POLICY, Policy, Rollout
 from reconciler.model.selector_syntax import check_key
 from reconciler.model.taints import Taint
 from reconciler.repo.documents.fields import LONGEST_NAME
@@ -40,12 +40,12 @@ class FoundPool:
 
     name: str  # made valid and unique as it is written
     policy: Policy = NO_POLICY
-    nodes: list[FoundNode] = field(default_factory=list)
-    labels: dict[str, str] = field(default_factory=dict)  # where its nodes aren't known
-    taints: tuple[Taint, ...] = ()
     group: str = DEFAULT_GROUP
     rollout: Rollout = field(default_factory=Rollout)
     maintenance_id: str = ""
+    nodes: list[FoundNode] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)  # where its nodes aren't known
+    taints: tuple[Taint, ...] = ()
     stand_in: str = ""  # a simulated node, in place of those that aren't known
 
 
@@ -77,6 +77,26 @@ class Survey:
             for text, subjects in self.remarks.items()
         ]
 
+    def detect_ack_keys(self, labels: Iterable[Mapping[str, str]]) -> bool:
+        """Sets `keys` to those of Alibaba's ACK, if any of these sets of labels has one."""
+        if found := any(key in each for each in labels for key in ACK_KEYS):
+            self.keys = ACK_KEYS
+        return found
+
+    def infer_keys(self, shown: Iterable[tuple[Mapping[str, str], str, str | None]]) -> None:
+        """Sets `keys` from sets of labels with the schedule and placement that each has."""
+        votes: tuple[Counter[str], Counter[str]] = Counter(), Counter()
+        for labels, *values in shown:
+            for counter, value in zip(votes, values, strict=True):
+                counter.update(key for key in labels if labels[key] == value)
+
+        def likeliest(at: int, word: str, otherwise: str) -> str:
+            counts, usual = votes[at], (OUR_KEYS[at], ACK_KEYS[at])
+            return max(counts, key=lambda key: (counts[key], key in usual, word in key), default=otherwise)
+
+        schedule = likeliest(0, "sched", OUR_KEYS[0])
+        self.keys = schedule, likeliest(1, "place", ACK_KEYS[1] if schedule == ACK_KEYS[0] else OUR_KEYS[1])
+
     def settable(self, labels: Mapping[str, str]) -> dict[str, str]:
         """The labels that a pool may set."""
         kept = {}
@@ -103,12 +123,11 @@ def is_kubernetes_own(key: str) -> bool:
     return bool(_KUBERNETES_DOMAIN.match(key)) or key in _AUTOSCALER_TAINTS
 
 
-def known_schedule(text: str) -> Schedule | None:
-    return next((each for each in MODE_TAKEN if each == text), None)
-
-
-def plain_policy(schedule: Schedule, placement: str | None, mig_profiles: tuple[str, ...] = ()) -> Policy:
-    """The policy that a node's labels stand for."""
+def plain_policy(label: str, placement: str | None, mig_profiles: tuple[str, ...] = ()) -> Policy | None:
+    """The policy that a node's labels stand for. None for an unknown schedule, and for mig without profiles."""
+    schedule = next((each for each in MODE_TAKEN if each == label), None)
+    if schedule is None or (schedule == "mig" and not mig_profiles):
+        return None
     spreads, shares = placement == "spread", MODE_TAKEN[schedule].startswith("memory")
     return Policy(
         name=f"{schedule}-spread" if shares and spreads else schedule,
@@ -117,25 +136,6 @@ def plain_policy(schedule: Schedule, placement: str | None, mig_profiles: tuple[
         compute_policy=DEFAULT_COMPUTE_POLICY.get(schedule),
         mig_profiles=mig_profiles,
     )
-
-
-def policy_keys(labels: Iterable[Mapping[str, str]]) -> tuple[str, str]:
-    return ACK_KEYS if any(key in each for each in labels for key in ACK_KEYS) else OUR_KEYS
-
-
-def infer_policy_keys(shown: Iterable[tuple[Mapping[str, str], str, str | None]]) -> tuple[str, str]:
-    """The keys of the policy labels, from sets of labels with the schedule and placement that each has."""
-    votes: tuple[Counter[str], Counter[str]] = Counter(), Counter()
-    for labels, *values in shown:
-        for counter, value in zip(votes, values, strict=True):
-            counter.update(key for key in labels if labels[key] == value)
-
-    def likeliest(at: int, word: str, otherwise: str) -> str:
-        usual = OUR_KEYS[at], ACK_KEYS[at]
-        return max(votes[at], key=lambda key: (votes[at][key], key in usual, word in key), default=otherwise)
-
-    schedule = likeliest(0, "sched", OUR_KEYS[0])
-    return schedule, likeliest(1, "place", ACK_KEYS[1] if schedule == ACK_KEYS[0] else OUR_KEYS[1])
 
 
 def as_name(text: str, otherwise: str, taken: Container[str] = ()) -> str:

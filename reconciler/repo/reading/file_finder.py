@@ -32,7 +32,7 @@ class FileFinder:
         self._ignored: Callable[[str], bool] = lambda path: False
         self._seen: set[str] = set()
         # Links come last, so that a file which is also reached directly keeps its own name.
-        self._links: deque[tuple[str, str]] = deque()
+        self._links: deque[tuple[str, str, EntryType]] = deque()
         self._queue: deque[tuple[str, str, EntryType]] = deque([("", "", "folder")])
         try:
             self._read_ignore_file()
@@ -40,7 +40,7 @@ class FileFinder:
             self._unreadable(IGNORE_FILE, error)
             return
         while self._queue or self._links:
-            entry = self._queue.popleft() if self._queue else (*self._links.popleft(), "link")
+            entry = (self._queue or self._links).popleft()
             try:
                 self._visit(*entry)
             except OSError as error:
@@ -93,10 +93,8 @@ class FileFinder:
                 continue
             if self._ignored(child_name) or (child_type != "file" and self._ignored(f"{child_name}/")):
                 continue
-            if child_type == "link":
-                self._links.append((child_name, join(path, child)))
-            else:
-                self._queue.append((child_name, join(path, child), child_type))
+            queue = self._links if child_type == "link" else self._queue
+            queue.append((child_name, join(path, child), child_type))
 
     def _visit_link(self, name: str, path: str) -> None:
         if found := self._follow(path):

@@ -7,10 +7,10 @@ from typing import NamedTuple
 from reconciler.model.desired import Revision
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import ReconcilerError
-from reconciler.repo.git import GitError, Repository, repository_of
+from reconciler.repo.git import GitError, repository_of
 from reconciler.repo.reading.file_finder import FileFinder
 from reconciler.repo.reading.source_file import printable
-from reconciler.repo.reading.trees import CommitTree, FileTree, FolderTree, OverlaidTree
+from reconciler.repo.reading.trees import CommitTree, FolderTree, OverlaidTree
 
 
 class RepoFiles(NamedTuple):
@@ -37,13 +37,18 @@ def read_files(
     try:
         folder = folder.resolve()
         where = Revision(printable(str(folder)))
+        tree: FolderTree | CommitTree = FolderTree(folder)
         if revision is not None:
-            return _read_commit(folder, revision, overlay, where)
-        walk = _walk_folder(folder, overlay)
-        contents = walk.read()
-        return RepoFiles(
-            contents, walk.problems, _with_commit(folder, contents, where) if find_commit else where
-        )
+            commit, tree = _commit_tree(folder, revision)
+            where = Revision(where.folder, commit, modified=bool(overlay))
+        elif not folder.is_dir():
+            problem = "is not a folder" if folder.exists() else "does not exist"
+            raise ReconcilerError(f"{folder} {problem}", "Give the folder that holds the cluster repo.")
+        finder = FileFinder(OverlaidTree(tree, overlay) if overlay else tree)
+        contents = finder.read()
+        if revision is None and find_commit:
+            where = _with_commit(folder, contents, where)
+        return RepoFiles(contents, finder.problems, where)
     except ReconcilerError as error:
         code = "revision" if isinstance(error, GitError) else "unreadable"
         message, hint = error.message, error.hint
@@ -52,18 +57,11 @@ def read_files(
     return RepoFiles({}, [Diagnostic("error", "", 1, 1, code, printable(message), hint)], where)
 
 
-def _walk_folder(folder: Path, overlay: Mapping[str, bytes | None]) -> FileFinder:
-    if not folder.is_dir():
-        problem = "is not a folder" if folder.exists() else "does not exist"
-        raise ReconcilerError(f"{folder} {problem}", "Give the folder that holds the cluster repo.")
-    return FileFinder(_overlaid(FolderTree(folder), overlay))
-
-
 def _with_commit(folder: Path, contents: Mapping[str, bytes], where: Revision) -> Revision:
     try:
         repository = repository_of(folder)
         if head := repository.resolve("HEAD"):
-            tree = CommitTree(repository, repository.blobs(head, _subfolder(repository, folder)))
+            tree = CommitTree(repository, repository.blobs(head, folder))
             committed = FileFinder(tree).paths
             same = committed.keys() == contents.keys() and all(
                 tree.has_content(path, contents[name]) for name, path in committed.items()
@@ -74,29 +72,12 @@ def _with_commit(folder: Path, contents: Mapping[str, bytes], where: Revision) -
     return where
 
 
-def _read_commit(
-    folder: Path, revision: str, overlay: Mapping[str, bytes | None], where: Revision
-) -> RepoFiles:
+def _commit_tree(folder: Path, revision: str) -> tuple[str, CommitTree]:
     repository = repository_of(folder)
-    commit = repository.resolve(revision)
-    if commit is None:
-        raise GitError(
-            f"{revision!r} is not a commit in {repository.top}",
-            "Check the name. In a shallow clone, as CI makes, fetch it first.",
-        )
-    subfolder = _subfolder(repository, folder)
-    blobs = repository.blobs(commit, subfolder)
-    if not blobs:
-        raise GitError(
-            f"commit {commit[:12]} has no files in {subfolder or 'it'}", "Commit the cluster repo first."
-        )
-    walk = FileFinder(_overlaid(CommitTree(repository, blobs), overlay))
-    return RepoFiles(walk.read(), walk.problems, Revision(where.folder, commit, modified=bool(overlay)))
-
-
-def _subfolder(repository: Repository, folder: Path) -> str:
-    return "/".join(folder.relative_to(repository.top).parts)
-
-
-def _overlaid(tree: FileTree, overlay: Mapping[str, bytes | None]) -> FileTree:
-    return OverlaidTree(tree, overlay) if overlay else tree
+    if (commit := repository.resolve(revision)) is None:
+        hint = "Check the name. In a shallow clone, as CI makes, fetch it first."
+        raise GitError(f"{revision!r} is not a commit in {repository.top}", hint)
+    if not (blobs := repository.blobs(commit, folder)):
+        subfolder = "it" if folder == repository.top else folder.relative_to(repository.top)
+        raise GitError(f"commit {commit[:12]} has no files in {subfolder}", "Commit the cluster repo first.")
+    return commit, CommitTree(repository, blobs)

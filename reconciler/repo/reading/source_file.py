@@ -28,13 +28,6 @@ class Null(str):
     __slots__ = ()
 
 
-class DocumentLocation(Struct, frozen=True):
-    file: str
-    line: int  # from 1; where the document's first key is
-    column: int
-    document: int  # from 0, counting empty documents too, as a YAML parser does
-
-
 class SourceFile:
     """A file's name and text. It turns an offset into a line and a column."""
 
@@ -71,7 +64,6 @@ class SourceDocument(Struct, eq=False, gc=False):
     """One YAML document, or one line of a workload: its data, and where it is in its file."""
 
     file: SourceFile
-    index: int
     start: int  # offsets in the file's text
     end: int
     data: object  # dicts, lists and text
@@ -80,8 +72,14 @@ class SourceDocument(Struct, eq=False, gc=False):
     def text(self) -> str:
         return self.file.text[self.start : self.end]
 
-    def location(self) -> DocumentLocation:
-        return DocumentLocation(self.file.name, *self.file.position(self.offset(())), self.index)
+    @property
+    def line(self) -> int:
+        """That of its first key."""
+        return self.file.position(self.offset(()))[0]
+
+    @property
+    def file_and_line(self) -> str:
+        return f"{self.file.name}:{self.line}"
 
     def offset(self, path: FieldPath, at_key: bool = False) -> int:
         """Of a field's value where that is text, else of its key; where it is missing, of its parent."""
@@ -94,9 +92,8 @@ class SourceDocument(Struct, eq=False, gc=False):
             if child is None:
                 break
             node = child
-            found = (
-                child if key is None or (isinstance(child.value, str) and child.value and not at_key) else key
-            )
+            is_text = isinstance(child.value, str) and child.value
+            found = child if key is None or (is_text and not at_key) else key
         return self.start + int(found.start_mark.index)
 
     def diagnostic(

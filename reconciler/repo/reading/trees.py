@@ -9,7 +9,7 @@ import io
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import ClassVar, Literal, Protocol
+from typing import ClassVar, Literal
 
 from reconciler.repo import limits
 from reconciler.repo.git import Blob, Repository
@@ -21,19 +21,6 @@ _GIT_MODES: dict[str, EntryType] = {"120000": "link", "160000": "submodule"}
 
 class FileTooLarge(OSError):
     """A file beyond the size limit."""
-
-
-class FileTree(Protocol):
-    """Folders and files that can be listed and read."""
-
-    def entries(self, folder: str) -> Mapping[str, EntryType]: ...
-
-    def prefetch(self, paths: Iterable[str]) -> None:
-        """Announces the files that will be read, so that git can fetch them in one request."""
-
-    def read(self, path: str) -> bytes: ...
-
-    def link_target(self, path: str) -> str: ...
 
 
 class FolderTree:
@@ -90,6 +77,7 @@ class CommitTree:
         return self._folders[folder]
 
     def prefetch(self, paths: Iterable[str]) -> None:
+        """Announces the files that will be read, so that git can fetch them in one request."""
         wanted, known = {self._blobs[path].id for path in paths}, CommitTree._last_read
         self._contents |= {each: known[each] for each in wanted if each in known}
         self._fetch(wanted - self._contents.keys())
@@ -99,10 +87,8 @@ class CommitTree:
         blob_id = self._blobs[path].id
         if blob_id not in self._contents:
             self._fetch({blob_id})
-            if blob_id not in self._contents:
-                raise (
-                    FileTooLarge if blob_id in self._too_large else OSError(0, f"git has no object {blob_id}")
-                )
+        if blob_id not in self._contents:
+            raise FileTooLarge if blob_id in self._too_large else OSError(0, f"git has no object {blob_id}")
         return self._contents[blob_id]
 
     def _fetch(self, blob_ids: set[str]) -> None:
@@ -126,7 +112,7 @@ class CommitTree:
 class OverlaidTree:
     """A tree as it would be after some files are written or (None) deleted."""
 
-    def __init__(self, base: FileTree, overlay: Mapping[str, bytes | None]) -> None:
+    def __init__(self, base: FolderTree | CommitTree, overlay: Mapping[str, bytes | None]) -> None:
         self._base = base
         self._overlay = {Path(path).as_posix(): content for path, content in overlay.items()}
         self._added: dict[str, dict[str, EntryType]] = {}
@@ -156,6 +142,9 @@ class OverlaidTree:
 
     def link_target(self, path: str) -> str:
         return self._base.link_target(path)
+
+
+FileTree = FolderTree | CommitTree | OverlaidTree
 
 
 def join(folder: str, name: str) -> str:

@@ -9,8 +9,9 @@ from typing import Any
 
 from yaml import AliasEvent, MappingEndEvent, MappingStartEvent, ScalarEvent, SequenceEndEvent
 
+from reconciler.model.diagnostics import Diagnostic
 from reconciler.repo import limits
-from reconciler.repo.reading.source_file import Null
+from reconciler.repo.reading.source_file import Null, SourceFile
 
 _NULLS = frozenset(("", "~", "null", "Null", "NULL"))
 _CORE_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "float", "bool", "map", "seq"))
@@ -19,8 +20,11 @@ _CORE_TAGS = frozenset(f"tag:yaml.org,2002:{name}" for name in ("str", "int", "f
 class RejectedYaml(Exception):
     """YAML that parses, but is likely a mistake or passes a limit. The offset is in the text that was parsed."""
 
-    def __init__(self, offset: int, code: str, message: str, hint: str) -> None:
-        self.offset, self.code, self.message, self.hint = offset, code, message, hint
+    def __init__(self, mark: Any, code: str, message: str, hint: str) -> None:
+        self.offset, self.code, self.message, self.hint = mark.index, code, message, hint
+
+    def diagnostic(self, file: SourceFile, base: int) -> Diagnostic:
+        return file.error(base + self.offset, self.code, self.message, self.hint)
 
 
 class ValueBuilder:
@@ -48,11 +52,13 @@ class ValueBuilder:
             if value in _NULLS and not event.style and event.tag is None:
                 value = Null(value)
         elif depth >= limits.NESTING:
-            raise too_deep(event.start_mark.index)
+            raise too_deep(event.start_mark)
         else:
             value = self._mapping(event, depth + 1) if kind is MappingStartEvent else self._list(depth + 1)
         if event.tag is not None and event.tag not in _CORE_TAGS:
-            self._reject_tag(event)
+            typed = self._text[event.start_mark.index : event.end_mark.index].partition("\n")[0].strip()
+            message = f"YAML reads an unquoted {event.tag} as a tag"
+            self._reject(event, "needs-quotes", message, f'Quote it: "{typed}".')
         if event.anchor is not None:
             if type(value) is Null and not value:
                 message = f"YAML reads an unquoted &{event.anchor} as an anchor"
@@ -99,9 +105,7 @@ class ValueBuilder:
         key = self._value(event, depth)
         if not isinstance(key, str):
             hint = "Quote a value that starts with { or [."
-            raise RejectedYaml(
-                event.start_mark.index, "syntax", "a key must be text, not a list or a map", hint
-            )
+            raise RejectedYaml(event.start_mark, "syntax", "a key must be text, not a list or a map", hint)
         return str(key)
 
     def _check_colon(self, key: str, key_event: Any, event: Any) -> None:
@@ -115,7 +119,7 @@ class ValueBuilder:
         for each in reversed(value) if isinstance(value, list) else [value]:
             if not isinstance(each, dict):
                 hint = "Write <<: *name, where &name marks a map."
-                raise RejectedYaml(event.start_mark.index, "syntax", "only maps can be merged with <<", hint)
+                raise RejectedYaml(event.start_mark, "syntax", "only maps can be merged with <<", hint)
             merged.update(each)
         return merged
 
@@ -123,22 +127,21 @@ class ValueBuilder:
         if event.anchor not in self._anchors:
             message = f"*{event.anchor} refers to no finished &{event.anchor} earlier in this document"
             hint = f'An anchor does not reach past ---. If it is meant as text, quote it: "*{event.anchor}".'
-            raise RejectedYaml(event.start_mark.index, "syntax", message, hint)
+            raise RejectedYaml(event.start_mark, "syntax", message, hint)
         value = self._anchors[event.anchor]
         size, height = self._measure(value)
         self._expanded += size
         self._expanded_in_file += size
         if depth + height > limits.NESTING:
-            raise too_deep(event.start_mark.index)
+            raise too_deep(event.start_mark)
         for count, limit, scope in (
             (self._expanded, limits.ALIAS_VALUES_IN_DOCUMENT, "document"),
             (self._expanded_in_file, limits.ALIAS_VALUES_IN_FILE, "file"),
         ):
             if count > limit:
                 message = f"aliases expand to more than the limit of {limit:,} values in one {scope}"
-                raise RejectedYaml(
-                    event.start_mark.index, "limit", message, f"Split the {scope}, or use fewer aliases."
-                )
+                hint = f"Split the {scope}, or use fewer aliases."
+                raise RejectedYaml(event.start_mark, "limit", message, hint)
         return value
 
     def _measure(self, value: Any) -> tuple[int, int]:
@@ -146,23 +149,16 @@ class ValueBuilder:
         if isinstance(value, str):
             return 1 + len(value) // limits.CHARACTERS_IN_VALUE, 0
         if id(value) not in self._measures:
-            parts = [
-                self._measure(each) for each in (value if type(value) is list else [*value, *value.values()])
-            ]
+            parts = list(map(self._measure, value if type(value) is list else [*value, *value.values()]))
             size, height = sum(size for size, _ in parts), max((height for _, height in parts), default=0)
             self._measures[id(value)] = (size + 1, height + 1, value)  # held, so that its id is not reused
         return self._measures[id(value)][:2]
 
-    def _reject_tag(self, event: Any) -> None:
-        typed = self._text[event.start_mark.index : event.end_mark.index].partition("\n")[0].strip()
-        message = f"YAML reads an unquoted {event.tag} as a tag"
-        self._reject(event, "needs-quotes", message, f'Quote it: "{typed}".')
-
     def _reject(self, event: Any, code: str, message: str, hint: str) -> None:
         if len(self.rejections) < limits.FIELD_ERRORS_IN_DOCUMENT:
-            self.rejections.append(RejectedYaml(event.start_mark.index, code, message, hint))
+            self.rejections.append(RejectedYaml(event.start_mark, code, message, hint))
 
 
-def too_deep(offset: int) -> RejectedYaml:
+def too_deep(mark: Any) -> RejectedYaml:
     message = f"lists and maps nest deeper than the limit of {limits.NESTING}"
-    return RejectedYaml(offset, "limit", message, "Check for brackets that are never closed.")
+    return RejectedYaml(mark, "limit", message, "Check for brackets that are never closed.")

@@ -51,9 +51,8 @@ def explain(file: SourceFile, base: int, error: yaml.MarkedYAMLError) -> Diagnos
     during, problem = error.context or "", error.problem or "it can't be parsed"
     if found := template_problem(file, at) or template_problem(file, context):
         return found
-    if "nesting" in problem:  # newer parsers have a limit of their own, and look ahead of ours
-        rejection = too_deep(at)
-        return file.error(at, rejection.code, rejection.message, rejection.hint)
+    if "nesting" in problem and error.problem_mark:  # newer parsers have a limit too, and look ahead of ours
+        return too_deep(error.problem_mark).diagnostic(file, base)
     line = file.line_at(at)
     indent = line[: len(line) - len(line.lstrip())]
     if "\t" in indent or file.text[at : at + 1] == "\t":

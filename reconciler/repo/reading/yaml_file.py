@@ -27,71 +27,52 @@ def read_yaml(name: str, content: bytes, *, limit_size: bool = True) -> YamlFile
     file = SourceFile(name, text)
     if problem := (limit_size and _oversized(file)) or file_problem(file, decoded):
         return YamlFile([], [problem], [text])
-    reader = _DocumentReader(file)
+    result, start = YamlFile([], [], []), 0
     for _ in range(limits.SYNTAX_ERRORS_IN_FILE):
-        if reader.read_to_next_error():
-            return reader.result
-    reader.result.unread.append(file.text[reader.start :])
-    return reader.result
+        if (start := _read_to_next_error(file, start, result)) == len(text):
+            return result
+    result.unread.append(text[start:])
+    return result
 
 
 def _oversized(file: SourceFile) -> Diagnostic | None:
     """Found before parsing, which is what would take the time and the memory."""
-    if len(file.text) > limits.DOCUMENT_CHARACTERS:
+    if len(file.text) > (most := limits.DOCUMENT_CHARACTERS):
         starts = [0, *(match.start() for match in re.finditer(SEPARATOR, file.text)), len(file.text)]
         for start, end in pairwise(starts):
-            if end - start > limits.DOCUMENT_CHARACTERS:
-                message = (
-                    f"this document is longer than the limit of {limits.DOCUMENT_CHARACTERS:,} characters"
-                )
-                hint = "Split it, or list the file in .reconcilerignore."
-                return file.error(start, "limit", message, hint)
+            if end - start > most:
+                message = f"this document is longer than the limit of {most:,} characters"
+                return file.error(start, "limit", message, "Split it, or list the file in .reconcilerignore.")
     return None
 
 
-class _DocumentReader:
-    def __init__(self, file: SourceFile) -> None:
-        self.result = YamlFile([], [], [])
-        self.start = 0  # of the document being read
-        self._file = file
-        self._index = 0
-
-    def read_to_next_error(self) -> bool:
-        """Returns whether the file is done."""
-        file, base = self._file, self.start
-        try:
-            self._read_documents(base)
-            return True
-        except RejectedYaml as rejection:
-            failed_at = base + rejection.offset
-            problem = template_problem(file, failed_at) or self._diagnostic(base, rejection)
-        except yaml.MarkedYAMLError as error:
-            failed_at = base + (error.problem_mark.index if error.problem_mark else 0)
-            problem = explain(file, base, error)
-        self.result.problems.append(problem)
-        following = re.compile(SEPARATOR).search(file.text, max(failed_at, self.start + 1))
-        end = following.start() if following and problem.code not in ("limit", "template") else len(file.text)
-        self.result.unread.append(file.text[self.start : end])
-        self.start, self._index = end, self._index + 1
-        return end == len(file.text)
-
-    def _read_documents(self, base: int) -> None:
-        text = self._file.text[base:]
-        next_event = LOADER(text).get_event
-        builder = ValueBuilder(text, next_event)
+def _read_to_next_error(file: SourceFile, base: int, result: YamlFile) -> int:
+    """Adds the documents from the offset `base` on to the result. Returns the offset to go on from."""
+    start, text = base, file.text[base:]  # `start` is that of the document being read
+    next_event = LOADER(text).get_event
+    builder = ValueBuilder(text, next_event)
+    try:
         next_event()  # the start of the stream
         while type(event := next_event()) is yaml.DocumentStartEvent:
-            self.start = base + event.start_mark.index  # type: ignore[union-attr]
+            start = base + event.start_mark.index  # type: ignore[union-attr]
             data = builder.document()
-            end = base + next_event().end_mark.index
-            document = SourceDocument(self._file, self._index, self.start, end, data)
+            document = SourceDocument(file, start, base + next_event().end_mark.index, data)
             if builder.rejections:
-                self.result.problems.extend(self._diagnostic(base, each) for each in builder.rejections)
+                result.problems.extend(each.diagnostic(file, base) for each in builder.rejections)
             if any(each.code != "duplicate-key" for each in builder.rejections):
-                self.result.unread.append(document.text)
+                result.unread.append(document.text)
             elif type(data) is not Null:
-                self.result.documents.append(document)
-            self.start, self._index = end, self._index + 1
-
-    def _diagnostic(self, base: int, rejection: RejectedYaml) -> Diagnostic:
-        return self._file.error(base + rejection.offset, rejection.code, rejection.message, rejection.hint)
+                result.documents.append(document)
+            start = document.end
+        return len(file.text)
+    except RejectedYaml as rejection:
+        failed_at = base + rejection.offset
+        problem = template_problem(file, failed_at) or rejection.diagnostic(file, base)
+    except yaml.MarkedYAMLError as error:
+        failed_at = base + (error.problem_mark.index if error.problem_mark else 0)
+        problem = explain(file, base, error)
+    following = re.compile(SEPARATOR).search(file.text, max(failed_at, start + 1))
+    end = following.start() if following and problem.code not in ("limit", "template") else len(file.text)
+    result.problems.append(problem)
+    result.unread.append(file.text[start:end])
+    return end

@@ -9,7 +9,7 @@ from reconciler.model.selector_syntax import normalized
 from reconciler.model.taints import distinct_tolerations
 from reconciler.repo.documents.cluster import FairShareSpec
 from reconciler.repo.documents.entries import API_VERSION
-from reconciler.repo.resolve.inventory import Inventory, file_and_line
+from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.label_rules import LabelRules
 
 
@@ -21,14 +21,13 @@ def resolve_cluster(inventory: Inventory) -> tuple[Cluster, LabelRules]:
                 f"Check the folder, add a document with apiVersion: {API_VERSION} and kind: Cluster,"
                 " or start one with `reconciler init DIR`."
             )
-            inventory.problems.append(
-                Diagnostic("error", "", 1, 1, "no-cluster", "the repo has no Cluster", hint)
-            )
+            problem = Diagnostic("error", "", 1, 1, "no-cluster", "the repo has no Cluster", hint)
+            inventory.problems.append(problem)
         return Cluster(""), LabelRules(inventory, Cluster(""))
     entry, *others = inventory.clusters.values()
     for other in others:
-        message = f"a repo has one Cluster, and {entry.name!r} is declared at {file_and_line(entry)}"
-        inventory.report("error", other, None, "duplicate-name", message, "Give each cluster its own folder.")
+        message = f"a repo has one Cluster, and {entry.name!r} is declared at {entry.document.file_and_line}"
+        inventory.error(other, None, "duplicate-name", message, "Give each cluster its own folder.")
     spec = entry.spec
     cluster = Cluster(entry.name, spec.backend, dict(sorted(spec.labels.items())))
     if settings := spec.kubernetes:
@@ -45,12 +44,9 @@ def resolve_cluster(inventory: Inventory) -> tuple[Cluster, LabelRules]:
     rules = LabelRules(inventory, cluster)
     rules.check_labels(entry)
     if defaults := spec.job_defaults:
-        constraints = rules.selector(entry, ("jobDefaults", "constraints"), defaults.constraints)
-        cluster = replace(
-            cluster,
-            default_constraints=normalized(constraints),
-            default_tolerations=distinct_tolerations(defaults.tolerations),
-        )
+        constraints = normalized(rules.selector(entry, ("jobDefaults", "constraints"), defaults.constraints))
+        tolerations = distinct_tolerations(defaults.tolerations)
+        cluster = replace(cluster, default_constraints=constraints, default_tolerations=tolerations)
     return cluster, rules
 
 

@@ -39,7 +39,7 @@ class Inventory:
         self._complete = complete
         self._unread: list[str] = []
         self._with_errors: set[Entry[Any]] = set()
-        self._hints: dict[tuple[str, str], str | None] = {}
+        self._hints: dict[tuple[str, str], str] = {}  # for each missing name; empty: not reported
         for file in files:
             self.problems += file.problems
             # Nothing refers to a Job, so a broken one hides nothing.
@@ -69,8 +69,8 @@ class Inventory:
         return first is entry
 
     def duplicate(self, entry: Entry[Any], subject: str, first: Entry[Any]) -> None:
-        message = f"{subject} is also declared at {file_and_line(first)}"
-        self.report("error", entry, None, "duplicate-name", message, "Rename or remove one of them.")
+        message = f"{subject} is also declared at {first.document.file_and_line}"
+        self.error(entry, None, "duplicate-name", message, "Rename or remove one of them.")
 
     def may_be_unread(self, *words: str) -> bool:
         """Whether some text that could not be read has all of these words."""
@@ -90,15 +90,33 @@ class Inventory:
             return True
         self._with_errors.add(entry)
         if (kind, name) not in self._hints:
-            hidden = self.may_be_unread(name)
-            self._hints[kind, name] = (
-                None if hidden else did_you_mean(name, known, f"Declare the {kind} first.")
-            )
-        if (hint := self._hints[kind, name]) is not None:
+            hidden, fix = self.may_be_unread(name), f"Declare the {kind} first."
+            self._hints[kind, name] = "" if hidden else did_you_mean(name, known, fix)
+        if hint := self._hints[kind, name]:
             self.error(entry, (field,), "dangling-reference", f"there is no {kind} named {name!r}", hint)
         return False
 
-    def error(self, entry: Entry[Any], path: FieldPath, code: str, message: str, hint: str) -> None:
+    def parents_first(self, entries: Mapping[str, Entry[Any]], field: str) -> dict[str, str]:
+        """Each name with its parent's, every parent before its children. A bad link is reported and cut."""
+        ordered: dict[str, str] = {}
+        for name in sorted(entries):
+            chain: dict[str, str] = {}
+            while name and name not in ordered:
+                entry = entries[name]
+                parent = getattr(entry.spec, field)
+                chain[name] = parent
+                if parent in chain:
+                    circle = " → ".join([*list(chain)[list(chain).index(parent) :], parent])
+                    message = f"{field} goes in a circle: {circle}"
+                    self.error(entry, (field,), "cycle", message, "Remove one link.")
+                    chain[name] = ""
+                elif parent and not self.check_reference(entry, field, entry.kind, parent, entries):
+                    chain[name] = ""
+                name = chain[name]
+            ordered.update(reversed(chain.items()))
+        return ordered
+
+    def error(self, entry: Entry[Any], path: FieldPath | None, code: str, message: str, hint: str) -> None:
         self.report("error", entry, path, code, message, hint)
 
     def warn(self, entry: Entry[Any], path: FieldPath | None, code: str, message: str, hint: str) -> None:
@@ -119,8 +137,3 @@ class Inventory:
             self._with_errors.add(entry)
         full = ("metadata", "name") if path is None else ("spec", *path)
         self.problems.append(entry.document.diagnostic(severity, full, code, message, hint, at_key))
-
-
-def file_and_line(entry: Entry[Any]) -> str:
-    location = entry.document.location()
-    return f"{location.file}:{location.line}"

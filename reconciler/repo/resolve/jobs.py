@@ -4,21 +4,26 @@ Jobs with equal terms get the same Terms object, so that the scheduler does its 
 """
 
 import fnmatch
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 
 from msgspec.structs import replace
 
-from reconciler.model.jobs import Job, Launch, Request, Terms, run_hash
+from reconciler.model.jobs import LONGEST_MATRIX_NAME, Job, Launch, Request, Terms, run_hash
 from reconciler.model.selector_syntax import normalized
 from reconciler.model.selectors import Selector
+from reconciler.model.value import digest
 from reconciler.repo import limits
 from reconciler.repo.documents.entries import JobEntry
 from reconciler.repo.documents.job_conversion import Constraints
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.label_rules import LabelRules
-from reconciler.repo.resolve.matrix import combinations
+
+_PLAIN = re.compile(r"[A-Za-z0-9_.]+(?:-[A-Za-z0-9_.]+)*")
+_OTHER = re.compile(r"[^A-Za-z0-9_.]+")
 
 
 def resolve_jobs(inventory: Inventory, rules: LabelRules) -> dict[str, Job]:
@@ -74,7 +79,7 @@ class JobResolver:
         if not self._within_limits(entry, job.launch, matrix):
             return {}
         jobs = {}
-        for name, variables in combinations(job.name, matrix):
+        for name, variables in _combinations(job.name, matrix):
             launch = replace(job.launch, env=dict(sorted((job.launch.env | variables).items())))
             hashed = run_hash(launch, job.terms.request, job.terms.replicas, entry.run)
             one = replace(job, name=name, launch=launch, run_hash=hashed, matrix=job.id)
@@ -89,21 +94,18 @@ class JobResolver:
         texts += map(str, (*launch.mounts, launch.source or ""))
         texts += [max(values, key=len) for values in matrix.values()]
         size = count * sum(len(text) + 16 for text in texts)
-        if count > limits.MATRIX_JOBS:
-            message = f"this matrix has more than the limit of {limits.MATRIX_JOBS:,} combinations"
-        elif self._matrix_jobs + count > limits.MATRIX_JOBS_IN_REPO:
-            message = (
-                f"the repo's matrices have more than the limit of {limits.MATRIX_JOBS_IN_REPO:,} combinations"
-            )
-        elif self._matrix_bytes + size > limits.MATRIX_BYTES:
-            message = f"the text of the repo's matrix jobs passes the limit of {limits.MATRIX_BYTES >> 20}Mi"
+        if count > (most := limits.MATRIX_JOBS):
+            message = f"this matrix has more than the limit of {most:,} combinations"
+        elif self._matrix_jobs + count > (most := limits.MATRIX_JOBS_IN_REPO):
+            message = f"the repo's matrices have more than the limit of {most:,} combinations"
+        elif self._matrix_bytes + size > (most := limits.MATRIX_BYTES):
+            message = f"the text of the repo's matrix jobs passes the limit of {most >> 20}Mi"
         else:
             self._matrix_jobs += count
             self._matrix_bytes += size
             return True
-        self._inventory.error(
-            entry, ("matrix",), "limit", message, "Use fewer values, or loop inside each job."
-        )
+        hint = "Use fewer values, or loop inside each job."
+        self._inventory.error(entry, ("matrix",), "limit", message, hint)
         return False
 
 
@@ -111,12 +113,8 @@ def _check_paths(inventory: Inventory) -> None:
     paths = {name: entry.spec.paths for name, entry in inventory.projects.items() if entry.spec.paths}
     is_allowed = cache(lambda project, file: may_declare(paths[project], file))
     for entry in inventory.job_documents if paths else ():
-        project = entry.spec.project
-        if (
-            project in paths
-            and "project" not in entry.bad_fields
-            and not is_allowed(project, entry.document.file.name)
-        ):
+        project, file = entry.spec.project, entry.document.file.name
+        if project in paths and "project" not in entry.bad_fields and not is_allowed(project, file):
             message = f"jobs of {project!r} may be declared only in {', '.join(paths[project])}"
             hint = "Move the job there, or change its project."
             inventory.error(entry, ("project",), "outside-paths", message, hint)
@@ -138,3 +136,34 @@ def _is_under(file: list[str], pattern: list[str]) -> bool:
     if pattern[0] == "**":
         return _is_under(file, pattern[1:]) or _is_under(file[1:], pattern)
     return fnmatch.fnmatchcase(file[0], pattern[0]) and _is_under(file[1:], pattern[1:])
+
+
+def _combinations(name: str, matrix: Mapping[str, list[str]]) -> Iterator[tuple[str, dict[str, str]]]:
+    """Each job's name, like `sweep-lr-0.1-seed-2`, and its variables.
+
+    Where the values can't be read back from such a name, it ends in `--` and a hash of them. A name depends only
+    on the values, and no release may change it: it is the job's id.
+    """
+    keys = sorted(matrix)
+    words = [_slug(key).lower() for key in keys]
+    taken = {part for word in words for part in word.split("-")}
+    axes = [
+        [(value, f"{word}-{_slug(value)}".strip("-"), _is_plain(value, taken)) for value in matrix[key]]
+        for key, word in zip(keys, words, strict=True)
+    ]
+    for choice in itertools.product(*axes):
+        values, parts, plain = zip(*choice, strict=True)
+        variables = dict(zip(keys, values, strict=True))
+        full = "-".join((name, *parts))
+        if len(full) > LONGEST_MATRIX_NAME or not all(plain) or not all(words):
+            full = f"{full[: LONGEST_MATRIX_NAME - 14].rstrip('-')}--{digest(variables)[:12]}"
+        yield full, variables
+
+
+def _slug(text: str) -> str:
+    return _OTHER.sub("-", text[:LONGEST_MATRIX_NAME]).strip("-")
+
+
+def _is_plain(value: str, key_words: set[str]) -> bool:
+    """`1e-3` is, unless a variable is named `3`."""
+    return bool(_PLAIN.fullmatch(value)) and key_words.isdisjoint(value.split("-")[1:])

@@ -17,7 +17,7 @@ from reconciler.repo.documents.cluster import KeySpec, LabelSchemaSpec
 from reconciler.repo.documents.entries import Entry
 from reconciler.repo.documents.placement import Clause
 from reconciler.repo.reading.source_file import FieldPath, Severity
-from reconciler.repo.resolve.inventory import Inventory, file_and_line
+from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.value_schema import BadSchema, ValueSchema, typed_value
 from reconciler.repo.suggest import closest, did_you_mean
 
@@ -90,7 +90,7 @@ class LabelRules:
         inventory, path = self._inventory, ("keys", key)
         first = self._declared_by.setdefault(key, entry)
         if first is not entry:
-            message = f"the label {key!r} is also declared at {file_and_line(first)}"
+            message = f"the label {key!r} is also declared at {first.document.file_and_line}"
             inventory.error(entry, path, "duplicate-name", message, "Declare each key once.")
             return
         built_in = UNTYPED if key in self.policy_values else DETECTED_LABELS.get(key)
@@ -99,9 +99,8 @@ class LabelRules:
             message = f"{key} is built in, with the type {built_in.name}"
             inventory.error(entry, (*path, "type"), "bad-value", message, "Remove type.")
         elif spec.unit and label_type.name != "quantity":
-            inventory.error(
-                entry, (*path, "unit"), "no-effect", "only a quantity has a unit", "Add type: quantity."
-            )
+            hint = "Add type: quantity."
+            inventory.error(entry, (*path, "unit"), "no-effect", "only a quantity has a unit", hint)
         self.declared[key], self.types[key] = spec, label_type
         if not built_in:
             self._report(entry, path, self._pattern_findings(key), at_key=True)
@@ -114,13 +113,9 @@ class LabelRules:
                 )
 
     def _pattern_findings(self, key: str) -> list[_Finding]:
-        return [
-            _Finding(
-                "error", "key-pattern", f"the label {key!r} does not match keyPattern {pattern}", "Rename it."
-            )
-            for pattern in self._patterns
-            if not re.search(pattern, key)
-        ]
+        failed = (each for each in self._patterns if not re.search(each, key))
+        messages = (f"the label {key!r} does not match keyPattern {each}" for each in failed)
+        return [_Finding("error", "key-pattern", message, "Rename it.") for message in messages]
 
     def _find_problems_in_key(self, key: str) -> list[_Finding]:
         if spec := self.declared.get(key):
@@ -158,11 +153,8 @@ class LabelRules:
 
     def _find_problems_in_clause(self, key: str | None, text: str) -> tuple[Selector, list[_Finding]]:
         try:
-            parsed = (
-                parse_selector(text, self.types)
-                if key is None
-                else (Requirement(check_key(key), "in", (text,)),)
-            )
+            pair = () if key is None else (Requirement(check_key(key), "in", (text,)),)
+            parsed = pair or parse_selector(text, self.types)
         except BadValue as error:
             if isinstance(error, UntypedOrdering) and self._inventory.may_be_unread(error.key):
                 return (), []

@@ -27,9 +27,8 @@ def resolve_machines(inventory: Inventory, rules: LabelRules) -> dict[str, Simul
             continue
         gpus += count * spec.gpus
         if spec.gpus and not spec.gpu_memory:
-            inventory.error(
-                entry, ("gpuMemory",), "bad-value", "a GPU needs memory", "Write a size like 80Gi."
-            )
+            hint = "Write a size like 80Gi."
+            inventory.error(entry, ("gpuMemory",), "bad-value", "a GPU needs memory", hint)
         links, labels = _links(inventory, entry), dict(sorted(spec.labels.items()))
         for node in [name] if spec.count is None else [f"{name}-{index}" for index in range(count)]:
             first = inventory.machines.setdefault(node, entry)

@@ -14,24 +14,18 @@ def resolve_policies(inventory: Inventory) -> dict[str, Policy]:
 
 
 def _policy(inventory: Inventory, entry: Entry[GpuPolicySpec]) -> Policy:
-    spec = entry.spec
-    hooks = spec.hooks or HooksSpec()
-    profiles = tuple(sorted(spec.mig_profiles, key=_size, reverse=True))
+    spec, hooks = entry.spec, entry.spec.hooks or HooksSpec()
     if "schedule" not in entry.bad_fields:
         _check_fields(inventory, entry)
-    if (
-        spec.schedule == "mig"
-        and "migProfiles" not in entry.bad_fields
-        and not _check_layout(inventory, entry)
-    ):
-        profiles = ()
+    has_layout = spec.schedule == "mig" and "migProfiles" not in entry.bad_fields
+    is_split = has_layout and _check_layout(inventory, entry)
     default_compute = DEFAULT_COMPUTE_POLICY.get(spec.schedule)
     return Policy(
         name=entry.name,
         schedule=spec.schedule,
         placement=(spec.placement or "binpack") if spec.schedule in _SHARING else None,
         compute_policy=default_compute if spec.compute_policy is None else spec.compute_policy,
-        mig_profiles=profiles if spec.schedule == "mig" else (),
+        mig_profiles=tuple(sorted(spec.mig_profiles, key=_size, reverse=True)) if is_split else (),
         setup=tuple(hooks.setup or ()),
         reset=tuple(hooks.reset or ()),
         verify=tuple(hooks.verify or ()),
@@ -48,9 +42,8 @@ def _check_fields(inventory: Inventory, entry: Entry[GpuPolicySpec]) -> None:
     ):
         if given and spec.schedule not in schedules:
             message = f"{field} has no effect with schedule: {spec.schedule}"
-            inventory.error(
-                entry, (field,), "no-effect", message, f"Remove it; it is for {', '.join(schedules)}."
-            )
+            hint = f"Remove it; it is for {', '.join(schedules)}."
+            inventory.error(entry, (field,), "no-effect", message, hint)
 
 
 def _check_layout(inventory: Inventory, entry: Entry[GpuPolicySpec]) -> bool:

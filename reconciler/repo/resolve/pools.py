@@ -12,7 +12,6 @@ from reconciler.model.taints import Taint, merge_taints
 from reconciler.repo.documents.entries import Entry
 from reconciler.repo.documents.fields import NAME_PATTERN
 from reconciler.repo.documents.nodes import NodePoolSpec, RolloutSpec
-from reconciler.repo.resolve.inheritance import parents_first
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.label_rules import LabelRules
 
@@ -23,9 +22,9 @@ _NUMBER_RANGE = re.compile(r"\[[^\]]*(?:[0-9]{2}-[0-9]|[0-9]-[0-9]{2})[^\]]*\]")
 
 def resolve_pools(inventory: Inventory, rules: LabelRules, policies: Mapping[str, Policy]) -> dict[str, Pool]:
     pools: dict[str, Pool] = {}
-    for name, parent in parents_first(inventory, inventory.pools, "extends").items():
+    for name, parent in inventory.parents_first(inventory.pools, "extends").items():
         entry = inventory.pools[name]
-        pools[name] = _pool(inventory, rules, entry, pools.get(parent), policies)
+        pools[name] = _pool(inventory, rules, entry, pools.get(parent, Pool("")), policies)
         if parent:
             _check_not_inherited(inventory, entry, inventory.pools[parent])
     return dict(sorted(pools.items()))
@@ -50,27 +49,25 @@ def _pool(
     inventory: Inventory,
     rules: LabelRules,
     entry: Entry[NodePoolSpec],
-    base: Pool | None,
+    base: Pool,
     policies: Mapping[str, Policy],
 ) -> Pool:
-    spec, base = entry.spec, base or Pool("")
+    spec, maintenance = entry.spec, entry.spec.maintenance
     rules.check_labels(entry)
     _check_nodes(inventory, entry)
     selector = None
     if spec.selector is not None and spec.nodes:
-        inventory.error(
-            entry, ("selector",), "conflict", "a pool has nodes or a selector, not both", "Remove one."
-        )
+        hint = "Remove one."
+        inventory.error(entry, ("selector",), "conflict", "a pool has nodes or a selector, not both", hint)
     elif spec.selector is not None:
         selector = normalized(rules.selector(entry, ("selector",), spec.selector))
         if not selector and any(clause.text.strip() for clause in spec.selector):
             selector = None  # it didn't parse, and must not seem to select every node
     if spec.gpu_policy:
         inventory.check_reference(entry, "gpuPolicy", "GpuPolicy", spec.gpu_policy, policies)
-    if spec.maintenance and not spec.maintenance.id.strip():
-        inventory.error(
-            entry, ("maintenance", "id"), "bad-value", "the id is empty", "Name the work to be done."
-        )
+    if maintenance and not maintenance.id.strip():
+        hint = "Name the work to be done."
+        inventory.error(entry, ("maintenance", "id"), "bad-value", "the id is empty", hint)
     return Pool(
         name=entry.name,
         nodes=tuple(sorted(set(spec.nodes))),
@@ -82,9 +79,7 @@ def _pool(
         taints=merge_taints(base.taints, _taints(inventory, entry)),
         policy=policies.get(spec.gpu_policy, NO_POLICY),
         quota_group=spec.quota_group,
-        maintenance=Maintenance(spec.maintenance.id, tuple(spec.maintenance.run))
-        if spec.maintenance
-        else None,
+        maintenance=Maintenance(maintenance.id, tuple(maintenance.run)) if maintenance else None,
         rollout=_rollout(spec.rollout, spec.lost_after),
     )
 

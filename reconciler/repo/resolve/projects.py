@@ -7,13 +7,12 @@ from reconciler.model.desired import DEFAULT_GROUP, Pool, Project
 from reconciler.model.value import MILLION
 from reconciler.repo.documents.cluster import ProjectSpec
 from reconciler.repo.documents.entries import Entry
-from reconciler.repo.resolve.inheritance import parents_first
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.suggest import did_you_mean
 
 
 def resolve_projects(inventory: Inventory, pools: Mapping[str, Pool]) -> dict[str, Project]:
-    parents = parents_first(inventory, inventory.projects, "parent")
+    parents = inventory.parents_first(inventory.projects, "parent")
     quotas: dict[str, dict[str, int]] = {}
     below: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for name, parent in reversed(parents.items()):
@@ -54,9 +53,8 @@ def _check_quota(inventory: Inventory, entry: Entry[ProjectSpec], children: Mapp
                 f"the quota of {format_gpus(quota)} in the group {group!r} is less than"
                 f" its children's sum, {format_gpus(children[group])}"
             )
-            inventory.warn(
-                entry, ("quota", group), "quota-below-children", message, "Raise it, or remove it."
-            )
+            hint = "Raise it, or remove it."
+            inventory.warn(entry, ("quota", group), "quota-below-children", message, hint)
 
 
 def _check_groups(inventory: Inventory, entry: Entry[ProjectSpec], groups: set[str]) -> None:
@@ -65,6 +63,5 @@ def _check_groups(inventory: Inventory, entry: Entry[ProjectSpec], groups: set[s
             if group not in groups and not inventory.may_be_unread("quotaGroup", group):
                 message = f"no pool is in the quota group {group!r}"
                 hint = did_you_mean(group, groups, "A pool names its group in quotaGroup.")
-                inventory.report(
-                    "error", entry, (field, group), "dangling-reference", message, hint, at_key=True
-                )
+                path = field, group
+                inventory.report("error", entry, path, "dangling-reference", message, hint, at_key=True)

@@ -109,9 +109,8 @@ class ValueSchema:
         if (keyword in _BOUNDS and name not in _NUMERIC) or (
             keyword in _TEXT_RULES and name in (*_NUMERIC, "boolean")
         ):
-            raise BadValue(
-                f"{keyword} has no effect on a key of type {name}", "Change the key's type, or remove it."
-            )
+            hint = "Change the key's type, or remove it."
+            raise BadValue(f"{keyword} has no effect on a key of type {name}", hint)
         if keyword in _ONE_SCHEMA:
             return self._converted(value, path)
         if keyword in _SCHEMA_LISTS and isinstance(value, list):

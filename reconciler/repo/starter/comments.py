@@ -26,10 +26,8 @@ def keep_comment(thread: CommentThread, marker: str, key: str, plan: str, *, cre
     head = [marker, f"<!-- key: {key} -->"]
     body = "\n".join([*head, plan])
     try:
-        earlier = next(
-            (each for each in thread.own_comments() if (each.body or "").splitlines()[:2] == head), None
-        )
-        if earlier is None:
+        ours = (each for each in thread.own_comments() if (each.body or "").splitlines()[:2] == head)
+        if (earlier := next(ours, None)) is None:
             if create:
                 thread.add(body)
             return "created" if create else "skipped"

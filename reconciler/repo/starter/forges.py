@@ -20,6 +20,7 @@ T = TypeVar("T")
 _PAGE = 100
 _TIMEOUT = 30
 _ACTIONS_BOT = "github-actions[bot]"  # its token may not ask who it is
+_URL = "https?://[!-~]+"
 _IN_CI = "Run this in a pull request's workflow or a merge request's pipeline, as `init` writes them."
 
 
@@ -93,9 +94,8 @@ def thread_of(env: Mapping[str, str]) -> CommentThread:
         quote(_variable(env, f"CI_MERGE_REQUEST_{each}"), safe="") for each in ("PROJECT_ID", "IID")
     )
     notes = f"/projects/{project}/merge_requests/{number}/notes"
-    return CommentThread(
-        _api(env, "CI_API_V4_URL"), _variable(env, "RECONCILER_GITLAB_TOKEN"), notes, notes, "PUT", None
-    )
+    api, token = _variable(env, "CI_API_V4_URL", _URL), _variable(env, "RECONCILER_GITLAB_TOKEN")
+    return CommentThread(api, token, notes, notes, "PUT", None)
 
 
 def _on_github(env: Mapping[str, str]) -> CommentThread:
@@ -107,19 +107,9 @@ def _on_github(env: Mapping[str, str]) -> CommentThread:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ReconcilerError(f"{event} describes no pull request", _IN_CI) from error
     issues = f"/repos/{quote(repository)}/issues"
-    return CommentThread(
-        _api(env, "GITHUB_API_URL"),
-        _variable(env, "GITHUB_TOKEN"),
-        f"{issues}/{number}/comments",
-        f"{issues}/comments",
-        "PATCH",
-        ForgeUser(login=_ACTIONS_BOT),
-        from_fork,
-    )
-
-
-def _api(env: Mapping[str, str], name: str) -> str:
-    return _variable(env, name, "https?://[!-~]+")
+    api, token = _variable(env, "GITHUB_API_URL", _URL), _variable(env, "GITHUB_TOKEN")
+    path, me = f"{issues}/{number}/comments", ForgeUser(login=_ACTIONS_BOT)
+    return CommentThread(api, token, path, f"{issues}/comments", "PATCH", me, from_fork)
 
 
 def _variable(env: Mapping[str, str], name: str, pattern: str = "[!-~]+") -> str:

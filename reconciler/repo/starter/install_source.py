@@ -22,10 +22,8 @@ class InstallSource(NamedTuple):
 
 def given_source(spec: str, top: Path) -> InstallSource:
     if _without_credentials(spec) != spec:
-        raise ReconcilerError(
-            "--install-from holds a user name or password, which would be committed",
-            "Leave it out, and give CI the credentials as a secret.",
-        )
+        hint = "Leave it out, and give CI the credentials as a secret."
+        raise ReconcilerError("--install-from holds a user name or password, which would be committed", hint)
     if not spec.strip() or spec.lstrip().startswith("-"):
         raise ReconcilerError(f"--install-from {spec!r} is nothing that pip installs", f"Give {_EXAMPLES}.")
     return InstallSource(spec, _reachability_warnings(spec, top))

@@ -94,8 +94,6 @@ def _filled(template: str, values: dict[str, str]) -> str:
 def _ci_text(text: str, what: str) -> str:
     """A quoted YAML string. GitHub evaluates `${{` inside quotes too."""
     if "${{" in text or not text.isprintable():
-        raise ReconcilerError(
-            f"{what}, {text!r}, can't be written into a CI workflow",
-            "Choose one without `${{` and control characters.",
-        )
+        hint = "Choose one without `${{` and control characters."
+        raise ReconcilerError(f"{what}, {text!r}, can't be written into a CI workflow", hint)
     return json.dumps(text, ensure_ascii=False)

@@ -13,12 +13,14 @@ from reconciler.repo.reading.trees import FolderTree
 
 def write_new(folder: Path, contents: Mapping[Path, str]) -> None:
     if taken := [str(path) for path in contents if os.path.lexists(path)]:
-        raise ReconcilerError(
-            f"nothing was written, since that would overwrite {first_few(taken)}",
-            "Choose a new folder, or move the files away.",
-        )
+        hint = "Choose a new folder, or move the files away."
+        raise ReconcilerError(f"nothing was written, since that would overwrite {first_few(taken)}", hint)
     try:
-        _refuse_other_yaml(folder)
+        if folder.is_dir() and (others := sorted(FileFinder(FolderTree(folder)).paths)):
+            raise ReconcilerError(
+                f"nothing was written, since {first_few(others)} in {folder} would be read as part of the cluster",
+                "Choose a new folder, or list other YAML in .reconcilerignore.",
+            )
         with ExitStack() as undo:
             for path, text in contents.items():
                 _create(path, text, undo)
@@ -28,14 +30,6 @@ def write_new(folder: Path, contents: Mapping[Path, str]) -> None:
             f"nothing was written, since {error.filename or folder} can't be: {error.strerror}",
             "Check the path, its permissions and the free space.",
         ) from error
-
-
-def _refuse_other_yaml(folder: Path) -> None:
-    if folder.is_dir() and (others := sorted(FileFinder(FolderTree(folder)).paths)):
-        raise ReconcilerError(
-            f"nothing was written, since {first_few(others)} in {folder} would be read as part of the cluster",
-            "Choose a new folder, or list other YAML in .reconcilerignore.",
-        )
 
 
 def _create(path: Path, text: str, undo: ExitStack) -> None:

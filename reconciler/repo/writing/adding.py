@@ -23,32 +23,26 @@ def add_job(folder: Path, loaded: LoadedRepo, job: JobFlags, file: str | None) -
     """The edit, and the warnings about the new job."""
     text = to_yaml([job.document()])
     loaded.require()
-    if place := loaded.locate("Job", job.id):
-        raise ReconcilerError(
-            f"the job {job.id} already exists, at {place.file}:{place.line}",
-            "Choose another name, or edit it there; raising its `run` runs a finished job again.",
-        )
+    if existing := loaded.inventory.jobs.get(job.id):
+        hint = "Choose another name, or edit it there; raising its `run` runs a finished job again."
+        raise ReconcilerError(f"the job {job.id} already exists, at {existing.document.file_and_line}", hint)
     names = _places(loaded, job, file)
     for name in names:
         content = content_of(folder, name)
         change = FileChange(content, text.encode() if content is None else appended(name, content, text))
         edit = preview(folder, {name: change})
-        if written := next(
-            (e.document for e in edit.after.inventory.job_documents if e.spec.id == job.id), None
-        ):
+        if written := [e.document for e in edit.after.inventory.job_documents if e.spec.id == job.id]:
             check_others_unchanged(name, change, [job.id])
-            return edit, _warnings(edit.after, written)
+            return edit, _warnings(edit.after, written[0])
         if edit.after.desired is None:
             raise invalid("with this job, the cluster repo", edit.after.diagnostics)
-    raise ReconcilerError(
-        f"a job in {names[0]} would never be read",
-        "With --file, name a .yaml file that is neither hidden nor in .reconcilerignore.",
-    )
+    hint = "With --file, name a .yaml file that is neither hidden nor in .reconcilerignore."
+    raise ReconcilerError(f"a job in {names[0]} would never be read", hint)
 
 
 def _warnings(after: LoadedRepo, written: SourceDocument) -> list[str]:
     def is_about_it(each: Diagnostic) -> bool:
-        return each.file == written.file.name and each.line >= written.location().line
+        return each.file == written.file.name and each.line >= written.line
 
     errors = [each for each in after.diagnostics if each.severity == "error"]
     if not all(map(is_about_it, errors)):
@@ -71,9 +65,8 @@ def _places(loaded: LoadedRepo, job: JobFlags, file: str | None) -> list[str]:
     candidates = [Path(file).as_posix()] if file else [usual, *_examples(paths, job)]
     if allowed := [name for name in dict.fromkeys(candidates) if may_declare(paths, name)]:
         return allowed
-    raise ReconcilerError(
-        f"jobs of {job.project!r} may be declared only in {', '.join(paths)}", "Name such a file with --file."
-    )
+    hint = "Name such a file with --file."
+    raise ReconcilerError(f"jobs of {job.project!r} may be declared only in {', '.join(paths)}", hint)
 
 
 def _examples(paths: Sequence[str], job: JobFlags) -> Iterator[str]:

@@ -50,17 +50,14 @@ class Committer:
             if (git_folder / marker).exists():
                 raise GitError(f"a git {operation} is under way", f"Finish it, {_OR_WITHOUT}")
         if any(self._git.run("var", name, ok=(0, 128)).status for name in _IDENTITIES):
-            raise GitError(
-                "git doesn't know who is committing", f"Set user.name and user.email in git, {_OR_WITHOUT}"
-            )
+            hint = f"Set user.name and user.email in git, {_OR_WITHOUT}"
+            raise GitError("git doesn't know who is committing", hint)
 
     def _check_files(self) -> None:
         listing = self._git.run("status", "--porcelain", "-z", "--no-renames", "--untracked-files=all").text
         if edited := sorted({entry[3:] for entry in listing.split("\0")} & set(self._paths.values())):
-            raise GitError(
-                f"there are uncommitted edits in {first_few(edited)}",
-                f"Commit or discard them first, {_OR_WITHOUT}",
-            )
+            hint = f"Commit or discard them first, {_OR_WITHOUT}"
+            raise GitError(f"there are uncommitted edits in {first_few(edited)}", hint)
         asked = _nul_separated(f"./{path}" for path in self._paths.values())
         if ignored := self._git.run("check-ignore", "--stdin", "-z", stdin=asked, ok=(0, 1, 128)).text:
             names = [each.removeprefix("./") for each in ignored.split("\0") if each]

@@ -33,7 +33,5 @@ def check_others_unchanged(name: str, change: FileChange, jobs: Collection[str])
         ]
 
     if others(change.before) != others(change.after):
-        raise ReconcilerError(
-            f"this edit would change another document in {name}",
-            "End the file with a line break, or make the edit by hand.",
-        )
+        hint = "End the file with a line break, or make the edit by hand."
+        raise ReconcilerError(f"this edit would change another document in {name}", hint)

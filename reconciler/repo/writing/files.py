@@ -109,6 +109,5 @@ def _explained(name: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ReconcilerError(
-            f"can't write {name}: {error.strerror}", "Check the path, its permissions and the free space."
-        ) from error
+        hint = "Check the path, its permissions and the free space."
+        raise ReconcilerError(f"can't write {name}: {error.strerror}", hint) from error

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from reconciler.model.diagnostics import Diagnostic
@@ -24,15 +24,8 @@ _REWORDINGS = {
 }
 
 
-def _flag(
-    flag: str,
-    path: str,
-    convert: Callable[[Any], object] = str,
-    default: Any = None,
-    *,
-    kw_only: bool = False,
-) -> Any:
-    """A field of JobFlags: its flag, its dotted path in the spec, and how its value is written there."""
+def _flag(flag: str, path: str, convert: Any = str, default: Any = None, *, kw_only: bool = False) -> Any:
+    """A field of JobFlags: its flag, its dotted path in the spec, and the function that writes its value there."""
     metadata = {"flag": flag, "path": tuple(path.split(".")), "convert": convert}
     return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
 

@@ -26,15 +26,12 @@ def find_documents(loaded: LoadedRepo, patterns: Sequence[str]) -> tuple[list[st
     for pattern in patterns:
         matching, members = _matching(pattern, documents), _matching(pattern, matrices)
         if len(matching) > 1 and not is_glob(pattern):
-            raise ReconcilerError(
-                f"several jobs are named {pattern!r}", f"Say which: {first_few(matching, 8)}."
-            )
+            hint = f"Say which: {first_few(matching, 8)}."
+            raise ReconcilerError(f"several jobs are named {pattern!r}", hint)
         if not matching and members:
             matrix = matrices[members[0]]
-            raise ReconcilerError(
-                f"{members[0]} is one job of the matrix {matrix}",
-                f"Delete all of them with `reconciler delete {matrix}`, or take a value out of its matrix.",
-            )
+            hint = f"Delete all of them with `reconciler delete {matrix}`, or take a value out of its matrix."
+            raise ReconcilerError(f"{members[0]} is one job of the matrix {matrix}", hint)
         if not matching:
             raise _no_match(loaded, pattern, documents)
         found.update(matching)
@@ -57,9 +54,8 @@ def _no_match(loaded: LoadedRepo, pattern: str, ids: Collection[str]) -> Reconci
     if loaded.desired is None:  # the job may be in what couldn't be read
         return invalid(f"no job matches {pattern!r}, and the cluster repo", loaded.diagnostics)
     known = ids if "/" in pattern else {each.partition("/")[2] for each in ids}
-    return ReconcilerError(
-        f"no job matches {pattern!r}", did_you_mean(pattern, known, "Nothing was deleted.")
-    )
+    hint = did_you_mean(pattern, known, "Nothing was deleted.")
+    return ReconcilerError(f"no job matches {pattern!r}", hint)
 
 
 def remove_documents(folder: Path, loaded: LoadedRepo, ids: Iterable[str]) -> Edit:

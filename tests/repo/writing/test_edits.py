@@ -119,7 +119,7 @@ def test_no_edit_changes_another_job(lab):
 def test_a_job_goes_where_its_project_allows(lab, paths, expected):
     lab.write("projects", doc("Project", "team-a", paths=paths))
     assert submit(lab).written == (expected,)
-    assert load(lab.repo).locate("Job", "team-a/new").file == expected
+    assert load(lab.repo).inventory.jobs["team-a/new"].document.file.name == expected
 
 
 @pytest.mark.parametrize(
