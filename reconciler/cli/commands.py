@@ -43,7 +43,7 @@ SECTIONS: dict[str, dict[str, str]] = {
         "pools": "inspecting.reads.pools",
         "labels": "inspecting.reads.labels",
         "events": "inspecting.reads.events",
-        "usage": "inspecting.usage.usage",
+        "usage": "inspecting.reads.usage",
         "snapshot": "inspecting.reads.snapshot",
         "history": "inspecting.simulate.history",
     },

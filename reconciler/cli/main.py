@@ -4,22 +4,25 @@ import gc
 import io
 import os
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 from reconciler.cli.commands import build_app
-from reconciler.cli.common.completion import command_being_completed, fix_zsh_script, is_completing
 from reconciler.cli.common.errors import show_bad_usage
 from reconciler.cli.common.output import CommandFailed
 
 _USAGE_ERROR = 2  # Typer's; ours is 1, since `plan --detailed-exitcode` means something else by 2
 # These keep nearly every object until they exit, so the garbage collector would only waste time.
 _WITHOUT_GC = ("validate", "plan")
+_ZSH_CALL = '[[ $funcstack[1] != _reconciler ]] || _reconciler_completion "$@"'
 
 
 def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    command = command_being_completed() if is_completing() else "".join(sys.argv[1:2])
+    is_completing = "_RECONCILER_COMPLETE" in os.environ
+    command = _command_being_completed() if is_completing else "".join(sys.argv[1:2])
     if command in ("validate", "plan"):  # they start no job that would inherit the variable
         os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # or it searches every installed package
     gc.disable()
@@ -27,7 +30,7 @@ def main() -> None:
         app = build_app(command)
         if command == "simulate":  # it keeps most of its objects too, but runs for longer
             gc.set_threshold(200_000)
-        if command not in _WITHOUT_GC and not is_completing():
+        if command not in _WITHOUT_GC and not is_completing:
             gc.enable()
         app(prog_name="reconciler")
     except CommandFailed as failure:
@@ -42,5 +45,21 @@ def main() -> None:
         sys.exit(1)
     finally:
         if command == "--install-completion":
-            fix_zsh_script()
+            _fix_zsh_script()
         gc.freeze()  # or Python walks every object once more as it exits
+
+
+def _command_being_completed() -> str:
+    """The command whose arguments are to be completed; empty where it is the command's name that is."""
+    line = os.environ.get("COMP_WORDS") or os.environ.get("_TYPER_COMPLETE_ARGS", "")
+    finished = f"{line}.".split()[1:-1]
+    return finished[0] if finished else ""
+
+
+def _fix_zsh_script() -> None:
+    """zsh loads it at the first Tab, which does nothing unless the script also calls what it defines."""
+    with suppress(OSError, RuntimeError):  # it was installed for another shell
+        path = Path.home() / ".zfunc" / "_reconciler"
+        script = path.read_text()
+        if "_reconciler_completion()" in script and _ZSH_CALL not in script:
+            path.write_text(f"{script}\n{_ZSH_CALL}\n")

@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 from msgspec.structs import asdict
 
+from reconciler.model.desired import DesiredState
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.names import counted
 from reconciler.render.text import clean, styled
@@ -24,9 +25,15 @@ def diagnostics_text(diagnostics: Sequence[Diagnostic], prefix: str = "") -> Ite
         yield ""
 
 
-def problem_counts(diagnostics: Sequence[Diagnostic]) -> str:
+def verdict(diagnostics: Sequence[Diagnostic], valid: DesiredState | None) -> str:
+    """The last line of `validate`. `valid` is the repo, if it has passed."""
     errors = sum(each.severity == "error" for each in diagnostics)
-    return f"{counted(errors, 'error')}, {counted(len(diagnostics) - errors, 'warning')}"
+    warnings = counted(len(diagnostics) - errors, "warning")
+    if valid is None:
+        return f"Not valid: {counted(errors, 'error')}, {warnings}."
+    sizes = {"pool": len(valid.pools), "project": len(valid.projects), "job": len(valid.jobs)}
+    listed = ", ".join(counted(count, noun) for noun, count in sizes.items())
+    return f"Valid, with {warnings}: {listed}." if diagnostics else f"Valid: {listed}."
 
 
 def diagnostics_json(diagnostics: Sequence[Diagnostic]) -> dict[str, object]:

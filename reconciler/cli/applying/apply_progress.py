@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from reconciler.cli.common.output import is_terminal, show
-from reconciler.model.plan import Action
+from reconciler.model.plan import Action, Plan
 from reconciler.model.progress import ApplyResult, Progress, StepSummary
 from reconciler.render.progress import progress_lines, tally_line, wait_lines
 
@@ -14,13 +14,12 @@ Display = Callable[[Progress, str], None]
 
 
 def follow(
-    progress: Iterable[Progress | ApplyResult], planned: int, *, on_stderr: bool
+    progress: Iterable[Progress | ApplyResult], plan: Plan, *, on_stderr: bool
 ) -> tuple[list[Action], ApplyResult]:
     """Returns the actions that were taken, and the result."""
     done: list[Action] = []
-    with (_live_display if is_terminal(sys.stderr if on_stderr else sys.stdout) else plain_display)(
-        on_stderr
-    ) as display:
+    planned, is_live = len(plan.actions), is_terminal(sys.stderr if on_stderr else sys.stdout)
+    with (_live_display if is_live else plain_display)(on_stderr) as display:
         for each in progress:
             if isinstance(each, ApplyResult):
                 return done, each

@@ -3,9 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-import typer
-
-from reconciler.cli.common.options import HERE, Folder, Full, Revision, Snapshot, flag
+from reconciler.cli.common.options import HERE, OUTPUT_FLAG, Folder, Full, Revision, Snapshot, flag
 from reconciler.cli.common.output import CommandFailed, show, show_bytes, show_json
 from reconciler.cli.common.target_flags import TargetFlags
 from reconciler.model.errors import ReconcilerError
@@ -13,31 +11,25 @@ from reconciler.model.errors import ReconcilerError
 _HAS_ACTIONS = 2
 
 
-PlanFormat = Literal["text", "json", "markdown"]
-
-
 def plan(
     folder: Folder = HERE,
     revision: Revision = None,
     base: Annotated[
-        str | None, flag("--base", "REV", "Play this commit first, so that the plan shows your change alone.")
+        str | None, flag("--base REV", "Play this commit first, so that the plan shows your change alone.")
     ] = None,
     snapshot: Snapshot = None,
     offline: Annotated[
-        bool,
-        typer.Option(
-            "--offline", help="Ask no cluster: list the changes, and play them on any simulated nodes."
-        ),
+        bool, flag("--offline", "Ask no cluster: list the changes, and play them on any simulated nodes.")
     ] = False,
     after: Annotated[
-        Path | None, flag("--after", "FILE", "Write the snapshot predicted once the plan is done.")
+        Path | None, flag("--after FILE", "Write the snapshot predicted once the plan is done.")
     ] = None,
-    out: Annotated[Path | None, flag("--out", "FILE", "Save the plan, for `apply --plan`.")] = None,
+    out: Annotated[Path | None, flag("--out FILE", "Save the plan, for `apply --plan`.")] = None,
     detailed_exitcode: Annotated[
-        bool, typer.Option("--detailed-exitcode", help="Exit with 2 where there are actions.")
+        bool, flag("--detailed-exitcode", "Exit with 2 where there are actions.")
     ] = False,
     full: Full = False,
-    output: Annotated[PlanFormat, typer.Option("-o", "--output", help="What to print.")] = "text",
+    output: Annotated[Literal["text", "json", "markdown"], OUTPUT_FLAG] = "text",
     *,
     target: TargetFlags,
 ) -> None:

@@ -4,29 +4,27 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from reconciler.cli.common.options import HERE, Output, flag
+from reconciler.cli.common.options import HERE, Output, argument, flag
 from reconciler.cli.common.output import path_prefix, show, show_json
 from reconciler.cli.common.target_flags import Context, Namespace, OnKubernetes, chosen_cluster
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.names import counted
+from reconciler.render.text import clean, next_command, warning_lines
 
 
 def import_repo(
     source: Annotated[
         str | None,
-        typer.Argument(
-            metavar="SOURCE",
-            help="A snapshot, `kubectl get nodes -o yaml` or `-o json`, or a listing of pools."
+        argument(
+            "SOURCE",
+            "A snapshot, `kubectl get nodes -o yaml` or `-o json`, or a listing of pools."
             " A file, or `-` for standard input. Leave it out with --kubernetes.",
         ),
     ] = None,
-    folder: Annotated[
-        Path | None, typer.Argument(metavar="DIR", help="Where to write the repo. By default, here.")
-    ] = None,
-    directory: Annotated[Path | None, flag("-C --directory", "DIR", "The same as DIR.")] = None,
+    folder: Annotated[Path | None, argument("DIR", "Where to write the repo. By default, here.")] = None,
+    directory: Annotated[Path | None, flag("-C --directory DIR", "The same as DIR.")] = None,
     name: Annotated[
-        str | None, flag("--name", "NAME", "The cluster's name. By default, the source's or the folder's.")
+        str | None, flag("--name NAME", "The cluster's name. By default, the source's or the folder's.")
     ] = None,
     kubernetes: OnKubernetes = False,
     context: Context = None,
@@ -35,8 +33,6 @@ def import_repo(
 ) -> None:
     """Write a cluster repo from what exists. No file is overwritten."""
     from reconciler.control.authoring import import_cluster as importing
-    from reconciler.model.names import counted
-    from reconciler.render.text import clean, next_command, warning_lines
 
     if cluster := chosen_cluster(kubernetes, context, namespace):
         if folder:
@@ -61,10 +57,8 @@ def import_repo(
     sizes = (imported.pools, "pool"), (imported.nodes, "node"), (imported.jobs, "running job")
     show(clean(f"wrote {path_prefix(folder, Path.cwd())}{each}") for each in imported.written)
     show([f"Imported {imported.cluster}: {', '.join(counted(*each) for each in sizes)}."])
-    flags = {"--context": context, "--namespace": namespace}
-    target = (
-        ["--kubernetes", *(f"{flag}={value}" for flag, value in flags.items() if value)] if cluster else []
-    )
+    given = [f"{key}={value}" for key, value in (("--context", context), ("--namespace", namespace)) if value]
+    target = ["--kubernetes", *given] if cluster else []
     show(["", "Nothing is applied yet. To see what that would do:", next_command("plan", folder, *target)])
 
 

@@ -4,10 +4,9 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from reconciler.cli.common.options import HERE, Output, flag
-from reconciler.cli.common.output import show, show_json, show_result
+from reconciler.cli.common.options import HERE, Output, argument, flag
+from reconciler.cli.common.output import show, show_json, show_outcome
+from reconciler.render.text import clean, next_command, warning_lines
 
 _COMMENT_OUTCOMES = {
     "created": "Posted the plan.",
@@ -19,15 +18,12 @@ _COMMENT_OUTCOMES = {
 
 
 def init(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write it.")] = HERE,
-    name: Annotated[
-        str | None, flag("--name", "NAME", "The cluster's name. By default, the folder's.")
-    ] = None,
+    folder: Annotated[Path, argument("DIR", "Where to write it.")] = HERE,
+    name: Annotated[str | None, flag("--name NAME", "The cluster's name. By default, the folder's.")] = None,
     install_from: Annotated[
         str | None,
         flag(
-            "--install-from",
-            "SPEC",
+            "--install-from SPEC",
             "What CI gives to `pip install`: a git URL, or a wheel's URL or path."
             " By default, where this copy came from.",
         ),
@@ -36,19 +32,12 @@ def init(
 ) -> None:
     """Write a starter repo that works at once, with CI for its pull requests. It overwrites nothing."""
     from reconciler.control.authoring.init import start_repo
-    from reconciler.render.text import clean, next_command, warning_lines
 
     result = start_repo(folder, name, install_from)
     paths = [Path(os.path.relpath(path)) for path in result.files]
     if output == "json":
-        show_json(
-            {
-                "name": result.name,
-                "files": [clean(str(path)) for path in paths],
-                "installFrom": result.install_from or None,
-                "warnings": result.warnings,
-            }
-        )
+        files, source = [clean(str(path)) for path in paths], result.install_from or None
+        show_json({"name": result.name, "files": files, "installFrom": source, "warnings": result.warnings})
         return
     listed = (f"{path.parent}/" if path.parent.name == ".schemas" else str(path) for path in paths)
     show(f"wrote {clean(each)}" for each in dict.fromkeys(listed))
@@ -58,14 +47,13 @@ def init(
 
 
 def comment(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The output of `plan -o markdown`.")],
+    file: Annotated[Path, argument("FILE", "The output of `plan -o markdown`.")],
     key: Annotated[
-        str,
-        typer.Option(
-            "--key", metavar="NAME", help="Names the comment. Give each cluster in a repository its own."
-        ),
+        str, flag("--key NAME", "Names the comment. Give each cluster in a repository its own.")
     ] = "plan",
-    create: Annotated[bool, typer.Option(help="Post a comment where there is none to update.")] = True,
+    create: Annotated[
+        bool, flag("--create/--no-create", "Post a comment where there is none to update.")
+    ] = True,
     output: Output = "text",
 ) -> None:
     """In CI, keep one comment with the plan on the pull or merge request.
@@ -79,4 +67,4 @@ def comment(
 
     plan = read_plan(file, MARKER)
     outcome = keep_comment(thread_of(os.environ), MARKER, check_name(key), plan, create=create)
-    show_result({"comment": outcome}, output, lambda _: [_COMMENT_OUTCOMES[outcome]])
+    show_outcome({"comment": outcome}, output, _COMMENT_OUTCOMES[outcome])

@@ -3,25 +3,20 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-import typer
-
 from reconciler import installed_version
-from reconciler.cli.common.options import HERE, Folder, Output, Revision, flag
-from reconciler.cli.common.output import CommandFailed, path_prefix, show, show_json, show_result
-
-ValidateFormat = Literal["text", "json", "github", "sarif", "junit"]
+from reconciler.cli.common.options import HERE, OUTPUT_FLAG, Folder, Output, Revision, argument, flag
+from reconciler.cli.common.output import CommandFailed, path_prefix, show, show_json, show_outcome
 
 
 def validate(
     folder: Folder = HERE,
-    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
-    base: Annotated[str | None, flag("--base", "REV", "Also check the change from this commit.")] = None,
+    strict: Annotated[bool, flag("--strict", "Fail on warnings too.")] = False,
+    base: Annotated[str | None, flag("--base REV", "Also check the change from this commit.")] = None,
     revision: Revision = None,
-    output: Annotated[ValidateFormat, typer.Option("-o", "--output", help="What to print.")] = "text",
+    output: Annotated[Literal["text", "json", "github", "sarif", "junit"], OUTPUT_FLAG] = "text",
 ) -> None:
     """Check the repo, offline, and show every problem at once."""
     from reconciler.control.authoring import validate as validation
-    from reconciler.model.names import counted
     from reconciler.render import diagnostics as render
     from reconciler.repo.git import work_tree_of
 
@@ -39,27 +34,17 @@ def validate(
         show(render.github_annotations(found, from_top))
     else:
         show(render.diagnostics_text(found, path_prefix(folder, Path.cwd())))
-        if failed or loaded.desired is None:
-            show([f"Not valid: {render.problem_counts(found)}."])
-        else:
-            desired = loaded.desired
-            sizes = (
-                (len(desired.pools), "pool"),
-                (len(desired.projects), "project"),
-                (len(desired.jobs), "job"),
-            )
-            warnings = f", with {counted(len(found), 'warning')}" if found else ""
-            show([f"Valid{warnings}: {', '.join(counted(*each) for each in sizes)}."])
+        show([render.verdict(found, None if failed else loaded.desired)])
     if failed:
         raise CommandFailed
 
 
 def schema(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write them.")] = Path("schemas"),
+    folder: Annotated[Path, argument("DIR", "Where to write them.")] = Path("schemas"),
     output: Output = "text",
 ) -> None:
     """Write the JSON Schemas of the YAML documents, for editors and other tools."""
     from reconciler.repo.schemas import write_schemas
 
     paths = [str(path) for path in write_schemas(folder)]
-    show_result({"files": paths}, output, lambda _: (f"wrote {path}" for path in paths))
+    show_outcome({"files": paths}, output, *(f"wrote {path}" for path in paths))

@@ -1,1 +1,1 @@
-"""What all commands share: options, prompts, errors, help and printing."""
+"""What all commands share: options, errors, help and printing."""

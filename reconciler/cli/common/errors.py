@@ -10,6 +10,7 @@ from typing import Any
 
 from reconciler.cli.common.output import CommandFailed, path_prefix, show, show_bytes, show_json
 from reconciler.model.errors import ReconcilerError
+from reconciler.render.text import clean, styled
 
 _AFTER_INTERRUPTION = {"apply": "Jobs keep running, and `reconciler apply` goes on from here."}
 
@@ -51,20 +52,16 @@ def _chosen_output(words: Sequence[str]) -> str:
 def _show_error(error: ReconcilerError, output: str, folder: Path | None) -> None:
     from reconciler.model.diagnostics import InvalidInput
     from reconciler.render.diagnostics import diagnostics_json, diagnostics_text
-    from reconciler.render.text import clean, styled
 
     diagnostics = error.diagnostics if isinstance(error, InvalidInput) else ()
     in_repo = folder is not None and all(
         not Path(each.file).is_absolute() and os.path.lexists(folder / each.file) for each in diagnostics
     )
-    show(
-        diagnostics_text(diagnostics, path_prefix(folder, Path.cwd()) if folder and in_repo else ""),
-        error=True,
-    )
+    prefix = path_prefix(folder, Path.cwd()) if folder and in_repo else ""
     first, *rest = error.message.splitlines() or [""]
-    show(
-        [f"{styled('error', 'red')}: {clean(first)}", *map(clean, rest + error.hint.splitlines())], error=True
-    )
+    headline = f"{styled('error', 'red')}: {clean(first)}"
+    show(diagnostics_text(diagnostics, prefix), error=True)
+    show([headline, *map(clean, rest + error.hint.splitlines())], error=True)
     if output == "json":
         show_json({"error": error.message, "hint": error.hint} | diagnostics_json(diagnostics))
     elif output == "markdown":

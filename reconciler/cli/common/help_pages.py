@@ -1,24 +1,27 @@
 """Help as plain text under headings. Typer shows headings only with Rich, which doubles the start-up time."""
 
 import re
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from typer.core import TyperCommand, TyperGroup
+from typer.core import TyperArgument, TyperCommand, TyperGroup
+
+from reconciler.render.text import grouped
 
 
 class PlainCommand(TyperCommand):
     """Arguments go by their names alone. Typer's own are like `{JOB}` and `JOB <list[str]>`."""
 
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        return ["[OPTIONS]", *(_usage(each) for each in self.params if _is_argument(each))]
+        return ["[OPTIONS]", *(_usage(each) for each in self.params if isinstance(each, TyperArgument))]
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
         rows = []
         for each in self.get_params(ctx):
             if row := each.get_help_record(ctx):
-                typed = _name(each) if _is_argument(each) else row[0].replace("<str>", _name(each))
+                typed = (
+                    _name(each) if isinstance(each, TyperArgument) else row[0].replace("<str>", _name(each))
+                )
                 rows.append((_heading(each, f"{each.param_type_name.title()}s"), (typed, row[1])))
         _write(formatter, rows)
 
@@ -33,10 +36,6 @@ class PlainGroup(TyperGroup):
             for name, each in self.commands.items()
         )
         _write(formatter, rows)
-
-
-def _is_argument(parameter: Any) -> bool:
-    return bool(parameter.param_type_name == "argument")
 
 
 def _name(parameter: Any) -> str:
@@ -58,9 +57,6 @@ def _first_sentence(text: str) -> str:
 
 
 def _write(formatter: Any, rows: Iterable[tuple[str, tuple[str, str]]]) -> None:
-    sections = defaultdict(list)
-    for heading, row in rows:
-        sections[heading].append(row)
-    for heading, section in sections.items():
+    for heading, section in grouped(rows).items():
         with formatter.section(heading):
             formatter.write_dl(section)

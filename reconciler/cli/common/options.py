@@ -10,9 +10,16 @@ from reconciler.model.errors import ReconcilerError
 Format = Literal["text", "json"]
 
 
-def flag(names: str, metavar: str, text: str, **more: Any) -> Any:
-    """An option whose help states its own default. `names` is separated by spaces, as in "-p --project"."""
-    return typer.Option(*names.split(), metavar=metavar, help=text, show_default=False, **more)
+def flag(usage: str, text: str, **more: Any) -> Any:
+    """An option. `usage` is as the help shows it: "-p --project PROJECT", or "--wait" for one with no value."""
+    *names, last = usage.split()
+    if last.startswith("-"):
+        return typer.Option(*names, last, help=text, **more)
+    return typer.Option(*names, metavar=last, help=text, **more)
+
+
+def argument(name: str, text: str) -> Any:
+    return typer.Argument(metavar=name, help=text)
 
 
 def seconds_of(name: str, text: str) -> float:
@@ -26,21 +33,20 @@ def seconds_of(name: str, text: str) -> float:
 
 
 HERE = Path()
+OUTPUT_FLAG = flag("-o --output", "What to print.")
 
-Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The cluster repo.")]
-FolderOption = Annotated[Path, typer.Option("-C", "--directory", metavar="DIR", help="The cluster repo.")]
-Output = Annotated[Format, typer.Option("-o", "--output", help="What to print.")]
+Folder = Annotated[Path, argument("DIR", "The cluster repo.")]
+FolderOption = Annotated[Path, flag("-C --directory DIR", "The cluster repo.")]
+Output = Annotated[Format, OUTPUT_FLAG]
 StateDir = Annotated[
     Path | None,
     flag(
-        "--state-dir",
-        "DIR",
+        "--state-dir DIR",
         "Where the state is kept. By default, in your state folder: the local back end has a folder for"
         " each cluster name, and a server has one of its own, which `token` and `secret` use.",
         envvar="RECONCILER_STATE_DIR",
     ),
 ]
-Revision = Annotated[str | None, flag("--revision", "REV", "Read this commit instead of the files on disk.")]
-Snapshot = Annotated[Path | None, flag("--observed", "FILE", "Read this snapshot instead of the back end.")]
-Yes = Annotated[bool, typer.Option("--yes", "-y", help="Don't ask.")]
-Full = Annotated[bool, typer.Option("--full", help="List everything, even in a large plan.")]
+Revision = Annotated[str | None, flag("--revision REV", "Read this commit instead of the files on disk.")]
+Snapshot = Annotated[Path | None, flag("--observed FILE", "Read this snapshot instead of the back end.")]
+Full = Annotated[bool, flag("--full", "List everything, even in a large plan.")]

@@ -45,6 +45,11 @@ def show_result(result: T, output: str, as_text: Callable[[T], Iterable[str]]) -
         show(as_text(result))
 
 
+def show_outcome(result: object, output: str, *lines: str) -> None:
+    """Prints what a command did: `result` for a script, or `lines` for a person."""
+    show_result(result, output, lambda _: lines)
+
+
 def show_bytes(data: bytes) -> None:
     sys.stdout.buffer.write(data)
     sys.stdout.buffer.flush()

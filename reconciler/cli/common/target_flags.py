@@ -16,18 +16,18 @@ if TYPE_CHECKING:
     from reconciler.control.service import Reader, Service
 
 Server = Annotated[
-    str | None, flag("--server", "URL", "Work through this `reconciler serve`.", envvar="RECONCILER_SERVER")
+    str | None, flag("--server URL", "Work through this `reconciler serve`.", envvar="RECONCILER_SERVER")
 ]
 Token = Annotated[
     str | None,
-    flag("--token", "TOKEN", "For --server; better set in the environment.", envvar="RECONCILER_TOKEN"),
+    flag("--token TOKEN", "For --server; better set in the environment.", envvar="RECONCILER_TOKEN"),
 ]
 OnKubernetes = Annotated[
-    bool, typer.Option("--kubernetes", help="Work on the Kubernetes cluster of KUBECONFIG, or of this Pod.")
+    bool, flag("--kubernetes", "Work on the Kubernetes cluster of KUBECONFIG, or of this Pod.")
 ]
-Context = Annotated[str | None, flag("--context", "NAME", "For --kubernetes; by default the current one.")]
+Context = Annotated[str | None, flag("--context NAME", "For --kubernetes; by default the current one.")]
 Namespace = Annotated[
-    str | None, flag("--namespace", "NAME", "For --kubernetes; by default the context's, or else reconciler.")
+    str | None, flag("--namespace NAME", "For --kubernetes; by default the context's, or else reconciler.")
 ]
 
 

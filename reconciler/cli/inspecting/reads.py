@@ -1,13 +1,25 @@
 """The read commands. Each asks one read of `control.inspecting.reads`, and prints its result."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
-import typer
-
-from reconciler.cli.common.options import HERE, Folder, FolderOption, Format, Output, Snapshot, flag
-from reconciler.cli.common.output import show_bytes, show_json, show_result
+from reconciler.cli.common.options import (
+    HERE,
+    OUTPUT_FLAG,
+    Folder,
+    FolderOption,
+    Format,
+    Output,
+    Snapshot,
+    argument,
+    flag,
+    seconds_of,
+)
+from reconciler.cli.common.output import show, show_bytes, show_json, show_result
 from reconciler.cli.common.target_flags import TargetFlags
 from reconciler.model.errors import ReconcilerError
+from reconciler.render.text import warning_lines
+
+UsageTable = Literal["projects", "waits", "displacements", "quota-changes"]
 
 
 def status(
@@ -15,7 +27,7 @@ def status(
     output: Output = "text",
     snapshot: Snapshot = None,
     watch: Annotated[
-        bool, typer.Option("-w", "--watch", help="Draw the GPUs and each project's share, until Ctrl-C.")
+        bool, flag("-w --watch", "Draw the GPUs and each project's share, until Ctrl-C.")
     ] = False,
     *,
     target: TargetFlags,
@@ -48,7 +60,7 @@ def jobs(
 def nodes(
     folder: Folder = HERE,
     selector: Annotated[
-        str, flag("-l --selector", "SELECTOR", "Only nodes whose labels match: gpu-model=a100.")
+        str, flag("-l --selector SELECTOR", "Only nodes whose labels match: gpu-model=a100.")
     ] = "",
     output: Output = "text",
     snapshot: Snapshot = None,
@@ -84,9 +96,9 @@ def labels(
 
 def events(
     folder: Folder = HERE,
-    job: Annotated[str, flag("--job", "JOB", "Only this job's events.")] = "",
-    node: Annotated[str, flag("--node", "NODE", "Only this node's events.")] = "",
-    limit: Annotated[int | None, flag("-n --limit", "N", "Only the newest N events.", min=1)] = None,
+    job: Annotated[str, flag("--job JOB", "Only this job's events.")] = "",
+    node: Annotated[str, flag("--node NODE", "Only this node's events.")] = "",
+    limit: Annotated[int | None, flag("-n --limit N", "Only the newest N events.", min=1)] = None,
     output: Output = "text",
     *,
     target: TargetFlags,
@@ -98,9 +110,35 @@ def events(
     show_result(target.reader(folder).read(reads.events, job, node, limit), output, events_text)
 
 
+def usage(
+    folder: Folder = HERE,
+    since: Annotated[str, flag("--since DURATION", "How far back to count.")] = "30d",
+    output: Annotated[Literal["text", "json", "csv"], OUTPUT_FLAG] = "text",
+    table: Annotated[
+        UsageTable | None, flag("--table", "The table that `-o csv` prints. By default, projects.")
+    ] = None,
+    *,
+    target: TargetFlags,
+) -> None:
+    """Show each project's GPU-hours within and over quota, its waits, and who displaced whom."""
+    from reconciler.control.inspecting import reads
+    from reconciler.render.usage import usage_csv, usage_text
+
+    if table and output != "csv":
+        raise ReconcilerError("--table goes with `-o csv`", "The other formats have every table.")
+    seconds = seconds_of("--since", since)
+    found = target.reader(folder).read(reads.usage, seconds)
+    if output == "csv":
+        show_bytes(usage_csv(found, table or "projects").encode())
+    else:
+        show_result(found, output, usage_text)
+    if output != "json":
+        show(warning_lines(found.warnings), error=True)
+
+
 def snapshot(
     folder: Folder = HERE,
-    output: Annotated[Format, typer.Option("-o", "--output", help="It is JSON either way.")] = "json",
+    output: Annotated[Format, flag("-o --output", "It is JSON either way.")] = "json",
     *,
     target: TargetFlags,
 ) -> None:
@@ -111,17 +149,11 @@ def snapshot(
 
 
 def logs(
-    job: Annotated[
-        str, typer.Argument(metavar="JOB", help="PROJECT/NAME, or the name alone if it is unique.")
-    ],
-    follow: Annotated[
-        bool, typer.Option("-f", "--follow", help="Wait for more, until the replica ends.")
-    ] = False,
-    replica: Annotated[
-        int, typer.Option("--replica", min=0, metavar="N", help="Which replica of a gang, from 0.")
-    ] = 0,
+    job: Annotated[str, argument("JOB", "PROJECT/NAME, or the name alone if it is unique.")],
+    follow: Annotated[bool, flag("-f --follow", "Wait for more, until the replica ends.")] = False,
+    replica: Annotated[int, flag("--replica N", "Which replica of a gang, from 0.", min=0)] = 0,
     attempt: Annotated[
-        int | None, flag("--attempt", "N", "Which attempt, from 1. By default, the latest.", min=1)
+        int | None, flag("--attempt N", "Which attempt, from 1. By default, the latest.", min=1)
     ] = None,
     folder: FolderOption = HERE,
     output: Output = "text",
@@ -140,9 +172,7 @@ def logs(
 
 
 def explain(
-    name: Annotated[
-        str, typer.Argument(metavar="JOB|NODE", help="A job's id or unique name, or a node's name.")
-    ],
+    name: Annotated[str, argument("JOB|NODE", "A job's id or unique name, or a node's name.")],
     folder: FolderOption = HERE,
     output: Output = "text",
     snapshot: Snapshot = None,

@@ -6,24 +6,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from reconciler.cli.common.options import HERE, Folder, Output, flag, seconds_of
 from reconciler.cli.common.output import is_terminal, show, show_json, show_result
 from reconciler.cli.common.target_flags import TargetFlags
 
 
 def simulate(
-    workload: Annotated[
-        Path,
-        typer.Option("--workload", metavar="FILE", help="Jobs and their arrivals, as `history` writes them."),
-    ],
+    workload: Annotated[Path, flag("--workload FILE", "Jobs and their arrivals, as `history` writes them.")],
     folder: Folder = HERE,
-    no_queue: Annotated[
-        bool, typer.Option("--no-queue", help="Drop a job that can't start on arrival.")
-    ] = False,
+    no_queue: Annotated[bool, flag("--no-queue", "Drop a job that can't start on arrival.")] = False,
     snapshot: Annotated[
-        Path | None, flag("--observed", "FILE", "Use this snapshot's nodes instead of the SimulatedNodes.")
+        Path | None, flag("--observed FILE", "Use this snapshot's nodes instead of the SimulatedNodes.")
     ] = None,
     output: Output = "text",
 ) -> None:
@@ -55,7 +48,7 @@ def _progress_bar() -> Iterator[Callable[[int, int], None] | None]:
 def history(
     folder: Folder = HERE,
     since: Annotated[
-        str | None, flag("--since", "DURATION", "How far back to go, like 30d. By default, all the way.")
+        str | None, flag("--since DURATION", "How far back to go, like 30d. By default, all the way.")
     ] = None,
     output: Output = "text",
     *,

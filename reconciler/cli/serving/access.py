@@ -6,30 +6,28 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-import typer
-
-from reconciler.cli.common.options import Output, flag, seconds_of
-from reconciler.cli.common.output import show, show_json, show_result
+from reconciler.cli.common.options import Output, argument, flag, seconds_of
+from reconciler.cli.common.output import show, show_json, show_outcome, show_result
 from reconciler.cli.common.target_flags import TargetFlags
 from reconciler.model.errors import ReconcilerError
+from reconciler.render.text import moment, table
 
 if TYPE_CHECKING:
     from reconciler.client.access import RemoteAccess
     from reconciler.store.access import AccessStore
 
 
-RoleChoice = Literal["agent", "read", "admin"]
-_Secret = Annotated[str, typer.Argument(metavar="[PROJECT/]NAME", help="As a job's `secrets` name it.")]
-_Project = Annotated[str, flag("-p --project", "PROJECT", "The project that it belongs to.")]
+_Secret = Annotated[str, argument("[PROJECT/]NAME", "As a job's `secrets` name it.")]
+_Project = Annotated[str, flag("-p --project PROJECT", "The project that it belongs to.")]
 
 
 def create_token(
     role: Annotated[
-        RoleChoice,
-        typer.Option("--role", help="`agent` joins machines, `read` looks, `admin` also changes things."),
+        Literal["agent", "read", "admin"],
+        flag("--role", "`agent` joins machines, `read` looks, `admin` also changes things."),
     ],
-    name: Annotated[str, flag("--name", "NAME", "A name to recognise it by.")] = "",
-    expires: Annotated[str | None, flag("--expires", "DURATION", "Such as 30d. By default, never.")] = None,
+    name: Annotated[str, flag("--name NAME", "A name to recognise it by.")] = "",
+    expires: Annotated[str | None, flag("--expires DURATION", "Such as 30d. By default, never.")] = None,
     output: Output = "text",
     *,
     target: TargetFlags,
@@ -47,14 +45,12 @@ def create_token(
         token = access.create_token(role, name, lifetime, fingerprint(access.state_dir))
     else:
         token = access.create_token(role, name, lifetime)
-    show_result({"token": token, "role": role, "name": name}, output, lambda _: [token])
+    show_outcome({"token": token, "role": role, "name": name}, output, token)
 
 
 def list_tokens(output: Output = "text", *, target: TargetFlags) -> None:
     """List the tokens and the nodes' credentials."""
     import msgspec
-
-    from reconciler.render.text import moment, table
 
     grants, now = _access(target).grants(), time.time()
     if output == "json":
@@ -71,9 +67,7 @@ def list_tokens(output: Output = "text", *, target: TargetFlags) -> None:
 
 
 def revoke_token(
-    which: Annotated[
-        str, typer.Argument(metavar="ID_OR_NAME", help="Or a node's name, or the token itself.")
-    ],
+    which: Annotated[str, argument("ID_OR_NAME", "Or a node's name, or the token itself.")],
     output: Output = "text",
     *,
     target: TargetFlags,
@@ -92,13 +86,13 @@ def revoke_token(
     else:
         stay = " The nodes that joined with it stay." if grant.role == "agent" else ""
         text = f"Revoked the {grant.role} token {grant.id}.{stay}"
-    show_result(grant, output, lambda _: [text])
+    show_outcome(grant, output, text)
 
 
 def set_secret(
     secret: _Secret,
     project: _Project = "",
-    from_file: Annotated[Path | None, flag("--from-file", "FILE", "Instead of standard input.")] = None,
+    from_file: Annotated[Path | None, flag("--from-file FILE", "Instead of standard input.")] = None,
     output: Output = "text",
     *,
     target: TargetFlags,
@@ -115,13 +109,11 @@ def set_secret(
     access.set_secret(project, name, check_secret(_read_value(from_file)))
     place = "" if target.server or target.kubernetes else f" in {_folder(target)}"
     text = f"Stored {project}/{name}{place}. Jobs get it when they next start."
-    show_result({"project": project, "name": name}, output, lambda _: [text])
+    show_outcome({"project": project, "name": name}, output, text)
 
 
 def list_secrets(project: _Project = "", output: Output = "text", *, target: TargetFlags) -> None:
     """List the secrets' names."""
-    from reconciler.render.text import moment, table
-
     secrets = [each for each in _access(target).secrets() if project in ("", each.project)]
     rows = [(f"{each.project}/{each.name}", moment(each.updated_at)) for each in secrets]
     show_result(secrets, output, lambda _: table(("SECRET", "UPDATED"), rows) if rows else ["No secrets."])
@@ -133,7 +125,7 @@ def delete_secret(
     """Delete a secret. Running jobs keep the value that they were given."""
     project, name = _project_and_name(secret, project)
     _access(target).delete_secret(project, name)
-    show_result({"project": project, "name": name}, output, lambda _: [f"Deleted {project}/{name}."])
+    show_outcome({"project": project, "name": name}, output, f"Deleted {project}/{name}.")
 
 
 TOKEN: dict[str, Callable[..., None]] = {"create": create_token, "list": list_tokens, "revoke": revoke_token}

@@ -3,10 +3,9 @@
 import os
 import re
 import sys
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from reconciler.cli.common.options import flag
 from reconciler.model.errors import ReconcilerError
@@ -15,74 +14,61 @@ if TYPE_CHECKING:
     from reconciler.agent.settings import AgentSettings
     from reconciler.client.agent_process import AgentOptions
 
-_PERMISSIONS = "What jobs may do on this machine"
+_permission_flag = partial(flag, rich_help_panel="What jobs may do on this machine")
 _HOST = re.compile(r"[A-Za-z0-9:][A-Za-z0-9_.:%-]{0,252}")
-
-
-def _permission_flag(name: str, metavar: str, text: str) -> Any:
-    return flag(name, metavar, text, rich_help_panel=_PERMISSIONS)
 
 
 def run(
     server: Annotated[
-        str | None, flag("--server", "URL", "As `reconciler serve` prints it.", envvar="RECONCILER_SERVER")
+        str | None, flag("--server URL", "As `reconciler serve` prints it.", envvar="RECONCILER_SERVER")
     ] = None,
     token: Annotated[
         str | None,
         flag(
-            "--token",
-            "TOKEN",
+            "--token TOKEN",
             "From `token create --role agent`. Only the first start needs it.",
             envvar="RECONCILER_TOKEN",
         ),
     ] = None,
     state_dir: Annotated[
-        Path | None, flag("--state-dir", "DIR", "For its credential, and its jobs' folders and logs.")
+        Path | None, flag("--state-dir DIR", "For its credential, and its jobs' folders and logs.")
     ] = None,
-    name: Annotated[str | None, flag("--name", "NAME", "The node's name. By default, the host's.")] = None,
-    labels: Annotated[list[str] | None, flag("--labels", "K=V,…", "Labels to report.")] = None,
+    name: Annotated[str | None, flag("--name NAME", "The node's name. By default, the host's.")] = None,
+    labels: Annotated[list[str] | None, flag("--labels K=V,…", "Labels to report.")] = None,
     config_file: Annotated[
-        Path | None, flag("--config-file", "FILE", "YAML with these flags' names as keys. Flags win.")
+        Path | None, flag("--config-file FILE", "YAML with these flags' names as keys. Flags win.")
     ] = None,
     simulate: Annotated[
-        Path | None, flag("--simulate", "FILE", "Take the hardware from a SimulatedNode in this file.")
+        Path | None, flag("--simulate FILE", "Take the hardware from a SimulatedNode in this file.")
     ] = None,
     address: Annotated[
         str | None,
         flag(
-            "--address",
-            "HOST",
-            "Where other nodes reach this one. By default, its address toward the server.",
+            "--address HOST", "Where other nodes reach this one. By default, its address toward the server."
         ),
     ] = None,
     default_user: Annotated[
         str | None,
         _permission_flag(
-            "--default-user", "USER", "Whom a root agent runs jobs with no `runAs` as. By default, `nobody`."
+            "--default-user USER", "Whom a root agent runs jobs with no `runAs` as. By default, `nobody`."
         ),
     ] = None,
     allow_root: Annotated[
-        bool | None,
-        typer.Option(
-            "--allow-root/--no-allow-root",
-            help="Obey `runAs: root`.",
-            show_default=False,
-            rich_help_panel=_PERMISSIONS,
-        ),
+        bool | None, _permission_flag("--allow-root/--no-allow-root", "Obey `runAs: root`.")
     ] = None,
     container_runtime: Annotated[
         str | None,
-        _permission_flag("--container-runtime", "NAME", "auto (the default), podman, docker or none."),
+        _permission_flag("--container-runtime NAME", "auto (the default), podman, docker or none."),
     ] = None,
     allow_mount: Annotated[
         list[str] | None,
         _permission_flag(
-            "--allow-mount", "PATH", "Containers may mount this path and what is below it. Repeatable."
+            "--allow-mount PATH", "Containers may mount this path and what is below it. Repeatable."
         ),
     ] = None,
     pass_env: Annotated[
         list[str] | None,
-        _permission_flag("--pass-env", "NAME", "Jobs inherit this variable of the agent's. Repeatable."),
+        _permission_flag("--pass-env NAME", "Jobs inherit this variable of the agent's. Repeatable."),
     ] = None,
 ) -> None:
     """Join a server, and run what it assigns to this machine. Jobs carry on when the agent stops."""
@@ -139,7 +125,6 @@ def _options(flags: dict[str, Any]) -> "AgentOptions":
 
 def _settings(given: dict[str, Any]) -> "AgentSettings":
     import pwd
-    from typing import get_args
 
     from reconciler.agent.settings import AgentSettings, ContainerRuntime
 

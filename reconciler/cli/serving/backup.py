@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from reconciler.cli.common.options import Output, flag
-from reconciler.cli.common.output import show, show_json, show_result
+from reconciler.cli.common.options import Output, argument, flag
+from reconciler.cli.common.output import show, show_json, show_outcome
 from reconciler.model.errors import ReconcilerError
+from reconciler.render.text import moment
 
 if TYPE_CHECKING:
     from reconciler.backends.backups import BackupManifest
@@ -15,19 +14,18 @@ if TYPE_CHECKING:
 _StateDir = Annotated[
     Path | None,
     flag(
-        "--state-dir",
-        "DIR",
+        "--state-dir DIR",
         "Where the state is kept. By default, where `serve` keeps it.",
         envvar="RECONCILER_STATE_DIR",
     ),
 ]
 # Most commands take these two, so they get a reason rather than "no such option".
-_Server = Annotated[str | None, typer.Option("--server", hidden=True)]
-_OnKubernetes = Annotated[bool, typer.Option("--kubernetes", hidden=True)]
+_Server = Annotated[str | None, flag("--server", "", hidden=True)]
+_OnKubernetes = Annotated[bool, flag("--kubernetes", "", hidden=True)]
 
 
 def backup(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The backup to write, such as lab.tar.gz.")],
+    file: Annotated[Path, argument("FILE", "The backup to write, such as lab.tar.gz.")],
     state_dir: _StateDir = None,
     output: Output = "text",
     server: _Server = None,
@@ -42,11 +40,11 @@ def backup(
     folder = _state_folder("backup", state_dir, server, kubernetes)
     manifest = backups.backup(folder, file)
     message = f"Wrote {file} ({', '.join(manifest.files)} of {folder}). Keep it as private as that folder."
-    show_result(_summary(file, folder, manifest), output, lambda _: [message])
+    show_outcome(_summary(file, folder, manifest), output, message)
 
 
 def restore(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="What `reconciler backup` wrote.")],
+    file: Annotated[Path, argument("FILE", "What `reconciler backup` wrote.")],
     state_dir: _StateDir = None,
     output: Output = "text",
     server: _Server = None,
@@ -54,7 +52,6 @@ def restore(
 ) -> None:
     """Put a backup into a state folder that holds no state. Stop the old server first."""
     from reconciler.backends import backups
-    from reconciler.render.text import moment
 
     folder = _state_folder("restore", state_dir, server, kubernetes)
     manifest = backups.restore(file, folder)

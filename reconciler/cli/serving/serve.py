@@ -3,47 +3,35 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from reconciler.cli.common.options import StateDir, flag, seconds_of
+from reconciler.cli.common.options import StateDir, argument, flag, seconds_of
 from reconciler.cli.common.target_flags import Context, Namespace, OnKubernetes, chosen_cluster
 from reconciler.model.errors import ReconcilerError
 
 
 def serve(
     folder: Annotated[
-        Path | None,
-        typer.Argument(
-            metavar="DIR", help="A folder to follow. With neither this nor --git, use `apply --server`."
-        ),
+        Path | None, argument("DIR", "A folder to follow. With neither this nor --git, use `apply --server`.")
     ] = None,
-    git: Annotated[str | None, flag("--git", "URL", "A git repository to follow.")] = None,
-    branch: Annotated[str | None, flag("--branch", "B", "Its branch; by default main.")] = None,
-    path: Annotated[str, flag("--path", "P", "The cluster repo's folder within it.")] = "",
-    interval: Annotated[
-        str, typer.Option("--interval", metavar="DURATION", help="How often to look for a change.")
-    ] = "30s",
+    git: Annotated[str | None, flag("--git URL", "A git repository to follow.")] = None,
+    branch: Annotated[str | None, flag("--branch B", "Its branch; by default main.")] = None,
+    path: Annotated[str, flag("--path P", "The cluster repo's folder within it.")] = "",
+    interval: Annotated[str, flag("--interval DURATION", "How often to look for a change.")] = "30s",
     local: Annotated[
-        bool, typer.Option("--local", help="Run jobs on this machine, as `apply` does, instead of on agents.")
+        bool, flag("--local", "Run jobs on this machine, as `apply` does, instead of on agents.")
     ] = False,
     kubernetes: OnKubernetes = False,
     context: Context = None,
     namespace: Namespace = None,
-    listen: Annotated[
-        str, typer.Option("--listen", metavar="HOST:PORT", help="Port 0 picks a free one.")
-    ] = "127.0.0.1:8640",
-    tls: Annotated[
-        bool, typer.Option("--tls", help="Speak TLS on loopback too, as it does elsewhere.")
-    ] = False,
+    listen: Annotated[str, flag("--listen HOST:PORT", "Port 0 picks a free one.")] = "127.0.0.1:8640",
+    tls: Annotated[bool, flag("--tls", "Speak TLS on loopback too, as it does elsewhere.")] = False,
     cert: Annotated[
-        Path | None, flag("--tls-cert", "FILE", "A certificate to use instead of a generated one.")
+        Path | None, flag("--tls-cert FILE", "A certificate to use instead of a generated one.")
     ] = None,
-    key: Annotated[Path | None, flag("--tls-key", "FILE", "That certificate's key.")] = None,
+    key: Annotated[Path | None, flag("--tls-key FILE", "That certificate's key.")] = None,
     webhook_secret: Annotated[
         str,
         flag(
-            "--webhook-secret",
-            "SECRET",
+            "--webhook-secret SECRET",
             "Fetch at once on a webhook signed with this; better set in the environment.",
             envvar="RECONCILER_WEBHOOK_SECRET",
         ),
