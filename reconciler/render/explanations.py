@@ -30,38 +30,31 @@ def _job(explanation: v.JobExplanation) -> Iterator[str]:
     ruled_out = ((f"{each.nodes:,}", each.cause) for each in explanation.ruled_out)
     yield from section(f"Of {counted(explanation.nodes, 'node')}", table((), ruled_out, "  "))
     yield from section("Standing", map(_standing, explanation.standings))
-    ahead = explanation.ahead
-    yield from section(
-        f"{counted(len(ahead), 'job')} ahead of it", [f"  {first_few(ahead, 8)}"] if ahead else []
-    )
-    yield from section(
-        "What would let it run", (f"  - {clean(each)}" for each in explanation.suggestions), "green"
-    )
+    if ahead := explanation.ahead:
+        yield from section(f"{counted(len(ahead), 'job')} ahead of it", [f"  {first_few(ahead, 8)}"])
+    suggestions = (f"  - {clean(each)}" for each in explanation.suggestions)
+    yield from section("What would let it run", suggestions, "green")
     yield from _events(explanation.events)
 
 
 def _standing(standing: v.Standing) -> str:
     over = standing.used - standing.quota
     limit = "" if standing.limit is None else f", limit {number(standing.limit)}"
-    return (
+    line = (
         f"  {standing.name} uses {gpus(standing.used)} in {standing.group},"
         f" {f'{number(over)} over' if over > 0 else 'within'} its quota of {number(standing.quota)}"
         f" (fair share {number(standing.fair_share)}{limit})"
-        + (
-            f"; {past_use_note(standing.past_use, standing.weight_factor)}"
-            if standing.past_use and standing.weight_factor < 1
-            else ""
-        )
     )
+    if standing.past_use and standing.weight_factor < 1:
+        return f"{line}; {past_use_note(standing.past_use, standing.weight_factor)}"
+    return line
 
 
 def _node(explanation: v.NodeExplanation) -> Iterator[str]:
     node = explanation.node
     pool = f"in the pool {node.pool}" if node.pool else "in no pool"
-    yield (
-        styled(f"{node.name} is {node_state(node)}", "bold")
-        + f", {pool}, with the schedule {clean(node.schedule)}"
-    )
+    headline = styled(f"{node.name} is {node_state(node)}", "bold")
+    yield f"{headline}, {pool}, with the schedule {clean(node.schedule)}"
     if explanation.reason:
         yield clean(explanation.reason)
     yield from indented(explanation.hook_output)

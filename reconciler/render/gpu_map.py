@@ -7,7 +7,7 @@ from reconciler.model.gpu_map import GpuPiece, MappedNode, Overview, condition, 
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted
 from reconciler.model.plan import Share
-from reconciler.render.text import clean, number, styled
+from reconciler.render.text import clean, grouped, number, styled
 from reconciler.render.views import job_counts
 
 _COLOURS = (34, 33, 32, 35, 36, 31, 94, 93, 92, 95)
@@ -39,9 +39,8 @@ def watch_text(overview: Overview, width: int, height: int) -> list[str]:
         most = max(height - len(lines) - len(waits) - _FEWEST_MAP_LINES - 3, 1)
         lines += ["", styled("Projects", "bold") + styled("  | quota  o fair share", "dim")]
         lines += _bars(status.projects, colours, width, most)
-    pools: defaultdict[str, list[MappedNode]] = defaultdict(list)
-    for each in sorted(overview.nodes, key=lambda each: (not each.node.pool, each.node.pool or "")):
-        pools[each.node.pool or "in no pool"].append(each)
+    in_order = sorted(overview.nodes, key=lambda each: (not each.node.pool, each.node.pool or ""))
+    pools = grouped((each.node.pool or "in no pool", each) for each in in_order)
     key = styled("  . free  A/ part of a GPU  + several projects  x unusable", "dim")
     lines_left = height - len(lines) - len(waits)
     drawn = ["", styled("GPUs", "bold") + key, *_nodes(pools, colours, width)]
@@ -51,8 +50,8 @@ def watch_text(overview: Overview, width: int, height: int) -> list[str]:
 
 
 def _bars(shares: Sequence[Share], colours: _ProjectColours, width: int, most: int) -> Iterator[str]:
-    grouped = len({each.group for each in shares}) > 1
-    names = [clean(f"{each.name} in {each.group}" if grouped else each.name) for each in shares]
+    has_groups = len({each.group for each in shares}) > 1
+    names = [clean(f"{each.name} in {each.group}" if has_groups else each.name) for each in shares]
     notes = [f"{number(x.after)} used, quota {number(x.quota)}, fair {number(x.fair_share)}" for x in shares]
     left = max(map(len, names))
     length = min(max(width - left - max(map(len, notes)) - 9, 10), 60)

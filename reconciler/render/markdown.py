@@ -1,7 +1,7 @@
 """Markdown in which users' text stays text, and that keeps within a size."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from reconciler.render.text import clean
@@ -27,29 +27,27 @@ def sentence(text: str) -> str:
 
 @dataclass
 class MarkdownBlock:
-    """A titled list or table. It can be cut short, and then says how much is left out."""
+    """A titled list of texts, or a table of rows by column. It can be cut short, and then says by how much."""
 
     title: str
-    rows: Sequence[str]
+    rows: Sequence[str] | Sequence[dict[str, str]]
     noun: str
-    header: Sequence[str] = ()
     folded: bool = False
 
     def render(self, most: int) -> str:
-        lines = [row(*self.header), row(*["---"] * len(self.header))] if self.header and most else []
-        lines += self.rows[:most]
+        lines = [f"- {each}" if isinstance(each, str) else _row(each.values()) for each in self.rows[:most]]
+        if most and isinstance(columns := self.rows[0], dict):
+            lines = [_row(columns), _row("---" for _ in columns), *lines]
         if len(self.rows) > most:
-            lines += [
-                "",
-                f"_{len(self.rows) - most:,} more {self.noun} left out; `reconciler plan --full` lists all._",
-            ]
+            left_out = f"{len(self.rows) - most:,} more {self.noun} left out"
+            lines += ["", f"_{left_out}; `reconciler plan --full` lists all._"]
         body = "\n".join(lines)
         if self.folded:
             return f"<details><summary>{self.title} ({len(self.rows):,})</summary>\n\n{body}\n\n</details>"
         return f"**{self.title}**\n\n{body}"
 
 
-def row(*cells: str) -> str:
+def _row(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 

@@ -8,8 +8,8 @@ from reconciler.model.names import counted, first_few
 from reconciler.model.plan import Share, Stop
 from reconciler.model.records import where
 from reconciler.model.review import MASS_REMOVAL_TRAILER, Review
-from reconciler.render.markdown import MarkdownBlock, code, row, sentence, within
-from reconciler.render.plan_summary import PlanSummary, describe_fields, describe_revision, describe_target
+from reconciler.render.markdown import MarkdownBlock, code, sentence, within
+from reconciler.render.plan_summary import NodeGroup, PlanSummary, describe_fields
 from reconciler.render.text import grouped, number
 
 MARKER = "<!-- reconciler-plan -->"
@@ -22,63 +22,46 @@ _MOST_NAMES = 5
 
 def plan_markdown(review: Review) -> str:
     summary, plan = PlanSummary(review), review.plan
+    stranded = [sentence(each) for each in summary.stranded]
+    blocked = [f"{code(each.node)}: {sentence(each.reason)}" for each in plan.blocked]
     changes = [
-        row(f"{each.kind} {code(each.name)}", each.change, "<br>".join(map(code, describe_fields(each)[:12])))
+        {
+            "What": f"{each.kind} {code(each.name)}",
+            "Change": each.change,
+            "Fields": "<br>".join(map(code, describe_fields(each)[:12])),
+        }
         for each in review.changes
     ]
+    nodes = [
+        _nodes(each)
+        | {"Steps": ", ".join(each.steps), "Labels and taints": " ".join(map(code, each.details[:12]))}
+        for each in summary.node_groups
+    ]
     starts = [
-        row(code(each.job), number(each.gpus), code(where(each.placements)))
+        {"Job": code(each.job), "GPUs": number(each.gpus), "On": code(where(each.placements))}
         for starts in summary.starts_by_project.values()
         for each in starts
     ]
-    nodes = [
-        row(
-            code(each.pool), _names(each.nodes), ", ".join(each.steps), " ".join(map(code, each.details[:12]))
-        )
-        for each in summary.node_groups
-    ]
+    waits = [{"Job": code(each.job), "Why": sentence(each.reason)} for each in plan.pending]
     parts: list[str | MarkdownBlock] = [
         f"{MARKER}\n## Plan for {code(plan.target.cluster)}",
         f"**{summary.total[:1].upper()}{summary.total[1:]}.**",
         *_disruptions(review, summary),
-        MarkdownBlock(
-            "Jobs that can no longer run anywhere",
-            [f"- {sentence(each)}" for each in summary.stranded],
-            "jobs",
-        ),
+        MarkdownBlock("Jobs that can no longer run anywhere", stranded, "jobs"),
         _shares(plan.projects),
-        MarkdownBlock(
-            "Blocked nodes",
-            [f"- {code(each.node)}: {sentence(each.reason)}" for each in plan.blocked],
-            "nodes",
-            folded=len(plan.blocked) > _MOST_NAMES,
-        ),
-        MarkdownBlock("Warnings", [f"- {sentence(each)}" for each in plan.warnings], "warnings"),
-        MarkdownBlock(
-            "Changes in the repo", changes, "changes", ("What", "Change", "Fields"), folded=review.has_nodes
-        ),
-        MarkdownBlock(
-            "Changes to nodes",
-            nodes,
-            "groups of nodes",
-            ("Pool", "Nodes", "Steps", "Labels and taints"),
-            True,
-        ),
-        MarkdownBlock("Jobs that start", starts, "jobs", ("Job", "GPUs", "On"), folded=True),
-        MarkdownBlock(
-            "Jobs that wait",
-            [row(code(each.job), sentence(each.reason)) for each in plan.pending],
-            "jobs",
-            ("Job", "Why"),
-            True,
-        ),
-        f"<sub>From {describe_revision(review)}. Target: {code(describe_target(review))}.</sub>",
+        MarkdownBlock("Blocked nodes", blocked, "nodes", folded=len(blocked) > _MOST_NAMES),
+        MarkdownBlock("Warnings", [sentence(each) for each in plan.warnings], "warnings"),
+        MarkdownBlock("Changes in the repo", changes, "changes", folded=review.has_nodes),
+        MarkdownBlock("Changes to nodes", nodes, "groups of nodes", folded=True),
+        MarkdownBlock("Jobs that start", starts, "jobs", folded=True),
+        MarkdownBlock("Jobs that wait", waits, "jobs", folded=True),
+        f"<sub>From {summary.revision}. Target: {code(summary.target)}.</sub>",
     ]
     return within(_LIMIT, parts, _MOST_UNFOLDED)
 
 
-def _names(names: Sequence[str]) -> str:
-    return first_few([code(name) for name in names], _MOST_NAMES)
+def _nodes(group: NodeGroup) -> dict[str, str]:
+    return {"Pool": code(group.pool), "Nodes": first_few([code(name) for name in group.nodes], _MOST_NAMES)}
 
 
 def _disruptions(review: Review, summary: PlanSummary) -> Iterator[str | MarkdownBlock]:
@@ -90,14 +73,14 @@ def _disruptions(review: Review, summary: PlanSummary) -> Iterator[str | Markdow
         )
     if not review.has_nodes:
         found = [
-            f"- {each.kind} {code(each.name)}: {sentence(each.disruption)}"
+            f"{each.kind} {code(each.name)}: {sentence(each.disruption)}"
             for each in review.changes
             if each.disruption
         ]
         yield MarkdownBlock("What the change does to whatever runs", found, "changes")
         yield "No cluster was asked, so jobs that fair share would displace are not known."
         return
-    stops, drained = summary.first_stops, sum(len(group.nodes) for group in summary.drained)
+    stops, drained = summary.first_stops, summary.nodes_drained
     if not stops and not drained:
         yield "No job is stopped and no node is drained."
         return
@@ -105,61 +88,55 @@ def _disruptions(review: Review, summary: PlanSummary) -> Iterator[str | Markdow
     yield f"**{counted(len(stops), 'job')}** stopped, {hours}, **{counted(drained, 'node')}** drained."
     if len(stops) > _MOST_UNFOLDED:
         yield _stops_by_project(stops)
-    yield MarkdownBlock(
-        "Jobs stopped",
-        [
-            row(
-                code(each.job),
-                number(each.gpus),
-                number(each.gpu_hours, 1),
-                code(summary.why(each)),
-                code(summary.fate(each)),
-            )
-            for each in stops
-        ],
-        "jobs",
-        ("Job", "GPUs", "GPU-hours", "Why", "Then"),
-        folded=len(stops) > _MOST_UNFOLDED,
-    )
-    rows = [row(code(each.pool), _names(each.nodes), code(each.cause)) for each in summary.drained]
-    yield MarkdownBlock("Nodes drained", rows, "groups of nodes", ("Pool", "Nodes", "Why"))
+    rows = [
+        {
+            "Job": code(each.job),
+            "GPUs": number(each.gpus),
+            "GPU-hours": number(each.gpu_hours, 1),
+            "Why": code(summary.why(each)),
+            "Then": code(summary.fate(each)),
+        }
+        for each in stops
+    ]
+    yield MarkdownBlock("Jobs stopped", rows, "jobs", folded=len(stops) > _MOST_UNFOLDED)
+    rows = [_nodes(each) | {"Why": code(each.cause)} for each in summary.drained]
+    yield MarkdownBlock("Nodes drained", rows, "groups of nodes")
 
 
 def _stops_by_project(stops: Sequence[Stop]) -> MarkdownBlock:
-    by_project = grouped((project_of(stop.job), stop) for stop in stops)
+    by_project = grouped((project_of(stop.job), stop.gpu_hours) for stop in stops)
     rows = [
-        row(code(name), f"{len(own):,}", number(sum(each.gpu_hours for each in own), 1))
-        for name, own in sorted(by_project.items(), key=lambda each: (-len(each[1]), each[0]))
+        {"Project": code(name), "Jobs": f"{len(hours):,}", "GPU-hours": number(sum(hours), 1)}
+        for name, hours in sorted(by_project.items(), key=lambda each: (-len(each[1]), each[0]))
     ]
-    return MarkdownBlock("Jobs stopped, by project", rows, "projects", ("Project", "Jobs", "GPU-hours"))
+    return MarkdownBlock("Jobs stopped, by project", rows, "projects")
 
 
 def _shares(shares: Sequence[Share]) -> MarkdownBlock:
     rows = [
-        row(
-            code(each.name),
-            code(each.group),
-            *map(number, (each.quota, each.fair_share, each.before, each.after)),
-        )
+        {
+            "Project": code(each.name),
+            "Group": code(each.group),
+            "Quota": number(each.quota),
+            "Fair share": number(each.fair_share),
+            "Before": number(each.before),
+            "After": number(each.after),
+        }
         for each in sorted(shares, key=lambda each: -abs(each.after - each.before))
     ]
-    return MarkdownBlock(
-        "GPUs by project", rows, "projects", ("Project", "Group", "Quota", "Fair share", "Before", "After")
-    )
+    return MarkdownBlock("GPUs by project", rows, "projects")
 
 
 def failure_markdown(message: str, diagnostics: Sequence[Diagnostic]) -> str:
     """Takes the place of an earlier plan's comment, which would otherwise look current."""
     rows = [
-        row(
-            code(f"{each.file}:{each.line}" if each.file else ""), sentence(each.message), sentence(each.hint)
-        )
+        {
+            "Where": code(f"{each.file}:{each.line}" if each.file else ""),
+            "Problem": sentence(each.message),
+            "Fix": sentence(each.hint),
+        }
         for each in diagnostics
         if each.severity == "error"
     ]
-    parts = (
-        f"{MARKER}\n## No plan",
-        sentence(message),
-        MarkdownBlock("Errors", rows, "errors", ("Where", "Problem", "Fix")),
-    )
+    parts = (f"{MARKER}\n## No plan", sentence(message), MarkdownBlock("Errors", rows, "errors"))
     return within(_LIMIT, parts, _MOST_UNFOLDED)

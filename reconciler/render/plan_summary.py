@@ -1,6 +1,6 @@
 """Groups a plan's actions for a reader. The text and the Markdown of a plan are both made from this."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few, natural_key
 from reconciler.model.plan import Cordon, Drain, Relabel, Reset, Start, Stop, Uncordon
 from reconciler.model.review import RepoChange, Review
-from reconciler.render.text import number
+from reconciler.render.text import grouped
 
 _REASONS = {
     "removed": "removed from the repo",
@@ -47,13 +47,13 @@ class PlanSummary:
         )
         last = {each.job: each for each in actions if isinstance(each, (Start, Stop))}
         self.started = {job: each for job, each in last.items() if isinstance(each, Start)}
-        self.starts_by_project: defaultdict[str, list[Start]] = defaultdict(list)
-        for job in sorted(self.started, key=natural_key):
-            self.starts_by_project[project_of(job)].append(self.started[job])
+        in_order = sorted(self.started, key=natural_key)
+        self.starts_by_project = grouped((project_of(job), self.started[job]) for job in in_order)
         self._pending = {each.job: each for each in review.plan.pending}
         self.gpu_hours = sum(each.gpu_hours for each in self.stops)
         self.node_groups = _node_groups(review)
         self.drained = [group for group in self.node_groups if group.is_drained and not group.is_new]
+        self.nodes_drained = sum(len(group.nodes) for group in self.drained)
         self.stranded = list(review.stranded)
         self.stranded += (
             f"{stop.job}: {waits.reason}"
@@ -62,6 +62,7 @@ class PlanSummary:
             and not any(f" {stop.job}:" in each for each in review.stranded)
         )  # fmt: skip
         self.total = self._total(review)
+        self.target, self.revision = _target(review), _revision(review)
 
     def why(self, stop: Stop) -> str:
         return _REASONS.get(stop.reason) or f"{stop.reason} for {stop.claimant}"
@@ -78,12 +79,11 @@ class PlanSummary:
         if not review.has_nodes:
             kinds = Counter(change.change for change in review.changes)
             return ", ".join(f"{count:,} {kind}" for kind, count in kinds.items()) or "no changes"
-        drained = sum(len(group.nodes) for group in self.drained)
-        others = sum(len(group.nodes) for group in self.node_groups) - drained
+        others = sum(len(group.nodes) for group in self.node_groups) - self.nodes_drained
         done = [
             f"{counted(len(self.started), 'job')} to start",
             f"{len(self.first_stops):,} to stop",
-            f"{counted(drained, 'node')} to drain",
+            f"{counted(self.nodes_drained, 'node')} to drain",
             f"{others:,} to update",
         ]
         left = [f"{counted(len(plan.pending), 'job')} waiting"] * bool(plan.pending)
@@ -92,10 +92,9 @@ class PlanSummary:
 
 
 def _node_groups(review: Review) -> list[NodeGroup]:
-    by_node: defaultdict[str, list[Cordon | Drain | Reset | Relabel | Uncordon]] = defaultdict(list)
-    for action in review.plan.actions:
-        if not isinstance(action, (Start, Stop)):
-            by_node[action.node].append(action)
+    by_node = grouped(
+        (each.node, each) for each in review.plan.actions if not isinstance(each, (Start, Stop))
+    )
     groups: dict[str, NodeGroup] = {}
     for node in sorted(by_node, key=natural_key):
         group = _describe(by_node[node], review.pools.get(node, ""))
@@ -135,25 +134,15 @@ def describe_fields(change: RepoChange) -> list[str]:
     return texts or ["run"] * (change.change == "changed")
 
 
-def describe_target(review: Review) -> str:
+def _target(review: Review) -> str:
     target = review.plan.target
     if review.source == "offline":
         return "offline, on the repo's simulated nodes" if review.has_nodes else "offline"
-    place = (
-        f"{target.backend} back end, {target.location}" if target.location else f"{target.backend} back end"
-    )
+    place = f"{target.backend} back end" + (f", {target.location}" if target.location else "")
     return f"a snapshot of the {place}" if review.source == "snapshot" else place
 
 
-def describe_revision(review: Review) -> str:
-    revision = review.revision
-    text = (
-        f"commit {revision.commit[:8]}{', with edits' * revision.modified}"
-        if revision.commit
-        else "the folder"
-    )
+def _revision(review: Review) -> str:
+    commit, edits = review.revision.commit, ", with edits" * review.revision.modified
+    text = f"commit {commit[:8]}{edits}" if commit else "the folder"
     return f"{text}, against the base {review.base[:8]}" if review.base else text
-
-
-def change_in(before: float, after: float) -> str:
-    return number(after) if number(before) == number(after) else f"{number(before)} -> {number(after)}"

@@ -9,13 +9,7 @@ from reconciler.model.names import counted, first_few
 from reconciler.model.plan import Blocked, Pending, Share
 from reconciler.model.records import where
 from reconciler.model.review import MASS_REMOVAL_TRAILER, RepoChange, Review
-from reconciler.render.plan_summary import (
-    PlanSummary,
-    change_in,
-    describe_fields,
-    describe_revision,
-    describe_target,
-)
+from reconciler.render.plan_summary import PlanSummary, describe_fields
 from reconciler.render.text import clean, gpus, grouped, number, section, styled, table
 
 _MOST_LINES = 25
@@ -28,8 +22,8 @@ _NOTICEABLE = 0.99  # past use is mentioned once it leaves no more than this par
 def plan_text(review: Review, *, full: bool = False) -> Iterator[str]:
     summary, plan = PlanSummary(review), review.plan
     most = None if full else _MOST_LINES
-    yield styled(f"Plan for {plan.target.cluster}", "bold") + clean(f" ({describe_target(review)})")
-    yield styled(f"from {describe_revision(review)}", "dim")
+    yield styled(f"Plan for {plan.target.cluster}", "bold") + clean(f" ({summary.target})")
+    yield styled(f"from {summary.revision}", "dim")
     yield from section("Disruptions", _disruptions(review, summary, most), "red")
     yield from section("Jobs that can no longer run anywhere", bullets(summary.stranded, most), "red")
     yield from section("Changes in the repo", _changes(review.changes, most))
@@ -45,6 +39,10 @@ def plan_text(review: Review, *, full: bool = False) -> Iterator[str]:
 def _more(total: int, most: int | None, noun: str, indent: str = "  ") -> Iterator[str]:
     if most is not None and total > most:
         yield styled(f"{indent}... and {counted(total - most, f'more {noun}')}; --full shows all", "dim")
+
+
+def _names(names: Sequence[str], most: int | None) -> str:
+    return first_few(names, _MOST_NAMES if most else len(names))
 
 
 def bullets(lines: Sequence[str], most: int | None) -> Iterator[str]:
@@ -69,17 +67,13 @@ def _disruptions(review: Review, summary: PlanSummary, most: int | None) -> Iter
             counts = Counter(project_of(each.job) for each in stops).most_common()
             yield clean(f"    by project: {first_few([f'{name} {count:,}' for name, count in counts], 12)}")
     for group in summary.drained[:most]:
-        nodes = first_few(group.nodes, _MOST_NAMES if most else len(group.nodes))
+        nodes = f"{counted(len(group.nodes), 'node')} of {group.pool or 'no pool'}"
         cause = f": {group.cause}" if group.cause else ""
-        yield clean(
-            f"  {counted(len(group.nodes), 'node')} of {group.pool or 'no pool'} drained{cause} ({nodes})"
-        )
+        yield clean(f"  {nodes} drained{cause} ({_names(group.nodes, most)})")
     yield from _more(len(summary.drained), most, "group")
     if not review.has_nodes:
-        yield from bullets(
-            [f"{each.kind} {each.name}: {each.disruption}" for each in review.changes if each.disruption],
-            most,
-        )
+        lines = [f"{each.kind} {each.name}: {each.disruption}" for each in review.changes if each.disruption]
+        yield from bullets(lines, most)
 
 
 def _changes(changes: Sequence[RepoChange], most: int | None) -> Iterator[str]:
@@ -87,9 +81,8 @@ def _changes(changes: Sequence[RepoChange], most: int | None) -> Iterator[str]:
         listed = list(group)
         for change in listed[:most]:
             fields = "; ".join(describe_fields(change))
-            yield f"  {_SIGNS[change.change]} {kind} {clean(change.name)}" + clean(
-                f"  ({fields})" if fields else ""
-            )
+            name = f"{change.name}  ({fields})" if fields else change.name
+            yield f"  {_SIGNS[change.change]} {kind} {clean(name)}"
         yield from _more(len(listed), most, kind)
 
 
@@ -97,10 +90,9 @@ def _nodes(summary: PlanSummary, most: int | None) -> Iterator[str]:
     for pool, groups in groupby(summary.node_groups[:most], key=lambda group: group.pool):
         yield f"  pool {pool}" if pool else "  in no pool"
         for group in groups:
-            nodes = first_few(group.nodes, _MOST_NAMES if most else len(group.nodes))
             cause = f" ({group.cause})" if group.cause else ""
             sign = _SIGNS["added" if group.is_new else "changed"]
-            yield f"    {sign} " + clean(f"{nodes}: {', '.join(group.steps)}{cause}")
+            yield f"    {sign} " + clean(f"{_names(group.nodes, most)}: {', '.join(group.steps)}{cause}")
             if group.details:
                 yield styled(f"        {'  '.join(group.details)}", "dim")
     yield from _more(len(summary.node_groups), most, "group")
@@ -127,7 +119,7 @@ def shares_table(shares: Sequence[Share], most: int | None) -> Iterator[str]:
             each.group,
             number(each.quota),
             number(each.fair_share),
-            change_in(each.before, each.after),
+            _change(number(each.before), number(each.after)),
         )
         for each in shown
     ]
@@ -136,6 +128,10 @@ def shares_table(shares: Sequence[Share], most: int | None) -> Iterator[str]:
     for each in shown:
         if each.past_use and each.weight_factor <= _NOTICEABLE:
             yield f"  {each.name} in {each.group}: {past_use_note(each.past_use, each.weight_factor)}"
+
+
+def _change(before: str, after: str) -> str:
+    return after if before == after else f"{before} -> {after}"
 
 
 def past_use_note(gpu_hours: float, weight_factor: float) -> str:
@@ -153,5 +149,5 @@ def blocked(nodes: Sequence[Blocked], most: int | None) -> Iterator[str]:
 
 def _by_reason(groups: Sequence[tuple[str, list[str]]], most: int | None) -> Iterator[str]:
     for reason, names in groups[:most]:
-        yield clean(f"  {first_few(names, _MOST_NAMES if most else len(names))}: {reason}")
+        yield clean(f"  {_names(names, most)}: {reason}")
     yield from _more(len(groups), most, "reason")

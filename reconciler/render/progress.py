@@ -19,16 +19,12 @@ def progress_lines(progress: Action | Ended | NodeFailure) -> Iterator[str]:
     if isinstance(progress, NodeFailure):
         yield _line("failed", "red", f"{progress.node}: {progress.message}")
         yield from indented(progress.output)
+    elif isinstance(progress, Ended) and progress.how == "succeeded" and progress.then == "finish":
+        yield _line("succeeded", "green", progress.job)
     elif isinstance(progress, Ended):
-        if progress.how == "succeeded" and progress.then == "finish":
-            yield _line("succeeded", "green", progress.job)
-        else:
-            style: Style = "red" if progress.then == "finish" else "yellow"
-            yield _line(
-                "failed" if progress.how == "failed" else "ended",
-                style,
-                f"{progress.job}: {describe_ending(progress)}",
-            )
+        verb = "failed" if progress.how == "failed" else "ended"
+        style: Style = "red" if progress.then == "finish" else "yellow"
+        yield _line(verb, style, f"{progress.job}: {describe_ending(progress)}")
     elif isinstance(progress, Start):
         yield _line("start", "green", f"{progress.job} on {where(progress.placements)}")
     elif isinstance(progress, Stop):
@@ -71,9 +67,8 @@ def tally_line(tally: StepSummary) -> str:
 def result_text(result: ApplyResult) -> Iterator[str]:
     yield from section("Waiting", waiting(result.pending, _MOST_LINES))
     yield from section("Blocked", blocked(result.blocked, _MOST_LINES), "yellow")
-    failed = [f"  {first_few(result.failed_jobs, _MOST_LINES)}; see `reconciler logs JOB`"] * bool(
-        result.failed_jobs
-    )
-    yield from section("Failed jobs", failed, "red")
+    if result.failed_jobs:
+        failed = first_few(result.failed_jobs, _MOST_LINES)
+        yield from section("Failed jobs", [f"  {failed}; see `reconciler logs JOB`"], "red")
     unfinished = f" {counted(len(result.blocked), 'node')} blocked." if result.blocked else ""
     yield from ("", styled(f"Applied. Jobs: {job_counts(result.jobs)}.{unfinished}", "bold"))

@@ -1,7 +1,7 @@
 """The text of `simulate`, and the notes of `history`."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from reconciler.model.names import counted, first_few
 from reconciler.model.quantities import rounded_duration
@@ -9,17 +9,6 @@ from reconciler.model.simulation import PlayedProject, RecordedWorkload, Simulat
 from reconciler.render.text import clean, gpus, grouped, number, section, table
 
 _STATES = ("succeeded", "failed", "running", "pending", "suspended", "dropped")
-_HEADER = (
-    "PROJECT",
-    "JOBS",
-    "STARTED",
-    "MEAN WAIT",
-    "P95 WAIT",
-    "MAX WAIT",
-    "DISPLACED",
-    "GPU-HOURS",
-    "LOST",
-)
 _MOST_LINES = 10
 
 
@@ -30,35 +19,33 @@ def simulation_text(played: Simulation) -> Iterator[str]:
     yield f"{summary}: {outcomes}." if outcomes else f"{summary}."
     mean, last = played.mean_gpu_allocation, played.gpu_allocation
     yield f"GPUs allocated: {mean:.2%} on average, {last:.2%} after the last arrival."
-    if played.projects:
-        yield ""
-        yield from table(_HEADER, map(_row, played.projects))
-    yield from section("Still pending", _listed(_pending(played)), "yellow")
-    yield from section("Warnings", _listed(list(played.warnings)), "yellow")
+    if rows := [_row(each) for each in played.projects]:
+        yield from ("", *table(list(rows[0]), (each.values() for each in rows)))
+    by_reason = grouped((job.reason, job.job) for job in played.jobs if job.state == "pending")
+    pending = [f"{first_few(jobs)}: {reason}" for reason, jobs in by_reason.items()]
+    yield from section("Still pending", _listed(pending), "yellow")
+    yield from section("Warnings", _listed(played.warnings), "yellow")
 
 
-def _row(project: PlayedProject) -> tuple[str, ...]:
-    return (
-        project.name,
-        f"{project.jobs:,}",
-        f"{project.started:,}",
-        *map(_time, (project.mean_wait, project.p95_wait, project.max_wait)),
-        f"{project.displaced:,}",
-        number(project.gpu_hours),
-        number(project.lost_gpu_hours),
-    )
+def _row(project: PlayedProject) -> dict[str, str]:
+    return {
+        "PROJECT": project.name,
+        "JOBS": f"{project.jobs:,}",
+        "STARTED": f"{project.started:,}",
+        "MEAN WAIT": _time(project.mean_wait),
+        "P95 WAIT": _time(project.p95_wait),
+        "MAX WAIT": _time(project.max_wait),
+        "DISPLACED": f"{project.displaced:,}",
+        "GPU-HOURS": number(project.gpu_hours),
+        "LOST": number(project.lost_gpu_hours),
+    }
 
 
 def _time(seconds: float | None) -> str:
     return "-" if seconds is None else rounded_duration(seconds)
 
 
-def _pending(played: Simulation) -> list[str]:
-    by_reason = grouped((job.reason, job.job) for job in played.jobs if job.state == "pending")
-    return [f"{first_few(jobs)}: {reason}" for reason, jobs in by_reason.items()]
-
-
-def _listed(lines: list[str]) -> Iterator[str]:
+def _listed(lines: Sequence[str]) -> Iterator[str]:
     yield from (f"  {clean(line)}" for line in lines[:_MOST_LINES])
     if len(lines) > _MOST_LINES:
         yield f"  and {len(lines) - _MOST_LINES:,} more; -o json lists them"

@@ -51,7 +51,7 @@ def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
     return groups
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> Iterator[str]:
+def table(header: Sequence[str], rows: Iterable[Iterable[object]], indent: str = "") -> Iterator[str]:
     """With an empty header, only aligned columns. With no rows, nothing."""
     rows = list(rows)
     cells = [[clean(str(cell)) for cell in row] for row in ([header, *rows] if header and rows else rows)]

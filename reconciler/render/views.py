@@ -12,27 +12,21 @@ from reconciler.render.text import clean, moment, number, section, styled, table
 
 def status_text(status: v.StatusView) -> Iterator[str]:
     target, applied = status.target, status.applied
-    yield styled(f"Cluster {target.cluster or 'with no name yet'}", "bold") + clean(
-        f" ({target.backend} back end, {target.location})"
-    )
+    place = clean(f"{target.backend} back end, {target.location}")
+    yield styled(f"Cluster {target.cluster or 'with no name yet'}", "bold") + f" ({place})"
     if applied is None or status.applied_at is None:
         yield "Nothing has been applied yet."
     else:
-        source = (
-            f"commit {applied.commit[:8]}{', with edits,' * applied.modified}"
-            if applied.commit
-            else applied.folder
-        )
-        yield clean(f"Applied {source} at {moment(status.applied_at)}.")
+        commit = f"commit {applied.commit[:8]}{', with edits,' * applied.modified}"
+        yield clean(f"Applied {commit if applied.commit else applied.folder} at {moment(status.applied_at)}.")
     if status.follows:
         yield clean(f"It follows {status.follows}.")
     if status.trouble:
         yield styled(status.trouble, "red")
     if (attempted := status.attempted) and attempted.refusal:
-        commit = (
-            f"Commit {attempted.revision.commit[:8]}" if attempted.revision.commit else "The latest change"
-        )
-        yield styled(f"{commit} was not applied: {attempted.refusal}", "red")
+        commit = attempted.revision.commit[:8]
+        change = f"Commit {commit}" if commit else "The latest change"
+        yield styled(f"{change} was not applied: {attempted.refusal}", "red")
         yield from diagnostics_text([each for each in attempted.diagnostics if each.severity == "error"][:20])
     yield f"Jobs: {job_counts(status.jobs)}."
     yield from section("Pools", (f"  {line}" for line in _pools(status.pools, labels=False)))
@@ -88,18 +82,8 @@ def nodes_text(nodes: Sequence[v.NodeView]) -> Iterator[str]:
         )
         for each in nodes
     ]
-    header = (
-        "NODE",
-        "POOL",
-        "STATE",
-        "SCHEDULE",
-        "GPU",
-        "GPUS USED",
-        "JOBS",
-        *["AGENT"] * has_agents,
-        "TAINTS",
-    )
-    yield from table(header, rows) if rows else ["No nodes."]
+    header = ("NODE", "POOL", "STATE", "SCHEDULE", "GPU", "GPUS USED", "JOBS", *["AGENT"] * has_agents)
+    yield from table((*header, "TAINTS"), rows) if rows else ["No nodes."]
 
 
 def job_note(job: v.JobView) -> str:
