@@ -31,14 +31,13 @@ def usage_page(cached: CachedView, since: str = "") -> dict[str, object]:
     start = min(max(cached.at - PERIODS[period], timeline.began), cached.at)
     found = levels(timeline, start, cached.at, cached.view.world.events)
     usage = usage_from_levels(timeline, found, start, cached.at)
+    charts = [_chart(each, found[each.project, each.group], start, cached.at) for each in usage.projects]
     return {
         "period": period,
         "periods": PERIODS,
         "usage": usage,
         "displacements": usage.displacements[::-1][:_MOST_DISPLACEMENTS],
-        "charts": [
-            _chart(each, found[each.project, each.group], start, cached.at) for each in usage.projects
-        ],
+        "charts": charts,
         "palette": palette_of(cached),
     }
 

@@ -73,10 +73,9 @@ def _in_order(cached: CachedView) -> list[tuple[str, str]]:
         job, record = world.jobs.get(job_id), world.records.jobs.get(job_id)
         state = job_state(job, record)
         place = (-job.terms.priority, record.first_seen) if job and record and state == "pending" else (0, 0)
-        found.append(
-            (STATES.index(state), natural_key(project_of(job_id)), place, natural_key(job_id), job_id)
-        )
-    return [(each[-1], STATES[each[0]]) for each in sorted(found)]
+        order = (STATES.index(state), natural_key(project_of(job_id)), place, natural_key(job_id))
+        found.append((order, job_id, state))
+    return [(job_id, state) for _, job_id, state in sorted(found)]
 
 
 def job(
@@ -133,8 +132,5 @@ def nodes(
 def node(cached: CachedView, name: str) -> dict[str, object]:
     if name not in cached.nodes:
         raise HttpError(404, f"there is no node {name!r}")
-    return {
-        "mapped": cached.nodes[name],
-        "why": cached.read(reads.explain, name),
-        "palette": palette_of(cached),
-    }
+    why = cached.read(reads.explain, name)
+    return {"mapped": cached.nodes[name], "why": why, "palette": palette_of(cached)}

@@ -122,19 +122,16 @@ def _rollouts(cached: CachedView, pools: list[PoolMap]) -> Iterator[RolloutProgr
         under_way: list[tuple[NodeView, Blocked | None]] = []
         waiting: defaultdict[str, list[str]] = defaultdict(list)
         for node in (each.node for each in pool.nodes):
-            record, goal, wait = (
-                world.records.nodes.get(node.name),
-                world.goals[node.name],
-                blocked.get(node.name),
-            )
-            if record and goal.needs_transition(record) and (record.cordoned or record.phase != "steady"):
+            record, wait = world.records.nodes.get(node.name), blocked.get(node.name)
+            if not record or not world.goals[node.name].needs_transition(record):
+                continue
+            if record.cordoned or record.phase != "steady":
                 under_way.append((node, wait))
-            elif record and goal.needs_transition(record):
+            else:
                 waiting[wait.reason if wait else "it is next"].append(node.name)
         if left := len(under_way) + sum(map(len, waiting.values())):
             first = under_way[0][0].name if under_way else next(iter(waiting.values()))[0]
             cause = world.goals[first].cause(world.records.nodes[first])
             under_way.sort(key=lambda each: each[0].phase != "failed")
-            yield RolloutProgress(
-                pool.name, cause, len(pool.nodes), len(pool.nodes) - left, under_way, waiting
-            )
+            total = len(pool.nodes)
+            yield RolloutProgress(pool.name, cause, total, total - left, under_way, waiting)

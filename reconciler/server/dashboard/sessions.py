@@ -38,9 +38,8 @@ class Sessions:
         self._tokens.pop(request.cookies.get(cookie_name(request), ""), None)
 
     def check(self, request: Request) -> None:
-        token = bearer_token(request.headers) or self._tokens.get(
-            request.cookies.get(cookie_name(request), "")
-        )
+        session = request.cookies.get(cookie_name(request), "")
+        token = bearer_token(request.headers) or self._tokens.get(session)
         if not token:
             raise HttpError(401, "")
         authorize(self._access, token, "read")
