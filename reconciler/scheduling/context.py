@@ -1,9 +1,8 @@
 """What holds for one pass of the scheduler."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from reconciler.scheduling.queue import QueuedJob
 from reconciler.scheduling.state import Booking
@@ -17,5 +16,5 @@ class PassContext(Struct):
     as_displaced: Callable[[Booking], QueuedJob]  # a running job, as it would queue again
     approved: frozenset[str] | None = None  # the only running jobs that may be stopped
     no_hold_for: frozenset[str] = frozenset()
-    times_displaced: Counter[str] = field(default_factory=Counter)  # by job, in this pass
+    times_displaced: dict[str, int] = {}  # by job, in this pass
     alarms: dict[float, int] = {}  # when a job on these nodes becomes displaceable

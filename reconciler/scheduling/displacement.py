@@ -236,7 +236,7 @@ class Claimant:
 
     def _is_shielded(self, victim: Victim) -> bool:
         booking, context = victim.booking, self.context
-        if context.times_displaced[booking.id] >= MOST_DISPLACEMENTS:
+        if context.times_displaced.get(booking.id, 0) >= MOST_DISPLACEMENTS:
             return True
         served = booking.was_held and victim.ground == "gpus" and not self.is_within_quota(booking.account)
         if booking.state != "running":

@@ -84,7 +84,8 @@ class Drafts:
             access.free_on(node)  # what the victims leave goes to the claimant, and not to a hold
         earlier, cleared = list(islice(reversed(self.victims_of), STOPS_RECONSIDERED)), 0
         for victim in found.victims:
-            self._context.times_displaced[victim.id] += 1
+            times = self._context.times_displaced
+            times[victim.id] = times.get(victim.id, 0) + 1
             self._requeue(victim)
             cleared |= victim.mask
         running = [each for each in found.victims if each.state == "running"]

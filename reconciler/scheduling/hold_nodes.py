@@ -71,6 +71,9 @@ class HoldChooser:
         current = index.mask_of(old) & mask
         domains = index.domains(job.terms, current)
         might_stay = current and len(domains) == 1 and not current & self.taken
+        if might_stay and not self._state.loans_from(job.queued.id):  # a quick look, which saves one search
+            free = [node.type.free_gpus(node.free) for node in self._state.capacity.nodes_in(current)]
+            might_stay = not self.has_emptier_node(job, current, min(free))
         best = self._closest(job, current, old) if might_stay else []
         least_free = min([each.free_gpus for each in best], default=-inf)
         if not best or self.has_emptier_node(job, current, least_free):

@@ -21,7 +21,7 @@ from reconciler.scheduling.accounts import Account, parting
 from reconciler.scheduling.capacity import Node, plus_all
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.displacement import is_too_young
-from reconciler.scheduling.holds import Holds
+from reconciler.scheduling.holds import HoldAccess, Holds
 from reconciler.scheduling.queue import JobClass, order_of
 from reconciler.scheduling.ranking import Ranking
 from reconciler.scheduling.resources import Allocation, FreeResources
@@ -55,6 +55,9 @@ class Gainers(Struct):
     accounts: Collection[Account] = ()  # any of their classes
 
 
+EVERYONE = Gainers((), inf)
+
+
 class _AlikeInGpus(Struct):
     """Failed classes that ask for the same but for CPU and memory."""
 
@@ -78,22 +81,30 @@ class Openings:
         self._context, self._patient = context, patient
 
     def by_free_room(self, opening: Opening, ranking: Ranking) -> Gainers | None:
-        if opening.free_room.bit_count() > FEW:
-            return Gainers((), inf)
-        return (
-            _named(self._fitting_free_room(opening.free_room), Gainers((), inf))
-            if opening.free_room
-            else None
-        )
-
-    def _fitting_free_room(self, freed: int) -> Iterator[JobClass]:
         state = self._state
-        for node in state.capacity.nodes_in(freed):
-            if node.node_class and (node.node_class.free_gpus or state.queue.has_had_gpuless_jobs):
-                free = self._holds.strictest_access().free_on(node)
-                yield from self._fitting(node, free, node.free)
-                if free is not node.free:
-                    yield from filter(self._might_pass_a_hold, self._fitting(node, node.free, node.free))
+        if opening.free_room.bit_count() > FEW:
+            return EVERYONE
+        nodes = [
+            node
+            for node in state.capacity.nodes_in(opening.free_room)
+            if node.node_class and (node.node_class.free_gpus or state.queue.has_had_gpuless_jobs)
+        ]
+        if not nodes:
+            return None
+        access, first = self._holds.strictest_access(), state.queue.backlogs[ranking.projects()[0]]
+        for job_class in first.classes[:4]:  # usually the next turn takes it, and the others needn't be found
+            terms = job_class.jobs[0].job.terms
+            is_plain = terms.replicas == 1 and not (terms.constraints or nodes[0].taints)
+            if is_plain and nodes[0].type.fit(access.free_on(nodes[0]), terms.request):
+                return EVERYONE
+        return _named(self._fitting_free_room(nodes, access), EVERYONE)
+
+    def _fitting_free_room(self, nodes: list[Node], access: HoldAccess) -> Iterator[JobClass]:
+        for node in nodes:
+            free = access.free_on(node)
+            yield from self._fitting(node, free, node.free)
+            if free is not node.free:
+                yield from filter(self._might_pass_a_hold, self._fitting(node, node.free, node.free))
 
     def _might_pass_a_hold(self, job_class: JobClass) -> bool:
         """A holder might, and so might a job that comes before a holder in its project, or is within quota."""
@@ -110,7 +121,7 @@ class Openings:
         found = [state.queue.class_of(each) for each in holders if state.loans_from(each)]
         if len(state.queue.priorities_seen) > 1:
             if opening.victims.bit_count() > FEW:
-                return Gainers((), inf)
+                return EVERYONE
             found += self._outranking(opening, ranking)
         for account, backlog in state.queue.backlogs.items() if state.accounts.has_departments else ():
             found += backlog.classes if account.limits else ()
@@ -165,7 +176,7 @@ class Openings:
     def _across_departments(self, opening: Opening, ranking: Ranking) -> Gainers | None:
         """There is no one order of standings, so each project is compared with those on the changed nodes."""
         if opening.victims.bit_count() > FEW:
-            return Gainers((), inf)
+            return EVERYONE
         rooms = list(self._cleared_nodes(opening, -inf, 0, is_owed=False))
         here = {each.account for node, _, _ in rooms for each in self._state.on_node[node]}
         rivals = [each for each in here if each.cheap or not self._state.settings.patience]
@@ -211,12 +222,17 @@ class Openings:
             owed, everyone = ranking.below(_WITHIN_QUOTA), Gainers((), _WITHIN_QUOTA, self._patient)
         if not (owed := owed + self._patient):
             return None
-        if opening.victims.bit_count() > FEW or len(self._state.queue.classes()) <= FEW:
+        needed = self._smallest_replica(owed)
+        is_short = len(self._state.queue.classes()) <= FEW
+        if opening.victims.bit_count() > FEW or (is_short and not self._takes_any_node_whole(needed)):
             return everyone
-        cleared = self._cleared_nodes(opening, 0, 0, is_owed=True)
+        cleared = self._cleared_nodes(opening, 0, needed, is_owed=True)
         return _named(
             (each for node, free, _ in cleared for each in self._fitting_of(node, free, owed)), everyone
         )
+
+    def _takes_any_node_whole(self, gpus: float) -> bool:
+        return gpus >= max([node_type.gpus for node_type, _ in self._state.nodes.empties]) > 0
 
     def _cleared_nodes(
         self, opening: Opening, lowest: float, needed: float, *, is_owed: bool
@@ -232,6 +248,10 @@ class Openings:
             if rival.standing(rival.used) > max(lowest, 0):
                 for leaf in rival.leaves:
                     nodes |= leaf.cheap.nodes() if must_be_cheap else leaf.nodes()
+        if is_flat and needed and self._takes_any_node_whole(needed):
+            for account in state.queue.backlogs:
+                if account.gpu_nodes & nodes and account.standing(account.used) <= max(lowest, 0):
+                    nodes &= ~account.gpu_nodes
         for node in state.capacity.nodes_in(nodes):
             here, free = state.on_node[node], node.free
             suspects = [each for each in here if each in each.account.cheap] if must_be_cheap else here

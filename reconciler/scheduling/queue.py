@@ -163,6 +163,7 @@ class Queue:
                 if (outline := self._nodes.outline(family.terms)) != family.outline:
                     family.outline = outline
                     self._stale.update((each, each.jobs[0].job) for each in family.classes if each.jobs)
+                    family.classes.clear()  # so they are measured afresh
         changed: list[tuple[Account, JobClass]] = []
         if not self._stale:
             return changed
@@ -195,15 +196,16 @@ class Queue:
         key = node_terms(terms)
         if (family := self._families.get(key)) is None:
             family = self._families[key] = _Family(terms, self._nodes.outline(terms), set())
-        (family.classes.add if jobs else family.classes.discard)(job_class)
         job_class.startable = min(len(jobs), matrix.most - matrix.used) if matrix else len(jobs)
-        job_class.charges = {}
         if job_class.startable <= 0:
-            job_class.failed_in.clear()
-        if job_class.startable > 0:
+            family.classes.discard(job_class)
+            job_class.charges, job_class.failed_in = {}, set()
+            return
+        job_class.order = jobs[0].order
+        if job_class not in family.classes:
+            family.classes.add(job_class)
             leaves = self._accounts.by_project[job.project]
             scopes = self._nodes.scopes(terms).items()
             is_one_gpu = terms.replicas == terms.request.gpus == 1 and terms.request.mode in ("whole", "mig")
             job_class.is_large = not is_one_gpu or any(scope.modest_on != scope.mask for _, scope in scopes)
-            job_class.order = jobs[0].order
             job_class.charges = {leaves[group]: scope.charge for group, scope in scopes}

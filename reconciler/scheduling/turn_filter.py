@@ -147,11 +147,8 @@ class TurnFilter:
 
     def turns(self, account: Account, first: int) -> Iterator[tuple[int, Opening]]:
         """Positions in its backlog. The caller goes on to the next only if a turn has failed."""
-        changes, classes, used = (
-            self._state.changes,
-            self._state.queue.backlogs[account].classes,
-            account.used,
-        )
+        changes, used = self._state.changes, account.used
+        classes = self._state.queue.backlogs[account].classes
         used_before, named, standing = changes.relieved.get(account, 0), self._named.get(account, set()), -inf
         in_rushes: set[JobClass] = set()
         for rush in self._rushes.values():

@@ -4,7 +4,7 @@ Past use lowers a project's weight. The weights are worked out only in a step th
 recorded. So the passing of time alone moves no share, and a snapshot holds all that a plan depends on.
 """
 
-from math import inf, log, prod
+from math import log, prod
 
 from reconciler.model import events as e
 from reconciler.model.records import PastUse
@@ -71,12 +71,9 @@ def record_shares(world: World) -> None:
     below = {each.key for each in state.fair_shares().below_share()} if state.queue else set()
     if below != (known := history.below_since.keys()):
         world.emit(e.SharesCompared(tuple(sorted(below - known)), tuple(sorted(known - below))))
-    waiting = [
-        since
-        for since in world.records.counters.shares.below_since.values()
-        if since + settings.patience > world.now
-    ]
-    world.wake_at = min(world.wake_at, min(waiting, default=inf) + settings.patience)
+    for since in world.records.counters.shares.below_since.values():
+        if world.now < since + settings.patience < world.wake_at:
+            world.wake_at = since + settings.patience
 
 
 _NONE = PastUse(0.0, 0.0, 0.0)

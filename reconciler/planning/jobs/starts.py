@@ -15,6 +15,8 @@ _LONGEST_IDLE_WAIT = 10.0  # for promised room, while other room stands idle
 
 
 def start_claimed_jobs(world: World) -> None:
+    if not world.claims:
+        return
     claims = {job_id: claim for job_id in world.claims if (claim := world.records.jobs[job_id].claim)}
     for job_id in sorted(claims, key=lambda each: -claims[each].serial):  # the youngest gives way first
         booking = world.state.bookings.get(job_id)
