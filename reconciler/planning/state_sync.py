@@ -62,12 +62,12 @@ class StateSync:
         attempt = record.attempt
         return (
             job is not None
+            and record.outcome is None
+            and (attempt is None or (attempt.stop in REQUEUEING_STOPS and not self.silent_nodes(attempt)))
             and not job.suspend
             and not is_placeholder(job.launch.command)
             and job.run_hash == record.run_hash
-            and record.outcome is None
             and record.not_before is None
-            and (attempt is None or (attempt.stop in REQUEUEING_STOPS and not self.silent_nodes(attempt)))
         )
 
     def update(self, job_id: str) -> None:

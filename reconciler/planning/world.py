@@ -198,7 +198,8 @@ class World:
         record(self.records, event, self.now)
         self._index(job_id, old, jobs.get(job_id))
         self.sync.update(job_id)
-        if not isinstance(event, e.Started) or event.terms.timeout is not None:  # else nothing follows yet
+        # Nothing follows from a hold, nor yet from the start of a job that has no timeout.
+        if not (isinstance(event, e.Held) or (isinstance(event, e.Started) and event.terms.timeout is None)):
             self.jobs_with_news.add(job_id)
         if old and old.attempt and isinstance(event, e.Ended):  # its nodes' cue to forget it
             for rank, placement in enumerate(old.attempt.placements):

@@ -5,7 +5,7 @@ therefore don't depend on how fast jobs exit; only the moment of a start does.
 """
 
 from bisect import insort
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from math import inf
 from typing import NamedTuple
 
@@ -115,7 +115,9 @@ class CapacityIndex:
         new.mask |= node.bit
         node.node_class = new
 
-    def nodes_in(self, mask: int) -> Iterator[Node]:
+    def nodes_in(self, mask: int) -> Iterable[Node]:
+        if not mask & (mask - 1):  # one node or none, as most often
+            return (self.nodes[mask.bit_length() - 1],) if mask else ()
         return map(self.nodes.__getitem__, members(mask))
 
     def classes(self, *, with_free_gpus: bool = False) -> Collection[NodeClass]:
@@ -131,7 +133,8 @@ class CapacityIndex:
         """Those of these nodes that suit one replica best. They are all alike."""
         if not mask:
             return 0
-        entries = self._scored(request)
+        scores = self._scores.get(request)
+        entries = scores.entries if scores and scores.last_serial == self._serial else self._scored(request)
         at = 0
         while at < len(entries):
             if not (nodes := entries[at][-1].mask):

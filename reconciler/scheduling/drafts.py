@@ -68,8 +68,9 @@ class Drafts:
         draft = Booking(queued.id, queued.job, job.account, replicas, "draft", self._serial, queued)
         state.queue.discard(draft.id)
         draft.was_held = draft.id in state.holds
-        lenders = (hold for hold in access.yields_to if any(node in hold.nodes for node, _ in replicas))
-        draft.yields_to = tuple([hold.holder.queued.id for hold in lenders])
+        for hold in access.yields_to:
+            if any(node in hold.nodes for node, _ in replicas):
+                draft.yields_to += (hold.holder.queued.id,)
         state.book(draft, taken=True)
         if access.held & draft.mask:  # whoever may displace it can now have room that was kept from them
             state.changes.exposed |= draft.mask

@@ -61,8 +61,10 @@ class Placer:
         if terms.replicas > 1 or terms.same_label:
             mask = self._domain(terms, mask, job.scope.avoided)
         not_ready = self._exiting | self._state.nodes.arriving
+        if terms.replicas == 1:
+            return self._take_all([self._best(job, mask, not_ready)])
         placed = self._take_all(self._best(job, mask, not_ready) for _ in range(terms.replicas))
-        if placed or terms.replicas == 1 or not mask & not_ready:
+        if placed or not mask & not_ready:
             return placed
         # To avoid the GPUs of an exiting job, a replica may have taken shares that another needed.
         return self._take_all(self._best(job, mask, 0) for _ in range(terms.replicas))

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from heapq import heappop, heappush
 from math import inf
 from operator import attrgetter
@@ -51,8 +51,8 @@ class Booking(Struct, eq=False):
     exceeds_share: bool = False  # of some node's CPU or memory
     _placements: tuple[Placement, ...] = ()
 
-    def nodes(self) -> list[Node]:
-        return list({node: None for node, _ in self.replicas})
+    def nodes(self) -> Collection[Node]:
+        return dict(self.replicas)
 
     def placements(self) -> tuple[Placement, ...]:
         if not self._placements:
@@ -288,7 +288,9 @@ class SchedulerState:
     def note_start(self, project: str, serial: int) -> None:
         """`serial` is that of the project's latest start, or draft."""
         for leaf in self.accounts.by_project.get(project, {}).values():
-            old, leaf.last_start = leaf.last_start, serial
+            if (old := leaf.last_start) == serial:
+                continue
+            leaf.last_start = serial
             self._unranked.add(leaf)
             for department in leaf.path[-2::-1]:
                 others = (each.last_start for each in department.children) if serial < old else ()
@@ -375,8 +377,11 @@ class SchedulerState:
             return False
         if booking.limits and self.waits_for_a_limit(booking):
             return False
-        busy = (node for node in booking.nodes() if node in self.stopping_on) if self.stopping_on else ()
-        return _has_room(booking, {node: self._free_now(node) for node in busy})
+        if not self.stopping_on:
+            return True
+        return _has_room(
+            booking, {node: self._free_now(node) for node in booking.nodes() if node in self.stopping_on}
+        )
 
     def fits(self, booking: Booking) -> bool:
         """Whether a booking that has been released could be put back as it was."""

@@ -6,7 +6,6 @@ others get no turn, and those that might use a changed node search only there. A
 no decision.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import reduce
 from heapq import heappop, heappush
@@ -100,8 +99,10 @@ class TurnFilter:
             self._take_in_changes(ranking, has_started)
         in_order = ranking.projects()
         first = next(filterfalse(done.__contains__, in_order), None)
-        if first is None or first in changes.enqueued:
+        if first is None or first in changes.enqueued or first in changes.relieved:
             return first
+        if not (self._rushes or self._named or changes.enqueued or changes.relieved):
+            return None
         for rush in self._rushes.values():
             if ranking.of[first].standing < rush.gainers.standing and first not in rush.tried_by:
                 return first
@@ -155,7 +156,7 @@ class TurnFilter:
             if account not in rush.tried_by:
                 standing = max(standing, inf if account in rush.gainers.accounts else rush.gainers.standing)
                 in_rushes.update(rush.gainers.classes)
-        failed: defaultdict[object, list[Request]] = defaultdict(list)  # by shape, since the last start
+        failed: dict[object, list[Request]] = {}  # by shape, since the last start
         for at in range(first, len(classes)):
             job_class = classes[at]
             charge = job_class.charges[account]
@@ -172,7 +173,7 @@ class TurnFilter:
                 opening = self._opening
             else:
                 continue
-            job, smaller = job_class.jobs[0], failed[job_class.shape]
+            job, smaller = job_class.jobs[0], failed.setdefault(job_class.shape, [])
             request = job.job.terms.request
             for other in smaller if job.id not in self._holds.all else ():
                 if other.cpu <= request.cpu and other.memory <= request.memory:

@@ -17,6 +17,8 @@ from math import inf
 from operator import attrgetter
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from reconciler.scheduling.accounts import Account, Limit
 from reconciler.scheduling.capacity import Node
 from reconciler.scheduling.context import PassContext
@@ -37,6 +39,7 @@ GANG_RETRIES = 8
 
 # The jobs on so few nodes, or on an eighth of all, are sorted anew. That is quicker than picking them out of all jobs.
 _FEW_NODES = 24
+_charge = attrgetter("charge")
 
 
 class VictimSet(NamedTuple):
@@ -44,7 +47,7 @@ class VictimSet(NamedTuple):
     mask: int  # where the claimant fits once they are gone
 
 
-class _PossibleVictim(NamedTuple):
+class _PossibleVictim(Struct):
     """A possible victim on one node."""
 
     victim: Victim
@@ -288,6 +291,8 @@ class _Search:
         if not suspects:
             return []
         free, prices = self._free_on(node), []
+        if (needed := self._gpus_needed(node)) > sum(map(_charge, suspects)):
+            return []
         cpu, memory = request.cpu and request.cpu - free.cpu, request.memory and request.memory - free.memory
         for booking in suspects:
             gpus = 0
@@ -295,7 +300,7 @@ class _Search:
                 gpus, cpu, memory = gpus + allocation.charge, cpu - allocation.cpu, memory - allocation.memory
             if gpus and (booking.account in self._claimant.losers or booking in self._claimant.by_right):
                 prices.append((cost(booking, now) / gpus, gpus))
-        if cpu > 0 or memory > 0 or _least_cost(sorted(prices), self._gpus_needed(node)) >= below:
+        if cpu > 0 or memory > 0 or _least_cost(sorted(prices), needed) >= below:
             return []
         options = []
         for victim in (each for booking in suspects for each in self._as_victims(booking)):

@@ -81,7 +81,8 @@ def _outranks(draft: Booking, victim: Booking) -> bool:
 
 def _hold_events(before: dict[str, Hold], decisions: Decisions) -> list[e.Event]:
     """A start or a claim ends its job's hold by itself."""
-    after = decisions.holds
+    if (after := decisions.holds) == before:
+        return []
     ended = sorted(before.keys() - after.keys() - {draft.id for draft in decisions.starts})
     events: list[e.Event] = [e.HoldDropped(job_id) for job_id in ended]
     for job_id, hold in after.items():
