@@ -29,10 +29,6 @@ from reconciler.wire.assignment import Assignment
 from reconciler.wire.versions import check_version
 
 
-class RefusedAssignment(ReconcilerError):
-    """The assignment is outdated or from another store, and was not acted on."""
-
-
 class _LastAssignment(Value, frozen=True):
     store: str = ""
     generation: int = 0
@@ -60,7 +56,7 @@ class Agent:
         self._settings = settings
         self._name = name
         self._folder = folder
-        self._devices = devices
+        self.devices = devices
         self._labels = dict(labels)
         self._labels_file = folder / "labels.json"
         # Read first, so that the rest of a report is at least as new as its serial.
@@ -83,9 +79,9 @@ class Agent:
     def report(self) -> NodeReport:
         reset, replicas = self._resets.status, self._replicas.statuses()
         if reset and reset.state == "running":  # an open driver can't be unloaded or reconfigured
-            found = GpuInspection(self._devices.hardware)
+            found = GpuInspection(self.devices.hardware)
         else:
-            found = self._devices.inspect(list(self._replicas.runs.values()))
+            found = self.devices.inspect(list(self._replicas.runs.values()))
         labels = disk.load(self._labels_file, _NodeLabels) or _NodeLabels()
         return NodeReport(
             hardware=found.hardware,
@@ -117,12 +113,12 @@ class Agent:
     def _check(self, assignment: Assignment) -> None:
         check_version(assignment.version, wire.VERSION, f"the assignment of {self._name}")
         if self._stored.store not in ("", assignment.store):
-            raise RefusedAssignment(
+            raise ReconcilerError(
                 f"node {self._name} belongs to another store than the one that sent its assignment",
                 f"Its jobs were left running. What it knows is in {self._folder}.",
             )
         if assignment.generation < self._stored.generation:
-            raise RefusedAssignment(
+            raise ReconcilerError(
                 f"node {self._name} has acted on generation {self._stored.generation}, "
                 f"and was sent generation {assignment.generation}",
                 "The message is late, or the store is an older copy. Its jobs were left running.",
@@ -130,7 +126,7 @@ class Agent:
 
     def _remember(self, assignment: Assignment) -> None:
         """Stores the assignment's generation and labels. It must come before any effect."""
-        config, durable = assignment.config, not self._devices.hardware.simulated
+        config, durable = assignment.config, not self.devices.hardware.simulated
         stored = _LastAssignment(assignment.store, assignment.generation, (config or self._stored).serial)
         relabel = stored.serial != self._stored.serial
         content = replace(assignment, generation=0)

@@ -3,17 +3,14 @@
 import os
 import select
 from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 
 
 def wake_reader(path: Path) -> None:
     """Wakes the reader, if there is one."""
-    with suppress(OSError):
-        pipe = os.open(path, os.O_WRONLY | os.O_NONBLOCK)
-        try:
-            os.write(pipe, b"!")
-        finally:
-            os.close(pipe)
+    with suppress(OSError), FileIO(os.open(path, os.O_WRONLY | os.O_NONBLOCK), "w") as pipe:
+        pipe.write(b"!")
 
 
 class ExitPipe:

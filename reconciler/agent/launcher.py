@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,30 +29,16 @@ class PortAllocator:
     """Picks free ports and reserves them: a job may load data for an hour before it listens."""
 
     def __init__(self) -> None:
-        self._reserved: set[int] = set()
-        self._random = random.SystemRandom()
+        self.reserved: set[int] = set()
 
     def pick(self) -> int:
-        for port in self._random.sample(_RANGE, _TRIES):
-            if port not in self._reserved and _is_free(port):
-                self._reserved.add(port)
-                return port
+        for port in random.SystemRandom().sample(_RANGE, _TRIES):
+            if port not in self.reserved:
+                with socket.socket() as probe, suppress(OSError):  # it is in use
+                    probe.bind(("", port))
+                    self.reserved.add(port)
+                    return port
         raise OSError(f"found no free port from {_RANGE[0]} to {_RANGE[-1]}")
-
-    def reserve(self, ports: Iterable[int]) -> None:
-        self._reserved.update(ports)
-
-    def release(self, ports: Iterable[int]) -> None:
-        self._reserved.difference_update(ports)
-
-
-def _is_free(port: int) -> bool:
-    with socket.socket() as probe:
-        try:
-            probe.bind(("", port))
-        except OSError:
-            return False
-    return True
 
 
 class RunSpec(msgspec.Struct, frozen=True, rename="camel"):

@@ -39,7 +39,7 @@ class ReplicaManager:
             serial, _, rank = path.name.partition(".")
             if serial.isdecimal() and rank.isdecimal():
                 self.runs[int(serial), int(rank)] = run = SupervisedRun(path)
-                launcher.ports.reserve(_ports_of(run))
+                launcher.ports.reserved |= _ports_of(run)
 
     def statuses(self) -> tuple[ReplicaStatus, ...]:
         on_disk = {
@@ -91,7 +91,7 @@ class ReplicaManager:
         run.stop()
         self._launcher.adopt_orphans(run)
         if not run.is_running():
-            self._launcher.ports.release(_ports_of(run))
+            self._launcher.ports.reserved -= _ports_of(run)
             run.remove()
             del self.runs[key]
 
@@ -120,9 +120,9 @@ class ReplicaManager:
             run.end_before_start(RunState("refused", message=str(error)))
 
 
-def _ports_of(run: SupervisedRun) -> list[int]:
+def _ports_of(run: SupervisedRun) -> set[int]:
     claim = run.claim()
-    return [claim.master_port, *claim.ports.values()] if claim else []
+    return {claim.master_port, *claim.ports.values()} if claim else set()
 
 
 def _prune(job_logs: Path) -> None:

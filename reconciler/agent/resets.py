@@ -3,18 +3,10 @@
 import time
 from pathlib import Path
 
-from reconciler.agent import disk
+from reconciler.agent import disk, reset_sequence
 from reconciler.agent.devices import DeviceError, Devices
 from reconciler.agent.launcher import Launcher, RunSpec, inherited_environment
-from reconciler.agent.reset_sequence import (
-    TRIES,
-    HookResult,
-    ResetProgress,
-    ResetStep,
-    advance,
-    begin,
-    steps_of,
-)
+from reconciler.agent.reset_sequence import TRIES, HookResult, ResetProgress, ResetStep
 from reconciler.agent.runs import RUNNING, RunControl, SupervisedRun
 from reconciler.agent.supervisor import files, logs
 from reconciler.model.job_variables import hook_variables
@@ -49,9 +41,9 @@ class ProcessResetExecutor:
             self._progress = None
         if order is None:
             return
-        steps = steps_of(order, self._devices.default_reset_hook)
-        progress = self._progress or self._save(begin(order, steps))
-        while node_is_empty and (later := advance(progress, steps, self)) != progress:
+        steps = reset_sequence.steps_of(order, self._devices.default_reset_hook)
+        progress = self._progress or self._save(reset_sequence.begin(order, steps))
+        while node_is_empty and (later := reset_sequence.advance(progress, steps, self)) != progress:
             progress = self._save(later)
 
     def run_hook(self, step: ResetStep, progress: ResetProgress) -> HookResult | None:
@@ -92,15 +84,13 @@ class ProcessResetExecutor:
         return ""
 
     def _run_of(self, progress: ResetProgress) -> SupervisedRun:
-        return SupervisedRun(
-            self._folder / HOOKS / f"{progress.status.serial}.{progress.step}.{progress.tries}"
-        )
+        name = f"{progress.status.serial}.{progress.step}.{progress.tries}"
+        return SupervisedRun(self._folder / HOOKS / name)
 
     def _start(self, run: SupervisedRun, step: ResetStep) -> None:
         self._devices.close_driver()
-        run.set_control(
-            RunControl(_HOOK_GRACE_SECONDS, None if step.timeout is None else time.time() + step.timeout)
-        )
+        deadline = None if step.timeout is None else time.time() + step.timeout
+        run.set_control(RunControl(_HOOK_GRACE_SECONDS, deadline))
         env = inherited_environment() | hook_variables(self._node, step.policy) | {"PWD": str(self._folder)}
         self._launcher.start(run, RunSpec(step.hook, env, self._folder, run.folder))
 

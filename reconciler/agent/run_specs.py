@@ -5,8 +5,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from reconciler.agent import containers, disk
 from reconciler.agent.devices import Devices
 from reconciler.agent.launcher import PortAllocator, RunSpec, inherited_environment
@@ -42,7 +40,8 @@ class RunSpecBuilder:
         mounts = containers.checked_mounts(launch.mounts, settings, (self._folder, self._work))
         # A root agent always goes through the change of user: the folder may have been another's.
         changes_user = settings is not None and os.geteuid() == 0
-        own = self._own_folder(start)
+        project, _, job_name = start.job.partition("/")
+        own = self._work / disk.safe_name(project) / f"{disk.safe_name(job_name)}.{start.job_serial}"
         workdir = own if runtime else own / self._expanded(launch.workdir, user)
         if changes_user or workdir.is_relative_to(own):
             self._make(own, changes_user)
@@ -61,7 +60,17 @@ class RunSpecBuilder:
         defaults = {"PYTHONUNBUFFERED": "1"}
         jobs_env = torchrun_defaults(trusted, len(start.gpus)) | launch.env | start.secrets | trusted
         pipes = gpu_env.get(PIPES, "")
-        spec = RunSpec(
+        reveal, container = [str(own), *([pipes] if pipes else [])], None
+        if runtime:
+            try:
+                container = containers.container_spec(
+                    runtime, start, user, self._devices.hardware, own, mounts, defaults | jobs_env, gpu_env
+                )
+            except StartRefused:
+                self._ports.reserved -= {*ports.values(), *([] if start.master.port else [master_port])}
+                raise
+        source, lock = launch.source, str(own.with_name(f".{own.name}.lock"))
+        return RunSpec(
             command=launch.command,
             env=defaults | _inherited(settings, user, own) | jobs_env | gpu_env | {"PWD": str(workdir)},
             workdir=workdir,
@@ -70,29 +79,11 @@ class RunSpecBuilder:
             ports=ports,
             mps_pipes=pipes,
             secret_names=tuple(launch.secrets),
+            user=user._asdict() | {"folder": str(own), "reveal": reveal} if changes_user else None,
+            source={"repo": source.repo, "ref": start.commit or source.ref, "lock": lock} if source else None,
+            runtime=str(runtime or ""),
+            container=container,
         )
-        if changes_user:
-            reveal = [str(own), *([pipes] if pipes else [])]
-            spec = replace(spec, user=user._asdict() | {"folder": str(own), "reveal": reveal})
-        if source := launch.source:
-            lock = str(own.with_name(f".{own.name}.lock"))
-            spec = replace(
-                spec, source={"repo": source.repo, "ref": start.commit or source.ref, "lock": lock}
-            )
-        if runtime:
-            try:
-                container = containers.container_spec(
-                    runtime, start, user, self._devices.hardware, own, mounts, defaults | jobs_env, gpu_env
-                )
-            except StartRefused:
-                self._ports.release([*ports.values(), *([] if start.master.port else [master_port])])
-                raise
-            spec = replace(spec, runtime=str(runtime), container=container)
-        return spec
-
-    def _own_folder(self, start: StartSpec) -> Path:
-        project, _, name = start.job.partition("/")
-        return self._work / disk.safe_name(project) / f"{disk.safe_name(name)}.{start.job_serial}"
 
     def _make(self, own: Path, changes_user: bool) -> None:
         """The folders above it stay the agent's, so that no job can put a link in its place."""

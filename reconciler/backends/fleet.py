@@ -7,13 +7,17 @@ agents are: the local and the agents back ends carry assignments to them, and th
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 
 from msgspec.structs import replace
 
-from reconciler.model.desired import AppliedRevision, LastSeenRevision
+from reconciler.backends.known_secrets import KnownSecrets
+from reconciler.model.desired import AppliedRevision, BackendKind, LastSeenRevision
 from reconciler.model.events import Event, JobEvent, LoggedEvent, NodeEvent, Started
 from reconciler.model.job_diff import changed_jobs
 from reconciler.model.jobs import Job
+from reconciler.model.log_summary import LogWindow
+from reconciler.model.observed import Target
 from reconciler.model.records import JobAttempt, JobRecord, NodeRecord
 from reconciler.planning.record import record
 from reconciler.store.store import KnownMachine, PastAttempt, SqliteStore, check_serial
@@ -43,9 +47,7 @@ class Fleet:
         self.header, self.records, self.machines = store.contents()
         self.accepted = store.accepted()
         self.ranks: dict[str, dict[str, list[int]]] = {}  # by node, then job; only nodes with a replica
-        self._cached: dict[
-            str, Assignment
-        ] = {}  # those with no replica left to start, until their node changes
+        self._cached: dict[str, Assignment] = {}  # those with nothing to start, until their node changes
         for job in self.records.jobs:
             self._index(job)
 
@@ -204,6 +206,31 @@ class Fleet:
             if not self.ranks[node]:
                 del self.ranks[node]
         return nodes
+
+
+class FleetBackend:
+    """What the local and the agents back ends share: a state folder's store and secrets, and reading the store."""
+
+    def __init__(self, database: Path, cluster: str, kind: BackendKind) -> None:
+        self._given_target = Target(cluster, kind, str(database.parent))
+        self._secrets = KnownSecrets(database.parent)
+        self._store = SqliteStore(database, cluster, kind)
+        self._reader = SqliteStore(database, cluster, kind)  # a connection for each call, so for any thread
+
+    def _target(self, fleet: Fleet | None) -> Target:
+        cluster = self._given_target.cluster or (fleet.header if fleet else self._reader.header()).cluster
+        return replace(self._given_target, cluster=cluster)
+
+    def attempted(self) -> LastSeenRevision | None:
+        return self._reader.attempted()
+
+    def events(
+        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
+    ) -> list[LoggedEvent]:
+        return self._reader.events(job, node, after, limit)
+
+    def events_since(self, at: float) -> LogWindow:
+        return self._reader.events_since(at)
 
 
 def _config(node: NodeRecord) -> NodeConfig:

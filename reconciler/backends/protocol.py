@@ -30,19 +30,16 @@ class Backend(Protocol):
 
         `accept`, `save_last_seen`, `commit`, `wait` and `forget` need it.
         """
-        ...
 
     def accepted(self) -> AppliedRevision | None: ...
 
     def accept(self, accepted: AppliedRevision, replacing: str) -> None:
         """Stores a desired state, if the stored one has the content hash `replacing` ("" for none)."""
-        ...
 
     def attempted(self) -> LastSeenRevision | None: ...
 
     def save_last_seen(self, attempted: LastSeenRevision) -> None:
         """Stores the last revision that was looked at, and its verdict. It changes nothing else."""
-        ...
 
     def observe(self) -> Observed:
         """Fresh reports, and records that the caller may keep. It changes nothing, and needs no lease.
@@ -50,37 +47,29 @@ class Backend(Protocol):
         A replica that is in the records and in no report has not started yet. The prerequisites hold
         only what is sure, and a change of them ends a `wait`.
         """
-        ...
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
         """Records all of the events or none, if `counters.serial` is `based_on`. Then lets the nodes act."""
-        ...
 
     def wait(self, timeout: float) -> None:
         """Makes every node match its assignment, and returns when there may be news or at the timeout."""
-        ...
 
     def interrupt(self) -> None:
         """From any thread: makes the `wait` in progress return, or else the next one."""
-        ...
 
     def events(
         self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
     ) -> list[LoggedEvent]:
         """Those with a serial above `after`, oldest first. With a limit, the newest ones."""
-        ...
 
     def events_since(self, at: float) -> LogWindow:
         """What a report on the time from `at` on needs of the log. Its cost doesn't grow with older history."""
-        ...
 
     def read_log(self, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
         """A bounded piece of a replica's output, empty at its end. Read on from the piece's `next_offset`.
 
         The job is the one that has this id now, or else the last one that had it.
         """
-        ...
 
     def forget(self) -> None:
         """Stops every job and hook, waits until they are gone, and deletes the state. A server's refuses."""
-        ...

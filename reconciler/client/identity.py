@@ -62,12 +62,10 @@ class AgentFolder:
             for private in (self._private, self.node):  # the second holds every project's logs
                 private.mkdir(mode=0o700, exist_ok=True)
             descriptor = os.open(self._private / "lock", os.O_CREAT | os.O_RDWR, 0o600)
-        try:
+        with os.fdopen(descriptor):
             with explained(self.path):
                 self._lock(descriptor)
             yield
-        finally:
-            os.close(descriptor)
 
     def identity(self) -> NodeIdentity | None:
         try:

@@ -39,7 +39,6 @@ class Reader(Protocol):
     @property
     def accepted(self) -> AppliedRevision | None:
         """Through a server it has no commands or env."""
-        ...
 
     @property
     def desired(self) -> DesiredState: ...
@@ -54,7 +53,6 @@ class Applier(Protocol):
 
     def apply(self, reviewed: ReviewedRevision, *, wait: bool) -> Iterator[Progress | ApplyResult]:
         """Accepts the revision, and reports progress until nothing is left to do. The result comes last."""
-        ...
 
 
 class Service(Protocol):
@@ -64,7 +62,6 @@ class Service(Protocol):
 
     def state(self, desired: DesiredState) -> LiveState:
         """With the nodes that the cluster will have once this desired state is accepted."""
-        ...
 
     def applier(self, desired: DesiredState) -> AbstractContextManager[Applier]: ...
 

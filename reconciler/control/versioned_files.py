@@ -1,12 +1,12 @@
 """Versioned JSON files that users pass between commands."""
 
 import json
-import os
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
+from reconciler.agent.supervisor import files
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire.versions import JsonFormat
 
@@ -42,14 +42,8 @@ def write_json(path: Path, value: object) -> None:
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(data)
-            return
-        target = path.resolve()
-        draft = target.with_name(f".{target.name}.{os.getpid()}")
-        try:
-            draft.write_bytes(data)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        else:
+            files.replace(path.resolve(), data)
     except OSError as error:
         raise ReconcilerError(
             f"can't write {path}: {error.strerror}", "Check the folder and its space."

@@ -141,10 +141,6 @@ class AccessStore:
         with self._file.write() as connection:
             connection.execute("DELETE FROM secrets WHERE project = ? AND name = ?", (project, name))
 
-    def copy_to(self, target: Path) -> None:
-        """A consistent, private copy of the file, while others use it."""
-        self._file.copy_to(target)
-
 
 def check_name(name: str, what: str) -> None:
     if not _NAME.fullmatch(name):

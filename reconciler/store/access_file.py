@@ -8,7 +8,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,9 @@ class AccessFile:
         """One transaction, on disk when it returns."""
         with self._explained("write"):
             self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            _create_private(self.path)
+            # Never opens a file that is there: closing it would drop the locks that other threads hold in SQLite.
+            with suppress(FileExistsError):
+                os.close(os.open(self.path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
             with closing(self._connect()) as connection:
                 for setting in ("synchronous = EXTRA", "fullfsync = ON", "secure_delete = ON"):
                     connection.execute(f"PRAGMA {setting}")
@@ -56,13 +58,6 @@ class AccessFile:
                 FORMAT.upgrade(connection, self.path)
                 yield connection
                 connection.commit()
-
-    def copy_to(self, target: Path) -> None:
-        with self._explained("copy"):
-            _create_private(target)
-            if self.path.exists():
-                with closing(self._connect()) as source, closing(sqlite3.connect(target)) as copy:
-                    source.backup(copy)
 
     def _connect(self) -> sqlite3.Connection:
         uri = f"{self.path.absolute().as_uri()}?mode=rw"
@@ -88,11 +83,3 @@ def stamp_of(path: Path) -> tuple[int, ...] | None:
     if time.time() - max(status.st_mtime, status.st_ctime) < _COARSEST_CLOCK:
         return None
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _create_private(path: Path) -> None:
-    # Never opens a file that is there: closing it would drop the locks that other threads hold through SQLite.
-    try:
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600))
-    except FileExistsError:
-        return

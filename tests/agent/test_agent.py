@@ -7,7 +7,6 @@ import pytest
 from msgspec.structs import replace
 
 from reconciler.agent import disk
-from reconciler.agent.agent import RefusedAssignment
 from reconciler.agent.replicas import KEPT_ATTEMPTS
 from reconciler.agent.supervisor import files, processes
 from reconciler.model.errors import ReconcilerError
@@ -29,7 +28,7 @@ def test_a_late_assignment_starts_nothing_again_even_after_a_restart(node):
     node.end()
     assert node.assign().replicas == ()
     node.restart()
-    with pytest.raises(RefusedAssignment, match="generation"):
+    with pytest.raises(ReconcilerError, match="generation"):
         node.agent.act(late)
     assert (node.agent.report().replicas, node.log()) == ((), "ran\n")
 

@@ -86,13 +86,12 @@ def test_many_write_at_once_from_nothing(access):
     assert {grant.id for grant in access.grants()} == {Token.parse(token).id for token in tokens}
 
 
-def test_a_secret_belongs_to_its_project_and_leaves_no_trace(access, tmp_path):
+def test_a_secret_belongs_to_its_project_and_leaves_no_trace(access):
     access.set_secret("team-a", "hf", "the first value")
     access.set_secret("team-a", "hf", "zwölf\nlines")
     assert (access.secret("team-a", "hf"), access.secret("team-b", "hf")) == ("zwölf\nlines", None)
-    access.copy_to(tmp_path / "access.db")
+    assert b"lines" in access.path.read_bytes()
     access.delete_secret("team-a", "hf")
-    assert AccessStore(tmp_path).secret("team-a", "hf") == "zwölf\nlines"
     assert not any(text in access.path.read_bytes() for text in (b"first value", b"lines"))
 
 

@@ -133,7 +133,6 @@ class MpsDaemon:
                     cwd="/",
                     start_new_session=True,
                     timeout=60,
-                    check=False,
                 )
         except (OSError, subprocess.TimeoutExpired) as error:
             raise DeviceError(f"the MPS daemon is down, and didn't start: {error}") from error

@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,25 +33,21 @@ def read(path: Path) -> Json:
 
 
 def replace(path: Path, data: bytes, durable: bool = False) -> None:
-    _draft(path, data, durable).replace(path)
-    if durable:
-        sync_folder(path.parent)
+    with _draft(path, data, durable) as draft:
+        draft.replace(path)
 
 
 def create(path: Path, data: bytes) -> bool:
     """Creates the file unless it exists. Of callers that race, exactly one gets True."""
-    draft = _draft(path, data, durable=True)
-    try:
+    with suppress(FileExistsError), _draft(path, data, durable=True) as draft:
         os.link(draft, path)
-    except FileExistsError:
-        return False
-    finally:
-        draft.unlink(missing_ok=True)
-    sync_folder(path.parent)
-    return True
+        return True
+    return False
 
 
-def _draft(path: Path, data: bytes, durable: bool) -> Path:
+@contextmanager
+def _draft(path: Path, data: bytes, durable: bool) -> Iterator[Path]:
+    """A hidden file with the data, for the caller to put in place."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with draft.open("wb") as file:
@@ -57,10 +55,11 @@ def _draft(path: Path, data: bytes, durable: bool) -> Path:
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-    except OSError:
+        yield draft
+    finally:
         draft.unlink(missing_ok=True)
-        raise
-    return draft
+    if durable:
+        sync_folder(path.parent)
 
 
 def sync_folder(folder: Path) -> None:

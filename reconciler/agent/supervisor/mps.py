@@ -1,8 +1,8 @@
 """Talking to CUDA's MPS control daemon, which a supervisor needs as well as the agent."""
 
 import os
-import subprocess
 from collections.abc import Iterable
+from subprocess import DEVNULL, SubprocessError, check_output
 
 CONTROL = "nvidia-cuda-mps-control"
 PIPES = "CUDA_MPS_PIPE_DIRECTORY"
@@ -10,19 +10,11 @@ PIPES = "CUDA_MPS_PIPE_DIRECTORY"
 
 def ask(pipes: str, command: str) -> str | None:
     """None where the daemon doesn't answer."""
+    line, env = f"{command}\n", os.environ | {PIPES: pipes}
     try:
-        done = subprocess.run(
-            [CONTROL],
-            input=f"{command}\n",
-            env=os.environ | {PIPES: pipes},
-            capture_output=True,
-            text=True,
-            timeout=30,
-            check=False,
-        )
-    except (OSError, subprocess.TimeoutExpired):
+        return check_output([CONTROL], input=line, env=env, stderr=DEVNULL, text=True, timeout=30)
+    except (OSError, SubprocessError):
         return None
-    return done.stdout if done.returncode == 0 else None
 
 
 def terminate_clients(pipes: str, pids: Iterable[int]) -> None:

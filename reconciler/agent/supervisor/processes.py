@@ -82,18 +82,14 @@ def _marked(table: list[Process], marks: list[str]) -> set[int]:
     if not _has_proc():
         with_environment = "-E" if os.uname().sysname == "Darwin" else "e"
         lines = _output("/bin/ps", "-A", "-ww", "-o", "pid=", "-o", "command=", with_environment).splitlines()
-        return {int(line.split()[0]) for line in lines if _bears(line, marks)}
+        marked = (words for words in map(str.split, lines) if any(mark in words for mark in marks))
+        return {int(words[0]) for words in marked if words[0].isdigit()}
     wanted, found = {mark.encode() for mark in marks}, set()
     for process in table:
         with suppress(OSError):
             if not wanted.isdisjoint((PROC / f"{process.pid}/environ").read_bytes().split(b"\0")):
                 found.add(process.pid)
     return found
-
-
-def _bears(line: str, marks: list[str]) -> bool:
-    words = line.split()
-    return any(mark in words for mark in marks) and words[0].isdigit()
 
 
 @cache

@@ -4,6 +4,7 @@ The control loop calls the back-end protocol, which writes to SQLite. Agents cal
 so a slow disk never delays a heartbeat. What a sync learns that must survive a restart is saved by the next write.
 """
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,25 +14,22 @@ from pathlib import Path
 from reconciler.backends.agents.report_validation import printable_line
 from reconciler.backends.agents.sync_handler import SyncHandler
 from reconciler.backends.attempt_logs import check_still_kept, find_attempt
-from reconciler.backends.fleet import Fleet
-from reconciler.backends.known_secrets import KnownSecrets
+from reconciler.backends.fleet import Fleet, FleetBackend
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.lease import hold_lease
 from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.events import Event, LoggedEvent
-from reconciler.model.log_summary import LogWindow
+from reconciler.model.events import Event
 from reconciler.model.observed import Observed, Target
-from reconciler.store.store import SqliteStore
 from reconciler.wire import sync
 from reconciler.wire.logs import LogChunk
-from reconciler.wire.sync import SyncReply, SyncRequest
+from reconciler.wire.sync import LogRequest, SyncReply, SyncRequest
 
 LOG_TIMEOUT = 10.0
 _TICK_SECONDS = 0.5  # a node's silence and a new secret wake nobody, so they are polled
 
 
-class AgentsBackend:
+class AgentsBackend(FleetBackend):
     """The SQLite store, plus the agents' latest reports. Agents get assignments only while the lease is held.
 
     With `cluster` empty, the stored state names the cluster, or else the first `accept` does.
@@ -39,22 +37,17 @@ class AgentsBackend:
 
     def __init__(self, state_dir: Path, cluster: str, clock: Callable[[], float] = time.time) -> None:
         self._folder = StateFolder(state_dir.resolve())
-        self._cluster = cluster
-        self._secrets = KnownSecrets(self._folder.path)
-        self._store = SqliteStore(self._folder.database, cluster, "agents")
-        self._reader = SqliteStore(self._folder.database, cluster, "agents")  # a connection for each call
+        super().__init__(self._folder.database, cluster, "agents")
         self._write_lock = threading.RLock()  # one write at a time; taken before `_lock`, and never by `sync`
         self._lock = threading.Condition()
         self._handler = SyncHandler(clock)
         self._watchers: dict[str, dict[object, Callable[[], None]]] = {}
         self._interrupted = False
-        self._observed_timed_state: object = None  # see `_timed_state`
+        self._seen_timed_state: object = None  # see `_timed_state`
 
     @property
     def target(self) -> Target:
-        fleet = self._handler.fleet
-        cluster = self._cluster or (fleet.header if fleet else self._reader.header()).cluster
-        return Target(cluster, "agents", str(self._folder.path))
+        return self._target(self._handler.fleet)
 
     @contextmanager
     def lease(self) -> Iterator[None]:
@@ -81,9 +74,6 @@ class AgentsBackend:
         with self._writing() as fleet:
             self._wake(fleet.accept(accepted, replacing, fleet.machines))
 
-    def attempted(self) -> LastSeenRevision | None:
-        return self._reader.attempted()
-
     def save_last_seen(self, attempted: LastSeenRevision) -> None:
         with self._writing() as fleet:
             fleet.note(attempted=attempted)
@@ -93,7 +83,7 @@ class AgentsBackend:
         with self._lock:
             if fleet := handler.fleet:
                 now = handler.liveness.tick()
-                handler.has_news, self._observed_timed_state = False, self._timed_state(fleet)
+                handler.has_news, self._seen_timed_state = False, self._timed_state(fleet)
                 paused = handler.pause(fleet.records, fleet.header.recovering)
                 reports, records = handler.liveness.reports(), fleet.records.copy()
                 return Observed(target, now, reports, records, paused, prerequisites)
@@ -121,33 +111,20 @@ class AgentsBackend:
                     self._lock.wait(min(left, _TICK_SECONDS))
                     if not self._has_news(fleet):
                         continue
-                self._interrupted, self._handler.has_news, self._observed_timed_state = (
-                    False,
-                    False,
-                    self._timed_state(fleet),
-                )
+                self._interrupted = self._handler.has_news = False
+                self._seen_timed_state = self._timed_state(fleet)
                 return
 
     def _has_news(self, fleet: Fleet) -> bool:
         self._handler.liveness.tick()
         if self._interrupted or self._handler.has_news:
             return True
-        return (
-            self._observed_timed_state is not None and self._timed_state(fleet) != self._observed_timed_state
-        )
+        return self._seen_timed_state is not None and self._timed_state(fleet) != self._seen_timed_state
 
     def interrupt(self) -> None:
         with self._lock:
             self._interrupted = True
             self._lock.notify_all()
-
-    def events(
-        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
-    ) -> list[LoggedEvent]:
-        return self._reader.events(job, node, after, limit)
-
-    def events_since(self, at: float) -> LogWindow:
-        return self._reader.events_since(at)
 
     def read_log(self, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
         """Blocks until the node's agent answers, for at most `LOG_TIMEOUT` seconds."""
@@ -157,20 +134,20 @@ class AgentsBackend:
             f"the output of {job} is on {node}, whose agent doesn't answer",
             f"Try again once `reconciler nodes` shows {node} as ready.",
         )
+        asked = LogRequest(os.urandom(8).hex(), past.job_serial, past.serial, rank, offset)
         with self._lock:
             handler.liveness.tick()
             if handler.liveness.is_silent(handler.liveness.agent(node)):
                 raise silence
-            asked = handler.ask(node, past, rank, offset)
+            pending = handler.ask(node, asked)
         try:
             self._wake()
-            with self._lock:
-                self._lock.wait_for(lambda: asked in handler.answers, LOG_TIMEOUT)
+            answer = pending.result(LOG_TIMEOUT)
+        except TimeoutError:
+            raise silence from None
         finally:
             with self._lock:
-                answer = handler.collect(node, asked)
-        if answer is None:
-            raise silence
+                handler.withdraw(node, asked)
         if answer.error:
             raise ReconcilerError(f"{node} can't read the output of {job}: {printable_line(answer.error)}")
         if answer.missing:
@@ -193,7 +170,7 @@ class AgentsBackend:
         with self._lock:
             had_news = self._handler.has_news
             reply = self._handler.sync(node, request)
-            if self._handler.has_news != had_news or request.logs:
+            if self._handler.has_news != had_news:
                 self._lock.notify_all()
         self._wake()
         return reply if request.version == sync.VERSION else sync.downgraded(reply, request.version)

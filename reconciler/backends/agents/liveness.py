@@ -85,14 +85,9 @@ class LivenessTracker:
         return [name for name in expected if self.is_absent(self.agent(name))]
 
     def reports(self) -> dict[str, NodeReport]:
-        return {
-            name: self._with_silence(agent, agent.report)
-            for name, agent in self.agents.items()
-            if agent.report
-        }
-
-    def _with_silence(self, agent: AgentConnection, report: NodeReport) -> NodeReport:
-        if self.is_silent(agent):
-            since = round(self._now - (self.uptime - agent.heard_at), 3)
-            return replace(report, ready=False, silent_since=since, problem="its agent is silent")
-        return report
+        found = {name: agent.report for name, agent in self.agents.items() if agent.report}
+        for name, report in found.items():
+            if self.is_silent(agent := self.agents[name]):
+                since = round(self._now - (self.uptime - agent.heard_at), 3)
+                found[name] = replace(report, ready=False, silent_since=since, problem="its agent is silent")
+        return found

@@ -3,11 +3,15 @@
 import math
 import re
 from collections.abc import Mapping
+from typing import TypeVar
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from reconciler.model.hardware import Hardware
 from reconciler.model.reports import NodeReport, ReplicaStatus
+from reconciler.model.value import Value
+
+V = TypeVar("V", bound=Value)
 
 _MOST_GPUS = 64
 _MOST_ITEMS = 4096
@@ -37,18 +41,14 @@ def sanitized(report: NodeReport, highest_serial: int) -> NodeReport:
     gpus = range(len(report.hardware.gpus))
     reset, carried = report.reset, list(report.carried_labels.items())[:_MOST_ITEMS]
     return NodeReport(
-        hardware=_hardware(report.hardware),
+        hardware=replace(_printable(report.hardware), gpus=tuple(map(_printable, report.hardware.gpus))),
         labels=report.labels,
         address=report.address,
         ready=report.ready,
         serial=report.serial if 0 <= report.serial <= highest_serial else 0,
         carried_labels={key[:_OUTPUT]: value[:_OUTPUT] for key, value in carried},
         replicas=tuple(map(_replica, report.replicas)),
-        foreign=tuple(
-            replace(each, name=printable_line(each.name))
-            for each in report.foreign[:_MOST_ITEMS]
-            if each.gpu in gpus
-        ),
+        foreign=tuple(_printable(each) for each in report.foreign[:_MOST_ITEMS] if each.gpu in gpus),
         reset=reset and replace(reset, message=printable_line(reset.message), output=reset.output[-_OUTPUT:]),
         problem=printable_line(report.problem),
         agent_version=printable_line(report.agent_version or "before 0.2.0")[:64],  # those report none
@@ -74,22 +74,10 @@ def _why_invalid_hardware(hardware: Hardware) -> str:
     return ""
 
 
-def _hardware(hardware: Hardware) -> Hardware:
-    return replace(
-        hardware,
-        gpus=tuple(
-            replace(
-                gpu,
-                uuid=printable_line(gpu.uuid),
-                model=printable_line(gpu.model),
-                fault=printable_line(gpu.fault),
-            )
-            for gpu in hardware.gpus
-        ),
-        arch=printable_line(hardware.arch),
-        cuda_version=printable_line(hardware.cuda_version),
-        driver_version=printable_line(hardware.driver_version),
-    )
+def _printable(value: V) -> V:
+    """With each of its text fields made a printable line."""
+    texts = {name: printable_line(each) for name, each in asdict(value).items() if isinstance(each, str)}
+    return replace(value, **texts)
 
 
 def _are_labels(labels: Mapping[str, str]) -> bool:

@@ -4,8 +4,8 @@ A report's replicas and reset count only once its agent has acted on an assignme
 may be another store's, or from before a restore, and the node is not ready.
 """
 
-import os
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 
 from msgspec.structs import replace
 
@@ -19,7 +19,7 @@ from reconciler.model.names import first_few, natural_key
 from reconciler.model.records import Records
 from reconciler.model.reports import NodeReport
 from reconciler.model.value import digest
-from reconciler.store.store import KnownMachine, PastAttempt
+from reconciler.store.store import KnownMachine
 from reconciler.wire import sync
 from reconciler.wire.assignment import Assignment, Master
 from reconciler.wire.sync import LogAnswer, LogRequest, SyncReply, SyncRequest
@@ -37,8 +37,7 @@ class SyncHandler:
         self.unsaved: dict[str, KnownMachine] = {}
         self.has_news = False  # for the planner
         self.to_wake: set[str] = set()  # nodes whose reply may have changed
-        self.answers: dict[str, LogAnswer] = {}
-        self._asked: dict[str, dict[str, LogRequest]] = {}  # by node, then id
+        self._asked: dict[str, dict[LogRequest, Future[LogAnswer]]] = {}  # by node
         self._tags: dict[str, tuple[object, str]] = {}  # by node, the last one and what it stood for
 
     def add_known_machines(self, machines: Mapping[str, KnownMachine]) -> None:
@@ -65,15 +64,12 @@ class SyncHandler:
     def tag(self, node: str) -> str:
         return self._reply_content(node)[2]
 
-    def ask(self, node: str, attempt: PastAttempt, rank: int, offset: int) -> str:
-        asked = LogRequest(os.urandom(8).hex(), attempt.job_serial, attempt.serial, rank, offset)
-        self._asked.setdefault(node, {})[asked.id] = asked
+    def ask(self, node: str, asked: LogRequest) -> Future[LogAnswer]:
         self.to_wake.add(node)
-        return asked.id
+        return self._asked.setdefault(node, {}).setdefault(asked, Future())
 
-    def collect(self, node: str, asked: str) -> LogAnswer | None:
+    def withdraw(self, node: str, asked: LogRequest) -> None:
         self._asked[node].pop(asked, None)
-        return self.answers.pop(asked, None)
 
     def pause(self, records: Records, recovering: bool) -> str:
         """Why the planner should place nothing yet; empty if it may."""
@@ -91,10 +87,8 @@ class SyncHandler:
             node = records.nodes.get(name)
             if self.liveness.is_absent(agent) and (node is None or node.lost):
                 continue
-            is_clear = agent.follows and agent.report and self.fleet
-            if not is_clear or (
-                self.fleet and agent.report and has_old_copies(self.fleet, name, agent.report)
-            ):
+            fleet, report = self.fleet, agent.report
+            if not (agent.follows and fleet and report) or has_old_copies(fleet, name, report):
                 unsafe.append(name)
         if not unsafe and self.liveness.uptime < RECONNECT_SECONDS:
             unsafe = ["any node that joined since"]
@@ -109,10 +103,9 @@ class SyncHandler:
                 self.unsaved[node] = KnownMachine(SimulatedMachine(report.hardware, report.labels))
             if fleet and report.replicas != old.replicas:  # a gang's other ranks wait for the port of rank 0
                 self.to_wake.update(fleet.gang_mates(node))
-        asked = self._asked.get(node, {})
-        for answer in request.logs:
-            if asked.pop(answer.id, None):
-                self.answers[answer.id] = answer
+        answers, waiting = {each.id: each for each in request.logs}, self._asked.get(node, {})
+        for asked in [each for each in waiting if each.id in answers]:
+            waiting.pop(asked).set_result(answers[asked.id])
 
     def _validated(
         self, node: str, agent: AgentConnection, old: NodeReport, request: SyncRequest
@@ -135,7 +128,7 @@ class SyncHandler:
         return report
 
     def _reply_content(self, node: str) -> tuple[Assignment | None, tuple[LogRequest, ...], str]:
-        logs, assignment = tuple(self._asked.get(node, {}).values())[: sync.LOGS_AT_ONCE], None
+        logs, assignment = tuple(self._asked.get(node, {}))[: sync.LOGS_AT_ONCE], None
         if self.fleet and self.fleet.header.id:
             agent = self.liveness.agents.get(node) or AgentConnection()
             known = {(each.serial, each.rank) for each in (agent.report or _UNKNOWN).replicas}

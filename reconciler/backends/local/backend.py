@@ -12,7 +12,7 @@ from reconciler.agent import exit_pipe
 from reconciler.agent.replicas import log_folder
 from reconciler.agent.supervisor import logs
 from reconciler.backends.attempt_logs import check_still_kept, find_attempt
-from reconciler.backends.known_secrets import KnownSecrets
+from reconciler.backends.fleet import FleetBackend
 from reconciler.backends.local import teardown
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.host import check_host
@@ -22,26 +22,19 @@ from reconciler.backends.local.nodes import LocalAgents, still_present
 from reconciler.backends.local.writer import LocalWriter
 from reconciler.model.desired import AppliedRevision, LastSeenRevision, SimulatedMachine
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.events import Event, LoggedEvent
-from reconciler.model.log_summary import LogWindow
+from reconciler.model.events import Event
 from reconciler.model.observed import Observed, Target
 from reconciler.model.reports import NodeReport
-from reconciler.store.store import SqliteStore
 from reconciler.wire.logs import LogChunk
 
 
-class LocalBackend:
+class LocalBackend(FleetBackend):
     """Runs jobs on this machine, with its state and its nodes' files in one folder."""
 
     def __init__(self, state_dir: Path, cluster: str, machines: Mapping[str, SimulatedMachine] = {}) -> None:
         """`machines` are the nodes until a desired state has been accepted."""
         self._folder = StateFolder(state_dir.resolve())
-        self._cluster = cluster
-        self._secrets = KnownSecrets(self._folder.path)
-        self._store = SqliteStore(self._folder.database, cluster)
-        self._reader = SqliteStore(
-            self._folder.database, cluster
-        )  # a connection for each call, so for any thread
+        super().__init__(self._folder.database, cluster, "local")
         self._interrupted = threading.Event()
         self._given = machines
         self._leased = False
@@ -50,8 +43,7 @@ class LocalBackend:
     @property
     def target(self) -> Target:
         writer = self._writer
-        cluster = self._cluster or (writer.fleet.header if writer else self._reader.header()).cluster
-        return Target(cluster, "local", str(self._folder.path))
+        return self._target(writer.fleet if writer else None)
 
     @contextmanager
     def lease(self) -> Iterator[None]:
@@ -70,9 +62,6 @@ class LocalBackend:
     def accept(self, accepted: AppliedRevision, replacing: str) -> None:
         with self._writing() as writer:
             writer.accept(accepted, replacing)
-
-    def attempted(self) -> LastSeenRevision | None:
-        return self._reader.attempted()
 
     def save_last_seen(self, attempted: LastSeenRevision) -> None:
         with self._writing() as writer:
@@ -107,14 +96,6 @@ class LocalBackend:
     def interrupt(self) -> None:
         self._interrupted.set()
         exit_pipe.wake_reader(self._folder.exit_pipe)
-
-    def events(
-        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
-    ) -> list[LoggedEvent]:
-        return self._reader.events(job, node, after, limit)
-
-    def events_since(self, at: float) -> LogWindow:
-        return self._reader.events_since(at)
 
     def read_log(self, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
         past = find_attempt(self._reader, job, attempt, rank)

@@ -34,14 +34,10 @@ def known_machines(
     declared: Mapping[str, SimulatedMachine], before: Mapping[str, KnownMachine], in_use: Collection[str]
 ) -> dict[str, KnownMachine]:
     """The nodes once a repo is accepted. Those that it no longer has are retired while they are in use."""
-    real = {name: each.machine for name, each in before.items() if name not in declared and _is_real(each)}
+    real = {name: each.machine for name, each in before.items() if not each.machine.hardware.simulated}
     current = declared or _real_machine(real)
     retired = {name: KnownMachine(each.machine, True) for name, each in before.items() if name in in_use}
     return retired | {name: KnownMachine(machine) for name, machine in current.items()}
-
-
-def _is_real(known: KnownMachine) -> bool:
-    return not known.machine.hardware.simulated
 
 
 def _real_machine(before: dict[str, SimulatedMachine]) -> dict[str, SimulatedMachine]:

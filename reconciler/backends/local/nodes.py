@@ -6,11 +6,10 @@ from msgspec.structs import replace
 
 from reconciler.agent import disk
 from reconciler.agent.agent import Agent
-from reconciler.agent.devices import Devices, SimulatedDevices
+from reconciler.agent.devices import SimulatedDevices
 from reconciler.agent.gpus.real import RealDevices
 from reconciler.agent.launcher import Launcher
 from reconciler.backends.local.folder import StateFolder
-from reconciler.model.desired import SimulatedMachine
 from reconciler.model.reports import NodeReport
 from reconciler.store.store import KnownMachine
 
@@ -23,7 +22,6 @@ class LocalAgents:
         self.machines = machines
         self.agents: dict[str, Agent] = {}
         self._folder = folder
-        self._devices: dict[str, Devices] = {}
         on_disk = {path.name for path in disk.entries(folder.nodes)}
         for name, known in machines.items():
             if not known.machine.hardware.simulated or (on_disk and disk.safe_name(name) in on_disk):
@@ -31,10 +29,12 @@ class LocalAgents:
 
     def agent(self, name: str) -> Agent:
         if name not in self.agents:
-            machine = self.machines[name].machine
-            devices = self._devices[name] = _devices_of(machine, self._folder)
-            folder = self._folder.node(name)
-            self.agents[name] = Agent(name, folder, self._folder.work, devices, self.launcher, machine.labels)
+            machine, state = self.machines[name].machine, self._folder
+            hardware = machine.hardware
+            devices = SimulatedDevices(hardware) if hardware.simulated else RealDevices(hardware, state.mps)
+            self.agents[name] = Agent(
+                name, state.node(name), state.work, devices, self.launcher, machine.labels
+            )
         return self.agents[name]
 
     def report(self, name: str) -> NodeReport:
@@ -50,13 +50,8 @@ class LocalAgents:
 
     def close(self) -> None:
         self.launcher.settle()
-        for devices in self._devices.values():
-            devices.close_driver()
-
-
-def _devices_of(machine: SimulatedMachine, folder: StateFolder) -> Devices:
-    hardware = machine.hardware
-    return SimulatedDevices(hardware) if hardware.simulated else RealDevices(hardware, folder.mps)
+        for agent in self.agents.values():
+            agent.devices.close_driver()
 
 
 def still_present(reports: Mapping[str, NodeReport], *in_use: Collection[str]) -> dict[str, NodeReport]:
