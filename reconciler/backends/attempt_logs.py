@@ -9,13 +9,19 @@ from reconciler.store.store import PastAttempt, SqliteStore
 def find_attempt(store: SqliteStore, job: str, attempt: int, rank: int) -> PastAttempt:
     past = store.attempt(job, attempt)
     if past is None:
-        raise ReconcilerError(f"{job} has no attempt {attempt}", "`reconciler jobs` shows each job's latest.")
-    if not 0 <= rank < len(past.placements):
-        raise ReconcilerError(
-            f"attempt {attempt} of {job} has no replica {rank}",
-            f"It has {counted(len(past.placements), 'replica')}, numbered from 0.",
-        )
+        raise no_such_attempt(job, attempt)
+    check_rank(job, attempt, rank, len(past.placements))
     return past
+
+
+def no_such_attempt(job: str, attempt: int) -> ReconcilerError:
+    return ReconcilerError(f"{job} has no attempt {attempt}", "`reconciler jobs` shows each job's latest.")
+
+
+def check_rank(job: str, attempt: int, rank: int, replicas: int) -> None:
+    if not 0 <= rank < replicas:
+        hint = f"It has {counted(replicas, 'replica')}, numbered from 0."
+        raise ReconcilerError(f"attempt {attempt} of {job} has no replica {rank}", hint)
 
 
 def check_still_kept(store: SqliteStore, past: PastAttempt) -> None:

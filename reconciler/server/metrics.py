@@ -111,20 +111,17 @@ def _nodes(cached: CachedView) -> Iterator[Metric]:
 
 
 def _server(server: ServerContext) -> Iterator[Metric]:
-    controller, follower, loop = server.controller, server.follower, server.controller.metrics
-    yield from loop.steps.collect()
-    if loop.last_step:
-        yield _gauge(
-            "loop_timestamp_seconds", "When the loop last finished a pass.", (), {(): loop.last_step}
-        )
+    controller, follower = server.controller, server.follower
+    yield from controller.step_times.collect()
+    if at := controller.last_step_at:
+        yield _gauge("loop_timestamp_seconds", "When the loop last finished a pass.", (), {(): at})
     if accepted := controller.accepted:
-        yield _gauge(
-            "applied_timestamp_seconds", "When the revision in force was applied.", (), {(): accepted.at}
-        )
+        meaning = "When the revision in force was applied."
+        yield _gauge("applied_timestamp_seconds", meaning, (), {(): accepted.at})
     errors: Series = {
         ("fetch",): follower.failures if follower else 0,
-        ("revision",): loop.refusals,
-        ("loop",): loop.failures,
+        ("revision",): controller.refused_revisions,
+        ("loop",): controller.failed_steps,
     }
     yield _counter("sync_errors", "Failed fetches, refused revisions and failed passes.", ("stage",), errors)
     failing: Series = {

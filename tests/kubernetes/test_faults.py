@@ -18,6 +18,7 @@ from reconciler.model.records import Placement, Records
 from reconciler.model.taints import Taint, Toleration
 from reconciler.planning.options import StepOptions
 from reconciler.planning.record import record
+from reconciler.wire.outage import Outage
 from tests.backends.harness import BackendDriver, blocked_until, job
 from tests.backends.test_contract_replicas import SAVES_ON_TERM
 from tests.support.cli import eventually
@@ -227,7 +228,7 @@ def test_a_commit_whose_answer_is_lost_is_stored_once(driver, connect, monkeypat
         response = send(method, path, *arguments)
         if method == "PUT" and "configmaps" in path and not lost:
             lost.append(response)
-            raise api.Unreachable("the answer was lost")
+            raise Outage("the answer was lost")
         return response
 
     monkeypatch.setattr(driver.backend.api, "open", lose)

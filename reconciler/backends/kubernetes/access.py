@@ -26,19 +26,20 @@ _DATABASE = "access.db"
 _TRUSTED_FOR = 1.0  # seconds; or each request with a bad token would cost one to the API server
 
 
-class _AccessSecret:
-    """The Secret, as files by name."""
+class _AccessSecret(AccessFile):
+    """The Secret, as files by name. One of them is the database."""
 
     def __init__(self, api: KubeApi) -> None:
+        super().__init__(Path(ACCESS, _DATABASE))
         self._api = api
         self._last: tuple[float, Secret | None] = (-_TRUSTED_FOR, None)
 
-    def read(self, *, fresh: bool) -> Secret | None:
+    def fetch(self, *, fresh: bool) -> Secret | None:
         if fresh or time.monotonic() > self._last[0] + _TRUSTED_FOR:
             self._last = (time.monotonic(), self._api.get(self._api.path("secrets", ACCESS), Secret))
         return self._last[1]
 
-    def write(self, old: Secret | None, files: dict[str, bytes]) -> bool:
+    def store(self, old: Secret | None, files: dict[str, bytes]) -> bool:
         """False where somebody else wrote first."""
         body = {
             "metadata": {"name": ACCESS, "resourceVersion": old.metadata.resource_version if old else ""},
@@ -53,12 +54,6 @@ class _AccessSecret:
             return True
         return False
 
-
-class _DatabaseInSecret(AccessFile):
-    def __init__(self, stored: _AccessSecret) -> None:
-        super().__init__(Path(ACCESS, _DATABASE))
-        self._stored = stored
-
     @contextmanager
     def _opened(self, secret: Secret | None) -> Iterator[sqlite3.Connection]:
         with self._explained("use"), closing(sqlite3.connect(":memory:", isolation_level=None)) as connection:
@@ -68,15 +63,15 @@ class _DatabaseInSecret(AccessFile):
             yield connection
 
     def rows(self, query: str, *values: object) -> list[Any]:
-        with self._opened(self._stored.read(fresh=False)) as connection:
+        with self._opened(self.fetch(fresh=False)) as connection:
             return connection.execute(query, values).fetchall()
 
     @contextmanager
     def write(self) -> Iterator[sqlite3.Connection]:
-        secret = self._stored.read(fresh=True)
+        secret = self.fetch(fresh=True)
         with self._opened(secret) as connection:
             yield connection
-            if not self._stored.write(secret, {_DATABASE: connection.serialize()}):
+            if not self.store(secret, {_DATABASE: connection.serialize()}):
                 raise ReconcilerError("somebody else changed the tokens meanwhile", "Try again.")
 
 
@@ -91,10 +86,12 @@ class ClusterAccess(AccessStore):
         self._scratch = tempfile.TemporaryDirectory(prefix="reconciler-")
         super().__init__(Path(self._scratch.name))
         self._secrets, stored = ProjectSecrets(api), _AccessSecret(api)
-        self._file, folder = _DatabaseInSecret(stored), self.state_dir / "tls"
-        while not (secret := stored.read(fresh=True)) or not any(key.endswith(".pem") for key in secret.data):
+        self._file, folder = stored, self.state_dir / "tls"
+        while not (secret := stored.fetch(fresh=True)) or not any(
+            key.endswith(".pem") for key in secret.data
+        ):
             make_certificate(self.state_dir)
-            stored.write(secret, {path.name: path.read_bytes() for path in folder.iterdir()})
+            stored.store(secret, {path.name: path.read_bytes() for path in folder.iterdir()})
         folder.mkdir(exist_ok=True)
         for name in secret.data.keys() - {_DATABASE}:
             (folder / name).write_bytes(secret.data[name])

@@ -156,7 +156,7 @@ class KubeApi:
                     self._credentials.renew()
                 elif error.code != 429 and error.code < 500:
                     raise
-            except Unreachable:
+            except Outage:
                 pass
             time.sleep(pause)
         return self.open(method, path, body, query, timeout).data
@@ -189,7 +189,7 @@ class KubeApi:
         try:
             yield
         except (urllib3.exceptions.HTTPError, OSError) as error:
-            raise Unreachable(
+            raise Outage(
                 f"can't reach Kubernetes at {self.server}: {error.__cause__ or error}",
                 "Check the context and the network. Jobs keep running.",
             ) from error
@@ -198,7 +198,3 @@ class KubeApi:
                 f"the answer of {self.server} is not what Kubernetes would give: {error}",
                 "Check the context.",
             ) from error
-
-
-class Unreachable(Outage):
-    """The API server gave no answer."""

@@ -72,12 +72,8 @@ class KubernetesBackend:
         finally:
             self._lease_is_deferred = False
             try:
-                if (
-                    self._has_matched
-                    and not self._standing
-                    and self.election.is_held
-                    and self._state.is_own()
-                ):
+                has_no_successor = self._has_matched and not self._standing
+                if has_no_successor and self.election.is_held and self._state.is_own():
                     self._cluster_sync.leave()
             finally:
                 self._state.step_down()

@@ -2,11 +2,11 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from reconciler.backends.kubernetes.annotations import pod_annotation
+from reconciler.backends.kubernetes.annotations import NodeAnnotation, encoded, pod_annotation
 from reconciler.backends.kubernetes.api import ALL_PODS, NODES, ApiError, KubeApi, ignoring
 from reconciler.backends.kubernetes.informer import Informer
 from reconciler.backends.kubernetes.names import NAMESPACE_LABEL
@@ -110,8 +110,15 @@ class ClusterCache:
     def patch_pod(self, pod: Pod, metadata: Json, spec: Json) -> Pod | None:
         return self._patch(self.pods, self.api.path("pods", pod.name), pod, metadata, spec)
 
-    def patch_node(self, node: KubeNode, metadata: Json, spec: Json) -> KubeNode | None:
-        return self._patch(self.nodes, f"{NODES}/{node.name}", node, metadata, spec)
+    def patch_node(
+        self,
+        node: KubeNode,
+        annotation: NodeAnnotation,
+        labels: Mapping[str, str | None] = {},
+        **spec: object,
+    ) -> None:
+        metadata = {"labels": labels, "annotations": encoded(annotation)}
+        self._patch(self.nodes, f"{NODES}/{node.name}", node, metadata, spec)
 
     def _patch(
         self, informer: Informer[Item], path: str, item: Item, metadata: Json, spec: Json

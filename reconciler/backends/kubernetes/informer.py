@@ -43,7 +43,6 @@ class Informer(Generic[T]):
         self._items: dict[tuple[str, str], T] = {}
         self._position = 0  # everything up to this version has been seen
         self._closed = threading.Event()
-        self._thread: threading.Thread | None = None
         self._response: BaseHTTPResponse | None = None
         self._failure: ReconcilerError | None = None
 
@@ -81,9 +80,7 @@ class Informer(Generic[T]):
 
     def watch(self) -> None:
         """From the last `load` on, until `close`."""
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._follow, daemon=True)
-            self._thread.start()
+        threading.Thread(target=self._follow, daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
@@ -104,12 +101,10 @@ class Informer(Generic[T]):
                 self._closed.wait(0.05)
             except ReconcilerError as error:
                 failures += 1
-                # After a longer gap the server may be another, restored to an earlier version.
-                expired |= failures > _TOLERATED_FAILURES or (
-                    isinstance(error, ApiError) and error.code == 410
-                )
+                expired |= isinstance(error, ApiError) and error.code == 410
                 if failures > _TOLERATED_FAILURES:
-                    self._failure = error
+                    # After a longer gap the server may be another, restored to an earlier version.
+                    expired, self._failure = True, error
                     self._on_news(None)
                 self._closed.wait(min(0.2 * failures, 5))
 

@@ -73,11 +73,8 @@ class LeaderElection:
     def _has_lapsed(self, lease: Lease, keeps_trying: bool) -> bool:
         if self._seen[0] != lease.metadata.resource_version:
             self._seen = (lease.metadata.resource_version, time.monotonic())
-        age = (
-            time.monotonic() - self._seen[1]
-            if keeps_trying
-            else time.time() - (seconds(lease.spec.renew_time) or 0)
-        )
+        renewed_at = seconds(lease.spec.renew_time) or 0
+        age = time.monotonic() - self._seen[1] if keeps_trying else time.time() - renewed_at
         return lease.spec.holder_identity == self.identity or age > lease.spec.lease_duration_seconds
 
     def release(self) -> None:

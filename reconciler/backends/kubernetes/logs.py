@@ -1,5 +1,6 @@
 """A replica's output, from the log of its Pod."""
 
+from reconciler.backends.attempt_logs import check_rank, no_such_attempt
 from reconciler.backends.kubernetes import names, statuses
 from reconciler.backends.kubernetes.annotations import pod_annotation
 from reconciler.backends.kubernetes.api import KubeApi, Query, ignoring
@@ -7,7 +8,6 @@ from reconciler.backends.kubernetes.objects import Pod
 from reconciler.backends.kubernetes.replicas import KEPT_ATTEMPTS
 from reconciler.backends.kubernetes.state import StoredState
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.names import counted
 from reconciler.wire.logs import LogChunk
 
 _PIECE = 16 << 20  # more than a kubelet keeps by default
@@ -53,14 +53,9 @@ class PodLogs:
         current = record.attempt if record and record.attempts == attempt else None
         replicas = len(current.placements) if current else pods[0][0].replicas if pods else 0
         if not replicas and not (record and 0 < attempt <= record.attempts):
-            raise ReconcilerError(
-                f"{job} has no attempt {attempt}", "`reconciler jobs` shows each job's latest."
-            )
-        if replicas and not 0 <= rank < replicas:
-            raise ReconcilerError(
-                f"attempt {attempt} of {job} has no replica {rank}",
-                f"It has {counted(replicas, 'replica')}, numbered from 0.",
-            )
+            raise no_such_attempt(job, attempt)
+        if replicas:
+            check_rank(job, attempt, rank, replicas)
         found = next((pod for annotation, pod in pods if annotation.rank == rank), None)
         if found is None and not current:
             raise ReconcilerError(

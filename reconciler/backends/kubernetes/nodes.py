@@ -7,7 +7,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from reconciler.backends.kubernetes import names
-from reconciler.backends.kubernetes.annotations import VERSION, NodeAnnotation, encoded, node_annotation
+from reconciler.backends.kubernetes.annotations import VERSION, NodeAnnotation, node_annotation
 from reconciler.backends.kubernetes.cluster_cache import ClusterCache
 from reconciler.backends.kubernetes.objects import GuestPod, KubeNode, NodeTaint, Pod
 from reconciler.backends.kubernetes.replicas import Write
@@ -45,7 +45,7 @@ def configure(cache: ClusterCache, state: StoredState, node: KubeNode) -> Iterat
         if annotation.namespace and annotation.store == state.head.store:
             left = {key: node.metadata.labels.get(key) for key in annotation.labels}
             released = NodeAnnotation(VERSION, "", annotation.store, annotation.serial, left)
-            yield partial(cache.patch_node, node, {"annotations": encoded(released)}, {})
+            yield partial(cache.patch_node, node, released)
         return
     if not record.serial:
         return
@@ -64,9 +64,7 @@ def configure(cache: ClusterCache, state: StoredState, node: KubeNode) -> Iterat
         obstacles=annotation.obstacles if record.phase in ("draining", "drained", "resetting") else {},
     )
     if new != annotation or set(taints) != set(node.spec.taints):
-        yield partial(
-            cache.patch_node, node, {"labels": labels, "annotations": encoded(new)}, {"taints": taints}
-        )
+        yield partial(cache.patch_node, node, new, labels, taints=taints)
 
 
 def _labels(
@@ -117,9 +115,7 @@ class Evictions:
                 obstacles[uid] = refusal
         annotation = node_annotation(node)
         if obstacles != annotation.obstacles:  # kept on the Node, where `status` and `plan` find them too
-            self._cache.patch_node(
-                node, {"annotations": encoded(replace(annotation, obstacles=obstacles))}, {}
-            )
+            self._cache.patch_node(node, replace(annotation, obstacles=obstacles))
 
     def forget(self) -> None:
         self._asked.clear()

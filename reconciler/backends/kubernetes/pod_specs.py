@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
-from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from reconciler.agent.reset_sequence import ResetStep
@@ -13,15 +12,17 @@ from reconciler.backends.kubernetes import names
 from reconciler.backends.kubernetes.annotations import VERSION, PodAnnotation, encoded, node_annotation
 from reconciler.backends.kubernetes.objects import KubeNode, PodToleration
 from reconciler.backends.kubernetes.resources import ACK_COUNT, ACK_MEMORY, gpu_limits, gpus_of, parts_of
+from reconciler.backends.kubernetes.state import StoredState
 from reconciler.backends.kubernetes.statuses import MASTER_PORT
-from reconciler.model.desired import Cluster, DesiredState, KubernetesSettings
+from reconciler.model.desired import Cluster, KubernetesSettings
 from reconciler.model.job_variables import hook_variables, torchrun_defaults, trusted_variables
 from reconciler.model.jobs import GitSource, Job, Launch, Mount, Request
-from reconciler.model.records import JobRecord
+from reconciler.wire.versions import Json
 
 HOOK_IMAGE = "busybox:1.37"
 ON_THE_HOST = ("nsenter", "-t", "1", "-m", "-u", "-i", "-n", "-p", "--")
 _FIRST_PORT = 8000
+_EVERY_POD = {"restartPolicy": "Never", "automountServiceAccountToken": False, "enableServiceLinks": False}
 _ALWAYS_TOLERATED = (
     PodToleration(names.CORDON.key, "Exists"),  # a start and a cordon may come in one step
     # It is for `lostAfter` to say when a silent node's jobs move.
@@ -49,30 +50,22 @@ def grace_seconds(grace_period: float) -> int:
 
 
 def tolerations_of(job: Job, cluster: Cluster) -> list[PodToleration]:
-    own = (
-        PodToleration(
-            each.key, "Exists" if each.value is None else "Equal", each.value or "", each.effect or ""
-        )
-        for each in job.terms.tolerations + cluster.default_tolerations
-    )
-    return list(dict.fromkeys((*_ALWAYS_TOLERATED, *own)))
+    wanted = list(_ALWAYS_TOLERATED)
+    for each in job.terms.tolerations + cluster.default_tolerations:
+        operator = "Exists" if each.value is None else "Equal"
+        wanted.append(PodToleration(each.key, operator, each.value or "", each.effect or ""))
+    return list(dict.fromkeys(wanted))
 
 
-def replica_pod(
-    desired: DesiredState,
-    job: Job,
-    record: JobRecord,
-    rank: int,
-    node: KubeNode,
-    schedule: str,
-    home: tuple[str, str],
-) -> dict[str, Any]:
-    """`home` is the namespace and the store's id."""
-    attempt, launch, (namespace, store) = record.attempt, job.launch, home
-    assert attempt
+def replica_pod(state: StoredState, job: Job, rank: int, node: KubeNode, namespace: str) -> Json:
+    record, known = state.records.jobs[job.id], state.records.nodes.get(node.name)
+    assert state.accepted and record.attempt
+    cluster, store = state.accepted.desired.cluster, state.head.store
+    attempt, launch = record.attempt, job.launch
+    schedule = known.policy.schedule if known else "default"
     name, request = names.replica_pod(job.id, store, attempt.serial, rank), attempt.request
     cards = gpus_of(node, node_annotation(node).cards)
-    gpus = gpu_limits(request, settings_of(desired.cluster).resources, schedule, cards, parts_of(node, cards))
+    gpus = gpu_limits(request, settings_of(cluster).resources, schedule, cards, parts_of(node, cards))
     labels = {names.NAMESPACE_LABEL: namespace, names.JOB_LABEL: names.job_label(job.id)}
     if ACK_MEMORY in gpus and request.gpus > 1:
         labels[ACK_COUNT] = str(request.gpus)
@@ -90,41 +83,26 @@ def replica_pod(
         {port: _FIRST_PORT + at for at, port in enumerate(launch.ports)},
     )
     only_there = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node.name]}]}
-    return {
-        "metadata": {
-            "name": name,
-            "labels": labels,
-            "annotations": encoded(annotation),
-            "finalizers": [names.FINALIZER],
-        },
-        "spec": {
-            **containers_of(job, request, gpus, annotation, namespace, record.commit),
-            "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": grace_seconds(attempt.grace_period),
-            "automountServiceAccountToken": False,
-            "enableServiceLinks": False,
-            "hostname": name,
-            "subdomain": names.GANG_SERVICE,
-            "tolerations": tolerations_of(job, desired.cluster),
-            "affinity": {
-                "nodeAffinity": {
-                    "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [only_there]}
-                }
-            },
-        },
+    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [only_there]}}
+    metadata = {"name": name, "labels": labels, "finalizers": [names.FINALIZER]}
+    spec = containers_of(job, request, gpus, annotation, namespace, record.commit) | {
+        "terminationGracePeriodSeconds": grace_seconds(attempt.grace_period),
+        "hostname": name,
+        "subdomain": names.GANG_SERVICE,
+        "tolerations": tolerations_of(job, cluster),
+        "affinity": {"nodeAffinity": required},
     }
+    return {"metadata": metadata | {"annotations": encoded(annotation)}, "spec": _EVERY_POD | spec}
 
 
-def gang_service(namespace: str) -> dict[str, Any]:
+def gang_service(namespace: str) -> Json:
     """It gives each Pod a name in the cluster's DNS, so that a gang can be created all at once."""
     selector = {names.NAMESPACE_LABEL: namespace}
     spec = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
     return {"metadata": {"name": names.GANG_SERVICE}, "spec": spec}
 
 
-def hook_pod(
-    name: str, namespace: str, annotation: PodAnnotation, step: ResetStep, image: str
-) -> dict[str, Any]:
+def hook_pod(name: str, namespace: str, annotation: PodAnnotation, step: ResetStep, image: str) -> Json:
     container = {
         "name": names.CONTAINER,
         "image": image or HOOK_IMAGE,
@@ -133,25 +111,17 @@ def hook_pod(
         "securityContext": {"privileged": True, "runAsUser": 0},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
-    return {
-        "metadata": {
-            "name": name,
-            "labels": {names.NAMESPACE_LABEL: namespace},
-            "annotations": encoded(annotation),
-        },
-        "spec": {
-            "containers": [container],
-            "nodeName": annotation.node,  # it needs no GPU, and has to get past every cordon
-            "hostPID": True,
-            "hostNetwork": True,
-            "restartPolicy": "Never",
-            "activeDeadlineSeconds": None if step.timeout is None else max(math.ceil(step.timeout), 1),
-            "terminationGracePeriodSeconds": 5,
-            "automountServiceAccountToken": False,
-            "enableServiceLinks": False,
-            "tolerations": [{"operator": "Exists"}],
-        },
+    metadata = {"name": name, "labels": {names.NAMESPACE_LABEL: namespace}}
+    spec = {
+        "containers": [container],
+        "nodeName": annotation.node,  # it needs no GPU, and has to get past every cordon
+        "hostPID": True,
+        "hostNetwork": True,
+        "activeDeadlineSeconds": None if step.timeout is None else max(math.ceil(step.timeout), 1),
+        "terminationGracePeriodSeconds": 5,
+        "tolerations": [{"operator": "Exists"}],
     }
+    return {"metadata": metadata | {"annotations": encoded(annotation)}, "spec": _EVERY_POD | spec}
 
 
 def containers_of(
@@ -161,7 +131,7 @@ def containers_of(
     annotation: PodAnnotation,
     namespace: str,
     commit: str,
-) -> dict[str, Any]:
+) -> Json:
     """The containers and volumes of a Pod's spec. `commit` is empty until the job's `source` is pinned."""
     launch, trusted = job.launch, _trusted(request, annotation, namespace)
     plain, secrets = _environment(job, request, trusted)
@@ -170,7 +140,7 @@ def containers_of(
     if _is_free("/dev/shm", launch):  # the usual 64 MiB starves data loaders
         volumes.append({"name": "shm", "emptyDir": {"medium": "Memory"}})
         mounts.append({"name": "shm", "mountPath": "/dev/shm"})
-    main: dict[str, Any] = {
+    main: Json = {
         "name": names.CONTAINER,
         "image": launch.image,
         "command": literal(launch.command),
@@ -198,7 +168,7 @@ def containers_of(
     return spec
 
 
-def _checkout(repo: str, ref: str) -> dict[str, Any]:
+def _checkout(repo: str, ref: str) -> Json:
     """It runs in the job's own image, so that the files are its user's. Its termination message is the commit."""
     return {
         "name": names.CHECKOUT,
@@ -219,16 +189,13 @@ def _is_free(path: str, launch: Launch) -> bool:
     return all(mount.target != path for mount in launch.mounts)
 
 
-def _host_paths(prefix: str, mounts: Iterable[Mount]) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+def _host_paths(prefix: str, mounts: Iterable[Mount]) -> tuple[list[Json], list[Json]]:
     """The volumes, and a container's mounts of them."""
-    named = {f"{prefix}-{at}": mount for at, mount in enumerate(mounts)}
-    return (
-        [{"name": name, "hostPath": {"path": each.source}} for name, each in named.items()],
-        [
-            {"name": name, "mountPath": each.target, "readOnly": each.read_only}
-            for name, each in named.items()
-        ],
-    )
+    volumes, mounted = [], []
+    for at, mount in enumerate(mounts):
+        volumes.append({"name": f"{prefix}-{at}", "hostPath": {"path": mount.source}})
+        mounted.append({"name": f"{prefix}-{at}", "mountPath": mount.target, "readOnly": mount.read_only})
+    return volumes, mounted
 
 
 def _trusted(request: Request, annotation: PodAnnotation, namespace: str) -> dict[str, str]:
@@ -246,14 +213,12 @@ def _trusted(request: Request, annotation: PodAnnotation, namespace: str) -> dic
     return trusted if request.gpus else trusted | _NO_GPU
 
 
-def _environment(
-    job: Job, request: Request, trusted: dict[str, str]
-) -> tuple[dict[str, str], list[dict[str, Any]]]:
+def _environment(job: Job, request: Request, trusted: dict[str, str]) -> tuple[dict[str, str], list[Json]]:
     """The plain values, and the references to secrets."""
     launch, secret = job.launch, names.project_secret(job.project)
     defaults = torchrun_defaults(trusted, request.gpus) | {"PYTHONUNBUFFERED": "1"}
     plain = {key: value for key, value in (defaults | launch.env).items() if key not in launch.secrets}
-    secrets: list[dict[str, Any]] = [
+    secrets: list[Json] = [
         {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
         for variable, key in launch.secrets.items()
         if variable not in trusted
@@ -266,5 +231,5 @@ def literal(texts: Iterable[str]) -> list[str]:
     return [text.replace("$", "$$") for text in texts]
 
 
-def variables(env: Mapping[str, str]) -> list[dict[str, Any]]:
+def variables(env: Mapping[str, str]) -> list[Json]:
     return [{"name": name, "value": value} for name, value in zip(env, literal(env.values()), strict=True)]

@@ -18,6 +18,7 @@ from reconciler.backends.kubernetes.api import ApiError
 from reconciler.backends.kubernetes.cluster_cache import ClusterCache, ClusterObjects
 from reconciler.backends.kubernetes.objects import Pod, seconds
 from reconciler.backends.kubernetes.state import Launches, StoredState
+from reconciler.model.desired import Cluster
 from reconciler.model.jobs import Job
 from reconciler.model.records import JobAttempt, JobRecord
 from reconciler.model.reports import ReplicaStatus
@@ -85,7 +86,7 @@ class PodWrites:
     """The writes that our Pods need in one pass. The caller runs them, in order with the Nodes' writes."""
 
     def __init__(self, cache: ClusterCache, state: StoredState, objects: ClusterObjects) -> None:
-        self._cache, self._state, self._scene = cache, state, objects
+        self._cache, self._state, self._objects = cache, state, objects
         self._now = time.time()
         self.launches: Launches = {}
         self.changes: list[Write] = []
@@ -101,15 +102,15 @@ class PodWrites:
         name, attempt, job = replica.name, replica.attempt, replica.job
         if self._state.launches.get(name):
             return
-        status = replica_status(self._cache, self._state, self._scene, replica)
+        status = replica_status(self._cache, self._state, self._objects, replica)
         if status is None:
             if attempt.stop:
                 self.changes.append(partial(self._cancel, replica))
-            elif job and replica.may_start and replica.node in self._scene.nodes:
+            elif job and replica.may_start and replica.node in self._objects.nodes:
                 self.starts.append(partial(self._start, replica, job))
         elif status.state != "running":
             self.launches[name] = status
-        elif pod := self._scene.pods.get(name):
+        elif pod := self._objects.pods.get(name):
             if name not in self._state.launches:
                 self.launches[name] = None
             self._update_running(replica, pod)
@@ -120,16 +121,11 @@ class PodWrites:
         self._cache.news.set()
 
     def _start(self, replica: AssignedReplica, job: Job) -> None:
-        state, node = self._state, self._scene.nodes[replica.node]
-        assert state.accepted
-        known, home = state.records.nodes.get(node.name), (self._cache.api.namespace, state.head.store)
-        schedule = known.policy.schedule if known else "default"
-        body = pod_specs.replica_pod(
-            state.accepted.desired, job, replica.record, replica.rank, node, schedule, home
-        )
+        node, namespace = self._objects.nodes[replica.node], self._cache.api.namespace
+        body = pod_specs.replica_pod(self._state, job, replica.rank, node, namespace)
         try:
             if len(replica.attempt.placements) > 1:
-                self._cache.ensure_service(pod_specs.gang_service(self._cache.api.namespace))
+                self._cache.ensure_service(pod_specs.gang_service(namespace))
             self._cache.create_pod(body)
             self.launches[replica.name] = None
         except ApiError as error:
@@ -141,11 +137,11 @@ class PodWrites:
                 self.launches[replica.name] = ReplicaStatus(*replica.key, "refused", message=message)
 
     def _update_running(self, replica: AssignedReplica, pod: Pod) -> None:
-        attempt, annotation = replica.attempt, pod_annotation(pod)
+        attempt, grace = replica.attempt, pod_specs.grace_seconds(replica.attempt.grace_period)
         start_deadline = statuses.start_deadline(pod) if statuses.is_starting(pod) else math.inf
-        stop = partial(self._stop, pod, pod_specs.grace_seconds(attempt.grace_period))
-        if annotation.stop:
-            self._finish_stopping(pod, pod_specs.grace_seconds(attempt.grace_period))
+        stop = partial(self._stop, pod, grace)
+        if pod_annotation(pod).stop:
+            self._finish_stopping(pod, grace)
         elif attempt.stop:
             self.changes.append(partial(stop, "timeout" if attempt.stop == "timeout" else "ordered"))
         elif self._now >= start_deadline:
@@ -153,12 +149,11 @@ class PodWrites:
         else:
             self.wake_at = min(self.wake_at, start_deadline)
             if replica.job and self._state.accepted:
-                self._add_tolerations(pod, replica.job)
+                self._add_tolerations(pod, replica.job, self._state.accepted.desired.cluster)
 
-    def _add_tolerations(self, pod: Pod, job: Job) -> None:
+    def _add_tolerations(self, pod: Pod, job: Job, cluster: Cluster) -> None:
         """Without this, a commit that adds a NoExecute taint together with its toleration would evict the job."""
-        assert self._state.accepted
-        wanted = pod_specs.tolerations_of(job, self._state.accepted.desired.cluster)
+        wanted = pod_specs.tolerations_of(job, cluster)
         if added := [each for each in wanted if each not in pod.spec.tolerations]:
             spec = {"tolerations": [*pod.spec.tolerations, *added]}
             self.changes.append(partial(self._cache.patch_pod, pod, {}, spec))
@@ -185,14 +180,14 @@ class PodWrites:
 
     def _needs_deletion(self, pod: Pod, grace: int) -> bool:
         """Whether to stop it by deletion: it has no log to keep, or it needs a new grace period."""
-        node = self._scene.nodes.get(pod.spec.node_name)
+        node = self._objects.nodes.get(pod.spec.node_name)
         has_log = node is not None and node.serves_logs and pod.status.phase != "Pending"
         return not has_log or pod.spec.termination_grace_period_seconds != grace
 
     def _clean_up(self) -> None:
         """Stops, releases and in time deletes the Pods of attempts that are over."""
         records = self._state.records
-        for pod in self._scene.pods.values():
+        for pod in self._objects.pods.values():
             annotation = pod_annotation(pod)
             # A later serial is the work of a newer leader.
             if pod.name in self._current or not annotation.job or annotation.serial > records.counters.serial:
@@ -204,7 +199,7 @@ class PodWrites:
                 self._finish_stopping(pod, pod.metadata.deletion_grace_period_seconds or grace)
             else:
                 self.changes.append(partial(self._stop, pod, grace, "ordered"))
-        for pod in self._scene.orphans:
+        for pod in self._objects.orphans:
             self._release(pod, keep=True)
 
     def _release(self, pod: Pod, keep: bool) -> None:
@@ -218,10 +213,8 @@ class PodWrites:
     def _is_worth_keeping(self, pod: Pod, record: JobRecord | None) -> bool:
         annotation = pod_annotation(pod)
         if record:
-            return (
-                record.serial == annotation.job_serial
-                and annotation.attempt > record.attempts - KEPT_ATTEMPTS
-            )
+            is_recent = annotation.attempt > record.attempts - KEPT_ATTEMPTS
+            return record.serial == annotation.job_serial and is_recent
         end = statuses.exit_of(pod)
         ended_at = seconds((end and end.finished_at) or pod.metadata.creation_timestamp) or 0
         return self._now < ended_at + KEPT_AFTER_REMOVAL

@@ -7,13 +7,7 @@ from msgspec.structs import replace
 from reconciler.agent.gpus.limits import CGPU_UNINSTALL
 from reconciler.agent.reset_sequence import HookResult, ResetProgress, ResetStep, advance, begin, steps_of
 from reconciler.backends.kubernetes import names, pod_specs, statuses
-from reconciler.backends.kubernetes.annotations import (
-    VERSION,
-    PodAnnotation,
-    encoded,
-    node_annotation,
-    pod_annotation,
-)
+from reconciler.backends.kubernetes.annotations import VERSION, PodAnnotation, node_annotation, pod_annotation
 from reconciler.backends.kubernetes.api import ApiError
 from reconciler.backends.kubernetes.cluster_cache import ClusterCache
 from reconciler.backends.kubernetes.nodes import survives_drain
@@ -57,14 +51,11 @@ class PodResetExecutor:
         annotation, order = node_annotation(self._node), self._record.order
         assert order
         steps = hook_steps(order) or [_WAIT_UNTIL_EMPTY]
-        stored = (
-            annotation.reset if annotation.reset and annotation.reset.status.serial == order.serial else None
-        )
-        progress = advance(stored or begin(order, steps), steps, self)
-        if progress != annotation.reset:
-            self._cache.patch_node(
-                self._node, {"annotations": encoded(replace(annotation, reset=progress))}, {}
-            )
+        progress = annotation.reset
+        if progress is None or progress.status.serial != order.serial:
+            progress = begin(order, steps)
+        if (progress := advance(progress, steps, self)) != annotation.reset:
+            self._cache.patch_node(self._node, replace(annotation, reset=progress))
 
     def run_hook(self, step: ResetStep, progress: ResetProgress) -> HookResult | None:
         pod = self._pods.get(self._pod_name(progress))
@@ -85,18 +76,15 @@ class PodResetExecutor:
             ended_at = seconds((last and last.finished_at) or pod.metadata.creation_timestamp) or 0
             if time.time() < ended_at + step.policy.hook_timeout:
                 return None  # the node may be on its way down
-        if end is None or (
-            not is_maintenance and (statuses.disruption(pod) or pod.metadata.deletion_timestamp)
-        ):
+        is_disrupted = statuses.disruption(pod) or pod.metadata.deletion_timestamp
+        if end is None or (is_disrupted and not is_maintenance):
             cause = pod.status.message or "its Pod left no exit status"
             return step.failed("vanished", cause, vanished=not is_maintenance)
         if step is _IDLE_CHECK and end.exit_code == _BUSY:
             return self._foreign_processes(self.hook_output(progress))
-        return (
-            step.failed(f"exited {end.exit_code}", statuses.cannot_run(pod))
-            if end.exit_code
-            else HookResult()
-        )
+        if end.exit_code:
+            return step.failed(f"exited {end.exit_code}", statuses.cannot_run(pod))
+        return HookResult()
 
     def hook_output(self, progress: ResetProgress) -> str:
         if (pod := self._pods.get(self._pod_name(progress))) is None:
@@ -126,10 +114,9 @@ class PodResetExecutor:
             VERSION, store, node.name, progress.status.serial, program=step.hook[0], boot=boot
         )
         image = pod_specs.settings_of(accepted.desired.cluster).hook_image if accepted else ""
+        pod = pod_specs.hook_pod(name, self._cache.api.namespace, annotation, step, image)
         try:
-            self._cache.create_pod(
-                pod_specs.hook_pod(name, self._cache.api.namespace, annotation, step, image)
-            )
+            self._cache.create_pod(pod)
         except ApiError as error:
             if error.code not in (400, 403, 422):
                 raise

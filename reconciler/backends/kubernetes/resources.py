@@ -55,9 +55,8 @@ def gpus_of(node: KubeNode, known: NodeGpus) -> NodeGpus:
 def parts_of(node: KubeNode, cards: NodeGpus) -> int:
     """How many units of a sharing resource make one GPU."""
     capacity = node.status.capacity
-    return (quantity(capacity.get(ACK_MEMORY, "")) or quantity(capacity.get(SLICE, ""))) // max(
-        cards.count, 1
-    )
+    units = quantity(capacity.get(ACK_MEMORY, "")) or quantity(capacity.get(SLICE, ""))
+    return units // max(cards.count, 1)
 
 
 def hardware_of(node: KubeNode, cards: NodeGpus, faults: tuple[str, ...]) -> Hardware:

@@ -105,13 +105,11 @@ class ConfigMapStore:
         return StoredState(head, version, records, launches, accepted)
 
     def attempted(self) -> LastSeenRevision | None:
-        return self._retrying(
-            lambda now: (
-                self._blobs.read(now.head.attempted, "attempted", LastSeenRevision)
-                if now.head.attempted
-                else None
-            )
-        )
+        def read(now: StoredState) -> LastSeenRevision | None:
+            blob = now.head.attempted
+            return self._blobs.read(blob, "attempted", LastSeenRevision) if blob else None
+
+        return self._retrying(read)
 
     def events(self, job: str, node: str, after: int, limit: int | None) -> list[LoggedEvent]:
         return self._retrying(lambda now: self._log.select(now.head, job, node, after, limit))

@@ -63,22 +63,14 @@ def why_not_started(pod: Pod) -> str:
 
 def cannot_run(pod: Pod) -> str:
     end = exit_of(pod)
-    return (
-        f"can't run {pod_annotation(pod).program!r}: {end.message}"
-        if end and end.reason in _CANNOT_RUN
-        else ""
-    )
+    if end and end.reason in _CANNOT_RUN:
+        return f"can't run {pod_annotation(pod).program!r}: {end.message}"
+    return ""
 
 
 def failed_checkout(pod: Pod) -> str:
     end = container(pod, CHECKOUT).terminated
     return f"can't check out its source: {cause_in(end.message)}" if end and end.exit_code else ""
-
-
-def _commit(pod: Pod) -> str:
-    end = container(pod, CHECKOUT).terminated
-    said = end.message.strip() if end and end.exit_code == 0 else ""
-    return said if is_commit(said) else ""
 
 
 def disruption(pod: Pod) -> str:
@@ -91,15 +83,17 @@ def disruption(pod: Pod) -> str:
 
 def status_of(pod: Pod, *, deleted_live: bool) -> ReplicaStatus:
     """`deleted_live`: it was seen to be deleted while it ran."""
-    status, commit = _status(pod, deleted_live), _commit(pod)
-    return replace(status, commit=commit) if commit else status
+    status, checkout = _status(pod, deleted_live), container(pod, CHECKOUT).terminated
+    said = checkout.message.strip() if checkout and checkout.exit_code == 0 else ""
+    return replace(status, commit=said) if said and is_commit(said) else status
 
 
 def _status(pod: Pod, deleted_live: bool) -> ReplicaStatus:
     annotation = pod_annotation(pod)
     key, port = (annotation.serial, annotation.rank), 0 if annotation.rank else MASTER_PORT
     if not has_ended(pod):
-        began, limit = seconds(pod.status.start_time), pod.spec.active_deadline_seconds
+        began = seconds(pod.status.start_time) or seconds(pod.metadata.creation_timestamp) or 0
+        limit = pod.spec.active_deadline_seconds
         return ReplicaStatus(
             *key,
             "running",
@@ -107,17 +101,13 @@ def _status(pod: Pod, deleted_live: bool) -> ReplicaStatus:
             master_port=port,
             ports=annotation.ports,
             address=pod.status.pod_ip if annotation.ports else "",
-            fixed_deadline=(began or seconds(pod.metadata.creation_timestamp) or 0) + limit
-            if limit and not annotation.stop
-            else None,
+            fixed_deadline=began + limit if limit and not annotation.stop else None,
         )
     if annotation.stop == "refused":
         return ReplicaStatus(*key, "refused", message=annotation.cause)
     end = exit_of(pod)
     code, at = (end.exit_code, seconds(end.finished_at)) if end else (None, None)
-    timed_out = annotation.stop == "timeout" or (
-        not annotation.stop and pod.status.reason == "DeadlineExceeded"
-    )
+    timed_out = annotation.stop == "timeout" if annotation.stop else pod.status.reason == "DeadlineExceeded"
     if annotation.stop or timed_out:
         return ReplicaStatus(*key, "exited", code, True, timed_out, at, master_port=port)
     if cause := _ended_by_others(pod, end, deleted_live):

@@ -17,6 +17,8 @@ from reconciler.model.value import MILLION
 _ONLY_ACK = (
     "NVIDIA's device plugin can't limit compute; on ACK, give the Cluster `kubernetes: {resources: ack}`"
 )
+_PICKS_GPUS = "the cluster picks the GPUs, so `disabledGpus` can't hold; cordon the node"
+_FIXED_DEADLINE = "a running Pod's deadline can't be put off; keep `timeout`, or raise `run` to start anew"
 _ROUNDING = 2.0  # a Pod's times are whole seconds
 
 
@@ -43,10 +45,7 @@ def _problems(desired: DesiredState, observed: Observed) -> Iterator[tuple[str, 
     for name, node in desired.nodes.items():
         labelled.append((f"the node {name}", node.labels))
         if node.disabled_gpus:
-            yield (
-                f"the node {name}",
-                "the cluster picks the GPUs, so `disabledGpus` can't hold; cordon the node",
-            )
+            yield f"the node {name}", _PICKS_GPUS
     for subject, labels in labelled:
         for key, value in labels.items():
             try:
@@ -59,10 +58,7 @@ def _problems(desired: DesiredState, observed: Observed) -> Iterator[tuple[str, 
     for job in desired.jobs.values():
         yield from ((job.id, problem) for problem in _of_job(job, is_ack))
         if _outlasts_its_pod(job, observed):
-            yield (
-                job.id,
-                "a running Pod's deadline can't be put off; keep `timeout`, or raise `run` to start anew",
-            )
+            yield job.id, _FIXED_DEADLINE
 
 
 def _of_job(job: Job, is_ack: bool) -> Iterator[str]:

@@ -89,12 +89,8 @@ def history_warnings(
 
 
 def _is_rollback(accepted: AppliedRevision, revision: Revision, desired: DesiredState) -> bool:
-    applied = accepted.revision.commit
-    if (
-        not applied
-        or revision.commit in ("", applied)
-        or desired.content_hash == accepted.desired.content_hash
-    ):
+    applied, is_same = accepted.revision.commit, desired.content_hash == accepted.desired.content_hash
+    if not applied or revision.commit in ("", applied) or is_same:
         return False
     return bool(is_ancestor(Path(revision.folder), revision.commit, applied))
 

@@ -53,9 +53,8 @@ class WorldCache:
     def check_in(self, world: World) -> None:
         """Call it once the step's events are committed."""
         self._recount(world, {event.job for event in world.events if isinstance(event, JobEvent)})
-        if not any(
-            isinstance(event, NodeEvent) for event in world.events
-        ):  # or a node's goal may have changed
+        # After a node's event, its goal may have changed.
+        if not any(isinstance(event, NodeEvent) for event in world.events):
             self._world = world
 
     def counts(self) -> tuple[int, int, int]:

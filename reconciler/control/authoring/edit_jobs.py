@@ -76,15 +76,14 @@ def prune(
 ) -> EditResult:
     loaded = load(folder)
     desired, reader = loaded.require(), service.reader()
-    ids = []
+    ids, warnings = [], []
     if reader.accepted:
         observed = reader.read(reads.snapshot).observed()
         world = World(reader.desired, observed, observed.at)
         record_endings(world)
         ids = _finished(desired, world.records, observed.at - age)
-    warnings = (
-        [] if reader.accepted else ["nothing has been applied from here, so no job is known to have run"]
-    )
+    else:
+        warnings.append("nothing has been applied from here, so no job is known to have run")
     edit = remove_documents(folder, loaded, ids) if ids else Edit({}, loaded)
     committer = Committer(folder, edit.changes) if commit else None
     if dry_run or not ids:

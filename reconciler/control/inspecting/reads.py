@@ -15,13 +15,13 @@ from typing import Annotated, Any, Concatenate, Generic, ParamSpec, TypeVar
 from msgspec import Meta
 
 from reconciler.control.inspecting.cluster_view import ClusterView
-from reconciler.control.inspecting.log_pages import log_page
 from reconciler.control.inspecting.snapshots import Snapshot, shareable_state, snapshot_of
 from reconciler.model import views as v
 from reconciler.model.desired import AppliedRevision
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.events import LoggedEvent, NodeEvent
+from reconciler.model.events import LoggedEvent, NodeEvent, Started
 from reconciler.model.gpu_map import Overview
+from reconciler.model.observed import Observed
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.selectors import selects
 from reconciler.model.usage import Usage
@@ -198,10 +198,30 @@ def logs(
         raise ReconcilerError(
             f"{job_id} has not started: nothing has been applied", "Run `reconciler apply`."
         )
-    page = log_page(view.backend, job_id, attempt, replica, offset)
-    if not page.attempt:
+    observed = view.backend.observe()  # first, so that a replica seen to have ended has written all it will
+    record = observed.records.jobs.get(job_id)
+    number = attempt or (record.attempts if record else _last_attempt(view.backend.events(job_id)))
+    if not number:
         view.job_id(job_id)  # it has never run, so the id may be mistyped
-    return page
+        return v.LogPage(0, b"", 0, record is not None)
+    chunk = view.backend.read_log(job_id, number, replica, offset)
+    return v.LogPage(number, bytes(chunk), chunk.next_offset, _is_running(observed, job_id, number, replica))
+
+
+def _last_attempt(log: list[LoggedEvent]) -> int:
+    """Of a job that has been removed."""
+    return next((each.event.attempt for each in reversed(log) if isinstance(each.event, Started)), 0)
+
+
+def _is_running(observed: Observed, job_id: str, number: int, rank: int) -> bool:
+    record = observed.records.jobs.get(job_id)
+    attempt = record.attempt if record and record.attempts == number else None
+    if attempt is None or rank >= len(attempt.placements):
+        return False
+    report, key = observed.nodes.get(attempt.placements[rank].node), (attempt.serial, rank)
+    return report is not None and all(
+        each.state == "running" for each in report.replicas if (each.serial, each.rank) == key
+    )
 
 
 @read

@@ -18,6 +18,7 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from msgspec.structs import replace
+from prometheus_client import Histogram
 
 from reconciler.backends.protocol import Backend
 from reconciler.control.applying.guards import history_warnings, mass_removal_is_allowed
@@ -25,7 +26,6 @@ from reconciler.control.applying.loop import exceeds, rest_of, sleep, take_step,
 from reconciler.control.applying.world_cache import WorldCache
 from reconciler.control.local_service import commit_cordon
 from reconciler.control.service import ReviewedRevision
-from reconciler.control.serving.loop_metrics import LoopMetrics
 from reconciler.control.serving.progress_log import ProgressLog
 from reconciler.control.serving.revision_check import RevisionCheck
 from reconciler.model.desired import AppliedRevision, LastSeenRevision
@@ -42,6 +42,7 @@ T = TypeVar("T")
 
 _PAUSE_AFTER_TROUBLE = 2.0
 _LONGEST_WAIT_FOR_A_STEP = 1.0
+_STEP_BOUNDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30)
 _log = logging.getLogger("reconciler")
 
 
@@ -67,7 +68,11 @@ class Controller:
         self.attempted = backend.attempted()
         self.trouble = ""
         self.needs_approval = False
-        self.metrics = LoopMetrics()
+        meaning = "Time to observe, decide and commit once."
+        self.step_times = Histogram("reconciler_loop_seconds", meaning, buckets=_STEP_BOUNDS, registry=None)
+        self.last_step_at = 0.0
+        self.failed_steps = 0
+        self.refused_revisions = 0
 
     def run(self) -> None:
         """Until `stop`. Nothing ends it sooner: jobs need a server that keeps trying."""
@@ -89,7 +94,7 @@ class Controller:
         if trouble != self.trouble:
             _log.error(trouble)
         self.trouble = trouble
-        self.metrics.failures += 1
+        self.failed_steps += 1
         self._stopping.wait(_PAUSE_AFTER_TROUBLE)
 
     def _step(self) -> None:
@@ -100,9 +105,10 @@ class Controller:
         options = StepOptions(self._retry_up_to, accepted.approval, back_off=True)
         with self._stepping:
             self._idle_world = self._rest = None
-            with self.metrics.step():
-                world, progress = take_step(backend, accepted.desired, options, self._worlds)
-            self.trouble = ""
+            began = time.monotonic()
+            world, progress = take_step(backend, accepted.desired, options, self._worlds)
+            self.step_times.observe(time.monotonic() - began)
+            self.last_step_at, self.trouble = time.time(), ""
             if accepted.approval and not world.events and not work_is_under_way(world):
                 self.needs_approval = exceeds(world, accepted.approval)
                 if not self.needs_approval and not world.blocked:  # the approved plan is done
@@ -130,11 +136,11 @@ class Controller:
 
     def _page(self, cursor: int, rest: IdleState | None) -> ProgressPage:
         with self._lock:
-            log, content_hash = (
-                self._progress_log,
-                self.accepted.desired.content_hash if self.accepted else "",
-            )
-            return ProgressPage(log.cursor, log.since(cursor), content_hash, rest, self.trouble)
+            log = self._progress_log
+            return ProgressPage(log.cursor, log.since(cursor), self._hash_in_force(), rest, self.trouble)
+
+    def _hash_in_force(self) -> str:
+        return self.accepted.desired.content_hash if self.accepted else ""
 
     def _write(self, write: Callable[[], T]) -> T:
         done: Future[T] = Future()
@@ -180,7 +186,7 @@ class Controller:
                     "Commit the change there instead.",
                 )
             revision, approval = self.attempted.revision, None
-            replacing = self.accepted.desired.content_hash if self.accepted else ""
+            replacing = self._hash_in_force()
         RevisionCheck(self._backend, reviewed.loaded).check(allow_mass_removal=reviewed.allow_mass_removal)
         self._accept(AppliedRevision(desired, revision, time.time(), approval), replacing)
         self._retry_up_to = max(self._retry_up_to, retry_up_to)
@@ -204,7 +210,7 @@ class Controller:
 
     def _verdict_stands(self, attempt: LastSeenRevision) -> bool:
         """A revision is checked only once, or a refused mass removal would pass later, when fewer jobs run."""
-        before, in_force = self.attempted, self.accepted.desired.content_hash if self.accepted else ""
+        before, in_force = self.attempted, self._hash_in_force()
         return (
             before is not None
             and bool(attempt.content_hash)
@@ -235,7 +241,7 @@ class Controller:
     def _store_verdict(self, attempt: LastSeenRevision) -> None:
         self._backend.save_last_seen(attempt)
         self.attempted = attempt
-        self.metrics.refusals += bool(attempt.refusal)
+        self.refused_revisions += bool(attempt.refusal)
         name = f"commit {attempt.revision.commit[:8]}" if attempt.revision.commit else "the repo"
         _log.info(f"{name} was refused: {attempt.refusal}" if attempt.refusal else f"{name} is applied")
         for each in attempt.diagnostics[:20]:
