@@ -81,9 +81,8 @@ class ReplicaManager:
     def _unwanted(self, orders: Sequence[ReplicaOrder]) -> set[Key]:
         """Also forgets the refusals that have been acknowledged."""
         wanted = {(order.serial, order.rank) for order in orders}
-        self._refused_in_memory = {
-            key: each for key, each in self._refused_in_memory.items() if key in wanted
-        }
+        for key in self._refused_in_memory.keys() - wanted:
+            del self._refused_in_memory[key]
         return self.runs.keys() - wanted
 
     def _drop(self, key: Key) -> None:

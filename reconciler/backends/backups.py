@@ -107,7 +107,7 @@ def restore(file: Path, state_dir: Path, clock: Callable[[], float] = time.time)
 
 def _copy_database(source: Path, target: Path) -> Path:
     """Copies in a single step, which gives a consistent view and doesn't block the state's writer."""
-    os.close(_private(str(target), os.O_CREAT | os.O_WRONLY))
+    target.touch(0o600)
     with (
         closing(sqlite3.connect(f"{source.as_uri()}?mode=rw", uri=True, timeout=30)) as original,
         closing(sqlite3.connect(target)) as copy,

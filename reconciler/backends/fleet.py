@@ -18,7 +18,7 @@ from reconciler.model.job_diff import changed_jobs
 from reconciler.model.jobs import Job
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Target
-from reconciler.model.records import JobAttempt, JobRecord, NodeRecord
+from reconciler.model.records import JobAttempt, NodeRecord
 from reconciler.planning.record import record
 from reconciler.store.store import KnownMachine, PastAttempt, SqliteStore, check_serial
 from reconciler.wire.assignment import VERSION, Assignment, Master, NodeConfig, ReplicaOrder, StartSpec
@@ -131,12 +131,8 @@ class Fleet:
 
         if (cached := self._cached.get(node)) and needs_no_start(cached):
             return replace(cached, store=self.header.id, generation=self.header.generation)
-        orders = [
-            self._order(name, job, job.attempt, rank, master_of, (job.attempt.serial, rank) in known)
-            for name, ranks in self.ranks.get(node, {}).items()
-            if (job := self.records.jobs[name]).attempt
-            for rank in ranks
-        ]
+        ranks = self.ranks.get(node, {})
+        orders = [self._order(job, rank, master_of, known) for job in ranks for rank in ranks[job]]
         orders.sort(key=lambda order: (order.serial, order.rank))
         config = _config(self.records.nodes[node]) if node in self.records.nodes else None
         assignment = Assignment(VERSION, self.header.id, self.header.generation, config, tuple(orders))
@@ -145,20 +141,17 @@ class Fleet:
         return assignment
 
     def _order(
-        self,
-        name: str,
-        job: JobRecord,
-        attempt: JobAttempt,
-        rank: int,
-        master_of: MasterLookup,
-        is_known: bool,
+        self, name: str, rank: int, master_of: MasterLookup, known: Container[tuple[int, int]]
     ) -> ReplicaOrder:
+        job = self.records.jobs[name]
+        attempt = job.attempt
+        assert attempt  # or it wouldn't be in `ranks`
         wanted = self.accepted.desired.jobs.get(name) if self.accepted else None
         timeout = wanted.terms.timeout if wanted else None
         start = None
         # An attempt from before a restore may have run and been cleared away since.
-        may_start = not is_known and attempt.stop is None and attempt.serial >= self.header.floor
-        if wanted and wanted.run_hash == attempt.run_hash and may_start:
+        may_start = attempt.serial >= self.header.floor and (attempt.serial, rank) not in known
+        if wanted and wanted.run_hash == attempt.run_hash and attempt.stop is None and may_start:
             master = master_of(attempt.placements[0].node, attempt.serial)
             if rank == 0 or (master.port and (job.commit or not wanted.launch.source)):
                 start = StartSpec(

@@ -42,11 +42,9 @@ class ServerLink:
             if refusal.status != 401:
                 raise
             if self._token is None:
-                hint = (
-                    "Give --token one from `reconciler token create --role agent`. Its jobs are left running."
-                )
                 raise ReconcilerError(
-                    f"the server doesn't accept node {self._identity.node}: {refusal.message}", hint
+                    f"the server doesn't accept node {self._identity.node}: {refusal.message}",
+                    "Give --token one from `reconciler token create --role agent`. Its jobs are left running.",
                 ) from None
             with self._joining:
                 self._join(self._token)
@@ -85,5 +83,5 @@ class ServerLink:
             call(client, "POST", join.JOIN_PATH, message=asked, timeout=_TIMEOUT)
 
     def _remember(self, token_id: str) -> None:
-        self._identity = self._folder.save(self._identity, joined_with=token_id)
+        self._identity = self._folder.save(replace(self._identity, joined_with=token_id))
         self._has_new_pin = False

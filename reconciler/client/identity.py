@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
-from msgspec.structs import replace
 
 from reconciler.agent.disk import explained
 from reconciler.agent.supervisor import files
@@ -88,8 +87,7 @@ class AgentFolder:
     def new_identity(self, node: str, pin: str) -> NodeIdentity:
         return self.save(NodeIdentity(FORMAT.version, node, Token.generate(pin).text, _machine()))
 
-    def save(self, identity: NodeIdentity, **changes: str) -> NodeIdentity:
-        identity = replace(identity, **changes)
+    def save(self, identity: NodeIdentity) -> NodeIdentity:
         with explained(self.path):
             files.replace(self.credential, msgspec.json.encode(identity), durable=True)
             self.credential.chmod(0o600)  # its folder kept it private until now

@@ -91,10 +91,8 @@ class RemoteService:
                 f"{self._url} runs the cluster {observed.target.cluster!r}, but the repo is for {name!r}",
                 "Check --server and RECONCILER_SERVER.",
             )
-        return LiveState(
-            with_simulated_nodes(replace(observed, target=replace(observed.target, cluster=name)), desired),
-            accepted,
-        )
+        named = replace(observed, target=replace(observed.target, cluster=name))
+        return LiveState(with_simulated_nodes(named, desired), accepted)
 
     @contextmanager
     def applier(self, desired: DesiredState) -> Iterator["RemoteService"]:

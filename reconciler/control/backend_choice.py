@@ -58,9 +58,9 @@ def locate_state(location: Location) -> tuple[str | None, Path | None]:
     from reconciler.repo.cluster_name import find_cluster_name
 
     name = find_cluster_name(location.folder) if location.folder.is_dir() else None
-    return name, location.state_dir or (
-        default_state_dir(name) if name else _last_applied_from(location.folder)
-    )
+    if location.state_dir:
+        return name, location.state_dir
+    return name, default_state_dir(name) if name else _last_applied_from(location.folder)
 
 
 def find_backend(location: Location) -> "Backend | None":

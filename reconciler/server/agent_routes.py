@@ -1,8 +1,8 @@
 """The routes that agents call. An agent that waits for news holds no thread."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Annotated
 
@@ -45,11 +45,20 @@ async def sync_node(request: Request, grant: Annotated[Grant, Depends(require("n
     """
     agents: AgentsBackend = request.app.state.agents
     asked = await bodies.read(request, sync.SyncRequest, sync.VERSION)
-    with _watching(agents, grant.name) as woken:  # first, so that no news can slip past
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # the server has just stopped
+            loop.call_soon_threadsafe(woken.set)
+
+    unwatch = agents.watch(grant.name, wake)  # first, so that no news can slip past
+    try:
         reply = agents.sync(grant.name, asked)
         if reply.is_news:
             return bodies.answer(reply)
         await _wait_for_news(woken, partial(agents.has_news_for, grant.name, reply))
+    finally:
+        unwatch()
     tag, reply = reply.tag, agents.sync(grant.name, asked)
     if reply.tag != tag:  # it may hold secrets, and the node may have been revoked meanwhile
         await _admit_node(request)
@@ -58,21 +67,6 @@ async def sync_node(request: Request, grant: Annotated[Grant, Depends(require("n
 
 async def _admit_node(request: Request) -> Grant:
     return await admit(request.app.state.access, bearer_token(request.headers), "node")
-
-
-@contextmanager
-def _watching(agents: AgentsBackend, node: str) -> Iterator[asyncio.Event]:
-    loop, woken = asyncio.get_running_loop(), asyncio.Event()
-
-    def wake() -> None:
-        with suppress(RuntimeError):  # the server has just stopped
-            loop.call_soon_threadsafe(woken.set)
-
-    unwatch = agents.watch(node, wake)
-    try:
-        yield woken
-    finally:
-        unwatch()
 
 
 async def _wait_for_news(woken: asyncio.Event, has_news: Callable[[], bool]) -> None:

@@ -15,6 +15,8 @@ from reconciler.model.views import StatusView
 
 T = TypeVar("T")
 
+_NEEDS_APPROVAL = "more has to be stopped or cordoned than was approved; apply again to review it"
+
 
 class ServerContext(NamedTuple):
     """The control loop, the repo follower if there is one, and the back end for reading."""
@@ -36,11 +38,8 @@ class ServerContext(NamedTuple):
     def _completed(self, status: StatusView) -> StatusView:
         controller = self.controller
         troubles = (controller.trouble, self.follower.trouble if self.follower else "")
-        warnings = [*(controller.attempted.warnings if controller.attempted else ()), *status.warnings]
-        if controller.needs_approval:
-            warnings.insert(
-                0, "more has to be stopped or cordoned than was approved; apply again to review it"
-            )
+        warnings = [_NEEDS_APPROVAL] if controller.needs_approval else []
+        warnings += [*(controller.attempted.warnings if controller.attempted else ()), *status.warnings]
         return replace(
             status,
             follows=controller.follows or None,

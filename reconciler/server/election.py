@@ -84,9 +84,8 @@ class ServerReplica:
 
         @app.api_route("/{path:path}", methods=["GET", "POST", "PUT", "DELETE"])
         async def anything_else() -> Response:
-            return HttpError(
-                503, "this replica is not the leader", "Ask the Service, or try again."
-            ).response()
+            refusal = HttpError(503, "this replica is not the leader", "Ask the Service, or try again.")
+            return refusal.response()
 
         return app
 

@@ -26,12 +26,10 @@ def document(app: FastAPI) -> Response:
     schemas, components = msgspec.json.schema_components(_KINDS, ref_template="#/components/schemas/{name}")
 
     def filled(value: Any) -> Any:
+        if isinstance(value, dict) and _MARK in value:
+            return schemas[value[_MARK]]
         if isinstance(value, dict):
-            return (
-                schemas[value[_MARK]]
-                if _MARK in value
-                else {key: filled(each) for key, each in value.items()}
-            )
+            return {key: filled(each) for key, each in value.items()}
         return [filled(each) for each in value] if isinstance(value, list) else value
 
     whole = filled(app.openapi())

@@ -58,13 +58,12 @@ def run_server(settings: ServerSettings, on_progress: Callable[[Progress], None]
     state_dir = replica.access.state_dir if replica else _state_dir(settings).resolve()
     stopping = threading.Event()
     host, port = _address(settings.listen)
-    source: BranchSource | FolderSource | None = (
-        FolderSource(settings.folder, stopping) if settings.folder else None
-    )
+    source: BranchSource | FolderSource | None = None
     if settings.git:
-        source = BranchSource(
-            BranchMirror(state_dir / "mirror", settings.git, settings.branch), settings.path
-        )
+        mirror = BranchMirror(state_dir / "mirror", settings.git, settings.branch)
+        source = BranchSource(mirror, settings.path)
+    elif settings.folder:
+        source = FolderSource(settings.folder, stopping)
     stored, access = stored_state(state_dir), replica.access if replica else AccessStore(state_dir)
     cluster = stored.cluster if stored else ""
     agents = None if settings.local or replica else AgentsBackend(state_dir, cluster)

@@ -76,9 +76,8 @@ class AccessStore:
     def revoke(self, which: str) -> Grant:
         """By id, or by a name that only one has. Revoking twice is harmless."""
         grants = self.grants()
-        found = [each for each in grants if each.id == which] or [
-            each for each in grants if which and each.name == which
-        ]
+        named = [each for each in grants if which and each.name == which]
+        found = [each for each in grants if each.id == which] or named
         found = [each for each in found if each.revoked_at is None] or found[-1:]
         if not found:
             raise ReconcilerError(
@@ -88,13 +87,10 @@ class AccessStore:
             ids = ", ".join(f"{each.id} ({each.role})" for each in found)
             raise ReconcilerError(f"{len(found)} tokens are named {which!r}", f"Give one of the ids: {ids}.")
         with self._file.write() as connection:
-            connection.execute(
-                "UPDATE grants SET revoked_at = coalesce(revoked_at, ?) WHERE id = ?",
-                (self.clock(), found[0].id),
-            )
-            return Grant(
-                *connection.execute(f"SELECT {_GRANT} FROM grants WHERE id = ?", (found[0].id,)).fetchone()
-            )
+            sql = "UPDATE grants SET revoked_at = coalesce(revoked_at, ?) WHERE id = ?"
+            connection.execute(sql, (self.clock(), found[0].id))
+            row = connection.execute(f"SELECT {_GRANT} FROM grants WHERE id = ?", (found[0].id,)).fetchone()
+        return Grant(*row)
 
     def join(self, node: str, credential_id: str, digest: str) -> None:
         """Safe to repeat with the same credential, until that is revoked."""

@@ -13,13 +13,9 @@ _LARGEST = 2**63 - 1
 
 
 def append(connection: Connection, log: Sequence[LoggedEvent]) -> None:
-    connection.executemany(
-        "INSERT INTO events VALUES (?, ?, ?, ?)",
-        (
-            (each.serial, getattr(each.event, "job", None), getattr(each.event, "node", None), encode(each))
-            for each in log
-        ),
-    )
+    for each in log:
+        job, node = getattr(each.event, "job", None), getattr(each.event, "node", None)
+        connection.execute("INSERT INTO events VALUES (?, ?, ?, ?)", (each.serial, job, node, encode(each)))
     add_summaries(connection)
 
 

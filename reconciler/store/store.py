@@ -90,10 +90,8 @@ class SqliteStore:
     def contents(self) -> StoreContents:
         def query(connection: Connection) -> StoreContents:
             tables = {table: _rows(connection, table, kind) for table, kind in TABLES.items()}
-            records = Records(_counters(connection), **tables)
-            return StoreContents(
-                self._header(connection), records, _rows(connection, "machines", KnownMachine)
-            )
+            machines = _rows(connection, "machines", KnownMachine)
+            return StoreContents(self._header(connection), Records(_counters(connection), **tables), machines)
 
         return self._read(query) or StoreContents(self._new, Records(), {})
 
@@ -153,13 +151,9 @@ class SqliteStore:
             for table, changes in after.changes_since(before).items():
                 _put(connection, table, changes)
             event_log.append(connection, log)
-            connection.executemany(
-                "INSERT INTO attempts VALUES (?, ?, ?, ?, ?)",
-                (
-                    (each.serial, each.job, each.job_serial, each.number, encode(each.placements))
-                    for each in attempts
-                ),
-            )
+            for each in attempts:
+                row = (each.serial, each.job, each.job_serial, each.number, encode(each.placements))
+                connection.execute("INSERT INTO attempts VALUES (?, ?, ?, ?, ?)", row)
         return header
 
     def events(self, job: str, node: str, after: int, limit: int | None) -> list[LoggedEvent]:

@@ -10,7 +10,7 @@ from reconciler.agent.agent import Agent, runs_in
 from reconciler.agent.devices import SimulatedDevices
 from reconciler.agent.launcher import Launcher
 from reconciler.agent.session import SyncSession
-from reconciler.backends.agents import AgentsBackend
+from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.model import events as e
 from reconciler.wire.sync import SyncReply, SyncRequest
 from tests.backends.harness import BackendDriver, machines

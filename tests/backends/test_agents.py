@@ -6,7 +6,8 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from reconciler.backends.agents import AgentsBackend, backend
+from reconciler.backends.agents import backend
+from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.agents.liveness import RECONNECT_SECONDS, SILENT_AFTER
 from reconciler.backends.local import LocalBackend, stored_state
 from reconciler.model import events as e

@@ -9,7 +9,7 @@ import threading
 
 import pytest
 
-from reconciler.backends.agents import AgentsBackend
+from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.agents.liveness import RECONNECT_SECONDS
 from reconciler.backends.backups import backup, restore
 from reconciler.model import events as e

@@ -46,7 +46,8 @@ def test_reading_a_state_changes_no_file(local, state):
     eventually(lambda: not list(state.rglob(".*")))
     before, reader = files_of(state), BackendDriver(local())
     assert (reader.statuses(a)[0].exit_code, reader.log(a), len(reader.backend.events())) == (0, "hello\n", 2)
-    assert stored_state(state) == ("lab", accepted().revision, "local")
+    stored = stored_state(state)
+    assert (stored.cluster, stored.revision, stored.backend) == ("lab", accepted().revision, "local")
     assert files_of(state) == before
     assert state.stat().st_mode & 0o777 == 0o700
 

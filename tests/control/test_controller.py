@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from reconciler.backends.agents import AgentsBackend
+from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.local import LocalBackend
 from reconciler.control.service import ReviewedRevision
 from reconciler.control.serving.controller import Controller

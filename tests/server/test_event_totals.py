@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from reconciler.backends.agents import AgentsBackend
+from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.model import log_summary

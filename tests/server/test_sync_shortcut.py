@@ -7,7 +7,7 @@ import httpx
 import msgspec
 import pytest
 
-from reconciler.backends.agents import AgentsBackend
+from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.control.serving.controller import Controller
 from reconciler.model.hardware import Hardware
 from reconciler.model.reports import NodeReport

@@ -14,7 +14,7 @@ from random import Random
 
 from msgspec.json import decode, encode
 
-from reconciler.backends.agents import AgentsBackend
+from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.backups import backup, restore
 from reconciler.model.errors import ReconcilerError
 from reconciler.planning.nodes.cordons import set_cordon

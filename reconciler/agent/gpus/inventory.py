@@ -125,14 +125,12 @@ def foreign_processes(
 
 def _users(api: Pynvml, hardware: Hardware) -> set[tuple[int, int]]:
     users = set()
+    queries = (api.nvmlDeviceGetComputeRunningProcesses, api.nvmlDeviceGetMPSComputeRunningProcesses)
     for index, gpu in enumerate(hardware.gpus):
         try:
             handle = api.nvmlDeviceGetHandleByIndex(index)
             for device in (handle, *mig.devices(api, handle)):  # only root sees instances through their GPU
-                for query in (
-                    api.nvmlDeviceGetComputeRunningProcesses,
-                    api.nvmlDeviceGetMPSComputeRunningProcesses,
-                ):
+                for query in queries:
                     users |= {(index, process.pid) for process in optional(api, query, device) or ()}
         except api.NVMLError:
             if not gpu.fault:

@@ -75,9 +75,7 @@ class MpsDaemon:
         handles = {gpu.uuid: api.nvmlDeviceGetHandleByUUID(gpu.uuid) for gpu in gpus}
         if not self._original_modes.exists():
             self._folder.mkdir(parents=True, exist_ok=True)
-            modes = {
-                uuid: optional(api, api.nvmlDeviceGetComputeMode, each) for uuid, each in handles.items()
-            }
+            modes = {uuid: optional(api, api.nvmlDeviceGetComputeMode, handles[uuid]) for uuid in handles}
             known = {uuid: mode for uuid, mode in modes.items() if mode is not None}
             files.replace(self._original_modes, disk.encode(_OriginalModes(known)), durable=True)
         for handle in handles.values():  # keeps other users out; only root may, and limits hold without it

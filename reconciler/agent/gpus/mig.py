@@ -23,10 +23,8 @@ def layout(gpu: Gpu, profiles: Sequence[str]) -> list[MigPlacement]:
     starts = family.layout(profiles) if family else None
     if family is None or starts is None:
         raise DeviceError(layout_problem([gpu], profiles))
-    return [
-        MigPlacement(name, at, family.profiles[name].memory)
-        for name, at in zip(profiles, starts, strict=True)
-    ]
+    sizes = [family.profiles[name].memory for name in profiles]
+    return list(map(MigPlacement, profiles, starts, sizes))
 
 
 def is_on(api: Pynvml, handle: Handle) -> bool:

@@ -1,7 +1,7 @@
 """This machine's real GPUs, and how each schedule (shared, limited, MIG) is set up on them and torn down."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -22,13 +22,9 @@ from reconciler.wire.assignment import StartSpec
 
 def probe() -> GpuInspection:
     """This machine with nothing of ours on it. Raises DeviceError where NVML doesn't work."""
-    nvml = Nvml()
-    try:
-        with nvml.use("list the GPUs") as api:
-            hardware = read_hardware(api, None)
-            return GpuInspection(hardware, foreign_processes(api, hardware, ()))
-    finally:
-        nvml.close()
+    with closing(Nvml()) as nvml, nvml.use("list the GPUs") as api:
+        hardware = read_hardware(api, None)
+        return GpuInspection(hardware, foreign_processes(api, hardware, ()))
 
 
 class RealDevices(Devices):
@@ -164,9 +160,8 @@ class MachineDevices(RealDevices):
 
     def inspect(self, ours: Sequence[SupervisedRun]) -> GpuInspection:
         found = super().inspect(ours)
-        seen = _KnownHardware(
-            replace(found.hardware, gpus=tuple(replace(gpu, fault="") for gpu in found.hardware.gpus))
-        )
+        faultless = tuple(replace(gpu, fault="") for gpu in found.hardware.gpus)
+        seen = _KnownHardware(replace(found.hardware, gpus=faultless))
         if found.hardware.gpus and seen != self._seen:
             with suppress(OSError):  # a full disk must not silence the node
                 files.replace(self._file, disk.encode(seen), durable=True)

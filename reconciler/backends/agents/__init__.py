@@ -1,5 +1,1 @@
 """The back end for remote agents, as the server sees them. Its HTTP routes are in `server.agent_routes`."""
-
-from reconciler.backends.agents.backend import AgentsBackend
-
-__all__ = ["AgentsBackend"]

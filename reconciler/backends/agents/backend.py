@@ -41,7 +41,7 @@ class AgentsBackend(FleetBackend):
         self._write_lock = threading.RLock()  # one write at a time; taken before `_lock`, and never by `sync`
         self._lock = threading.Condition()
         self._handler = SyncHandler(clock)
-        self._watchers: dict[str, dict[object, Callable[[], None]]] = {}
+        self._watchers: dict[str, set[Callable[[], None]]] = {}
         self._interrupted = False
         self._seen_timed_state: object = None  # see `_timed_state`
 
@@ -182,20 +182,19 @@ class AgentsBackend(FleetBackend):
 
     def watch(self, node: str, callback: Callable[[], None]) -> Callable[[], None]:
         """Calls back, from any thread, when the node's reply may have changed. Returns a function that unsubscribes."""
-        key = object()
 
         def unwatch() -> None:
             with self._lock:
-                self._watchers[node].pop(key, None)
+                self._watchers[node].discard(callback)
 
         with self._lock:
-            self._watchers.setdefault(node, {})[key] = callback
+            self._watchers.setdefault(node, set()).add(callback)
         return unwatch
 
     def _wake(self, nodes: Iterable[str] = ()) -> None:
         with self._lock:
             due, self._handler.to_wake = self._handler.to_wake.union(nodes), set()
-            callbacks = [each for node in due for each in self._watchers.get(node, {}).values()]
+            callbacks = [each for node in due for each in self._watchers.get(node, ())]
         for callback in callbacks:
             callback()
 

@@ -19,7 +19,7 @@ from reconciler.backends.kubernetes.project_secrets import ProjectSecrets
 from reconciler.model.errors import ReconcilerError
 from reconciler.store.access import AccessStore
 from reconciler.store.access_file import FORMAT, AccessFile
-from reconciler.wire.access import Grant, SecretEntry
+from reconciler.wire.access import Grant
 from reconciler.wire.tokens import Token
 
 _DATABASE = "access.db"
@@ -75,8 +75,8 @@ class _AccessSecret(AccessFile):
                 raise ReconcilerError("somebody else changed the tokens meanwhile", "Try again.")
 
 
-class ClusterAccess(AccessStore):
-    """Tokens and projects' secrets on Kubernetes. Its state folder is temporary, and holds only the certificate."""
+class ClusterAccess(ProjectSecrets, AccessStore):
+    """An `AccessStore` whose secrets are `ProjectSecrets`. Its folder is temporary, and holds only the certificate."""
 
     def __init__(
         self, api: KubeApi, make_certificate: Callable[[Path], object], own: AccessStore | None = None
@@ -84,26 +84,16 @@ class ClusterAccess(AccessStore):
         """`make_certificate` fills `tls/` in the folder that it is given. `own` has this replica's own tokens."""
         self._own = own
         self._scratch = tempfile.TemporaryDirectory(prefix="reconciler-")
-        super().__init__(Path(self._scratch.name))
-        self._secrets, stored = ProjectSecrets(api), _AccessSecret(api)
-        self._file, folder = stored, self.state_dir / "tls"
-        while not (secret := stored.fetch(fresh=True)) or not any(
-            key.endswith(".pem") for key in secret.data
-        ):
+        ProjectSecrets.__init__(self, api)
+        AccessStore.__init__(self, Path(self._scratch.name))
+        self._file = file = _AccessSecret(api)
+        folder = self.state_dir / "tls"
+        while not (secret := file.fetch(fresh=True)) or not any(key.endswith(".pem") for key in secret.data):
             make_certificate(self.state_dir)
-            stored.store(secret, {path.name: path.read_bytes() for path in folder.iterdir()})
+            file.store(secret, {path.name: path.read_bytes() for path in folder.iterdir()})
         folder.mkdir(exist_ok=True)
         for name in secret.data.keys() - {_DATABASE}:
             (folder / name).write_bytes(secret.data[name])
 
     def find(self, token: Token) -> Grant | None:
         return super().find(token) or (self._own.find(token) if self._own else None)
-
-    def secrets(self) -> list[SecretEntry]:
-        return self._secrets.secrets()
-
-    def set_secret(self, project: str, name: str, value: str) -> None:
-        self._secrets.set_secret(project, name, value)
-
-    def delete_secret(self, project: str, name: str) -> None:
-        self._secrets.delete_secret(project, name)

@@ -56,16 +56,14 @@ def _hardware(
     cards = resources.gpus_of(node, node_annotation(node).cards)
     usable, resource = cards.count, ""
     if record is None or (record.pool and not record.cordoned and now > record.since + PLUGIN_SECONDS):
-        schedule = (
-            record.policy.schedule if record else node.metadata.labels.get(cluster.schedule_label, "default")
-        )
+        labelled = node.metadata.labels.get(cluster.schedule_label, "default")
+        schedule = record.policy.schedule if record else labelled
         profiles = record.policy.mig_profiles if record else ()
         usable, resource = resources.offered(node, cards, settings_of(cluster).resources, schedule, profiles)
     missing = _unbooked(cards.count, booked)[: max(cards.count - usable, 0)]
-    faults = (
-        f"the node doesn't offer it as {resource}" if at in missing else "" for at in range(cards.count)
-    )
-    return resources.hardware_of(node, cards, tuple(faults))
+    fault = f"the node doesn't offer it as {resource}"
+    faults = tuple(fault if at in missing else "" for at in range(cards.count))
+    return resources.hardware_of(node, cards, faults)
 
 
 def _unbooked(count: int, booked: set[int]) -> list[int]:

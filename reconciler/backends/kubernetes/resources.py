@@ -90,10 +90,8 @@ def offered(
     """How many of its GPUs the node's plugin offers under this schedule, and as which resource."""
     allocatable = node.status.allocatable
     if schedule == "mig":
-        each = [
-            (quantity(allocatable.get(MIG + name, "")) // profiles.count(name), MIG + name)
-            for name in profiles
-        ]
+        units = {name: quantity(allocatable.get(MIG + name, "")) for name in profiles}
+        each = [(units[name] // profiles.count(name), MIG + name) for name in profiles]
         return min(each, default=(cards.count, ""))
     name = resource_of(scheme, schedule)
     if (name, schedule) == (SLICE, "cgpu") and node.metadata.labels.get(_SHARING) == "time-slicing":

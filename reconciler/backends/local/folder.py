@@ -3,12 +3,10 @@
 import os
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple
 
 from reconciler.agent.disk import explained, safe_name
-from reconciler.model.desired import BackendKind, Revision
 from reconciler.store.folders import state_root
-from reconciler.store.store import read_header
+from reconciler.store.store import StoreHeader, read_header
 
 
 class StateFolder:
@@ -40,19 +38,10 @@ class StateFolder:
         return explained(self.path)
 
 
-class StateInfo(NamedTuple):
-    """Whose state a folder holds."""
-
-    cluster: str  # empty where no revision was ever accepted
-    revision: Revision | None  # the accepted one
-    backend: BackendKind  # the kind that made it
-
-
 def default_state_dir(cluster: str) -> Path:
     return state_root() / safe_name(cluster)
 
 
-def stored_state(state_dir: Path) -> StateInfo | None:
-    """Only reads. None where the folder holds no state."""
-    header = read_header(StateFolder(state_dir).database)
-    return StateInfo(header.cluster, header.revision, header.backend) if header else None
+def stored_state(state_dir: Path) -> StoreHeader | None:
+    """Whose state the folder holds, if any. It only reads."""
+    return read_header(StateFolder(state_dir).database)

@@ -67,9 +67,8 @@ class LocalWriter:
             self._exit_pipe.close()
 
     def accept(self, accepted: AppliedRevision, replacing: str) -> None:
-        fleet, busy = self.fleet, set()
-        if fleet.machines:
-            busy = self._nodes().busy(fleet.machines)
+        fleet = self.fleet
+        busy = self._nodes().busy(fleet.machines) if fleet.machines else set()
         in_use = busy | fleet.records.nodes.keys() | fleet.ranks.keys()
         machines = known_machines(accepted.desired.machines, fleet.machines, in_use)
         fleet.accept(accepted, replacing, machines)
@@ -84,11 +83,9 @@ class LocalWriter:
     def reports(self) -> dict[str, NodeReport]:
         self._refresh()
         reports = still_present(self._reports, self.fleet.records.nodes, self.fleet.ranks)
-        if self.fleet.header.floor:
-            return {
-                name: corrected_report(self.fleet, name, report, None) for name, report in reports.items()
-            }
-        return reports
+        if not self.fleet.header.floor:
+            return reports
+        return {name: corrected_report(self.fleet, name, report, None) for name, report in reports.items()}
 
     def pause(self) -> str:
         """Why nothing may be placed yet, going by the last reports."""

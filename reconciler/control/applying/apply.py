@@ -28,17 +28,15 @@ class ApplySession:
         self._overrides = overrides
         self._desired = change.loaded.require()
         self._accepted: AppliedRevision | None = None
+        self._replacing = ""  # its content hash
 
     @property
     def is_accepted(self) -> bool:
         return self._replacing == self._desired.content_hash
 
-    @property
-    def _replacing(self) -> str:
-        return self._accepted.desired.content_hash if self._accepted else ""
-
     def review(self) -> Review:
         observed, self._accepted = self._applier.state(self._desired)
+        self._replacing = self._accepted.desired.content_hash if self._accepted else ""
         refuse_wrong_backend(self._desired, observed.target)
         return review_change(self._change, observed, self._accepted, "live").review
 

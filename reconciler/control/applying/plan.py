@@ -95,15 +95,14 @@ def review_change(
         removal = ""
     has_nodes = bool(observed.nodes) or source != "offline"
     plan = replace(plan, warnings=tuple(warnings))
+    earlier = base or DesiredState(desired.cluster, "")
     review = Review(
         plan if has_nodes else replace(plan, pending=(), projects=()),
         revision,
         desired.content_hash,
         source,
         change.base_commit,
-        tuple(changes(base or DesiredState(desired.cluster, ""), desired))
-        if base or source == "offline"
-        else (),
+        tuple(changes(earlier, desired)) if base or source == "offline" else (),
         tuple(_located(each for each in diagnostics if each.code == "stranded")),
         removal,
         has_nodes,

@@ -74,9 +74,8 @@ class ClusterView:
     @cached_property
     def observed(self) -> Observed:
         if self._snapshot:
-            return with_simulated_nodes(
-                read_snapshot(self._snapshot, self.desired.cluster.name), self.desired
-            )
+            saved = read_snapshot(self._snapshot, self.desired.cluster.name)
+            return with_simulated_nodes(saved, self.desired)
         if self.backend:
             return self.backend.observe()
         if self._location:

@@ -56,12 +56,10 @@ class FolderSource:
 
     def _refuse_while_git_works(self) -> None:
         top = work_tree_of(self._folder)
-        for name in ("index.lock", "rebase-merge", "rebase-apply") if top else ():
+        for name in ("index.lock", "rebase-merge", "rebase-apply"):
             if top and (top / ".git" / name).exists():
-                raise ReconcilerError(
-                    f"git is at work in {top} (.git/{name} exists)",
-                    "The folder is read once git has finished.",
-                )
+                hint = "The folder is read once git has finished."
+                raise ReconcilerError(f"git is at work in {top} (.git/{name} exists)", hint)
 
     def mark_handled(self) -> None:
         self._handled = self._read

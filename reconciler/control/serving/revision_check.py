@@ -21,12 +21,9 @@ class RevisionCheck:
         self._loaded = loaded
         self._target = backend.target
         self.last = backend.accepted()
+        self.replacing = self.last.desired.content_hash if self.last else ""
         has_nodes = self.last or self._target.backend != "local"  # local nodes come with the first revision
         self._observed = observe_for(backend, loaded.desired) if loaded.desired and has_nodes else None
-
-    @property
-    def replacing(self) -> str:
-        return self.last.desired.content_hash if self.last else ""
 
     @cached_property
     def is_small(self) -> bool:
