@@ -55,7 +55,7 @@ def test_the_charts_load_only_their_period_and_the_counters_still_cover_everythi
         12
     ]
     whole = totals.timeline(view)
-    assert (list(whole.holdings()), whole.displacements) == (list(recent.holdings()), recent.displacements)
+    assert (list(whole.gpu_spans()), whole.displacements) == (list(recent.gpu_spans()), recent.displacements)
 
 
 def test_a_limit_gives_the_newest_events_that_are_shown(backend):
