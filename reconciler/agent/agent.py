@@ -64,24 +64,20 @@ class Agent:
         self._last: Assignment | None = None
         self._disk_has_failed = False  # then every `act` tries a write, until one succeeds
         specs = RunSpecBuilder(name, folder, work.resolve(), devices, launcher.ports, settings)
-        self._replicas = ReplicaManager(folder, specs, launcher)
+        self.replicas = ReplicaManager(folder, specs, launcher)
         self._resets = ProcessResetExecutor(name, folder, devices, launcher)
 
     @property
     def is_busy(self) -> bool:
         """Whether its report may change, or it may have more to do, with no new assignment."""
-        return bool(self._replicas.runs or self._resets.status)
-
-    def master_port(self, serial: int) -> int:
-        """The port that rank 0 of this attempt reports; 0 until it has started here."""
-        return self._replicas.master_port(serial)
+        return bool(self.replicas.runs or self._resets.status)
 
     def report(self) -> NodeReport:
-        reset, replicas = self._resets.status, self._replicas.statuses()
+        reset, replicas = self._resets.status, self.replicas.statuses()
         if reset and reset.state == "running":  # an open driver can't be unloaded or reconfigured
             found = GpuInspection(self.devices.hardware)
         else:
-            found = self.devices.inspect(list(self._replicas.runs.values()))
+            found = self.devices.inspect(list(self.replicas.runs.values()))
         labels = disk.load(self._labels_file, _NodeLabels) or _NodeLabels()
         return NodeReport(
             hardware=found.hardware,
@@ -99,16 +95,16 @@ class Agent:
         self._check(assignment)
         self._remember(assignment)
         config = assignment.config
-        self._replicas.match(assignment.replicas, config.policy if config else NO_POLICY)
+        self.replicas.match(assignment.replicas, config.policy if config else NO_POLICY)
         order = config.reset if config else None
-        is_empty = order is None or not any(run.is_running() for run in self._replicas.runs.values())
+        is_empty = order is None or not any(run.is_running() for run in self.replicas.runs.values())
         self._resets.match(order, is_empty)
 
     def act_without_disk(self, assignment: Assignment, cause: str) -> None:
         """The fallback for when `act` can't write: stops replicas, and refuses new ones with `cause`."""
         self._check(assignment)
         self._disk_has_failed = True
-        self._replicas.match_without_disk(assignment.replicas, cause)
+        self.replicas.match_without_disk(assignment.replicas, cause)
 
     def _check(self, assignment: Assignment) -> None:
         check_version(assignment.version, wire.VERSION, f"the assignment of {self._name}")

@@ -52,6 +52,7 @@ class ReplicaManager:
         return tuple(status for _, status in sorted((self._refused_in_memory | on_disk).items()))
 
     def master_port(self, serial: int) -> int:
+        """The port that rank 0 of this attempt reports; 0 until it has started here."""
         run = self.runs.get((serial, 0))
         claim = run.claim() if run else None
         return claim.master_port if claim else 0

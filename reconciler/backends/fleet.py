@@ -154,6 +154,7 @@ class Fleet:
         if wanted and wanted.run_hash == attempt.run_hash and attempt.stop is None and may_start:
             master = master_of(attempt.placements[0].node, attempt.serial)
             if rank == 0 or (master.port and (job.commit or not wanted.launch.source)):
+                project = self.accepted.desired.projects.get(wanted.project) if self.accepted else None
                 start = StartSpec(
                     launch=wanted.launch,
                     master=master if rank else Master(master.address),
@@ -164,7 +165,7 @@ class Fleet:
                     request=attempt.request,
                     gpus=attempt.placements[rank].gpus,
                     instance=attempt.placements[rank].instance,
-                    run_as=self._run_as(wanted),
+                    run_as=project.run_as if project else "",
                     commit=job.commit,
                     secrets=self._secrets_of(wanted),
                 )
@@ -172,10 +173,6 @@ class Fleet:
         return ReplicaOrder(
             attempt.serial, rank, attempt.grace_period, deadline, attempt.stop is not None, start
         )
-
-    def _run_as(self, job: Job) -> str:
-        project = self.accepted.desired.projects.get(job.project) if self.accepted else None
-        return project.run_as if project else ""
 
     def _secrets_of(self, job: Job) -> dict[str, str]:
         """A secret that isn't set is left out, and the agent refuses the start."""

@@ -4,9 +4,10 @@ Silence is measured in the server's own uptime, so a server that was down or sus
 start or a network outage agents return one by one, so planning pauses briefly for those that are still expected.
 """
 
-import os
+import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -18,9 +19,7 @@ RECONNECT_SECONDS = 15.0  # how long after a start, or one agent's return, the o
 _LONGEST_SETTLING = 60.0  # then no pause for as long again, so that a flapping agent can't stall the cluster
 _LONGEST_TICK = 5.0  # a longer gap is the server's own: it was suspended, or its clock was set
 
-
-def _ticket() -> str:
-    return os.urandom(12).hex()
+_new_ticket = partial(secrets.token_hex, 12)
 
 
 @dataclass(slots=True)
@@ -28,7 +27,7 @@ class AgentConnection:
     """One agent's latest report, and the session, sequence and ticket that put its requests in order."""
 
     report: NodeReport | None = None
-    ticket: str = field(default_factory=_ticket)
+    ticket: str = field(default_factory=_new_ticket)
     session: str | None = None  # None: not heard since the server started
     sequence: int = 0
     heard_at: float = 0.0
@@ -40,7 +39,7 @@ class AgentConnection:
             if request.sequence <= self.sequence:
                 return False
         elif request.ticket == self.ticket or self.report is None:
-            self.session, self.ticket = request.session, _ticket()
+            self.session, self.ticket = request.session, _new_ticket()
         else:
             return False
         self.sequence = request.sequence

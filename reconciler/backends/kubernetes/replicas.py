@@ -54,11 +54,6 @@ class AssignedReplica(NamedTuple):
             return False
         return bool(self.rank == 0 or self.record.commit or not self.job.launch.source)
 
-    @property
-    def deadline(self) -> float:
-        timeout = self.job.terms.timeout if self.job else None
-        return math.inf if timeout is None else self.attempt.started_at + timeout
-
 
 def replicas_of(state: StoredState) -> Iterator[AssignedReplica]:
     jobs = state.accepted.desired.jobs if state.accepted else {}
@@ -224,8 +219,9 @@ def fix_deadlines(cache: ClusterCache, state: StoredState, objects: ClusterObjec
     """Writes the jobs' timeouts into their Pods. Kubernetes never lets such a deadline be extended."""
     for replica in replicas_of(state):
         pod = objects.pods.get(replica.name)
-        if pod and replica.deadline < math.inf and not statuses.has_ended(pod):
+        timeout = replica.job.terms.timeout if replica.job else None
+        if pod and timeout is not None and not statuses.has_ended(pod):
             began = seconds(pod.status.start_time) or int(time.time())  # a kubelet counts from a whole second
-            limit = max(math.ceil(replica.deadline - began), 1)
+            limit = max(math.ceil(replica.attempt.started_at + timeout - began), 1)
             if limit < (pod.spec.active_deadline_seconds or 1 << 31):
                 yield partial(cache.patch_pod, pod, {}, {"activeDeadlineSeconds": limit})

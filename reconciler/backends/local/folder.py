@@ -30,10 +30,6 @@ class StateFolder:
     def holds_state(self) -> bool:
         return any(os.path.lexists(path) for path in self.contents)
 
-    def make_private_folders(self) -> None:
-        for path in self.folders:
-            path.mkdir(mode=0o700, exist_ok=True)
-
     def explained(self) -> AbstractContextManager[None]:
         return explained(self.path)
 

@@ -128,7 +128,8 @@ class LocalWriter:
         if not self._unsynced:
             return
         if self._exit_pipe is None:
-            self._folder.make_private_folders()
+            for path in self._folder.folders:
+                path.mkdir(mode=0o700, exist_ok=True)
             note_host(self._folder)
             self._exit_pipe = ExitPipe(self._folder.exit_pipe)
         self._stale |= self._unsynced
@@ -142,7 +143,8 @@ class LocalWriter:
         """Returns the nodes that have a replica whose launch was withheld."""
 
         def master_of(node: str, serial: int) -> Master:
-            return Master(_ADDRESS, nodes.agents[node].master_port(serial) if node in nodes.agents else 0)
+            agent = nodes.agents.get(node)
+            return Master(_ADDRESS, agent.replicas.master_port(serial) if agent else 0)
 
         waiting = []
         try:

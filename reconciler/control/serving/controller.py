@@ -167,13 +167,10 @@ class Controller:
 
     def apply(self, load_revision: Callable[[], ReviewedRevision]) -> ApplyReceipt:
         """For `apply --server`. It retries the resets that failed before, but none that `load_revision` starts."""
-        serial = self._write(self._serial)
+        serial = self._write(lambda: self._backend.observe().records.counters.serial if self.accepted else 0)
         reviewed = load_revision()
         with self._checking:
             return self._write(partial(self._apply, reviewed, retry_up_to=serial))
-
-    def _serial(self) -> int:
-        return self._backend.observe().records.counters.serial if self.accepted else 0
 
     def _apply(self, reviewed: ReviewedRevision, *, retry_up_to: int) -> ApplyReceipt:
         desired, revision, approval = reviewed.loaded.require(), reviewed.loaded.revision, reviewed.approval
