@@ -14,7 +14,7 @@ import msgspec
 
 from benchmarks.bench import CheckFailed
 from reconciler.model.hardware import GIB, Gpu, Hardware
-from reconciler.model.reports import NodeReport, ReplicaStatus
+from reconciler.model.node_reports import NodeReport, ReplicaStatus
 from reconciler.wire import join, sync
 from reconciler.wire.assignment import Assignment
 from reconciler.wire.tokens import Token

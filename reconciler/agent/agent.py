@@ -21,8 +21,8 @@ from reconciler.agent.runs import SupervisedRun
 from reconciler.agent.settings import AgentSettings
 from reconciler.agent.supervisor import files
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.node_reports import NodeReport
 from reconciler.model.policy import NO_POLICY
-from reconciler.model.reports import NodeReport
 from reconciler.model.value import Value
 from reconciler.wire import assignment as wire
 from reconciler.wire.assignment import Assignment

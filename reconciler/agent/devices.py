@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from reconciler.agent.runs import SupervisedRun
 from reconciler.model.hardware import Hardware
+from reconciler.model.node_reports import ForeignProcess
 from reconciler.model.policy import Hook, Policy
-from reconciler.model.reports import ForeignProcess
 from reconciler.wire.assignment import StartSpec
 
 

@@ -11,8 +11,8 @@ from reconciler.agent.devices import DeviceError
 from reconciler.agent.launcher import Launcher
 from reconciler.agent.run_specs import RunSpecBuilder
 from reconciler.agent.runs import RunControl, RunState, StartRefused, SupervisedRun
+from reconciler.model.node_reports import ReplicaStatus
 from reconciler.model.policy import Policy
-from reconciler.model.reports import ReplicaStatus
 from reconciler.wire.assignment import ReplicaOrder, StartSpec
 
 RUNS = "runs"

@@ -11,9 +11,9 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from reconciler.model.node_reports import ResetStage, ResetStatus
 from reconciler.model.policy import Hook, Policy
 from reconciler.model.records import ResetOrder
-from reconciler.model.reports import ResetStage, ResetStatus
 from reconciler.model.value import Value
 
 TRIES = 3  # of a hook that keeps vanishing

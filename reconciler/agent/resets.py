@@ -10,8 +10,8 @@ from reconciler.agent.reset_sequence import TRIES, HookResult, ResetProgress, Re
 from reconciler.agent.runs import RUNNING, RunControl, SupervisedRun
 from reconciler.agent.supervisor import files, logs
 from reconciler.model.job_variables import hook_variables
+from reconciler.model.node_reports import ResetStatus
 from reconciler.model.records import ResetOrder
-from reconciler.model.reports import ResetStatus
 
 HOOKS = "hooks"
 _HOOK_GRACE_SECONDS = 5.0

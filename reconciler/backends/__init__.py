@@ -1,1 +1,1 @@
-"""Where the nodes are and where the state is kept, behind one protocol."""
+"""The back ends (local, agents and Kubernetes), which store the state and run the jobs, behind one protocol."""

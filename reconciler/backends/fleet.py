@@ -19,7 +19,7 @@ from reconciler.model.jobs import Job
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Target
 from reconciler.model.records import JobAttempt, NodeRecord
-from reconciler.planning.record import record
+from reconciler.planning.apply_event import record
 from reconciler.store.store import KnownMachine, PastAttempt, SqliteStore, check_serial
 from reconciler.wire.assignment import VERSION, Assignment, Master, NodeConfig, ReplicaOrder, StartSpec
 
@@ -31,7 +31,7 @@ SecretLookup = Callable[[str, str], str | None]
 
 
 class Fleet:
-    """Writes to the store first and to memory after, so that no node hears of what a crash could undo."""
+    """A fleet's state and each node's assignment. Changes are stored first, so no node hears what a crash undoes."""
 
     def __init__(
         self,

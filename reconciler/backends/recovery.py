@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from reconciler.backends.fleet import Fleet
 from reconciler.model.names import first_few, natural_key
-from reconciler.model.reports import NodeReport, ReplicaStatus
+from reconciler.model.node_reports import NodeReport, ReplicaStatus
 
 _RESTORED = "it ended after the backup that the state was restored from"
 _WIPED = "its node has no record of it any more"

@@ -29,6 +29,8 @@ _log = logging.getLogger("reconciler")
 
 
 class AgentLoop:
+    """Keeps a long poll open at the server, and syncs again as soon as the node changes."""
+
     def __init__(self, session: SyncSession, link: ServerLink, exit_pipe: Path, finds_address: bool) -> None:
         self._session = session
         self._link = link

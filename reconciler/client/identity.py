@@ -40,6 +40,8 @@ def default_agent_dir(simulated_name: str | None) -> Path:
 
 
 class AgentFolder:
+    """The paths in an agent's state folder, and the lock that keeps a second agent out of it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.node = path / "node"

@@ -1,4 +1,4 @@
-"""The commands' way to a cluster through `reconciler serve`, which is then the only one that writes to it."""
+"""How commands reach a cluster with `--server`: over HTTP, so that `reconciler serve` stays its only writer."""
 
 import time
 from collections.abc import Iterator

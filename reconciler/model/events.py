@@ -7,9 +7,9 @@ A JobEvent changes that job's record, and a NodeEvent that node's. Any event may
 from typing import Literal
 
 from reconciler.model.jobs import Request, Terms
+from reconciler.model.node_reports import ResetStatus
 from reconciler.model.policy import Policy, Rollout
 from reconciler.model.records import Placement, Probation, ResetOrder, StopReason
-from reconciler.model.reports import ResetStatus
 from reconciler.model.taints import Taint
 from reconciler.model.value import Value
 

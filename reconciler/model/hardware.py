@@ -42,6 +42,8 @@ class GpuLink(Value, frozen=True):
 
 
 class Hardware(Value, frozen=True):
+    """A machine's CPU, memory and GPUs, the links between those GPUs, and its driver's version."""
+
     cpu: int  # thousandths of a core
     memory: int  # bytes
     gpus: tuple[Gpu, ...] = ()

@@ -1,4 +1,4 @@
-"""How names are ordered and counted in messages."""
+"""Helpers for names in messages: natural order (`a2` before `a10`), and the wording of counts."""
 
 import re
 from collections.abc import Sequence

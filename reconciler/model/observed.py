@@ -1,9 +1,9 @@
 """All that the planner may know of a cluster at one moment."""
 
 from reconciler.model.desired import BackendKind
+from reconciler.model.node_reports import NodeReport
 from reconciler.model.prerequisites import Prerequisites
 from reconciler.model.records import Records
-from reconciler.model.reports import NodeReport
 from reconciler.model.value import Value
 
 

@@ -5,11 +5,11 @@ from typing import Literal
 
 from reconciler.model.value import Value, digest
 
-Schedule = Literal["default", "share", "cgpu", "core_mem", "topology", "mig"]
+SharingMode = Literal["default", "share", "cgpu", "core_mem", "topology", "mig"]
 GpuMode = Literal["none", "whole", "memory", "memory+compute", "mig"]
 Hook = tuple[str, ...]  # empty: no hook
 
-MODE_TAKEN: dict[Schedule, GpuMode] = {
+MODE_TAKEN: dict[SharingMode, GpuMode] = {
     "default": "whole",
     "topology": "whole",
     "share": "memory",
@@ -17,7 +17,7 @@ MODE_TAKEN: dict[Schedule, GpuMode] = {
     "core_mem": "memory+compute",
     "mig": "mig",
 }
-DEFAULT_COMPUTE_POLICY: dict[Schedule, int] = {"cgpu": 5, "core_mem": 3}
+DEFAULT_COMPUTE_POLICY: dict[SharingMode, int] = {"cgpu": 5, "core_mem": 3}
 LIMITED_SCHEDULES = ("cgpu", "core_mem")  # those that enforce a shared GPU's limits
 
 PLACEHOLDER = "<redacted>"  # the first word of a command that has been left out
@@ -27,7 +27,7 @@ class Policy(Value, frozen=True):
     """A GpuPolicy with its defaults filled in."""
 
     name: str = ""  # empty for a pool that names none, and for a policy known only by a node's label
-    schedule: Schedule = "default"
+    schedule: SharingMode = "default"
     placement: Literal["binpack", "spread"] | None = None  # set in the sharing modes only
     compute_policy: int | None = None  # set for cgpu and core_mem only
     mig_profiles: tuple[str, ...] = ()  # largest first, so that their order in git means nothing

@@ -1,4 +1,4 @@
-"""The records: what the planner remembers of jobs and nodes between steps. Only `planning.record` changes them.
+"""The records: what the planner remembers of jobs and nodes between steps. Only `planning.apply_event` changes them.
 
 Events are numbered, and an event's number is its *serial*. An attempt, a claim or a reset is identified by the
 serial at which it was made. An *epoch* is a stretch with no news from outside, such as a commit or a job's exit.
@@ -15,8 +15,8 @@ import msgspec
 from reconciler.model.desired import DEFAULT_GROUP
 from reconciler.model.jobs import Request
 from reconciler.model.names import first_few
+from reconciler.model.node_reports import ResetStatus
 from reconciler.model.policy import NO_POLICY, Maintenance, Policy, Rollout
-from reconciler.model.reports import ResetStatus
 from reconciler.model.taints import Taint
 from reconciler.model.value import Value
 

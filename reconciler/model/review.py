@@ -1,4 +1,4 @@
-"""A plan, with all that its reviewer needs beside it."""
+"""A plan with its context for a reviewer: the revision, what it was planned against, and what changed in the repo."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""A cluster's past as a workload, and how a workload fared. A Simulation, as JSON, is the output of `simulate -o json`.
+"""The results of `history` and `simulate`. A Simulation, as JSON, is the output of `simulate -o json`.
 
 Times are seconds from the start of the workload.
 """

@@ -1,4 +1,4 @@
-"""Changes that are too large, or too wrong, to be applied without a second look."""
+"""Recognises the changes that a guard refuses, such as a mass removal. `control.applying.guards` refuses them."""
 
 from msgspec.structs import replace
 

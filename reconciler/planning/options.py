@@ -1,4 +1,4 @@
-"""What the caller of a step decides, as opposed to the repo."""
+"""The options of a step, which come from the command and not the repo: what was approved, and what to retry."""
 
 from math import inf
 from typing import NamedTuple

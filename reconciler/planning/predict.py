@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from reconciler.model import events as e
 from reconciler.model.desired import DesiredState
+from reconciler.model.node_reports import NodeReport, ReplicaStatus, ResetStatus
 from reconciler.model.observed import Observed
-from reconciler.model.reports import NodeReport, ReplicaStatus, ResetStatus
 from reconciler.planning.jobs.endings import has_ended
 from reconciler.planning.world import World
 

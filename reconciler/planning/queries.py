@@ -344,7 +344,7 @@ class Blocker(Struct, eq=False):
 
 
 class Blockers:
-    """Finds the `Blocker` of each pending job, in a world that has just stepped and changes no more.
+    """Finds why each pending job doesn't start (its `Blocker`). The world must have just stepped, and not change.
 
     A plan asks this of every waiting job, so jobs that are alike share one answer, which is one object.
     """

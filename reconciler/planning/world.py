@@ -21,16 +21,16 @@ from reconciler.model.desired import DEFAULT_GROUP, DesiredState, Project
 from reconciler.model.jobs import Job, project_of
 from reconciler.model.membership import Membership
 from reconciler.model.names import natural_key
+from reconciler.model.node_reports import NodeReport, ReplicaStatus
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Blocked
 from reconciler.model.records import JobRecord, NodeRecord
-from reconciler.model.reports import NodeReport, ReplicaStatus
+from reconciler.planning.apply_event import record
 from reconciler.planning.jobs.checkpoints import Checkpoints
 from reconciler.planning.nodes.disruption_budget import DisruptionBudgets
 from reconciler.planning.nodes.goals import Goal, goal_of
 from reconciler.planning.nodes.node_info import node_info
-from reconciler.planning.record import record
-from reconciler.planning.state_sync import StateSync
+from reconciler.planning.state_updater import StateUpdater
 from reconciler.scheduling.fair_share import Amount
 from reconciler.scheduling.nodes import NodeInfo
 from reconciler.scheduling.packing import Packer
@@ -82,7 +82,7 @@ class World:
         self.state.advance_to(now)
         self.scheduler = Scheduler(self.state)
         self.checkpoints = Checkpoints(self.state, desired.cluster, self.records, self.reports, self.goals)
-        self.sync = StateSync(
+        self.updater = StateUpdater(
             self.state,
             self.jobs,
             self.records,
@@ -102,7 +102,7 @@ class World:
         for name in self.reports:
             self.state.update_node(self.state.nodes.by_name[name], self._info(name))
         for job_id in self.records.jobs:
-            self.sync.update(job_id)
+            self.updater.update(job_id)
         for project, serial in self.records.last_starts.items():
             self.state.note_start(project, serial)
 
@@ -126,7 +126,7 @@ class World:
 
     def _is_emptying(self, name: str) -> bool:
         attempts = (self.records.jobs[job_id].attempt for job_id in self.attempts_on.get(name, ()))
-        return all(each and each.stop and not self.sync.silent_nodes(each) for each in attempts)
+        return all(each and each.stop and not self.updater.silent_nodes(each) for each in attempts)
 
     def _empty_state(self) -> SchedulerState:
         desired, records = self.desired, self.records
@@ -172,7 +172,7 @@ class World:
                 self.nodes_with_news.add(event.node)
                 if isinstance(event, (e.Lost, e.Returned)):  # a job may wait for it, or have given up on it
                     for job_id in [each for each, job in records.jobs.items() if event.node in job.folder_on]:
-                        self.sync.update(job_id)
+                        self.updater.update(job_id)
             elif isinstance(event, e.WeightsUpdated):
                 self._set_weights()
             elif isinstance(event, e.MixCounted) and event.mix != self.state.capacity.packer.mix:
@@ -180,7 +180,7 @@ class World:
         if records.counters.epoch != epoch:
             displaced, self._displaced = self._displaced, set()
             for job_id in displaced:
-                self.sync.update(job_id)
+                self.updater.update(job_id)
 
     def submit(self, job_id: str, job: Job) -> None:
         """As `emit`, but quicker for a job that is new: it has nothing to take back."""
@@ -190,14 +190,14 @@ class World:
         else:
             self.events.append(event)
             record(self.records, event, self.now)
-            self.sync.enqueue(job_id, job, self.records.jobs[job_id])
+            self.updater.enqueue(job_id, job, self.records.jobs[job_id])
 
     def _change_job(self, event: e.JobEvent) -> None:
         job_id, jobs = event.job, self.records.jobs
         old = jobs.get(job_id)
         record(self.records, event, self.now)
         self._index(job_id, old, jobs.get(job_id))
-        self.sync.update(job_id)
+        self.updater.update(job_id)
         # Nothing follows from a hold, nor yet from the start of a job that has no timeout.
         if not (isinstance(event, e.Held) or (isinstance(event, e.Started) and event.terms.timeout is None)):
             self.jobs_with_news.add(job_id)
@@ -261,7 +261,7 @@ class World:
             state.drop_stopping(booking)
         state.update_node(node, info)
         for booking in staying + stopping:
-            self.sync.update(booking.id)
+            self.updater.update(booking.id)
 
     def report(self, name: str, report: NodeReport) -> None:
         """News from a node. Its hardware and labels are as they were."""
@@ -300,7 +300,7 @@ class World:
             if booking := self.state.bookings.get(job_id):  # it holds the job as it was
                 self.nodes_with_news.update(node.name for node in booking.nodes())
                 self.state.release(booking)
-            self.sync.update(job_id)
+            self.updater.update(job_id)
 
     def set_alarm(self, job_id: str, at: float) -> None:
         heappush(self._alarms, (at, job_id))

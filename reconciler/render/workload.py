@@ -1,4 +1,4 @@
-"""Writes arrivals as a workload: the JSON Lines that `repo.workload` reads back as the same terms."""
+"""Writes jobs and their arrival times as a workload: the JSON Lines that `repo.workload` reads."""
 
 import json
 

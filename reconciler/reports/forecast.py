@@ -15,7 +15,7 @@ from reconciler.planning import queries
 from reconciler.planning.jobs.lifecycle import record_endings
 from reconciler.planning.options import StepOptions
 from reconciler.planning.predict import predict
-from reconciler.planning.state_sync import is_pending
+from reconciler.planning.state_updater import is_pending
 from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
 from reconciler.reports.pending_reasons import PendingReasons

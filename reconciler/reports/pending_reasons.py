@@ -90,7 +90,7 @@ def _why_not_queued(world: World, job: Job, record: JobRecord) -> str:
         wait = time_until(world, record.not_before)
         return f"backing off for {wait} after its last attempt ({record.message or ending})"
     if record.attempt:
-        silent = world.sync.silent_nodes(record.attempt)
+        silent = world.updater.silent_nodes(record.attempt)
         where = f" on {first_few(silent)}, from which there is no word" if silent else ""
         return f"waits for its last attempt to exit{where}"
     if world.paused:

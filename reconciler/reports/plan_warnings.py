@@ -1,4 +1,4 @@
-"""What a plan warns of, though it calls for no action of its own."""
+"""A plan's warnings, such as of drift or a failed reset."""
 
 from collections.abc import Collection, Iterable, Iterator
 

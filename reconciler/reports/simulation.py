@@ -1,4 +1,4 @@
-"""Plays a workload through the real planner, on one world whose clock jumps from news to news.
+"""Replays a workload through the real planner, with a clock that jumps to the next time that anything happens.
 
 Nodes behave as in a forecast: hooks succeed, and a job that is told to stop exits at once.
 """
@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from reconciler.model import events as e
 from reconciler.model.desired import DesiredState
 from reconciler.model.names import counted, first_few
+from reconciler.model.node_reports import NodeReport
 from reconciler.model.observed import Observed, Target
 from reconciler.model.quantities import format_duration
 from reconciler.model.records import Records
-from reconciler.model.reports import NodeReport
 from reconciler.model.simulation import Simulation
 from reconciler.model.workload import Arrival
 from reconciler.planning import queries

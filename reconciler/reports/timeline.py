@@ -44,7 +44,7 @@ class _RunningAttempt(NamedTuple):
 
 
 class Timeline:
-    """Spans that are over are in `held` and `waits`. `gpu_spans` and `all_waits` add the open ones."""
+    """When each job had GPUs or waited. `gpu_spans` and `all_waits` add open spans to `held` and `waits`."""
 
     def __init__(self) -> None:
         self.serial = 0

@@ -55,7 +55,7 @@ class CheapJobs(dict[object, int]):
 
 
 class Account(Struct, eq=False):
-    """A project or a department in one group. Jobs are charged to leaves, so a department has one for its own."""
+    """A project's or department's use of one quota group. A department's own jobs are charged to a child account."""
 
     name: str
     group: str

@@ -9,7 +9,7 @@ from reconciler.scheduling.queue import JobClass
 
 
 class Changes(Struct):
-    """The turn filter empties each field as it reads it."""
+    """The nodes and accounts that have changed since the turn filter last looked. It empties each field it reads."""
 
     accounts: Accounts
     freed: int = 0  # nodes with more room, or with room that is open to more jobs

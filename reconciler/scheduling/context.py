@@ -1,4 +1,4 @@
-"""What holds for one pass of the scheduler."""
+"""What stays fixed during one pass of the scheduler, such as the time and the stops that were approved."""
 
 from collections.abc import Callable, Mapping
 

@@ -69,7 +69,7 @@ def claimants(state: SchedulerState, context: PassContext, job: Candidate) -> It
 
 
 class Claimant:
-    """A pending job that looks for victims, at one of the charges that it could have."""
+    """A pending job that looks for victims, given how many GPUs it would count for (its charge)."""
 
     def __init__(
         self, state: SchedulerState, context: PassContext, job: Candidate, charge: int, source: VictimSource

@@ -1,4 +1,4 @@
-"""The share of a group that each project would have if GPUs could be divided freely.
+"""Each project's fair share of a quota group, worked out as if GPUs could be divided freely.
 
 Each department divides what it gets among its children in two steps: by quota, up to their quotas, and then what
 is left by weight. No child gets more than it can use. Either step raises all the children that want more to one

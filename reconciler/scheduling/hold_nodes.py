@@ -42,7 +42,7 @@ class Choice(NamedTuple):
 
 
 class HoldChooser:
-    """Picks the nodes on which a large job lacks the least."""
+    """Picks the nodes to hold for a large job: those that are closest to having room for it."""
 
     def __init__(self, state: SchedulerState) -> None:
         self._state = state

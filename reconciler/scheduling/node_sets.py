@@ -44,7 +44,7 @@ class Partition(dict[K, int], Generic[K]):
 
 
 class LabelIndex:
-    """A key is indexed once it is asked for; most never are."""
+    """Finds the nodes that match a selector or have a taint, as masks. A label key is indexed on first use."""
 
     def __init__(self, size: int) -> None:
         self._everything = (1 << size) - 1

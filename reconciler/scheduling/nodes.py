@@ -56,7 +56,7 @@ class Scope(Struct, frozen=True):
 
 
 class NodeIndex:
-    """The nodes by name, label, taint, quota group and service."""
+    """The nodes by name, label, taint and quota group, and by whether they take jobs."""
 
     def __init__(self, cluster: Cluster, capacity: CapacityIndex, names: Iterable[str], unit: int) -> None:
         self._cluster = cluster

@@ -1,4 +1,4 @@
-"""Finds the waiting jobs that a change of some nodes might let start. It errs only toward too many.
+"""Finds the waiting jobs that a change of some nodes might let start. It may find too many, but never too few.
 
 There are four ways in which a job that has failed to start can gain by such a change, and a method for each. Two
 of them work out what the nodes would have free with every possible victim gone, and look up the jobs that fit there.
@@ -66,7 +66,7 @@ class _AlikeInGpus(Struct):
 
 
 class Openings:
-    """Looks up, among the jobs that have failed to start, those that might use an opening."""
+    """Looks up the jobs that failed to start but might fit in an `Opening`: nodes with new room or new victims."""
 
     def __init__(self, state: SchedulerState, holds: Holds) -> None:
         self._state = state

@@ -31,7 +31,7 @@ def has_room(state: SchedulerState, terms: Terms, mask: int) -> bool:
 
 
 class Placer:
-    """Each way to place a job takes room for all of its replicas off the capacity index, or for none."""
+    """Picks free room for a job and takes it from the capacity index: for all of its replicas, or for none."""
 
     def __init__(self, state: SchedulerState) -> None:
         self._state = state

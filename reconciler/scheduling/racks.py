@@ -1,4 +1,4 @@
-"""Which racks are in use, so that a job can go where it leaves the others whole.
+"""Which racks are in use, so that jobs can fill those first and leave empty racks for gangs.
 
 A rack is the nodes that share a value of a label. Nothing says which labels gangs will name in `sameLabel`, so
 every label that groups nodes is followed, and one that is called `rack` is taken to be needed.

@@ -97,7 +97,7 @@ class Slot(NamedTuple):
 
 
 class NodeType:
-    """Nodes with the same hardware and policy, which therefore answer alike."""
+    """What nodes with the same hardware and GPU policy share: their capacity, and how a replica fits on them."""
 
     def __init__(self, hardware: Hardware, policy: Policy, unit: int) -> None:
         # It settles ties between types, whatever order the nodes came in.

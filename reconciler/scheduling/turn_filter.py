@@ -1,4 +1,4 @@
-"""Passes over the turns that are sure to fail, so that a pass costs what has changed and not what waits.
+"""Skips the turns that are sure to fail, so that a pass's time depends on what changed, not on the queue's length.
 
 When a pass ends, every waiting job has just failed. One can start later only if it has a better claim (its project
 uses less, or its patience has run out), or through a node that has changed since: `openings` finds those. The

@@ -1,4 +1,4 @@
-"""Leader election among the replicas of `serve --kubernetes`.
+"""Leader election among the Pods that run `serve --kubernetes`.
 
 The replica that holds the Kubernetes Lease runs the loop and the API. The others stand by: they pass health
 checks and refuse everything else. A leader that loses the lease exits, and stands by once it is restarted.

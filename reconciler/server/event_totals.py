@@ -17,7 +17,7 @@ _WAITS = (1, 10, 60, 600, HOUR, 6 * HOUR, 24 * HOUR)
 
 
 class EventTotals:
-    """The recent timeline and, from the first `count_all` on, each project's waits and displacements."""
+    """A recent `Timeline` for charts and, once `count_all` is called, each project's waits and displacements."""
 
     def __init__(self) -> None:
         self._timeline = Timeline()

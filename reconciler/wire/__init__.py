@@ -1,1 +1,1 @@
-"""The versioned messages between a node's agent and the store."""
+"""Versioned messages between agents, commands and the server, and the versioning of stored formats."""

@@ -1,4 +1,4 @@
-"""Bodies of the users' API that aren't plain views. The API's version is in its paths."""
+"""Request and reply bodies of the users' API, beyond those in `model.views`. The API's version is in its paths."""
 
 from reconciler.model.approval import Approval
 from reconciler.model.desired import Revision

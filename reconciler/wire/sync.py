@@ -12,7 +12,7 @@ needs no new version. Any other change raises `assignment.VERSION`, and `downgra
 from msgspec.structs import replace
 
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.reports import NodeReport
+from reconciler.model.node_reports import NodeReport
 from reconciler.model.value import Value
 from reconciler.wire import assignment
 from reconciler.wire.assignment import Assignment

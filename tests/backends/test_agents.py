@@ -14,8 +14,8 @@ from reconciler.model import events as e
 from reconciler.model.desired import Project
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.hardware import Gpu, GpuLink, Hardware
+from reconciler.model.node_reports import ForeignProcess, ReplicaStatus, ResetStatus
 from reconciler.model.records import Placement
-from reconciler.model.reports import ForeignProcess, ReplicaStatus, ResetStatus
 from reconciler.planning.options import StepOptions
 from reconciler.planning.step import step
 from reconciler.store.access import AccessStore

@@ -9,7 +9,7 @@ from reconciler.model import events as e
 from reconciler.model.desired import LastSeenRevision, Revision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.records import Records
-from reconciler.planning.record import record
+from reconciler.planning.apply_event import record
 from tests.backends.harness import PATIENCE, BackendDriver, accepted, job
 
 

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from reconciler.control.applying import world_cache
 from reconciler.control.applying.world_cache import WorldCache
 from reconciler.model.approval import Approval
-from reconciler.model.reports import ReplicaStatus
+from reconciler.model.node_reports import ReplicaStatus
+from reconciler.planning.apply_event import record
 from reconciler.planning.nodes.cordons import set_cordon
 from reconciler.planning.options import StepOptions
-from reconciler.planning.record import record
 from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
 from reconciler.reports.forecast import pending

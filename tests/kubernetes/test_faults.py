@@ -16,8 +16,8 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.policy import Maintenance, Policy
 from reconciler.model.records import Placement, Records
 from reconciler.model.taints import Taint, Toleration
+from reconciler.planning.apply_event import record
 from reconciler.planning.options import StepOptions
-from reconciler.planning.record import record
 from reconciler.wire.outage import Outage
 from tests.backends.harness import BackendDriver, blocked_until, job
 from tests.backends.test_contract_replicas import SAVES_ON_TERM

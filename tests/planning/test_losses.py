@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from reconciler.model import events as e
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.reports import ReplicaStatus
+from reconciler.model.node_reports import ReplicaStatus
+from reconciler.planning.apply_event import record
 from reconciler.planning.nodes.cordons import set_cordon
-from reconciler.planning.record import record
 from reconciler.planning.world import World
 from reconciler.reports.event_text import event_views
 from reconciler.reports.explain import explain_node

@@ -3,7 +3,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from reconciler.model.reports import ForeignProcess
+from reconciler.model.node_reports import ForeignProcess
 from tests.support.clusters import Lab
 from tests.support.workloads import by_job, line, play
 

@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from reconciler.model.approval import Approval
+from reconciler.model.node_reports import ForeignProcess, ReplicaStatus
 from reconciler.model.plan import Cordon
-from reconciler.model.reports import ForeignProcess, ReplicaStatus
 from tests.support.clusters import Lab, starts, stops, story
 
 SCHEDULES = ["default", "topology", "share", "cgpu", "core_mem"]

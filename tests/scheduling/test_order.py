@@ -2,7 +2,7 @@
 
 import pytest
 
-from reconciler.model.reports import ForeignProcess
+from reconciler.model.node_reports import ForeignProcess
 from tests.support.clusters import Lab, reasons, starts, stops
 
 

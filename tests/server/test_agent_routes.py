@@ -9,7 +9,7 @@ import msgspec
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.model.desired import AppliedRevision
 from reconciler.model.hardware import Hardware
-from reconciler.model.reports import NodeReport
+from reconciler.model.node_reports import NodeReport
 from reconciler.repo.load import load
 from reconciler.wire import sync
 from reconciler.wire.join import SYNC_PATH

@@ -10,7 +10,7 @@ import pytest
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.control.serving.controller import Controller
 from reconciler.model.hardware import Hardware
-from reconciler.model.reports import NodeReport
+from reconciler.model.node_reports import NodeReport
 from reconciler.server.agent_routes import BODY_LIMITS
 from reconciler.server.app import build_app
 from reconciler.server.context import ServerContext

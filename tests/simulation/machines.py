@@ -16,7 +16,7 @@ from reconciler.agent.launcher import Launcher
 from reconciler.agent.session import SyncSession
 from reconciler.agent.supervisor import files, processes
 from reconciler.model.hardware import GIB, Gpu, Hardware
-from reconciler.model.reports import ForeignProcess
+from reconciler.model.node_reports import ForeignProcess
 from reconciler.store.database import StateDatabase
 
 

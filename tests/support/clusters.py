@@ -8,14 +8,14 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from reconciler.model import events as e
+from reconciler.model.node_reports import ReplicaStatus, ResetStatus
 from reconciler.model.observed import Observed, Target
 from reconciler.model.plan import Start, Stop
 from reconciler.model.prerequisites import Prerequisites, secret_key
 from reconciler.model.records import Records
-from reconciler.model.reports import ReplicaStatus, ResetStatus
+from reconciler.planning.apply_event import record
 from reconciler.planning.options import StepOptions
 from reconciler.planning.predict import with_simulated_nodes
-from reconciler.planning.record import record
 from reconciler.planning.step import advance, step
 from reconciler.planning.world import World
 from reconciler.repo.load import load

@@ -4,7 +4,7 @@ import copy
 import os
 import random
 
-from reconciler.model.reports import ForeignProcess
+from reconciler.model.node_reports import ForeignProcess
 from tests.support.clusters import DAY, Lab
 
 POLICIES = {

@@ -20,7 +20,7 @@ class _Fault(Value, frozen=True):
 
 
 class XidMonitor:
-    """Marks a GPU as faulty for as long as the folder has a file named after its UUID."""
+    """Listens for XID errors, and keeps a file for each GPU that they show to be faulty."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -13,7 +13,7 @@ from reconciler.agent.gpus.nvml import Handle, Pynvml, optional
 from reconciler.agent.runs import SupervisedRun
 from reconciler.agent.supervisor import processes
 from reconciler.model.hardware import Gpu, GpuLink, Hardware
-from reconciler.model.reports import ForeignProcess
+from reconciler.model.node_reports import ForeignProcess
 
 NO_ANSWER = "it doesn't answer"
 _ARCHES = {"x86_64": "x64", "amd64": "x64", "aarch64": "arm64"}

@@ -48,7 +48,7 @@ class _OriginalModes(Value, frozen=True):
 
 
 class MpsDaemon:
-    """Our own control daemon. The folder holds its pipes, its logs and what to restore."""
+    """The CUDA MPS control daemon that we run. Its folder holds its pipes, its logs and the GPUs' former modes."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

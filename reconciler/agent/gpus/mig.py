@@ -1,4 +1,4 @@
-"""Splitting GPUs into MIG instances. It goes by the hardware's state, which a reboot partly clears."""
+"""Splits GPUs into MIG instances, starting from what the hardware has now, since a reboot clears some of it."""
 
 import ctypes
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""This machine's real GPUs, and how each schedule (shared, limited, MIG) is set up on them and torn down."""
+"""This machine's real GPUs, and how each way of sharing them (shares, limits, MIG) is set up and undone."""
 
 from collections.abc import Sequence
 from contextlib import closing, suppress

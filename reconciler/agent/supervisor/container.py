@@ -23,6 +23,8 @@ _LAST_OUTPUT_SECONDS = 2.0
 
 
 class Container:
+    """A replica's Podman or Docker container: creates it, runs it, and asks the runtime how it ended."""
+
     def __init__(self, runtime: str, token: str, tree: Tree, watch: Watch) -> None:
         self._runtime = runtime
         self._token = token

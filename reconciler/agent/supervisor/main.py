@@ -1,4 +1,4 @@
-"""The supervisor's entry point: it detaches, claims its run, runs the command, and records how it ended.
+"""The supervisor's entry point: it detaches, marks the run as taken, runs the command, and records how it ended.
 
 The agent waits for standard error to close, which happens once the command, or a slow step before it, has started.
 """

@@ -30,7 +30,7 @@ _TICK_SECONDS = 0.5  # a node's silence and a new secret wake nobody, so they ar
 
 
 class AgentsBackend(FleetBackend):
-    """The SQLite store, plus the agents' latest reports. Agents get assignments only while the lease is held.
+    """The `Backend` for remote agents: the SQLite store, plus their latest reports. Assigns only under the lease.
 
     With `cluster` empty, the stored state names the cluster, or else the first `accept` does.
     """

@@ -11,7 +11,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from reconciler.model.reports import NodeReport
+from reconciler.model.node_reports import NodeReport
 from reconciler.wire.sync import HEARTBEAT, SyncRequest
 
 SILENT_AFTER = 5 * HEARTBEAT

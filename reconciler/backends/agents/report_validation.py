@@ -8,7 +8,7 @@ from typing import TypeVar
 from msgspec.structs import asdict, replace
 
 from reconciler.model.hardware import Hardware
-from reconciler.model.reports import NodeReport, ReplicaStatus
+from reconciler.model.node_reports import NodeReport, ReplicaStatus
 from reconciler.model.value import Value
 
 V = TypeVar("V", bound=Value)

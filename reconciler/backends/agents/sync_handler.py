@@ -16,8 +16,8 @@ from reconciler.backends.recovery import corrected_report, has_old_copies, recov
 from reconciler.model.desired import SimulatedMachine
 from reconciler.model.hardware import Hardware
 from reconciler.model.names import first_few, natural_key
+from reconciler.model.node_reports import NodeReport
 from reconciler.model.records import Records
-from reconciler.model.reports import NodeReport
 from reconciler.model.value import digest
 from reconciler.store.store import KnownMachine
 from reconciler.wire import sync
@@ -29,7 +29,7 @@ _NOT_SYNCED = "its agent has not synced since the server started"
 
 
 class SyncHandler:
-    """What the server keeps in memory between syncs. Not thread-safe: the back end locks around it."""
+    """Answers agents' syncs, and keeps their reports in memory. Not thread-safe: the back end locks around it."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.liveness = LivenessTracker(clock)

@@ -1,4 +1,4 @@
-"""A server's tokens and certificate, in one Secret, so that every replica has the same.
+"""A server's tokens and certificate, in one Secret, so that every Pod of the server has the same.
 
 The Secret holds a whole `access.db`, which is opened in memory. So the queries and migrations are those of
 `store.access`, and each write is one compare-and-swap.

@@ -6,12 +6,12 @@ from contextlib import contextmanager, suppress
 
 from reconciler.backends.kubernetes.api import KubeApi
 from reconciler.backends.kubernetes.cluster_cache import ClusterCache
-from reconciler.backends.kubernetes.cluster_sync import ClusterSync
+from reconciler.backends.kubernetes.cluster_reconciler import ClusterReconciler
 from reconciler.backends.kubernetes.lease import LeaderElection
 from reconciler.backends.kubernetes.logs import PodLogs
+from reconciler.backends.kubernetes.node_reports import reports
 from reconciler.backends.kubernetes.pod_specs import settings_of
 from reconciler.backends.kubernetes.privileged_pods import refuse_forbidden_hooks
-from reconciler.backends.kubernetes.reports import reports
 from reconciler.backends.kubernetes.state import ConfigMapStore, StoredState
 from reconciler.model.desired import AppliedRevision, Cluster, LastSeenRevision
 from reconciler.model.errors import ReconcilerError
@@ -35,7 +35,7 @@ class KubernetesBackend:
         self._state = ConfigMapStore(api)
         self.election = LeaderElection(api, self.interrupt)
         self._cache = ClusterCache(api, self.election.check)
-        self._cluster_sync = ClusterSync(self._cache, self._state)
+        self._reconciler = ClusterReconciler(self._cache, self._state)
         self._logs = PodLogs(api)
         self._has_matched = False
         self._lease_is_deferred = False
@@ -74,7 +74,7 @@ class KubernetesBackend:
             try:
                 has_no_successor = self._has_matched and not self._standing
                 if has_no_successor and self.election.is_held and self._state.is_own():
-                    self._cluster_sync.leave()
+                    self._reconciler.leave()
             finally:
                 self._state.step_down()
                 self.election.release()
@@ -138,7 +138,7 @@ class KubernetesBackend:
 
     def _match(self) -> float:
         self._has_matched = True
-        return self._cluster_sync.match()
+        return self._reconciler.match()
 
     def interrupt(self) -> None:
         self._cache.news.set()
@@ -162,7 +162,7 @@ class KubernetesBackend:
             raise ReconcilerError(
                 "a server doesn't forget its cluster", "Remove the jobs and pools from the repo."
             )
-        while not self._cluster_sync.remove_pods():
+        while not self._reconciler.remove_pods():
             self._cache.news.wait(1)
             self._cache.news.clear()
         self._state.clear()

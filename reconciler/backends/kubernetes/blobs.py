@@ -20,7 +20,7 @@ class MissingBlob(ReconcilerError):
 
 
 class Blobs:
-    """Writes, reads and deletes blobs. What it has read or written it keeps, until `remember_only`."""
+    """Writes, reads and deletes blobs, and caches their values until `remember_only` drops them."""
 
     def __init__(self, api: KubeApi) -> None:
         self._api = api

@@ -28,7 +28,7 @@ class ClusterObjects(NamedTuple):
 
 
 class ClusterCache:
-    """The informers for Nodes, our Pods and other Pods. `news` is set whenever one of them changes."""
+    """The informers for Nodes, our Pods and guest Pods. The event `news` is set whenever one of them changes."""
 
     def __init__(self, api: KubeApi, may_write: Callable[[], None]) -> None:
         self.api = api

@@ -1,4 +1,4 @@
-"""The event log on Kubernetes: the head's recent events, after a bounded number of segments in blobs.
+"""The event log on Kubernetes: recent events in the head ConfigMap, and older ones in a bounded number of blobs.
 
 Two things derived from the segments keep a reader from fetching them all. The *index* tells which segments
 mention a job or a node. A *summary* (see `model.log_summary`) stands for all segments up to one of them.
@@ -21,7 +21,7 @@ _Index = dict[int, bytes]
 
 
 class EventLog:
-    """Reads the log that a head describes, and prepares the next head's."""
+    """Reads events from the head ConfigMap and its blobs, and prepares the log for the head's next write."""
 
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs

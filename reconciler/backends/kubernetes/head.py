@@ -14,8 +14,8 @@ from reconciler.backends.kubernetes.api import KubeApi
 from reconciler.backends.kubernetes.names import HEAD
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import LoggedEvent
+from reconciler.model.node_reports import ReplicaStatus
 from reconciler.model.records import TABLES, Counters
-from reconciler.model.reports import ReplicaStatus
 from reconciler.model.value import Value
 from reconciler.wire.versions import JsonFormat, additions_only
 

@@ -23,6 +23,8 @@ _MILLI = 1000  # Kubernetes compares quantities in thousandths
 
 
 class PrerequisitesPoller:
+    """Polls the namespace's LimitRanges and the times at which secrets were set, as `Prerequisites`."""
+
     def __init__(self, api: KubeApi, on_news: Callable[[], None]) -> None:
         self._api = api
         self._on_news = on_news

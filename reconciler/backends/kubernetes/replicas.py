@@ -20,8 +20,8 @@ from reconciler.backends.kubernetes.objects import Pod, seconds
 from reconciler.backends.kubernetes.state import Launches, StoredState
 from reconciler.model.desired import Cluster
 from reconciler.model.jobs import Job
+from reconciler.model.node_reports import ReplicaStatus
 from reconciler.model.records import JobAttempt, JobRecord
-from reconciler.model.reports import ReplicaStatus
 
 KEPT_ATTEMPTS = 3
 KEPT_AFTER_REMOVAL = 24 * 3600.0
@@ -78,7 +78,7 @@ def replica_status(
 
 
 class PodWrites:
-    """The writes that our Pods need in one pass. The caller runs them, in order with the Nodes' writes."""
+    """The writes that would make our Pods match the records now. The caller runs them, in order with the Nodes'."""
 
     def __init__(self, cache: ClusterCache, state: StoredState, objects: ClusterObjects) -> None:
         self._cache, self._state, self._objects = cache, state, objects

@@ -39,7 +39,7 @@ def hook_steps(order: ResetOrder) -> list[ResetStep]:
 
 
 class PodResetExecutor:
-    """Made anew for each pass over a resetting node. `pods` are all of ours that are on it."""
+    """Advances one node's reset, with hooks as Pods. Made anew each time; `pods` are all of ours on the node."""
 
     def __init__(
         self, cache: ClusterCache, state: StoredState, node: KubeNode, record: NodeRecord, pods: list[Pod]

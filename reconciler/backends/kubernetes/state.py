@@ -23,9 +23,9 @@ from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
 from reconciler.model.log_summary import LogWindow
+from reconciler.model.node_reports import ReplicaStatus
 from reconciler.model.records import TABLES, Records
-from reconciler.model.reports import ReplicaStatus
-from reconciler.planning.record import record
+from reconciler.planning.apply_event import record
 from reconciler.store.store import check_serial
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ from reconciler.agent.supervisor.source import is_commit
 from reconciler.backends.kubernetes.annotations import pod_annotation
 from reconciler.backends.kubernetes.names import CHECKOUT, CONTAINER
 from reconciler.backends.kubernetes.objects import ContainerState, Pod, Terminated, seconds
-from reconciler.model.reports import ReplicaStatus
+from reconciler.model.node_reports import ReplicaStatus
 
 MASTER_PORT = 29500
 STUCK_SECONDS = 120.0  # for a Pod that can't be scheduled, or whose image or secret isn't there

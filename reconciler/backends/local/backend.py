@@ -23,8 +23,8 @@ from reconciler.backends.local.writer import LocalWriter
 from reconciler.model.desired import AppliedRevision, LastSeenRevision, SimulatedMachine
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event
+from reconciler.model.node_reports import NodeReport
 from reconciler.model.observed import Observed, Target
-from reconciler.model.reports import NodeReport
 from reconciler.wire.logs import LogChunk
 
 

@@ -7,7 +7,7 @@ from reconciler.agent.devices import DeviceError
 from reconciler.agent.gpus.real import probe
 from reconciler.model.desired import SimulatedMachine
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.reports import NodeReport
+from reconciler.model.node_reports import NodeReport
 from reconciler.store.store import KnownMachine
 
 _SIMULATE = """To try the repo on this machine, add a SimulatedNode to it:

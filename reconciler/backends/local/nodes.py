@@ -10,7 +10,7 @@ from reconciler.agent.devices import SimulatedDevices
 from reconciler.agent.gpus.real import RealDevices
 from reconciler.agent.launcher import Launcher
 from reconciler.backends.local.folder import StateFolder
-from reconciler.model.reports import NodeReport
+from reconciler.model.node_reports import NodeReport
 from reconciler.store.store import KnownMachine
 
 

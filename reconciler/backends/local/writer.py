@@ -21,7 +21,7 @@ from reconciler.backends.recovery import corrected_report, has_old_copies, recov
 from reconciler.model.desired import AppliedRevision, SimulatedMachine
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event
-from reconciler.model.reports import NodeReport
+from reconciler.model.node_reports import NodeReport
 from reconciler.store.store import KnownMachine, SqliteStore
 from reconciler.wire.assignment import Master
 

@@ -1,4 +1,4 @@
-"""`import`: reads the source, and says what was written."""
+"""`import`: makes a repo from a description of an existing cluster, and says what was written."""
 
 import sys
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""`init`, and the `comment` that its CI runs."""
+"""`init`, and `comment`, which a repo's CI runs to post the plan on a pull request."""
 
 import os
 from pathlib import Path

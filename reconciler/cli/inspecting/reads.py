@@ -1,4 +1,4 @@
-"""The read commands. Each asks one read of `control.inspecting.reads`, and prints its result."""
+"""Commands such as `status` and `jobs`. Each calls one query in `control.inspecting.reads`, and prints its result."""
 
 from typing import Annotated, Literal
 

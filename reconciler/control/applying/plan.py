@@ -1,4 +1,4 @@
-"""Makes a plan, against a back end, a snapshot or nothing. It changes nothing."""
+"""Makes a plan: against a live back end, against a snapshot, or offline. It changes nothing."""
 
 from collections.abc import Iterable
 from pathlib import Path

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from reconciler.model.desired import DesiredState
 from reconciler.model.events import JobEvent, NodeEvent
 from reconciler.model.job_diff import changed_jobs
+from reconciler.model.node_reports import NodeReport
 from reconciler.model.observed import Observed
-from reconciler.model.reports import NodeReport
 from reconciler.model.views import JobState
 from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World

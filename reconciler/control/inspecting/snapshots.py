@@ -8,11 +8,11 @@ from msgspec.structs import replace
 from reconciler.control.versioned_files import parse_versioned, read_file
 from reconciler.model.desired import AppliedRevision
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.node_reports import NodeReport, ResetStatus
 from reconciler.model.observed import Observed, Target
 from reconciler.model.policy import Maintenance, Policy, redact
 from reconciler.model.prerequisites import Prerequisites
 from reconciler.model.records import NodeRecord, Records, ResetOrder
-from reconciler.model.reports import NodeReport, ResetStatus
 from reconciler.wire.versions import JsonFormat
 
 FORMAT = JsonFormat(version_field="formatVersion")

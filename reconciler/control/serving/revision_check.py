@@ -15,7 +15,7 @@ from reconciler.reports.forecast import forecast
 
 
 class RevisionCheck:
-    """The checks of one revision. A failure to create it may be temporary; a refusal by `check` is final."""
+    """Checks one revision for a server. A constructor error may be temporary; a refusal by `check` is final."""
 
     def __init__(self, backend: Backend, loaded: LoadedRepo) -> None:
         self._loaded = loaded

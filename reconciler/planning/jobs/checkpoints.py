@@ -11,8 +11,8 @@ from math import inf
 
 from reconciler.model.desired import Cluster
 from reconciler.model.jobs import Job, Terms
+from reconciler.model.node_reports import NodeReport
 from reconciler.model.records import Records
-from reconciler.model.reports import NodeReport
 from reconciler.model.selectors import selects
 from reconciler.model.taints import untolerated
 from reconciler.planning.nodes.goals import Goal
@@ -22,7 +22,7 @@ from reconciler.scheduling.state import SchedulerState
 
 @dataclass(slots=True)
 class Checkpoints:
-    """Answers for one `World`, whose state, records and reports it shares and so always sees up to date."""
+    """Says whether a job could resume from its checkpoint, and so how much work a stop would lose."""
 
     state: SchedulerState
     cluster: Cluster

@@ -9,9 +9,9 @@ from typing import Literal
 
 from reconciler.model import events as e
 from reconciler.model.jobs import Job
+from reconciler.model.node_reports import ReplicaStatus
 from reconciler.model.prerequisites import Prerequisites
 from reconciler.model.records import JobAttempt, JobRecord, Probation, StopReason
-from reconciler.model.reports import ReplicaStatus
 from reconciler.model.value import digest
 
 How = Literal["succeeded", "failed", "stopped", "refused", "vanished"]

@@ -7,8 +7,8 @@ probation. New and changed jobs are then submitted. Starts and displacements are
 
 from reconciler.model import events as e
 from reconciler.model.jobs import Job
+from reconciler.model.node_reports import ReplicaStatus
 from reconciler.model.records import JobAttempt, JobRecord, StopReason
-from reconciler.model.reports import ReplicaStatus
 from reconciler.model.selectors import as_texts, selects
 from reconciler.planning.jobs.endings import ending, fingerprint, has_ended, reason_to_stop_the_rest
 from reconciler.planning.jobs.stops import stop
@@ -102,7 +102,7 @@ def _follow_attempt(
     if _end_if_over(world, job_id, statuses):
         return
     if lost or attempt.stop:
-        world.sync.update(job_id)  # each replica's room is free once its own exit is confirmed
+        world.updater.update(job_id)  # each replica's room is free once its own exit is confirmed
         return
     deadline = None if job is None or job.terms.timeout is None else attempt.started_at + job.terms.timeout
     if reason := reason_to_stop_the_rest(statuses):
@@ -161,5 +161,5 @@ def _follow_waiting(world: World, job_id: str, job: Job | None, record: JobRecor
             world.emit(e.BackOffEnded(job_id))
         else:
             world.set_alarm(job_id, record.not_before)
-    elif record.claim and not world.sync.wants_room(job, record):
+    elif record.claim and not world.updater.wants_room(job, record):
         world.emit(e.ClaimDropped(job_id))

@@ -38,7 +38,7 @@ def _pass_context(world: World, options: StepOptions) -> PassContext:
         counters.epoch,
         counters.serial,
         counters.shares.below_since,
-        lambda booking: world.sync.as_displaced(booking, world.now),
+        lambda booking: world.updater.as_displaced(booking, world.now),
         options.approval.stops if options.approval else None,
         options.no_hold_for,
     )
@@ -127,7 +127,7 @@ def _still_valid(world: World, booking: Booking, claim: Claim) -> bool:
 
 def _has_waited_in_vain(world: World, booking: Booking, claim: Claim) -> bool:
     state, terms, record = world.state, booking.job.terms, world.records.jobs[booking.id]
-    is_at_its_folder = tuple(each.node for each in claim.placements) == world.sync.folder_on(record)
+    is_at_its_folder = tuple(each.node for each in claim.placements) == world.updater.folder_on(record)
     if claim.displacing or record.attempt or is_at_its_folder or state.waits_for_a_limit(booking):
         return False
     if world.now < claim.since + _LONGEST_IDLE_WAIT:

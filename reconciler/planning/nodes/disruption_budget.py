@@ -10,9 +10,9 @@ from heapq import heappop, heappush
 
 from reconciler.model.desired import DesiredState
 from reconciler.model.names import first_few
+from reconciler.model.node_reports import NodeReport
 from reconciler.model.policy import Rollout
 from reconciler.model.records import NodeRecord
-from reconciler.model.reports import NodeReport
 from reconciler.model.value import MILLION
 from reconciler.planning.nodes.goals import Goal
 

@@ -5,9 +5,9 @@ from msgspec import Struct
 from reconciler.model import mig
 from reconciler.model.desired import DesiredState, NodeSettings, Pool
 from reconciler.model.membership import NO_SETTINGS, Membership, managed_labels, managed_taints, policy_labels
+from reconciler.model.node_reports import NodeReport
 from reconciler.model.policy import NO_POLICY, Maintenance, Policy
 from reconciler.model.records import NodeRecord
-from reconciler.model.reports import NodeReport
 from reconciler.model.taints import Taint
 from reconciler.planning.jobs.placeholders import is_placeholder, placeholder_hooks
 

@@ -8,9 +8,9 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
+from reconciler.model.node_reports import ForeignProcess, NodeReport
 from reconciler.model.policy import Rollout
 from reconciler.model.records import NodeRecord
-from reconciler.model.reports import ForeignProcess, NodeReport
 from reconciler.model.taints import Taint, merge_taints
 from reconciler.planning.nodes.goals import Goal
 from reconciler.scheduling.nodes import NodeInfo, Service

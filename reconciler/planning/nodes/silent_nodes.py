@@ -8,9 +8,9 @@ it reports that the old replicas have ended, as they may still hold its GPUs.
 from math import inf
 
 from reconciler.model import events as e
+from reconciler.model.node_reports import ReplicaStatus
 from reconciler.model.plan import Blocked
 from reconciler.model.records import NodeRecord
-from reconciler.model.reports import ReplicaStatus
 from reconciler.planning.jobs.endings import has_ended
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.nodes.node_info import rollout_of

@@ -1,4 +1,4 @@
-"""Moves each node toward its goal. A change of GPU policy, or a maintenance, takes these steps:
+"""Moves each node toward its goal. A change of GPU policy, or maintenance, takes it through a transition.
 
     cordon    when the pool's disruption budget allows, so that no new job lands on the node
     drain     because hooks reconfigure the GPUs, which no job may be using

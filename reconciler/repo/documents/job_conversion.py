@@ -1,4 +1,4 @@
-"""From a Job document to the model's Job, and the fields of the document that need or exclude each other."""
+"""Turns a Job document into the model's Job, and checks the fields that need or exclude each other."""
 
 from collections.abc import Iterator
 from itertools import compress

@@ -8,7 +8,7 @@ from pydantic import PlainValidator, WithJsonSchema
 from reconciler.model.desired import DEFAULT_GROUP
 from reconciler.model.errors import BadValue
 from reconciler.model.hardware import GIB
-from reconciler.model.policy import Schedule
+from reconciler.model.policy import SharingMode
 from reconciler.model.quantities import parse_duration, parse_percent
 from reconciler.model.value import MILLION
 from reconciler.repo import limits
@@ -73,7 +73,7 @@ class GpuPolicySpec(fields.Section):
 
     fallbacks = {"schedule": "default"}
 
-    schedule: Schedule
+    schedule: SharingMode
     """Whole GPUs (default, topology), shares of one (share, cgpu, core_mem) or MIG instances (mig)."""
     placement: Literal["binpack", "spread"] | None = None
     """Which GPU of a node a share goes to; sharing modes only. Default: binpack."""

@@ -1,4 +1,4 @@
-"""Reads `kubectl get nodes` into a survey. A node that would need a reset, or could be misused, gets no pool."""
+"""Reads `kubectl get nodes` into a `Survey`. Control-plane nodes, and those with unclear GPU set-ups, get no pool."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""Reads a listing of pools into a survey. It names no nodes, so each pool gets a simulated stand-in."""
+"""Reads an exported list of pools into a `Survey`. It names no nodes, so each pool gets one simulated node."""
 
 from msgspec.structs import replace
 

@@ -22,7 +22,7 @@ _MOST_LINKS = 40
 
 
 class FileFinder:
-    """Walks a tree as it is made, and leaves what it found in `paths` and `problems`."""
+    """Finds the repo's files in a folder or commit. Its constructor fills `paths` and `problems`."""
 
     def __init__(self, tree: FileTree) -> None:
         self.paths: dict[str, str] = {}  # from a file's name in the repo to where it is, links followed

@@ -19,7 +19,7 @@ _KIND = r"""kind["']?\s*:\s*["']?(\w+)"""
 
 
 class Inventory:
-    """What every resolver and check reads from, and reports its diagnostics to."""
+    """A repo's documents by kind and name. Resolvers and checks read it, and add their diagnostics to it."""
 
     def __init__(self, files: Iterable[FileEntries] = (), complete: bool = True) -> None:
         """`complete` is false where a file could not be read at all, and so may declare anything."""

@@ -10,7 +10,7 @@ from reconciler.model.desired import Cluster
 from reconciler.model.errors import BadValue
 from reconciler.model.hardware import DETECTED_LABELS
 from reconciler.model.label_types import UNTYPED, LabelType
-from reconciler.model.policy import Schedule
+from reconciler.model.policy import SharingMode
 from reconciler.model.selector_syntax import UntypedOrdering, check_key, example_of, parse_selector
 from reconciler.model.selectors import Requirement, Selector
 from reconciler.repo.documents.cluster import KeySpec, LabelSchemaSpec
@@ -38,7 +38,7 @@ class LabelRules:
         self.types = dict(types)
         self.declared: dict[str, KeySpec] = {}
         self.policy_values = {
-            cluster.schedule_label: get_args(Schedule),
+            cluster.schedule_label: get_args(SharingMode),
             cluster.placement_label: ("binpack", "spread"),
         }
         # The caches below put this object in a cycle, which must not keep a server's old revisions alive.

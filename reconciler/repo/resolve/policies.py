@@ -1,4 +1,4 @@
-"""GpuPolicies, with the defaults of their schedule filled in."""
+"""Resolves GpuPolicy documents, filling in the defaults of their GPU mode (the field `schedule`)."""
 
 from reconciler.model.mig import FAMILIES
 from reconciler.model.policy import DEFAULT_COMPUTE_POLICY, MODE_TAKEN, Policy

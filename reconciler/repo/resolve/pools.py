@@ -1,4 +1,4 @@
-"""NodePools with what they inherit, and Nodes' exceptions to them."""
+"""Resolves NodePool documents with what they inherit, and the Node documents that override them for one node."""
 
 import re
 from collections.abc import Mapping

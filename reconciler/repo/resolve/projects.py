@@ -1,4 +1,4 @@
-"""Projects, with what departments take from their children and pass down to them."""
+"""Resolves Project documents: a department's quota defaults to its children's sum; they inherit `minRuntime`."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping

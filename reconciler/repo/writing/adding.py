@@ -1,4 +1,4 @@
-"""Finds a place for a new job that its project allows and the loader reads, and checks the job there."""
+"""Picks the file for a new job, one that its project allows and the loader reads, and checks the job there."""
 
 import re
 from collections.abc import Iterator, Sequence

@@ -53,7 +53,7 @@ def _one_or_list(texts: Sequence[str]) -> object:
 
 @dataclasses.dataclass(frozen=True)
 class JobFlags:
-    """What was typed for `submit`, in the order that it is written. It is for the loader to judge the values."""
+    """The flags of `submit`, as typed, in the order of the Job document's fields. The loader checks their values."""
 
     name: str = _flag("NAME", "name", check_name, dataclasses.MISSING)
     project: str = _flag("-p/--project", "project", check_name, dataclasses.MISSING)

@@ -11,9 +11,9 @@ from reconciler.control.authoring.import_cluster import import_repo
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.hardware import GIB
 from reconciler.model.membership import managed_labels, managed_taints
+from reconciler.model.node_reports import NodeReport
 from reconciler.model.observed import Observed, Target
 from reconciler.model.records import Records
-from reconciler.model.reports import NodeReport
 from reconciler.repo.load import load
 from reconciler.reports.forecast import forecast
 from tests.support.clusters import story

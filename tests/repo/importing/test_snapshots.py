@@ -8,10 +8,10 @@ from reconciler.control.inspecting.snapshots import read_snapshot, snapshot_of
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.hardware import Hardware
 from reconciler.model.policy import redact
+from reconciler.planning.apply_event import record
 from reconciler.planning.guards import refuse_mig_change
 from reconciler.planning.nodes.cordons import set_cordon
 from reconciler.planning.predict import with_simulated_nodes
-from reconciler.planning.record import record
 from reconciler.repo.load import load
 from reconciler.reports.forecast import forecast
 from tests.support.clusters import Lab, reasons, starts, story

@@ -8,13 +8,13 @@ from typing import Literal
 from msgspec.structs import replace
 
 from reconciler.model.jobs import Job, Launch, Request, Terms
+from reconciler.model.node_reports import NodeReport, ReplicaStatus
 from reconciler.model.prerequisites import Prerequisites
 from reconciler.model.records import JobAttempt, JobRecord, Placement, Records
-from reconciler.model.reports import NodeReport, ReplicaStatus
+from reconciler.planning.apply_event import after_running, folder_nodes
 from reconciler.planning.jobs.checkpoints import Checkpoints
 from reconciler.planning.jobs.endings import has_ended
 from reconciler.planning.jobs.placeholders import is_placeholder
-from reconciler.planning.record import after_running, folder_nodes
 from reconciler.scheduling.capacity import ReplicaPlacement
 from reconciler.scheduling.queue import FIRST_ATTEMPT, EarlierAttempts, QueuedJob
 from reconciler.scheduling.state import Booking, SchedulerState
@@ -28,8 +28,8 @@ def is_pending(job: Job, record: JobRecord) -> bool:
 
 
 @dataclass(slots=True)
-class StateSync:
-    """Its fields are the world's own, and change under it."""
+class StateUpdater:
+    """Updates the scheduler's state for a job from its record and reports. It shares its fields with the `World`."""
 
     state: SchedulerState
     jobs: Mapping[str, Job]

@@ -37,8 +37,8 @@ def _failure_of(write: Write) -> ReconcilerError | None:
     return None
 
 
-class ClusterSync:
-    """Does the passes. Only the holder of the lease may use it."""
+class ClusterReconciler:
+    """Compares Nodes and Pods with the records, and writes what is missing. Only the lease's holder may use it."""
 
     def __init__(self, cache: ClusterCache, state: ConfigMapStore) -> None:
         self._cache = cache

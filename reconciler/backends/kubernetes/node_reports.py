@@ -17,8 +17,8 @@ from reconciler.backends.kubernetes.replicas import replica_status, replicas_of
 from reconciler.backends.kubernetes.state import StoredState
 from reconciler.model.desired import Cluster
 from reconciler.model.hardware import Hardware
+from reconciler.model.node_reports import ForeignProcess, Guest, NodeReport, ReplicaStatus
 from reconciler.model.records import NodeRecord
-from reconciler.model.reports import ForeignProcess, Guest, NodeReport, ReplicaStatus
 from reconciler.model.taints import Effect, Taint
 
 PLUGIN_SECONDS = 120.0  # how long a device plugin may take to follow a new policy label
