@@ -29,7 +29,7 @@ def main() -> None:
     try:
         app = build_app(command)
         if command == "simulate":  # it keeps most of its objects too, but runs for longer
-            gc.set_threshold(200_000)
+            gc.set_threshold(1_000_000)
         if command not in _WITHOUT_GC and not is_completing:
             gc.enable()
         app(prog_name="reconciler")

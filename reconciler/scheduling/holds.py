@@ -187,16 +187,15 @@ class Holds:
                 slots[hold.holder.account.group].take(hold.holder)
         if all(each.within_quota >= MOST_HOLDS for each in slots.values()):
             return
-        below_share = due = state.fair_shares().below_share()
-        if state.queue.has_had_gpuless_jobs:  # a job with no GPU takes nothing of anyone's share
-            due = due | {each for each, backlog in backlogs.items() if 0 in backlog.charges}
-        due = due - {hold.holder.account for hold in self.all.values()}
-        if all(each.total >= MOST_HOLDS for each in slots.values()):
-            due = {each for each in due if each.used <= each.quota or len(each.path) > 1}
-        waiting = [
-            (backlogs[each].classes[0].order[1], each.key, each) for each in due if backlogs[each].large
-        ]
-        for _, _, account in sorted(waiting):
+        ranking, holders = state.ranking(), {hold.holder.account for hold in self.all.values()}
+        is_full = all(each.total >= MOST_HOLDS for each in slots.values())
+        waiting = ranking.within_quota() if is_full else ranking.projects()
+        if not (waiting := [each for each in waiting if backlogs[each].large and each not in holders]):
+            return
+        below_share = state.fair_shares().below_share()
+        # A job with no GPU takes nothing of anyone's share.
+        due = [each for each in waiting if each in below_share or 0 in backlogs[each].charges]
+        for account in sorted(due, key=lambda each: (backlogs[each].classes[0].order[1], each.key)):
             free = slots[account.group]
             if not free.admit(account, min(backlogs[account].charges)):
                 continue

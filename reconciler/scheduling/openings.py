@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from functools import reduce
 from itertools import count, islice
-from math import inf, nextafter
+from math import inf
 from operator import attrgetter, or_
 
 from msgspec import Struct
@@ -23,14 +23,13 @@ from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.displacement import is_too_young
 from reconciler.scheduling.holds import HoldAccess, Holds
 from reconciler.scheduling.queue import JobClass, order_of
-from reconciler.scheduling.ranking import Ranking
+from reconciler.scheduling.ranking import WITHIN_QUOTA, Ranking
 from reconciler.scheduling.resources import Allocation, FreeResources
 from reconciler.scheduling.state import Booking, SchedulerState
 
 FEW = 48
 """Changed nodes, or classes that fit them. With more, it is quicker to give every project its turn."""
 
-_WITHIN_QUOTA = nextafter(0, 1)  # the standings below this
 _charge = attrgetter("charge")
 
 
@@ -215,13 +214,12 @@ class Openings:
 
     def by_owed_victims(self, opening: Opening, ranking: Ranking) -> Gainers | None:
         """The claims within quota, and those whose patience has run out: any borrowed room will do for them."""
-        if self._state.accounts.has_departments:
-            owed = [each for each in ranking.projects() if each.quota_depth(ranking.of[each].charge) >= 0]
-            everyone = Gainers((), accounts={*owed, *self._patient})
-        else:
-            owed, everyone = ranking.below(_WITHIN_QUOTA), Gainers((), _WITHIN_QUOTA, self._patient)
-        if not (owed := owed + self._patient):
+        if not (owed := ranking.within_quota() + self._patient):
             return None
+        has_departments = self._state.accounts.has_departments
+        everyone = (
+            Gainers((), -inf, set(owed)) if has_departments else Gainers((), WITHIN_QUOTA, self._patient)
+        )
         needed = self._smallest_replica(owed)
         is_short = len(self._state.queue.classes()) <= FEW
         if opening.victims.bit_count() > FEW or (is_short and not self._takes_any_node_whole(needed)):

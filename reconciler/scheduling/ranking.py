@@ -7,13 +7,14 @@ departments part, and the groups compete as one.
 
 from bisect import bisect_left
 from collections import defaultdict
-from math import inf
+from math import inf, nextafter
 from operator import attrgetter
 
 from msgspec import Struct
 
 from reconciler.scheduling.accounts import Account
 
+WITHIN_QUOTA = nextafter(0, 1)  # the standings below this
 _standing = attrgetter("standing")
 
 
@@ -57,6 +58,12 @@ class Ranking:
             return self.projects() if standing == inf else []
         ranks, projects = self._children[None]
         return projects[: bisect_left(ranks, standing, key=_standing)]
+
+    def within_quota(self) -> list[Account]:
+        """The projects whose smallest waiting job is within their quota, or a department's."""
+        if self._has_departments:
+            return [each for each in self.projects() if each.quota_depth(self.of[each].charge) >= 0]
+        return self.below(WITHIN_QUOTA)
 
     def projects(self, parent: Account | None = None) -> list[Account]:
         """Those that have jobs waiting, in order."""
