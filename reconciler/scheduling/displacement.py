@@ -19,6 +19,8 @@ SETTLING_TIME = 60.0
 MOST_DISPLACEMENTS = 3
 """Of one job in one pass, which can take its own decisions back. After that the job stays, so that a pass ends."""
 
+NO_LOSS = 1e-6  # what a job costs that hasn't started, so that fewer of them are preferred
+
 Ground = Literal["loan", "priority", "gpus", "cpu and memory"]
 """It borrowed the claimant's held room; it is the project's own; or its project borrows GPUs; or it borrows those."""
 
@@ -36,7 +38,9 @@ class Victim(NamedTuple):
 
 def cost(booking: Booking, now: float) -> float:
     """GPU-seconds lost. The small terms put a job with no GPU in order of age, and prefer fewer stops."""
-    return booking.seconds_at_risk(now) * (booking.gpus + 1e-3) + 1e-3 if booking.state == "running" else 1e-6
+    return (
+        booking.seconds_at_risk(now) * (booking.gpus + 1e-3) + 1e-3 if booking.state == "running" else NO_LOSS
+    )
 
 
 def is_too_young(booking: Booking, context: PassContext, safe_for: float = 0) -> bool:

@@ -307,13 +307,17 @@ class Openings:
             self.failed += self._indexed  # most of them are gone
             self._indexed.clear()
             self._alike.clear()
+        known: dict[Terms, _AlikeInGpus] = {}
         for job_class, account in self.failed:
             if job_class.jobs and (job_class, account) not in self._indexed:
                 self._indexed.add((job_class, account))
                 terms = job_class.jobs[0].job.terms
                 request, may_borrow = terms.request, bool(terms.timeout or terms.checkpoint_every)
-                gpus = Terms(replace(request, cpu=0, memory=0), 1, "", terms.constraints, terms.tolerations)
-                alike = self._alike[gpus, may_borrow]
+                if (alike := known.get(terms)) is None:
+                    gpus = Terms(
+                        replace(request, cpu=0, memory=0), 1, "", terms.constraints, terms.tolerations
+                    )
+                    alike = known[terms] = self._alike[gpus, may_borrow]
                 insort(alike.by_cpu, (request.cpu, request.memory, next(self._serials), job_class))
                 alike.by_account.setdefault(account, []).append((request, job_class))
         self.failed.clear()

@@ -15,7 +15,7 @@ from operator import indexOf, or_
 
 from msgspec import Struct
 
-from reconciler.model.jobs import Request
+from reconciler.model.jobs import Request, Terms
 from reconciler.scheduling import displacement, openings
 from reconciler.scheduling.accounts import Account
 from reconciler.scheduling.context import PassContext
@@ -61,6 +61,7 @@ class TurnFilter:
         self._opening = Opening(0, 0)  # all of its changes
         self._named: dict[Account, set[JobClass]] = {}  # each until its next failure
         self._rushes: dict[_Way, _Rush] = {}
+        self._no_free_room: set[tuple[str, Terms]] = set()
 
     def begin_pass(self, context: PassContext) -> None:
         state, changes, self._context = self._state, self._state.changes, context
@@ -123,6 +124,8 @@ class TurnFilter:
         changes, rushes = self._state.changes, self._rushes
         new = Opening(changes.freed, changes.freed | changes.exposed, changes.grown)
         changes.freed, changes.exposed, changes.grown = 0, 0, set()
+        if new.free_room:
+            self._no_free_room.clear()
         if not (ranking.of and self._has_failures):
             return
         for way, rush in list(rushes.items()) if has_started else ():
@@ -157,6 +160,8 @@ class TurnFilter:
                 standing = max(standing, inf if account in rush.gainers.accounts else rush.gainers.standing)
                 in_rushes.update(rush.gainers.classes)
         failed: dict[object, list[Request]] = {}  # by shape, since the last start
+        claims: dict[int, bool] = {}  # by charge
+        lowest_priority = min(self._state.priorities[account] or [inf])
         for at in range(first, len(classes)):
             job_class = classes[at]
             charge = job_class.charges[account]
@@ -174,13 +179,18 @@ class TurnFilter:
             else:
                 continue
             job, smaller = job_class.jobs[0], failed.setdefault(job_class.shape, [])
-            request = job.job.terms.request
-            for other in smaller if job.id not in self._holds.all else ():
-                if other.cpu <= request.cpu and other.memory <= request.memory:
-                    break
-            else:
+            terms = job.job.terms
+            if (has_a_claim := claims.get(charge)) is None:
+                has_a_claim = claims[charge] = self._has_a_claim(account, charge)
+            if job.id in self._holds.all:
                 yield at, opening
-                smaller.append(request)
+            elif has_a_claim or terms.priority > lowest_priority or self._has_free_room(account, terms):
+                for other in smaller:
+                    if other.cpu <= terms.request.cpu and other.memory <= terms.request.memory:
+                        break
+                else:
+                    yield at, opening
+                    smaller.append(terms.request)
             named.discard(job_class)
             if account not in job_class.failed_in:
                 job_class.failed_in.add(account)
@@ -200,12 +210,27 @@ class TurnFilter:
             return False
         if used_before == inf and (state.accounts.limits_on(job.job, account) or state.loans_from(job.id)):
             return True
-        if account.quota_depth(0 if len(state.queue.priorities_seen) > 1 else charge) >= 0:
+        has_priorities = len(state.queue.priorities_seen) > 1
+        return (has_priorities and account.quota_depth(0) >= 0) or self._has_a_claim(account, charge)
+
+    def _has_a_claim(self, account: Account, charge: int) -> bool:
+        """Whether a job might displace one of another project."""
+        state = self._state
+        if account.quota_depth(charge) >= 0:
             return True
         only_cheap = bool(state.settings.patience) and account not in self._patient
         for own in account.path:
             if own.parent and own.parent.borrowers_above(own.standing(own.used + charge), only_cheap):
                 return True
+        return False
+
+    def _has_free_room(self, account: Account, terms: Terms) -> bool:
+        """For one replica. Many projects ask for the same, so a lack of it is remembered until room comes free."""
+        if (account.group, terms) in self._no_free_room:
+            return False
+        if self._state.capacity.best(terms.request, self._state.nodes.scopes(terms)[account.group].mask):
+            return True
+        self._no_free_room.add((account.group, terms))
         return False
 
     def might_displace(self, job: Candidate, opening: Opening) -> bool:

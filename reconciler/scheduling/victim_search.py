@@ -22,7 +22,7 @@ from msgspec import Struct
 from reconciler.scheduling.accounts import Account, Limit
 from reconciler.scheduling.capacity import Node
 from reconciler.scheduling.context import PassContext
-from reconciler.scheduling.displacement import Claimant, Victim, claimants, cost
+from reconciler.scheduling.displacement import NO_LOSS, Claimant, Victim, claimants, cost
 from reconciler.scheduling.eligibility import Candidate
 from reconciler.scheduling.holds import HoldAccess
 from reconciler.scheduling.resources import Allocation, FreeResources
@@ -37,7 +37,7 @@ STEPS_ON_A_NODE = 256
 GANG_RETRIES = 8
 """Further searches for a gang within quota, each without one of the victims that led the first to a dead end."""
 
-# The jobs on so few nodes, or on an eighth of all, are sorted anew. That is quicker than picking them out of all jobs.
+# The jobs on so few nodes, or on one project's, are sorted anew. That is quicker than picking them out of all jobs.
 _FEW_NODES = 24
 _charge = attrgetter("charge")
 
@@ -189,10 +189,10 @@ class _Search:
         def order(booking: Booking) -> tuple[float, float, int]:
             return cost(booking, now), -booking.started_at, -booking.serial
 
-        if mask.bit_count() <= max(_FEW_NODES, len(state.capacity.nodes) // 8):
+        if claimant.outranked or mask.bit_count() <= _FEW_NODES:
             here = {each: None for node in state.capacity.nodes_in(mask) for each in state.on_node[node]}
             return iter(sorted(claimant.suspects(here, mask), key=order))
-        lists: list[Iterable[Booking]] = [sorted(claimant.suspects(claimant.by_right, mask), key=order)]
+        lists: list[Iterable[Booking]] = [sorted(claimant.suspects(claimant.loans, mask), key=order)]
         if claimant.losers or claimant.takes_cpu:
             lists.append(claimant.suspects(state.latest_promises(), mask))
             lists += (claimant.suspects(each, mask) for each in claimant.running_in_reach())
@@ -215,7 +215,11 @@ class _Search:
 
         booking, compared = next(queue, None), 0
         while self._lacking > 0:
-            while booking and not (heap and compared >= max(NODES_COMPARED, 2 * self._lacking)):
+            while booking:
+                # Where only drafts and claims go, nothing is lost, and there is little to compare.
+                most = NODES_COMPARED if heap and heap[0][0] > NO_LOSS * 64 else NODES_COMPARED // 8
+                if heap and compared >= max(most, 2 * self._lacking):
+                    break
                 least = cost(booking, self._now) / self._lacking
                 if heap and least > heap[0][0]:
                     break
