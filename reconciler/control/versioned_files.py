@@ -6,7 +6,6 @@ from typing import TypeVar
 
 import msgspec
 
-from reconciler.agent.supervisor import files
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire.versions import JsonFormat
 
@@ -38,6 +37,8 @@ def parse_versioned(data: bytes, source: str, shape: type[T], kind: str, format:
 
 def write_json(path: Path, value: object) -> None:
     """A regular file is replaced whole or not at all."""
+    from reconciler.agent.supervisor import files  # here, as most commands only read
+
     data = msgspec.json.encode(value) + b"\n"
     try:
         if path.exists() and not path.is_file():

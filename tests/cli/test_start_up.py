@@ -44,7 +44,7 @@ def test_a_plan_from_a_snapshot_imports_no_back_end(example):
     snapshot.write_text(example.run("snapshot").stdout)
     modules = imported(example, "plan", "--observed", snapshot, "--revision", "HEAD")
     assert "reconciler.scheduling" in modules
-    assert not modules & (HEAVY - {"git"})  # it reads the commit
+    assert modules & HEAVY == {"git"}  # it reads the commit
 
 
 @pytest.mark.parametrize("flag", ["--help", "--version"])
