@@ -96,14 +96,17 @@ class Openings:
             is_plain = terms.replicas == 1 and not (terms.constraints or nodes[0].taints)
             if is_plain and nodes[0].type.fit(access.free_on(nodes[0]), terms.request):
                 return EVERYONE
-        return _named(self._fitting_free_room(nodes, access), EVERYONE)
+        return _named(self._fitting_free_room(nodes, access, ranking), EVERYONE)
 
-    def _fitting_free_room(self, nodes: list[Node], access: HoldAccess) -> Iterator[JobClass]:
+    def _fitting_free_room(
+        self, nodes: list[Node], access: HoldAccess, ranking: Ranking
+    ) -> Iterator[JobClass]:
         for node in nodes:
             free = access.free_on(node)
             yield from self._fitting(node, free, node.free)
             if free is not node.free:
-                yield from filter(self._might_pass_a_hold, self._fitting(node, node.free, node.free))
+                projects = [hold.holder.account for hold in self._holds.active] + ranking.within_quota()
+                yield from filter(self._might_pass_a_hold, self._fitting_of(node, node.free, projects))
 
     def _might_pass_a_hold(self, job_class: JobClass) -> bool:
         """A holder might, and so might a job that comes before a holder in its project, or is within quota."""

@@ -332,7 +332,7 @@ class SchedulerState:
         return {each: None for each in self._loans[holder] if each.started_at >= hold.since}
 
     def latest_promises(self) -> list[Booking]:
-        return sorted(reversed(self.promised), key=attrgetter("serial"), reverse=True)
+        return sorted(self.promised, key=attrgetter("serial"), reverse=True)
 
     def ranking(self) -> Ranking:
         self._update_backlogs()

@@ -362,18 +362,13 @@ class _Search:
             return booking.account is account and booking.job.terms.priority < priority
 
         if (account, priority) not in self._lower_will_do:
+            suspects = self._claimant.suspects(reversed(self._state.of_account[account]), self._mask)
             lower = (
                 each
-                for each in reversed(self._state.of_account[account])
-                if is_lower(each) and each not in self.chosen
+                for each in suspects
+                if is_lower(each) and each not in self.chosen and self._as_victims(each)
             )
-            nodes = (
-                node
-                for each in lower
-                if each.mask & self._mask and self._as_victims(each)
-                for node in each.nodes()
-                if node.bit & self._mask
-            )
+            nodes = (node for each in lower for node in each.nodes() if node.bit & self._mask)
             self._lower_will_do[account, priority] = any(
                 self._branch_and_bound(
                     node, [each for each in self._options(node, inf) if is_lower(each.victim.booking)], inf
