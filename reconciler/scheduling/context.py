@@ -1,4 +1,4 @@
-"""What stays fixed during one pass of the scheduler, such as the time and the stops that were approved."""
+"""What one pass of the scheduler is given, such as the time and the approved stops, and what it notes on the way."""
 
 from collections.abc import Callable, Mapping
 

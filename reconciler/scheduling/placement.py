@@ -5,7 +5,7 @@ least GPU (see `packing`), among the nodes of the first of these kinds that has 
 
 1. nodes where it can start now, before those where a job is still exiting or a reset is under way;
 2. nodes that aren't waiting for a rollout, and have no PreferNoSchedule taint;
-3. nodes in racks that are in use, where some job needs a rack (`sameLabel`).
+3. nodes in racks that are in use, where some job needs a rack (`sameLabel`) or a label is called `rack`.
 
 Where that breaks no whole node, it joins other jobs of its project. A node can be reclaimed whole only while every
 project on it is beyond quota, so the fewer projects share one, the more nodes there are to choose the cheapest from.

@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from reconciler.scheduling.accounts import Account
 
-WITHIN_QUOTA = nextafter(0, 1)  # the standings below this
+WITHIN_QUOTA = nextafter(0, 1)  # a standing below this is within quota
 _standing = attrgetter("standing")
 
 
@@ -23,7 +23,7 @@ class Rank(Struct, order=True):
     last_start: int
     name: str
     group: str
-    charge: int  # that the standing counts
+    charge: int  # of its smallest waiting job, which the standing includes
 
 
 class Ranking:

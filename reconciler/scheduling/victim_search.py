@@ -3,7 +3,7 @@
 It makes room for one replica at a time. Nodes are looked at in the order of their cheapest possible victim, until
 none that is left can beat the best so far. On each, a branch-and-bound search finds the cheapest set that makes
 room. A gang takes the node with the lowest cost for each replica gained, and at the end every victim that has
-become needless is dropped. So the result is the cheapest there is for a single replica, short of the two limits
+become needless is dropped. So the result is the cheapest there is for a single replica, short of the limits
 below, and usually for a gang.
 
 Priorities mean nothing between projects, but a job is passed over where jobs of lower priority in its own
@@ -29,7 +29,10 @@ from reconciler.scheduling.resources import Allocation, FreeResources
 from reconciler.scheduling.state import Booking, SchedulerState
 
 NODES_COMPARED = 32
-"""Nodes on which room can be made, for a replica. Later ones start from a dearer victim, so they seldom win."""
+"""Nodes on which room can be made, for a replica. Later ones start from a dearer victim, so they seldom win.
+
+An eighth as many are compared once a node is found that loses nothing, as its victims haven't started.
+"""
 
 STEPS_ON_A_NODE = 256
 """Sets of victims that are tried on one node: all of them, where it has up to eight jobs."""
@@ -39,6 +42,8 @@ GANG_RETRIES = 8
 
 # The jobs on so few nodes, or on one project's, are sorted anew. That is quicker than picking them out of all jobs.
 _FEW_NODES = 24
+# More than a node full of drafts and claims costs, and less than any running job.
+_NOTHING_LOST = 64 * NO_LOSS
 _charge = attrgetter("charge")
 
 
@@ -216,8 +221,7 @@ class _Search:
         booking, compared = next(queue, None), 0
         while self._lacking > 0:
             while booking:
-                # Where only drafts and claims go, nothing is lost, and there is little to compare.
-                most = NODES_COMPARED if heap and heap[0][0] > NO_LOSS * 64 else NODES_COMPARED // 8
+                most = NODES_COMPARED if heap and heap[0][0] > _NOTHING_LOST else NODES_COMPARED // 8
                 if heap and compared >= max(most, 2 * self._lacking):
                     break
                 least = cost(booking, self._now) / self._lacking
