@@ -35,6 +35,7 @@ from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Target
 from reconciler.model.records import JobAttempt, NodeRecord
 from reconciler.model.secret_mask import SecretMask
+from reconciler.model.wanted_jobs import wanted_job
 from reconciler.planning.apply_event import record
 from reconciler.planning.jobs.removals import REMEMBERED_FOR
 from reconciler.store.database import DamagedStore
@@ -183,7 +184,7 @@ class Fleet:
         job = self.records.jobs[name]
         attempt = job.attempt
         assert attempt  # or it wouldn't be in `ranks`
-        wanted = self.accepted.desired.jobs.get(name) if self.accepted else None
+        wanted = wanted_job(self.accepted.desired, self.records, name) if self.accepted else None
         timeout = wanted.terms.timeout if wanted else None
         start = None
         # An attempt from before a restore may have run and been cleared away since.

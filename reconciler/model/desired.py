@@ -96,6 +96,7 @@ class Project(Value, frozen=True):
     group_limits: dict[str, int] = {}
     min_runtime: float = 0.0  # where it states none, its parent's
     run_as: str = ""  # the Unix user of its jobs on agents
+    members: tuple[str, ...] = ()  # the users who may `run` jobs in it, and look inside its jobs
 
 
 class SimulatedMachine(Value, frozen=True):

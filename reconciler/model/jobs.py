@@ -74,6 +74,7 @@ class Launch(Value, frozen=True):
     source: GitSource | None = None
     secrets: dict[str, str] = {}  # by variable, the name of one of its project's secrets
     listed_script: bool = False  # its ("sh", "-c", string) was typed as a list, and has a `$(` to fill in
+    upload: str = ""  # the digest of the folder that `run` sent, with which its working folder begins
 
     @property
     def has_outside_storage(self) -> bool:
@@ -102,6 +103,7 @@ class Job(Value, frozen=True):
     matrix: str = ""  # the id of the Job document it was expanded from
     max_parallel: int | None = None  # among the jobs of that matrix
     uid: str = ""  # tells it from other jobs that had its name; no part of the run hash
+    owner: str = ""  # who submitted it with `run`; empty for a job of the repo
 
     @property
     def id(self) -> str:

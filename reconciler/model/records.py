@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args, get_origin
 import msgspec
 
 from reconciler.model.desired import DEFAULT_GROUP
-from reconciler.model.jobs import Request
+from reconciler.model.jobs import Job, Request
 from reconciler.model.names import first_few
 from reconciler.model.node_reports import ResetStatus
 from reconciler.model.policy import NO_POLICY, Maintenance, Policy, Rollout
@@ -127,6 +127,13 @@ class RemovedJob(Value, frozen=True):
     record: JobRecord  # with no attempt, claim or hold
 
 
+class Submission(Value, frozen=True):
+    """A job that came from `run`, not from the repo. It is kept here until it expires."""
+
+    job: Job
+    at: float
+
+
 class Undo(Value, frozen=True):
     """A policy whose set-up a reset has to undo."""
 
@@ -212,6 +219,7 @@ class Records(msgspec.Struct, rename="camel"):
     nodes: dict[str, NodeRecord] = {}
     last_starts: dict[str, int] = {}  # by project, the serial of its latest attempt
     removed_jobs: dict[str, RemovedJob] = {}  # by `job_identity.removal_key`
+    submissions: dict[str, Submission] = {}  # by the job's id
 
     def copy(self) -> "Records":
         return Records(self.counters, **{table: dict(getattr(self, table)) for table in TABLES})

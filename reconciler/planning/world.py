@@ -26,6 +26,7 @@ from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Blocked
 from reconciler.model.records import JobRecord, NodeRecord
 from reconciler.model.value import digest
+from reconciler.model.wanted_jobs import wanted_jobs
 from reconciler.planning.apply_event import record
 from reconciler.planning.jobs.checkpoints import Checkpoints
 from reconciler.planning.nodes.disruption_budget import DisruptionBudgets
@@ -45,7 +46,7 @@ class World:
 
     def __init__(self, desired: DesiredState, observed: Observed, now: float) -> None:
         self.desired = desired
-        self.jobs = dict(desired.jobs)  # a simulation adds to these, and changes the hash
+        self.jobs = wanted_jobs(desired, observed.records)  # a simulation adds to these, and changes the hash
         self.content_hash = desired.content_hash
         self.target = observed.target
         self.now = now
@@ -116,7 +117,8 @@ class World:
 
     @cached_property
     def share_settings_hash(self) -> str:
-        return digest((self.desired.projects, self.desired.cluster.fair_share))
+        projects = {name: replace(each, members=()) for name, each in self.desired.projects.items()}
+        return digest((projects, self.desired.cluster.fair_share))
 
     def _set_weights(self) -> None:
         is_remembered = self.desired.cluster.fair_share.half_life is not None

@@ -10,6 +10,7 @@ from starlette.types import ASGIApp
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.people import Forbidden
 from reconciler.server import access_routes, agent_routes, apply_routes, monitoring_routes, openapi, webhook
 from reconciler.server.auth import HttpError, require
 from reconciler.server.bodies import answer
@@ -70,6 +71,7 @@ async def _failure(request: Request, error: Exception) -> Response:
         return error.response()
     status = 400
     if isinstance(error, ReconcilerError):
+        status = 403 if isinstance(error, Forbidden) else 400
         failure = Failure(
             error.message, error.hint, error.diagnostics if isinstance(error, InvalidInput) else ()
         )

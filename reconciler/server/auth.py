@@ -14,7 +14,7 @@ from reconciler.wire.access import Grant
 from reconciler.wire.tokens import Role, Token
 
 _BEARER = HTTPBearer(auto_error=False, description="What `reconciler token create` printed.")
-_INCLUDES: dict[Role, tuple[Role, ...]] = {"admin": ("read", "plan"), "read": ("plan",)}
+_INCLUDES: dict[Role, tuple[Role, ...]] = {"admin": ("read", "plan", "user"), "read": ("plan",)}
 _NEW_TOKEN = "An administrator makes a token with `reconciler token create`."
 
 

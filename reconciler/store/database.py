@@ -46,7 +46,14 @@ def _add_removed_jobs(connection: sqlite3.Connection) -> None:
     connection.execute("CREATE TABLE removed_jobs (name TEXT PRIMARY KEY, body BLOB NOT NULL)")
 
 
-FORMAT = SqliteFormat(_add_summaries, _add_removed_jobs, application_id=0x52434E4C, version_1=_VERSION_1)
+def _add_submissions(connection: sqlite3.Connection) -> None:
+    """Version 4 also has new events and fields, which need no change of old rows."""
+    connection.execute("CREATE TABLE submissions (name TEXT PRIMARY KEY, body BLOB NOT NULL)")
+
+
+FORMAT = SqliteFormat(
+    _add_summaries, _add_removed_jobs, _add_submissions, application_id=0x52434E4C, version_1=_VERSION_1
+)
 
 
 class DamagedStore(ReconcilerError):

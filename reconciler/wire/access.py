@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from reconciler.model.people import Caller
 from reconciler.model.value import Value
 from reconciler.wire.tokens import Role
 
@@ -10,7 +11,7 @@ TOKENS_PATH = "/api/v1/tokens"
 SECRETS_PATH = "/api/v1/secrets"
 LARGEST_SECRET = 64 << 10  # Linux passes a process no variable over 128 KiB
 
-TokenRole = Literal["agent", "plan", "read", "admin"]
+TokenRole = Literal["agent", "plan", "read", "user", "admin"]
 
 
 class Grant(Value, frozen=True):
@@ -22,6 +23,12 @@ class Grant(Value, frozen=True):
     created_at: float
     expires_at: float | None
     revoked_at: float | None
+
+    @property
+    def caller(self) -> Caller:
+        """For a route that admits users, readers or admins. A token with no name goes by its id."""
+        assert self.role in ("user", "read", "admin")
+        return Caller(self.name or f"token-{self.id}", self.role)
 
     def state(self, now: float) -> Literal["valid", "expired", "revoked"]:
         if self.revoked_at is not None:

@@ -13,7 +13,7 @@ VERSION = 1
 ID_PATTERN = "[0-9a-f]{12}"
 SHA256_PATTERN = "[0-9a-f]{64}"
 
-Role = Literal["agent", "plan", "read", "admin", "node"]
+Role = Literal["agent", "plan", "read", "user", "admin", "node"]
 """An `agent` token only joins. It is traded for a credential, whose role is `node`."""
 
 _PREFIX = re.compile(r"rcn([0-9]{1,6})\.")

@@ -23,7 +23,7 @@ from reconciler.wire.versions import JsonFormat, additions_only
 
 T = TypeVar("T")
 
-FORMAT = JsonFormat(additions_only, additions_only)
+FORMAT = JsonFormat(additions_only, additions_only, additions_only)
 """A migration is called for each ConfigMap's contents in turn, as `{PART: JSON}`."""
 
 Part = Literal["head", "accepted", "attempted", "base", "segment", "summary", "index"]

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from reconciler.control.versioned_files import parse_versioned, read_file
 from reconciler.model.desired import AppliedRevision
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.jobs import Job
 from reconciler.model.node_reports import NodeReport, ResetStatus
 from reconciler.model.observed import Observed, Target
 from reconciler.model.policy import Maintenance, Policy, redact
@@ -15,7 +16,7 @@ from reconciler.model.prerequisites import Prerequisites
 from reconciler.model.records import NodeRecord, Records, ResetOrder
 from reconciler.wire.versions import JsonFormat, additions_only
 
-FORMAT = JsonFormat(additions_only, version_field="formatVersion")
+FORMAT = JsonFormat(additions_only, additions_only, version_field="formatVersion")
 _SEE_STATUS = "`reconciler status` says why."
 _KIND = "snapshot"
 _HINT = "Write one with `reconciler snapshot > FILE` or `reconciler plan --after FILE`."
@@ -45,6 +46,9 @@ def snapshot_of(observed: Observed) -> Snapshot:
     records.removed_jobs = {
         key: replace(each, record=replace(each.record, message="")) if each.record.message else each
         for key, each in records.removed_jobs.items()
+    }
+    records.submissions = {
+        name: replace(each, job=_shareable_job(each.job)) for name, each in records.submissions.items()
     }
     nodes = {
         name: replace(
@@ -86,11 +90,15 @@ def shareable_state(accepted: AppliedRevision) -> AppliedRevision:
         for name, pool in desired.pools.items()
     }
     policies = {name: _shareable_policy(policy) for name, policy in desired.policies.items()}
-    jobs = {name: replace(job, launch=job.launch.redacted()) for name, job in desired.jobs.items()}
+    jobs = {name: _shareable_job(job) for name, job in desired.jobs.items()}
     held_back = tuple(replace(each, reason=_SEE_STATUS) for each in accepted.held_back)  # it may quote a file
     return replace(
         accepted, desired=replace(desired, pools=pools, policies=policies, jobs=jobs), held_back=held_back
     )
+
+
+def _shareable_job(job: Job) -> Job:
+    return replace(job, launch=job.launch.redacted())
 
 
 def _shareable_maintenance(maintenance: Maintenance | None) -> Maintenance | None:

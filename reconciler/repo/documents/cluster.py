@@ -157,3 +157,5 @@ class ProjectSpec(fields.Section):
     """The only folders, files or globs that may declare its jobs. They hold nothing else."""
     run_as: UnixUser = ""
     """The Unix user of its jobs on agents. Default: the agent's default user."""
+    members: list[fields.Name] | None = None
+    """The users who may `run` jobs in it, by the names of their tokens. Default: it takes only the repo's jobs."""

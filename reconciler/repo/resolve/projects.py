@@ -38,6 +38,7 @@ def resolve_projects(inventory: Inventory, pools: Mapping[str, Pool]) -> dict[st
             group_limits=dict(sorted(spec.limit.items())) if isinstance(spec.limit, dict) else {},
             min_runtime=inherited if spec.min_runtime is None else spec.min_runtime,
             run_as=spec.run_as,
+            members=tuple(sorted(set(spec.members or ()))),
         )
     return dict(sorted(projects.items()))
 
