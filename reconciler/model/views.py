@@ -23,6 +23,7 @@ class JobView(Value, frozen=True):
     ended_at: float | None
     ports: tuple[dict[str, int], ...]  # by rank
     hosts: tuple[str, ...]  # where each rank's ports are
+    owner: str  # who submitted it; empty for a job of the repo
 
 
 class NodeView(Value, frozen=True):

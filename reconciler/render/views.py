@@ -103,11 +103,21 @@ def job_note(job: v.JobView) -> str:
 
 
 def jobs_text(jobs: Sequence[v.JobView]) -> Iterator[str]:
+    has_owners = any(each.owner for each in jobs)
     rows = [
-        (each.job, each.state, each.attempt, each.request, where(each.placements) or "-", job_note(each))
+        (
+            each.job,
+            *[each.owner or "-"] * has_owners,
+            each.state,
+            each.attempt,
+            each.request,
+            where(each.placements) or "-",
+            job_note(each),
+        )
         for each in jobs
     ]
-    yield from table(("JOB", "STATE", "ATTEMPT", "ASKS FOR", "ON", "NOTE"), rows) if rows else ["No jobs."]
+    header = ("JOB", *["OWNER"] * has_owners, "STATE", "ATTEMPT", "ASKS FOR", "ON", "NOTE")
+    yield from table(header, rows) if rows else ["No jobs."]
 
 
 def labels_text(labels: Sequence[v.LabelView]) -> Iterator[str]:
