@@ -113,7 +113,7 @@ class Fleet:
         for event in events:
             record(after, event, now)
             serial = after.counters.serial
-            logged.append(LoggedEvent(serial, now, event))
+            logged.append(LoggedEvent.of(serial, now, event))
             if isinstance(event, Started):
                 job_serial = after.jobs[event.job].serial
                 attempts.append(PastAttempt(event.job, job_serial, event.attempt, serial, event.placements))

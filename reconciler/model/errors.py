@@ -10,5 +10,9 @@ class ReconcilerError(Exception):
         self.hint = hint
 
 
+class AnotherWriter(ReconcilerError):
+    """Another process is the state's writer."""
+
+
 class BadValue(ReconcilerError, ValueError):
     """Text that doesn't parse. The caller knows the file and line, and adds them."""

@@ -2,15 +2,17 @@
 
 A JobEvent changes that job's record, and a NodeEvent that node's. Any event may change the counters.
 `Started` also changes its project's entry in `last_starts`, `Forgotten` and `Restored` move a record to and from
-`removed_jobs`, and `ClockStepped` changes every record that holds a time.
+`removed_jobs`, `Received` adds to `submissions`, and `ClockStepped` changes every record that holds a time.
 """
 
 from typing import Literal
 
-from reconciler.model.jobs import Request, Terms
+from msgspec.structs import replace
+
+from reconciler.model.jobs import Job, Request, Terms
 from reconciler.model.node_reports import ResetStatus
 from reconciler.model.policy import Policy, Rollout
-from reconciler.model.records import Placement, Probation, ResetOrder, StopReason
+from reconciler.model.records import Outcome, Placement, Probation, ResetOrder, StopReason
 from reconciler.model.taints import Taint
 from reconciler.model.value import Value
 
@@ -86,6 +88,25 @@ class JobEvent(_Event, frozen=True):
     job: str
 
 
+class Received(JobEvent, frozen=True):
+    """By `reconciler run`: the job is stored beside the repo's. The next step queues it."""
+
+    owner: str
+    definition: Job | None = None  # left out of the log, since it has the command and env
+
+
+class Cancelled(JobEvent, frozen=True):
+    """By `reconciler cancel`. A running attempt has been told to stop."""
+
+    by: str
+
+
+class Retried(JobEvent, frozen=True):
+    """By `reconciler retry`: a job that has finished queues again."""
+
+    by: str
+
+
 class Submitted(JobEvent, frozen=True):
     """A new job, or a known one with a new run hash."""
 
@@ -98,7 +119,7 @@ class Restored(JobEvent, frozen=True):
     """A removed job is back in the repo, and has its record again."""
 
     key: str  # in `removed_jobs`
-    outcome: Literal["succeeded", "failed"] | None = None  # None: it queues
+    outcome: Outcome | None = None  # None: it queues
 
 
 class EditUndone(JobEvent, frozen=True):
@@ -120,6 +141,8 @@ class Edited(JobEvent, frozen=True):
 
 class Forgotten(JobEvent, frozen=True):
     """The job has left the repo and no longer runs, so its record moves to `removed_jobs`, if it ever ran."""
+
+    expired: bool = False  # it came from `run` and has finished, and its submission goes too
 
 
 class Claimed(JobEvent, frozen=True):
@@ -313,6 +336,9 @@ Event = (
     | PastUseForgotten
     | RemovalsExpired
     | ClockStepped
+    | Received
+    | Cancelled
+    | Retried
     | Submitted
     | Restored
     | EditUndone
@@ -360,3 +386,8 @@ class LoggedEvent(Value, frozen=True):
     serial: int
     at: float
     event: Event
+
+    @classmethod
+    def of(cls, serial: int, at: float, event: Event) -> "LoggedEvent":
+        """Without what not everybody may read."""
+        return cls(serial, at, replace(event, definition=None) if isinstance(event, Received) else event)

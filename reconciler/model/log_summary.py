@@ -66,9 +66,11 @@ def _in_force(log: Iterable[e.LoggedEvent]) -> list[e.LoggedEvent]:
                 repo["suspended"] = logged
                 if event.projects is not None:
                     repo["quotas"] = logged
-            case e.Submitted() | e.Restored(outcome=None) | e.StopOrdered(reason="removed"):
+            case e.Submitted() | e.Retried() | e.Restored(outcome=None) | e.StopOrdered(reason="removed"):
                 jobs[event.job][type(event)] = logged
-            case e.Stranded() | e.Adopted():
+            case e.Cancelled() if e.Started not in jobs[event.job] or e.Ended in jobs[event.job]:
+                del jobs[event.job]
+            case e.Stranded() | e.Adopted() | e.Cancelled():
                 jobs[event.job][type(event)] = logged
             case e.Started():
                 jobs[event.job] = {e.Started: logged}

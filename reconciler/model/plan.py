@@ -6,7 +6,7 @@ import msgspec
 
 from reconciler.model.approval import Approval
 from reconciler.model.observed import Target
-from reconciler.model.records import Placement, StopReason
+from reconciler.model.records import Outcome, Placement, StopReason
 from reconciler.model.value import Value
 
 
@@ -89,7 +89,7 @@ class Rerun(Value, frozen=True):
 
     job: str
     was: str  # its id when it finished
-    outcome: Literal["succeeded", "failed"]
+    outcome: Outcome
     changed: bool  # it runs something else now; False where only its id is new
 
 

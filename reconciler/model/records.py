@@ -21,8 +21,19 @@ from reconciler.model.taints import Taint
 from reconciler.model.value import Value
 
 StopReason = Literal[
-    "removed", "changed", "suspended", "timeout", "drain", "taint", "lost", "reclaim", "priority", "failed"
+    "removed",
+    "changed",
+    "suspended",
+    "timeout",
+    "drain",
+    "taint",
+    "lost",
+    "reclaim",
+    "priority",
+    "failed",
+    "cancelled",
 ]
+Outcome = Literal["succeeded", "failed", "cancelled"]
 Phase = Literal["steady", "draining", "drained", "resetting", "failed"]
 
 
@@ -100,7 +111,7 @@ class JobRecord(Value, frozen=True):
     refusals: int = 0  # attempts in a row that were refused or vanished
     not_before: float | None = None
     displaced_in: int = 0  # an epoch
-    outcome: Literal["succeeded", "failed"] | None = None
+    outcome: Outcome | None = None  # a cancelled job has it while its attempt still stops
     exit_code: int | None = None
     message: str = ""  # how its last attempt ended, where the exit code doesn't say
     ended_at: float | None = None

@@ -16,6 +16,7 @@ from reconciler.model.records import (
     RemovedJob,
     ResetOrder,
     ShareHistory,
+    Submission,
 )
 from reconciler.model.selectors import as_texts
 from reconciler.planning.clock_steps import shift_times
@@ -24,6 +25,9 @@ _HASHES_KEPT = 4
 _ENDS_BY_ITSELF = ("timeout", "lost", "failed")
 _NEWS = (
     e.RepoChanged,
+    e.Received,
+    e.Cancelled,
+    e.Retried,
     e.BackOffEnded,
     e.ProbationEnded,
     e.Stranded,
@@ -45,6 +49,11 @@ def record(records: Records, event: e.Event | e.JobEvent, now: float) -> None:
     records.counters = replace(counters, serial=serial, epoch=counters.epoch + _opens_epoch(records, event))
     if isinstance(event, e.Forgotten):
         _remove(records, event.job, now)
+        if event.expired:
+            del records.submissions[event.job]
+    elif isinstance(event, e.Received):
+        assert event.definition
+        records.submissions[event.job] = Submission(event.definition, now)
     elif isinstance(event, e.Restored):
         _restore(records, event)
     elif isinstance(event, e.Started):
@@ -108,6 +117,11 @@ def _expire(records: Records, before: float) -> None:
     removed = records.removed_jobs
     for key in [key for key, each in removed.items() if each.at < before]:
         del removed[key]
+    # Those whose project was deleted. They were kept for a revert.
+    if orphans := records.submissions.keys() - records.jobs.keys():
+        for job_id in orphans - {each.job for each in removed.values()}:
+            if records.submissions[job_id].at < before:
+                del records.submissions[job_id]
     oldest = min((each.at for each in removed.values()), default=None)
     records.counters = replace(records.counters, oldest_removal=oldest)
 
@@ -150,7 +164,7 @@ def _submitted(records: Records, event: e.Submitted) -> JobRecord:
     if old is None:
         return JobRecord(records.counters.serial, event.run_hash, records.counters.epoch, uid=event.uid)
     # The message stays outside, where a snapshot leaves it out.
-    before_edit = replace(old, message="") if old.outcome else old.before_edit
+    before_edit = replace(old, message="", attempt=None) if old.outcome else old.before_edit
     earlier = tuple(each for each in (*old.earlier_hashes, old.run_hash) if each != event.run_hash)
     return JobRecord(
         old.serial,
@@ -227,7 +241,15 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
         case e.Pinned():
             return replace(job, commit=event.commit)
         case e.EditUndone() if job.before_edit:
-            return replace(job.before_edit, uid=job.uid, dropped_uid=job.dropped_uid, message=job.message)
+            kept = {name: getattr(job, name) for name in ("uid", "dropped_uid", "message", "attempt")}
+            return replace(job.before_edit, **kept)
+        case e.Cancelled():
+            message = f"cancelled by {event.by}"
+            job = replace(job, claim=None, hold=None, not_before=None, before_edit=None)
+            return replace(job, outcome="cancelled", message=message, exit_code=None, ended_at=now)
+        case e.Retried():
+            job = replace(job, outcome=None, message="", retries=0, refusals=0, probation=None, refused_by=())
+            return replace(job, first_seen=records.counters.epoch)
         case e.UidChanged():
             return replace(job, uid=event.uid, dropped_uid="" if event.uid else job.uid)
         case e.Stranded() if job.attempt:
@@ -272,13 +294,13 @@ def _ended(job: JobRecord, attempt: JobAttempt, event: e.Ended) -> JobRecord:
         refused_by=event.refused_by,
         last_placements=attempt.placements,
         exit_code=event.exit_code,
-        message=event.message,
+        message=job.message if job.outcome else event.message,
         ended_at=event.at,
         retries=event.retries,
         refusals=job.refusals + 1 if event.how in ("refused", "vanished") else 0,
         not_before=event.not_before,
     )
-    if event.then == "requeue":
+    if event.then == "requeue" or job.outcome:
         return job
     outcome = ("succeeded" if event.how == "succeeded" else "failed") if event.then == "finish" else None
     return replace(job, outcome=outcome, claim=None, hold=None)

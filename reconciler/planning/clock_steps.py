@@ -33,7 +33,9 @@ def shift_times(records: Records, seconds: float) -> None:
 
 
 def _shifted_job(job: JobRecord, seconds: float) -> JobRecord:
-    if not (job.attempts or job.claim or job.hold):  # it has no times, so a long queue isn't stored again
+    if not (
+        job.attempts or job.outcome or job.claim or job.hold
+    ):  # it has no times, so a long queue isn't stored again
         return job
     return replace(
         _shifted(job, seconds, "not_before", "ended_at"),

@@ -26,7 +26,7 @@ from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Blocked
 from reconciler.model.records import JobRecord, NodeRecord
 from reconciler.model.value import digest
-from reconciler.model.wanted_jobs import wanted_jobs
+from reconciler.model.wanted_jobs import wanted_job, wanted_jobs
 from reconciler.planning.apply_event import record
 from reconciler.planning.jobs.checkpoints import Checkpoints
 from reconciler.planning.nodes.disruption_budget import DisruptionBudgets
@@ -220,6 +220,8 @@ class World:
         job_id, jobs = event.job, self.records.jobs
         old = jobs.get(job_id)
         record(self.records, event, self.now)
+        if isinstance(event, e.Received) or (isinstance(event, e.Forgotten) and event.expired):
+            self._look_up_again([job_id], self.content_hash)
         self._index(job_id, old, jobs.get(job_id))
         self.updater.update(job_id)
         if not isinstance(event, e.Held):  # nothing follows from a hold
@@ -313,13 +315,15 @@ class World:
             self.jobs_with_news.add(job_id)
         self.content_hash = content_hash
 
+    def _look_up_again(self, job_ids: Iterable[str], content_hash: str) -> None:
+        wanted = {job_id: wanted_job(self.desired, self.records, job_id) for job_id in job_ids}
+        gone = [job_id for job_id, job in wanted.items() if job is None and job_id in self.jobs]
+        self.change_jobs(filter(None, wanted.values()), gone, content_hash)
+
     def change_repo(self, desired: DesiredState, changed: Iterable[str]) -> None:
         """Takes in a revision that differs from the last only in these jobs."""
         self.desired, changed = desired, sorted(changed)
-        written = [desired.jobs[job_id] for job_id in changed if job_id in desired.jobs]
-        self.change_jobs(
-            written, [each for each in changed if each not in desired.jobs], desired.content_hash
-        )
+        self._look_up_again(changed, desired.content_hash)
         for job_id in changed:
             if booking := self.state.bookings.get(job_id):  # it holds the job as it was
                 self.nodes_with_news.update(node.name for node in booking.nodes())

@@ -19,6 +19,7 @@ _REASONS = {
     "taint": "a NoExecute taint",
     "lost": "lost",
     "failed": "a replica failed",
+    "cancelled": "cancelled",
 }
 
 

@@ -31,16 +31,20 @@ def _describe(event: e.Event) -> tuple[str, str] | None:
                 f"the server's clock was set {way} by {format_duration(round(abs(event.seconds)))}",
             )
         case e.Restored():
-            return (
-                "restore",
-                f"back in the repo, and {f'has already {event.outcome}' if event.outcome else 'queued'}",
-            )
+            had = {None: "queued", "cancelled": "still cancelled"}.get(event.outcome)
+            return "restore", f"back in the repo, and {had or f'has already {event.outcome}'}"
         case e.EditUndone():
             return "restore", "its edit was undone before it ran, so it has finished"
         case e.Submitted():
             return "submit", "queued"
         case e.Forgotten():
-            return "forget", "removed from the repo"
+            return "forget", "no longer listed" if event.expired else "removed from the repo"
+        case e.Received():
+            return "run", f"submitted by {event.owner}"
+        case e.Cancelled():
+            return "cancel", f"cancelled by {event.by}"
+        case e.Retried():
+            return "retry", f"queued again by {event.by}"
         case e.Claimed():
             return "claim", f"promised room on {where(event.placements)}"
         case e.ClaimDropped():

@@ -28,8 +28,10 @@ def explain_job(
     if view.state == "suspended":
         return replace(found, suggestions=("remove `suspend: true`",))
     if view.state == "failed":
-        advice = f"see `reconciler logs {job_id}`; to run it again, fix the job or raise its `run`"
+        advice = f"see `reconciler logs {job_id}`; `reconciler retry {job_id}` runs it again as it is"
         return replace(found, suggestions=(advice,))
+    if view.state == "cancelled":
+        return replace(found, suggestions=(f"`reconciler retry {job_id}` queues it again",))
     record = stepped.records.jobs.get(job_id)
     if view.state == "pending" and record and (not record.attempt or record.attempt.stranded):
         return _explain_pending(stepped, stepped.jobs[job_id], record, found)

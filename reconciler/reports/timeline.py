@@ -113,10 +113,10 @@ class Timeline:
             case e.Adopted() if attempt := self._stranded.pop(event.job, None):  # it had its GPUs all along
                 self.queued.pop(event.job, None)
                 self._running[event.job] = attempt
-            case e.Submitted() | e.Restored(outcome=None):
+            case e.Submitted() | e.Retried() | e.Restored(outcome=None):
                 self._unfinished.add(event.job)
                 self._join_queue(event.job, at)
-            case e.Forgotten() | e.EditUndone() | e.StopOrdered(reason="removed"):
+            case e.Forgotten() | e.EditUndone() | e.Cancelled() | e.StopOrdered(reason="removed"):
                 self._unfinished.discard(event.job)
                 self._leave_queue(event.job, at)
             case e.StopOrdered() if event.claimant and (attempt := self._running.get(event.job)):

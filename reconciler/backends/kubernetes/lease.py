@@ -16,14 +16,14 @@ from datetime import UTC, datetime
 from reconciler.backends.kubernetes.api import ApiError, KubeApi
 from reconciler.backends.kubernetes.names import LEADER_LABEL, LEASE
 from reconciler.backends.kubernetes.objects import ApiObject, Lease, seconds
-from reconciler.model.errors import ReconcilerError
+from reconciler.model.errors import AnotherWriter, ReconcilerError
 
 _DURATION = 15
 _TRUSTED_FOR = 10.0  # after a renewal was sent; the rest of the duration lets our last write land
 _RENEW_EVERY = 2.0
 
 
-class LeaseHeld(ReconcilerError):
+class LeaseHeld(AnotherWriter):
     def __init__(self, holder: str) -> None:
         super().__init__(
             f"{holder} holds the lease, and is the only writer",

@@ -244,7 +244,7 @@ class ConfigMapStore:
         after, logged = now.records.copy(), []
         for event in events:
             record(after, event, at)
-            logged.append(LoggedEvent(after.counters.serial, at, event))
+            logged.append(LoggedEvent.of(after.counters.serial, at, event))
         if logged:
             head = _with_changes(now.head, after.changes_since(now.records))
             self._swap(now, replace(head, counters=after.counters, recent=(*head.recent, *logged)))

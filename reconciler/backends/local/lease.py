@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from reconciler.agent.supervisor import files
 from reconciler.backends.local.folder import StateFolder, stored_state
-from reconciler.model.errors import ReconcilerError
+from reconciler.model.errors import AnotherWriter, ReconcilerError
 
 _held: set[int] = set()
 
@@ -57,7 +57,7 @@ def _lock(folder: StateFolder) -> tuple[int, bool]:
         except BlockingIOError:
             os.close(descriptor)
             holder = files.read(folder.lock).get("holder", "another process")
-            raise ReconcilerError(
+            raise AnotherWriter(
                 f"the state in {folder.path} is being changed by {holder}",
                 "Wait for it to finish, or stop it: jobs carry on either way. If it is `serve`, use --server.",
             ) from None

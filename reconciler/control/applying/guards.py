@@ -7,6 +7,7 @@ from reconciler.model.desired import AppliedRevision, DesiredState, Revision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.names import first_few, natural_key
 from reconciler.model.observed import Observed, Target
+from reconciler.model.records import Records
 from reconciler.model.review import MASS_REMOVAL_TRAILER, Review
 from reconciler.repo.git import is_ancestor, trailers_since
 
@@ -44,12 +45,29 @@ def refuse_wrong_backend(desired: DesiredState, target: Target) -> None:
 
 
 def refuse_unsupported(desired: DesiredState, observed: Observed) -> None:
+    _refuse_taken_ids(desired, observed.records)
     if observed.target.backend == "kubernetes":
         from reconciler.backends.kubernetes import unsupported
 
         unsupported.refuse_unsupported(desired, observed)
     elif desired.cluster.backend != "kubernetes":  # such a repo gets here only in an offline plan
         _refuse_claims(desired)
+
+
+def _refuse_taken_ids(desired: DesiredState, records: Records) -> None:
+    """A job from `run` keeps its id until it has finished."""
+    taken = [
+        f"{job_id} ({records.submissions[job_id].job.owner})"
+        for job_id in records.submissions.keys() & desired.jobs.keys()
+        if not desired.jobs[job_id].owner
+        and ((record := records.jobs.get(job_id)) is None or record.attempt or not record.outcome)
+    ]
+    if taken:
+        raise ReconcilerError(
+            "the repo uses the id of an unfinished job from `reconciler run`\n"
+            f"  {first_few(sorted(taken, key=natural_key))}: it keeps its id",
+            "Rename the repo's job, or apply it again once the other has finished or is cancelled.",
+        )
 
 
 def _refuse_claims(desired: DesiredState) -> None:

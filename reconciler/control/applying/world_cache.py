@@ -4,10 +4,12 @@ Only the two everyday kinds of change are applied in place: replicas that start 
 change only jobs. After any other, the index is built afresh. A test checks that both ways decide the same.
 """
 
+from collections.abc import Sequence
+
 from msgspec.structs import replace
 
 from reconciler.model.desired import DesiredState
-from reconciler.model.events import JobEvent, NodeEvent
+from reconciler.model.events import Event, JobEvent, NodeEvent
 from reconciler.model.job_diff import changed_jobs
 from reconciler.model.node_reports import NodeReport
 from reconciler.model.observed import Observed
@@ -45,7 +47,7 @@ class WorldCache:
             del world  # or there would be two in memory
             self._options, self._built_at = options, observed.at
             world = World(desired, observed, observed.at)
-            changed = desired.jobs.keys() | observed.records.jobs.keys()
+            changed = world.jobs.keys() | observed.records.jobs.keys()
             self._in_state = {state: set() for state in self._in_state}
         self._recount(world, changed)
         return world
@@ -56,6 +58,16 @@ class WorldCache:
         # After a node's event, its goal may have changed.
         if not any(isinstance(event, NodeEvent) for event in world.events):
             self._world = world
+
+    def take_in(self, events: Sequence[Event], at: float, based_on: int) -> None:
+        """Events that were committed between two steps, as by `run`. Without this, the world would be rebuilt."""
+        world, self._world = self._world, None
+        if world and world.records.counters.serial == based_on and world.now <= at:
+            world.advance_to(at)
+            world.events = []
+            for event in events:
+                world.emit(event)
+            self.check_in(world)
 
     def counts(self) -> tuple[int, int, int]:
         """Of the jobs that are running, stopping and pending."""

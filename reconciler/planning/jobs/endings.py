@@ -55,7 +55,9 @@ def ending(
     then: Literal["finish", "retry", "requeue"] = "finish"
     retries, delay = record.retries, 0.0
     quick = at - attempt.started_at < _HEALTHY_RUN
-    if how == "stopped" or attempt.run_hash != record.run_hash:
+    if record.outcome == "cancelled":
+        then = "finish"
+    elif how == "stopped" or attempt.run_hash != record.run_hash:
         then = "requeue"
     elif job is None:  # it was removed, and may come back
         then = "finish" if how in ("succeeded", "failed") else "requeue"

@@ -20,7 +20,7 @@ from reconciler.planning.jobs.endings import (
     has_ended,
     reason_to_stop_the_rest,
 )
-from reconciler.planning.jobs.removals import expire_removals, limit_removals, restore
+from reconciler.planning.jobs.removals import expire_removals, expire_submission, limit_removals, restore
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.jobs.stranded import adopt_if_back
 from reconciler.planning.options import StepOptions
@@ -71,6 +71,9 @@ def _follow(world: World, job_id: str, options: StepOptions) -> Job | None:
         own = _job_of_attempt(world, job_id)
         _follow_attempt(world, job_id, own, record.attempt, options)
         record = records[job_id]
+    has_finished = record and record.outcome and not record.attempt
+    if record and has_finished and job and job.owner and expire_submission(world, job_id, record):
+        record, job = None, world.jobs.get(job_id)
     if record and own and (own.uid != record.uid or own.run_hash != record.run_hash):
         if not is_record_of(own, record, world.records):
             own = None

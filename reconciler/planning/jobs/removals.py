@@ -11,6 +11,17 @@ from reconciler.planning.world import World
 
 REMEMBERED_FOR = 30 * 86_400.0
 MOST_REMEMBERED = 200_000  # the records are held in memory, and copied at each step
+LISTED_FOR = 7 * 86_400.0  # how long a job from `run` stays once it has finished
+
+
+def expire_submission(world: World, job_id: str, record: JobRecord) -> bool:
+    """Whether this finished job from `run` has left. It leaves early if the repo has come to use its id."""
+    until = (record.ended_at or 0) + LISTED_FOR
+    if until > world.now and job_id not in world.desired.jobs:
+        world.set_alarm(job_id, until)
+        return False
+    world.emit(e.Forgotten(job_id, expired=True))
+    return True
 
 
 def expire_removals(world: World) -> None:
@@ -36,5 +47,6 @@ def restore(world: World, job_id: str, job: Job) -> JobRecord | None:
     # An attempt that ended while the job was away counted as its last, as its `restart` wasn't known.
     old = removed.record
     has_retry = old.outcome == "failed" and may_retry(job, old)
-    world.emit(e.Restored(job_id, key, None if has_retry or job.restart == "always" else old.outcome))
+    is_service = job.restart == "always" and old.outcome != "cancelled"
+    world.emit(e.Restored(job_id, key, None if has_retry or is_service else old.outcome))
     return world.records.jobs[job_id]

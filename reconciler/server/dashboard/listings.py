@@ -23,7 +23,7 @@ from reconciler.server.view_cache import CachedView
 T = TypeVar("T")
 QueryCount = Annotated[int, Query(ge=0, le=2**62)]
 
-STATES = ("pending", "stopping", "running", "failed", "suspended", "succeeded")
+STATES = ("pending", "stopping", "running", "failed", "suspended", "cancelled", "succeeded")
 _MOST_EVENTS = 200
 
 
