@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from reconciler.backends.clock import WriterClock
 from reconciler.backends.known_secrets import KnownSecrets
 from reconciler.backends.old_folders import FolderCollector
+from reconciler.backends.uploads import UploadStore
 from reconciler.model.desired import AppliedRevision, BackendKind, LastSeenRevision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import (
@@ -40,8 +41,10 @@ from reconciler.planning.apply_event import record
 from reconciler.planning.jobs.removals import REMEMBERED_FOR
 from reconciler.store.database import DamagedStore
 from reconciler.store.store import KnownMachine, PastAttempt, SqliteStore, check_serial
+from reconciler.store.upload_contents import SqliteContents
 from reconciler.wire.assignment import VERSION, Assignment, Master, NodeConfig, ReplicaOrder, StartSpec
 from reconciler.wire.folders import FolderAnswer, FolderRequest
+from reconciler.wire.uploads import UploadLimits
 
 MasterLookup = Callable[[str, int], Master]
 """From a node and an attempt's serial, that node's address and the port that its rank 0 reports, or 0."""
@@ -244,6 +247,8 @@ class FleetBackend(ABC):
         self._secrets = KnownSecrets(database.parent)
         self._store = SqliteStore(database, cluster, kind)
         self._reader = SqliteStore(database, cluster, kind)  # a connection for each call, so for any thread
+        self._upload_contents = SqliteContents(database.parent)
+        self.uploads = UploadStore(self._upload_contents, UploadLimits())
 
     def _target(self, fleet: Fleet | None) -> Target:
         cluster = self._given_target.cluster or (fleet.header if fleet else self._reader.header()).cluster

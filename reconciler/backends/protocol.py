@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from reconciler.backends.uploads import UploadStore
 from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.events import Event, LoggedEvent
 from reconciler.model.folders import FolderReport, JobFolder
@@ -26,6 +27,10 @@ class Backend(Protocol):
 
     @property
     def target(self) -> Target: ...
+
+    @property
+    def uploads(self) -> UploadStore:
+        """The folders that `run` has sent."""
 
     def lease(self) -> AbstractContextManager[None]:
         """Makes the caller the only writer, or fails and names the holder. It lapses when its holder dies.

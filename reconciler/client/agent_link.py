@@ -1,6 +1,7 @@
 """An agent's HTTP requests to its server: the sync, and the join if the server doesn't know its credential."""
 
 import threading
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import httpx
@@ -12,6 +13,7 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.wire import join
 from reconciler.wire.sync import VERSION, SyncReply, SyncRequest
 from reconciler.wire.tokens import Token
+from reconciler.wire.uploads import ARCHIVE_PATH
 
 _TIMEOUT = httpx.Timeout(30, connect=5)
 _UNKNOWN_TOKEN = "-"
@@ -49,6 +51,11 @@ class ServerLink:
             with self._joining:
                 self._join(self._token)
             return self._sync(request)
+
+    def upload_archive(self, project: str, digest: str) -> Iterator[bytes]:
+        """The tar of an upload that a job on this node has. It raises `Unavailable` if the tar is cut short."""
+        with stream(self._client, "GET", ARCHIVE_PATH.format(project=project, digest=digest)) as response:
+            yield from response.iter_bytes()
 
     def _use(self, identity: NodeIdentity) -> None:
         self._identity, self._client = identity, connect(self.url, identity.credential)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 from urllib.parse import quote, urlencode
 
@@ -23,6 +24,7 @@ from reconciler.model.progress import ApplyResult, Progress
 from reconciler.model.views import StatusView
 from reconciler.planning.predict import with_simulated_nodes
 from reconciler.wire.api import PREFIX, ApplyReceipt, ApplyRequest, FolderRemoval, ProgressPage
+from reconciler.wire.uploads import UPLOAD_PATH, UploadReply, UploadRequest
 from reconciler.wire.versions import check_version
 
 P = ParamSpec("P")
@@ -142,6 +144,17 @@ class RemoteService:
                 yield page.rest.result
                 return
             time.sleep(_POLL)
+
+    def upload(self, project: str, folder: Path) -> str:
+        from reconciler.control.uploading import send_folder
+
+        def send(sent: UploadRequest) -> UploadReply:
+            path = UPLOAD_PATH.format(project=quote(project, safe=""))
+            return cast(
+                UploadReply, _decoded(call(self._client, "POST", path, message=sent).content, UploadReply)
+            )
+
+        return send_folder(folder, send)
 
     def set_cordon(self, node: str, *, cordoned: bool) -> None:
         call(self._client, "PUT" if cordoned else "DELETE", f"{PREFIX}/cordons/{quote(node, safe='')}")

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reconciler.control.applying.guards import refuse_wrong_backend
@@ -42,6 +44,11 @@ class LocalService:
         refuse_wrong_backend(desired, backend.target)
         with backend.lease():
             yield _LocalApplier(backend)
+
+    def upload(self, project: str, folder: Path) -> str:
+        from reconciler.control.uploading import send_folder
+
+        return send_folder(folder, partial(self._applied("project to run a job in").uploads.add, project))
 
     def set_cordon(self, node: str, *, cordoned: bool) -> None:
         with (backend := self._applied("node to cordon")).lease():

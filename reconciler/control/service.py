@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, ParamSpec, Protocol, TypeVar
 
 from reconciler.model.approval import Approval
@@ -65,6 +66,9 @@ class Service(Protocol):
         """With the nodes that the cluster will have once this desired state is accepted."""
 
     def applier(self, desired: DesiredState) -> AbstractContextManager[Applier]: ...
+
+    def upload(self, project: str, folder: Path) -> str:
+        """Stores the folder for the project's jobs, and returns the digest for their `Launch.upload`."""
 
     def set_cordon(self, node: str, *, cordoned: bool) -> None: ...
 

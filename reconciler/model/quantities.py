@@ -45,6 +45,12 @@ def format_size(size: int) -> str:
     return min(spellings, key=lambda text: len(text.rstrip("i")), default=str(size))
 
 
+def rounded_size(size: int) -> str:
+    """For people to read, like 1.5 GiB."""
+    units = [(unit, scale) for unit, scale in _BINARY.items() if size >= scale]
+    return f"{size / units[-1][1]:.1f}".removesuffix(".0") + f" {units[-1][0]}B" if units else f"{size} B"
+
+
 def parse_cpu(text: str) -> int:
     """Thousandths of a core."""
     match = _CPU.fullmatch(text.strip())

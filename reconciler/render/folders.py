@@ -4,14 +4,13 @@ from collections.abc import Iterator
 
 from reconciler.model.folders import FolderReport
 from reconciler.model.names import counted
-from reconciler.render.text import number, table, warning_lines
-
-_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
+from reconciler.model.quantities import rounded_size
+from reconciler.render.text import table, warning_lines
 
 
 def folders_text(report: FolderReport) -> Iterator[str]:
     rows = [
-        (each.node, each.job, _size(each.size) if each.size else "-", next(iter(each.paths), "-"))
+        (each.node, each.job, rounded_size(each.size) if each.size else "-", next(iter(each.paths), "-"))
         for each in report.folders
     ]
     yield from table(("NODE", "JOB", "SIZE", "FOLDER"), rows)
@@ -24,9 +23,4 @@ def problem_lines(report: FolderReport) -> Iterator[str]:
 
 def total(report: FolderReport) -> str:
     size = sum(each.size for each in report.folders)
-    return counted(len(report.folders), "folder") + (f" ({_size(size)})" if size else "")
-
-
-def _size(size: int) -> str:
-    power = min(max(size.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
-    return f"{number(size / 1024**power, 1)} {_UNITS[power]}"
+    return counted(len(report.folders), "folder") + (f" ({rounded_size(size)})" if size else "")

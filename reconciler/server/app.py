@@ -11,7 +11,15 @@ from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.people import Forbidden
-from reconciler.server import access_routes, agent_routes, apply_routes, monitoring_routes, openapi, webhook
+from reconciler.server import (
+    access_routes,
+    agent_routes,
+    apply_routes,
+    monitoring_routes,
+    openapi,
+    upload_routes,
+    webhook,
+)
 from reconciler.server.auth import HttpError, require
 from reconciler.server.bodies import answer
 from reconciler.server.context import ServerContext
@@ -33,14 +41,17 @@ def build_app(server: ServerContext, access: AccessStore, agents: AgentsBackend 
         f"{PREFIX}/apply": SizeLimit(_LARGEST_REPO, "admin"),
         webhook.PATH: SizeLimit(webhook.LARGEST, None),
     }
-    app.add_middleware(BodyLimit, larger=larger | agent_routes.BODY_LIMITS | access_routes.LARGER)
+    app.add_middleware(
+        BodyLimit, larger=larger | agent_routes.BODY_LIMITS | access_routes.LARGER | upload_routes.BODY_LIMITS
+    )
     app.state.view_cache = ViewCache(server.view)
     app.include_router(read_router(server, app.state.view_cache))
-    for module in (apply_routes, access_routes, webhook, monitoring_routes):
+    for module in (apply_routes, access_routes, upload_routes, webhook, monitoring_routes):
         app.include_router(module.router)
     add_dashboard(app)
     if agents:
         app.include_router(agent_routes.router)
+        app.include_router(upload_routes.agent_router)
     else:
 
         @app.post(f"{PREFIX}/agent/{{action}}", include_in_schema=False)

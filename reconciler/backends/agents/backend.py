@@ -24,7 +24,9 @@ from reconciler.backends.local.lease import hold_lease
 from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, NodeForgotten
+from reconciler.model.jobs import Job
 from reconciler.model.observed import Observed, Target
+from reconciler.model.wanted_jobs import wanted_job
 from reconciler.wire import sync
 from reconciler.wire.folders import FolderAnswer, FolderRequest
 from reconciler.wire.logs import LogChunk
@@ -179,6 +181,14 @@ class AgentsBackend(FleetBackend):
         if answer.missing:
             check_still_kept(self._reader, past)
         return LogChunk(answer.data, max(answer.next_offset, offset + bool(answer.data)))
+
+    def jobs_on(self, node: str) -> list[Job]:
+        """The wanted jobs that have a replica there."""
+        with self._lock:
+            if (fleet := self._handler.fleet) is None or fleet.accepted is None:
+                return []
+            desired, names = fleet.accepted.desired, fleet.ranks.get(node, {})
+            return [job for name in names if (job := wanted_job(desired, fleet.records, name))]
 
     def _machines(self) -> list[str]:
         with self._lock:

@@ -21,6 +21,7 @@ from reconciler.backends.kubernetes.pod_specs import settings_of
 from reconciler.backends.kubernetes.privileged_pods import refuse_forbidden_hooks
 from reconciler.backends.kubernetes.replicas import loses_folders
 from reconciler.backends.kubernetes.state import ConfigMapStore, FencedOut, StoredState
+from reconciler.backends.uploads import UploadStore
 from reconciler.model.desired import AppliedRevision, Cluster, LastSeenRevision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import ClockStepped, Event, LoggedEvent, NodeForgotten
@@ -58,6 +59,10 @@ class KubernetesBackend:
     def target(self) -> Target:
         name = self._cluster or self._contents().head.cluster
         return Target(name, "kubernetes", f"{self.api.server}, namespace {self.api.namespace}")
+
+    @property
+    def uploads(self) -> UploadStore:
+        raise ReconcilerError("a folder can't be sent to Kubernetes", "Give the job an image or a source.")
 
     def _contents(self) -> StoredState:
         contents = self._state.read()

@@ -123,6 +123,7 @@ class LocalBackend(FleetBackend):
         self._require_lease()
         with self._folder.explained():
             self._close()
+            self._upload_contents.close()
             teardown.forget(self._folder, self._store)
 
     @contextmanager

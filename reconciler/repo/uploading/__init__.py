@@ -1,0 +1,1 @@
+"""The folder that `run` sends: which of its files go, and what they hold."""
