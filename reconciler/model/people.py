@@ -3,11 +3,22 @@
 The rules are applied to each request, with the revision in force, so a member who is removed loses access at once.
 """
 
+import re
 from typing import Literal, NamedTuple
 
 from reconciler.model.desired import DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.jobs import Job, project_of
+
+CallerRole = Literal["plan", "read", "user", "admin"]
+
+NAME_PATTERN = "[A-Za-z0-9][A-Za-z0-9_.@+-]{0,99}"
+"""Of a person, and so of any token. It admits Unix users and mail addresses, and case matters."""
+NAME_HINT = "Use up to 100 letters, digits, '-', '_', '.', '@' and '+', starting with a letter or digit."
+
+
+def is_name(text: str) -> bool:
+    return re.fullmatch(NAME_PATTERN, text) is not None
 
 
 class Forbidden(ReconcilerError):
@@ -18,7 +29,7 @@ class Caller(NamedTuple):
     """Who asks. Without a server, whoever can open the state is an admin."""
 
     name: str
-    role: Literal["user", "read", "admin"]
+    role: CallerRole
 
     def projects(self, desired: DesiredState) -> list[str]:
         """Those of which it is a member."""
@@ -29,7 +40,7 @@ class Caller(NamedTuple):
 
     def may_look_inside(self, desired: DesiredState, project: str) -> bool:
         """At the command, env and output of the project's jobs."""
-        return self.role != "user" or self.is_member(desired, project)
+        return self.role in ("read", "admin") or (self.role == "user" and self.is_member(desired, project))
 
     def require_member(self, desired: DesiredState, project: str) -> None:
         """To run a job in the project, or to read its jobs' files. An admin counts as a member of all."""

@@ -4,6 +4,7 @@ from typing import Literal
 
 from reconciler.model.desired import HeldBack, LastSeenRevision, Revision
 from reconciler.model.observed import Target
+from reconciler.model.people import CallerRole
 from reconciler.model.plan import Blocked, Share
 from reconciler.model.records import Placement
 from reconciler.model.value import Value
@@ -24,6 +25,13 @@ class JobView(Value, frozen=True):
     ports: tuple[dict[str, int], ...]  # by rank
     hosts: tuple[str, ...]  # where each rank's ports are
     owner: str  # who submitted it; empty for a job of the repo
+
+
+class CallerView(Value, frozen=True):
+    name: str
+    role: CallerRole
+    projects: tuple[str, ...]  # whose `members` has the name
+    cluster: str
 
 
 class NodeView(Value, frozen=True):

@@ -32,13 +32,13 @@ class HttpError(Exception):
         return JSONResponse({"error": self.message, "hint": self.hint}, self.status, headers)
 
 
-def require(role: Role) -> Callable[..., Awaitable[Grant]]:
-    """A dependency, as in `Depends(require("read"))`, whose value is the caller's grant."""
+def require(*roles: Role) -> Callable[..., Awaitable[Grant]]:
+    """A dependency, as in `Depends(require("read"))`, whose value is the caller's grant. Any one role will do."""
 
     async def check(
         request: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]
     ) -> Grant:
-        return await admit(request.app.state.access, bearer.credentials if bearer else "", role)
+        return await admit(request.app.state.access, bearer.credentials if bearer else "", *roles)
 
     return check
 
@@ -48,14 +48,14 @@ def bearer_token(headers: Mapping[str, str]) -> str:
     return token if scheme.lower() == "bearer" else ""
 
 
-async def admit(access: AccessStore, token: str, role: Role) -> Grant:
+async def admit(access: AccessStore, token: str, *roles: Role) -> Grant:
     """`authorize`, for the event loop. It takes a thread only where it has to read the file."""
     if grant := access.recall(_parsed(token)):
-        return _checked(access, grant, role)
-    return await run_in_threadpool(authorize, access, token, role)
+        return _checked(access, grant, roles)
+    return await run_in_threadpool(authorize, access, token, *roles)
 
 
-def authorize(access: AccessStore, token: str, role: Role) -> Grant:
+def authorize(access: AccessStore, token: str, *roles: Role) -> Grant:
     try:
         grant = access.find(_parsed(token))
     except ReconcilerError as error:  # its message has a path, and the caller isn't authenticated yet
@@ -64,23 +64,26 @@ def authorize(access: AccessStore, token: str, role: Role) -> Grant:
     if grant is None:
         hint = f"{_NEW_TOKEN} It must be given the server's own state folder."
         raise HttpError(401, "the server doesn't know this token", hint)
-    return _checked(access, grant, role)
+    return _checked(access, grant, roles)
 
 
 def _parsed(token: str) -> Token:
     if not token:
-        raise HttpError(401, "this needs a token", f"Set RECONCILER_TOKEN. {_NEW_TOKEN}")
+        raise HttpError(
+            401, "this needs a token", f"Run `reconciler login`, or set RECONCILER_TOKEN. {_NEW_TOKEN}"
+        )
     try:
         return Token.parse(token)
     except ReconcilerError as error:
         raise HttpError(401, error.message, error.hint) from None
 
 
-def _checked(access: AccessStore, grant: Grant, role: Role) -> Grant:
+def _checked(access: AccessStore, grant: Grant, roles: tuple[Role, ...]) -> Grant:
     what = f"the credential of node {grant.name}" if grant.role == "node" else f"the token {grant.id}"
     if (state := grant.state(access.clock())) != "valid":
         raise HttpError(401, f"{what} {'has expired' if state == 'expired' else 'was revoked'}", _NEW_TOKEN)
-    if grant.role != role and role not in _INCLUDES.get(grant.role, ()):
+    if {grant.role, *_INCLUDES.get(grant.role, ())}.isdisjoint(roles):
+        role = " or ".join(roles)
         hint = "Only `reconciler agent run` calls this." if role == "node" else _NEW_TOKEN
         raise HttpError(403, f"this needs the role {role}, and {what} has the role {grant.role}", hint)
     return grant

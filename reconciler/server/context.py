@@ -11,6 +11,7 @@ from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.control.serving.controller import Controller
 from reconciler.control.serving.repo_follower import RepoFollower
 from reconciler.model.gpu_map import Overview
+from reconciler.model.people import Caller
 from reconciler.model.views import StatusView
 
 T = TypeVar("T")
@@ -26,8 +27,13 @@ class ServerContext(NamedTuple):
     backend: Callable[[], Backend]
     webhook_secret: str
 
-    def view(self) -> ClusterView:
-        return ClusterView(None, backend=self.backend())
+    def view(self, caller: Caller | None = None) -> ClusterView:
+        return ClusterView(None, backend=self.backend(), caller=caller)
+
+    def projects_of(self, caller: Caller) -> frozenset[str]:
+        """By the revision in force now, not that of a cached view: a removed member loses access at once."""
+        accepted = self.backend().accepted()
+        return frozenset(caller.projects(accepted.desired) if accepted else ())
 
     def with_server_status(self, result: T) -> T:
         """Adds what only the server knows to a status or an overview. Any other result is left as it is."""

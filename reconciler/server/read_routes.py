@@ -14,6 +14,7 @@ from reconciler.server.bodies import answer
 from reconciler.server.context import ServerContext
 from reconciler.server.openapi import described
 from reconciler.server.view_cache import CachedView, ViewCache
+from reconciler.wire.access import Grant
 from reconciler.wire.api import PREFIX
 
 _LONGEST_FETCH = 30.0  # seconds; a command waits twice as long for an answer
@@ -26,8 +27,7 @@ def read_router(server: ServerContext, cache: ViewCache) -> APIRouter:
     for read in READS.values():
         router.get(
             f"/{read.path}",
-            dependencies=[Depends(require(read.role))],
-            tags=[read.role],
+            tags=list(read.roles),
             name=read.compute.__name__,
             description=inspect.getdoc(read.compute),
             openapi_extra=described(read.signature.return_annotation),
@@ -38,18 +38,23 @@ def read_router(server: ServerContext, cache: ViewCache) -> APIRouter:
 def _endpoint(
     read: Read[..., Any], server: ServerContext, cache: ViewCache
 ) -> Callable[..., Awaitable[Response]]:
-    async def endpoint(**query: object) -> Response:
+    async def endpoint(grant: Grant, **query: object) -> Response:
         def respond(view: ClusterView | CachedView) -> Response:
-            return answer(server.with_server_status(view.read(read, **query)))
+            result = server.with_server_status(view.read(read, **query))
+            if grant.role == "user":
+                result = read.hide(result, server.projects_of(grant.caller))
+            return answer(result)
 
         if query.get("fetch") and server.follower:
             await run_in_threadpool(server.follower.catch_up, _LONGEST_FETCH)
         if read.cached:
             return await cache.use(respond)
-        return await run_in_threadpool(lambda: respond(server.view()))
+        return await run_in_threadpool(lambda: respond(server.view(grant.caller)))
 
     # FastAPI finds a route's parameters in its signature.
+    admitted = Annotated[Grant, Depends(require(*read.roles))]
     parameters = [_in_query(each) for each in read.signature.parameters.values()]
+    parameters.append(inspect.Parameter("grant", inspect.Parameter.KEYWORD_ONLY, annotation=admitted))
     vars(endpoint)["__signature__"] = inspect.Signature(parameters, return_annotation=Response)
     return endpoint
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from sqlite3 import Connection
 
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.people import NAME_HINT, is_name
 from reconciler.model.secret_mask import SecretMask, fingerprints
 from reconciler.store.access_file import AccessFile, stamp_of
 from reconciler.store.access_fingerprints import note_fingerprints, noted_fingerprints
@@ -42,8 +43,12 @@ class AccessStore:
         self, role: TokenRole, name: str = "", lifetime: float | None = None, pin: str = ""
     ) -> str:
         """Returns the token's text, which is not stored: only its digest is."""
-        if name:
-            check_name(name, "token")
+        if name and not is_name(name):
+            raise ReconcilerError(f"{name[:120]!r} is not a valid name for a token", NAME_HINT)
+        if role == "user" and not name:
+            raise ReconcilerError(
+                "a user's token needs a name", "Give --name, as the Projects' `members` list the person."
+            )
         if lifetime is not None and not 0 < lifetime < 1e10:
             raise ReconcilerError("a token's lifetime must be above zero and under 300 years")
         token, now = Token.generate(pin), self.clock()

@@ -14,6 +14,7 @@ from typing import Any
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.store.schema import SqliteFormat, disk_errors
+from reconciler.wire.versions import additions_only
 
 _BUSY_SECONDS = 30
 _COARSEST_CLOCK = 3.0  # seconds; two writes so close together may leave a file with the same times
@@ -34,7 +35,9 @@ def _add_fingerprints(connection: sqlite3.Connection) -> None:
     )
 
 
-FORMAT = SqliteFormat(_add_fingerprints, application_id=0x52434E41, version_1=_VERSION_1)
+_add_users = additions_only  # version 3 has the role `user`
+
+FORMAT = SqliteFormat(_add_fingerprints, _add_users, application_id=0x52434E41, version_1=_VERSION_1)
 
 
 class AccessFile:

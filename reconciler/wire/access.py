@@ -26,8 +26,8 @@ class Grant(Value, frozen=True):
 
     @property
     def caller(self) -> Caller:
-        """For a route that admits users, readers or admins. A token with no name goes by its id."""
-        assert self.role in ("user", "read", "admin")
+        """For a route that admits people or CI. A token with no name goes by its id."""
+        assert self.role in ("plan", "read", "user", "admin")
         return Caller(self.name or f"token-{self.id}", self.role)
 
     def state(self, now: float) -> Literal["valid", "expired", "revoked"]:

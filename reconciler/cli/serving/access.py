@@ -23,12 +23,16 @@ _Project = Annotated[str, flag("-p --project PROJECT", "The project that it belo
 
 def create_token(
     role: Annotated[
-        Literal["agent", "plan", "read", "admin"],
+        Literal["agent", "plan", "read", "user", "admin"],
         flag(
-            "--role", "`agent` joins machines, `plan` is for CI, `read` looks, `admin` also changes things."
+            "--role",
+            "`user` is a member of projects, `agent` joins machines, `plan` is for CI, `read` looks at everything, "
+            "`admin` also changes it.",
         ),
     ],
-    name: Annotated[str, flag("--name NAME", "A name to recognise it by.")] = "",
+    name: Annotated[
+        str, flag("--name NAME", "For a user, as `members` lists them. Otherwise, to recognise it by.")
+    ] = "",
     expires: Annotated[str | None, flag("--expires DURATION", "Such as 30d. By default, never.")] = None,
     output: Output = "text",
     *,
@@ -75,12 +79,13 @@ def revoke_token(
     target: TargetFlags,
 ) -> None:
     """Revoke a token or a node's credential, at once."""
+    from reconciler.model.people import is_name
     from reconciler.wire.join import is_node_name
     from reconciler.wire.tokens import Token
 
     if which.startswith("rcn1."):
         which = Token.parse(which).id
-    if not is_node_name(which):  # every id and every token's name is also a valid node name
+    if not (is_name(which) or is_node_name(which)):
         raise ReconcilerError(f"{which!r} is neither an id nor a name", "See `reconciler token list`.")
     grant = _access(target).revoke(which)
     if grant.role == "node":

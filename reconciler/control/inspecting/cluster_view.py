@@ -14,11 +14,14 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from reconciler.backends.protocol import Backend
 from reconciler.control.backend_choice import Location, backend_for, empty_cluster, find_backend
 from reconciler.control.inspecting.snapshots import read_snapshot
+from reconciler.control.local_caller import local_caller
 from reconciler.model.desired import AppliedRevision, Cluster, DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import LoggedEvent
+from reconciler.model.jobs import project_of
 from reconciler.model.names import first_few
 from reconciler.model.observed import Observed
+from reconciler.model.people import Caller
 from reconciler.model.plan import Blocked
 from reconciler.model.records import Records
 from reconciler.model.views import JobView
@@ -42,9 +45,14 @@ class ClusterView:
     """The desired and the observed state of one moment, from a back end or from a snapshot file."""
 
     def __init__(
-        self, location: Location | None, snapshot: Path | None = None, backend: Backend | None = None
+        self,
+        location: Location | None,
+        snapshot: Path | None = None,
+        backend: Backend | None = None,
+        caller: Caller | None = None,
     ) -> None:
         """A server gives no location: it has no repo to fall back on."""
+        self.caller = caller or local_caller()
         self._location = location
         self._snapshot = snapshot
         self._backend = backend or (find_backend(location) if location and not snapshot else None)
@@ -144,6 +152,11 @@ class ClusterView:
             timeline.truncated = window.truncated  # `feed` takes a late first event for a lost beginning
         return timeline
 
+    def require_look_inside(self, project: str) -> None:
+        """Before a read shows the output of the project's jobs."""
+        if self.caller.role not in ("read", "admin"):
+            self.caller.require_member(self.desired, project)
+
     def jobs_named(self, name: str) -> list[str]:
         """The ids that match a full id, or a name without its project."""
         ids = self._job_ids()
@@ -152,6 +165,9 @@ class ClusterView:
     def job_id(self, name: str, *, may_be_gone: bool = False) -> str:
         """`may_be_gone` accepts any full id, since a job's events and logs outlive it."""
         matching = self.jobs_named(name)
+        if len(matching) > 1 and self.caller.role == "user":  # they mean their own
+            own = self.caller.projects(self.desired)
+            matching = [each for each in matching if project_of(each) in own] or matching
         if len(matching) > 1:
             raise ReconcilerError(f"several jobs are named {name!r}", f"Say which: {first_few(matching, 8)}.")
         if not matching and not (may_be_gone and "/" in name):

@@ -5,6 +5,8 @@ answers `GET /api/v1/NAME` to a read token, takes the parameters from the query,
 describes them, the result and the docstring in /openapi.json. Any `Reader` (a local view, the HTTP client, or
 the dashboard's cached view) answers `reader.read(reads.NAME, ...)` with the result's type.
 
+A `user` token is refused a read unless it is also marked `@for_users`, with what to hide of other projects.
+
 So a read's name, parameters and result are public API: renaming one changes a URL or a JSON field.
 """
 
@@ -15,6 +17,7 @@ from typing import Annotated, Any, Concatenate, Generic, ParamSpec, TypeVar
 from msgspec import Meta
 from msgspec.structs import replace
 
+from reconciler.control.inspecting import hiding
 from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.control.inspecting.masking import masked_hook_output, masked_log
 from reconciler.control.inspecting.snapshots import Snapshot, shareable_state, snapshot_of
@@ -57,7 +60,8 @@ class Read(Generic[P, T]):
         self.compute = compute
         self.path = compute.__name__.replace("_", "-")
         self.cached = False
-        self.role: Role = "read"
+        self.roles: tuple[Role, ...] = ("read",)
+        self.hide: Callable[[T, hiding.Projects], T] = hiding.nothing  # from a user
         signature = inspect.signature(compute, eval_str=True)
         self.signature = signature.replace(parameters=list(signature.parameters.values())[1:])
 
@@ -74,7 +78,10 @@ def read(compute: Callable[Concatenate[ClusterView, P], T]) -> Read[P, T]:
 
 
 def cached_read(compute: Callable[Concatenate[ClusterView, P], T]) -> Read[P, T]:
-    """For a read that clients poll. A server answers it from the dashboard's view, which may be seconds old."""
+    """For a read that clients poll. A server answers it from the dashboard's view, which may be seconds old.
+
+    That view is shared, so the read can't use its `caller`.
+    """
     added = read(compute)
     added.cached = True
     return added
@@ -83,10 +90,31 @@ def cached_read(compute: Callable[Concatenate[ClusterView, P], T]) -> Read[P, T]
 def plan_read(compute: Callable[Concatenate[ClusterView, P], T]) -> Read[P, T]:
     """For a read that a `plan` token may ask for too. Its result must hold no command, env or output."""
     added = read(compute)
-    added.role = "plan"
+    added.roles = ("plan",)
     return added
 
 
+def for_users(hide: Callable[[Any, hiding.Projects], Any]) -> Callable[[Read[P, T]], Read[P, T]]:
+    """Opens a read to `user` tokens. The server passes their result through `hide`, with their projects."""
+
+    def opened(added: Read[P, T]) -> Read[P, T]:
+        added.roles += ("user",)
+        added.hide = hide
+        return added
+
+    return opened
+
+
+@for_users(hiding.nothing)
+@read
+def whoami(view: ClusterView) -> v.CallerView:
+    """The caller's name and role, and the projects of which they are a member."""
+    caller = view.caller
+    projects = caller.projects(view.desired) if caller.role != "read" else []
+    return v.CallerView(caller.name, caller.role, tuple(projects), view.desired.cluster.name)
+
+
+@for_users(hiding.in_status)
 @read
 def status(view: ClusterView, fetch: bool = False) -> v.StatusView:
     """The applied revision, the pools, each project's share, and rollouts in progress.
@@ -112,6 +140,7 @@ def status(view: ClusterView, fetch: bool = False) -> v.StatusView:
     )
 
 
+@for_users(hiding.in_overview)
 @cached_read
 def overview(view: ClusterView) -> Overview:
     """The status, and who has each GPU."""
@@ -119,6 +148,7 @@ def overview(view: ClusterView) -> Overview:
     return Overview(view.read(status), tuple(gpu_map(view.world)))
 
 
+@for_users(hiding.nothing)
 @read
 def nodes(view: ClusterView, selector: str = "") -> list[v.NodeView]:
     """The nodes whose labels match the selector."""
@@ -127,24 +157,28 @@ def nodes(view: ClusterView, selector: str = "") -> list[v.NodeView]:
     return [node for node in found if selects(wanted, node.labels)]
 
 
+@for_users(hiding.nothing)
 @read
 def pools(view: ClusterView) -> list[v.PoolView]:
     """The node pools, with their labels and taints."""
     return list(views.pool_views(view.world_or_empty))
 
 
+@for_users(hiding.nothing)
 @read
 def labels(view: ClusterView) -> list[v.LabelView]:
     """Each label key with its values, its nodes and who uses it."""
     return list(views.label_views(view.world_or_empty))
 
 
+@for_users(hiding.in_jobs)
 @read
 def jobs(view: ClusterView) -> list[v.JobView]:
     """The jobs, where they run, and why they wait."""
     return list(view.job_views(views.listed_jobs(view.world)))
 
 
+@for_users(hiding.in_events)
 @read
 def events(view: ClusterView, job: str = "", node: str = "", limit: Positive = None) -> list[v.EventView]:
     """What has happened, oldest first. With a limit, only the newest events."""
@@ -163,6 +197,7 @@ def events(view: ClusterView, job: str = "", node: str = "", limit: Positive = N
         asked *= 4
 
 
+@for_users(hiding.in_log)
 @read
 def job_events(view: ClusterView) -> list[LoggedEvent]:
     """The event log as it is stored, without the nodes' events, which would show their hooks."""
@@ -170,6 +205,7 @@ def job_events(view: ClusterView) -> list[LoggedEvent]:
     return [each for each in log if not isinstance(each.event, NodeEvent)]
 
 
+@for_users(hiding.nothing)
 @read
 def usage(view: ClusterView, seconds: Seconds = 30 * 86400) -> Usage:
     """Each project's GPU-hours, waits and displacements in the last so many seconds."""
@@ -179,6 +215,7 @@ def usage(view: ClusterView, seconds: Seconds = 30 * 86400) -> Usage:
     return usage_report(view.timeline_since(since), since, world.now, world.events)
 
 
+@for_users(hiding.in_explanation)
 @read
 def explain(view: ClusterView, name: str) -> v.JobExplanation | v.NodeExplanation:
     """Why a job or a node is where it is, and the smallest change that would help."""
@@ -189,6 +226,7 @@ def explain(view: ClusterView, name: str) -> v.JobExplanation | v.NodeExplanatio
         found = _explanation(view, name)
     except ReconcilerError as error:  # the job may be one that is not applied yet
         held = [each for each in accepted.held_back if "/" not in name or each.project == project_of(name)]
+        held = [each for each in held if view.caller.may_look_inside(accepted.desired, each.project)]
         message = "; ".join([error.message, *(each.notice for each in held[:3])])
         raise ReconcilerError(message.removesuffix("."), error.hint) from error
     if isinstance(found, v.JobExplanation):
@@ -227,6 +265,7 @@ def _explanation(view: ClusterView, name: str) -> v.JobExplanation | v.NodeExpla
     return explain_job(world, world, job_id, tuple(recent), applied=False)
 
 
+@for_users(hiding.nothing)
 @read
 def logs(
     view: ClusterView,
@@ -241,6 +280,7 @@ def logs(
     With `follow`, a job that is due to run again has its coming attempt as its latest, with no output yet.
     """
     job_id = view.job_id(job, may_be_gone=True)
+    view.require_look_inside(project_of(job_id))
     if not view.backend:
         raise ReconcilerError(
             f"{job_id} has not started: nothing has been applied", "Run `reconciler apply`."
@@ -281,12 +321,14 @@ def _coming_attempt(accepted: AppliedRevision | None, records: Records, job_id: 
     return record.attempts + 1 if is_changed or not (record.attempt or record.outcome) else None
 
 
+@for_users(hiding.nothing)
 @plan_read
 def snapshot(view: ClusterView) -> Snapshot:
     """The observed state, with no command, env or secret."""
     return snapshot_of(view.observed)
 
 
+@for_users(hiding.nothing)
 @plan_read
 def applied(view: ClusterView) -> AppliedRevision | None:
     """The applied repo, with no command or env."""
