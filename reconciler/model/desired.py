@@ -97,6 +97,7 @@ class Project(Value, frozen=True):
     min_runtime: float = 0.0  # where it states none, its parent's
     run_as: str = ""  # the Unix user of its jobs on agents
     members: tuple[str, ...] = ()  # the users who may `run` jobs in it, and look inside its jobs
+    max_priority: int | None = None  # the lowest of its own and its departments'
 
 
 class SimulatedMachine(Value, frozen=True):

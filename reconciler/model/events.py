@@ -1,7 +1,7 @@
 """Every change to the records. The store keeps them in order, as the cluster's history.
 
 A JobEvent changes that job's record, and a NodeEvent that node's. Any event may change the counters.
-`Started` also changes its project's entry in `last_starts`, `Forgotten` and `Restored` move a record to and from
+`Started` also changes `last_starts` and `owner_starts`, `Forgotten` and `Restored` move a record to and from
 `removed_jobs`, `Received` adds to `submissions`, and `ClockStepped` changes every record that holds a time.
 """
 
@@ -174,6 +174,7 @@ class Started(JobEvent, frozen=True):
     gpus: float  # its charge
     was_held: bool = False
     yields_to: tuple[str, ...] = ()
+    owner: str = ""
 
 
 class Pinned(JobEvent, frozen=True):

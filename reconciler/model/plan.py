@@ -27,6 +27,7 @@ class Stop(_Action, frozen=True):
     gpu_hours: float  # the work at risk: all of this attempt's, or at most that since a checkpoint
     claimant: str = msgspec.field(default="", name="for")
     checkpointed: bool = False  # it resumes from its last checkpoint
+    owner: str = ""  # who submitted it with `run`
 
     @property
     def is_chosen(self) -> bool:
@@ -82,6 +83,7 @@ class Pending(Value, frozen=True):
     job: str
     reason: str
     placeable: bool = True  # False: no node could take it even if the cluster were empty
+    owner: str = ""
 
 
 class Rerun(Value, frozen=True):

@@ -222,6 +222,11 @@ class Counters(Value, frozen=True):
     oldest_removal: float | None = None  # no entry of `removed_jobs` is older
 
 
+def owner_key(project: str, owner: str, group: str, has_gpus: bool) -> str:
+    """Owners take turns in each quota group, and apart for the jobs that have no GPU."""
+    return f"{group}/{project}/{'gpu' if has_gpus else 'cpu'}/{owner}"
+
+
 class Records(msgspec.Struct, rename="camel"):
     """All that the planner remembers. Each dict here is a *table*: the stores find them through `TABLES`."""
 
@@ -229,6 +234,7 @@ class Records(msgspec.Struct, rename="camel"):
     jobs: dict[str, JobRecord] = {}
     nodes: dict[str, NodeRecord] = {}
     last_starts: dict[str, int] = {}  # by project, the serial of its latest attempt
+    owner_starts: dict[str, int] = {}  # the same by `owner_key`; empty until a submitted job has started
     removed_jobs: dict[str, RemovedJob] = {}  # by `job_identity.removal_key`
     submissions: dict[str, Submission] = {}  # by the job's id
 

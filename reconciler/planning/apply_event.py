@@ -17,6 +17,7 @@ from reconciler.model.records import (
     ResetOrder,
     ShareHistory,
     Submission,
+    owner_key,
 )
 from reconciler.model.selectors import as_texts
 from reconciler.planning.clock_steps import shift_times
@@ -58,7 +59,9 @@ def record(records: Records, event: e.Event | e.JobEvent, now: float) -> None:
         _restore(records, event)
     elif isinstance(event, e.Started):
         records.jobs[event.job] = _started(records, event, now)
-        records.last_starts[project_of(event.job)] = records.counters.serial
+        records.last_starts[project := project_of(event.job)] = serial
+        if event.owner or records.owner_starts:
+            records.owner_starts[owner_key(project, event.owner, event.group, event.gpus > 0)] = serial
     elif isinstance(event, e.JobEvent):
         records.jobs[event.job] = _changed_job(records, event, now)
     elif isinstance(event, e.Released):

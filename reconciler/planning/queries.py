@@ -6,6 +6,7 @@ decision. The sections are: projects, running jobs, which nodes a job can use, a
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
@@ -301,14 +302,28 @@ def jobs_ahead(world: World, job: Job) -> Iterator[str]:
             continue
         rivals = [
             each
-            for each in state.backlog(account).classes
+            for each in state.turn_order(account)
             if state.nodes.scopes(each.jobs[0].job.terms)[account.group].mask & usable[account.group]
         ]
         if account.name == job.project:
-            own = (each for rival in rivals for each in rival.jobs if each.order < queued.order)
-            yield from (each.id for each in sorted(own, key=order_of))
+            if state.queue.class_of(job.id) not in rivals:  # its matrix is at its limit
+                earlier = (each for rival in rivals for each in rival.jobs if each.order < queued.order)
+                yield from (each.id for each in sorted(earlier, key=order_of))
+            else:
+                turns = (each.id for each in state.owners.coming_turns(account, rivals))
+                yield from takewhile(job.id.__ne__, turns)
             return
         yield from (each.jobs[0].id for each in rivals)
+
+
+def places_in_turn(world: World) -> dict[str, int]:
+    """In the projects where a submitted job waits: how many of its project's jobs come before each queued job."""
+    state, places = world.state, dict[str, int]()
+    for account in state.ranking().projects():
+        if (backlog := state.backlog(account)).submitted:
+            for place, queued in enumerate(state.owners.coming_turns(account, backlog.classes)):
+                places[queued.id] = min(place, places.get(queued.id, place))
+    return places
 
 
 def _kept_out_by(world: World, queued: QueuedJob) -> list[str]:
@@ -367,7 +382,7 @@ class Blockers:
         if blocker.cause != "hold":
             return blocker
         # Whom a hold keeps out depends on more of the job.
-        own_key = blocker, job.project, terms, record.first_seen
+        own_key = blocker, job.project, terms, record.first_seen, job.owner
         if own_key not in self._known:
             held_for = tuple(sorted(set(_kept_out_by(self._world, queued))))
             self._known[own_key] = replace(blocker, held_for=held_for)

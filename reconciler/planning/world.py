@@ -117,7 +117,9 @@ class World:
 
     @cached_property
     def share_settings_hash(self) -> str:
-        projects = {name: replace(each, members=()) for name, each in self.desired.projects.items()}
+        projects = {
+            name: replace(each, members=(), max_priority=None) for name, each in self.desired.projects.items()
+        }
         return digest((projects, self.desired.cluster.fair_share))
 
     def _set_weights(self) -> None:
@@ -151,7 +153,9 @@ class World:
         labels = {name: report.labels | self.goals[name].labels for name, report in self.reports.items()}
         keeps_folders = not self.prerequisites.loses_folders
         packer = Packer(records.counters.mix)
-        return SchedulerState(desired.cluster, projects, groups, labels, unit, packer, keeps_folders)
+        return SchedulerState(
+            desired.cluster, projects, groups, labels, unit, packer, keeps_folders, records.owner_starts
+        )
 
     def observed(self) -> Observed:
         nodes = {
@@ -159,6 +163,12 @@ class World:
             for name, report in self.reports.items()
         }
         return Observed(self.target, self.now, nodes, self.records.copy(), self.paused, self.prerequisites)
+
+    def owner_of(self, job_id: str) -> str:
+        """Also of a submitted job that is stopping because its project has been deleted."""
+        submission = self.records.submissions.get(job_id)
+        job = self.jobs.get(job_id) or (submission and submission.job)
+        return job.owner if job else ""
 
     def gpus(self, amount: Amount) -> float:
         """A scheduler's amount as GPUs, for people to read. Whole numbers stay whole."""

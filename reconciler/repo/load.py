@@ -80,8 +80,8 @@ def _resolve(inventory: Inventory) -> DesiredState | None:
         policies=policies,
         pools=pools,
         nodes=resolve_nodes(inventory, rules),
-        projects=resolve_projects(inventory, pools),
-        jobs=resolve_jobs(inventory, rules),
+        projects=(projects := resolve_projects(inventory, pools)),
+        jobs=resolve_jobs(inventory, rules, projects),
         machines=resolve_machines(inventory, rules),
     )
     nodes = known_nodes(desired)

@@ -14,6 +14,7 @@ from reconciler.model.desired import DesiredState
 from reconciler.model.errors import BadValue
 from reconciler.model.jobs import LONGEST_MATRIX_NAME
 from reconciler.model.quantities import parse_duration
+from reconciler.model.wanted_jobs import capped
 from reconciler.model.workload import Arrival
 from reconciler.repo import limits
 from reconciler.repo.documents.entries import JobEntry, check_job
@@ -31,7 +32,7 @@ from reconciler.repo.resolve.label_rules import LabelRules
 
 T = TypeVar("T")
 
-_FIELDS = ("name", "arrival", "duration", "spec")
+_FIELDS = ("name", "arrival", "duration", "owner", "spec")
 _FORM = 'Write one object a line, like {"name": "j1", "arrival": 0, "duration": 60, "spec": {…}}.'
 _CONSTANTS = {True: "true", False: "false", None: Null("null")}
 _LATEST = 1e12  # seconds; sums of times stay exact to the millisecond
@@ -64,7 +65,9 @@ class _LineReader:
     def __init__(self, desired: DesiredState) -> None:
         self.inventory = Inventory()
         rules = LabelRules(self.inventory, desired.cluster, desired.label_types)
-        self._resolver = JobResolver(self.inventory, rules, desired.projects)
+        # A workload may be older than a `maxPriority`, so its jobs count as at the cap, like submitted ones.
+        uncapped = {name: replace(each, max_priority=None) for name, each in desired.projects.items()}
+        self._desired, self._resolver = desired, JobResolver(self.inventory, rules, uncapped)
         self._valid_specs: dict[str, JobEntry] = {}  # by their repr
 
     def read(self, line: SourceDocument) -> list[Arrival]:
@@ -77,17 +80,19 @@ class _LineReader:
         )
         at = self._field(line, "arrival", _seconds, required=not misplaced)
         duration = self._field(line, "duration", _seconds, required=False)
+        owner = self._field(line, "owner", check_name, required=False)
         if misplaced and "spec" not in data:
             return []
         entry = self._entry(name or "", data.get("spec", {}), line)
         jobs = self._resolver.resolve(entry) if name else {}
-        return [Arrival(job, at or 0.0, duration) for job in jobs.values()]
+        owned = (replace(job, owner=owner) if owner else job for job in jobs.values())
+        return [Arrival(capped(self._desired, job), at or 0.0, duration) for job in owned]
 
     def _field(self, line: Any, field: str, parse: Callable[[str], T], *, required: bool) -> T | None:
         value = line.data.get(field)
         try:
             if isinstance(value, dict | list):
-                raise WrongType("text" if field == "name" else "a number", value)
+                raise WrongType("text" if field in ("name", "owner") else "a number", value)
             if value is not None:
                 return parse(value if type(value) is str else _CONSTANTS[value])
             if required:

@@ -174,6 +174,7 @@ def _project(project: Project) -> Fields:
         "parent": project.parent,
         "runAs": project.run_as,
         "minRuntime": _duration(project.min_runtime or None),
+        "maxPriority": "" if project.max_priority is None else str(project.max_priority),
     }
 
 

@@ -76,13 +76,13 @@ class PendingReasons:
     def of(self, job_id: str, job: Job, record: JobRecord) -> Pending:
         world = self._world
         if reason := _why_not_queued(world, job, record):
-            return Pending(job_id, reason + _stranded_note(world, record))
+            return Pending(job_id, reason + _stranded_note(world, record), owner=job.owner)
         blocker = self._blockers.of(job_id, job, record)
         reason, placeable = self._described(blocker, job.project if blocker.limit else "")
         if blocker.on_probation:
             reason += f"; {_describe_probation(world, job, record)}"
         return Pending(
-            job_id, reason + _stranded_note(world, record) if record.attempt else reason, placeable
+            job_id, reason + _stranded_note(world, record) if record.attempt else reason, placeable, job.owner
         )
 
 

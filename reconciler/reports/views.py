@@ -38,13 +38,6 @@ def listed_jobs(world: World) -> set[str]:
     return world.jobs.keys() | {job_id for job_id, record in world.records.jobs.items() if record.attempt}
 
 
-def owner_of(world: World, job_id: str) -> str:
-    """Also of a submitted job that is stopping because its project has been deleted."""
-    submission = world.records.submissions.get(job_id)
-    job = world.jobs.get(job_id) or (submission and submission.job)
-    return job.owner if job else ""
-
-
 def count_states(world: World) -> dict[JobState, int]:
     counts = Counter(
         job_state(world.jobs.get(each), world.records.jobs.get(each)) for each in listed_jobs(world)
@@ -88,7 +81,7 @@ def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[
             record.ended_at if finished else None,
             tuple(status.ports if status else {} for status, _ in serving),
             tuple((status and status.address) or node for status, node in serving),
-            owner_of(world, job_id),
+            world.owner_of(job_id),
         )
 
 

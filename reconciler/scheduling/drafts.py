@@ -13,6 +13,7 @@ from reconciler.scheduling.eligibility import Candidate, candidates
 from reconciler.scheduling.holds import HoldAccess, Holds
 from reconciler.scheduling.placement import Placer
 from reconciler.scheduling.queue import QueuedJob
+from reconciler.scheduling.ranking import Contender
 from reconciler.scheduling.state import Booking, SchedulerState
 from reconciler.scheduling.victim_search import VictimSet
 
@@ -76,6 +77,8 @@ class Drafts:
             state.changes.exposed |= draft.mask
         self._holds.lift(draft.id)
         state.note_start(queued.job.project, self._serial)
+        if queued.job.owner or state.queue.backlogs[job.account].submitted:
+            state.owners.note_draft(job.account, Contender(queued.job.owner, draft.charge > 0), self._serial)
         self.projects.add(queued.job.project)
         return draft
 

@@ -16,6 +16,7 @@ from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.eligibility import Candidate, candidate
 from reconciler.scheduling.hold_nodes import HoldChooser
 from reconciler.scheduling.placement import has_room
+from reconciler.scheduling.ranking import Contender
 from reconciler.scheduling.resources import FreeResources
 from reconciler.scheduling.state import SchedulerState
 
@@ -42,6 +43,7 @@ class HeldRoom(Struct):
     quota_depth: int = -1
     is_open: bool = False  # jobs within quota keep needing its room, which would idle in vain
     lends_to_all: bool = False  # it has kept room idle for long enough
+    teammates_ahead: frozenset[Contender] = frozenset()  # whose turn comes before that of its job's owner
 
 
 class HoldAccess(Struct):
@@ -125,7 +127,7 @@ class Holds:
         holder = hold.holder
         holder_within_quota = hold.quota_depth >= parting(job.account, holder.account)
         if job.account is holder.account:
-            return holder.queued.order < job.queued.order and (holder_within_quota or not within_quota)
+            return _comes_first(hold, job) and (holder_within_quota or not within_quota)
         if not within_quota:
             return holder_within_quota or job.queued.id not in self.all or _age(holder) < _age(job)
         if job.account.has_quota_for(job.scope.charge) and hold.quota_depth < len(holder.account.path) - 1:
@@ -209,7 +211,7 @@ class Holds:
     def _first_large_job(
         self, account: Account, above: float = -inf, most_charged: float = inf
     ) -> Candidate | None:
-        for job_class in self._state.backlog(account).classes:
+        for job_class in self._state.turn_order(account):
             queued = job_class.jobs[0]
             if queued.job.terms.priority <= above:
                 break
@@ -292,6 +294,7 @@ class Holds:
                 self.wake_at = record.since + wait
         is_overdue = now >= record.since + state.settings.patience
         has_loans = bool(state.loans_from(hold.holder.queued.id))
+        hold.teammates_ahead = self._teammates_ahead(hold.holder)
         return (
             record.nodes,
             hold.quota_depth,
@@ -300,13 +303,37 @@ class Holds:
             hold.ready_by,
             is_overdue,
             has_loans,
+            hold.teammates_ahead,
         )
+
+    def _teammates_ahead(self, holder: Candidate) -> frozenset[Contender]:
+        """Between owners that rank alike, the job that was first seen comes first."""
+        account, owners, queued = holder.account, self._state.owners, holder.queued
+        if not (backlog := self._state.backlog(account)).submitted:
+            return frozenset()
+        rivals = [
+            each
+            for each in backlog.classes
+            if each.order[0] == queued.order[0] and each.owner != queued.job.owner
+        ]
+        ranks = owners.ranks(account, rivals)
+        own = owners.rank(account, Contender(queued.job.owner, holder.scope.charge > 0)), queued.order
+        contenders = ((Contender.of(each, account), each.order) for each in rivals)
+        return frozenset(each for each, order in contenders if (ranks[each], order) < own)
 
     def lift(self, job_id: str) -> None:
         """Its job has room. If that is taken back, the hold returns with the next round."""
         if terms := self._terms.pop(job_id, None):
             self.active = [each for each in self.active if each.holder.queued.id != job_id]
             self._state.changes.freed |= terms[0]
+
+
+def _comes_first(hold: HeldRoom, job: Candidate) -> bool:
+    """Whether the holder comes before this job of its own project."""
+    holder, owner = hold.holder.queued, job.queued.job.owner
+    if holder.job.owner == owner or holder.job.terms.priority != job.terms.priority:
+        return holder.order < job.queued.order
+    return (owner, job.scope.charge > 0) not in hold.teammates_ahead
 
 
 def _age(job: Candidate) -> tuple[int, str, str]:

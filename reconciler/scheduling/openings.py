@@ -110,11 +110,11 @@ class Openings:
         return _named(fitting, Gainers((), inf, (), of))
 
     def _might_pass_a_hold(self, job_class: JobClass) -> bool:
-        """A holder might, and so might a job that comes before a holder in its project, or is within quota."""
+        """A holder might, and so might a job that is within quota, or may come before a holder in its project."""
         order, charges = job_class.jobs[0].order, job_class.charges
         holders = (hold.holder for hold in self._holds.active if hold.holder.account in charges)
         return any(each.quota_depth(charge) >= 0 for each, charge in charges.items()) or any(
-            order <= holder.queued.order for holder in holders
+            order <= holder.queued.order or job_class.owner != holder.queued.job.owner for holder in holders
         )
 
     def by_own_claims(self, opening: Opening, ranking: Ranking) -> Gainers | None:

@@ -32,7 +32,7 @@ FIRST_ATTEMPT = EarlierAttempts()
 
 class QueuedJob(Struct, frozen=True):
     id: str
-    order: Order  # within its project
+    order: Order  # within its project, until owners take turns
     job: Job
     first_seen: int
     past: EarlierAttempts
@@ -53,6 +53,7 @@ class JobClass(Struct, eq=False):
     jobs: list[QueuedJob]  # in order
     matrix_limit: Limit | None
     shape: object  # the same object for the classes that differ only in CPU and memory
+    owner: str
     failed_in: set[Account] = set()  # where its first job has had a turn, and couldn't start
     # As it was last put into the backlogs:
     order: Order = (0, 0, "")
@@ -68,6 +69,7 @@ class Backlog(Struct):
     charges: dict[int, int] = {}  # how many of the classes have each
     demand: int = 0
     large: int = 0  # classes
+    submitted: int = 0  # classes that have an owner
 
 
 class _Family(Struct):
@@ -119,9 +121,10 @@ class Queue:
         self._last_arrival = max(self._last_arrival, queued.first_seen)
         matrix = self._accounts.matrix_limit(job)
         storage = job.terms.checkpoint_every and job.launch.has_outside_storage
-        key = job.project, job.terms, matrix, job.grace_period, storage, queued.past
+        key = job.project, job.terms, matrix, job.grace_period, storage, queued.past, job.owner
         if (job_class := self._classes.get(key)) is None:
-            job_class = self._classes[key] = JobClass(key, [queued], matrix, self._shape(job.terms, key[2:]))
+            shape = self._shape(job.terms, key[2:])
+            job_class = self._classes[key] = JobClass(key, [queued], matrix, shape, job.owner)
             self.priorities_seen.add(job.terms.priority)
             self.has_had_gpuless_jobs |= not job.terms.request.gpus or bool(job.terms.request.gpu_compute)
             if matrix:
@@ -182,6 +185,8 @@ class Queue:
                 insort(backlog.classes, job_class, key=order_of)
                 backlog.charges[charge] = backlog.charges.get(charge, 0) + 1
                 backlog.large += job_class.is_large
+                if job_class.owner:
+                    backlog.submitted += 1
                 backlog.demand += charge * job_class.startable
                 if account not in before:
                     changed.append((account, job_class))
@@ -195,6 +200,8 @@ class Queue:
         backlog.demand -= charge * job_class.startable
         backlog.charges[charge] -= 1
         backlog.large -= job_class.is_large
+        if job_class.owner:
+            backlog.submitted -= 1
         if not backlog.charges[charge]:
             del backlog.charges[charge]
 

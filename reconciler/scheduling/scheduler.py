@@ -51,6 +51,7 @@ class Scheduler:
         drafts = Drafts(state, context, holds)
         while self._round(context, drafts):
             pass
+        state.owners.end_pass()
         starts = sorted(
             (each for each in state.promised if each.state == "draft"), key=lambda each: each.serial
         )
@@ -66,16 +67,23 @@ class Scheduler:
         self.holds.begin_round()
         done: set[Account] = set()
         failed_up_to: dict[Account, Order] = {}
+        failed: dict[Account, set[JobClass]] = {}  # instead, where owners take turns, and the order changes
         started = just_started = False
         while account := self._filter.next_account(done, just_started):
-            classes = self._state.queue.backlogs[account].classes
-            first = (
-                bisect_right(classes, failed_up_to[account], key=order_of) if account in failed_up_to else 0
-            )
-            for at, opening in self._filter.turns(account, first):
+            backlog = self._state.queue.backlogs[account]
+            classes, first, has_owners = backlog.classes, 0, backlog.submitted
+            if has_owners:
+                passed, in_order = failed.get(account, ()), self._state.turn_order(account)
+                first = len(classes := [each for each in in_order if each in passed])
+                classes += (each for each in in_order if each not in passed)
+            elif account in failed_up_to:
+                first = bisect_right(classes, failed_up_to[account], key=order_of)
+            for at, opening in self._filter.turns(account, classes, first):
                 if self._take_turn(context, drafts, account, classes[at], opening):
                     started = just_started = True
-                    if at:
+                    if has_owners:
+                        failed[account] = set(classes[:at])
+                    elif at:
                         failed_up_to[account] = classes[at - 1].order
                     break
             else:

@@ -19,9 +19,9 @@ from reconciler.scheduling.changes import Changes
 from reconciler.scheduling.fair_share import FairShares
 from reconciler.scheduling.nodes import NodeIndex, NodeInfo
 from reconciler.scheduling.packing import Packer
-from reconciler.scheduling.queue import Backlog, Queue, QueuedJob
+from reconciler.scheduling.queue import Backlog, JobClass, Queue, QueuedJob
 from reconciler.scheduling.racks import Racks
-from reconciler.scheduling.ranking import Ranking
+from reconciler.scheduling.ranking import OwnerRanking, Ranking
 from reconciler.scheduling.resources import FreeResources
 
 age_order = attrgetter("started_at", "serial")
@@ -87,6 +87,7 @@ class SchedulerState:
         unit: int,
         packer: Packer,
         keeps_folders: bool,
+        owner_starts: Mapping[str, int],
     ) -> None:
         """`keeps_folders`: a job's working folder stays on its node after the job has stopped."""
         self.unit = unit
@@ -97,6 +98,7 @@ class SchedulerState:
         self.racks = Racks(list(node_labels.values()))
         self.accounts = Accounts(projects, groups, unit)
         self.queue = Queue(self.nodes, self.accounts)
+        self.owners = OwnerRanking(owner_starts, unit)
         self.changes = Changes(self.accounts)
         self.holds: dict[str, Hold] = {}
         self.bookings: dict[str, Booking] = {}
@@ -200,6 +202,8 @@ class SchedulerState:
         for each in account.path:
             each.used += sign * booking.charge
             each.note_standing()
+        if booking.job.owner or not booking.charge:
+            self.owners.count(account, booking.job.owner, booking.charge, sign)
         for limit in booking.limits:
             limit.used += sign * limit.amount(booking.charge)
             self.queue.note_use(limit)
@@ -324,6 +328,11 @@ class SchedulerState:
     def backlog(self, account: Account) -> Backlog:
         self._update_backlogs()
         return self.queue.backlogs[account]
+
+    def turn_order(self, account: Account) -> list[JobClass]:
+        """The classes of its backlog, in the order in which they are tried."""
+        backlog = self.backlog(account)
+        return self.owners.in_order(account, backlog.classes) if backlog.submitted else backlog.classes
 
     def loans_from(self, holder: str) -> dict[Booking, None]:
         """The jobs that have borrowed room of the job's present hold."""

@@ -149,10 +149,9 @@ class TurnFilter:
             else:
                 rushes[way] = _Rush(new, gainers)
 
-    def turns(self, account: Account, first: int) -> Iterator[tuple[int, Opening]]:
-        """Positions in its backlog. The caller goes on to the next only if a turn has failed."""
+    def turns(self, account: Account, classes: list[JobClass], first: int) -> Iterator[tuple[int, Opening]]:
+        """Positions in `classes`, which are all of its backlog. The caller goes on only if a turn has failed."""
         changes, used = self._state.changes, account.used
-        classes = self._state.queue.backlogs[account].classes
         used_before, named, standing = changes.relieved.get(account, 0), self._named.get(account, set()), -inf
         in_rushes: set[JobClass] = set()
         for rush in self._rushes.values():

@@ -49,6 +49,7 @@ def _add_removed_jobs(connection: sqlite3.Connection) -> None:
 def _add_submissions(connection: sqlite3.Connection) -> None:
     """Version 4 also has new events and fields, which need no change of old rows."""
     connection.execute("CREATE TABLE submissions (name TEXT PRIMARY KEY, body BLOB NOT NULL)")
+    connection.execute("CREATE TABLE owner_starts (name TEXT PRIMARY KEY, body BLOB NOT NULL)")
 
 
 FORMAT = SqliteFormat(

@@ -69,8 +69,8 @@ def give_every_turn(patch):
     def next_account(self, done, has_started):
         return next((each for each in self._state.ranking().projects() if each not in done), None)
 
-    def turns(self, account, first):
-        return ((at, turn_filter.ANYWHERE) for at in range(first, len(self._state.backlog(account).classes)))
+    def turns(self, account, classes, first):
+        return ((at, turn_filter.ANYWHERE) for at in range(first, len(classes)))
 
     patch.setattr(turn_filter.TurnFilter, "next_account", next_account)
     patch.setattr(turn_filter.TurnFilter, "turns", turns)

@@ -73,7 +73,7 @@ spec: {labels: {units: 4}, taints: [], disabledGpus: [0], state: cordoned}
 apiVersion: reconciler/v1
 kind: Project
 metadata: {name: research}
-spec: {limit: {default: 4}}
+spec: {limit: {default: 4}, maxPriority: 100}
 ---
 apiVersion: reconciler/v1
 kind: Project

@@ -72,7 +72,10 @@ def _follow(world: World, job_id: str, options: StepOptions) -> Job | None:
         _follow_attempt(world, job_id, own, record.attempt, options)
         record = records[job_id]
     has_finished = record and record.outcome and not record.attempt
-    if record and has_finished and job and job.owner and expire_submission(world, job_id, record):
+    is_submitted = (
+        job_id in world.records.submissions
+    )  # a simulation's jobs have owners too, and never expire
+    if record and has_finished and job and is_submitted and expire_submission(world, job_id, record):
         record, job = None, world.jobs.get(job_id)
     if record and own and (own.uid != record.uid or own.run_hash != record.run_hash):
         if not is_record_of(own, record, world.records):

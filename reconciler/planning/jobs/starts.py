@@ -111,6 +111,7 @@ def _start(world: World, booking: Booking) -> None:
         gpus,
         booking.was_held,
         booking.yields_to,
+        job.owner,
     )
     world.start(booking, event, Start(booking.id, placements, gpus))
 

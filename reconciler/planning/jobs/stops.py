@@ -18,5 +18,14 @@ def stop(world: World, job_id: str, reason: StopReason, claimant: str = "") -> N
     interval = world.checkpoints.interval(job, nodes) if job and job.run_hash == attempt.run_hash else inf
     hours = round(gpus * min(max(world.now - attempt.started_at, 0), interval) / 3600, 3)
     event = e.StopOrdered(job_id, reason, claimant, interval if interval < inf else None)
-    action = Stop(job_id, reason, tuple(dict.fromkeys(nodes)), gpus, hours, claimant, interval < inf)
+    action = Stop(
+        job_id,
+        reason,
+        tuple(dict.fromkeys(nodes)),
+        gpus,
+        hours,
+        claimant,
+        interval < inf,
+        world.owner_of(job_id),
+    )
     world.emit(event, action)

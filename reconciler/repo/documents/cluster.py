@@ -159,3 +159,5 @@ class ProjectSpec(fields.Section):
     """The Unix user of its jobs on agents. Default: the agent's default user."""
     members: list[fields.Name] | None = None
     """The users who may `run` jobs in it, by the names of their tokens. Default: it takes only the repo's jobs."""
+    max_priority: fields.Count | None = None
+    """The highest priority that its jobs may have, and those of the projects below it. Default: any."""

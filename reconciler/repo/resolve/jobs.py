@@ -12,6 +12,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
+from reconciler.model.desired import Project
 from reconciler.model.jobs import LONGEST_MATRIX_NAME, Job, Launch, Request, Terms, run_hash
 from reconciler.model.selector_syntax import normalized
 from reconciler.model.selectors import Selector
@@ -26,8 +27,8 @@ _PLAIN = re.compile(r"[A-Za-z0-9_.]+(?:-[A-Za-z0-9_.]+)*")
 _OTHER = re.compile(r"[^A-Za-z0-9_.]+")
 
 
-def resolve_jobs(inventory: Inventory, rules: LabelRules) -> dict[str, Job]:
-    resolver = JobResolver(inventory, rules, inventory.projects)
+def resolve_jobs(inventory: Inventory, rules: LabelRules, projects: Mapping[str, Project]) -> dict[str, Job]:
+    resolver = JobResolver(inventory, rules, projects)
     jobs: dict[str, Job] = {}
     for entry in _in_resolving_order(inventory.job_documents):
         jobs.update(resolver.resolve(entry))
@@ -58,7 +59,7 @@ def _matrix_size(launch: Launch, matrix: Mapping[str, list[str]]) -> tuple[int, 
 class JobResolver:
     """Turns Job entries into jobs, for a repo or for a workload. Problems go to the inventory."""
 
-    def __init__(self, inventory: Inventory, rules: LabelRules, projects: Mapping[str, object]) -> None:
+    def __init__(self, inventory: Inventory, rules: LabelRules, projects: Mapping[str, Project]) -> None:
         self._inventory = inventory
         self._rules = rules
         self._projects = projects
@@ -74,12 +75,22 @@ class JobResolver:
         terms = self._resolved.get((job.terms, entry.constraints)) or self._resolve_terms(entry)
         if "project" in entry.bad_fields:
             return {}
-        if job.project not in self._projects:
+        if (project := self._projects.get(job.project)) is None:
             inventory.check_reference(entry, "project", "Project", job.project, self._projects)
+        elif (cap := project.max_priority) is not None and terms.priority > cap:
+            self._refuse_priority(entry, project)
         if not inventory.declare(entry, job_id := job.id):
             return {}
         job = replace(job, terms=terms)
         return self._expand(entry, job, entry.matrix) if entry.matrix else {job_id: job}
+
+    def _refuse_priority(self, entry: JobEntry, project: Project) -> None:
+        cap = project.max_priority
+        while (parent := self._projects.get(project.parent)) and parent.max_priority == cap:
+            project = parent
+        message = f"priority {entry.spec.terms.priority} is above the maxPriority of {project.name!r}, {cap}"
+        hint = f"Use {cap} or less, or have the Project's maxPriority raised."
+        self._inventory.error(entry, ("priority",), "max-priority", message, hint)
 
     def _resolve_terms(self, entry: JobEntry) -> Terms:
         own, reported = entry.spec.terms, len(self._inventory.problems)

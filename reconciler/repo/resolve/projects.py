@@ -1,4 +1,4 @@
-"""Resolves Project documents: a department's quota defaults to its children's sum; they inherit `minRuntime`."""
+"""Resolves Project documents: a department's quota defaults to its children's sum; they inherit some fields."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -29,6 +29,7 @@ def resolve_projects(inventory: Inventory, pools: Mapping[str, Pool]) -> dict[st
         if groups_known:
             _check_groups(inventory, entry, groups)
         inherited = projects[parent].min_runtime if parent else 0.0
+        caps = spec.max_priority, projects[parent].max_priority if parent else None
         projects[name] = Project(
             name=name,
             parent=parent,
@@ -39,6 +40,7 @@ def resolve_projects(inventory: Inventory, pools: Mapping[str, Pool]) -> dict[st
             min_runtime=inherited if spec.min_runtime is None else spec.min_runtime,
             run_as=spec.run_as,
             members=tuple(sorted(set(spec.members or ()))),
+            max_priority=min((each for each in caps if each is not None), default=None),
         )
     return dict(sorted(projects.items()))
 
