@@ -32,7 +32,9 @@ def group_servers():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache_folder(tmp_path_factory):
+def _own_cache_and_config_folders(tmp_path_factory):
+    """Or a developer's own login would send the tests' commands to a real cluster."""
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
     os.environ["RECONCILER_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
 
 

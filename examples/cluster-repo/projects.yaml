@@ -6,6 +6,7 @@ metadata: {name: vision}
 spec:
   quota: 3
   paths: [jobs/vision/]
+  members: [ana, ben]
 ---
 apiVersion: reconciler/v1
 kind: Project
@@ -13,3 +14,4 @@ metadata: {name: language}
 spec:
   quota: 3
   paths: [jobs/language/]
+  members: [ben, chen]

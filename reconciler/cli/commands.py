@@ -51,6 +51,9 @@ SECTIONS: dict[str, dict[str, str]] = {
         "history": "inspecting.simulate.history",
     },
     "Machines, access and backups": {
+        "login": "serving.login.login",
+        "logout": "serving.login.logout",
+        "whoami": "serving.login.whoami",
         "agent": "serving.agent.run",
         "token": "serving.access.TOKEN",
         "secret": "serving.access.SECRET",

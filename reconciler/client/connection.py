@@ -40,7 +40,8 @@ def connect(url: str, token: str | None) -> httpx.Client:
     if not token:
         raise ReconcilerError(
             f"the server at {address} needs a token",
-            "Set RECONCILER_TOKEN. An administrator makes one with `reconciler token create`.",
+            f"Run `reconciler login {url.strip()}`, or set RECONCILER_TOKEN."
+            " An administrator makes one with `reconciler token create`.",
         )
     parsed = Token.parse(token)
     return httpx.Client(

@@ -12,6 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from reconciler.client.connection import Refused, Unavailable, call, connect
+from reconciler.client.login import OTHER_CLUSTER_HINT
 from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.snapshots import FORMAT, Snapshot
 from reconciler.control.service import LiveState, ReviewedRevision
@@ -94,7 +95,7 @@ class RemoteService:
         if observed.target.cluster not in ("", name):
             raise ReconcilerError(
                 f"{self._url} runs the cluster {observed.target.cluster!r}, but the repo is for {name!r}",
-                "Check --server and RECONCILER_SERVER.",
+                OTHER_CLUSTER_HINT,
             )
         named = replace(observed, target=replace(observed.target, cluster=name))
         return LiveState(with_simulated_nodes(named, desired), accepted)

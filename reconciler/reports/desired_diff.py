@@ -175,6 +175,7 @@ def _project(project: Project) -> Fields:
         "runAs": project.run_as,
         "minRuntime": _duration(project.min_runtime or None),
         "maxPriority": "" if project.max_priority is None else str(project.max_priority),
+        **{f"access of {name}": "member" for name in project.members},
     }
 
 

@@ -54,6 +54,7 @@ class Workspace:
         self.env = inherited | {
             "RECONCILER_STATE_DIR": str(self.state),
             "XDG_STATE_HOME": str(top / "xdg-state"),
+            "XDG_CONFIG_HOME": str(top / "xdg-config"),
             "XDG_CACHE_HOME": str(top / "xdg-cache"),
             "GIT_CONFIG_GLOBAL": os.devnull,
             "GIT_CONFIG_NOSYSTEM": "1",

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from reconciler.cli.common.options import HERE, Folder, FolderOption, Full, Output, Revision, argument, flag
 from reconciler.cli.common.output import CommandFailed, show, show_json, show_outcome
-from reconciler.cli.common.target_flags import TargetFlags
+from reconciler.cli.common.target_flags import TargetFlags, ignores_login
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.names import counted, first_few
 
@@ -88,6 +88,7 @@ def apply(
         raise CommandFailed
 
 
+@ignores_login
 def down(folder: Folder = HERE, yes: Yes = False, output: Output = "text", *, target: TargetFlags) -> None:
     """On the local back end, stop every job and forget the state, with the logs and working folders."""
     from reconciler.control.applying.teardown import begin_teardown

@@ -1,11 +1,13 @@
 """`init`, and `comment`, which a repo's CI runs to post the plan on a pull request."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 from reconciler.cli.common.options import HERE, Output, argument, flag
 from reconciler.cli.common.output import show, show_json, show_outcome
+from reconciler.model.errors import ReconcilerError
 from reconciler.render.text import clean, next_command, warning_lines
 
 _COMMENT_OUTCOMES = {
@@ -43,7 +45,17 @@ def init(
     show(f"wrote {clean(each)}" for each in dict.fromkeys(listed))
     show(warning_lines(result.warnings), error=True)
     ready = f"The cluster {result.name} is ready. To run its first job:"
-    show(["", ready, next_command("apply", folder, "--wait")])
+    show(["", ready, *_leaving_the_server(), next_command("apply", folder, "--wait")])
+
+
+def _leaving_the_server() -> list[str]:
+    """For someone who is logged in, whose commands would go to another cluster."""
+    from reconciler.client.login import LOCAL, find_server
+
+    with suppress(ReconcilerError):  # the next command will report it
+        if server := find_server():
+            return [f"  export RECONCILER_SERVER={LOCAL}  # or commands go to {clean(server.url)}"]
+    return []
 
 
 def comment(

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 import typer
 
@@ -15,12 +15,21 @@ if TYPE_CHECKING:
     from reconciler.control.backend_choice import KubernetesTarget, Location
     from reconciler.control.service import Reader, Service
 
+Command = TypeVar("Command")
+
 Server = Annotated[
-    str | None, flag("--server URL", "Work through this `reconciler serve`.", envvar="RECONCILER_SERVER")
+    str | None,
+    flag(
+        "--server URL",
+        "Work through this server instead of your login's, or `local` for none.",
+        envvar="RECONCILER_SERVER",
+    ),
 ]
 Token = Annotated[
     str | None,
-    flag("--token TOKEN", "For --server; better set in the environment.", envvar="RECONCILER_TOKEN"),
+    flag(
+        "--token TOKEN", "Instead of your login's; better set in the environment.", envvar="RECONCILER_TOKEN"
+    ),
 ]
 OnKubernetes = Annotated[
     bool, flag("--kubernetes", "Work on the Kubernetes cluster of KUBECONFIG, or of this Pod.")
@@ -59,6 +68,13 @@ class TargetFlags(NamedTuple):
     context: Context = None
     namespace: Namespace = None
 
+    def with_login(self) -> "TargetFlags":
+        """With what `login` has kept in the place of a missing server or token."""
+        from reconciler.client.login import find_server
+
+        found = find_server(self.server, self.token)
+        return self._replace(server=found.url, token=found.token) if found else self._replace(server=None)
+
     def cluster(self) -> "KubernetesTarget | None":
         if self.kubernetes and self.server:
             hint = "Give only one. If RECONCILER_SERVER is set, it counts as --server: unset it."
@@ -69,6 +85,7 @@ class TargetFlags(NamedTuple):
         """A folder that was given must be the server's cluster's. A command that `loads_repo` checks that itself."""
         cluster = self.cluster()
         if self.server:
+            from reconciler.client.login import OTHER_CLUSTER_HINT
             from reconciler.client.service import RemoteService
             from reconciler.control.backend_choice import cluster_named_by
 
@@ -77,7 +94,7 @@ class TargetFlags(NamedTuple):
             if name and (served := service.desired.cluster.name) not in ("", name):
                 raise ReconcilerError(
                     f"the server runs the cluster {served!r}, but {folder} is for {name!r}",
-                    "Check --server and RECONCILER_SERVER.",
+                    OTHER_CLUSTER_HINT,
                 )
             return service
         from reconciler.control.backend_choice import Location
@@ -102,6 +119,12 @@ class TargetFlags(NamedTuple):
         return Location(folder, self.state_dir)
 
 
+def ignores_login(command: Command) -> Command:
+    """Marks a command that is for the local back end only."""
+    vars(command)["ignores_login"] = True
+    return command
+
+
 def with_target_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Replaces a command's parameter `target` with a flag for each field of `TargetFlags`."""
     signature = inspect.signature(command)
@@ -117,8 +140,12 @@ def with_target_flags(command: Callable[..., None]) -> Callable[..., None]:
             raise ReconcilerError(f"{flags} each say where the cluster is", "Give only one.")
         if given and given[0] not in ("server", "kubernetes"):
             target = target._replace(server=None)  # a flag wins over the environment
+        elif target.server == "local" or not (target.kubernetes or "ignores_login" in vars(command)):
+            target = target.with_login()
         if _is_on_command_line(invocation, "token") and not target.server:
-            raise ReconcilerError("--token goes with --server", "Give --server too, or leave out --token.")
+            raise ReconcilerError(
+                "--token goes with --server", "Give --server too, log in, or leave out --token."
+            )
         target.cluster()
         command(target=target, **arguments)
 

@@ -106,11 +106,11 @@ def for_users(hide: Callable[[Any, hiding.Projects], Any]) -> Callable[[Read[P, 
 
 
 @for_users(hiding.nothing)
-@read
+@plan_read
 def whoami(view: ClusterView) -> v.CallerView:
     """The caller's name and role, and the projects of which they are a member."""
     caller = view.caller
-    projects = caller.projects(view.desired) if caller.role != "read" else []
+    projects = caller.projects(view.desired) if caller.role in ("user", "admin") else []
     return v.CallerView(caller.name, caller.role, tuple(projects), view.desired.cluster.name)
 
 

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, WithJsonSchema
 
+from reconciler.model import people
 from reconciler.model.desired import DEFAULT_GROUP, BackendKind
 from reconciler.model.errors import BadValue
 from reconciler.model.label_types import TypeName
@@ -54,6 +55,12 @@ _AMOUNTS = WithJsonSchema(
 )
 _GpuTime = Annotated[float, fields.from_text(_gpu_time, "a number of GPU-hours"), fields.NUMBER_OR_TEXT]
 _HalfLife = Annotated[fields.Duration, fields.above_zero("a half-life of zero would forget past use at once")]
+
+Member = Annotated[
+    str,
+    fields.matching(people.NAME_PATTERN, "the name of a user's token", people.NAME_HINT),
+    WithJsonSchema(fields.SCALAR_SCHEMA | {"pattern": f"^{people.NAME_PATTERN}$"}),
+]
 
 
 class JobDefaults(fields.Section):
@@ -157,7 +164,7 @@ class ProjectSpec(fields.Section):
     """The only folders, files or globs that may declare its jobs. They hold nothing else."""
     run_as: UnixUser = ""
     """The Unix user of its jobs on agents. Default: the agent's default user."""
-    members: list[fields.Name] | None = None
-    """The users who may `run` jobs in it, by the names of their tokens. Default: it takes only the repo's jobs."""
+    members: list[Member] | None = None
+    """Who may `run` jobs in it, by their tokens' names. Children don't inherit them. Default: nobody."""
     max_priority: fields.Count | None = None
     """The highest priority that its jobs may have, and those of the projects below it. Default: any."""
