@@ -13,7 +13,7 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from reconciler.model import views as v
-from reconciler.model.events import Ended, LoggedEvent, Pinned
+from reconciler.model.events import Ended, LoggedEvent
 from reconciler.model.gpu_map import Overview
 from reconciler.model.jobs import project_of
 
@@ -22,7 +22,8 @@ Projects = Collection[str]
 
 _QUOTATION = re.compile(r" \(.*\)", re.DOTALL)  # reasons and events quote a node's message in parentheses
 _SECRET = re.compile(r"the secret \S+")
-_ASK = "an administrator can see why"
+_NOT_SHOWN = "only an administrator sees why."
+_IN_THE_REPO = f"{_NOT_SHOWN} `reconciler validate` shows any errors in the repo."
 
 
 def nothing(result: T, own: Projects) -> T:
@@ -31,10 +32,14 @@ def nothing(result: T, own: Projects) -> T:
 
 def in_status(status: v.StatusView, own: Projects) -> v.StatusView:
     attempted = status.attempted and replace(
-        status.attempted, refusal=status.attempted.refusal and _ASK, diagnostics=()
+        status.attempted, refusal=status.attempted.refusal and _IN_THE_REPO, diagnostics=()
     )
-    held_back = (each if each.project in own else replace(each, reason=_ASK) for each in status.held_back)
-    return replace(status, attempted=attempted, held_back=tuple(held_back), trouble=status.trouble and _ASK)
+    held_back = (
+        each if each.project in own else replace(each, reason=_IN_THE_REPO) for each in status.held_back
+    )
+    return replace(
+        status, attempted=attempted, held_back=tuple(held_back), trouble=status.trouble and _NOT_SHOWN
+    )
 
 
 def in_overview(overview: Overview, own: Projects) -> Overview:
@@ -50,7 +55,7 @@ def _other_job(job: v.JobView) -> v.JobView:
         reason = _unquoted(job.reason)
     else:  # why it is stopping, "starting: MESSAGE", or the message with which it ended
         reason = job.reason.partition(":")[0] if job.state in ("running", "stopping") else ""
-    return replace(job, reason=reason, ports=(), hosts=())
+    return replace(job, reason=reason)
 
 
 def _unquoted(text: str) -> str:
@@ -58,19 +63,20 @@ def _unquoted(text: str) -> str:
 
 
 def in_events(events: Iterable[v.EventView], own: Projects) -> list[v.EventView]:
-    return [each if not each.job or project_of(each.job) in own else _other_event(each) for each in events]
-
-
-def _other_event(event: v.EventView) -> v.EventView:
-    message = "its source is pinned" if event.type == "pin" else _unquoted(event.message)
-    return replace(event, message=message)
+    return [
+        replace(each, message=_unquoted(each.message))
+        if each.job and project_of(each.job) not in own
+        else each
+        for each in events
+    ]
 
 
 def in_log(log: list[LoggedEvent], own: Projects) -> list[LoggedEvent]:
     return [
-        replace(each, event=replace(each.event, message="")) if isinstance(each.event, Ended) else each
+        replace(each, event=replace(each.event, message=""))
+        if isinstance(each.event, Ended) and project_of(each.event.job) not in own
+        else each
         for each in log
-        if not isinstance(each.event, Pinned)
     ]
 
 

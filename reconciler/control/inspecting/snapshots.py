@@ -13,7 +13,7 @@ from reconciler.model.node_reports import NodeReport, ResetStatus
 from reconciler.model.observed import Observed, Target
 from reconciler.model.policy import Maintenance, Policy, redact
 from reconciler.model.prerequisites import Prerequisites
-from reconciler.model.records import NodeRecord, Records, ResetOrder
+from reconciler.model.records import JobRecord, NodeRecord, Records, ResetOrder
 from reconciler.wire.versions import JsonFormat, additions_only
 
 FORMAT = JsonFormat(additions_only, additions_only, version_field="formatVersion")
@@ -40,11 +40,9 @@ class Snapshot(msgspec.Struct, rename="camel"):
 def snapshot_of(observed: Observed) -> Snapshot:
     records = observed.records.copy()
     records.nodes = {name: _shareable_record(record) for name, record in records.nodes.items()}
-    records.jobs = {
-        name: replace(job, message="") if job.message else job for name, job in records.jobs.items()
-    }
+    records.jobs = {name: _without_messages(job) for name, job in records.jobs.items()}
     records.removed_jobs = {
-        key: replace(each, record=replace(each.record, message="")) if each.record.message else each
+        key: replace(each, record=_without_messages(each.record))
         for key, each in records.removed_jobs.items()
     }
     records.submissions = {
@@ -94,6 +92,15 @@ def shareable_state(accepted: AppliedRevision) -> AppliedRevision:
     held_back = tuple(replace(each, reason=_SEE_STATUS) for each in accepted.held_back)  # it may quote a file
     return replace(
         accepted, desired=replace(desired, pools=pools, policies=policies, jobs=jobs), held_back=held_back
+    )
+
+
+def _without_messages(record: JobRecord) -> JobRecord:
+    """A node's message may quote the command."""
+    if not (record.message or record.before_edit):
+        return record
+    return replace(
+        record, message="", before_edit=record.before_edit and _without_messages(record.before_edit)
     )
 
 

@@ -2,16 +2,21 @@
 
 The function's other parameters are those of the URL. A page updates itself by asking for its own address
 again, so each is rendered once for each view, however many browsers have it open.
+
+For a user, each value that holds free text about jobs first goes through the function that `_add_page` is given for
+it, from `control.inspecting.hiding`. Users who are in the same projects share a rendering.
 """
 
 import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 from urllib.parse import quote
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
 
+from reconciler.control.inspecting import hiding
 from reconciler.control.inspecting.masking import masked_log
 from reconciler.model.errors import ReconcilerError
 from reconciler.server.auth import HttpError
@@ -24,6 +29,8 @@ from reconciler.server.view_cache import CachedView
 
 _LOGS_AT_ONCE = 8  # each may hold a thread until its agent answers
 
+_Hiding = Mapping[str, Callable[[Any, hiding.Projects], object]]  # by the name of a template's value
+
 router = APIRouter(include_in_schema=False)
 
 
@@ -34,21 +41,30 @@ def add_dashboard(app: FastAPI) -> None:
     app.include_router(router)
 
 
-def _add_page(path: str, section: str, template: str, values: Callable[..., dict[str, object]]) -> None:
+def _add_page(
+    path: str, section: str, template: str, values: Callable[..., dict[str, object]], *, hide: _Hiding
+) -> None:
     async def show(request: Request, **arguments: object) -> Response:
         state, query = request.app.state, request.scope["query_string"].decode("latin-1")
         address = request.scope["raw_path"].decode("latin-1") + (f"?{query}" if query else "")
         try:
-            await run_in_threadpool(state.sessions.check, request)
+            caller = await run_in_threadpool(state.sessions.check, request)
         except HttpError as refusal:
             return sign_in.form(request, refusal, address)
 
         def page(cached: CachedView) -> CompressedBody:
             status = state.server.with_server_status(cached.overview.status)
             seen_at = status.attempted and status.attempted.at
-            key = (address, status.trouble, seen_at, status.warnings, status.held_back)
+            own = state.server.projects_of(caller) if caller.role == "user" else None
+
+            def rendered() -> CompressedBody:
+                found = values(cached, **arguments) | {"status": status}
+                return render(
+                    template, section=section, **(found if own is None else _hidden(found, hide, own))
+                )
+
             return cached.memo(
-                key, lambda: render(template, section=section, status=status, **values(cached, **arguments))
+                (address, own, status.trouble, seen_at, status.warnings, status.held_back), rendered
             )
 
         try:
@@ -65,12 +81,20 @@ def _add_page(path: str, section: str, template: str, values: Callable[..., dict
     router.get(path)(show)
 
 
-_add_page("/", "Overview", "overview.html", overview.overview)
-_add_page("/jobs", "Jobs", "jobs.html", listings.jobs)
-_add_page("/jobs/{project}/{name}", "Jobs", "job.html", listings.job)
-_add_page("/nodes", "Nodes", "nodes.html", listings.nodes)
-_add_page("/nodes/{name}", "Nodes", "node.html", listings.node)
-_add_page("/usage", "Usage", "usage.html", charts.usage_page)
+def _hidden(values: dict[str, object], hide: _Hiding, own: hiding.Projects) -> dict[str, object]:
+    rules = {"status": hiding.in_status, **hide}
+    changed = {name: rule(values[name], own) for name, rule in rules.items() if values[name]}
+    return values | changed | {"own_projects": own}
+
+
+_EVENTS: _Hiding = {"events": hiding.in_events}
+_WHY: _Hiding = {"why": hiding.in_explanation}
+_add_page("/", "Overview", "overview.html", overview.overview, hide=_EVENTS)
+_add_page("/jobs", "Jobs", "jobs.html", listings.jobs, hide={"rows": hiding.in_jobs})
+_add_page("/jobs/{project}/{name}", "Jobs", "job.html", listings.job, hide={**_WHY, **_EVENTS})
+_add_page("/nodes", "Nodes", "nodes.html", listings.nodes, hide={})
+_add_page("/nodes/{name}", "Nodes", "node.html", listings.node, hide=_WHY)
+_add_page("/usage", "Usage", "usage.html", charts.usage_page, hide={})
 
 
 @router.get("/jobs/{project}/{name}/output")
@@ -84,7 +108,9 @@ async def output(
     offset: QueryCount = 0,
 ) -> Response:
     """A piece of a replica's output, as plain text that no browser will take for a page."""
-    await run_in_threadpool(request.app.state.sessions.check, request)
+    caller = await run_in_threadpool(request.app.state.sessions.check, request)
+    if caller.role == "user":
+        await run_in_threadpool(lambda: server.view(caller).require_look_inside(project))
     async with request.app.state.log_turns:
         chunk = await run_in_threadpool(
             lambda: masked_log(server.backend(), f"{project}/{name}", attempt, replica, offset)

@@ -7,9 +7,12 @@ from contextlib import suppress
 from fastapi import Request
 
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.people import Caller
 from reconciler.server.auth import HttpError, authorize, bearer_token
 from reconciler.store.access import AccessStore
+from reconciler.wire.tokens import Role
 
+_ROLES: tuple[Role, ...] = ("read", "user")
 _LINK_TOKEN = "dashboard-link"
 _LINK_LIFETIME = 24 * 3600
 _MOST_FOR_A_TOKEN = 1000
@@ -25,7 +28,7 @@ class Sessions:
         self._of_grant: dict[str, list[str]] = {}
 
     def open(self, token: str) -> str:
-        grant, name = authorize(self._access, token, "read"), secrets.token_urlsafe(32)
+        grant, name = authorize(self._access, token, *_ROLES), secrets.token_urlsafe(32)
         with self._lock:
             self._tokens[name] = token
             names = self._of_grant.setdefault(grant.id, [])
@@ -37,12 +40,12 @@ class Sessions:
     def close(self, request: Request) -> None:
         self._tokens.pop(request.cookies.get(cookie_name(request), ""), None)
 
-    def check(self, request: Request) -> None:
+    def check(self, request: Request) -> Caller:
         session = request.cookies.get(cookie_name(request), "")
         token = bearer_token(request.headers) or self._tokens.get(session)
         if not token:
             raise HttpError(401, "")
-        authorize(self._access, token, "read")
+        return authorize(self._access, token, *_ROLES).caller
 
 
 def cookie_name(request: Request) -> str:
