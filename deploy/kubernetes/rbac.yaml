@@ -16,6 +16,8 @@ rules:
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
   # GPUs that other Pods have claimed through dynamic resource allocation.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, watch]}
+  # Which nodes can reach the volume that has a working folder.
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
   # To find NVIDIA's, without which a Pod may see no GPU.
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list]}
 ---
@@ -32,12 +34,16 @@ rules:
   # Jobs and hooks.
   - {apiGroups: [""], resources: [pods], verbs: [get, create, patch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  # `exec`, `cp` and `port-forward`.
+  - {apiGroups: [""], resources: [pods/exec, pods/portforward], verbs: [get, create]}
+  # Working folders, with the Cluster's `folderClaims`.
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [list, watch, create, delete]}
   # So that a job whose Pod would be refused displaces nothing.
   - {apiGroups: [""], resources: [limitranges], verbs: [list]}
   # The names by which a gang's replicas find each other.
   - {apiGroups: [""], resources: [services], verbs: [create]}
-  # The state, and the times at which secrets were set.
-  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, delete]}
+  # The state, the times at which secrets were set, and the folders that `run` sends.
+  - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, patch, delete]}
   - {apiGroups: [""], resources: [configmaps], resourceNames: [reconciler-state], verbs: [update]}
   # The server's tokens and certificate. Kubernetes can't limit `create` to one name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}

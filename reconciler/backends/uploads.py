@@ -71,7 +71,7 @@ class UploadStore:
 
     def has(self, project: str, digest: str) -> bool:
         """Whether the upload is whole. If so, it stays for `KEPT_UNUSED_FOR` even if no job names it."""
-        if (manifest := self._manifest(project, digest)) is None:
+        if (manifest := self.manifest(project, digest)) is None:
             return False
         wanted = manifest.part_sizes()
         sizes = self._contents.claim(project, [digest, *wanted])
@@ -79,7 +79,7 @@ class UploadStore:
 
     def archive(self, project: str, digest: str) -> Iterator[bytes]:
         """A tar, the same bytes each time. An upload that isn't there is refused at the call."""
-        if (manifest := self._manifest(project, digest)) is None:
+        if (manifest := self.manifest(project, digest)) is None:
             raise _lost()
         return _joined(uploads.tar_pieces(manifest, self._parts(project, manifest)))
 
@@ -88,11 +88,11 @@ class UploadStore:
         jobs = (each.job for each in records.submissions.values())
         keep = {(job.project, job.launch.upload) for job in jobs if job.launch.upload}
         for project, digest in list(keep):
-            if manifest := self._manifest(project, digest):
+            if manifest := self.manifest(project, digest):
                 keep.update((project, part) for part in manifest.part_sizes())
         self._contents.sweep(keep, now, now - KEPT_UNUSED_FOR)
 
-    def _manifest(self, project: str, digest: str) -> Manifest | None:
+    def manifest(self, project: str, digest: str) -> Manifest | None:
         """It is checked again, since a part, which can hold anything, has a hash too."""
         if stored := self._contents.read(project, [digest]).get(digest):
             with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):

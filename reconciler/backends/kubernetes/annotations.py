@@ -52,13 +52,20 @@ class PodAnnotation(Value, frozen=True):
     stop: Literal["ordered", "timeout", "refused"] | None = None
     cause: str = ""  # of a refusal
     stopped_at: float = 0.0
-    folder: str = ""  # on the node; empty where its working folder ends with the Pod
+    folder: str = ""  # on the node; with no `claim` either, its working folder ends with the Pod
     sources: tuple[str, ...] = ()  # the paths on the node that it mounts
     image: str = ""
     borrowed_image: str = ""  # the one that prepares its volumes, where its own can't
     check_image: str = ""  # the one that looks for its sources, where the administrator has named one
     obstacle: str = ""  # the kind of thing that keeps it from starting
     obstacle_since: float = 0.0  # when a writer first saw that
+    claim: str = ""  # the volume claim that has its working folder, in the place of `folder`
+    outcome: str = ""  # of a submitted job, as its copy of the records has it
+    is_reader: bool = False  # it only shows a working folder to `cp`
+
+    @property
+    def keeps_folder(self) -> bool:
+        return bool(self.folder or self.claim)
 
 
 def node_annotation(node: KubeNode) -> NodeAnnotation:

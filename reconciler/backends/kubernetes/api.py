@@ -118,9 +118,9 @@ class KubeApi:
         refusal = self.refusal_to_create()
         return refusal is not None and refusal.code == 404
 
-    def metadata_of(self, resource: str) -> list[ApiObject]:
-        """Of all such objects in our namespace, without fetching their contents."""
-        data = self.send("GET", self.path(resource), accept=_METADATA_ONLY)
+    def metadata_of(self, resource: str, selector: str) -> list[ApiObject]:
+        """Of such objects in our namespace, without fetching their contents."""
+        data = self.send("GET", self.path(resource), query={"labelSelector": selector}, accept=_METADATA_ONLY)
         with self.explained():
             return msgspec.json.decode(data, type=_Page[ApiObject]).items or []
 

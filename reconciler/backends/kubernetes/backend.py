@@ -21,6 +21,7 @@ from reconciler.backends.kubernetes.pod_specs import settings_of
 from reconciler.backends.kubernetes.privileged_pods import refuse_forbidden_hooks
 from reconciler.backends.kubernetes.replicas import loses_folders
 from reconciler.backends.kubernetes.state import ConfigMapStore, FencedOut, StoredState
+from reconciler.backends.kubernetes.upload_packs import upload_store
 from reconciler.backends.uploads import UploadStore
 from reconciler.model.desired import AppliedRevision, Cluster, LastSeenRevision
 from reconciler.model.errors import ReconcilerError
@@ -29,6 +30,7 @@ from reconciler.model.folders import FolderReport, JobFolder
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Observed, Target
 from reconciler.model.secret_mask import SecretMask
+from reconciler.model.wanted_jobs import wanted_jobs
 from reconciler.wire.logs import LogChunk
 
 _CHECK_EVERY = 2.0  # that our namespace and our ConfigMaps are still there
@@ -62,7 +64,7 @@ class KubernetesBackend:
 
     @property
     def uploads(self) -> UploadStore:
-        raise ReconcilerError("a folder can't be sent to Kubernetes", "Give the job an image or a source.")
+        return upload_store(self.api)
 
     def _contents(self) -> StoredState:
         contents = self._state.read()
@@ -259,10 +261,9 @@ class KubernetesBackend:
         return old_folders.remove_folders(self.api, self._contents(), folders)
 
     def secret_mask(self, project: str) -> SecretMask:
-        accepted = None if project else self.accepted()
-        users = (
-            {job.project for job in accepted.desired.jobs.values() if job.launch.secrets} if accepted else ()
-        )
+        state = None if project else self._contents()
+        jobs = wanted_jobs(state.accepted.desired, state.records) if state and state.accepted else {}
+        users = {job.project for job in jobs.values() if job.launch.secrets}
         return self._cache.secret_masks.mask(project, users)
 
     def forget(self) -> None:

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from reconciler.backends.kubernetes.api import KubeApi, ignoring
 from reconciler.backends.kubernetes.head import FORMAT, Blob, Part, damaged, pack, unpack
-from reconciler.backends.kubernetes.names import BLOB_LABEL, HEAD, PART_LABEL
-from reconciler.backends.kubernetes.objects import ConfigMap
+from reconciler.backends.kubernetes.names import BLOB_LABEL, HEAD, PART_LABEL, UPLOAD_LABEL
+from reconciler.backends.kubernetes.objects import ApiObject, ConfigMap
 from reconciler.model.desired import AppliedRevision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.names import natural_key
@@ -63,10 +63,12 @@ class Blobs:
     def remember_only(self, blobs: Collection[Blob]) -> None:
         self._known = {blob: value for blob, value in list(self._known.items()) if blob in blobs}
 
+    def config_maps(self) -> list[ApiObject]:
+        """The metadata of all but those of uploads, which is large."""
+        return self._api.metadata_of("configmaps", f"!{UPLOAD_LABEL}")
+
     def all_names(self) -> set[str]:
-        return {
-            each.name for each in self._api.metadata_of("configmaps") if BLOB_LABEL in each.metadata.labels
-        }
+        return {each.name for each in self.config_maps() if BLOB_LABEL in each.metadata.labels}
 
     def if_readable(self, blob: Blob) -> Blob:
         """Else an empty one. It asks for each shard, as a reader may not have the right to list them."""
@@ -81,7 +83,7 @@ class Blobs:
         """The applied revision that a deleted head has left behind, if there is one."""
         shards, revisions = defaultdict(list), []
         with ignoring(403):
-            for each in self._api.metadata_of("configmaps"):
+            for each in self.config_maps():
                 if each.metadata.labels.get(PART_LABEL) == "accepted":
                     shards[each.name.rpartition("-")[0]].append(each.name)
         for found in shards.values():

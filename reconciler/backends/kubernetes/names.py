@@ -17,6 +17,7 @@ NAMESPACE_LABEL = f"{PREFIX}namespace"  # on our Pods
 JOB_LABEL = f"{PREFIX}job"
 BLOB_LABEL = f"{PREFIX}blob"
 PART_LABEL = f"{PREFIX}part"  # on a blob: what it holds
+UPLOAD_LABEL = f"{PREFIX}upload"  # on the ConfigMaps of uploads: whose they are
 LEADER_LABEL = f"{PREFIX}leader"
 ANNOTATION = f"{PREFIX}mark"  # the annotation that says what of a Node or a Pod is ours
 COPY_ANNOTATION = f"{PREFIX}records"  # on Nodes and Pods: a copy of their records
@@ -25,9 +26,10 @@ CORDON = Taint(f"{PREFIX}cordon", "", "NoSchedule")
 
 CONTAINER = "main"
 FIND_USER = "find-user"
+UNPACK = "unpack"  # of a job with an upload
 PREPARE = "prepare"  # checks the mounts' sources, and gives the working folder to the job's user
 CHECKOUT = "checkout"  # of a job with a `source`
-INIT_CONTAINERS = (FIND_USER, PREPARE, CHECKOUT)  # in the order in which they run
+INIT_CONTAINERS = (FIND_USER, UNPACK, PREPARE, CHECKOUT)  # in the order in which they run
 NO_SUCH_PATH = "the node has no such path"
 SERVER_ACCOUNT = "reconciler"  # as in deploy/kubernetes/rbac.yaml
 
@@ -41,6 +43,11 @@ def job_label(job: str) -> str:
 def replica_pod(job: str, store: str, serial: int, rank: int) -> str:
     """Always the same for one replica, so that two writers can't both start it. It is a host name too."""
     return f"{_slug(job, 32)}-{store[:5]}-{serial}-{rank}"
+
+
+def folder_claim(job: str, store: str, serial: int, rank: int) -> str:
+    """`serial` is of the first attempt that used it."""
+    return f"work-{replica_pod(job, store, serial, rank)}"
 
 
 def hook_pod(node: str, store: str, serial: int, step: int, tries: int) -> str:

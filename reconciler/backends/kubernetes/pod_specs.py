@@ -82,7 +82,9 @@ def tolerations_of(job: Job, cluster: Cluster) -> list[PodToleration]:
     return list(dict.fromkeys(wanted))
 
 
-def replica_pod(state: StoredState, job: Job, rank: int, node: KubeNode, facts: ClusterFacts) -> Json:
+def replica_pod(
+    state: StoredState, job: Job, rank: int, node: KubeNode, facts: ClusterFacts, upload: Json | None
+) -> Json:
     record, known = state.records.jobs[job.id], state.records.nodes.get(node.name)
     assert state.accepted and record.attempt
     cluster, store = state.accepted.desired.cluster, state.head.store
@@ -130,6 +132,7 @@ def replica_pod(state: StoredState, job: Job, rank: int, node: KubeNode, facts: 
         record.commit,
         with_shm=not _may_use_mps(node, gpus),
         defaulted=facts.defaulted,
+        upload=upload,
     )
     found = pod_settings.nvidia_class(facts.runtime_classes, node)
     if chosen := pod_settings.runtime_class(
@@ -237,12 +240,16 @@ def containers_of(
     *,
     with_shm: bool = True,
     defaulted: Collection[str] = (),
+    upload: Json | None = None,
 ) -> Json:
-    """The containers and volumes of a Pod's spec. `commit` is empty until the job's `source` is pinned."""
+    """The containers and volumes of a Pod's spec. `commit` is empty until the job's `source` is pinned.
+
+    `upload` is the volume that has the job's upload.
+    """
     launch, trusted = job.launch, _trusted(request, annotation, namespace)
     plain, secrets = _environment(job, request, trusted)
     requests = {"cpu": f"{request.cpu}m", "memory": str(request.memory)}
-    pod_volumes = volumes.PodVolumes(launch, annotation)
+    pod_volumes = volumes.PodVolumes(launch, annotation, upload)
     mounts = pod_volumes.of_the_job(with_shm=with_shm)
     main: Json = {
         "name": names.CONTAINER,
@@ -252,7 +259,7 @@ def containers_of(
         "resources": {"requests": requests, "limits": {key: str(amount) for key, amount in limits.items()}},
         "volumeMounts": mounts,
     }
-    if launch.command or launch.workdir or launch.source:
+    if launch.command or launch.workdir or launch.source or launch.upload:
         main["workingDir"] = str(PurePosixPath(OWN_FOLDER, launch.workdir))
     if any("rdma" in name for name in limits):  # RDMA pins more memory than a container may lock
         main["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}

@@ -5,6 +5,9 @@ of the finished and the removed jobs that last ran on it, because a Node outlive
 copy rides on a write that is mostly due anyway, and bears the serial of the last event before it. Laid over each other
 in that order, the copies give every record that keeps work from being stopped or repeated. A job that has never run
 needs none.
+
+A job from `run` is in no repo, so its Pods also carry its submission. Nodes never do: more people can read those, and
+it has the command and env. So a submitted job is rebuilt only if one of its Pods is left.
 """
 
 from collections import defaultdict
@@ -22,7 +25,8 @@ from reconciler.backends.kubernetes.api import NODES, KubeApi
 from reconciler.backends.kubernetes.head import FORMAT, Head, Tables, pack, unpack
 from reconciler.backends.kubernetes.objects import ApiObject, KubeNode, Pod
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.job_identity import drop_removed
+from reconciler.model.job_identity import drop_removed, removal_key
+from reconciler.model.jobs import Job
 from reconciler.model.records import JobRecord, Records, RemovedJob
 from reconciler.model.value import Value
 
@@ -58,8 +62,16 @@ def _text(copy: RecordCopy) -> str:
     return msgspec.json.encode(copy).decode()
 
 
-def for_pod(namespace: str, head: Head, job: str, record: JobRecord) -> dict[str, str]:
-    return {names.COPY_ANNOTATION: _text(_new_copy(namespace, head, pack(Tables(jobs={job: record}))))}
+def for_pod(namespace: str, head: Head, job: str, records: Records) -> dict[str, str]:
+    if job not in records.jobs:
+        return {}
+    submitted = {job: records.submissions[job]} if job in records.submissions else {}
+    tables = Tables(jobs={job: records.jobs[job]}, submissions=submitted)
+    return {names.COPY_ANNOTATION: _text(_new_copy(namespace, head, pack(tables)))}
+
+
+def fits_on_a_pod(job: Job) -> bool:
+    return len(msgspec.json.encode(job)) <= NODE_BYTES or len(pack(job)) <= NODE_BYTES
 
 
 class _NodeContents(NamedTuple):
@@ -179,6 +191,7 @@ def rebuilt(api: KubeApi, head: Head, base: Tables | None, found: FoundCopies) -
 
 
 def _lay_over(api: KubeApi, tables: Tables, store: str, copies: Iterable[RecordCopy]) -> None:
+    submissions = {}
     for copy in copies:
         FORMAT.is_outdated(copy.version, f"the annotation {names.COPY_ANNOTATION}")  # refuses a newer one
         try:
@@ -186,6 +199,7 @@ def _lay_over(api: KubeApi, tables: Tables, store: str, copies: Iterable[RecordC
         except ReconcilerError:
             continue  # garbled
         tables.nodes.update(added.nodes)
+        submissions.update(added.submissions)
         for key, old in added.removed_jobs.items():
             tables.removed_jobs[key] = old
             if (present := tables.jobs.get(old.job)) and present.serial == old.record.serial:
@@ -198,3 +212,12 @@ def _lay_over(api: KubeApi, tables: Tables, store: str, copies: Iterable[RecordC
                 tables.launches.setdefault(
                     names.replica_pod(job, store, record.attempt.serial, rank), (None,)
                 )
+    tables.submissions.update({job: each for job, each in submissions.items() if _is_kept(each.job, tables)})
+
+
+def _is_kept(job: Job, tables: Tables) -> bool:
+    """Not if the submitted job has expired, or another has taken its id. One whose project was deleted is."""
+    if record := tables.jobs.get(job.id):
+        return bool((record.uid, record.run_hash) == (job.uid, job.run_hash))
+    removed = tables.removed_jobs.get(removal_key(job.id, job))
+    return removed is not None and not removed.record.outcome

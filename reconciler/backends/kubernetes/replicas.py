@@ -5,6 +5,7 @@ its log.
 """
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Literal, NamedTuple
@@ -17,6 +18,7 @@ from reconciler.backends.kubernetes.api import ApiError
 from reconciler.backends.kubernetes.cluster_cache import ClusterCache, ClusterObjects
 from reconciler.backends.kubernetes.objects import Pod
 from reconciler.backends.kubernetes.state import Launches, StoredState
+from reconciler.backends.kubernetes.upload_volumes import upload_volume
 from reconciler.model.jobs import Job, project_of
 from reconciler.model.node_reports import ReplicaStatus
 from reconciler.model.records import JobAttempt, JobRecord
@@ -32,7 +34,7 @@ class AssignedReplica(NamedTuple):
     """A replica that the records have placed on a node. Its Pod may not exist yet."""
 
     name: str  # of its Pod
-    job: Job | None  # as the repo has it now
+    job: Job | None  # as it is wanted now
     record: JobRecord
     attempt: JobAttempt
     rank: int
@@ -54,12 +56,11 @@ class AssignedReplica(NamedTuple):
 
 
 def replicas_of(state: StoredState) -> Iterator[AssignedReplica]:
-    jobs = state.accepted.desired.jobs if state.accepted else {}
     for job_id, record in state.records.jobs.items():
         if attempt := record.attempt:
             for rank in range(len(attempt.placements)):
                 name = names.replica_pod(job_id, state.head.store, attempt.serial, rank)
-                yield AssignedReplica(name, jobs.get(job_id), record, attempt, rank)
+                yield AssignedReplica(name, state.job(job_id), record, attempt, rank)
 
 
 def replica_status(
@@ -84,9 +85,8 @@ def loses_folders(state: StoredState, objects: ClusterObjects) -> bool:
 
     Such a Pod was made by an earlier release, or where the cluster forbids host paths.
     """
-    jobs = state.accepted.desired.jobs if state.accepted else {}
     for about in map(pod_annotation, objects.pods.values()):
-        job = None if about.folder else jobs.get(about.job)
+        job = None if about.keeps_folder else state.job(about.job)
         if job and job.terms.checkpoint_every and not job.launch.has_outside_storage:
             record = state.records.jobs.get(about.job)
             if (
@@ -108,6 +108,8 @@ class PodWrites:
         self.changes: list[Write] = []
         self.starts: list[Write] = []
         self.wake_at = math.inf
+        self._lock = threading.Lock()
+        self._upload_volumes: dict[tuple[str, str], Json] = {}
         self._current = {each.name: each for each in replicas_of(state)}
         self.forgotten = state.launches.keys() - self._current.keys()
         for replica in self._current.values():
@@ -162,7 +164,8 @@ class PodWrites:
 
     def _create(self, replica: AssignedReplica, job: Job, facts: pod_specs.ClusterFacts) -> None:
         """Where a policy forbids what we add to its Pod, the job runs without: first its folder, then the checks."""
-        body = pod_specs.replica_pod(self._state, job, replica.rank, self._objects.nodes[replica.node], facts)
+        node, upload = self._objects.nodes[replica.node], self._upload_volume(job)
+        body = pod_specs.replica_pod(self._state, job, replica.rank, node, facts, upload)
         body["metadata"]["annotations"] |= self._record_copy(job.id)
         try:
             self._cache.create_pod(body)
@@ -174,9 +177,18 @@ class PodWrites:
             else:
                 self._create(replica, job, facts._replace(allows_checks=False))
 
+    def _upload_volume(self, job: Job) -> Json | None:
+        """Looked up once in a pass, as a sweep's Pods all have the same."""
+        if not job.launch.upload:
+            return None
+        key = job.project, job.launch.upload
+        with self._lock:
+            if key not in self._upload_volumes:
+                self._upload_volumes[key] = upload_volume(self._cache.api, *key)
+            return self._upload_volumes[key]
+
     def _record_copy(self, job: str) -> dict[str, str]:
-        state, record = self._state, self._state.records.jobs.get(job)
-        return record_copies.for_pod(self._cache.api.namespace, state.head, job, record) if record else {}
+        return record_copies.for_pod(self._cache.api.namespace, self._state.head, job, self._state.records)
 
     def _update_running(self, replica: AssignedReplica, pod: Pod) -> None:
         attempt, grace = replica.attempt, pod_specs.grace_seconds(replica.attempt.grace_period)
@@ -248,14 +260,26 @@ class PodWrites:
 
     def _release(self, pod: Pod, keep: bool) -> None:
         self._cache.deleted_live.discard(pod.metadata.uid)
-        if names.FINALIZER in pod.metadata.finalizers:
+        about = pod_annotation(pod)
+        is_ours = about.store == self._state.head.store
+        outcome = self._outcome_to_copy(about) if is_ours else about.outcome
+        if names.FINALIZER in pod.metadata.finalizers or outcome != about.outcome:
             others = [each for each in pod.metadata.finalizers if each != names.FINALIZER]
-            annotation = pod_annotation(pod)
-            copy = self._record_copy(annotation.job) if annotation.store == self._state.head.store else {}
+            copy = self._record_copy(about.job) if is_ours else {}
+            if outcome != about.outcome:
+                copy |= encoded(replace(about, outcome=outcome))
             metadata = {"finalizers": others, "annotations": copy}
             self.changes.append(partial(self._cache.patch_pod, pod, metadata, {}))
         elif not keep and not pod.metadata.deletion_timestamp:
             self.changes.append(partial(self._cache.delete_pod, pod))
+
+    def _outcome_to_copy(self, about: PodAnnotation) -> str:
+        """A job may be cancelled between attempts. If its last Pod's copy missed that, a rebuild could run it again."""
+        records = self._state.records
+        record = records.jobs.get(about.job) if about.job in records.submissions else None
+        if record and (record.serial, record.attempts) == (about.job_serial, about.attempt):
+            return record.outcome or ""
+        return about.outcome
 
 
 def _is_superseded(annotation: PodAnnotation, record: JobRecord | None) -> bool:

@@ -27,9 +27,11 @@ from reconciler.backends.kubernetes.record_copies import FoundCopies, rebuilt
 from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
+from reconciler.model.jobs import Job
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.node_reports import ReplicaStatus
 from reconciler.model.records import TABLES, Records
+from reconciler.model.wanted_jobs import wanted_job
 from reconciler.planning.apply_event import record
 from reconciler.store.store import check_serial
 
@@ -54,6 +56,10 @@ class StoredState(NamedTuple):
     records: Records
     launches: Launches
     accepted: AppliedRevision | None
+
+    def job(self, job_id: str) -> Job | None:
+        """As it is wanted now, by the repo or by `run`."""
+        return wanted_job(self.accepted.desired, self.records, job_id) if self.accepted else None
 
 
 def _entries(base: Tables, changes: Tables, table: str) -> dict[str, Any]:
@@ -179,7 +185,7 @@ class ConfigMapStore:
 
     def put_back_deleted(self) -> None:
         """For the writer. What it doesn't have in memory, which is at most old history, it gives up."""
-        versions = {each.name: each.metadata.resource_version for each in self._api.metadata_of("configmaps")}
+        versions = {each.name: each.metadata.resource_version for each in self._blobs.config_maps()}
         if versions.get(HEAD) != self._last.version:
             self._is_current = False
         now = self.read()

@@ -12,6 +12,7 @@ from reconciler.backends.kubernetes.names import (
     INIT_CONTAINERS,
     NO_SUCH_PATH,
     PREPARE,
+    UNPACK,
 )
 from reconciler.backends.kubernetes.objects import ContainerState, Pod, Reason, Terminated, seconds
 from reconciler.model.node_reports import ReplicaStatus
@@ -121,7 +122,7 @@ def cannot_run(pod: Pod) -> str:
 
 def lacks_shell(pod: Pod) -> bool:
     """Whether its image can't run the scripts that prepare its volumes."""
-    ends = (container(pod, name).terminated for name in (FIND_USER, PREPARE))
+    ends = (container(pod, name).terminated for name in (FIND_USER, UNPACK, PREPARE))
     return any(end and (end.exit_code == 127 or _lacks_program(end)) for end in ends)
 
 
@@ -137,7 +138,7 @@ def failed_init_container(pod: Pod) -> str:
 def _failed_preparation(pod: Pod) -> str:
     if lacks_shell(pod) and not pod_annotation(pod).borrowed_image:
         return "its image has no shell to prepare its folders with, so the next try borrows the hooks' image"
-    for name in (FIND_USER, PREPARE):
+    for name in (FIND_USER, UNPACK, PREPARE):
         if (end := container(pod, name).terminated) and end.exit_code and end.reason not in _NO_EXIT_STATUS:
             said = end.message.strip().rpartition("\n")[2] or f"exit status {end.exit_code}"
             return said if said.endswith(NO_SUCH_PATH) else f"can't prepare its folders: {said}"

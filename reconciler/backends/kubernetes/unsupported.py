@@ -6,6 +6,7 @@ from math import inf
 
 from reconciler.agent.settings import OWN_FOLDER
 from reconciler.backends.kubernetes.names import SERVER_ACCOUNT, can_have_secrets
+from reconciler.backends.kubernetes.record_copies import fits_on_a_pod
 from reconciler.model.desired import DesiredState, KubernetesSettings
 from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.model.jobs import Job
@@ -74,6 +75,10 @@ def _of_job(job: Job, is_ack: bool) -> Iterator[str]:
         yield "a Pod needs an `image`"
     if launch.source and any(mount.target == OWN_FOLDER for mount in launch.mounts):
         yield f"`source` is checked out at {OWN_FOLDER}, so no mount can be there"
+    if launch.upload and any(mount.target == OWN_FOLDER for mount in launch.mounts):
+        yield f"the folder is unpacked at {OWN_FOLDER}, so no mount can be there"
+    if job.owner and not fits_on_a_pod(job):
+        yield "its `command` and `env` are too long to be noted on a Pod; put them in a file of the folder"
     if launch.secrets and not can_have_secrets(job.project):
         yield "`secrets` need a project whose name a Secret can have: lower-case letters, digits and '-'"
     if request.gpu_compute and not is_ack:

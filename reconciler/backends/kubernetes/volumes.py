@@ -1,15 +1,18 @@
 """A replica's volumes, and the init containers that get them ready.
 
-**The working folder** is a host path, so that it outlives the Pod. The kubelet makes it for root, and only a process
-in the job's image can tell which user that image runs as. So one init container notes that user, and the next, as
-root, gives the folder to it.
+**The working folder** is a host path or a volume claim, so that it outlives the Pod. Either way it is `work` in an
+*outer* folder, which the job doesn't see. The kubelet makes it for root, and only a process in the job's image can tell
+which user that image runs as. So the first init container notes that user, and a later one, as root, gives the folder
+to it.
+
+**An upload** is unpacked between those two, and only once: a mark in the outer folder says that it has been.
 
 **A mount's source** must not be made by the container runtime, which makes whatever is missing. No type of host path
-accepts a folder, a file and a socket alike. So the second init container looks for each source in the node's root. It
+accepts a folder, a file and a socket alike. So that later container looks for each source in the node's root. It
 mounts no sub-path: a kubelet binds those on the node itself, and each bind of a folder that holds the kubelet's own
 would double the node's mounts.
 
-Both use the job's image, since a cluster may be unable to pull any other. But the node's root is shown to the Cluster's
+All use the job's image, since a cluster may be unable to pull any other. But the node's root is shown to the Cluster's
 `hookImage` instead, where that is set. The hooks' image is also borrowed where the job's has no shell. Where the
 cluster forbids host paths, the folder is an emptyDir, which needs no root.
 """
@@ -21,6 +24,7 @@ from reconciler.agent.disk import safe_name
 from reconciler.agent.settings import OWN_FOLDER
 from reconciler.backends.kubernetes import names
 from reconciler.backends.kubernetes.annotations import PodAnnotation
+from reconciler.backends.kubernetes.upload_volumes import RECIPE
 from reconciler.model.jobs import Launch, Mount
 from reconciler.wire.versions import Json
 
@@ -31,7 +35,20 @@ _NOTE_USER = f"""
 user=$(id -u) && group=$(id -g) || exit 127
 echo "$user:$group" >{_SCRATCH}/user/id"""
 # git works only in a folder of its user's, and an emptyDir is root's.
-_MAKE_OWN = f"mkdir {_SCRATCH}/own/work"
+_MAKE_OWN = f"mkdir {_SCRATCH}/outer/work"
+# Its argument is the upload's digest. Giving the folder back to root has the next container hand all of it over.
+_UNPACK = f"""
+command -v gzip >/dev/null || exit 127
+cd {_SCRATCH}/outer && mkdir -p work || exit
+if command -v flock >/dev/null; then exec 9<.; flock 9; fi  # a gang's replicas on one node share the folder
+[ ! -e "unpacked-$1" ] || exit 0
+[ -e {_SCRATCH}/upload/{RECIPE} ] || {{ echo "its uploaded folder is no longer stored; run it again" >&2; exit 1; }}
+gzip -dc {_SCRATCH}/upload/{RECIPE} >"recipe-$HOSTNAME" || exit
+(cd work && umask "$2" && set -e && parts={_SCRATCH}/upload && . "../recipe-$HOSTNAME")
+[ $? = 0 ] || exit 1
+chown 0:0 work 2>/dev/null
+rm "recipe-$HOSTNAME" && : >"unpacked-$1"
+"""
 # Its arguments are the sources. Only a sure absence counts: root may be refused a look into a network file system.
 # Links are followed by hand, since an absolute one would lead into the container.
 _PREPARE = f"""
@@ -58,10 +75,13 @@ for source; do
 done
 if [ -d user ]; then
     read -r owner <user/id && current=$(stat -c %u:%g own) || exit
-    [ "$current" = "$owner" ] || chown -hR "$owner" own || exit
-    chmod 700 own
+    if [ "$current" = "$owner" ] || chown -hR "$owner" own; then
+        chmod 700 own || [ -d outer ]
+    else  # a claim's file server may keep root from giving files away, and only this job has the claim
+        [ -d outer ] && {{ chmod -R a+rwX own 2>/dev/null; exit 0; }}
+    fi
 elif [ -d own ]; then  # the user is unknown, so any may write, and none can get there but through the Pod
-    chmod 700 outer && chmod 777 own
+    chmod 700 outer; chmod 777 own
 fi"""
 
 
@@ -91,15 +111,13 @@ def sources_of(launch: Launch) -> tuple[str, ...]:
 class PodVolumes:
     """Collects a Pod's volumes, in `all`, as its containers' mounts are asked for."""
 
-    def __init__(self, launch: Launch, annotation: PodAnnotation) -> None:
-        self._launch, self._annotation = launch, annotation
+    def __init__(self, launch: Launch, annotation: PodAnnotation, upload: Json | None = None) -> None:
+        self._launch, self._annotation, self._upload = launch, annotation, upload
         self._has_own = is_free(OWN_FOLDER, launch)
         self.all: list[Json] = []
 
     def of_the_job(self, *, with_shm: bool) -> list[Json]:
-        mounts = [self._own(OWN_FOLDER)] if self._has_own else []
-        if mounts and self._launch.source and not self._annotation.folder:
-            mounts[0]["subPath"] = "work"
+        mounts = [self.own(OWN_FOLDER)] if self._has_own else []
         mounts += self._listed("mount", self._launch.mounts)
         if with_shm and is_free(_SHM, self._launch):  # the usual 64 MiB starves data loaders
             mounts.append(self._mount("shm", {"emptyDir": {"medium": "Memory"}}, _SHM))
@@ -114,21 +132,30 @@ class PodVolumes:
         mounts = []
         if about.sources:
             mounts.append(self._mount("node", _host_path("/"), f"{_SCRATCH}/node") | {"readOnly": True})
-        if self._has_own and about.folder:
-            mounts.append(self._own(f"{_SCRATCH}/own"))
+        if self._has_own and about.keeps_folder:
+            mounts.append(self.own(f"{_SCRATCH}/own"))
             if not about.borrowed_image:
                 mounts.append(note := self._mount("user", {"emptyDir": {}}, f"{_SCRATCH}/user"))
                 containers.append(self._script(names.FIND_USER, _NOTE_USER, [note]))
-            else:
-                mounts.append(self._mount("outer", _own_path(about.folder), f"{_SCRATCH}/outer"))
+            if about.borrowed_image or about.claim:
+                mounts.append(self._outer())
         elif self._launch.source:
-            containers.append(self._script(names.FIND_USER, _MAKE_OWN, [self._own(f"{_SCRATCH}/own")]))
+            containers.append(self._script(names.FIND_USER, _MAKE_OWN, [self._outer()]))
+        if self._upload:
+            containers.append(self._unpack(self._upload))
         if mounts:
             prepare = self._script(names.PREPARE, _PREPARE, mounts, about.sources)
             if about.sources and about.check_image:
                 prepare["image"] = about.check_image
             containers.append(prepare | {"securityContext": {"runAsUser": 0}})
         return containers
+
+    def _unpack(self, upload: Json) -> Json:
+        about = self._annotation
+        mounts = [self._outer(), self._mount("upload", upload, f"{_SCRATCH}/upload")]
+        umask = "000" if about.borrowed_image else "022"  # the job's user is then unknown
+        container = self._script(names.UNPACK, _UNPACK, mounts, (self._launch.upload, umask))
+        return container | ({"securityContext": {"runAsUser": 0}} if about.keeps_folder else {})
 
     def _script(self, name: str, script: str, mounts: list[Json], arguments: Sequence[str] = ()) -> Json:
         return {
@@ -140,9 +167,20 @@ class PodVolumes:
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
 
-    def _own(self, target: str) -> Json:
-        folder = self._annotation.folder
-        return self._mount(OWN_VOLUME, _own_path(f"{folder}/work") if folder else {"emptyDir": {}}, target)
+    def own(self, target: str) -> Json:
+        """The mount of the working folder."""
+        about = self._annotation
+        if about.folder:
+            return self._mount(OWN_VOLUME, _own_path(f"{about.folder}/work"), target)
+        is_nested = about.claim or self._launch.source or self._launch.upload
+        return self._outer() | {"mountPath": target} | ({"subPath": "work"} if is_nested else {})
+
+    def _outer(self) -> Json:
+        about, target = self._annotation, f"{_SCRATCH}/outer"
+        if about.folder:
+            return self._mount("outer", _own_path(about.folder), target)
+        volume = {"persistentVolumeClaim": {"claimName": about.claim}} if about.claim else {"emptyDir": {}}
+        return self._mount(OWN_VOLUME, volume, target)
 
     def _listed(self, prefix: str, mounts: Sequence[Mount]) -> list[Json]:
         """The mounts of one claim share a volume: a kubelet never starts a Pod that has a claim twice."""
