@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from reconciler.agent import disk
 from reconciler.agent.devices import DeviceError, Devices, GpuInspection
+from reconciler.agent.filling import FolderFiller, FolderSources
 from reconciler.agent.job_folders import JobFolders
 from reconciler.agent.launcher import Launcher
 from reconciler.agent.replicas import LOGS, RUNS, ReplicaManager
@@ -55,8 +56,12 @@ class Agent:
         launcher: Launcher,
         labels: Mapping[str, str] = {},
         settings: AgentSettings | None = None,
+        sources: FolderSources | None = None,
     ) -> None:
-        """With no `settings`, jobs are the caller's own: they get its user and its environment."""
+        """With no `settings`, jobs are the caller's own: they get its user and its environment.
+
+        With no `sources`, it fills no working folder, and says so in its report.
+        """
         self._settings = settings
         self._name = name
         self._folder = folder
@@ -73,7 +78,8 @@ class Agent:
         )
         self._cgroups = launcher.cgroups
         self._can_number_cards = False  # whether the driver says which /dev/nvidiaN each GPU is
-        self.replicas = ReplicaManager(folder, specs, launcher)
+        self._filler = FolderFiller(work.resolve(), sources, settings) if sources else None
+        self.replicas = ReplicaManager(folder, specs, launcher, self._filler)
         self._resets = ProcessResetExecutor(name, folder, devices, launcher)
 
     @property
@@ -115,6 +121,7 @@ class Agent:
             foreign=found.foreign,
             reset=reset,
             enforces=self._enforces(),
+            working_folders=self._filler.working_folders if self._filler else "stay",
         )
 
     def _enforces(self) -> tuple[str, ...]:
@@ -130,7 +137,8 @@ class Agent:
         self.replicas.match(assignment.replicas, config.policy if config else NO_POLICY)
         order = config.reset if config else None
         is_empty = order is None or not any(run.is_running() for run in self.replicas.runs.values())
-        self._resets.match(order, is_empty)
+        waits_to_send = bool(config and config.is_sending and order and order.maintenance)  # it may reboot
+        self._resets.match(order, is_empty and not waits_to_send)
 
     def act_without_disk(self, assignment: Assignment, cause: str) -> None:
         """The fallback for when `act` can't write: stops replicas, and refuses new ones with `cause`."""

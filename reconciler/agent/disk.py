@@ -67,6 +67,16 @@ def lock_of(working_folder: Path) -> Path:
     return working_folder.with_name(f".{working_folder.name}.lock")
 
 
+def upload_note_of(working_folder: Path) -> Path:
+    """It names the upload that the folder was filled from."""
+    return working_folder.with_name(f".{working_folder.name}.upload")
+
+
+def set_aside(working_folder: Path, attempt_serial: int | str) -> Path:
+    """Where the folder went when this attempt brought another one."""
+    return working_folder.with_name(f"{working_folder.name}.before-{attempt_serial}")
+
+
 def safe_name(name: str) -> str:
     """One path component for any text, different for different texts even where case is ignored."""
     quoted = quote(name, safe="=,+")

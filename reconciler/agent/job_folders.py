@@ -19,7 +19,7 @@ from reconciler.agent.runs import SupervisedRun
 from reconciler.model.folders import JobFolder
 from reconciler.wire.folders import FolderAnswer, FolderRequest
 
-_WORKING_FOLDER = re.compile(r".+\.([0-9]+)")
+_WORKING_FOLDER = re.compile(r".+\.([0-9]+)(\.before-[0-9]+)?")  # or a copy that was set aside
 
 
 class JobFolders:
@@ -42,7 +42,10 @@ class JobFolders:
         done, problem = [], ""
         for serial, job in zip(asked.serials, asked.jobs, strict=True):
             folder = disk.working_folder(self._work, job, serial)
-            known = folder, disk.lock_of(folder), *(node / LOGS / str(serial) for node in self._node_folders)
+            aside = disk.set_aside(folder, "")
+            known = [folder, disk.lock_of(folder), disk.upload_note_of(folder)]
+            known += sorted(path for path in paths.get(serial, ()) if str(path).startswith(str(aside)))
+            known += [node / LOGS / str(serial) for node in self._node_folders]
             if not (own := [path for path in known if path in paths.get(serial, ())]):
                 continue
             if serial in in_use:
@@ -66,7 +69,7 @@ class JobFolders:
         for project in filter(Path.is_dir, disk.entries(self._work)):
             for path in disk.entries(project):
                 if (match := _WORKING_FOLDER.fullmatch(path.name)) and path.is_dir():
-                    paths[int(match[1])] += [path, disk.lock_of(path)]
+                    paths[int(match[1])] += [path, disk.lock_of(path), disk.upload_note_of(path)]
         for node in self._node_folders:
             for path in disk.entries(node / LOGS):
                 if path.name.isdecimal():

@@ -75,6 +75,14 @@ class RunControl(Value, frozen=True):
     timeout: float | None = None  # seconds from the start of its command
 
 
+class Filling(Value, frozen=True):
+    """How far the agent has got with a run's working folder."""
+
+    message: str = ""
+    arrived: bool = False  # from another node
+    stays: str | None = None  # why it can't be moved here, or anywhere
+
+
 RUNNING = RunState("running")
 
 
@@ -87,6 +95,7 @@ class SupervisedRun:
         self._end: RunState | None = None
         self._control: RunControl | None = None
         self._source: _CheckedOut | None = None
+        self._filling: Filling | None = None
 
     def claim(self) -> RunClaim | None:
         """None until it has been started or cancelled."""
@@ -119,6 +128,15 @@ class SupervisedRun:
     def commit(self) -> str:
         self._source = self._source or disk.load(self.folder / files.SOURCE, _CheckedOut)
         return self._source.commit if self._source else ""
+
+    def last_filling(self) -> Filling | None:
+        """None if it has never waited for its working folder."""
+        return self._filling or disk.load(self.folder / files.FILLING, Filling)
+
+    def note_filling(self, filling: Filling) -> None:
+        if filling != self._filling:
+            files.replace(self.folder / files.FILLING, disk.encode(filling))
+            self._filling = filling
 
     def is_running(self) -> bool:
         return self.state() == RUNNING

@@ -28,6 +28,7 @@ from reconciler.wire.versions import check_version
 
 _RELEASE = installed_version()  # read once: an upgrade on disk doesn't change the code that is running
 _JITTER = 1.0  # seconds; a smaller change in the gap between the two clocks moves no deadline
+_FRESH = 2 * sync.HEARTBEAT  # seconds for which a reply's starts hold; the server may give up a silent node
 
 
 class SyncSession:
@@ -51,6 +52,8 @@ class SyncSession:
         self._id = os.urandom(12).hex()
         self._sequence = 0
         self._reply: SyncReply | None = None
+        self._replied_at = 0.0
+        self._fill_progress: object = None
         self._followed = ("", 0)  # a store, and its generation
         self._ahead = 0.0  # of the server's clock
         self._running: dict[Path, bool] = {}  # each replica and hook, at the last request
@@ -104,11 +107,23 @@ class SyncSession:
             if reply.session != self._id or (self._reply and _age(reply) < _age(self._reply)):
                 return
             self._follow_clock(reply)
-            self._reply = reply
+            self._reply, self._replied_at = reply, self._clock()
             self._must_sync |= reply.is_news
             self._folder_work.follow(reply.folders)
             if assignment := reply.assignment:
                 self._act(_without_starts(assignment) if self._has_old_copies(assignment) else assignment)
+
+    def follow_fills(self) -> None:
+        """Starts the replicas whose working folders have been filled, without waiting for another reply."""
+        with self._lock:
+            before, self._fill_progress = self._fill_progress, self._agent.replicas.fill_progress()
+            assignment = self._reply.assignment if self._reply else None
+            if self._fill_progress in (before, []) or assignment is None or self.problem:
+                return
+            is_fresh = 0 <= self._clock() - self._replied_at <= _FRESH
+            may_start = is_fresh and not self._has_old_copies(assignment)
+            self._act(assignment if may_start else _without_starts(assignment))
+            self._must_sync = True
 
     def has_news(self) -> bool:
         """Whether a request should go before the next heartbeat. It reads a few files, and no GPU."""

@@ -157,6 +157,16 @@ class Fleet:
             for rank in ranks
         ]
 
+    def needs_a_fill(self, node: str) -> set[int]:
+        """The attempts, by serial, that must not start on the node unless it first fills their working folder."""
+        found = set()
+        for name in self.ranks.get(node, {}):
+            attempt = self.records.jobs[name].attempt
+            wanted = wanted_job(self.accepted.desired, self.records, name) if self.accepted else None
+            if attempt and wanted and wanted.launch.upload:
+                found.add(attempt.serial)
+        return found
+
     def gang_mates(self, node: str) -> set[str]:
         """The other nodes of the gangs whose rank 0 is here."""
         led = (attempt for attempt, rank in self.replicas_on(node) if rank == 0)
@@ -165,7 +175,7 @@ class Fleet:
     def assignment(
         self, node: str, master_of: MasterLookup, known: Container[tuple[int, int]] = ()
     ) -> Assignment:
-        """`known` are the replicas that the node has reported, by serial and rank. They need no start."""
+        """`known` are the replicas that the node has started, by serial and rank. They need no start."""
 
         def needs_no_start(assignment: Assignment) -> bool:  # a start depends on secrets and on other nodes
             return all((order.serial, order.rank) in known for order in assignment.replicas)
@@ -212,7 +222,15 @@ class Fleet:
                 )
         deadline = None if timeout is None else attempt.started_at + timeout
         return ReplicaOrder(
-            attempt.serial, rank, attempt.grace_period, deadline, attempt.stop is not None, start, timeout
+            attempt.serial,
+            rank,
+            attempt.grace_period,
+            deadline,
+            attempt.stop is not None,
+            start,
+            timeout,
+            name,
+            job.serial,
         )
 
     def _secrets_of(self, job: Job) -> dict[str, str]:

@@ -14,6 +14,7 @@ from reconciler.model.node_reports import NodeReport, ReplicaStatus
 
 _RESTORED = "it ended after the backup that the state was restored from"
 _WIPED = "its node has no record of it any more"
+_OLD_AGENT = "its node's agent is too old to fill its working folder; upgrade the agent"
 
 
 def corrected_report(fleet: Fleet, node: str, report: NodeReport, earlier: NodeReport | None) -> NodeReport:
@@ -21,13 +22,16 @@ def corrected_report(fleet: Fleet, node: str, report: NodeReport, earlier: NodeR
     found = {(each.serial, each.rank): each for each in report.replicas}
     before = {(each.serial, each.rank): each for each in earlier.replicas} if earlier else {}
     kept = {key: each for key, each in found.items() if each.state == "running"}
+    unfit = fleet.needs_a_fill(node) if report.has_old_agent else ()  # it was downgraded after the start
     for attempt, rank in fleet.replicas_on(node):
         key, is_restored = (attempt.serial, rank), attempt.serial < fleet.header.floor
         status = found.get(key)
-        if status is None and key in before:
+        if status is None and attempt.serial in unfit:
+            status = ReplicaStatus(*key, "refused", message=_OLD_AGENT)
+        elif status is None and key in before:
             status = before[key] if before[key].state != "running" else _vanished(key, _WIPED)
         stopped_since = status and status.interrupted and not (status.timed_out or attempt.stop)
-        if is_restored and (status is None or stopped_since):
+        if is_restored and (status is None or status.starting or stopped_since):
             status = _vanished(key, _RESTORED)
         if status:
             kept[key] = status

@@ -55,6 +55,7 @@ class AgentLoop:
             try:
                 while not self._outcomes.empty():
                     self._take(*self._outcomes.get())
+                self._session.follow_fills()
                 if time.monotonic() >= self._not_before and self._is_due():
                     self._send(self._session.request())
             except OSError as error:

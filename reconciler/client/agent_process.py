@@ -5,12 +5,15 @@ import os
 import signal
 import socket
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from reconciler.agent.agent import Agent
 from reconciler.agent.devices import SimulatedDevices
 from reconciler.agent.disk import explained
+from reconciler.agent.exit_pipe import wake_reader
+from reconciler.agent.filling import FolderSources, on_a_thread, remove_leftovers
 from reconciler.agent.gpus.real import MachineDevices
 from reconciler.agent.launcher import Launcher
 from reconciler.agent.session import SyncSession
@@ -61,8 +64,16 @@ def run_agent(options: AgentOptions) -> None:
                 SimulatedDevices(options.simulated) if options.simulated else MachineDevices(folder.path)
             )
             launcher = Launcher(folder.exit_pipe)
+            sources = FolderSources(link.upload_archive, wake=partial(wake_reader, folder.exit_pipe))
             agent = Agent(
-                identity.node, folder.node, folder.work, devices, launcher, options.labels, options.settings
+                identity.node,
+                folder.node,
+                folder.work,
+                devices,
+                launcher,
+                options.labels,
+                options.settings,
+                sources,
             )
             session = SyncSession(agent, launcher, folder.node, options.address or "127.0.0.1")
             loop = AgentLoop(session, link, folder.exit_pipe, finds_address=not options.address)
@@ -72,6 +83,7 @@ def run_agent(options: AgentOptions) -> None:
         _log.info(f"node {identity.node} has {gpus}; its state is in {folder.path}")
         if os.geteuid() == 0:
             _log.info(f"a job whose project has no runAs runs as {options.settings.default_user}")
+        on_a_thread(partial(remove_leftovers, folder.work))
         try:
             loop.run()
         finally:

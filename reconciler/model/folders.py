@@ -1,6 +1,11 @@
-"""What jobs that are long gone have left on the nodes. These values, as JSON, are the output of `gc`."""
+"""Jobs' working folders: how large one may be to move, and what `gc` finds of jobs that are long gone."""
 
 from reconciler.model.value import Value
+
+MOST_MOVED_BYTES = 20 << 30
+MOST_MOVED_FILES = 200_000  # with folders and links
+TOO_LARGE = f"it is larger than {MOST_MOVED_BYTES >> 30} GiB"
+TOO_MANY_FILES = f"it has more than {MOST_MOVED_FILES:,} files"
 
 
 class JobFolder(Value, frozen=True):

@@ -84,8 +84,8 @@ class Launch(Value, frozen=True):
         return self.workdir.startswith("/")
 
     def redacted(self) -> "Launch":
-        """A copy that is safe to share. It keeps only whether there is outside storage."""
-        return Launch((), workdir="/" if self.has_outside_storage else "")
+        """A copy that is safe to share. It keeps only whether there is outside storage, and an upload."""
+        return Launch((), workdir="/" if self.has_outside_storage else "", upload=self.upload and "-")
 
 
 class Job(Value, frozen=True):

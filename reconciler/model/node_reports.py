@@ -8,6 +8,8 @@ from reconciler.model.value import Value
 
 ResetStage = Literal["reset", "maintenance", "setup", "verify"]
 Enforced = Literal["gpus", "cpu", "memory", "projects"]
+WorkingFolders = Literal["stay", "move", "shared"]
+"""Whether a node's working folders stay on it, can move to and from its like, or are on storage that those share."""
 
 
 class ReplicaStatus(Value, frozen=True):
@@ -32,6 +34,8 @@ class ReplicaStatus(Value, frozen=True):
     address: str = ""  # where its ports are, if not at its node
     starting: bool = False  # it counts as running, but its command has yet to begin, as during an image pull
     began_at: float | None = None  # when its command began, where that may be long after its attempt
+    folder_arrived: bool = False  # its working folder has been moved here, and it waits for the word to start
+    folder_stays: str | None = None  # why its working folder can't be moved; empty if it can; None: not known
 
 
 class ResetStatus(Value, frozen=True):
@@ -89,6 +93,12 @@ class NodeReport(Value, frozen=True):
     keeps_time: bool = False  # it stops its replicas at their timeouts itself, whatever any clock shows
     low_disk: str = ""  # why it takes no new job, though it is ready: its disk is nearly full
     enforces: tuple[str, ...] | None = None  # each `Enforced` outside containers; None: it doesn't say
+    working_folders: WorkingFolders = "stay"
+
+    @property
+    def has_old_agent(self) -> bool:
+        """One that would start a job without its uploaded or moved folder."""
+        return self.agent_version is not None and self.working_folders == "stay"
 
     def own_labels(self) -> dict[str, str]:
         """What a pool's selector sees."""

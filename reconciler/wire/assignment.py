@@ -1,5 +1,7 @@
 """What one node should be doing. An agent gets no commands: it makes its machine match this."""
 
+from typing import Literal
+
 from reconciler.model.jobs import Launch, Request
 from reconciler.model.policy import NO_POLICY, Policy
 from reconciler.model.records import ResetOrder
@@ -19,6 +21,7 @@ class NodeConfig(Value, frozen=True):
     policy: Policy = NO_POLICY  # decides how a replica is given its GPUs
     reset: ResetOrder | None = None
     faults_cleared: dict[str, int] = {}  # by a GPU's UUID; an agent clears it once, on passing that serial
+    is_sending: bool = False  # a job's working folder has yet to leave it, so no maintenance may begin
 
 
 class Master(Value, frozen=True):
@@ -54,6 +57,15 @@ class StartSpec(Value, frozen=True):
         return f"Start({', '.join(f'{name}={value!r}' for name, value in self.__rich_repr__())})"
 
 
+class FolderMove(Value, frozen=True):
+    """Where a node fetches a job's working folder from. No replica starts until all of its gang have theirs."""
+
+    sources: tuple[str, ...]  # nodes; more than one where replicas that were apart come together
+    own_copy: Literal["merge", "delete", "set-aside"]  # it is current, is an older state, or may be neither
+    run_as: str = ""
+    upload: str = ""  # which the folder already has
+
+
 class ReplicaOrder(Value, frozen=True):
     """One replica that a node should run, or stop."""
 
@@ -64,6 +76,9 @@ class ReplicaOrder(Value, frozen=True):
     stop: bool = False
     start: StartSpec | None = None  # without it, what runs is kept and nothing is started
     timeout: float | None = None  # seconds from the start of its command
+    job: str = ""  # with `job_serial`, it names the working folder
+    job_serial: int = 0
+    move: FolderMove | None = None
 
 
 class Assignment(Value, frozen=True):

@@ -52,13 +52,20 @@ class AgentHarness:
         self.devices = SimulatedDevices(machines("n0")["n0"].hardware)
         self.assignment = Assignment(VERSION, "store", 0)
         self.serial = 0
-        self.settings = None
+        self.settings = self.sources = None
         self.restart()
 
     def restart(self, **options):
         self.launcher = Launcher(self.root / "doorbell", **options)
         self.agent = Agent(
-            "n0", self.folder, self.root / "work", self.devices, self.launcher, {}, self.settings
+            "n0",
+            self.folder,
+            self.root / "work",
+            self.devices,
+            self.launcher,
+            {},
+            self.settings,
+            self.sources,
         )
 
     def allow(self, **settings):
@@ -78,8 +85,8 @@ class AgentHarness:
             os.kill(each.pid, signal.SIGKILL)
             eventually(lambda each=each: not each.is_alive())
 
-    def assign(self, *orders, policy=NO_POLICY, reset=None):
-        config = NodeConfig(self.serial, policy=policy, reset=reset)
+    def assign(self, *orders, policy=NO_POLICY, reset=None, is_sending=False):
+        config = NodeConfig(self.serial, policy=policy, reset=reset, is_sending=is_sending)
         self.assignment = Assignment(VERSION, "store", self.assignment.generation + 1, config, orders)
         return self.sync()
 

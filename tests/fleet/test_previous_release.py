@@ -30,6 +30,8 @@ SAFE_TO_IGNORE = {  # the fields added since, each with a comment on why
     "claim",  # a job that has one is refused on agents
     "faultsCleared",  # `clear-fault` is refused for a node whose agent would ignore it
     *("folders", "serials", "remove", "jobs"),  # sent only to an agent that says that it knows them
+    *("upload", "move", "sources", "ownCopy"),  # a job that has either is never started by an older agent
+    "isSending",  # an older agent sends no folder
 }
 
 

@@ -11,6 +11,7 @@ VERSION = 2  # that of `agent.disk.FORMAT`, which needs more than the standard l
 
 CLAIM = "claim.json"  # made at most once: by a supervisor, or by an agent that cancels the start
 CONTROL = "control.json"  # from the agent: stop, grace period, timeout
+FILLING = "filling.json"  # from the agent: what it does to the working folder, before there is a claim
 MAIN = "main.json"  # the process of the command or of the step before it, and its end while others are left
 SOURCE = "source.json"  # the commit that was checked out
 HEIR = "heir.json"  # the supervisor that took over from a killed one

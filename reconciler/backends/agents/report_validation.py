@@ -59,6 +59,7 @@ def sanitized(report: NodeReport, highest_serial: int) -> NodeReport:
         keeps_time=True,  # agents that don't say so do too
         low_disk=printable_line(report.low_disk),
         enforces=tuple(each for each in get_args(Enforced) if each in (report.enforces or ())),
+        working_folders=report.working_folders,
     )
 
 
@@ -121,5 +122,6 @@ def _replica(status: ReplicaStatus) -> ReplicaStatus:
         master_port=status.master_port if status.master_port in _PORTS else 0,
         ports={printable_line(name): port for name, port in ports if port in _PORTS},
         commit=status.commit if _COMMIT.fullmatch(status.commit) else "",
+        folder_stays=status.folder_stays and printable_line(status.folder_stays),
         address="",  # an agent's replicas are on its node's network
     )

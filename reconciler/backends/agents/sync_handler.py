@@ -168,9 +168,12 @@ class SyncHandler:
             logs = [each for each in asked if isinstance(each, LogRequest)][: sync.LOGS_AT_ONCE]
             asked = (*logs, *(each for each in asked if isinstance(each, FolderRequest)))
         if self.fleet and self.fleet.header.id:
-            known = {
-                (each.serial, each.rank) for each in (self._connection_of(node).report or _UNKNOWN).replicas
-            }
+            report = self._connection_of(node).report or _UNKNOWN
+            known = {(each.serial, each.rank) for each in report.replicas if not each.starting}
+            if report.has_old_agent and (unfit := self.fleet.needs_a_fill(node)):
+                known |= {
+                    (each.serial, rank) for each, rank in self.fleet.replicas_on(node) if each.serial in unfit
+                }
             assignment = self.fleet.assignment(node, self._master_of, known)
         content = (assignment and replace(assignment, generation=0), asked)
         if node not in self._tags or self._tags[node][0] != content:

@@ -82,7 +82,7 @@ class LocalBackend(FleetBackend):
         # Records first: a writer may go on meanwhile, and reports that are newer than them do no harm.
         _, records, machines = self._store.contents(with_removed_jobs=needs_removed_jobs)
         machines = machines or known_machines(self._given, {}, ())
-        with self._folder.explained(), closing(LocalAgents(self._folder, machines)) as nodes:
+        with self._folder.explained(), closing(LocalAgents(self._folder, machines, self.uploads)) as nodes:
             check_host(self._folder)
             reports = {name: _up_to(nodes.report(name), records.counters.serial) for name in sorted(machines)}
         placed = {
@@ -130,7 +130,9 @@ class LocalBackend(FleetBackend):
     def _writing(self) -> Iterator[LocalWriter]:
         self._require_lease()
         with self._folder.explained():
-            self._writer = self._writer or LocalWriter(self._folder, self._store, self._given, self._secrets)
+            self._writer = self._writer or LocalWriter(
+                self._folder, self._store, self._given, self._secrets, self.uploads
+            )
             yield self._writer
 
     def _require_lease(self) -> None:

@@ -27,7 +27,8 @@ def this_machine() -> tuple[str, NodeReport]:
     except DeviceError as error:
         message = f"the repo has no SimulatedNode, and this machine has no usable NVIDIA GPU ({error})"
         raise ReconcilerError(message, _SIMULATE) from error
-    return socket.gethostname().lower(), NodeReport(found.hardware, foreign=found.foreign, keeps_time=True)
+    report = NodeReport(found.hardware, foreign=found.foreign, keeps_time=True, working_folders="shared")
+    return socket.gethostname().lower(), report
 
 
 def known_machines(

@@ -7,9 +7,11 @@ from msgspec.structs import replace
 from reconciler.agent import disk
 from reconciler.agent.agent import Agent
 from reconciler.agent.devices import SimulatedDevices
+from reconciler.agent.filling import FolderSources
 from reconciler.agent.gpus.real import RealDevices
 from reconciler.agent.launcher import Launcher
 from reconciler.backends.local.folder import StateFolder
+from reconciler.backends.uploads import UploadStore
 from reconciler.model.node_reports import NodeReport
 from reconciler.store.store import KnownMachine
 from reconciler.wire.assignment import Assignment
@@ -18,7 +20,11 @@ from reconciler.wire.assignment import Assignment
 class LocalAgents:
     """An agent for each node, made when first needed: a simulated node that was never used costs nothing."""
 
-    def __init__(self, folder: StateFolder, machines: Mapping[str, KnownMachine]) -> None:
+    def __init__(
+        self, folder: StateFolder, machines: Mapping[str, KnownMachine], uploads: UploadStore
+    ) -> None:
+        # No heartbeat waits here, and a command must not exit in the middle of a fill. So it takes no thread.
+        self._sources = FolderSources(uploads.archive, run=lambda work: work())
         self.launcher = Launcher(folder.exit_pipe)
         self.machines = machines
         self.agents: dict[str, Agent] = {}
@@ -36,7 +42,14 @@ class LocalAgents:
             hardware = machine.hardware
             devices = SimulatedDevices(hardware) if hardware.simulated else RealDevices(hardware, state.mps)
             self.agents[name] = Agent(
-                name, state.node(name), state.work, devices, self.launcher, machine.labels
+                name,
+                state.node(name),
+                state.work,
+                devices,
+                self.launcher,
+                machine.labels,
+                None,
+                self._sources,
             )
         return self.agents[name]
 
@@ -46,7 +59,9 @@ class LocalAgents:
             report = self.agents[name].report()
         else:
             enforces = self.launcher.cgroups.enforces(can_number_cards=False)
-            report = NodeReport(known.machine.hardware, known.machine.labels, enforces=enforces)
+            report = NodeReport(
+                known.machine.hardware, known.machine.labels, enforces=enforces, working_folders="shared"
+            )
         if problem := self.unwritable.get(name):
             report = replace(report, ready=False, problem=problem)
         return replace(report, retired=known.retired, keeps_time=True, low_disk=self.low_disk)

@@ -18,6 +18,7 @@ from reconciler.backends.local.host import check_host, note_host
 from reconciler.backends.local.machines import known_machines
 from reconciler.backends.local.nodes import LocalAgents, still_present
 from reconciler.backends.recovery import corrected_report, has_old_copies, recovery_notice
+from reconciler.backends.uploads import UploadStore
 from reconciler.model.desired import AppliedRevision, SimulatedMachine
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event
@@ -40,6 +41,7 @@ class LocalWriter:
         store: SqliteStore,
         given: Mapping[str, SimulatedMachine],
         secrets: KnownSecrets,
+        uploads: UploadStore,
     ) -> None:
         check_host(folder)
         self.fleet = Fleet(store, secrets.access.secret)
@@ -52,6 +54,7 @@ class LocalWriter:
         self._reserve = store.reserve
         self._given = given
         self._secrets = secrets
+        self._uploads = uploads
         self._exit_pipe: ExitPipe | None = None
         self._loaded: LocalAgents | None = None
         self._reports: dict[str, NodeReport] = {}
@@ -116,7 +119,7 @@ class LocalWriter:
     def _nodes(self) -> LocalAgents:
         if self._loaded is None:
             machines: Mapping[str, KnownMachine] = self.fleet.machines or known_machines(self._given, {}, ())
-            self._loaded = LocalAgents(self._folder, machines)
+            self._loaded = LocalAgents(self._folder, machines, self._uploads)
             self._reports, self._stale = {}, set(machines)
             self._busy = self._loaded.busy(machines)
             self._unsynced = self._busy | self.fleet.records.nodes.keys() | self.fleet.ranks.keys()
