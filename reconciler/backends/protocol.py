@@ -16,6 +16,7 @@ from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Observed, Target
 from reconciler.model.secret_mask import SecretMask
 from reconciler.wire.logs import LogChunk
+from reconciler.wire.streams import Stream, StreamRequest
 
 
 class Backend(Protocol):
@@ -81,6 +82,9 @@ class Backend(Protocol):
 
         The job is the one that has this id now, or else the last one that had it.
         """
+
+    def open_stream(self, request: StreamRequest) -> Stream:
+        """From any thread, and with no lease. A refusal is raised here, or comes as the stream's END."""
 
     def secret_mask(self, project: str) -> SecretMask:
         """For the present and former values of a project's secrets, or of every project's for "".

@@ -1,7 +1,7 @@
 """An agent's HTTP requests to its server: the sync, and the join if the server doesn't know its credential."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import httpx
@@ -11,6 +11,7 @@ from reconciler.client.connection import Refused, call, check_url, connect, deco
 from reconciler.client.identity import AgentFolder, NodeIdentity
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire import join
+from reconciler.wire.streams import StreamRequest, archive_of
 from reconciler.wire.sync import VERSION, SyncReply, SyncRequest
 from reconciler.wire.tokens import Token
 from reconciler.wire.uploads import ARCHIVE_PATH
@@ -56,6 +57,22 @@ class ServerLink:
         """The tar of an upload that a job on this node has. It raises `Unavailable` if the tar is cut short."""
         with stream(self._client, "GET", ARCHIVE_PATH.format(project=project, digest=digest)) as response:
             yield from response.iter_bytes()
+
+    def folder_archive(self, request: StreamRequest, on_left_out: Callable[[str], None]) -> Iterator[bytes]:
+        """The tar of a job's working folder on another node. It blocks, so call it from a thread of your own.
+
+        Ask with `StreamRequest(that_node, job, job_serial, 0, rank, ReadFolder())`. The server allows it only while
+        the job's attempt is placed on this node. It raises `NothingThere` where that node has no such folder, an
+        `Outage` where another try may succeed, and else a `ReconcilerError` that says why it can't be had.
+        """
+        from reconciler.client.relay import open_stream
+        from reconciler.wire.relay import NODE_OPEN_PATH
+
+        yield from archive_of(open_stream(self.url, self.credential, NODE_OPEN_PATH, request), on_left_out)
+
+    @property
+    def credential(self) -> str:
+        return self._identity.credential
 
     def _use(self, identity: NodeIdentity) -> None:
         self._identity, self._client = identity, connect(self.url, identity.credential)

@@ -91,10 +91,12 @@ def stream(
     try:
         with client.stream(method, path, **options) as response:
             if not response.is_success:
-                raise _refusal(client, response)
+                raise refusal(
+                    _base_url(client), response.status_code, response.reason_phrase, response.read()
+                )
             yield response
     except httpx.RequestError as error:
-        raise _failure(client, error) from error
+        raise unreachable(_base_url(client), error) from error
 
 
 def decoded(response: httpx.Response, kind: type[T], known: int) -> T:
@@ -104,8 +106,7 @@ def decoded(response: httpx.Response, kind: type[T], known: int) -> T:
         raise ReconcilerError(f"can't read the server's answer: {error}", _CHECK_THE_ADDRESS) from None
 
 
-def _refusal(client: httpx.Client, response: httpx.Response) -> ReconcilerError:
-    status, body = response.status_code, response.read()
+def refusal(url: str, status: int, reason: str, body: bytes) -> ReconcilerError:
     try:
         failure = msgspec.json.decode(body, type=Failure)
     except (msgspec.DecodeError, UnicodeDecodeError):
@@ -114,24 +115,26 @@ def _refusal(client: httpx.Client, response: httpx.Response) -> ReconcilerError:
             if 300 <= status < 400
             else _CHECK_THE_ADDRESS
         )
-        failure = Failure(f"{_base_url(client)} answered {status} {response.reason_phrase}", hint)
+        failure = Failure(f"{url} answered {status} {reason}", hint)
     if status >= 500 or status in (408, 429):
         return Unavailable(failure.error, failure.hint)
     return Refused(status, failure)
 
 
-def _failure(client: httpx.Client, error: httpx.RequestError) -> ReconcilerError:
+def unreachable(url: str, error: Exception) -> ReconcilerError:
     if is_certificate_error(error):
         return ReconcilerError(
-            f"the certificate of {_base_url(client)} is neither the one that the token pins, "
+            f"the certificate of {url} is neither the one that the token pins, "
             "nor one that this system trusts for that name",
             "The token wasn't sent. Use one made by this server, or name your own authority in SSL_CERT_FILE.",
         )
     cause = (
-        "it didn't answer in time" if isinstance(error, httpx.TimeoutException) else str(error).rstrip(".")
+        "it didn't answer in time"
+        if isinstance(error, httpx.TimeoutException | TimeoutError)
+        else str(error).rstrip(".")
     )
     return Unavailable(
-        f"can't reach {_base_url(client)}: {cause or 'the connection broke'}",
+        f"can't reach {url}: {cause or 'the connection broke'}",
         "Check that `reconciler serve` is running, and that the address is the one it printed, http or https.",
     )
 

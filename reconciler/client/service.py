@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 from urllib.parse import quote, urlencode
 
 import msgspec
@@ -28,6 +28,9 @@ from reconciler.wire.api import PREFIX, ApplyReceipt, ApplyRequest, FolderRemova
 from reconciler.wire.uploads import UPLOAD_PATH, UploadReply, UploadRequest
 from reconciler.wire.versions import check_version
 
+if TYPE_CHECKING:
+    from reconciler.wire.streams import Operation, Stream
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -42,6 +45,7 @@ class RemoteService:
 
     def __init__(self, url: str, token: str) -> None:
         self._client = connect(url, token)
+        self._token = token
         self._url = str(self._client.base_url).rstrip("/")
 
     def _get(self, path: str, kind: Any, /, **query: object) -> Any:
@@ -156,6 +160,12 @@ class RemoteService:
             )
 
         return send_folder(folder, send)
+
+    def open_stream(self, job: str, replica: int, operation: "Operation") -> "Stream":
+        from reconciler.client.relay import open_stream
+        from reconciler.wire.relay import OPEN_PATH, Opening
+
+        return open_stream(self._url, self._token, OPEN_PATH, Opening(job, replica, operation))
 
     def set_cordon(self, node: str, *, cordoned: bool) -> None:
         call(self._client, "PUT" if cordoned else "DELETE", f"{PREFIX}/cordons/{quote(node, safe='')}")

@@ -14,7 +14,7 @@ class PinningTransport(httpx.BaseTransport):
     """Tries the pinned certificate and the system's authorities, starting with the one that worked last."""
 
     def __init__(self, pin: str) -> None:
-        self._pinned = httpx.HTTPTransport(verify=_pinned_context(pin))
+        self._pinned = httpx.HTTPTransport(verify=pinned_context(pin))
         self._uses_pin = bool(pin)
 
     @cached_property
@@ -47,15 +47,25 @@ def is_certificate_error(error: BaseException | None) -> bool:
     return error is not None
 
 
-def _pinned_context(pin: str) -> ssl.SSLContext:
+def pinned_context(pin: str) -> ssl.SSLContext:
+    """For blocking sockets and for asyncio. In the handshake the server proves that it has the certificate's key."""
+
+    def check(certificate: bytes | None) -> None:
+        if hashlib.sha256(certificate or b"").hexdigest() != pin:
+            raise ssl.SSLCertVerificationError("it isn't the certificate that the token pins")
+
     class PinnedSocket(ssl.SSLSocket):
         def do_handshake(self, block: bool = False) -> None:
-            super().do_handshake(block)  # in which the server proves that it has the certificate's key
-            if hashlib.sha256(self.getpeercert(binary_form=True) or b"").hexdigest() != pin:
-                raise ssl.SSLCertVerificationError("it isn't the certificate that the token pins")
+            super().do_handshake(block)
+            check(self.getpeercert(binary_form=True))
+
+    class PinnedObject(ssl.SSLObject):
+        def do_handshake(self) -> None:
+            super().do_handshake()
+            check(self.getpeercert(binary_form=True))
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
-    context.sslsocket_class = PinnedSocket
+    context.sslsocket_class, context.sslobject_class = PinnedSocket, PinnedObject
     return context

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,7 +21,9 @@ from reconciler.planning.options import StepOptions
 
 if TYPE_CHECKING:  # `plan` needs neither the reads nor the loop
     from reconciler.backends.protocol import Backend
+    from reconciler.control.inside.session_log import SessionLog
     from reconciler.control.inspecting.cluster_view import ClusterView
+    from reconciler.wire.streams import Operation, Stream
 
 
 class LocalService:
@@ -49,6 +51,21 @@ class LocalService:
         from reconciler.control.uploading import send_folder
 
         return send_folder(folder, partial(self._applied("project to run a job in").uploads.add, project))
+
+    def open_stream(self, job: str, replica: int, operation: "Operation") -> "Stream":
+        from reconciler.control.inside.targets import find_target
+        from reconciler.control.inspecting.cluster_view import ClusterView
+
+        backend = self._applied("job to look into")
+        target = find_target(ClusterView(self._location, backend=backend), job, replica, operation)
+        self._sessions.add(target)
+        return backend.open_stream(target.request)
+
+    @cached_property
+    def _sessions(self) -> "SessionLog":
+        from reconciler.control.inside.session_log import SessionLog, record_without_a_server
+
+        return SessionLog(partial(record_without_a_server, self._applied("job to look into")))
 
     def set_cordon(self, node: str, *, cordoned: bool) -> None:
         with (backend := self._applied("node to cordon")).lease():

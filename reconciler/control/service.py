@@ -14,6 +14,7 @@ from reconciler.model.progress import ApplyResult, Progress
 if TYPE_CHECKING:
     from reconciler.control.inspecting.reads import Read
     from reconciler.repo.load import LoadedRepo
+    from reconciler.wire.streams import Operation, Stream
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -69,6 +70,9 @@ class Service(Protocol):
 
     def upload(self, project: str, folder: Path) -> str:
         """Stores the folder for the project's jobs, and returns the digest for their `Launch.upload`."""
+
+    def open_stream(self, job: str, replica: int, operation: "Operation") -> "Stream":
+        """To a replica of the job with this name or id, or to its working folder. Any thread may call it."""
 
     def set_cordon(self, node: str, *, cordoned: bool) -> None: ...
 

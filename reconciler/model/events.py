@@ -228,6 +228,14 @@ class BackOffEnded(JobEvent, frozen=True):
     """The job may be tried again."""
 
 
+class SessionOpened(JobEvent, frozen=True):
+    """Someone has run a command in the job, or connected to one of its ports. It changes no record."""
+
+    by: str
+    rank: int = 0
+    port: str = ""  # its name; empty for a command
+
+
 class NodeEvent(_Event, frozen=True):
     node: str
 
@@ -359,6 +367,7 @@ Event = (
     | Ended
     | BackOffEnded
     | ProbationEnded
+    | SessionOpened
     | Noted
     | Cordoned
     | DrainBegan

@@ -48,6 +48,8 @@ def record(records: Records, event: e.Event | e.JobEvent, now: float) -> None:
         records.jobs[event.job] = _submitted(records, event)
         return
     records.counters = replace(counters, serial=serial, epoch=counters.epoch + _opens_epoch(records, event))
+    if isinstance(event, e.SessionOpened):  # its job may have gone meanwhile
+        return
     if isinstance(event, e.Forgotten):
         _remove(records, event.job, now)
         if event.expired:

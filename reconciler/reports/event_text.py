@@ -67,6 +67,11 @@ def _describe(event: e.Event) -> tuple[str, str] | None:
             return "adopt", "its node is back, and its attempt is adopted"
         case e.Ended():
             return event.how, describe_ending(event)
+        case e.SessionOpened():
+            replica = f" of replica {event.rank}" if event.rank else ""
+            if event.port:
+                return "port-forward", f"{event.by} connected to the port {event.port}{replica}"
+            return "exec", f"{event.by} opened a shell or ran a command{replica.replace(' of ', ' in ')}"
         case e.Cordoned():
             return "cordon", f"cordoned: {event.cause}"
         case e.Drained():

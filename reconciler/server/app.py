@@ -26,6 +26,7 @@ from reconciler.server.context import ServerContext
 from reconciler.server.dashboard.pages import add_dashboard
 from reconciler.server.limits import BodyLimit, SizeLimit
 from reconciler.server.read_routes import read_router
+from reconciler.server.stream_routes import stream_router
 from reconciler.server.view_cache import ViewCache
 from reconciler.store.access import AccessStore
 from reconciler.wire.api import PREFIX, VERSION, Failure
@@ -48,6 +49,7 @@ def build_app(server: ServerContext, access: AccessStore, agents: AgentsBackend 
     app.include_router(read_router(server, app.state.view_cache))
     for module in (apply_routes, access_routes, upload_routes, webhook, monitoring_routes):
         app.include_router(module.router)
+    app.include_router(stream_router(server, agents))
     add_dashboard(app)
     if agents:
         app.include_router(agent_routes.router)

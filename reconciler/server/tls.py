@@ -32,6 +32,7 @@ class ListenSettings(NamedTuple):
         import uvicorn
 
         from reconciler.server.stopping import answering_on_stop
+        from reconciler.wire import relay
 
         config = uvicorn.Config(
             answering_on_stop(app),
@@ -43,6 +44,11 @@ class ListenSettings(NamedTuple):
             server_header=False,
             timeout_graceful_shutdown=1,
             timeout_keep_alive=30,
+            ws="websockets-sansio",
+            ws_max_size=relay.LARGEST_MESSAGE,
+            ws_per_message_deflate=False,  # it would take the event loop's time from the heartbeats
+            ws_ping_interval=relay.PING_SECONDS,
+            ws_ping_timeout=None,
         )
         return uvicorn.Server(config)
 

@@ -54,6 +54,7 @@ class SyncRequest(Value, frozen=True):
     generation: int = 0
     logs: tuple[LogAnswer, ...] = ()
     folders: tuple[FolderAnswer, ...] | None = None  # None: its release doesn't know `gc`
+    takes_streams: bool = False  # its release knows `wire.relay`
 
 
 class SyncReply(Value, frozen=True):
@@ -69,6 +70,7 @@ class SyncReply(Value, frozen=True):
     assignment: Assignment | None = None  # None: no change
     logs: tuple[LogRequest, ...] = ()
     folders: tuple[FolderRequest, ...] = ()
+    streams: tuple[str, ...] = ()  # the ids of those that it should connect for, or keep open
 
 
 def check_supported(version: int, node: str) -> None:

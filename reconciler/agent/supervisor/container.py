@@ -36,7 +36,7 @@ class Container:
     def __init__(self, runtime: str, token: str, tree: Tree, watch: Watch) -> None:
         self._runtime = runtime
         self._token = token
-        self._name = f"reconciler-{token}"
+        self._name = name_of(token)
         self._tree = tree
         self._watch = watch
         self._state: Json = {}  # as last heard; empty where there is no such container
@@ -213,6 +213,15 @@ class Container:
         """None where it fails."""
         code, said = _call(self._runtime, *arguments)
         return None if code else said
+
+
+def name_of(token: str) -> str:
+    return f"reconciler-{token}"
+
+
+def is_starting(runtime: str, token: str) -> bool:
+    code, status = _call(runtime, "container", "inspect", "--format={{.State.Status}}", name_of(token))
+    return not code and status not in _ALIVE + _OVER
 
 
 def _is_shutting_down() -> bool:

@@ -19,6 +19,7 @@ from reconciler.agent.exit_pipe import wake_reader
 from reconciler.agent.supervisor import files, logs, processes, user
 from reconciler.agent.supervisor.cgroup import JobCgroup, paths_for
 from reconciler.agent.supervisor.container import Container
+from reconciler.agent.supervisor.exec_socket import ExecSocket
 from reconciler.agent.supervisor.files import Json
 from reconciler.agent.supervisor.source import check_out
 from reconciler.agent.supervisor.steps import Failed, Steps, Stopped
@@ -63,6 +64,7 @@ def _start(folder: Path, spec: Json) -> None:
         os.waitpid(supervisor, 0)
         is_ours = files.read(folder / files.CLAIM).get("token") == spec["token"]
         if deputy and is_ours and not (folder / files.END).exists():
+            watch.execs = ExecSocket.open(folder, spec, orphans)
             end = take_over(folder, spec, orphans, watch, _detach)
             copier.join(_LAST_OUTPUT_SECONDS)
             _record_end(folder, spec, end)
@@ -78,6 +80,7 @@ def _start(folder: Path, spec: Json) -> None:
             target=_keep_log_after_deputy, args=(spec, source, log_finished), daemon=True
         )
         standby.start()
+        watch.execs = ExecSocket.open(folder, spec, tree)
         _record_end(folder, spec, _run(folder, spec, tree, watch, output, standby))
 
 

@@ -82,6 +82,13 @@ def family(known: Iterable[tuple[int, str]], tokens: Iterable[str] = ()) -> list
     return list(members.values())
 
 
+def marked(mark: str) -> list[Process]:
+    """Those with this `NAME=VALUE` in their environment."""
+    table = everything()
+    found = _marked(table, [mark])
+    return [each for each in table if each.pid in found]
+
+
 def _marked(table: list[Process], marks: list[str]) -> set[int]:
     if not marks:
         return set()

@@ -39,6 +39,11 @@ class Tree:
         self.main, self._main_started, self.exit_code = pid, started, None
         self._known.add((pid, started))
 
+    def include(self, pid: int) -> None:
+        """A further child of the supervisor's, which is to end with the run."""
+        if process := processes.find(pid):
+            self._known.add(process[:2])
+
     def watch_main(self) -> None:
         """For a supervisor that has taken over, and isn't its parent."""
         if not self.catches_orphans:

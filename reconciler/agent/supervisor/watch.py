@@ -13,6 +13,7 @@ from pathlib import Path
 
 from reconciler.agent.supervisor import files, mps
 from reconciler.agent.supervisor.cgroup import JobCgroup
+from reconciler.agent.supervisor.exec_socket import ExecSocket
 from reconciler.agent.supervisor.files import Json
 from reconciler.agent.supervisor.processes import Process
 from reconciler.agent.supervisor.tree import Tree
@@ -37,6 +38,7 @@ class Watch:
 
     def __init__(self, folder: Path, tree: Tree, mps_pipes: str, cgroup: JobCgroup) -> None:
         self.cgroup = cgroup
+        self.execs: ExecSocket | None = None
         self._since: float | None = time.monotonic()
         self._is_preparing = True
         self._folder = folder
@@ -90,7 +92,10 @@ class Watch:
             if is_gone and patience <= 0:
                 return {}
             patience -= _ENDING_SECONDS if is_gone else 0.0
-            self._sleep(_ENDING_SECONDS if is_gone else min(_IDLE_SECONDS / 2, self._time_left()))
+            if is_gone:
+                self._sleep(_ENDING_SECONDS)
+            else:
+                self.idle(_IDLE_SECONDS / 2)
         self._end_tree(tree.members())
         return {"state": "exited", "exitCode": tree.exit_code if main_is_command else None, **reason}
 
@@ -103,8 +108,9 @@ class Watch:
         self.end_leftovers()
         return end
 
-    def idle(self) -> None:
-        self._sleep(min(_IDLE_SECONDS, self._time_left()))
+    def idle(self, seconds: float = _IDLE_SECONDS) -> None:
+        """Only here, while the command runs, are further commands taken."""
+        self._sleep(min(seconds, self._time_left()), None if self._is_preparing else self.execs)
 
     def end_leftovers(self) -> None:
         if not self._tree.is_gone():
@@ -148,12 +154,16 @@ class Watch:
             return self._since + allowed - time.monotonic()
         return float("inf") if deadline is None else float(deadline) - time.time()
 
-    def _sleep(self, seconds: float) -> None:
+    def _sleep(self, seconds: float, execs: ExecSocket | None = None) -> None:
         if self.cgroup.was_killed_for_memory():  # the rest of it would hang, or keep the memory
             self.kill()
         seconds = min(seconds, self.cgroup.keep_ranking())
-        if select.select([self._signals], [], [], max(seconds, 0))[0]:
+        watched = [self._signals, *([execs.listener.fileno()] if execs else [])]
+        ready = select.select(watched, [], [], max(seconds, 0))[0]
+        if self._signals in ready:
             os.read(self._signals, 4096)
+        elif ready and execs:
+            execs.accept()
 
     def _note_signal(self, number: int, _frame: object) -> None:
         if number == STOP:

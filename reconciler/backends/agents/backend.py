@@ -15,6 +15,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from reconciler.backends.agents.report_validation import printable_line, sanitized_folders
+from reconciler.backends.agents.stream_calls import StreamCall
 from reconciler.backends.agents.sync_handler import SyncHandler
 from reconciler.backends.attempt_logs import check_still_kept, find_attempt
 from reconciler.backends.clock import WriterClock
@@ -30,9 +31,11 @@ from reconciler.model.wanted_jobs import wanted_job
 from reconciler.wire import sync
 from reconciler.wire.folders import FolderAnswer, FolderRequest
 from reconciler.wire.logs import LogChunk
+from reconciler.wire.streams import Stream, StreamCut, StreamRequest
 from reconciler.wire.sync import LogAnswer, LogRequest, SyncReply, SyncRequest
 
 LOG_TIMEOUT = 10.0
+STREAM_TIMEOUT = 20.0
 _TICK_SECONDS = 0.5  # a node's silence and a new secret wake nobody, so they are polled
 _NO_ANSWER = "its agent doesn't answer"
 _SERVER_DISK = "the server's own disk is nearly full"
@@ -181,6 +184,49 @@ class AgentsBackend(FleetBackend):
         if answer.missing:
             check_still_kept(self._reader, past)
         return LogChunk(answer.data, max(answer.next_offset, offset + bool(answer.data)))
+
+    def open_stream(self, request: StreamRequest) -> Stream:
+        """Blocks until the node's agent has connected, for at most `STREAM_TIMEOUT` seconds."""
+        node, liveness = request.node, self._handler.liveness
+        silence = StreamCut(
+            f"{request.job} is on {node}, whose agent doesn't answer",
+            f"Try again once `reconciler nodes` shows {node} as ready.",
+        )
+        with self._lock:
+            liveness.tick()
+            if (agent := liveness.agents.get(node)) is None:
+                raise ReconcilerError(f"{request.job} was on {node}, which has been forgotten")
+            if liveness.is_absent(agent) or not agent.follows:
+                raise silence
+            if not agent.takes_streams:
+                hint = "Upgrade reconciler on that node, and restart its agent. Its jobs keep running."
+                raise ReconcilerError(f"the agent of {node} is too old to reach into a job", hint)
+            call = self._handler.streams.add(request)
+        self._wake([node])
+        futures.wait([call.answer], STREAM_TIMEOUT)
+        with self._lock:
+            is_unanswered = call.answer.cancel()
+        if is_unanswered:
+            self.end_stream_call(call)
+            raise silence
+        return call.answer.result()
+
+    def take_stream_call(self, node: str, call_id: str) -> StreamCall | None:
+        """For the node's agent, which has connected. The caller must set its answer, and end it."""
+        with self._lock:
+            return self._handler.streams.take(node, call_id)
+
+    def end_stream_call(self, call: StreamCall) -> None:
+        with self._lock:
+            self._handler.streams.remove(call)
+        self._wake([call.request.node])
+
+    def has_attempt_on(self, node: str, job: str, job_serial: int) -> bool:
+        with self._lock:
+            fleet = self._handler.fleet
+            if fleet is None or job not in fleet.ranks.get(node, {}):
+                return False
+            return fleet.records.jobs[job].serial == job_serial
 
     def jobs_on(self, node: str) -> list[Job]:
         """The wanted jobs that have a replica there."""

@@ -35,6 +35,7 @@ class AgentConnection:
     heard_at: float = 0.0
     follows: bool = False  # it has acted on an assignment of this store, as the store is now
     tends_folders: bool = False  # its release answers `gc`
+    takes_streams: bool = False
 
     def admit(self, request: SyncRequest) -> bool:
         """Whether the request is newer than all before it."""

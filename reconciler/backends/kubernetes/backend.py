@@ -32,6 +32,7 @@ from reconciler.model.observed import Observed, Target
 from reconciler.model.secret_mask import SecretMask
 from reconciler.model.wanted_jobs import wanted_jobs
 from reconciler.wire.logs import LogChunk
+from reconciler.wire.streams import Stream, StreamRequest
 
 _CHECK_EVERY = 2.0  # that our namespace and our ConfigMaps are still there
 
@@ -253,6 +254,9 @@ class KubernetesBackend:
 
     def read_log(self, job: str, attempt: int, rank: int, offset: int) -> LogChunk:
         return self._logs.read(self._contents(), job, attempt, rank, offset)
+
+    def open_stream(self, request: StreamRequest) -> Stream:
+        raise ReconcilerError("this release can't reach into a job on Kubernetes")
 
     def old_folders(self) -> FolderReport:
         return old_folders.old_folders(self.api, self._contents())

@@ -22,11 +22,13 @@ class StateFolder:
         self.nodes = path / "nodes"
         self.work = path / "work"
         self.mps = path / "mps"
+        self.sessions = path / "opened-sessions"
         self.folders = (self.nodes, self.work, self.mps)
         self.contents = (
             self.database,
             self.exit_pipe,
             self.host,
+            self.sessions,
             path / "faults",
             path / reserve.FOLDER,
             *(path / name for name in upload_contents.FILES),

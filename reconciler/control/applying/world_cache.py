@@ -85,6 +85,8 @@ class WorldCache:
 
 def _update_nodes(world: World, observed: Observed) -> bool:
     """False if the change can't be applied in place. The world is then half updated, and must be dropped."""
+    # An event that changes no record, such as the opening of a shell, may have been logged since.
+    world.records.counters = replace(world.records.counters, serial=observed.records.counters.serial)
     if (
         (world.target, world.paused, world.prerequisites)
         != (observed.target, observed.paused, observed.prerequisites)
