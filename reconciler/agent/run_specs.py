@@ -95,7 +95,11 @@ class RunSpecBuilder:
                 self._ports.reserved -= {*ports.values(), *([] if start.master.port else [master_port])}
                 raise
         source, lock = launch.source, str(disk.lock_of(own))
-        folders = {"folder": str(own), "reveal": reveal, "project": str(own.parent) if user.is_shared else ""}
+        folders = {
+            "folder": str(own),
+            "reveal": reveal,
+            "project": str(own.parent) if user.is_confined else "",
+        }
         return RunSpec(
             # A user who can't reach its folder by its whole path starts inside it.
             command=commands.with_interpreter(command, start.job, rank, (str(own), ".")),

@@ -1,7 +1,9 @@
 """Which Unix user a job runs as.
 
-Projects with no `runAs` all have the default user, so each gets a group id of its own: Linux lets a process read
-another's environment, memory and files under /proc only if their users and their groups are both the same.
+Projects with no `runAs` all have the default user, and several may name the same `runAs`. Each of those gets a group
+id of its own: Linux lets a process read another's environment, memory and files under /proc only if their users and
+their groups are both the same. A project that has its user to itself keeps that user's group. Other projects' folders
+are hidden from it all the same, since one of them may be given its user while it runs.
 """
 
 import os
@@ -23,7 +25,7 @@ class User(NamedTuple):
     gid: int
     groups: list[int]
     home: str
-    is_shared: bool = False  # with other projects, whose folders must be hidden from it
+    is_confined: bool = False  # other projects' folders are hidden from it
 
 
 def changes_user(settings: AgentSettings | None) -> bool:
@@ -36,7 +38,8 @@ def can_keep_projects_apart() -> bool:
     return privileges.may(privileges.MOUNT) and not privileges.is_in_a_user_namespace()
 
 
-def user_for(project: str, run_as: str, settings: AgentSettings | None) -> User:
+def user_for(project: str, run_as: str, settings: AgentSettings | None, *, is_shared: bool = False) -> User:
+    """`is_shared` says that another project has the same `runAs`."""
     if settings is None:
         return _ourselves()
     if os.geteuid() != 0:
@@ -53,10 +56,12 @@ def user_for(project: str, run_as: str, settings: AgentSettings | None) -> User:
         raise StartRefused(
             f"its project has runAs: {run_as}, and this agent doesn't allow jobs to run as root"
         )
-    if run_as or not can_keep_projects_apart():
+    if user.uid == 0 or not can_keep_projects_apart():
         return user
+    if not is_shared and run_as not in ("", settings.default_user):
+        return user._replace(is_confined=True)
     own_group = _PROJECT_GROUPS[int(digest(project), 16) % len(_PROJECT_GROUPS)]
-    return user._replace(gid=own_group, is_shared=True)
+    return user._replace(gid=own_group, is_confined=True)
 
 
 def _named(name: str) -> User:

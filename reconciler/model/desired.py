@@ -85,6 +85,14 @@ class NodeSettings(Value, frozen=True):
     state: Literal["active", "cordoned", "drained"] = "active"
 
 
+class AllowedMount(Value, frozen=True):
+    """A path on the nodes, or a claim, that a project's members may mount."""
+
+    source: str = ""
+    claim: str = ""
+    read_only: bool = False
+
+
 class Project(Value, frozen=True):
     """A team's quota and limits. Amounts are millionths of a GPU."""
 
@@ -97,6 +105,7 @@ class Project(Value, frozen=True):
     min_runtime: float = 0.0  # where it states none, its parent's
     run_as: str = ""  # the Unix user of its jobs on agents
     members: tuple[str, ...] = ()  # the users who may `run` jobs in it, and look inside its jobs
+    allowed_mounts: tuple[AllowedMount, ...] | None = None  # for its members; None: the back end's default
     max_priority: int | None = None  # the lowest of its own and its departments'
 
 

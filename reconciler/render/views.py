@@ -90,6 +90,11 @@ def nodes_text(nodes: Sequence[v.NodeView]) -> Iterator[str]:
     ]
     header = ("NODE", "POOL", "STATE", "SCHEDULE", "GPU", "GPUS USED", "JOBS", *["AGENT"] * has_agents)
     yield from table((*header, *["ENFORCES"] * any_enforces, "TAINTS"), rows) if rows else ["No nodes."]
+    if shared := [
+        each.name for each in nodes if each.agent_version and "projects" not in (each.enforces or ())
+    ]:
+        yield ""
+        yield f"Projects that share a Unix user can read each other's folders and environment on {first_few(shared, 8)}."
 
 
 def job_note(job: v.JobView) -> str:

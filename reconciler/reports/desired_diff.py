@@ -176,7 +176,18 @@ def _project(project: Project) -> Fields:
         "minRuntime": _duration(project.min_runtime or None),
         "maxPriority": "" if project.max_priority is None else str(project.max_priority),
         **{f"access of {name}": "member" for name in project.members},
+        "allowedMounts": _allowed_mounts(project),
     }
+
+
+def _allowed_mounts(project: Project) -> str:
+    if project.allowed_mounts is None:
+        return ""
+    named = (
+        (each.source or f"claim {each.claim}") + " (read-only)" * each.read_only
+        for each in project.allowed_mounts
+    )
+    return _listed(named) or "nothing"
 
 
 def _job(job: Job) -> Fields:

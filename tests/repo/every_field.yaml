@@ -83,7 +83,10 @@ spec: {quota: {default: 2, small: 0.5}, weight: 1, limit: 8, parent: research, m
 apiVersion: reconciler/v1
 kind: Project
 metadata: {name: visitors}
-spec: {paths: [visitors/], members: [ana, j.doe@example.org]}
+spec:
+  paths: [visitors/]
+  members: [ana, j.doe@example.org]
+  allowedMounts: [{source: /mnt/data, readOnly: true}, {claim: scratch}]
 ---
 apiVersion: reconciler/v1
 kind: Job

@@ -53,6 +53,7 @@ class ClusterView:
     ) -> None:
         """A server gives no location: it has no repo to fall back on."""
         self.caller = caller or local_caller()
+        self.is_served = location is None
         self._location = location
         self._snapshot = snapshot
         self._backend = backend or (find_backend(location) if location and not snapshot else None)

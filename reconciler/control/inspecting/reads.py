@@ -39,6 +39,7 @@ from reconciler.reports.event_text import event_views
 from reconciler.reports.explain import explain_job, explain_node
 from reconciler.reports.forecast import forecast, shares
 from reconciler.reports.gpu_map import gpu_map
+from reconciler.reports.isolation import isolation_warnings
 from reconciler.reports.plan_warnings import node_warnings, remaining_warnings
 from reconciler.reports.usage import usage as usage_report
 from reconciler.wire.tokens import Role
@@ -124,6 +125,7 @@ def status(view: ClusterView, fetch: bool = False) -> v.StatusView:
     world, accepted = view.world, view.accepted
     attempted = view.backend.attempted() if view.backend else None
     paused = [f"nothing starts yet: {world.paused}"] if world.paused else []
+    exposed = isolation_warnings(world) if view.is_served else ()
     return v.StatusView(
         target=world.target,
         applied=accepted.revision if accepted else None,
@@ -132,7 +134,7 @@ def status(view: ClusterView, fetch: bool = False) -> v.StatusView:
         projects=tuple(shares(world)),
         jobs=views.count_states(world),
         blocked=tuple(view.blocked_nodes()),
-        warnings=(*paused, *node_warnings(world), *remaining_warnings(world)),
+        warnings=(*paused, *node_warnings(world), *remaining_warnings(world), *exposed),
         follows=None,
         attempted=attempted if attempted and accepted and attempted.at >= accepted.at else None,
         trouble=None,

@@ -13,7 +13,7 @@ from reconciler.model.value import MILLION
 from reconciler.repo.documents import fields
 from reconciler.repo.documents.placement import Selectors, Tolerations
 from reconciler.repo.documents.pod_settings import PodSettingsSpec
-from reconciler.repo.documents.runtime_fields import UnixUser
+from reconciler.repo.documents.runtime_fields import AllowedMounts, UnixUser
 from reconciler.repo.patterns import check_pattern
 from reconciler.repo.reading.source_file import Null
 
@@ -166,5 +166,7 @@ class ProjectSpec(fields.Section):
     """The Unix user of its jobs on agents. Default: the agent's default user."""
     members: list[Member] | None = None
     """Who may `run` jobs in it, by their tokens' names. Children don't inherit them. Default: nobody."""
+    allowed_mounts: AllowedMounts | None = None
+    """What its members' jobs may mount. Default: what the agent allows, and on Kubernetes nothing."""
     max_priority: fields.Count | None = None
     """The highest priority that its jobs may have, and those of the projects below it. Default: any."""

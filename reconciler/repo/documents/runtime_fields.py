@@ -61,6 +61,24 @@ class MountSpec(Section):
     """Default: false."""
 
 
+class AllowedMountSpec(Section):
+    source: Annotated[Line, AfterValidator(_absolute)] = ""
+    """Exactly this path on the nodes."""
+    claim: ObjectName = ""
+    """On Kubernetes, a PersistentVolumeClaim, in place of source."""
+    read_only: Boolean = False
+    """Whether it may only be read. Default: false."""
+
+
+def _names_one(mount: AllowedMountSpec) -> AllowedMountSpec:
+    if bool(mount.source) == bool(mount.claim):
+        raise BadValue("an allowed mount needs either a source or a claim", "Write it like {source: /data}.")
+    return mount
+
+
+AllowedMounts = list[Annotated[AllowedMountSpec, AfterValidator(_names_one)]]
+
+
 class SourceSpec(Section):
     repo: Annotated[Line, AfterValidator(_repo)]
     """The address of a git repository."""

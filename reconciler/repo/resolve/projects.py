@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from reconciler.model.desired import DEFAULT_GROUP, Pool, Project
+from reconciler.model.desired import DEFAULT_GROUP, AllowedMount, Pool, Project
 from reconciler.model.value import MILLION
 from reconciler.repo.documents.cluster import ProjectSpec
 from reconciler.repo.documents.entries import Entry
@@ -40,9 +40,17 @@ def resolve_projects(inventory: Inventory, pools: Mapping[str, Pool]) -> dict[st
             min_runtime=inherited if spec.min_runtime is None else spec.min_runtime,
             run_as=spec.run_as,
             members=tuple(sorted(set(spec.members or ()))),
+            allowed_mounts=_allowed_mounts(spec),
             max_priority=min((each for each in caps if each is not None), default=None),
         )
     return dict(sorted(projects.items()))
+
+
+def _allowed_mounts(spec: ProjectSpec) -> tuple[AllowedMount, ...] | None:
+    if spec.allowed_mounts is None:
+        return None
+    listed = {(each.source, each.claim, each.read_only) for each in spec.allowed_mounts}
+    return tuple(AllowedMount(*each) for each in sorted(listed))
 
 
 def format_gpus(millionths: int) -> str:
