@@ -39,7 +39,7 @@ class RunSpecBuilder:
         if cause := disk.why_nearly_full(self._folder, self._work):  # since the node's last report
             raise StartRefused(cause)
         _check_secrets(start, None if settings else self._work.parent)
-        user = users.user_for(project_of(start.job), start.run_as, settings)
+        user = users.user_for(project_of(start.job), start.run_as, settings, is_shared=start.shares_user)
         gpu_env = self._devices.environment(policy, start)
         runtime = containers.find_runtime(settings, gpu_env) if launch.image else None
         mounts = containers.checked_mounts(launch.mounts, settings, (self._folder, self._work))

@@ -18,7 +18,7 @@ from reconciler.backends.clock import WriterClock
 from reconciler.backends.known_secrets import KnownSecrets
 from reconciler.backends.old_folders import FolderCollector
 from reconciler.backends.uploads import UploadStore
-from reconciler.model.desired import AppliedRevision, BackendKind, LastSeenRevision
+from reconciler.model.desired import AppliedRevision, BackendKind, LastSeenRevision, Project
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import (
     ClockStepped,
@@ -217,6 +217,7 @@ class Fleet:
                     gpus=attempt.placements[rank].gpus,
                     instance=attempt.placements[rank].instance,
                     run_as=project.run_as if project else "",
+                    shares_user=self._shares_user(project),
                     commit=job.commit,
                     secrets=self._secrets_of(wanted),
                 )
@@ -232,6 +233,11 @@ class Fleet:
             name,
             job.serial,
         )
+
+    def _shares_user(self, project: Project | None) -> bool:
+        if not (self.accepted and project and project.run_as):
+            return False
+        return sum(each.run_as == project.run_as for each in self.accepted.desired.projects.values()) > 1
 
     def _secrets_of(self, job: Job) -> dict[str, str]:
         """A secret that isn't set is left out, and the agent refuses the start."""

@@ -94,7 +94,8 @@ def nodes_text(nodes: Sequence[v.NodeView]) -> Iterator[str]:
         each.name for each in nodes if each.agent_version and "projects" not in (each.enforces or ())
     ]:
         yield ""
-        yield f"Projects that share a Unix user can read each other's folders and environment on {first_few(shared, 8)}."
+        names = first_few(shared, 8)
+        yield f"Projects that share a Unix user can read each other's folders and environment on {names}."
 
 
 def job_note(job: v.JobView) -> str:

@@ -19,7 +19,8 @@ def isolation_warnings(world: World) -> Iterator[str]:
             if world.goals[name].pool and report.ready and "projects" not in (report.enforces or ())
         ]
         if shared:
+            names = first_few(sorted(shared, key=natural_key))
             yield (
-                f"members' jobs can read other projects' folders and environment on"
-                f" {first_few(sorted(shared, key=natural_key))}: keeping them apart takes an agent that is root and may mount"
+                f"members' jobs can read other projects' folders and environment on {names}:"
+                " keeping them apart takes an agent that is root and may mount"
             )

@@ -46,6 +46,7 @@ class StartSpec(Value, frozen=True):
     run_as: str = ""
     commit: str = ""  # of `launch.source`; empty until rank 0 has resolved it
     secrets: dict[str, str] = {}  # by variable, the values that are set. Never write these to disk
+    shares_user: bool = False  # another project has the same `run_as`
 
     def __rich_repr__(self) -> list[tuple[str, object]]:
         hidden = dict.fromkeys(self.secrets, "<secret>")

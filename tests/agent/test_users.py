@@ -15,6 +15,7 @@ from tests.agent.node import as_root, order
 from tests.support.cli import eventually, need
 
 NOBODY, DAEMON = (pwd.getpwnam(name) for name in ("nobody", "daemon"))
+SHARED = {"run_as": "daemon", "shares_user": True}
 
 
 def test_the_local_back_end_ignores_run_as_and_passes_its_environment_on(node, monkeypatch):
@@ -139,20 +140,30 @@ def test_a_job_reaches_no_status_log_or_folder_of_another(open_node):
 
 
 @as_root
-@pytest.mark.parametrize("above", [0o755, 0o700])
-def test_projects_that_share_the_default_user_cannot_read_each_others_secrets_or_files(open_node, above):
+@pytest.mark.parametrize(
+    ("above", "p", "q"),
+    [
+        (0o755, {}, {}),
+        (0o700, {}, {}),
+        (0o755, {}, {"run_as": "nobody"}),
+        (0o755, SHARED, SHARED),
+        (0o755, {"run_as": "daemon"}, SHARED),  # p had the user to itself when its job started
+        (0o755, SHARED, {"run_as": "daemon"}),
+    ],
+)
+def test_projects_that_share_a_user_cannot_read_each_others_secrets_or_files(open_node, above, p, q):
     need("", can_keep_projects_apart(), "root may not mount here")
     node = open_node
     node.root.chmod(above)
     node.allow()
     secret = {"asks": {"secrets": {"KEY": "key"}}, "secrets": {"KEY": "hunter2"}}
-    holder = order("echo $KEY >file; echo $$; exec sleep 600", 1, job="p/holder", **secret)
+    holder = order("echo $KEY >file; echo $$; exec sleep 600", 1, job="p/holder", **secret, **p)
     node.assign(holder)
     pid = eventually(lambda: node.log(1).strip())
     places = [f"{node.root}/work/p/holder.1/file", f"/proc/{pid}/environ", f"/proc/{pid}/cwd/file"]
     places += [f"/proc/$PPID/root{places[0]}", "../../p/holder.1/file"]
     tries = "".join(f"grep -qs hunter2 {each} && echo {at};" for at, each in enumerate(places)) + "echo end"
-    node.assign(holder, order(tries, 2, job="q/other"), order(tries, 3, job="p/mate"))
+    node.assign(holder, order(tries, 2, job="q/other", **q), order(tries, 3, job="p/mate", **p))
     eventually(lambda: all(node.log(serial).endswith("end\n") for serial in (2, 3)))
     assert node.log(2) == "end\n"
     assert {"1", "2"} <= set(node.log(3).split())

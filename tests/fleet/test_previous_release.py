@@ -27,6 +27,7 @@ REPLY_SCHEMA = json.loads((RECORDED / "reply_schema.json").read_text())
 SAFE_TO_IGNORE = {  # the fields added since, each with a comment on why
     "timeout",  # `deadline` says the same
     "listedScript",  # an older agent fills in no variables anyway
+    "sharesUser",  # an older agent lets projects with one `runAs` share everything, as it always has
     "claim",  # a job that has one is refused on agents
     "faultsCleared",  # `clear-fault` is refused for a node whose agent would ignore it
     *("folders", "serials", "remove", "jobs"),  # sent only to an agent that says that it knows them
