@@ -24,6 +24,7 @@ class PlayedJob(Value, frozen=True):
     lost_gpu_hours: float  # the part that displacement threw away
     placements: tuple[Placement, ...]  # its last
     reason: str = ""  # why it is still pending
+    owner: str = ""
 
 
 class PlayedProject(Value, frozen=True):

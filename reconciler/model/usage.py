@@ -16,6 +16,16 @@ class ProjectUsage(Value, frozen=True):
     peak_gpus: float
 
 
+class OwnerUsage(Value, frozen=True):
+    """One owner's part of a project's own jobs, in one quota group."""
+
+    project: str
+    owner: str  # empty for the jobs of the repo
+    group: str
+    gpu_hours: float
+    peak_gpus: float
+
+
 class QueueWaits(Value, frozen=True):
     """A project's waits in the queue, in seconds, as far as they lie in the period."""
 
@@ -49,6 +59,7 @@ class Usage(Value, frozen=True):
     since: float  # no earlier than the cluster's first event
     until: float
     projects: tuple[ProjectUsage, ...]
+    owners: tuple[OwnerUsage, ...]
     waits: tuple[QueueWaits, ...]
     displacements: tuple[DisplacedJob, ...]
     quota_changes: tuple[QuotaChange, ...]

@@ -1,11 +1,12 @@
 """A plan as a pull request's comment: whose jobs it stops, and what it does to each team's share."""
 
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few
-from reconciler.model.plan import Evict, Rerun, Share, Stop
+from reconciler.model.plan import Evict, Pending, Rerun, Share, Stop
 from reconciler.model.records import where
 from reconciler.model.review import MASS_REMOVAL_TRAILER, Review
 from reconciler.render.markdown import MarkdownBlock, code, sentence, within
@@ -25,6 +26,9 @@ MARKER = "<!-- reconciler-plan -->"
 _LIMIT = 65_000  # GitHub takes 65,536 characters
 _MOST_UNFOLDED = 50
 _MOST_NAMES = 5
+_MOST_OWNERS = 200  # so that they fit the limit beside the rest
+
+_Listed = TypeVar("_Listed", Stop, Pending)
 
 
 def plan_markdown(review: Review) -> str:
@@ -49,7 +53,7 @@ def plan_markdown(review: Review) -> str:
         for starts in summary.starts_by_project.values()
         for each in starts
     ]
-    waits = [{"Job": code(each.job), "Why": sentence(each.reason)} for each in plan.pending]
+    waits = [named | {"Why": sentence(each.reason)} for each, named in _with_owners(plan.pending)]
     parts: list[str | MarkdownBlock] = [
         f"{MARKER}\n## Plan for {code(plan.target.cluster)}",
         *[f"> [!NOTE]\n> {OFFLINE_NOTICE}"] * (review.source == "offline"),
@@ -68,6 +72,13 @@ def plan_markdown(review: Review) -> str:
         f"<sub>From {summary.revision}. Target: {code(summary.target)}.</sub>",
     ]
     return within(_LIMIT, parts, _MOST_UNFOLDED)
+
+
+def _with_owners(jobs: Sequence[_Listed]) -> Iterator[tuple[_Listed, dict[str, str]]]:
+    """Each with its first columns. The owner's is there only if one of them was submitted."""
+    has_owners = any(each.owner for each in jobs)
+    for each in jobs:
+        yield each, {"Job": code(each.job)} | ({"Owner": code(each.owner)} if has_owners else {})
 
 
 def _nodes(group: NodeGroup) -> dict[str, str]:
@@ -104,15 +115,18 @@ def _disruptions(review: Review, summary: PlanSummary) -> Iterator[str | Markdow
     yield f"**{counted(len(stops), 'job')}** stopped, {hours}, **{counted(drained, 'node')}** drained."
     if len(stops) > _MOST_UNFOLDED:
         yield _stops_by_project(stops)
+    if owners := summary.stops_by_owner:
+        named = [f"{code(owner)} ({count:,})" for owner, count in owners]
+        yield f"Submitted jobs stopped, by owner: {first_few(named, _MOST_OWNERS)}."
     rows = [
         {
-            "Job": code(each.job),
+            **job,
             "GPUs": number(each.gpus),
             "GPU-hours": number(each.gpu_hours, 1),
             "Why": code(summary.why(each)),
             "Then": code(summary.fate(each)),
         }
-        for each in stops
+        for each, job in _with_owners(stops)
     ]
     yield MarkdownBlock("Jobs stopped", rows, "jobs", folded=len(stops) > _MOST_UNFOLDED)
     rows = [_nodes(each) | {"Why": code(each.cause)} for each in summary.drained]

@@ -52,6 +52,8 @@ class PlanSummary:
             {each.job: each for each in reversed(self.stops)}.values(),
             key=lambda each: (-each.gpu_hours, natural_key(each.job)),
         )
+        # However long the list is cut short, everyone whose job stops is named.
+        self.stops_by_owner = Counter(each.owner for each in self.first_stops if each.owner).most_common()
         self.evictions = list(
             {(each.node, each.pod): each for each in actions if isinstance(each, Evict)}.values()
         )

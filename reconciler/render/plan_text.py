@@ -6,7 +6,7 @@ from itertools import groupby
 
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few
-from reconciler.model.plan import Blocked, Pending, Share
+from reconciler.model.plan import Blocked, Pending, Share, Stop
 from reconciler.model.records import where
 from reconciler.model.review import MASS_REMOVAL_TRAILER, RepoChange, Review
 from reconciler.render.plan_summary import (
@@ -53,6 +53,10 @@ def _names(names: Sequence[str], most: int | None) -> str:
     return first_few(names, _MOST_NAMES if most else len(names))
 
 
+def _with_owner(job: Stop | Pending) -> str:
+    return f"{job.job} ({job.owner})" if job.owner else job.job
+
+
 def bullets(lines: Sequence[str], most: int | None) -> Iterator[str]:
     yield from (f"  ! {clean(line)}" for line in lines[:most])
     yield from _more(len(lines), most, "line")
@@ -66,7 +70,7 @@ def _disruptions(review: Review, summary: PlanSummary, most: int | None) -> Iter
         work = "work at risk" if any(each.checkpointed for each in stops) else "work so far"
         yield f"  {counted(len(stops), 'job')} stopped, with {number(summary.gpu_hours, 1)} GPU-hours of {work}"
         rows = (
-            (each.job, gpus(each.gpus), summary.why(each), f"then {summary.fate(each)}")
+            (_with_owner(each), gpus(each.gpus), summary.why(each), f"then {summary.fate(each)}")
             for each in stops[:most]
         )
         yield from table((), rows, f"  {_SIGNS['removed']} ")
@@ -74,6 +78,8 @@ def _disruptions(review: Review, summary: PlanSummary, most: int | None) -> Iter
         if most is not None and len(stops) > most:
             counts = Counter(project_of(each.job) for each in stops).most_common()
             yield clean(f"    by project: {first_few([f'{name} {count:,}' for name, count in counts], 12)}")
+            if owners := summary.stops_by_owner:
+                yield clean(f"    by owner: {', '.join(f'{name} {count:,}' for name, count in owners)}")
     if evictions := summary.evictions:
         yield f"  {counted(len(evictions), 'Pod')} of others evicted"
         described = ((each, *describe_eviction(each)) for each in evictions[:most])
@@ -158,7 +164,7 @@ def past_use_note(gpu_hours: float, weight_factor: float) -> str:
 
 
 def waiting(jobs: Sequence[Pending], most: int | None) -> Iterator[str]:
-    groups = grouped((each.reason, each.job) for each in jobs)
+    groups = grouped((each.reason, _with_owner(each)) for each in jobs)
     return _by_reason(sorted(groups.items(), key=lambda each: -len(each[1])), most)
 
 

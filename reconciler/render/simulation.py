@@ -59,7 +59,7 @@ def history_notes(history: RecordedWorkload) -> Iterator[str]:
         yield f"With no duration, as they have not ended: {counted(endless, 'job')}."
     if history.withdrawn:
         jobs = counted(history.withdrawn, "job")
-        yield f"Left out, as they were removed, changed or suspended before they ran: {jobs}."
+        yield f"Left out, as they were removed, changed, suspended or cancelled before they ran: {jobs}."
     if history.orphaned:
         count, projects = sum(history.orphaned.values()), first_few(sorted(history.orphaned))
         yield clean(f"Left out, as their project is gone: {counted(count, 'job')} of {projects}.")

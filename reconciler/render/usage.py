@@ -10,11 +10,12 @@ from msgspec.structs import astuple, fields
 
 from reconciler.model.jobs import project_of
 from reconciler.model.quantities import rounded_duration
-from reconciler.model.usage import DisplacedJob, ProjectUsage, QueueWaits, QuotaChange, Usage
+from reconciler.model.usage import DisplacedJob, OwnerUsage, ProjectUsage, QueueWaits, QuotaChange, Usage
 from reconciler.render.text import clean, grouped, moment, number, section, table
 
 _TABLES: dict[str, type[Struct]] = {
     "projects": ProjectUsage,
+    "owners": OwnerUsage,
     "waits": QueueWaits,
     "displacements": DisplacedJob,
     "quota-changes": QuotaChange,
@@ -40,6 +41,7 @@ def usage_text(usage: Usage) -> Iterator[str]:
     ]
     header = ("PROJECT", "GROUP", "USED", "WITHIN QUOTA", "OVER QUOTA", "GUARANTEED", "PEAK GPUS")
     yield from section("GPU-hours", table(header, uses, "  "))
+    yield from section("GPU-hours by owner", _owners(usage))
     waits = [
         (
             each.project,
@@ -57,6 +59,16 @@ def usage_text(usage: Usage) -> Iterator[str]:
         for each in usage.quota_changes
     ]
     yield from section("Quota changes", table(("TIME", "PROJECT", "GROUP", "FROM", "TO"), changes, "  "))
+
+
+def _owners(usage: Usage) -> Iterator[str]:
+    """Nothing where every job came from the repo."""
+    rows = [
+        (each.project, each.owner or "(the repo)", each.group, _hours(each.gpu_hours), number(each.peak_gpus))
+        for each in usage.owners
+    ]
+    if any(each.owner for each in usage.owners):
+        yield from table(("PROJECT", "OWNER", "GROUP", "USED", "PEAK GPUS"), rows, "  ")
 
 
 def _displacements(usage: Usage) -> Iterator[str]:

@@ -17,6 +17,8 @@ def workload_entry(arrival: Arrival) -> dict[str, object]:
     line: dict[str, object] = {"name": arrival.job.name, "arrival": arrival.at}
     if arrival.duration is not None:
         line["duration"] = arrival.duration
+    if arrival.job.owner:
+        line["owner"] = arrival.job.owner
     return line | {"spec": _spec(arrival.job)}
 
 

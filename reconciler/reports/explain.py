@@ -14,7 +14,7 @@ from reconciler.planning import queries
 from reconciler.planning.world import World
 from reconciler.reports.outlook import outlook
 from reconciler.reports.pending_reasons import describe_exclusion, describe_gpus
-from reconciler.reports.remedies import remedies
+from reconciler.reports.remedies import as_advice, remedies
 from reconciler.reports.views import job_views, node_view
 
 
@@ -26,7 +26,7 @@ def explain_job(
     standings = tuple(queries.job_standings(stepped, job_id))
     found = v.JobExplanation(view, applied, len(stepped.reports), (), standings, (), (), events, "", None)
     if view.state == "suspended":
-        return replace(found, suggestions=("remove `suspend: true`",))
+        return replace(found, suggestions=(as_advice(present.jobs[job_id], "remove `suspend: true`"),))
     if view.state == "failed":
         advice = f"see `reconciler logs {job_id}`; `reconciler retry {job_id}` runs it again as it is"
         return replace(found, suggestions=(advice,))
@@ -44,7 +44,8 @@ def _explain_pending(world: World, job: Job, record: JobRecord, found: v.JobExpl
     if unmet := world.prerequisites.unmet(job):
         return replace(found, suggestions=(f"fix what makes every node refuse it: {unmet}",))
     if record.probation and record.probation.until:
-        advice = f"see `reconciler logs {job.id}`, and fix the job: an edit ends its probation"
+        fix = "`run` it anew once it is fixed" if job.owner else "fix the job: an edit ends its probation"
+        advice = f"see `reconciler logs {job.id}`, and {fix}"
         found = replace(found, suggestions=(advice,))
     if record.claim or record.not_before:
         return found

@@ -7,7 +7,10 @@ As `apply` takes the same steps, the preview is what will happen.
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from reconciler.model.desired import DesiredState
+from reconciler.model.jobs import Job
 from reconciler.model.names import natural_key
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Pending, Plan, Share
@@ -65,9 +68,17 @@ def run_to_rest(world: World, options: StepOptions) -> list[Action]:
         predict(world, events)
 
 
-def what_if(world: World, desired: DesiredState) -> tuple[World, list[Action]]:
-    """A copy of the world with this repo applied, and the actions that got it there."""
-    copy = World(desired, world.observed(), world.now)
+def what_if(world: World, desired: DesiredState, edited: Job | None = None) -> tuple[World, list[Action]]:
+    """A copy of the world with this repo applied, and the actions that got it there.
+
+    `edited` takes the place of the job with its id, whether that is the repo's or was submitted.
+    """
+    observed = world.observed()
+    if edited and (submission := observed.records.submissions.get(edited.id)):
+        observed.records.submissions[edited.id] = replace(submission, job=edited)
+    elif edited:
+        desired = replace(desired, jobs=desired.jobs | {edited.id: edited})
+    copy = World(desired, observed, world.now)
     copy.paused = ""
     predict(copy)
     return copy, run_to_rest(copy, StepOptions())

@@ -1,8 +1,8 @@
 """Turns the event log into a workload, so that what the cluster really ran can be played against another repo.
 
-A run is one job from its submission until it finishes, or is changed, suspended or removed. A simulation starts
-a displaced job again from its last checkpoint, or else from nothing. So a duration here is the running time
-that no displacement threw away.
+A run is one job from its submission until it finishes, or is changed, suspended, cancelled or removed. A
+simulation starts a displaced job again from its last checkpoint, or else from nothing. So a duration here is the
+running time that no displacement threw away.
 """
 
 from collections import Counter
@@ -29,6 +29,7 @@ class _JobRun:
     run_hash: str
     terms: Terms
     arrived: float
+    owner: str
     grace_period: float = 30.0
     stretches: list[list[Span]] = field(default_factory=lambda: [[]])  # of attempts, between displacements
     running_since: float | None = None
@@ -67,6 +68,7 @@ def _runs(events: Iterable[e.LoggedEvent]) -> list[_JobRun]:
     runs: list[_JobRun] = []
     latest: dict[str, _JobRun] = {}
     running: dict[str, _JobRun] = {}  # a changed job's old attempt ends after its new run has arrived
+    owners: dict[str, str] = {}  # the log has them long after the submissions have expired
     for logged in events:
         event, at = logged.event, logged.at
         if not isinstance(event, e.JobEvent):
@@ -75,18 +77,27 @@ def _runs(events: Iterable[e.LoggedEvent]) -> list[_JobRun]:
         if isinstance(event, e.StopOrdered) and (stopping := running.get(event.job)):
             stopping.stop = stopping.stop or (at, event)
         match event:
+            case e.Received():
+                owners[event.job] = event.owner
             case e.Submitted():
                 if run:
                     run.closed = min(run.closed, at)
-                run = latest[event.job] = _JobRun(event.job, event.run_hash, event.terms, at)
+                owner = owners.pop(event.job, "")
+                run = latest[event.job] = _JobRun(event.job, event.run_hash, event.terms, at, owner)
+                runs.append(run)
+            case e.Retried() if run:
+                run = latest[event.job] = _JobRun(event.job, run.run_hash, run.terms, at, run.owner)
                 runs.append(run)
             case e.Started():
                 if run is None or run.closed < inf:  # it was resumed, or the log begins after its submission
-                    run = latest[event.job] = _JobRun(event.job, run.run_hash if run else "", event.terms, at)
+                    hashed = run.run_hash if run else ""
+                    run = latest[event.job] = _JobRun(event.job, hashed, event.terms, at, event.owner)
                     runs.append(run)
                 run.terms, run.grace_period, run.running_since = event.terms, event.grace_period, at
-                running[event.job] = run
-            case e.StopOrdered(reason="removed" | "suspended") | e.Forgotten() | e.EditUndone() if run:
+                running[event.job], run.owner = run, event.owner
+            case (
+                e.StopOrdered(reason="removed" | "suspended") | e.Forgotten() | e.EditUndone() | e.Cancelled()
+            ) if run:
                 run.closed = min(run.closed, at)
             case e.Ended() if event.job in running:
                 _end_attempt(running.pop(event.job), event)
@@ -99,7 +110,7 @@ def _end_attempt(run: _JobRun, event: e.Ended) -> None:
     stop, run.stop, run.running_since = run.stop, None, None
     if event.how != "refused":
         run.stretches[-1].append(span)
-    if event.then == "finish":
+    if event.then == "finish" and event.how != "stopped":  # a cancelled job was stopped, and finishes
         run.closed, run.finished = span[1], True
     elif event.how in ("stopped", "vanished"):
         # A job that vanished was never judged to have lost its checkpoints.
@@ -128,7 +139,7 @@ def _length(spans: list[Span]) -> float:
 
 
 def _arrival(job_id: str, run: _JobRun, current: Job | None, spans: list[Span] | None, at: float) -> Arrival:
-    """The log doesn't say which jobs are services; the accepted state does, of those that it still has."""
+    """The log doesn't say which jobs are services; the accepted state does, of the repo's that it still has."""
     is_service = current is not None and current.restart == "always"
     terms, duration = run.terms, None if spans is None else _length(spans)
     if spans and len(spans) > 1 and not is_service and _length(spans) > (terms.timeout or inf):
@@ -137,7 +148,7 @@ def _arrival(job_id: str, run: _JobRun, current: Job | None, spans: list[Span] |
     launch = replace(current.launch.redacted(), command=_STAND_IN) if current else Launch(_STAND_IN)
     hashed = run_hash(launch, terms.request, terms.replicas, 1)
     job = Job(project, name, terms, launch, hashed, "always" if is_service else "never")
-    return Arrival(replace(job, grace_period=run.grace_period), round(at, 3), duration)
+    return Arrival(replace(job, grace_period=run.grace_period, owner=run.owner), round(at, 3), duration)
 
 
 def _distinct(job_ids: list[str]) -> list[str]:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
-from reconciler.model.desired import DesiredState
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few, natural_key
@@ -63,14 +62,14 @@ def taint_warnings(before: Observed, after: World) -> Iterator[str]:
         yield f"the taint {text} on {where} also evicts the Pods of DaemonSets that don't tolerate it"
 
 
-def unplaceable_jobs(plan: Plan, desired: DesiredState, diagnostics: Iterable[Diagnostic]) -> Iterator[str]:
+def unplaceable_jobs(plan: Plan, after: World, diagnostics: Iterable[Diagnostic]) -> Iterator[str]:
     """Jobs that none of the cluster's nodes could ever take, unless a diagnostic or a stop already shows that."""
     shown = {_job_of(each) for each in diagnostics if each.code in ("unschedulable", "stranded")}
     shown.update(each.job for each in plan.actions if isinstance(each, Stop))
     by_reason: defaultdict[str, dict[str, None]] = defaultdict(dict)
     for each in plan.pending:
         if not each.placeable and shown.isdisjoint(
-            (each.job, name := desired.jobs[each.job].matrix or each.job)
+            (each.job, name := after.jobs[each.job].matrix or each.job)
         ):
             by_reason[each.reason][name] = None
     for reason, names in by_reason.items():

@@ -2,7 +2,7 @@
 
 Edits of the job, such as dropping a constraint or asking for less, are tried against the free room: singly, then
 in pairs, then in threes. A change that may displace other jobs, such as a higher priority or quota, goes through the
-real planner on a copy of the cluster.
+real planner on a copy of the cluster. A submitted job has no file to edit, so its edits are put as a new `run`.
 """
 
 from bisect import bisect_left
@@ -21,6 +21,7 @@ from reconciler.model.quantities import format_cpu, format_percent, format_size
 from reconciler.model.selectors import Requirement
 from reconciler.model.taints import Taint, Toleration
 from reconciler.model.value import MILLION
+from reconciler.model.wanted_jobs import capped
 from reconciler.planning import queries
 from reconciler.planning.world import World
 from reconciler.reports.forecast import what_if
@@ -42,11 +43,11 @@ class _Edit(NamedTuple):
 def remedies(world: World, job: Job, blocker: queries.Blocker) -> list[str]:
     """Changes that would start it now. Failing those, for a job that fits nowhere, edits that let it queue."""
     if blocker.limit and blocker.limit.field == "maxParallel":
-        return [f"raise maxParallel of {blocker.limit.owner} above {blocker.limit.most}"]
+        return [as_advice(job, f"raise maxParallel of {blocker.limit.owner} above {blocker.limit.most}")]
     if blocker.checkpoint_on:
-        edited = _with_terms(world.desired, job, replace(job.terms, checkpoint_every=None))
-        text = "remove `checkpointEvery`, to start from nothing on another node"
-        return [*_if_it_starts(world, job, edited, text), *_stronger_claims(world, job)]
+        edited = replace(job, terms=replace(job.terms, checkpoint_every=None))
+        text = as_advice(job, "remove `checkpointEvery`, to start from nothing on another node")
+        return [*_if_it_starts(world, edited, world.desired, text), *_stronger_claims(world, job)]
 
     def starts_on(terms: Terms) -> list[str]:
         return queries.nodes_to_start_on(world, replace(job, terms=terms))
@@ -56,14 +57,20 @@ def remedies(world: World, job: Job, blocker: queries.Blocker) -> list[str]:
 
     if starts_on(job.terms):
         return []
-    found = _smallest_edits(world, job.terms, starts_on)
+    found = [as_advice(job, each) for each in _smallest_edits(world, job.terms, starts_on)]
     if queues_for(job.terms):
         found += _stronger_claims(world, job)
     elif not found:
         found += (
-            f"{each}; it would then queue for room" for each in _smallest_edits(world, job.terms, queues_for)
+            as_advice(job, f"{each}; it would then queue for room")
+            for each in _smallest_edits(world, job.terms, queues_for)
         )
     return found[:_MOST_SUGGESTED]
+
+
+def as_advice(job: Job, edit: str) -> str:
+    """An edit of the job, in a form that its author can follow."""
+    return f"cancel it, and in a new `run` {edit}" if job.owner else edit
 
 
 def _smallest_edits(world: World, terms: Terms, nodes_for: NodesFor) -> list[str]:
@@ -173,11 +180,12 @@ def _reductions(terms: Terms, nodes_for: NodesFor) -> Iterator[tuple[str, list[s
 
 
 def _stronger_claims(world: World, job: Job) -> Iterator[str]:
-    """A higher priority, limit or quota."""
+    """A higher priority, within `maxPriority`; or a higher limit or quota."""
     desired = world.desired
     top = max(each.terms.priority for each in world.jobs.values() if each.project == job.project)
-    edited = _with_terms(desired, job, replace(job.terms, priority=top + 1))
-    yield from _if_it_starts(world, job, edited, f"set `priority: {top + 1}`")
+    raised = capped(desired, replace(job, terms=replace(job.terms, priority=top + 1)))
+    if (priority := raised.terms.priority) > job.terms.priority:
+        yield from _if_it_starts(world, raised, desired, as_advice(job, f"set `priority: {priority}`"))
     for field, name, group, gpus in queries.overruns(world, job):
         project, amount = desired.projects[name], gpus * MILLION
         if field == "limit":
@@ -194,12 +202,9 @@ def _stronger_claims(world: World, job: Job) -> Iterator[str]:
         )
 
 
-def _with_terms(desired: DesiredState, job: Job, terms: Terms) -> DesiredState:
-    return replace(desired, jobs=desired.jobs | {job.id: replace(job, terms=terms)})
-
-
-def _if_it_starts(world: World, job: Job, edited: DesiredState, text: str) -> Iterator[str]:
-    _, actions = what_if(world, replace(edited, content_hash=f"{world.content_hash}, edited"))
+def _if_it_starts(world: World, job: Job, desired: DesiredState, text: str) -> Iterator[str]:
+    """`job` or `desired` has been edited."""
+    _, actions = what_if(world, replace(desired, content_hash=f"{world.content_hash}, edited"), job)
     if starts(job.id, actions):
         victims = victims_of(job.id, actions)
         yield f"{text}, which displaces {first_few(victims)}" if victims else text

@@ -98,6 +98,7 @@ class JobResult:
             lost_gpu_hours=round(self._lost / 3600, 6),
             placements=placements,
             reason=reason,
+            owner=job.owner,
         )
 
 

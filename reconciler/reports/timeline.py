@@ -19,6 +19,7 @@ HOUR = 3600.0
 
 class GpuSpan(NamedTuple):
     project: str
+    owner: str
     group: str
     amount: int  # millionths of a GPU
     start: float
@@ -89,7 +90,9 @@ class Timeline:
             case e.Started():
                 self._unfinished.add(event.job)
                 self._leave_queue(event.job, at, started=True)
-                span = GpuSpan(project_of(event.job), event.group, round(event.gpus * MILLION), at)
+                span = GpuSpan(
+                    project_of(event.job), event.owner, event.group, round(event.gpus * MILLION), at
+                )
                 node = event.placements[0].node
                 self._running[event.job] = _RunningAttempt(span, at, node)
                 self._led_from[node].add(event.job)

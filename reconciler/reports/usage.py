@@ -1,17 +1,17 @@
 """Adds a timeline up over a period. Each moment is judged by the quotas that were in force then."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate, pairwise
 from math import inf
 from statistics import median
 from typing import NamedTuple
 
 from reconciler.model import events as e
 from reconciler.model.names import natural_key
-from reconciler.model.usage import ProjectUsage, QueueWaits, QuotaChange, Usage
+from reconciler.model.usage import OwnerUsage, ProjectUsage, QueueWaits, QuotaChange, Usage
 from reconciler.model.value import MILLION
-from reconciler.reports.timeline import HOUR, QuotaSpan, Timeline
+from reconciler.reports.timeline import HOUR, GpuSpan, QuotaSpan, Timeline
 
 _TRUNCATED = (
     "the oldest events are no longer kept: attempts and waits that began before the rest are missing,"
@@ -31,13 +31,17 @@ class UsageLevel(NamedTuple):
     quota: int
 
 
-def usage(timeline: Timeline, since: float, until: float, unnoticed: Iterable[e.Event] = ()) -> Usage:
+def usage(timeline: Timeline, since: float, until: float, unnoticed: Sequence[e.Event] = ()) -> Usage:
     since = min(max(since, timeline.began), until)
-    return usage_from_levels(timeline, levels(timeline, since, until, unnoticed), since, until)
+    return usage_from_levels(timeline, levels(timeline, since, until, unnoticed), since, until, unnoticed)
 
 
 def usage_from_levels(
-    timeline: Timeline, found: Mapping[Key, list[UsageLevel]], since: float, until: float
+    timeline: Timeline,
+    found: Mapping[Key, list[UsageLevel]],
+    since: float,
+    until: float,
+    unnoticed: Iterable[e.Event],
 ) -> Usage:
     spans = [span for span, _ in _quota_spans(timeline, since, until)]
     shares = {name: each for span in spans for name, each in span.shares.items()}
@@ -49,6 +53,7 @@ def usage_from_levels(
         since,
         until,
         tuple(each for each in uses if each.peak_gpus or each.quota_hours),
+        tuple(_owners(timeline.gpu_spans(unnoticed), since, until)),
         tuple(_waits(timeline, since, until)),
         tuple(each for each in timeline.displacements if since <= each.at <= until),
         tuple(each for each in _quota_changes(timeline) if since < each.at <= until),
@@ -60,7 +65,7 @@ def levels(
     timeline: Timeline, since: float, until: float, unnoticed: Iterable[e.Event] = ()
 ) -> dict[Key, list[UsageLevel]]:
     changes: defaultdict[Key, Counter[float]] = defaultdict(Counter)
-    for project, group, amount, start, end in timeline.gpu_spans(unnoticed):
+    for project, _, group, amount, start, end in timeline.gpu_spans(unnoticed):
         if amount and max(start, since) < min(end, until):
             changes[project, group][max(start, since)] += amount
             changes[project, group][min(end, until)] -= amount
@@ -115,6 +120,20 @@ def _use(key: Key, parent: str, found: list[UsageLevel]) -> ProjectUsage:
     return ProjectUsage(
         *key, parent or None, total, within, over, quota, max(each.used for each in found) / MILLION
     )
+
+
+def _owners(spans: Iterable[GpuSpan], since: float, until: float) -> Iterator[OwnerUsage]:
+    """By project, whoever used the most first."""
+    changes: defaultdict[tuple[str, str, str], Counter[float]] = defaultdict(Counter)
+    seconds: defaultdict[tuple[str, str, str], float] = defaultdict(float)
+    for project, owner, group, amount, start, end in spans:
+        if amount and (start := max(start, since)) < (end := min(end, until)):
+            changes[key := (project, owner, group)][start] += amount
+            changes[key][end] -= amount
+            seconds[key] += (end - start) * amount / MILLION
+    for key in sorted(seconds, key=lambda key: (natural_key(key[0]), -seconds[key], key)):
+        peak = max(accumulate(amount for _, amount in sorted(changes[key].items())))
+        yield OwnerUsage(*key, round(seconds[key] / HOUR, 9), peak / MILLION)
 
 
 def _waits(timeline: Timeline, since: float, until: float) -> Iterator[QueueWaits]:

@@ -127,6 +127,9 @@ class Holds:
         holder = hold.holder
         holder_within_quota = hold.quota_depth >= parting(job.account, holder.account)
         if job.account is holder.account:
+            # A teammate's sweep that fills the quota would otherwise keep the holder beyond it for ever.
+            is_teammate = holder.queued.job.owner != job.queued.job.owner
+            holder_within_quota |= is_teammate and holder.scope.charge <= job.account.quota
             return _comes_first(hold, job) and (holder_within_quota or not within_quota)
         if not within_quota:
             return holder_within_quota or job.queued.id not in self.all or _age(holder) < _age(job)

@@ -116,9 +116,9 @@ def test_usage_counts_the_time_away_only_if_the_attempt_is_adopted():
     log = [(0, started), (300, e.Stranded(JOB, "gpu-0")), (900, e.Adopted(JOB))]
     timeline = Timeline()
     timeline.feed(e.LoggedEvent(serial, *each) for serial, each in enumerate(log[:2], 1))
-    assert ([each[3:] for each in timeline.gpu_spans()], timeline.queued) == ([(0, 300)], {JOB: 300})
+    assert ([each[-2:] for each in timeline.gpu_spans()], timeline.queued) == ([(0, 300)], {JOB: 300})
     timeline.feed([e.LoggedEvent(3, *log[2])])
-    assert [each[3:] for each in timeline.gpu_spans()] == [(0, 300), (300, float("inf"))]
+    assert [each[-2:] for each in timeline.gpu_spans()] == [(0, 300), (300, float("inf"))]
     assert not timeline.queued
 
 

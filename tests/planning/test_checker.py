@@ -19,6 +19,7 @@ from reconciler.scheduling import (
     displacement,
     drafts,
     node_sets,
+    ranking,
     resources,
     scheduler,
     state,
@@ -108,6 +109,10 @@ def leave_checkpoints_behind(patch):
 
 def ignore_missing_secrets(patch):
     patch.setattr(Prerequisites, "unmet", lambda *_: "")
+
+
+def ignore_owners(patch):
+    patch.setattr(ranking.OwnerRanking, "in_order", lambda self, account, classes: classes)
 
 
 def ignore_past_use(patch):
@@ -225,6 +230,10 @@ def just_started():
     return lab.job("b/big", 2).after(0).job("c/small").after(DAY).after(10)
 
 
+def two_sweeps():
+    return Lab().pool(gpus=2).projects(a=2).jobs("a", 2, owner="ann").jobs("a", 2, first=3, owner="bo")
+
+
 def held_room():
     lab = Lab().pool(gpus=2).projects(a=1, b=2, c=0).job("a/long").after(100).job("b/big", 2).after(100)
     return lab.job("c/saves", checkpointEvery="30m")
@@ -245,6 +254,7 @@ def held_room():
         (oversubscribed_department, ignore_departments_quotas, "limit"),
         (just_started, let_nothing_settle, "unfair"),
         (held_room, forget_loans, "hold"),
+        (two_sweeps, ignore_owners, "turns"),
     ],
 )
 def test_the_checker_notices_what_random_clusters_seldom_show(cluster, fault, rule, monkeypatch):

@@ -36,17 +36,33 @@ def logs(draw):
     for serial in range(1, draw(st.integers(2, 40))):
         at, job = at + one(1, 1, 1, 0, 5, -3), one(*JOBS)
         match one(
-            "turn", "turn", "turn", "submit", "stop", "forget", "node", "node", "repo", "lose", "lose", "undo"
+            "turn",
+            "turn",
+            "turn",
+            "submit",
+            "stop",
+            "forget",
+            "node",
+            "node",
+            "repo",
+            "lose",
+            "lose",
+            "undo",
+            "ask",
         ):
             case "turn" if job in running:
                 event = e.Ended(job, 1, "stopped", one("finish", "retry", "requeue"), at + one(0, -2, 4))
             case "turn":
-                event = e.Started(job, 1, TERMS, (Placement(one(*NODES), ()),), 1, one(*GROUPS), 1)
+                event = e.Started(
+                    job, 1, TERMS, (Placement(one(*NODES), ()),), 1, one(*GROUPS), 1, owner=one("", "ann")
+                )
             case "lose" if job in running:
                 event = e.Adopted(job) if job in stranded else e.Stranded(job, "")
                 stranded ^= {job}
             case "undo" if job not in running:
                 event = one(e.Restored(job, ""), e.Restored(job, "", "failed"), e.EditUndone(job))
+            case "ask":
+                event = one(e.Cancelled(job, "ann"), e.Retried(job, "ann"))
             case "stop":
                 event = one(e.StopOrdered(job, "removed"), e.StopOrdered(job, "reclaim", "b/1"))
             case "forget" if job not in running:

@@ -7,6 +7,8 @@ import copy
 from collections import Counter
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from tests.support.checker_cluster import MILLION, ReplayedCluster, satisfied, taint_from_text, tolerated
 from tests.support.checker_fairness import Displacement, forbidden, judge, owed_room, shifted
 
@@ -21,7 +23,7 @@ def check_plan(desired, before, plan, after=None, replan=None):
 
     Of `after`, only what a plan doesn't show is read: held room, news, probation, weights and working folders.
     """
-    replay = Replay(desired, before, plan, after)
+    replay = Replay(_with_submissions(desired, before.records), before, plan, after)
     found = [Violation(*each) for each in replay.violations()]
     if replan is not None and replan.actions:
         found.append(Violation("rest", f"the next plan has {replan.actions[:4]}"))
@@ -33,6 +35,7 @@ def check_processes(desired, observed, actions):
     started = [action.job for action in actions if _kind(action) == "start"]
     if not started:
         return []
+    desired = _with_submissions(desired, observed.records)
     cluster, found = ReplayedCluster(desired, observed), []
     attempts = {job: record.attempt for job, record in observed.records.jobs.items() if record.attempt}
     ended = {
@@ -50,6 +53,15 @@ def check_processes(desired, observed, actions):
             if objection := cluster.objection(desired.jobs[job], node):
                 found.append(Violation(objection[0], f"{job} on {node.name}: {objection[1]}"))
     return found
+
+
+def _with_submissions(desired, records):
+    jobs = dict(desired.jobs)
+    for job in (each.job for each in records.submissions.values() if each.job.project in desired.projects):
+        cap = desired.projects[job.project].max_priority
+        priority = job.terms.priority if cap is None else min(cap, job.terms.priority)
+        jobs[job.id] = replace(job, terms=replace(job.terms, priority=priority))
+    return replace(desired, jobs=jobs)
 
 
 def _kind(action):
@@ -205,6 +217,7 @@ class Replay:
         if abs(action.gpus - run.charge) > 0.01:
             yield "charge", f"its charge is {run.charge}"
         yield from self._in_held_room(job, run)
+        yield from self._out_of_turn(job, run)
         cluster.add(run)
         self.started.add(job.id)
         if job.id in self.displacements:
@@ -224,6 +237,32 @@ class Replay:
                 yield "policy", "the instance has another profile"
             if over := node.overbooked(request, placement):
                 yield "booked twice", f"{node.name}: {', '.join(over)}"
+
+    def _out_of_turn(self, job, run):
+        """No teammate who uses less is left waiting with a job that is just like it.
+
+        Where jobs stop or have room promised, starts are not listed in the order in which they were decided.
+        """
+        cluster, records = self.cluster, self.records.values()
+        if self.stops_jobs or any(each.claim or (each.attempt and each.attempt.stop) for each in records):
+            return
+        used = Counter()
+        for each in cluster.runs_of[job.project].values():
+            if each.group == run.group and bool(each.charge) == bool(run.charge):
+                used[self.desired.jobs[each.job].owner if each.job in self.desired.jobs else ""] += (
+                    each.charge or 1
+                )
+        for other in (self.desired.jobs[each.job] for each in self.plan.pending):
+            record = cluster.later.jobs.get(other.id)
+            is_new = record and not (record.attempts or other.launch.secrets or other.max_parallel)
+            is_alike = (other.project, other.terms) == (job.project, job.terms)
+            if is_new and is_alike and used[other.owner] < used[job.owner] and not self._had_a_hold(job):
+                yield "turns", f"{other.id} waits, and its owner uses less"
+                return
+
+    def _had_a_hold(self, job):
+        record, later = self.records.get(job.id), self.cluster.later.jobs[job.id]
+        return bool((record and record.hold) or (later.attempt and later.attempt.was_held))
 
     def _in_held_room(self, job, run):
         """A job beyond quota may only borrow it. Where jobs are stopped, it may have their room instead."""
@@ -416,7 +455,10 @@ class Replay:
                     return
 
     def _goes_first(self, holder, job):
-        """Whether the holder is older than the job, and within quota where the two are compared."""
+        """Whether the holder is older than the job, and within quota where the two are compared.
+
+        A teammate's job only has to fit in the whole quota.
+        """
         cluster, hold, other = self.cluster, self.holds[holder], self.desired.jobs.get(holder)
         if other is None or holder == job.id:
             return False
@@ -426,6 +468,13 @@ class Replay:
             is_older = cluster.later.jobs[holder].first_seen <= cluster.later.jobs[job.id].first_seen
         usable = (node for node in self.nodes.values() if node.group == hold.group and node.hardware.gpus)
         least = min((cluster.run_on(other, [node.name]).charge for node in usable), default=0)
+        is_teammate = other.project == job.project and other.owner != job.owner
+        if (
+            is_older
+            and is_teammate
+            and least * other.terms.replicas <= cluster.quota(job.project, hold.group)
+        ):
+            return True
         return is_older and any(
             cluster.used[name, hold.group] + least * other.terms.replicas
             <= cluster.quota(name, hold.group)

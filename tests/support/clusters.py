@@ -1,5 +1,6 @@
 """A cluster for tests of the planner: a repo read by the real loader, and nodes that answer when told to."""
 
+import dataclasses
 import json
 import tempfile
 from collections import Counter
@@ -80,13 +81,25 @@ class Lab:
                         "kind": kind,
                         "metadata": {"name": name.rpartition("/")[2]}
                         | {k: spec[k] for k in spec if k == "uid"},
-                        "spec": {key: value for key, value in spec.items() if key != "uid"},
+                        "spec": {key: value for key, value in spec.items() if key not in ("uid", "owner")},
                     }
                 )
                 for (kind, name), spec in self.documents.items()
             )
             self._loaded = load(Path(_EMPTY.name), overlay={"all.yaml": "\n---\n".join(lines).encode()})
+            if self._loaded.desired:
+                desired = self._with_owners(self._loaded.desired)
+                self._loaded = dataclasses.replace(self._loaded, desired=desired)
         return self._loaded
+
+    def _with_owners(self, desired):
+        """`job(..., owner=NAME)` gives a job an owner, as in a simulation, so that it can still be edited."""
+        owners = {name: spec["owner"] for (_, name), spec in self.documents.items() if "owner" in spec}
+        jobs = {
+            job_id: replace(job, owner=owners[name]) if (name := job.matrix or job_id) in owners else job
+            for job_id, job in desired.jobs.items()
+        }
+        return replace(desired, jobs=jobs)
 
     @property
     def desired(self):

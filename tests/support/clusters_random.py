@@ -40,6 +40,8 @@ class RandomLab(Lab):
     def __init__(self, seed, features=None):
         super().__init__()
         self.chance = chance = random.Random(seed)
+        self._people = people = random.Random(f"owners {seed}")
+        self._owners = people.choice([[None], [None, "ann"], ["ann", "bo"], [None, "ann", "bo", "cy"]])
         self._rates = {}
         self._features = features
         self._names = 0
@@ -174,7 +176,9 @@ class RandomLab(Lab):
             spec |= {"replicas": replicas, "sameLabel": self._pick("sameLabel", "zone", "rack")}
         if self._maybe("matrices", self.chance.random() < 0.4):
             spec |= {"matrix": {"N": [1, 2, 3]}, "maxParallel": self.chance.choice((1, 2))}
-        self.job(f"{project}/j{self._names}", 0, self._resources(), **spec)
+        self.job(
+            f"{project}/j{self._names}", 0, self._resources(), owner=self._people.choice(self._owners), **spec
+        )
 
     def _add_jobs(self):
         project = self.chance.choice(self.teams)

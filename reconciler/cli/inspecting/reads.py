@@ -19,7 +19,7 @@ from reconciler.cli.common.target_flags import TargetFlags
 from reconciler.model.errors import ReconcilerError
 from reconciler.render.text import warning_lines
 
-UsageTable = Literal["projects", "waits", "displacements", "quota-changes"]
+UsageTable = Literal["projects", "owners", "waits", "displacements", "quota-changes"]
 
 
 def status(

@@ -95,7 +95,7 @@ def review_change(
         )
         if not is_simulated:
             diagnostics = without_disproved(diagnostics, plan, after)
-            unplaceable = list(unplaceable_jobs(plan, desired, diagnostics))
+            unplaceable = list(unplaceable_jobs(plan, after, diagnostics))
     warnings = [
         *change.notes,
         *_located(each for each in diagnostics if each.code != "stranded"),

@@ -30,7 +30,7 @@ def usage_page(cached: CachedView, since: str = "") -> dict[str, object]:
     period, timeline = since if since in PERIODS else "24h", cached.timeline()
     start = min(max(cached.at - PERIODS[period], timeline.began), cached.at)
     found = levels(timeline, start, cached.at, cached.view.world.events)
-    usage = usage_from_levels(timeline, found, start, cached.at)
+    usage = usage_from_levels(timeline, found, start, cached.at, cached.view.world.events)
     charts = [_chart(each, found[each.project, each.group], start, cached.at) for each in usage.projects]
     return {
         "period": period,

@@ -14,6 +14,7 @@ from reconciler.model.jobs import project_of
 from reconciler.model.names import natural_key
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.selectors import selects
+from reconciler.planning import queries
 from reconciler.reports.views import job_state, listed_jobs
 from reconciler.server.auth import HttpError
 from reconciler.server.dashboard.map_shapes import NODES_PER_BLOCK
@@ -69,10 +70,13 @@ def jobs(
 def _in_order(cached: CachedView) -> list[tuple[str, str]]:
     """A project's pending jobs are in the order of its queue."""
     world, found = cached.view.world, []
+    turns = queries.places_in_turn(world)
     for job_id in listed_jobs(world):
         job, record = world.jobs.get(job_id), world.records.jobs.get(job_id)
         state = job_state(job, record)
         place = (-job.terms.priority, record.first_seen) if job and record and state == "pending" else (0, 0)
+        if job_id in turns:
+            place = place[0], turns[job_id]
         order = (STATES.index(state), natural_key(project_of(job_id)), place, natural_key(job_id))
         found.append((order, job_id, state))
     return [(job_id, state) for _, job_id, state in sorted(found)]
