@@ -134,7 +134,7 @@ def test_room_is_held_for_a_large_job_against_a_teammates_older_sweep():
 
 
 def test_the_holds_of_a_sweep_of_large_jobs_do_not_keep_out_a_teammate():
-    lab = Team(6).projects(a=8).run("ann", 9, gpus=4).after(10)
+    lab = Team(6).projects(a=12).run("ann", 9, gpus=4).after(10)
     assert lab.records.jobs["a/ann2"].hold
     assert starts(lab.run("ann", first=10).run("bo").apply()) == ["a/bo1"]
 
