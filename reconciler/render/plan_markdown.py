@@ -8,7 +8,7 @@ from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few
 from reconciler.model.plan import Evict, Pending, Rerun, Share, Stop
 from reconciler.model.records import where
-from reconciler.model.review import MASS_REMOVAL_TRAILER, Review
+from reconciler.model.review import MASS_REMOVAL_TRAILER, RepoChange, Review
 from reconciler.render.markdown import MarkdownBlock, code, sentence, within
 from reconciler.render.plan_summary import (
     OFFLINE_NOTICE,
@@ -31,6 +31,11 @@ _MOST_OWNERS = 200  # so that they fit the limit beside the rest
 _Listed = TypeVar("_Listed", Stop, Pending)
 
 
+def _most_fields(change: RepoChange) -> int | None:
+    """A reviewer has to see everyone who gains or loses access to a project."""
+    return None if change.kind == "project" else 12
+
+
 def plan_markdown(review: Review) -> str:
     summary, plan = PlanSummary(review), review.plan
     stranded = [sentence(each) for each in summary.stranded]
@@ -39,7 +44,7 @@ def plan_markdown(review: Review) -> str:
         {
             "What": f"{each.kind} {code(each.name)}",
             "Change": each.change,
-            "Fields": "<br>".join(map(code, describe_fields(each)[:12])),
+            "Fields": "<br>".join(map(code, describe_fields(each)[: _most_fields(each)])),
         }
         for each in review.changes
     ]

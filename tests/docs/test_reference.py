@@ -39,6 +39,7 @@ MORE_IN = {
     ),
     "../administrators/monitoring.md#usage": ("usage",),
     "../administrators/agents.md": ("agent",),
+    "../administrators/people.md#logging-in": ("login", "logout", "whoami"),
     "../administrators/security.md": ("token", "secret"),
     "../administrators/failures.md#backup-and-restore": ("backup", "restore"),
 }
