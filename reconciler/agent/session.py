@@ -98,6 +98,7 @@ class SyncSession:
                 *self._followed,
                 answers,
                 self._folder_answers,
+                takes_streams=True,
             )
 
     def receive(self, reply: SyncReply) -> None:

@@ -30,7 +30,9 @@ class BadArchive(Exception):
     """No node could unpack it. The text says why."""
 
 
-class _Reader(io.RawIOBase):
+class PieceReader(io.RawIOBase):
+    """Pieces of bytes as a file, for `tarfile`."""
+
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces = pieces
         self._left = memoryview(b"")
@@ -53,7 +55,7 @@ def unpack(pieces: Iterable[bytes], top: Path, owner: Owner | None) -> None:
     rest = iter(pieces)
     tree = _NewTree(top, owner)
     try:
-        with tarfile.open(fileobj=_Reader(rest), mode="r|", bufsize=32 << 10) as archive:
+        with tarfile.open(fileobj=PieceReader(rest), mode="r|", bufsize=32 << 10) as archive:
             while member := archive.next():
                 archive.members.clear()  # type: ignore[attr-defined]  # or it would keep them all
                 tree.add(member, archive)

@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from reconciler.agent.exit_pipe import ExitPipe, wake_reader
 from reconciler.agent.session import SyncSession
 from reconciler.client.agent_link import ServerLink, SyncResult
+from reconciler.client.agent_streams import StreamAnswerer
 from reconciler.client.connection import Unavailable
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire.sync import HEARTBEAT, SyncRequest
@@ -31,9 +32,17 @@ _log = logging.getLogger("reconciler")
 class AgentLoop:
     """Keeps a long poll open at the server, and syncs again as soon as the node changes."""
 
-    def __init__(self, session: SyncSession, link: ServerLink, exit_pipe: Path, finds_address: bool) -> None:
+    def __init__(
+        self,
+        session: SyncSession,
+        link: ServerLink,
+        streams: StreamAnswerer,
+        exit_pipe: Path,
+        finds_address: bool,
+    ) -> None:
         self._session = session
         self._link = link
+        self._streams = streams
         self._finds_address = finds_address
         self._exit_pipe = ExitPipe(exit_pipe)
         self._wake = partial(wake_reader, exit_pipe)
@@ -97,6 +106,7 @@ class AgentLoop:
             if self._finds_address:
                 self._session.address = outcome.own_address
             self._session.receive(outcome.reply)
+            self._streams.follow(outcome.reply, self._newest)
             if problem := self._session.problem:
                 self._log_change("node", f"{problem.message}. {problem.hint}")
             elif self._logged.pop("node", None):

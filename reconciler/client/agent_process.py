@@ -18,8 +18,10 @@ from reconciler.agent.gpus.real import MachineDevices
 from reconciler.agent.launcher import Launcher
 from reconciler.agent.session import SyncSession
 from reconciler.agent.settings import AgentSettings
+from reconciler.agent.streams import open_on_node
 from reconciler.client.agent_link import ServerLink
 from reconciler.client.agent_loop import AgentLoop
+from reconciler.client.agent_streams import StreamAnswerer
 from reconciler.client.connection import check_url
 from reconciler.client.identity import AgentFolder, NodeIdentity, default_agent_dir
 from reconciler.model.errors import ReconcilerError
@@ -76,7 +78,8 @@ def run_agent(options: AgentOptions) -> None:
                 sources,
             )
             session = SyncSession(agent, launcher, folder.node, options.address or "127.0.0.1")
-            loop = AgentLoop(session, link, folder.exit_pipe, finds_address=not options.address)
+            streams = StreamAnswerer(link, partial(open_on_node, node_folder=folder.node, work=folder.work))
+            loop = AgentLoop(session, link, streams, folder.exit_pipe, finds_address=not options.address)
             gpus = counted(len(agent.report().hardware.gpus), "simulated GPU" if options.simulated else "GPU")
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: loop.stop())
@@ -87,6 +90,7 @@ def run_agent(options: AgentOptions) -> None:
         try:
             loop.run()
         finally:
+            streams.close()
             launcher.settle()
             devices.close_driver()
         _log.info("stopped; jobs carry on")

@@ -5,7 +5,7 @@ The opener sends INPUT, INPUT_END and RESIZE. The node sends OUTPUT and ERRORS, 
 that closes with no END was cut off.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import closing
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -40,7 +40,7 @@ class TerminalSize(Value, frozen=True):
 
 
 class NothingThere(ReconcilerError):
-    """The job has no such path, or no working folder at all."""
+    """The job has no such port or path, or no working folder at all."""
 
 
 class NotRunningYet(ReconcilerError):
@@ -141,7 +141,7 @@ class Stream(Protocol):
         """From any thread. A command that still runs is hung up on."""
 
 
-def archive_of(stream: Stream, on_left_out: Callable[[str], None]) -> Iterator[bytes]:
+def archive_of(stream: Stream, on_left_out: Callable[[str], None]) -> Generator[bytes, None, None]:
     """The tar of a `ReadFolder`, whose stream it closes. It ends without raising only if the tar is whole.
 
     `on_left_out` gets a line for each file that the node couldn't read.

@@ -10,9 +10,11 @@ from reconciler.agent.agent import Agent, runs_in
 from reconciler.agent.devices import SimulatedDevices
 from reconciler.agent.launcher import Launcher
 from reconciler.agent.session import SyncSession
+from reconciler.agent.streams import open_on_node
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.clock import WriterClock
 from reconciler.model import events as e
+from reconciler.model.errors import ReconcilerError
 from reconciler.wire.sync import SyncReply, SyncRequest
 from tests.backends.harness import BackendDriver, machines
 from tests.support.cli import eventually
@@ -37,6 +39,12 @@ class RemoteAgent:
             request = decode(encode(self.session.request()), type=SyncRequest)
             reply = decode(encode(backend.sync(self.name, request)), type=SyncReply)
             self.session.receive(reply)
+            for call in filter(None, (backend.take_stream_call(self.name, each) for each in reply.streams)):
+                try:
+                    call.answer.set_result(open_on_node(call.request, self.folder, self.folder / "work"))
+                except ReconcilerError as error:
+                    call.answer.set_exception(error)
+                backend.end_stream_call(call)
         return reply
 
     def end_everything(self):

@@ -25,6 +25,7 @@ RECORDED = Path(__file__).with_name("agent_0_1")
 REQUESTS = json.loads((RECORDED / "requests.json").read_text())
 REPLY_SCHEMA = json.loads((RECORDED / "reply_schema.json").read_text())
 SAFE_TO_IGNORE = {  # the fields added since, each with a comment on why
+    "streams",  # sent only to an agent that says that it takes them
     "timeout",  # `deadline` says the same
     "listedScript",  # an older agent fills in no variables anyway
     "sharesUser",  # an older agent lets projects with one `runAs` share everything, as it always has

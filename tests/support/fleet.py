@@ -26,6 +26,7 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.server.tls import fingerprint
 from reconciler.store.access import AccessStore
 from tests.support.cli import COMMAND, Workspace, doc, eventually
+from tests.support.isolation import IsolatedNetwork
 
 _MARK = "FLEET_UNDER_TEST"  # in the environment of everything that a fleet starts
 IS_ROOT = os.geteuid() == 0
@@ -39,9 +40,9 @@ def project(name, **spec):
 class Daemon:
     """A command that can be killed and started again, with all its output in one file."""
 
-    def __init__(self, arguments, env, log, command):
+    def __init__(self, arguments, env, log, command, prefix=()):
         self.arguments, self.env, self.log = list(map(str, arguments)), dict(env), log
-        self.process = None
+        self.process, self._prefix = None, prefix
         self.start(command)
 
     def start(self, command=COMMAND):
@@ -49,7 +50,7 @@ class Daemon:
         with self.log.open("ab") as log:
             self._offset = log.tell()
             self.process = subprocess.Popen(
-                [*command, *self.arguments],
+                [*self._prefix, *command, *self.arguments],
                 env=self.env,
                 cwd=self.log.parent,
                 stdin=subprocess.DEVNULL,
@@ -131,8 +132,12 @@ class LiveFleet(Workspace):
         self.server.kill()
         self.server.start().says("listening on")
 
-    def agent(self, name, *arguments, gpus=2, url=None, wait=True, command=COMMAND):
-        """With `gpus=None` it has this machine's own hardware."""
+    def agent(self, name, *arguments, gpus=2, url=None, wait=True, command=COMMAND, isolated=False):
+        """With `gpus=None` it has this machine's own hardware. `isolated` gives it a network namespace of its own."""
+        prefix = ()
+        if isolated:
+            self._proxies.append(IsolatedNetwork(int((url or self.url).rpartition(":")[2])))
+            prefix = self._proxies[-1].prefix
         flags = ["--name", name, "--state-dir", self.agent_dir(name), "--token", self.agent_token]
         if gpus is not None:
             hardware = self.top / f"{name}.hardware.yaml"
@@ -140,7 +145,15 @@ class LiveFleet(Workspace):
             flags += ["--simulate", hardware]
         flags += ["--pass-env", _MARK, *(["--allow-root"] if IS_ROOT else [])]
         self.agents[name] = self.daemon(
-            name, "agent", "run", "--server", url or self.url, *flags, *arguments, command=command
+            name,
+            "agent",
+            "run",
+            "--server",
+            url or self.url,
+            *flags,
+            *arguments,
+            command=command,
+            prefix=prefix,
         )
         if wait:
             self.agents[name].says("connected to")
@@ -204,8 +217,8 @@ class LiveFleet(Workspace):
             print(f"--- {log.name}\n{text}")  # shown when the test fails
             assert "Traceback" not in text
 
-    def daemon(self, name, *arguments, command=COMMAND):
-        self._daemons.append(Daemon(arguments, self._daemon_env, self.top / f"{name}.log", command))
+    def daemon(self, name, *arguments, command=COMMAND, prefix=()):
+        self._daemons.append(Daemon(arguments, self._daemon_env, self.top / f"{name}.log", command, prefix))
         return self._daemons[-1]
 
 

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from reconciler.backends.agents.liveness import RECONNECT_SECONDS, AgentConnection, LivenessTracker
 from reconciler.backends.agents.report_validation import sanitized, why_invalid
+from reconciler.backends.agents.stream_calls import StreamCalls
 from reconciler.backends.clock import WriterClock
 from reconciler.backends.fleet import Fleet
 from reconciler.backends.recovery import corrected_report, has_old_copies, recovery_notice
@@ -42,6 +43,7 @@ class SyncHandler:
         self.unsaved: dict[str, KnownMachine] = {}
         self.has_news = False  # for the planner
         self.to_wake: set[str] = set()  # nodes whose reply may have changed
+        self.streams = StreamCalls()
         self._asked: dict[str, dict[Question, Future[Any]]] = {}  # by node
         self._tags: dict[str, tuple[object, str]] = {}  # by node, the last one and what it stood for
 
@@ -71,6 +73,7 @@ class SyncHandler:
                 self.liveness.note_return()
             self.has_news |= was_absent
             agent.heard_at, agent.tends_folders = self.liveness.uptime, request.folders is not None
+            agent.takes_streams = request.takes_streams
             self._store_report(node, agent, request)
         return self.reply(node, request)
 
@@ -92,6 +95,7 @@ class SyncHandler:
             assignment,
             logs,
             folders,
+            streams=self.streams.ids(node),
         )
 
     def tag(self, node: str) -> str:
@@ -175,7 +179,7 @@ class SyncHandler:
                     (each.serial, rank) for each, rank in self.fleet.replicas_on(node) if each.serial in unfit
                 }
             assignment = self.fleet.assignment(node, self._master_of, known)
-        content = (assignment and replace(assignment, generation=0), asked)
+        content = (assignment and replace(assignment, generation=0), asked, self.streams.ids(node))
         if node not in self._tags or self._tags[node][0] != content:
             self._tags[node] = content, digest(content)
         return assignment, asked, self._tags[node][1]

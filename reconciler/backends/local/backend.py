@@ -14,7 +14,7 @@ from reconciler.agent.replicas import log_folder
 from reconciler.agent.supervisor import logs
 from reconciler.backends.attempt_logs import check_still_kept, find_attempt
 from reconciler.backends.fleet import FleetBackend
-from reconciler.backends.local import teardown
+from reconciler.backends.local import sessions, teardown
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.host import check_host
 from reconciler.backends.local.lease import hold_lease
@@ -23,11 +23,12 @@ from reconciler.backends.local.nodes import LocalAgents, still_present
 from reconciler.backends.local.writer import LocalWriter
 from reconciler.model.desired import AppliedRevision, LastSeenRevision, SimulatedMachine
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.events import Event
+from reconciler.model.events import Event, LoggedEvent
 from reconciler.model.node_reports import NodeReport
 from reconciler.model.observed import Observed, Target
 from reconciler.wire.folders import FolderAnswer, FolderRequest
 from reconciler.wire.logs import LogChunk
+from reconciler.wire.streams import Stream, StreamRequest
 
 _MACHINE = "local"  # what `gc` calls the nodes, which share their working folders
 
@@ -110,6 +111,22 @@ class LocalBackend(FleetBackend):
             if not folder.exists():
                 check_still_kept(self._reader, past)
             return LogChunk(*logs.read(folder, max(offset, 0)))
+
+    def open_stream(self, request: StreamRequest) -> Stream:
+        from reconciler.agent.streams import open_on_node
+
+        with self._folder.explained():
+            return open_on_node(request, self._folder.node(request.node), self._folder.work)
+
+    def events(
+        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
+    ) -> list[LoggedEvent]:
+        """With the sessions that no writer has logged yet."""
+        log = super().events(job, node, after, limit)
+        with self._folder.explained():
+            noted = [] if node else sessions.noted(self._folder, self._reader)
+        log += [each for each in noted if each.serial > after and job in ("", getattr(each.event, "job", ""))]
+        return log if limit is None else log[max(len(log) - limit, 0) :]
 
     def _machines(self) -> list[str]:
         return [_MACHINE]

@@ -13,6 +13,7 @@ from reconciler.agent import disk
 from reconciler.agent.exit_pipe import ExitPipe
 from reconciler.backends.fleet import Fleet
 from reconciler.backends.known_secrets import KnownSecrets
+from reconciler.backends.local import sessions
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.host import check_host, note_host
 from reconciler.backends.local.machines import known_machines
@@ -63,6 +64,7 @@ class LocalWriter:
         self._busy: set[str] = set()  # they have replicas or a reset under way
         self._real: list[str] = []
         self._turns: Iterable[str] = ()
+        sessions.log_noted(folder, self.fleet)
 
     def close(self) -> None:
         if self._loaded:
@@ -104,6 +106,7 @@ class LocalWriter:
             self._nodes()
             if self.fleet.follow_clock() is not None:
                 interrupted.set()
+            sessions.log_noted(self._folder, self.fleet)
             self._sync(self._busy)
             left = until - time.monotonic()
             if self._refresh() or self._secrets.notice_change() or left <= 0 or interrupted.is_set():

@@ -105,7 +105,7 @@ def _replica_request(
         port = status.ports.get(operation.name)
         if port is None or operation.port not in (0, port):
             hint = f"Its ports: {first_few(list(status.ports))}." if status.ports else "It has no `ports`."
-            raise ReconcilerError(f"{job_id} has no such port", hint)
+            raise NothingThere(f"{job_id} has no such port", hint)
         operation = Connect(operation.name, port)
     return StreamRequest(node, job_id, record.serial, attempt.serial, rank, operation)
 
