@@ -34,16 +34,13 @@ from reconciler.model.names import first_few
 from reconciler.model.node_reports import WorkingFolders
 from reconciler.wire.assignment import FolderMove, ReplicaOrder, StartSpec
 from reconciler.wire.outage import Outage
+from reconciler.wire.streams import NothingThere
 
 _INCOMING = ".incoming"  # in a project's folder
 _OURS = os.urandom(4).hex()  # begins the names of this process's private folders
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
 _READ_TRIES = 3
 _UPLOADS_AT_ONCE = 4
-
-
-class NoSuchFolder(Exception):
-    """The node that was asked has no working folder of the job."""
 
 
 class _Cancelled(Exception):
@@ -59,7 +56,7 @@ class FolderSources:
     """Where a node gets its tar streams. Each raises `Outage` for what may pass, and if its stream is cut short."""
 
     upload: Callable[[str, str], Iterable[bytes]]  # from a project and a digest
-    # For that order, from that node. None where all nodes share their working folders.
+    # For that order, from that node; it may raise `NothingThere`. None where all nodes share their working folders.
     folder: Callable[[ReplicaOrder, str], Iterable[bytes]] | None = None
     run: Callable[[Callable[[], None]], None] = on_a_thread
     wake: Callable[[], None] = lambda: None  # called when a try has ended
@@ -192,7 +189,7 @@ class FolderFiller:
             for node in move.sources:
                 try:
                     arrived.append(self._fetch(fill, read(order, node), private, owner))
-                except NoSuchFolder:
+                except NothingThere:
                     missing.append(node)
             for other in arrived[1:]:
                 merge(other, arrived[0], _is_newer)

@@ -149,7 +149,7 @@ def _header(name: str, found: os.stat_result, target: str) -> bytes:
         return b""
     entry = tarfile.TarInfo(name)
     entry.type, entry.linkname = kind, target
-    entry.mode, entry.mtime = stat.S_IMODE(found.st_mode), int(found.st_mtime)
+    entry.mode, entry.mtime = stat.S_IMODE(found.st_mode), found.st_mtime
     entry.size = found.st_size if kind == tarfile.REGTYPE else 0
     return entry.tobuf(tarfile.PAX_FORMAT)
 

@@ -50,18 +50,15 @@ class FolderSizes:
 def why_too_large(top: Path) -> str:
     """It counts as an archive would, follows no link, and leaves out what it can't read."""
     size, count, unseen = 0, 0, [os.fspath(top)]
-    linked: set[int] = set()
     while unseen:
         with suppress(OSError), os.scandir(unseen.pop()) as entries:
             for entry in entries:
                 count += 1
                 if entry.is_dir(follow_symlinks=False):
                     unseen.append(entry.path)
-                elif entry.inode() not in linked:
+                else:
                     with suppress(OSError):
-                        status = entry.stat(follow_symlinks=False)
-                        size += status.st_size
-                        linked.update([status.st_ino] if status.st_nlink > 1 else [])
+                        size += entry.stat(follow_symlinks=False).st_size
                 if size > MOST_MOVED_BYTES:
                     return TOO_LARGE
                 if count > MOST_MOVED_FILES:

@@ -34,15 +34,23 @@ from reconciler.model.job_diff import changed_jobs
 from reconciler.model.jobs import Job
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Target
-from reconciler.model.records import JobAttempt, NodeRecord
+from reconciler.model.records import JobAttempt, JobRecord, NodeRecord
 from reconciler.model.secret_mask import SecretMask
 from reconciler.model.wanted_jobs import wanted_job
-from reconciler.planning.apply_event import record
+from reconciler.planning.apply_event import folder_nodes, record
 from reconciler.planning.jobs.removals import REMEMBERED_FOR
 from reconciler.store.database import DamagedStore
 from reconciler.store.store import KnownMachine, PastAttempt, SqliteStore, check_serial
 from reconciler.store.upload_contents import SqliteContents
-from reconciler.wire.assignment import VERSION, Assignment, Master, NodeConfig, ReplicaOrder, StartSpec
+from reconciler.wire.assignment import (
+    VERSION,
+    Assignment,
+    FolderMove,
+    Master,
+    NodeConfig,
+    ReplicaOrder,
+    StartSpec,
+)
 from reconciler.wire.folders import FolderAnswer, FolderRequest
 from reconciler.wire.uploads import UploadLimits
 
@@ -72,6 +80,9 @@ class Fleet:
         self.header, self.records, self.machines = store.contents()
         self.accepted = store.accepted()
         self.ranks: dict[str, dict[str, list[int]]] = {}  # by node, then job; only nodes with a replica
+        self._senders: dict[
+            str, set[str]
+        ] = {}  # by node, the jobs whose working folders have yet to leave it
         self._cached: dict[str, Assignment] = {}  # those with nothing to start, until their node changes
         for job in self.records.jobs:
             self._index(job)
@@ -163,7 +174,7 @@ class Fleet:
         for name in self.ranks.get(node, {}):
             attempt = self.records.jobs[name].attempt
             wanted = wanted_job(self.accepted.desired, self.records, name) if self.accepted else None
-            if attempt and wanted and wanted.launch.upload:
+            if attempt and (attempt.folder_from or (wanted and wanted.launch.upload)):
                 found.add(attempt.serial)
         return found
 
@@ -185,7 +196,9 @@ class Fleet:
         ranks = self.ranks.get(node, {})
         orders = [self._order(job, rank, master_of, known) for job in ranks for rank in ranks[job]]
         orders.sort(key=lambda order: (order.serial, order.rank))
-        config = _config(self.records.nodes[node]) if node in self.records.nodes else None
+        config = (
+            _config(self.records.nodes[node], node in self._senders) if node in self.records.nodes else None
+        )
         assignment = Assignment(VERSION, self.header.id, self.header.generation, config, tuple(orders))
         if needs_no_start(assignment):
             self._cached[node] = assignment
@@ -199,13 +212,16 @@ class Fleet:
         assert attempt  # or it wouldn't be in `ranks`
         wanted = wanted_job(self.accepted.desired, self.records, name) if self.accepted else None
         timeout = wanted.terms.timeout if wanted else None
-        start = None
+        start = move = None
         # An attempt from before a restore may have run and been cleared away since.
         may_start = attempt.serial >= self.header.floor and (attempt.serial, rank) not in known
         if wanted and wanted.run_hash == attempt.run_hash and attempt.stop is None and may_start:
             master = master_of(attempt.placements[0].node, attempt.serial)
-            if rank == 0 or (master.port and (job.commit or not wanted.launch.source)):
-                project = self.accepted.desired.projects.get(wanted.project) if self.accepted else None
+            project = self.accepted.desired.projects.get(wanted.project) if self.accepted else None
+            run_as = project.run_as if project else ""
+            if attempt.folder_from:
+                move = self._move(job, attempt, rank, run_as, wanted.launch.upload)
+            elif rank == 0 or (master.port and (job.commit or not wanted.launch.source)):
                 start = StartSpec(
                     launch=wanted.launch,
                     master=master if rank else Master(master.address),
@@ -216,7 +232,7 @@ class Fleet:
                     request=attempt.request,
                     gpus=attempt.placements[rank].gpus,
                     instance=attempt.placements[rank].instance,
-                    run_as=project.run_as if project else "",
+                    run_as=run_as,
                     shares_user=self._shares_user(project),
                     commit=job.commit,
                     secrets=self._secrets_of(wanted),
@@ -232,7 +248,22 @@ class Fleet:
             timeout,
             name,
             job.serial,
+            move,
         )
+
+    def _move(
+        self, job: JobRecord, attempt: JobAttempt, rank: int, run_as: str, upload: str
+    ) -> FolderMove | None:
+        """The same for all the ranks that move to one node, as they share a folder there."""
+        if not attempt.folder_from[rank]:
+            return None
+        node, pairs = attempt.placements[rank].node, zip(attempt.placements, attempt.folder_from, strict=True)
+        sources = tuple(dict.fromkeys(source for each, source in pairs if source and each.node == node))
+        if node in folder_nodes(job):
+            return FolderMove(sources, "merge", run_as, upload)
+        # After a restore, the job may have been back there since, and have got further.
+        is_older = node in job.old_copies and job.old_copies[node] >= self.header.floor
+        return FolderMove(sources, "delete" if is_older else "set-aside", run_as, upload)
 
     def _shares_user(self, project: Project | None) -> bool:
         if not (self.accepted and project and project.run_as):
@@ -252,7 +283,9 @@ class Fleet:
         nodes = self._nodes_of(job)
         for rank, node in enumerate(nodes):
             self.ranks.setdefault(node, {}).setdefault(job, []).append(rank)
-        return nodes
+        for node in (senders := self._senders_of(job)):
+            self._senders.setdefault(node, set()).add(job)
+        return [*nodes, *senders]
 
     def _unindex(self, job: str) -> Iterable[str]:
         nodes = set(self._nodes_of(job))
@@ -260,7 +293,17 @@ class Fleet:
             del self.ranks[node][job]
             if not self.ranks[node]:
                 del self.ranks[node]
-        return nodes
+        for node in (senders := self._senders_of(job)):
+            self._senders[node].discard(job)
+            if not self._senders[node]:
+                del self._senders[node]
+        return nodes | senders
+
+    def _senders_of(self, job: str) -> set[str]:
+        attempt = found.attempt if (found := self.records.jobs.get(job)) else None
+        return (
+            set(attempt.folder_from) - {""} if attempt and not (attempt.stop or attempt.stranded) else set()
+        )
 
 
 class FleetBackend(ABC):
@@ -316,8 +359,15 @@ class FleetBackend(ABC):
     def _ask_machines(self, asked: Mapping[str, FolderRequest]) -> dict[str, FolderAnswer]: ...
 
 
-def _config(node: NodeRecord) -> NodeConfig:
+def _config(node: NodeRecord, is_sending: bool) -> NodeConfig:
     reset = node.order if node.phase == "resetting" else None
     return NodeConfig(
-        node.serial, node.labels, node.taints, node.cordoned, node.policy, reset, node.faults_cleared
+        node.serial,
+        node.labels,
+        node.taints,
+        node.cordoned,
+        node.policy,
+        reset,
+        node.faults_cleared,
+        is_sending and reset is not None,
     )

@@ -12,13 +12,13 @@ from typing import NamedTuple
 from reconciler.agent.agent import Agent
 from reconciler.agent.devices import SimulatedDevices
 from reconciler.agent.disk import explained
-from reconciler.agent.exit_pipe import wake_reader
-from reconciler.agent.filling import FolderSources, on_a_thread, remove_leftovers
+from reconciler.agent.filling import on_a_thread, remove_leftovers
 from reconciler.agent.gpus.real import MachineDevices
 from reconciler.agent.launcher import Launcher
 from reconciler.agent.session import SyncSession
 from reconciler.agent.settings import AgentSettings
 from reconciler.agent.streams import open_on_node
+from reconciler.client.agent_folders import folder_sources
 from reconciler.client.agent_link import ServerLink
 from reconciler.client.agent_loop import AgentLoop
 from reconciler.client.agent_streams import StreamAnswerer
@@ -66,7 +66,6 @@ def run_agent(options: AgentOptions) -> None:
                 SimulatedDevices(options.simulated) if options.simulated else MachineDevices(folder.path)
             )
             launcher = Launcher(folder.exit_pipe)
-            sources = FolderSources(link.upload_archive, wake=partial(wake_reader, folder.exit_pipe))
             agent = Agent(
                 identity.node,
                 folder.node,
@@ -75,7 +74,7 @@ def run_agent(options: AgentOptions) -> None:
                 launcher,
                 options.labels,
                 options.settings,
-                sources,
+                folder_sources(link, folder.exit_pipe),
             )
             session = SyncSession(agent, launcher, folder.node, options.address or "127.0.0.1")
             streams = StreamAnswerer(link, partial(open_on_node, node_folder=folder.node, work=folder.work))

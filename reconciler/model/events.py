@@ -175,6 +175,23 @@ class Started(JobEvent, frozen=True):
     was_held: bool = False
     yields_to: tuple[str, ...] = ()
     owner: str = ""
+    folder_from: tuple[
+        str, ...
+    ] = ()  # by rank, the node to fetch the working folder from, if any rank has to
+    folder_left: str = ""  # why it starts without the working folder that it had
+
+
+class FolderMoved(JobEvent, frozen=True):
+    """The working folder is on the nodes of the attempt, which may now begin."""
+
+    sources: tuple[str, ...]
+    missing: str = ""  # names the nodes that turned out not to have it
+
+
+class FolderMeasured(JobEvent, frozen=True):
+    """A node says that the working folder can't be moved, or that it can again."""
+
+    stays: str  # why it can't
 
 
 class Pinned(JobEvent, frozen=True):
@@ -359,6 +376,8 @@ Event = (
     | Held
     | HoldDropped
     | Started
+    | FolderMoved
+    | FolderMeasured
     | Pinned
     | StopOrdered
     | Stranded

@@ -31,8 +31,8 @@ class Stop(_Action, frozen=True):
 
     @property
     def is_chosen(self) -> bool:
-        """False where the job has run out of time, failed or been lost, which nobody approves."""
-        return self.reason not in ("timeout", "failed", "lost")
+        """False where the job has run out of time, failed, or lost its node or its folder, which nobody approves."""
+        return self.reason not in ("timeout", "failed", "lost", "folder")
 
 
 class Evict(_Action, frozen=True):
@@ -74,6 +74,8 @@ class Start(_Action, frozen=True):
     job: str
     placements: tuple[Placement, ...]
     gpus: float
+    folder_from: tuple[str, ...] = ()  # the nodes that its working folder moves from
+    folder_left: str = ""  # why it starts without the working folder that it had
 
 
 Action = Cordon | Stop | Evict | Drain | Reset | Relabel | Uncordon | Start

@@ -32,6 +32,7 @@ StopReason = Literal[
     "priority",
     "failed",
     "cancelled",
+    "folder",
 ]
 Outcome = Literal["succeeded", "failed", "cancelled"]
 Phase = Literal["steady", "draining", "drained", "resetting", "failed"]
@@ -70,6 +71,9 @@ class JobAttempt(Value, frozen=True):
     stranded: bool = (
         False  # its node is lost, so its job queues; it isn't stopped until the job has other room
     )
+    folder_from: tuple[
+        str, ...
+    ] = ()  # by rank, the node to fetch the working folder from; empty once it has moved
 
 
 class Claim(Value, frozen=True):
@@ -120,8 +124,12 @@ class JobRecord(Value, frozen=True):
     claim: Claim | None = None
     hold: Hold | None = None
     commit: str = ""  # its `source` is pinned to this for as long as the run hash lasts
-    folder_on: tuple[str, ...] = ()  # by rank, the nodes of its last attempt that really ran
+    folder_on: tuple[str, ...] = ()  # by rank, the nodes that have its working folder
     longest_run: float = 0.0  # of its attempts there since it last finished; says whether it has a checkpoint
+    folder_stays: str = ""  # why its working folder can't be moved
+    old_copies: dict[
+        str, int
+    ] = {}  # the nodes that its present folder came from, each with that move's serial
     probation: Probation | None = None
     refused_by: tuple[str, ...] = ()  # nodes, since its last good run
     earlier_hashes: tuple[str, ...] = ()  # its last few; a revert to one of them is still this job

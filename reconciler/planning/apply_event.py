@@ -23,7 +23,7 @@ from reconciler.model.selectors import as_texts
 from reconciler.planning.clock_steps import shift_times
 
 _HASHES_KEPT = 4
-_ENDS_BY_ITSELF = ("timeout", "lost", "failed")
+_ENDS_BY_ITSELF = ("timeout", "lost", "failed", "folder")
 _NEWS = (
     e.RepoChanged,
     e.Received,
@@ -179,6 +179,8 @@ def _submitted(records: Records, event: e.Submitted) -> JobRecord:
         attempt=old.attempt,
         folder_on=folder_nodes(old),
         longest_run=old.longest_run,
+        folder_stays=old.folder_stays,
+        old_copies=old.old_copies,
         earlier_hashes=earlier[-_HASHES_KEPT:] if old.attempts else (),
         uid=old.uid,
         dropped_uid=old.dropped_uid,
@@ -207,7 +209,10 @@ def _started(records: Records, event: e.Started, now: float) -> JobRecord:
         constraints=as_texts(event.terms.constraints),
         was_held=event.was_held,
         yields_to=event.yields_to,
+        folder_from=event.folder_from,
     )
+    if event.folder_left:  # its new folder doesn't grow out of the old
+        job = replace(job, folder_stays="", old_copies={})
     return replace(
         job,
         attempts=event.attempt,
@@ -243,6 +248,10 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
             return replace(job, hold=Hold(first.serial, event.group, event.nodes, first.since))
         case e.HoldDropped():
             return replace(job, hold=None)
+        case e.FolderMoved() if job.attempt:
+            return _folder_moved(job, job.attempt, event)
+        case e.FolderMeasured():
+            return replace(job, folder_stays=event.stays)
         case e.Pinned():
             return replace(job, commit=event.commit)
         case e.EditUndone() if job.before_edit:
@@ -280,8 +289,21 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
     raise AssertionError(f"{event} doesn't apply to {job}")
 
 
+def _folder_moved(job: JobRecord, attempt: JobAttempt, event: e.FolderMoved) -> JobRecord:
+    nodes = tuple(each.node for each in attempt.placements)
+    copies = {} if event.missing else job.old_copies | dict.fromkeys(event.sources, attempt.serial)
+    return replace(
+        job,
+        attempt=replace(attempt, folder_from=()),
+        folder_on=nodes,
+        old_copies={name: serial for name, serial in copies.items() if name not in nodes},
+    )
+
+
 def after_running(job: JobRecord, attempt: JobAttempt, until: float) -> tuple[tuple[str, ...], float]:
     """The job's `folder_on` and `longest_run`, once this attempt has run until then."""
+    if attempt.folder_from:  # it never began
+        return folder_nodes(job), job.longest_run
     nodes = tuple([each.node for each in attempt.placements])
     return nodes, max(until - attempt.started_at, job.longest_run if nodes == job.folder_on else 0.0)
 
@@ -294,6 +316,7 @@ def _ended(job: JobRecord, attempt: JobAttempt, event: e.Ended) -> JobRecord:
         job,
         attempt=None,
         folder_on=folder_on,
+        old_copies=job.old_copies if folder_on == job.folder_on else {},
         longest_run=0.0 if event.then == "finish" else longest_run,
         probation=event.probation,
         refused_by=event.refused_by,

@@ -1,4 +1,4 @@
-"""What well-behaved nodes would report: hooks succeed, stopped jobs exit, and no job ends by itself.
+"""What well-behaved nodes would report: hooks succeed, stopped jobs exit, folders move, and no job ends by itself.
 
 Plans and simulations call this between steps, in place of a back end.
 """
@@ -15,6 +15,7 @@ from reconciler.model.observed import Observed
 from reconciler.model.plan import Action
 from reconciler.planning import queries
 from reconciler.planning.jobs.endings import has_ended
+from reconciler.planning.jobs.folder_moves import predict_arrival
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.nodes.evictions import leaving_pods, repelled_by
 from reconciler.planning.nodes.node_info import rollout_of
@@ -26,11 +27,18 @@ def predict(world: World, events: Iterable[e.Event] | None = None) -> None:
     if events is None:
         jobs, nodes = list(world.records.jobs), list(world.records.nodes)
     else:
-        jobs = [event.job for event in events if isinstance(event, e.StopOrdered)]
+        jobs = [
+            event.job
+            for event in events
+            if isinstance(event, e.StopOrdered) or (isinstance(event, e.Started) and event.folder_from)
+        ]
         nodes = list(dict.fromkeys(event.node for event in events if isinstance(event, e.NodeEvent)))
     for job_id in jobs:
-        if (record := world.records.jobs.get(job_id)) and record.attempt and record.attempt.stop:
-            end_attempt(world, job_id, interrupted=True)
+        if (record := world.records.jobs.get(job_id)) and (attempt := record.attempt):
+            if attempt.stop:
+                end_attempt(world, job_id, interrupted=True)
+            elif attempt.folder_from:
+                predict_arrival(world, job_id, attempt)
     for name in nodes:
         _answer(world, name)
 
@@ -95,7 +103,7 @@ def with_simulated_nodes(observed: Observed, desired: DesiredState) -> Observed:
         return observed
     nodes = {}
     for name, machine in desired.machines.items():
-        report = observed.nodes.get(name) or NodeReport(machine.hardware)
+        report = observed.nodes.get(name) or NodeReport(machine.hardware, working_folders="shared")
         nodes[name] = replace(report, hardware=machine.hardware, labels=machine.labels, retired=False)
     return replace(observed, nodes=retire_others(observed, nodes))
 

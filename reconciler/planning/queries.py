@@ -175,7 +175,7 @@ def unmet_constraints(world: World) -> Iterator[tuple[str, Requirement, list[str
 # Which nodes a job can use
 
 Shortage = Literal["policy", "gpus", "cpu", "memory", "pods"]
-Cause = Requirement | Taint | Shortage | Literal["sameLabel", "service", "checkpoint"]
+Cause = Requirement | Taint | Shortage | Literal["sameLabel", "service", "checkpoint", "agent"]
 
 
 class Exclusion(NamedTuple):
@@ -191,12 +191,12 @@ def nodes_in_pools(world: World) -> int:
 
 
 def exclusions(
-    world: World, terms: Terms, checkpoint_on: tuple[str, ...] = ()
+    world: World, terms: Terms, checkpoint_on: tuple[str, ...] = (), needs_a_fill: bool = False
 ) -> tuple[list[Exclusion], dict[Shortage, int]]:
     """What rules out nodes whatever runs on them; and how many of the rest lack each resource now."""
     in_pools = left = sum(world.state.nodes.groups.values())
     found = []
-    for cause, failing in _conditions(world, terms, checkpoint_on):
+    for cause, failing in _conditions(world, terms, checkpoint_on, needs_a_fill):
         if failing := failing & in_pools:
             found.append(Exclusion(cause, failing.bit_count(), (failing & left).bit_count()))
             left &= ~failing
@@ -204,7 +204,9 @@ def exclusions(
     return found, {each: mask.bit_count() for each, mask in _short_of(terms.request, classes).items() if mask}
 
 
-def _conditions(world: World, terms: Terms, checkpoint_on: tuple[str, ...]) -> Iterator[tuple[Cause, int]]:
+def _conditions(
+    world: World, terms: Terms, checkpoint_on: tuple[str, ...], needs_a_fill: bool
+) -> Iterator[tuple[Cause, int]]:
     """Each with the nodes that fail it."""
     index, cluster = world.state.nodes, world.desired.cluster
     for requirement in dict.fromkeys(terms.constraints + cluster.default_constraints):
@@ -217,6 +219,8 @@ def _conditions(world: World, terms: Terms, checkpoint_on: tuple[str, ...]) -> I
         yield "sameLabel", ~sum(index.labels.values(terms.same_label).values())
     yield from _short_of(terms.request, ((*empty, mask) for empty, mask in index.empties.items())).items()
     yield "service", ~index.serving(terms)
+    if needs_a_fill:
+        yield "agent", index.old_agents
     if checkpoint_on:
         yield "checkpoint", ~index.mask_of(checkpoint_on)
 
@@ -355,6 +359,7 @@ class Blocker(Struct, eq=False):
     checkpoint_on: tuple[str, ...]  # the nodes that it waits for, as only they have its checkpoint
     refused_by: tuple[str, ...]
     on_probation: bool
+    needs_a_fill: bool = False  # so it can't use the nodes whose agents are too old
     usable_nodes: int = 0
     limit: LimitInUse | None = None
     held_for: tuple[str, ...] = ()
@@ -391,6 +396,7 @@ class Blockers:
     def _find(self, queued: QueuedJob, has_hold: bool) -> Blocker:
         state, terms, past = self._world.state, queued.job.terms, queued.past
         blocker = Blocker("nodes", terms, has_hold, past.checkpoint_on, past.refused_by, past.on_probation)
+        blocker.needs_a_fill = past.needs_a_fill
         options = [each for each in candidates(state, queued) if each.usable]
         masks = [each.eligible for each in options]
         if matrix := full_matrix(state, queued.job):

@@ -19,7 +19,7 @@ from reconciler.scheduling.capacity import ReplicaPlacement
 from reconciler.scheduling.queue import FIRST_ATTEMPT, EarlierAttempts, QueuedJob
 from reconciler.scheduling.state import Booking, SchedulerState
 
-REQUEUEING_STOPS = ("changed", "suspended", "drain", "taint", "lost", "reclaim", "priority")
+REQUEUEING_STOPS = ("changed", "suspended", "drain", "taint", "lost", "reclaim", "priority", "folder")
 
 
 def is_pending(job: Job, record: JobRecord) -> bool:
@@ -108,7 +108,8 @@ class StateUpdater:
         return True
 
     def queued(self, job_id: str, job: Job, record: JobRecord) -> QueuedJob:
-        if not record.attempts and not self.prerequisites.unmet(job):
+        has_old_agents = bool(self.state.nodes.old_agents)
+        if not (record.attempts or self.prerequisites.unmet(job) or (has_old_agents and job.launch.upload)):
             return QueuedJob.of(job_id, job, record.first_seen, FIRST_ATTEMPT, ())
         folder_on, longest_run = self.folder_on(record), record.longest_run
         if record.attempt and self.state.keeps_folders:
@@ -118,6 +119,7 @@ class StateUpdater:
             bool((record.probation and record.probation.until) or self.prerequisites.unmet(job)),
             record.refused_by,
             self.checkpoints.waits_for(job, folder_on, longest_run),
+            has_old_agents and self.checkpoints.needs_a_fill(job, folder_on, longest_run),
         )
         return QueuedJob.of(job_id, job, record.first_seen, past, folder_on)
 

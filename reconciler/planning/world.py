@@ -84,6 +84,8 @@ class World:
         self.budgets = DisruptionBudgets(desired)
         self.state = self._empty_state()
         self.state.advance_to(now)
+        with_old_agents = (name for name, report in self.reports.items() if report.has_old_agent)
+        self.state.nodes.old_agents = self.state.nodes.mask_of(with_old_agents)
         self.scheduler = Scheduler(self.state)
         self.checkpoints = Checkpoints(self.state, desired.cluster, self.records, self.reports, self.goals)
         self.updater = StateUpdater(
@@ -193,6 +195,8 @@ class World:
                     at_home = [each for each, job in records.jobs.items() if event.node in job.folder_on]
                     for job_id in [*at_home, *self.attempts_on.get(event.node, ())]:
                         self.updater.update(job_id)
+                        if (attempt := records.jobs[job_id].attempt) and attempt.folder_from:
+                            self.jobs_with_news.add(job_id)
             elif isinstance(event, e.WeightsUpdated):
                 self._set_weights()
             elif isinstance(event, e.MixCounted) and event.mix != self.state.capacity.packer.mix:

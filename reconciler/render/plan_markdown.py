@@ -16,6 +16,7 @@ from reconciler.render.plan_summary import (
     PlanSummary,
     describe_eviction,
     describe_fields,
+    describe_move,
     describe_rerun,
 )
 from reconciler.render.text import grouped, number
@@ -54,7 +55,11 @@ def plan_markdown(review: Review) -> str:
         for each in summary.node_groups
     ]
     starts = [
-        {"Job": code(each.job), "GPUs": number(each.gpus), "On": code(where(each.placements))}
+        {
+            "Job": code(each.job),
+            "GPUs": number(each.gpus),
+            "On": code(where(each.placements)) + describe_move(each),
+        }
         for starts in summary.starts_by_project.values()
         for each in starts
     ]

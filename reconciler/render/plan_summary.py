@@ -7,6 +7,7 @@ from typing import NamedTuple
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few, natural_key
 from reconciler.model.plan import Cordon, Drain, Evict, Relabel, Rerun, Reset, Start, Stop, Uncordon
+from reconciler.model.records import where
 from reconciler.model.review import RepoChange, Review
 from reconciler.render.text import grouped
 
@@ -20,6 +21,7 @@ _REASONS = {
     "lost": "lost",
     "failed": "a replica failed",
     "cancelled": "cancelled",
+    "folder": "its working folder can't be moved",
 }
 
 
@@ -136,6 +138,14 @@ def _describe(actions: Sequence[Cordon | Drain | Reset | Relabel | Uncordon], po
             details += [f"+ taint {each}" for each in action.add_taints]
             details += [f"- taint {each}" for each in action.remove_taints]
     return NodeGroup(pool, [], steps, cause, details, is_new, "drain" in steps)
+
+
+def describe_start(start: Start) -> str:
+    return f"on {where(start.placements)}{describe_move(start)}"
+
+
+def describe_move(start: Start) -> str:
+    return f", with its working folder from {first_few(start.folder_from)}" if start.folder_from else ""
 
 
 def describe_eviction(eviction: Evict) -> tuple[str, str]:

@@ -7,7 +7,6 @@ from itertools import groupby
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few
 from reconciler.model.plan import Blocked, Pending, Share, Stop
-from reconciler.model.records import where
 from reconciler.model.review import MASS_REMOVAL_TRAILER, RepoChange, Review
 from reconciler.render.plan_summary import (
     OFFLINE_NOTICE,
@@ -15,6 +14,7 @@ from reconciler.render.plan_summary import (
     describe_eviction,
     describe_fields,
     describe_rerun,
+    describe_start,
 )
 from reconciler.render.text import clean, gpus, grouped, number, section, styled, table
 
@@ -128,7 +128,7 @@ def _starts(summary: PlanSummary, most: int | None) -> Iterator[str]:
     each_at_most = None if most is None or len(summary.started) <= 2 * most else 2 * most // len(projects)
     for project, starts in projects[:most]:
         yield f"  project {project}: {counted(len(starts), 'job')}, {gpus(sum(each.gpus for each in starts))}"
-        rows = ((each.job, gpus(each.gpus), f"on {where(each.placements)}") for each in starts[:each_at_most])
+        rows = ((each.job, gpus(each.gpus), describe_start(each)) for each in starts[:each_at_most])
         yield from table((), rows, f"    {_SIGNS['added']} ")
         yield from _more(len(starts), each_at_most or None, "job", "      ")
     yield from _more(len(projects), most, "project")

@@ -6,7 +6,7 @@ from reconciler.model.events import Ended
 from reconciler.model.names import counted, first_few
 from reconciler.model.plan import Action, Cordon, Evict, Relabel, Reset, Start, Stop
 from reconciler.model.progress import ApplyResult, NodeFailure, StepSummary
-from reconciler.model.records import where
+from reconciler.render.plan_summary import describe_start
 from reconciler.render.plan_text import blocked, waiting
 from reconciler.render.text import Style, clean, indented, section, styled
 from reconciler.render.views import job_counts
@@ -26,7 +26,7 @@ def progress_lines(progress: Action | Ended | NodeFailure) -> Iterator[str]:
         style: Style = "red" if progress.then == "finish" else "yellow"
         yield _line(verb, style, f"{progress.job}: {describe_ending(progress)}")
     elif isinstance(progress, Start):
-        yield _line("start", "green", f"{progress.job} on {where(progress.placements)}")
+        yield _line("start", "green", f"{progress.job} {describe_start(progress)}")
     elif isinstance(progress, Stop):
         claimant = f" for {progress.claimant}" if progress.claimant else ""
         yield _line("stop", "red", f"{progress.job} ({progress.reason}{claimant})")

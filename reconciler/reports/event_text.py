@@ -52,7 +52,16 @@ def _describe(event: e.Event) -> tuple[str, str] | None:
         case e.Held():
             return "hold", f"room is held for it on {first_few(list(dict.fromkeys(event.nodes)))}"
         case e.Started():
-            return "start", f"attempt {event.attempt} started on {where(event.placements)}"
+            without = event.folder_left and f", without its working folder: {event.folder_left}"
+            return "start", f"attempt {event.attempt} started on {where(event.placements)}{without}"
+        case e.FolderMoved():
+            return "move", event.missing or f"its working folder has moved from {first_few(event.sources)}"
+        case e.FolderMeasured() if event.stays:
+            return "folder", f"its working folder can't follow it to another node: {event.stays}"
+        case e.FolderMeasured():
+            return "folder", "its working folder can follow it again"
+        case e.StopOrdered(reason="folder"):
+            return "stop", "told to stop: its working folder can't be moved there"
         case e.Pinned():
             return "pin", f"its source is pinned to commit {event.commit}"
         case e.StopOrdered():

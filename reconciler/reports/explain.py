@@ -40,7 +40,7 @@ def explain_job(
 
 def _explain_pending(world: World, job: Job, record: JobRecord, found: v.JobExplanation) -> v.JobExplanation:
     blocker = queries.Blockers(world).of(job.id, job, record)
-    found = replace(found, ruled_out=tuple(_ruled_out(world, job, blocker.checkpoint_on)))
+    found = replace(found, ruled_out=tuple(_ruled_out(world, job, blocker)))
     if unmet := world.prerequisites.unmet(job):
         return replace(found, suggestions=(f"fix what makes every node refuse it: {unmet}",))
     if record.probation and record.probation.until:
@@ -65,10 +65,10 @@ def _explain_pending(world: World, job: Job, record: JobRecord, found: v.JobExpl
     )
 
 
-def _ruled_out(world: World, job: Job, checkpoint_on: tuple[str, ...]) -> Iterator[v.RuledOut]:
+def _ruled_out(world: World, job: Job, blocker: queries.Blocker) -> Iterator[v.RuledOut]:
     if unmanaged := len(world.reports) - queries.nodes_in_pools(world):
         yield v.RuledOut("in no pool", unmanaged)
-    exclusions, busy = queries.exclusions(world, job.terms, checkpoint_on)
+    exclusions, busy = queries.exclusions(world, job.terms, blocker.checkpoint_on, blocker.needs_a_fill)
     for each in exclusions:
         yield v.RuledOut(describe_exclusion(each.cause, job.terms), each.nodes)
     wanted = {

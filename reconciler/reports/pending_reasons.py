@@ -53,6 +53,7 @@ def describe_exclusion(cause: queries.Cause, terms: Terms) -> str:
         "pods": "at the limit of Pods on a node",
         "service": "out of service, or waiting for a rollout",
         "checkpoint": "without its checkpoint",
+        "agent": "with an agent too old to fetch its folder (upgrade the agent)",
     }[cause]
 
 
@@ -139,7 +140,7 @@ def _describe(
     if home:
         return f"waits for room on {home}, where its checkpoint is{held}", True
     if blocker.cause == "nodes":
-        return _describe_no_node(world, terms), queries.could_ever_fit(world, terms)
+        return _describe_no_node(world, terms, blocker.needs_a_fill), queries.could_ever_fit(world, terms)
     if blocker.cause == "refusal":
         return f"the only free room is on {first_few(blocker.refused_by)}, which refused it", True
     if blocker.cause == "hold":
@@ -148,7 +149,8 @@ def _describe(
     nodes = counted(blocker.usable_nodes, "node")
     request = describe_request(terms.request)
     full = f" (at the Pod limit: {first_few(at_pod_limit)})" if at_pod_limit else ""
-    return f"no room for {replicas}{request} on the {nodes} that it can use{full}{held}", True
+    old = "; others have an agent too old to fetch its folder" if blocker.needs_a_fill else ""
+    return f"no room for {replicas}{request} on the {nodes} that it can use{full}{old}{held}", True
 
 
 def _nodes_at_pod_limit(world: World) -> list[str]:
@@ -170,10 +172,10 @@ def _describe_limit(limit: queries.LimitInUse, project: str) -> str:
     return f"it isn't preemptible, and such jobs must stay within the quota{owner}: {in_use}"
 
 
-def _describe_no_node(world: World, terms: Terms) -> str:
+def _describe_no_node(world: World, terms: Terms, needs_a_fill: bool) -> str:
     if not (in_pools := queries.nodes_in_pools(world)):
         return "no node is in a pool"
-    found = [each for each in queries.exclusions(world, terms)[0] if each.first_for]
+    found = [each for each in queries.exclusions(world, terms, (), needs_a_fill)[0] if each.first_for]
     if left := in_pools - sum(each.first_for for each in found):
         one = f"one `{terms.same_label}`" if terms.same_label else "one quota group"
         nodes = counted(left, "node")

@@ -7,7 +7,7 @@ from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few, natural_key
 from reconciler.model.observed import Observed
-from reconciler.model.plan import Action, Plan, Stop
+from reconciler.model.plan import Action, Plan, Start, Stop
 from reconciler.planning import queries
 from reconciler.planning.nodes.node_info import drifted_labels, unusable_gpus
 from reconciler.planning.world import World
@@ -28,7 +28,7 @@ def node_warnings(world: World) -> Iterator[str]:
 
 
 def remaining_warnings(
-    world: World, forced_before: Collection[str] = (), actions: Iterable[Action] = ()
+    world: World, forced_before: Collection[str] = (), actions: Collection[Action] = ()
 ) -> Iterator[str]:
     """What is still amiss once the plan is done. `forced_before` is `forced_preemptible` from before it."""
     displaced = {each.job for each in actions if isinstance(each, Stop) and each.reason in _DISPLACING}
@@ -40,6 +40,11 @@ def remaining_warnings(
         warning = f"keeps running on {first_few(nodes)}, which no longer matches `{requirement}`"
         found.append((job_id, warning))
     found += _on_unusable_gpus(world)
+    found += (
+        (each.job, f"starts without its working folder: {each.folder_left}")
+        for each in actions
+        if isinstance(each, Start) and each.folder_left
+    )
     found.sort(key=lambda each: natural_key(each[0]))
     yield from (f"{job_id} {warning}" for job_id, warning in found if job_id in world.jobs)
     unmanaged = [name for name, goal in world.goals.items() if not goal.pool and not goal.problem]

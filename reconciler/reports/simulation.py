@@ -51,11 +51,17 @@ def simulate(
 
 
 def _empty_cluster(desired: DesiredState, nodes: Mapping[str, NodeReport]) -> World:
-    """Of a node, only its hardware and own labels count: an outage at one moment says nothing of a month."""
+    """Of a node, only its hardware and own labels count: an outage at one moment says nothing of a month.
+
+    Working folders that can move do so at once, as if they were shared.
+    """
+    folders_follow = any(report.working_folders != "stay" for report in nodes.values())
     policy_label = desired.cluster.schedule_label
     reports = {
         name: NodeReport(
-            report.hardware, {key: text for key, text in report.labels.items() if key != policy_label}
+            report.hardware,
+            {key: text for key, text in report.labels.items() if key != policy_label},
+            working_folders="shared" if folders_follow else "stay",
         )
         for name, report in nodes.items()
         if not report.retired
@@ -72,6 +78,7 @@ class _Playback:
     def __init__(self, world: World, arrivals: Sequence[Arrival], queue: bool) -> None:
         self._world = world
         self._queue = queue
+        self._folders_follow = any(each.working_folders == "shared" for each in world.reports.values())
         self._results = {each.job.id: JobResult(each) for each in arrivals}
         self._arrivals = deque(sorted(arrivals, key=lambda each: each.at))
         self._endings: list[tuple[float, str]] = []
@@ -147,7 +154,7 @@ class _Playback:
         now = self._world.now
         if result.start is None:
             self._last_headway = now
-        result.begin_attempt(event, now)
+        result.begin_attempt(event, now, self._folders_follow)
         if (duration := result.remaining) is not None and result.due is None:
             result.due = now + duration
             heappush(self._endings, (result.due, event.job))

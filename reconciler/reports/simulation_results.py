@@ -39,11 +39,11 @@ class JobResult:
         """Of its duration, for an attempt that starts now."""
         return None if self.arrival.duration is None else max(self.arrival.duration - self._saved, 0.0)
 
-    def begin_attempt(self, event: Started, now: float) -> None:
+    def begin_attempt(self, event: Started, now: float, folders_follow: bool) -> None:
         if (
             self._saved
             and self._last
-            and not self.arrival.job.launch.has_outside_storage
+            and not (folders_follow or self.arrival.job.launch.has_outside_storage)
             and ([each.node for each in event.placements] != [each.node for each in self._last.placements])
         ):
             self._lose_checkpoint()

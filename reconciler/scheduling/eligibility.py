@@ -7,7 +7,7 @@ from msgspec import Struct
 from reconciler.model.jobs import Job, Terms
 from reconciler.scheduling.accounts import Account, Limit
 from reconciler.scheduling.nodes import Scope
-from reconciler.scheduling.queue import FIRST_ATTEMPT, QueuedJob
+from reconciler.scheduling.queue import FIRST_ATTEMPT, EarlierAttempts, QueuedJob
 from reconciler.scheduling.state import SchedulerState
 
 
@@ -19,7 +19,7 @@ class Candidate(Struct):
     account: Account
     scope: Scope
     limits: tuple[Limit, ...]
-    usable: int  # nodes, by their labels, taints and size and by where its checkpoint is
+    usable: int  # nodes, by their labels, taints and size and agent, and by where its checkpoint is
     eligible: int  # those of them on which it passes no limit
     preferred: int  # the usable ones that haven't refused it, unless all have
 
@@ -34,6 +34,8 @@ def candidate(state: SchedulerState, queued: QueuedJob, group: str) -> Candidate
     if queued.past.checkpoint_on:
         home = state.nodes.mask_of(queued.past.checkpoint_on)
         usable = home if home & usable == home else 0
+    if queued.past.needs_a_fill:
+        usable &= ~state.nodes.old_agents
     eligible = usable & scope.within(_headroom(limits)) if limits else usable
     refused = state.nodes.mask_of(queued.past.refused_by) if queued.past.refused_by else 0
     return Candidate(queued, job.terms, account, scope, limits, usable, eligible, usable & ~refused or usable)
@@ -46,7 +48,8 @@ def candidates(state: SchedulerState, queued: QueuedJob) -> list[Candidate]:
 
 def eligible_nodes(state: SchedulerState, job: Job) -> list[int]:
     """In each group, for a job with no past."""
-    return [each.eligible for each in candidates(state, QueuedJob.of(job.id, job, 0, FIRST_ATTEMPT, ()))]
+    past = EarlierAttempts(needs_a_fill=True) if job.launch.upload else FIRST_ATTEMPT
+    return [each.eligible for each in candidates(state, QueuedJob.of(job.id, job, 0, past, ()))]
 
 
 def _headroom(limits: tuple[Limit, ...]) -> float:

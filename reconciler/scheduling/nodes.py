@@ -74,6 +74,7 @@ class NodeIndex:
         self.groups: Partition[str] = Partition()
         self.empties: Partition[tuple[NodeType, FreeResources]] = Partition()
         self.open = self.waiting = self.arriving = 0  # `open` includes `waiting`
+        self.old_agents = 0  # they fill no working folder
         self.updates = 0
         self._infos: dict[Node, NodeInfo] = {}
         self._scopes: dict[Hashable, dict[str, Scope]] = {}

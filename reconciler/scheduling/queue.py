@@ -25,6 +25,7 @@ class EarlierAttempts(Struct, frozen=True, cache_hash=True):
     refused_by: tuple[str, ...] = ()  # nodes
     # By rank, the nodes that it waits for, as only they have its checkpoint.
     checkpoint_on: tuple[str, ...] = ()
+    needs_a_fill: bool = False  # with an upload or a checkpoint, which some node's agent is too old to fetch
 
 
 FIRST_ATTEMPT = EarlierAttempts()

@@ -59,6 +59,10 @@ class Booking(Struct, eq=False):
             self._placements = tuple([node.type.placement(node.name, each) for node, each in self.replicas])
         return self._placements
 
+    def reorder(self, replicas: list[ReplicaPlacement]) -> None:
+        """The same replicas, with other ranks."""
+        self.replicas, self._placements = replicas, ()
+
     def seconds_at_risk(self, now: float) -> float:
         """The running time that a stop would throw away."""
         ran, interval = now - self.started_at, self.checkpoint_interval

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from reconciler.agent import filling, folder_sizes, unpacking
-from reconciler.agent.filling import FolderSources, NoSuchFolder
+from reconciler.agent.filling import FolderSources
 from reconciler.agent.job_folders import JobFolders
 from reconciler.agent.unpacking import BadArchive, unpack
 from reconciler.model.errors import ReconcilerError
@@ -20,6 +20,7 @@ from reconciler.model.records import ResetOrder
 from reconciler.wire.assignment import FolderMove, ReplicaOrder
 from reconciler.wire.folders import FolderRequest
 from reconciler.wire.outage import Outage
+from reconciler.wire.streams import NothingThere
 from tests.agent.node import as_root, order
 from tests.support.cli import eventually
 
@@ -64,7 +65,7 @@ class Archives(dict):
     def _stream(self, _, key):
         self.asked += 1
         if key not in self:
-            raise NoSuchFolder
+            raise NothingThere("it has no such folder")
         for piece in list(self[key]):
             if isinstance(piece, Exception):
                 self[key].remove(piece)

@@ -210,6 +210,7 @@ class Replay:
             yield "gang", f"its nodes differ in {terms.same_label}"
         if (home := cluster.home(job)) and home != sorted(node.name for node in nodes):
             yield "checkpoint", f"its checkpoint is on {home}"
+        yield from self._with_its_folder(job, action, nodes)
         order = self.last_serial + 1 + self.position
         run = cluster.make_run(job.id, request, action.placements, self.now, order, cluster.epoch)
         if ceiling := cluster.ceiling(job, run.group, run.charge):
@@ -237,6 +238,30 @@ class Replay:
                 yield "policy", "the instance has another profile"
             if over := node.overbooked(request, placement):
                 yield "booked twice", f"{node.name}: {', '.join(over)}"
+
+    def _with_its_folder(self, job, action, nodes):
+        """A folder that has to move is fetched from where it is, or the plan says why not."""
+        cluster, names = self.cluster, [node.name for node in nodes]
+        if job.launch.upload and any(node.report.has_old_agent for node in nodes):
+            yield "folder", "an agent is too old to fetch its upload"
+        record = self.records.get(job.id)
+        is_plain = record and not (record.attempt and (record.attempt.stop or any(self._ends(job.id))))
+        if is_plain and job.id not in self.started and job.id in cluster.later.jobs and job.uid == record.uid:
+            had = [each.node for each in record.attempt.placements] if record.attempt else record.folder_on
+            had = record.folder_on if record.attempt and record.attempt.folder_from else had
+            away = {old for old, new in zip(had, names, strict=False) if old != new}
+            if not away.issuperset(action.folder_from):
+                yield "folder", f"its folder is on {had}"
+            if all(node.report.working_folders == "move" for node in nodes):
+                if away != set(action.folder_from) and not action.folder_left:
+                    yield "folder", f"its folder on {sorted(away)} is left behind unsaid"
+                is_heard = cluster.can_follow(job, away) and not any(
+                    self.nodes[n].report.silent_since for n in away
+                )
+                if action.folder_left and is_heard:
+                    yield "folder", "its folder could have followed it"
+        if action.folder_left:
+            cluster.unmovable.discard(job.id)
 
     def _out_of_turn(self, job, run):
         """No teammate who uses less is left waiting with a job that is just like it.

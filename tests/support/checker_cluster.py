@@ -92,6 +92,17 @@ def is_out_of_bounds(request, known):
     )
 
 
+def _is_unmovable(job, observed):
+    """What its replicas say of its working folder is newer than its record."""
+    record = observed.records.jobs[job]
+    serial = record.attempt and record.attempt.serial
+    replicas = (
+        each for report in observed.nodes.values() for each in report.replicas if each.serial == serial
+    )
+    said = [each.folder_stays for each in replicas if each.folder_stays is not None]
+    return any(said) or (record.folder_stays and not (said and len(said) == len(record.attempt.placements)))
+
+
 class Spot(NamedTuple):
     node: str
     gpus: tuple
@@ -309,6 +320,7 @@ class ReplayedCluster:
             job for job, record in self.records.jobs.items() if record.displaced_in == self.epoch
         }
         self.folders = {job: (r.folder_on, r.longest_run) for job, r in self.records.jobs.items()}
+        self.unmovable = {job for job in self.records.jobs if _is_unmovable(job, observed)}
         self.nodes = {
             name: ReplayedNode(name, report, observed.records.nodes.get(name), desired)
             for name, report in observed.nodes.items()
@@ -418,6 +430,17 @@ class ReplayedCluster:
             domains.add((node.group, node.labels.get(job.terms.same_label)))
         return len(domains) == 1
 
+    def can_follow(self, job, names):
+        """Whether its working folder can leave these nodes."""
+        records = [self.later.nodes.get(name) for name in names]
+        return (
+            job.id not in self.unmovable
+            and all(
+                name in self.nodes and self.nodes[name].report.working_folders != "stay" for name in names
+            )
+            and not any(record and record.lost for record in records)
+        )
+
     def has_checkpoints(self, run):
         """Ones that it could get back to."""
         job, record = self.desired.jobs.get(run.job), self.records.jobs.get(run.job)
@@ -427,7 +450,8 @@ class ReplayedCluster:
         if attempt and attempt.run_hash != job.run_hash:
             return False
         names = [each.node for each in (attempt or run).placements]
-        return has_outside_storage(job.launch) or (self.keeps_folders and self.can_return(job, names))
+        is_in_reach = self.can_follow(job, names) or self.can_return(job, names)
+        return has_outside_storage(job.launch) or (self.keeps_folders and is_in_reach)
 
     def seconds_at_risk(self, run):
         age = max(self.now - run.started_at, 0)
@@ -440,6 +464,8 @@ class ReplayedCluster:
         names, longest_run = self.folders.get(job.id, ((), 0))
         every = job.terms.checkpoint_every
         if not (every and self.keeps_folders) or longest_run < every or has_outside_storage(job.launch):
+            return []
+        if self.can_follow(job, names) and not any(self.nodes[name].report.silent_since for name in names):
             return []
         return sorted(names) if len(names) == job.terms.replicas and self.can_return(job, names) else []
 

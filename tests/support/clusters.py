@@ -29,6 +29,8 @@ _EMPTY = tempfile.TemporaryDirectory(prefix="empty-repo-")
 
 
 class Lab:
+    working_folders = "stay"  # of the nodes that are added from now on
+
     def __init__(self):
         self.documents = {("Cluster", "lab"): {}}
         self.now = 1000.0
@@ -113,7 +115,14 @@ class Lab:
 
     @property
     def observed(self):
-        self._observed = with_simulated_nodes(replace(self._observed, at=self.now), self.desired)
+        known = self._observed.nodes
+        found = with_simulated_nodes(replace(self._observed, at=self.now), self.desired)
+        new = {
+            name: replace(report, working_folders=self.working_folders)
+            for name, report in found.nodes.items()
+            if name not in known
+        }
+        self._observed = replace(found, nodes=found.nodes | new)
         return self._observed
 
     @observed.setter
@@ -178,6 +187,9 @@ class Lab:
         for _ in range(1000):
             for job_id in self.stopping():
                 self.exit(job_id, None, interrupted=True)
+            for job_id in self.running():
+                if self.records.jobs[job_id].attempt.folder_from:
+                    self.tell(job_id, starting=True, folder_arrived=True)
             for name in self.records.nodes:
                 self.answer(name, dict(failing).get(name))
             taken = self.step(**options)
@@ -207,9 +219,16 @@ class Lab:
             report = self.observed.nodes.get(placement.node)
             if report is None or not report.ready or rank not in (None, at):
                 continue
-            if not any((each.serial, each.rank) == (attempt.serial, at) for each in report.replicas):
-                status = ReplicaStatus(attempt.serial, at, state, code, ended_at=self.now, **fields)
-                self.report(placement.node, replicas=(*report.replicas, status))
+            found = {(each.serial, each.rank): each for each in report.replicas}
+            if (old := found.get((attempt.serial, at))) is None or old.state == "running":
+                found[attempt.serial, at] = ReplicaStatus(
+                    attempt.serial, at, state, code, ended_at=self.now, **fields
+                )
+                self.report(placement.node, replicas=tuple(found.values()))
+
+    def tell(self, job_id, rank=None, **fields):
+        """What the running replicas report, or only this rank."""
+        self.exit(job_id, None, rank, "running", **fields)
 
     def answer(self, name, failing=None, hooks=True):
         """The node acts on its record. With `hooks`, its reset ends: well, or at the `failing` stage."""

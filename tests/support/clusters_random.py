@@ -42,6 +42,8 @@ class RandomLab(Lab):
         self.chance = chance = random.Random(seed)
         self._people = people = random.Random(f"owners {seed}")
         self._owners = people.choice([[None], [None, "ann"], ["ann", "bo"], [None, "ann", "bo", "cy"]])
+        self._folders = random.Random(f"folders {seed}")
+        self.working_folders = self._folders.choice(["stay", "move", "move", "shared"])
         self._rates = {}
         self._features = features
         self._names = 0
@@ -248,6 +250,8 @@ class RandomLab(Lab):
         if self._maybe("secrets", True):
             self._set_secrets()
         for job_id in self.running():
+            if self.working_folders == "move" and self._folders.random() < 0.15:
+                self.tell(job_id, folder_stays=self._folders.choice(["", "it is too large"]))
             if chance.random() < 0.12:
                 code, state = chance.choice([(0, "exited")] * 3 + [(1, "exited"), (None, "refused")])
                 self.exit(job_id, code, chance.choice((None, None, 0)), state)

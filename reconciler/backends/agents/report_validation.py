@@ -59,7 +59,7 @@ def sanitized(report: NodeReport, highest_serial: int) -> NodeReport:
         keeps_time=True,  # agents that don't say so do too
         low_disk=printable_line(report.low_disk),
         enforces=tuple(each for each in get_args(Enforced) if each in (report.enforces or ())),
-        working_folders=report.working_folders,
+        working_folders="move" if report.working_folders == "move" else "stay",
     )
 
 

@@ -30,7 +30,7 @@ from reconciler.wire.sync import LogAnswer, LogRequest, SyncReply, SyncRequest
 
 Question = LogRequest | FolderRequest
 
-_UNKNOWN = NodeReport(Hardware(0, 0), keeps_time=True)
+_UNKNOWN = NodeReport(Hardware(0, 0), keeps_time=True, working_folders="move")
 _NOT_SYNCED = "its agent has not synced since the server started"
 
 

@@ -1,11 +1,12 @@
 """When a job's checkpoints count: only where it can get back to them.
 
-A checkpoint on shared storage is always in reach. One in the job's working folder is in reach only while the same
-nodes can take the job again. Then a stop loses little, and the job waits for those nodes. Otherwise all its work is
-at risk, and it may start anywhere.
+A checkpoint on shared storage is always in reach. One in the job's working folder is in reach if the folder can
+follow the job to other nodes. One that can't follow, as it is too large or its node can't send it, is in reach only
+while the same nodes can take the job again. Then a stop loses little, and the job waits for those nodes. Otherwise all
+its work is at risk, and it may start anywhere.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -30,17 +31,43 @@ class Checkpoints:
     reports: Mapping[str, NodeReport]
     goals: Mapping[str, Goal]
 
-    def interval(self, job: Job, nodes: Iterable[str]) -> float:
+    def interval(self, job: Job, nodes: Sequence[str]) -> float:
         """The most running time that a stop on these nodes loses."""
         interval = self.state.checkpoint_interval(job)
-        if interval == inf or job.launch.has_outside_storage or self._can_return(job, nodes):
+        if interval == inf or job.launch.has_outside_storage:
             return interval
-        return inf
+        return interval if self._can_follow(job, nodes) or self._can_return(job, nodes) else inf
 
     def waits_for(self, job: Job, nodes: tuple[str, ...], longest_run: float) -> tuple[str, ...]:
         """These nodes, if the job has run long enough to have a checkpoint that only they have."""
-        is_local = longest_run >= self.state.checkpoint_interval(job) and not job.launch.has_outside_storage
-        return nodes if is_local and len(nodes) == job.terms.replicas and self._can_return(job, nodes) else ()
+        if not self._is_in_its_folder(job, longest_run) or len(nodes) != job.terms.replicas:
+            return ()
+        # Other nodes' GPUs would stand idle for as long as one of these is silent, as during a reboot.
+        if self._can_follow(job, nodes) and all(self.reports[name].silent_since is None for name in nodes):
+            return ()
+        return nodes if self._can_return(job, nodes) else ()
+
+    def needs_a_fill(self, job: Job, nodes: tuple[str, ...], longest_run: float) -> bool:
+        """Whether it may start only on a node that fetches its upload, or the checkpoint that these nodes have."""
+        return bool(job.launch.upload) or (
+            self._is_in_its_folder(job, longest_run) and self._can_follow(job, nodes)
+        )
+
+    def why_cant_send(self, name: str) -> str:
+        """Empty if the node can send a working folder, or will once it is back from a silence."""
+        report, record = self.reports.get(name), self.records.nodes.get(name)
+        if report is None or (record is None and report.silent_since is not None):  # it will never be lost
+            return f"{name} is gone"
+        if record and record.lost:
+            return f"{name} is lost"
+        return f"the agent of {name} is too old to send it" if report.working_folders == "stay" else ""
+
+    def _is_in_its_folder(self, job: Job, longest_run: float) -> bool:
+        return longest_run >= self.state.checkpoint_interval(job) and not job.launch.has_outside_storage
+
+    def _can_follow(self, job: Job, nodes: Iterable[str]) -> bool:
+        record = self.records.jobs.get(job.id)
+        return not (record and record.folder_stays) and not any(map(self.why_cant_send, nodes))
 
     def _can_return(self, job: Job, nodes: Iterable[str]) -> bool:
         """A cordon or a reset passes. A node that is lost, or is to stay drained, may never come back."""

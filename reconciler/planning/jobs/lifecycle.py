@@ -20,6 +20,7 @@ from reconciler.planning.jobs.endings import (
     has_ended,
     reason_to_stop_the_rest,
 )
+from reconciler.planning.jobs.folder_moves import is_move_stuck, note_folder
 from reconciler.planning.jobs.removals import expire_removals, expire_submission, limit_removals, restore
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.jobs.stranded import adopt_if_back
@@ -59,7 +60,10 @@ def record_endings(world: World, *, losses: bool = True) -> None:
     attempts = {job_id: record.attempt for job_id, record in world.records.jobs.items() if record.attempt}
     for job_id in sorted(attempts):
         if losses or not _lost_its_hardware(world, attempts[job_id]):
-            _end_if_over(world, job_id, _job_of_attempt(world, job_id), _statuses(world, attempts[job_id]))
+            statuses = _statuses(world, attempts[job_id])
+            if attempts[job_id].folder_from:
+                note_folder(world, job_id, statuses)
+            _end_if_over(world, job_id, _job_of_attempt(world, job_id), statuses)
 
 
 def _follow(world: World, job_id: str, options: StepOptions) -> Job | None:
@@ -136,6 +140,7 @@ def _follow_attempt(
     record, first = world.records.jobs[job_id], statuses[0]
     if first and first.commit and not record.commit and attempt.run_hash == record.run_hash:
         world.emit(e.Pinned(job_id, first.commit))
+    note_folder(world, job_id, statuses)
     if _end_if_over(world, job_id, job, statuses):
         return
     if lost or attempt.stop:
@@ -149,13 +154,15 @@ def _follow_attempt(
     elif reason := _reason_in_repo(world, job, attempt):
         if options.may_stop(job_id):
             stop(world, job_id, reason)
-    elif deadline is not None and deadline <= world.now:
+    elif attempt.folder_from and is_move_stuck(world, job_id, statuses):
+        stop(world, job_id, "folder")
+    elif deadline is not None and deadline <= world.now and not attempt.folder_from:
         stop(world, job_id, "timeout")
     elif job:
         constraints = as_texts(job.terms.constraints)
         if (constraints, job.grace_period) != (attempt.constraints, attempt.grace_period):
             world.emit(e.Edited(job_id, constraints, job.grace_period))
-        if deadline is not None:
+        if deadline is not None and deadline > world.now:
             world.set_alarm(job_id, deadline)
 
 

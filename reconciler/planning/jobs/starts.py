@@ -3,6 +3,7 @@
 from reconciler.model import events as e
 from reconciler.model.plan import Start
 from reconciler.model.records import Claim, Hold
+from reconciler.planning.jobs.folder_moves import NO_MOVE, plan_move
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World
@@ -100,10 +101,12 @@ def _can_start(world: World, booking: Booking) -> bool:
 
 
 def _start(world: World, booking: Booking) -> None:
+    record = world.records.jobs[booking.id]
+    move = plan_move(world, booking, record) if record.attempts else NO_MOVE
     job, placements, gpus = booking.job, booking.placements(), world.gpus(booking.charge)
     event = e.Started(
         booking.id,
-        world.records.jobs[booking.id].attempts + 1,
+        record.attempts + 1,
         job.terms,
         placements,
         job.grace_period,
@@ -112,8 +115,11 @@ def _start(world: World, booking: Booking) -> None:
         booking.was_held,
         booking.yields_to,
         job.owner,
+        folder_from=move.sources,
+        folder_left=move.left,
     )
-    world.start(booking, event, Start(booking.id, placements, gpus))
+    sources = move.sources and tuple(dict.fromkeys(filter(None, move.sources)))
+    world.start(booking, event, Start(booking.id, placements, gpus, sources, move.left))
 
 
 def _still_valid(world: World, booking: Booking, claim: Claim) -> bool:
@@ -122,10 +128,19 @@ def _still_valid(world: World, booking: Booking, claim: Claim) -> bool:
     return (
         scope is not None
         and booking.placements() == claim.placements
+        and not _would_leave_its_checkpoint(world, booking)
         and any(booking.mask & domain == booking.mask for domain in nodes.domains(terms, scope.mask))
         and all(node.free.plus(allocation).holds(allocation) for node, allocation in booking.replicas)
         and not any(limit.amount(booking.charge) and limit.used > limit.most for limit in booking.limits)
     )
+
+
+def _would_leave_its_checkpoint(world: World, booking: Booking) -> bool:
+    """Its folder may have grown too large to move since it was promised the room."""
+    home = (
+        booking.queued and world.records.jobs[booking.id].folder_stays and booking.queued.past.checkpoint_on
+    )
+    return bool(home) and sorted(home or ()) != sorted(each.node for each in booking.placements())
 
 
 def _has_waited_in_vain(world: World, booking: Booking, claim: Claim) -> bool:
