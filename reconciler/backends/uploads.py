@@ -30,7 +30,7 @@ class ContentStore(Protocol):
         """The sizes of those that are there. It takes their marks away."""
 
     def read(self, project: str, hashes: Collection[str]) -> dict[str, bytes]:
-        """Those that are there."""
+        """Those that are there, and undamaged."""
 
     def write(self, project: str, contents: Mapping[str, bytes]) -> None:
         """Durable when it returns, and unmarked. Each content is stored whole or not at all."""
@@ -71,15 +71,18 @@ class UploadStore:
 
     def has(self, project: str, digest: str) -> bool:
         """Whether the upload is whole. If so, it stays for `KEPT_UNUSED_FOR` even if no job names it."""
-        if (manifest := self.manifest(project, digest)) is None:
-            return False
+        manifest = self.manifest(project, digest)
+        return manifest is not None and self._is_whole(project, digest, manifest)
+
+    def _is_whole(self, project: str, digest: str, manifest: Manifest) -> bool:
         wanted = manifest.part_sizes()
         sizes = self._contents.claim(project, [digest, *wanted])
         return digest in sizes and wanted.items() <= sizes.items()
 
     def archive(self, project: str, digest: str) -> Iterator[bytes]:
         """A tar, the same bytes each time. An upload that isn't there is refused at the call."""
-        if (manifest := self.manifest(project, digest)) is None:
+        manifest = self.manifest(project, digest)
+        if manifest is None or not self._is_whole(project, digest, manifest):
             raise _lost()
         return _joined(uploads.tar_pieces(manifest, self._parts(project, manifest)))
 
@@ -106,7 +109,7 @@ class UploadStore:
         for batch in uploads.batches(listed):
             found = self._contents.read(project, set(batch))
             for part in batch:
-                if part not in found or content_hash(found[part]) != part:
+                if part not in found:
                     raise _lost()
                 yield found[part]
 

@@ -19,6 +19,7 @@ import msgspec
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.store.schema import DiskFull, SqliteFormat, disk_errors
+from reconciler.wire.uploads import content_hash
 
 FILE = "uploads.db"
 FILES = (FILE, f"{FILE}-wal", f"{FILE}-shm")
@@ -62,7 +63,13 @@ class SqliteContents:
 
     def read(self, project: str, hashes: Collection[str]) -> dict[str, bytes]:
         query = f"SELECT hash, body FROM contents JOIN bodies ON id = body_id WHERE {_LISTED}"
-        return dict(self._rows(query, project, _json(hashes)))
+        found = dict(self._rows(query, project, _json(hashes)))
+        damaged = [each for each, body in found.items() if content_hash(body) != each]
+        for each in damaged:  # deleted, so that the next upload sends it again
+            with self._transaction() as db:
+                _delete(db, "project = ? AND hash = ?", (project, each))
+            del found[each]
+        return found
 
     def write(self, project: str, contents: Mapping[str, bytes]) -> None:
         self._check_room(sum(map(len, contents.values())))
@@ -89,9 +96,7 @@ class SqliteContents:
         for first in range(0, len(old), _DELETED_AT_ONCE):
             with self._transaction() as db:
                 for row in old[first : first + _DELETED_AT_ONCE]:
-                    still_marked = "FROM contents WHERE project = ? AND hash = ? AND marked_at = ?"
-                    db.execute(f"DELETE FROM bodies WHERE id = (SELECT body_id {still_marked})", row)
-                    db.execute(f"DELETE {still_marked}", row)
+                    _delete(db, "project = ? AND hash = ? AND marked_at = ?", row)  # if still marked
         if marks:
             with self._transaction() as db:
                 db.executemany("UPDATE contents SET marked_at = ? WHERE project = ? AND hash = ?", marks)
@@ -155,6 +160,11 @@ class SqliteContents:
         except sqlite3.DatabaseError as error:
             hint = "Stop the server, and restore or delete that file. Without it, jobs from `run` can't start again."
             raise ReconcilerError(f"{self._path} is damaged: {error}", hint) from error
+
+
+def _delete(db: sqlite3.Connection, condition: str, values: tuple[object, ...]) -> None:
+    db.execute(f"DELETE FROM bodies WHERE id = (SELECT body_id FROM contents WHERE {condition})", values)
+    db.execute(f"DELETE FROM contents WHERE {condition}", values)
 
 
 def _json(hashes: Collection[str]) -> str:

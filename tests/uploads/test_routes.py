@@ -1,0 +1,86 @@
+"""Uploads to a real server, and what its nodes may fetch."""
+
+import os
+import threading
+from contextlib import closing
+
+import psutil
+import pytest
+
+from reconciler.backends.agents.backend import AgentsBackend
+from reconciler.client.connection import Refused, Unavailable, call, connect
+from reconciler.client.service import RemoteService
+from reconciler.control.uploading import send_folder
+from reconciler.wire.uploads import PART_SIZE, UPLOAD_PATH, File, Manifest, UploadReply, UploadRequest
+from reconciler.wire.versions import decode
+from tests.support.fleet import LiveFleet, project
+from tests.support.uploads import files_in, write_files
+
+pytestmark = pytest.mark.xdist_group("uploads")
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    with closing(LiveFleet(tmp_path_factory.mktemp("fleet"))) as fleet:
+        fleet.write("projects", project("team-a", members=["ana"]), project("team-b", members=["bo"]))
+        fleet.serve(fleet.repo).says("is applied")
+        fleet.ana = fleet.token("user", "ana")
+        yield fleet
+
+
+def post(fleet, request):
+    with connect(fleet.url, fleet.ana) as client:
+        answer = call(client, "POST", UPLOAD_PATH.format(project="team-a"), message=request)
+    return decode(answer.content, UploadReply, 1, "the answer")
+
+
+def stored(fleet, digest):
+    return files_in(AgentsBackend(fleet.state, "lab").uploads.archive("team-a", digest))
+
+
+def test_only_a_member_sends_a_folder(fleet, tmp_path):
+    write_files(tmp_path, {"a": "1"})
+    assert stored(fleet, RemoteService(fleet.url, fleet.ana).upload("team-a", tmp_path)) == {"a": b"1"}
+    for token in (fleet.token("user", "bo"), fleet.token("read")):
+        with pytest.raises(Refused) as refusal:
+            RemoteService(fleet.url, token).upload("team-a", tmp_path)
+        assert refusal.value.status == 403
+    with pytest.raises(Refused, match="there is no project 'absent'"):
+        RemoteService(fleet.url, fleet.token("admin")).upload("absent", tmp_path)
+
+
+def test_the_server_has_the_limits_too(fleet):
+    with pytest.raises(Refused, match=r"limit is 256 MiB.*'data.bin'"):
+        post(fleet, UploadRequest(Manifest(1, {"data.bin": File(1 << 30)})))
+    with pytest.raises(Refused, match="at most 512 KiB"):
+        post(fleet, UploadRequest(None, (bytes(PART_SIZE + 1),)))
+
+
+def test_a_large_folder_takes_flat_memory(fleet, tmp_path):
+    server, peaks = psutil.Process(fleet.server.process.pid), []
+
+    def send(request):
+        peaks.append(server.memory_info().rss)
+        return post(fleet, request)
+
+    send_folder(write_files(tmp_path, {"large": os.urandom(96 << 20)}), send)
+    assert max(peaks) - peaks[0] < 48 << 20
+
+
+def test_an_upload_goes_on_where_a_killed_server_left_it(fleet, tmp_path):
+    files, requests = {"large": os.urandom(16 << 20)}, []
+
+    def send(request):
+        requests.append(request)
+        if len(requests) == 4:  # within about a request's time
+            threading.Timer(0.01, fleet.server.process.kill).start()
+        return post(fleet, request)
+
+    with pytest.raises(Unavailable):
+        send_folder(write_files(tmp_path, files), send)
+    fleet.restart_server()
+    reply = post(fleet, requests[0])
+    assert not reply.digest and len(reply.missing) <= 24
+    digest = RemoteService(fleet.url, fleet.ana).upload("team-a", tmp_path)
+    fleet.restart_server()
+    assert stored(fleet, digest) == files
