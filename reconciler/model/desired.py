@@ -8,6 +8,7 @@ from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.hardware import Hardware
 from reconciler.model.jobs import Job
 from reconciler.model.label_types import LabelType
+from reconciler.model.notifications import NotifyRule
 from reconciler.model.policy import NO_POLICY, Maintenance, Policy, Rollout
 from reconciler.model.selectors import Selector
 from reconciler.model.taints import Taint, Toleration
@@ -107,6 +108,7 @@ class Project(Value, frozen=True):
     members: tuple[str, ...] = ()  # the users who may `run` jobs in it, and look inside its jobs
     allowed_mounts: tuple[AllowedMount, ...] | None = None  # for its members; None: the back end's default
     max_priority: int | None = None  # the lowest of its own and its departments'
+    notify: tuple[NotifyRule, ...] = ()  # for all its jobs
 
 
 class SimulatedMachine(Value, frozen=True):

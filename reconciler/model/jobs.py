@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from reconciler.model.notifications import NotifyRule
 from reconciler.model.policy import GpuMode
 from reconciler.model.selectors import Selector
 from reconciler.model.taints import Toleration
@@ -104,6 +105,7 @@ class Job(Value, frozen=True):
     max_parallel: int | None = None  # among the jobs of that matrix
     uid: str = ""  # tells it from other jobs that had its name; no part of the run hash
     owner: str = ""  # who submitted it with `run`; empty for a job of the repo
+    notify: tuple[NotifyRule, ...] = ()  # besides its project's
 
     @property
     def id(self) -> str:

@@ -172,6 +172,7 @@ def _project(project: Project) -> Fields:
         "limit": _gpus(project.limit),
         **{f"limit in {group}": _gpus(amount) for group, amount in sorted(project.group_limits.items())},
         "parent": project.parent,
+        "notify": _listed(project.notify),
         "runAs": project.run_as,
         "minRuntime": _duration(project.min_runtime or None),
         "maxPriority": "" if project.max_priority is None else str(project.max_priority),
@@ -205,6 +206,7 @@ def _job(job: Job) -> Fields:
         "restart": "" if job.restart == "never" else job.restart,
         "suspend": "true" if job.suspend else "",
         "maxParallel": str(job.max_parallel or ""),
+        "notify": _listed(job.notify),
         "maxRetries": job.max_retries,
         "gracePeriod": job.grace_period,
     } | {field: (getattr(job.launch, field),) for field in job.launch.__struct_fields__}

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from reconciler.backends.protocol import Backend
 from reconciler.control.inspecting.cluster_view import ClusterView
+from reconciler.control.notifying.notifier import Notifier
 from reconciler.control.serving.controller import Controller
 from reconciler.control.serving.repo_follower import RepoFollower
 from reconciler.model.gpu_map import Overview
@@ -26,6 +27,7 @@ class ServerContext(NamedTuple):
     follower: RepoFollower | None
     backend: Callable[[], Backend]
     webhook_secret: str
+    notifier: Notifier | None = None
 
     def view(self, caller: Caller | None = None) -> ClusterView:
         return ClusterView(None, backend=self.backend(), caller=caller)
@@ -46,6 +48,7 @@ class ServerContext(NamedTuple):
         troubles = (controller.trouble, self.follower.trouble if self.follower else "")
         warnings = [_NEEDS_APPROVAL] if controller.needs_approval else []
         warnings += [*(controller.attempted.warnings if controller.attempted else ()), *status.warnings]
+        warnings += self.notifier.warnings if self.notifier else ()
         return replace(
             status,
             follows=controller.follows or None,

@@ -11,11 +11,16 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reconciler.backends.agents.backend import AgentsBackend
+from reconciler.backends.kubernetes.notifier_state import ConfigMapSlot
 from reconciler.backends.local import LocalBackend, default_state_dir, stored_state
+from reconciler.backends.notifier_state import FileSlot
 from reconciler.backends.protocol import Backend
 from reconciler.control.backend_choice import KubernetesTarget
+from reconciler.control.notifying.notifier import Notifier, NotifierSources
 from reconciler.control.serving.controller import Controller
+from reconciler.control.serving.current import applied_and_records
 from reconciler.control.serving.repo_follower import BranchSource, FolderSource, RepoFollower
+from reconciler.control.serving.upload_collection import collect_uploads
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.progress import Progress
 from reconciler.repo.cluster_name import find_cluster_name
@@ -86,8 +91,15 @@ def run_server(settings: ServerSettings, on_progress: Callable[[Progress], None]
             """The local back end's writer belongs to the loop's thread, so readers go to the disk."""
             return shared or LocalBackend(state_dir, backend.target.cluster)
 
+        notifier = Notifier(
+            NotifierSources(backend_for_reads, lambda: controller.change(applied_and_records), access.secret),
+            ConfigMapSlot(replica.backend.api) if replica else FileSlot(state_dir),
+        )
+        notifier.open()
         app = build_app(
-            ServerContext(controller, follower, backend_for_reads, settings.webhook_secret), access, agents
+            ServerContext(controller, follower, backend_for_reads, settings.webhook_secret, notifier),
+            access,
+            agents,
         )
         server = tls.http_server(app)
         for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again once it has stopped
@@ -95,6 +107,8 @@ def run_server(settings: ServerSettings, on_progress: Callable[[Progress], None]
         tune_interpreter()
         _thread(lambda: collect_cycles(stopping))
         loop = _thread(controller.run)
+        notifying = _thread(lambda: notifier.run(stopping))
+        _thread(lambda: collect_uploads(controller, backend_for_reads, stopping))
         watcher = None
         if follower:
             stack.callback(follower.stop)
@@ -116,7 +130,7 @@ def run_server(settings: ServerSettings, on_progress: Callable[[Progress], None]
         finally:
             stopping.set()
             controller.stop()
-            for thread in filter(None, (loop, watcher)):
+            for thread in filter(None, (loop, notifying, watcher)):
                 thread.join()
         if replica:
             replica.check_lease_was_kept()

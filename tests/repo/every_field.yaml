@@ -78,7 +78,7 @@ spec: {limit: {default: 4}, maxPriority: 100}
 apiVersion: reconciler/v1
 kind: Project
 metadata: {name: team}
-spec: {quota: {default: 2, small: 0.5}, weight: 1, limit: 8, parent: research, minRuntime: 1m, runAs: team}
+spec: {quota: {default: 2, small: 0.5}, weight: 1, limit: 8, parent: research, minRuntime: 1m, notify: chat, runAs: team}
 ---
 apiVersion: reconciler/v1
 kind: Project
@@ -96,6 +96,7 @@ spec:
   command: [python, train.py]
   env: {EPOCHS: 3}
   secrets: {TOKEN: hub}
+  notify: [mail, {secret: chat, events: [failure, displacement]}]
   image: example.org/train:1
   mounts: [{source: /mnt/data, target: /data, readOnly: true}, {claim: checkpoints, target: /out}]
   workdir: /data

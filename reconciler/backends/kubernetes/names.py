@@ -10,6 +10,7 @@ LEASE = "reconciler"
 HEAD = "reconciler-state"
 ACCESS = "reconciler-access"
 SECRET_TIMES = "reconciler-secret-times"
+NOTIFIER = "reconciler-notifier"
 GANG_SERVICE = "reconciler-gangs"
 
 PREFIX = "gpu-reconciler/"

@@ -62,6 +62,10 @@ class ProjectSecrets:
             for name in sorted(secret.data)
         ]
 
+    def secret(self, project: str, name: str) -> str | None:
+        found = self._api.get(self._api.path("secrets", self._secret_of(project, name)), Secret)
+        return found.data[name].decode(errors="replace") if found and name in found.data else None
+
     def fingerprints(self, project: str) -> set[Fingerprint]:
         """Of its present values; none for a caller who may not read them."""
         secret = None

@@ -19,6 +19,7 @@ class StateFolder:
         self.database = path / "state.db"
         self.exit_pipe = path / "doorbell"
         self.host = path / "host.json"
+        self.notifier = path / "notifier.json"
         self.nodes = path / "nodes"
         self.work = path / "work"
         self.mps = path / "mps"
@@ -28,6 +29,7 @@ class StateFolder:
             self.database,
             self.exit_pipe,
             self.host,
+            self.notifier,
             self.sessions,
             path / "faults",
             path / reserve.FOLDER,

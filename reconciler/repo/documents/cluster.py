@@ -11,6 +11,7 @@ from reconciler.model.label_types import TypeName
 from reconciler.model.quantities import parse_duration
 from reconciler.model.value import MILLION
 from reconciler.repo.documents import fields
+from reconciler.repo.documents.notify import Notify
 from reconciler.repo.documents.placement import Selectors, Tolerations
 from reconciler.repo.documents.pod_settings import PodSettingsSpec
 from reconciler.repo.documents.runtime_fields import AllowedMounts, UnixUser
@@ -162,6 +163,8 @@ class ProjectSpec(fields.Section):
     """Reclaim and priority don't displace its jobs sooner. Default: its parent's, or 0s."""
     paths: Annotated[fields.Lines, AfterValidator(_paths)] | None = None
     """The only folders, files or globs that may declare its jobs. They hold nothing else."""
+    notify: Notify | None = None
+    """Where news of its jobs goes: the name of a secret, or entries with secret and events."""
     run_as: UnixUser = ""
     """The Unix user of its jobs on agents. Default: the agent's default user."""
     members: list[Member] | None = None

@@ -15,6 +15,7 @@ from reconciler.model.quantities import parse_percent
 from reconciler.model.value import MILLION
 from reconciler.repo import limits
 from reconciler.repo.documents import fields
+from reconciler.repo.documents.notify import Notify
 from reconciler.repo.documents.placement import Selectors, SelectorsOrMap, Tolerations
 from reconciler.repo.documents.runtime_fields import Image, MountSpec, SourceSpec
 from reconciler.repo.suggest import did_you_mean
@@ -173,6 +174,8 @@ class JobSpec(fields.Section):
     """How often it saves its work, like 30m. It must resume from there when it is started again."""
     grace_period: fields.Duration = 30.0
     """The time from SIGTERM to SIGKILL. Default: 30s."""
+    notify: Notify | None = None
+    """Where news of it goes, besides its Project's: the name of a secret, or entries with secret and events."""
     suspend: fields.Boolean = False
     """With true it is stopped and does not start."""
     run: Annotated[int, fields.whole_number(0, 10**18 - 1), fields.INTEGER_SCHEMA] = 1

@@ -8,6 +8,7 @@ from reconciler.model.jobs import GitSource, Job, Launch, Mount, Request, Terms,
 from reconciler.model.policy import PLACEHOLDER
 from reconciler.model.taints import distinct_tolerations
 from reconciler.repo.documents.job import JobSpec, ResourcesSpec, ShellString
+from reconciler.repo.documents.notify import notify_rules
 from reconciler.repo.documents.placement import Clause
 from reconciler.repo.reading.source_file import FieldPath
 
@@ -54,6 +55,7 @@ def job_of(name: str, spec: JobSpec) -> Job:
         grace_period=spec.grace_period,
         suspend=spec.suspend,
         max_parallel=spec.max_parallel,
+        notify=notify_rules(spec.notify),
     )
 
 

@@ -7,6 +7,7 @@ from reconciler.model.desired import DEFAULT_GROUP, AllowedMount, Pool, Project
 from reconciler.model.value import MILLION
 from reconciler.repo.documents.cluster import ProjectSpec
 from reconciler.repo.documents.entries import Entry
+from reconciler.repo.documents.notify import notify_rules
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.suggest import did_you_mean
 
@@ -39,6 +40,7 @@ def resolve_projects(inventory: Inventory, pools: Mapping[str, Pool]) -> dict[st
             group_limits=dict(sorted(spec.limit.items())) if isinstance(spec.limit, dict) else {},
             min_runtime=inherited if spec.min_runtime is None else spec.min_runtime,
             run_as=spec.run_as,
+            notify=notify_rules(spec.notify),
             members=tuple(sorted(set(spec.members or ()))),
             allowed_mounts=_allowed_mounts(spec),
             max_priority=min((each for each in caps if each is not None), default=None),

@@ -1,0 +1,31 @@
+"""The notifier's state in a ConfigMap, where the next leader finds it."""
+
+import zlib
+from contextlib import suppress
+
+from reconciler.backends.kubernetes.api import KubeApi, ignoring
+from reconciler.backends.kubernetes.names import NOTIFIER
+from reconciler.backends.kubernetes.objects import ConfigMap
+
+_KEY = "state"
+
+
+class ConfigMapSlot:
+    """A `StateSlot`."""
+
+    def __init__(self, api: KubeApi) -> None:
+        self._api = api
+        self._path = api.path("configmaps", NOTIFIER)
+
+    def read(self) -> bytes:
+        if found := self._api.get(self._path, ConfigMap):
+            with suppress(KeyError, zlib.error):
+                return zlib.decompress(found.binary_data[_KEY])
+        return b""
+
+    def write(self, value: bytes) -> None:
+        body = {"metadata": {"name": NOTIFIER}, "binaryData": {_KEY: zlib.compress(value)}}
+        with ignoring(404):
+            self._api.send("PUT", self._path, body)
+            return
+        self._api.send("POST", self._api.path("configmaps"), body)
