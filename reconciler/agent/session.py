@@ -13,7 +13,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from reconciler import installed_version
 from reconciler.agent.agent import Agent, runs_in
 from reconciler.agent.job_folders import FolderWork
 from reconciler.agent.launcher import Launcher
@@ -23,6 +22,7 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.wire import sync
 from reconciler.wire.assignment import Assignment
 from reconciler.wire.folders import FolderAnswer
+from reconciler.wire.release import installed_version
 from reconciler.wire.sync import LogAnswer, LogRequest, SyncReply, SyncRequest
 from reconciler.wire.versions import check_version
 

@@ -5,14 +5,20 @@ from typing import Annotated
 
 import typer
 
-from reconciler import installed_version
 from reconciler.cli.common.errors import with_error_output
 from reconciler.cli.common.help_pages import PlainCommand, PlainGroup
 from reconciler.cli.common.output import show
 from reconciler.cli.common.target_flags import with_target_flags
+from reconciler.wire.release import installed_version
 
 # Each command's function, as a path in this package. For a group: a dict of verbs, or its only verb's function.
 SECTIONS: dict[str, dict[str, str]] = {
+    "Run a job": {
+        "run": "running.run.run",
+        "wait": "running.run.wait",
+        "cancel": "running.changes.cancel",
+        "retry": "running.changes.retry",
+    },
     "Write the repo": {
         "init": "authoring.init.init",
         "import": "authoring.import_cluster.import_repo",

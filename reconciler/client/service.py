@@ -8,14 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, cast
 from urllib.parse import quote, urlencode
 
+import httpx
 import msgspec
 from msgspec.structs import replace
 
 from reconciler.client.connection import Refused, Unavailable, call, connect
 from reconciler.client.login import OTHER_CLUSTER_HINT
-from reconciler.control.inspecting import reads
-from reconciler.control.inspecting.snapshots import FORMAT, Snapshot
-from reconciler.control.service import LiveState, ReviewedRevision
 from reconciler.model.desired import AppliedRevision, Cluster, DesiredState
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
@@ -23,12 +21,15 @@ from reconciler.model.folders import FolderReport, JobFolder
 from reconciler.model.gpu_map import Overview
 from reconciler.model.progress import ApplyResult, Progress
 from reconciler.model.views import StatusView
-from reconciler.planning.predict import with_simulated_nodes
+from reconciler.wire import jobs
 from reconciler.wire.api import PREFIX, ApplyReceipt, ApplyRequest, FolderRemoval, ProgressPage
+from reconciler.wire.jobs import ChangeRequest, JobChange, RunReceipt, RunRequest
 from reconciler.wire.uploads import UPLOAD_PATH, UploadReply, UploadRequest
 from reconciler.wire.versions import check_version
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # the reads bring the planner with them, and `run` has sent its job before it needs one
+    from reconciler.control.inspecting.reads import Read
+    from reconciler.control.service import LiveState, ReviewedRevision
     from reconciler.wire.streams import Operation, Stream
 
 P = ParamSpec("P")
@@ -36,6 +37,7 @@ T = TypeVar("T")
 
 _POLL = 0.1
 _LONGEST_CHECK = 600  # seconds, for the server to load and check a large repo
+_LONGEST_RESEND = 60  # seconds, for a server that restarts while a job is sent
 _LONGEST_GC = 3600  # seconds, for nodes to measure or remove millions of files
 _FOLDERS_AT_ONCE = 200  # they fit the body of an ordinary request
 
@@ -57,19 +59,21 @@ class RemoteService:
 
     @cached_property
     def accepted(self) -> AppliedRevision | None:
+        from reconciler.control.inspecting import reads
+
         return self.read(reads.applied)
 
     @property
     def desired(self) -> DesiredState:
         return self.accepted.desired if self.accepted else DesiredState(Cluster(""), "")
 
-    def read(self, read: reads.Read[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def read(self, read: "Read[P, T]", /, *args: P.args, **kwargs: P.kwargs) -> T:
         query = read.signature.bind(*args, **kwargs).arguments
         ask = partial(self._get, read.path, read.signature.return_annotation, **query)
         try:
             return cast(T, self._located(ask()))
         except Refused as refusal:
-            if read.path != reads.logs.path or refusal.status != 400 or query.get("attempt") is None:
+            if read.path != "logs" or refusal.status != 400 or query.get("attempt") is None:
                 raise
             # The log of a running attempt is refused only while its node is silent, and the node may return.
             if self._runs(query["job"], query["attempt"]):
@@ -78,6 +82,8 @@ class RemoteService:
 
     def _located(self, result: object) -> object:
         """Gives the server's URL as the cluster's location, in place of the server's own state folder."""
+        from reconciler.control.inspecting.snapshots import FORMAT, Snapshot
+
         if isinstance(result, Snapshot):
             check_version(result.format_version, FORMAT.version, "the server's snapshot")
         if isinstance(result, Snapshot | StatusView):
@@ -87,13 +93,19 @@ class RemoteService:
         return result
 
     def _runs(self, name: str, attempt: int) -> bool:
+        from reconciler.control.inspecting import reads
+
         return any(
             name in (each.job, each.job.partition("/")[2]) and each.attempt == attempt
             for each in self.read(reads.jobs)
             if each.state in ("running", "stopping")
         )
 
-    def state(self, desired: DesiredState) -> LiveState:
+    def state(self, desired: DesiredState) -> "LiveState":
+        from reconciler.control.inspecting import reads
+        from reconciler.control.service import LiveState
+        from reconciler.planning.predict import with_simulated_nodes
+
         accepted = self.read(reads.applied)
         observed, name = self.read(reads.snapshot).observed(), desired.cluster.name
         if observed.target.cluster not in ("", name):
@@ -108,7 +120,7 @@ class RemoteService:
     def applier(self, desired: DesiredState) -> Iterator["RemoteService"]:
         yield self
 
-    def apply(self, reviewed: ReviewedRevision, *, wait: bool) -> Iterator[Progress | ApplyResult]:
+    def apply(self, reviewed: "ReviewedRevision", *, wait: bool) -> Iterator[Progress | ApplyResult]:
         loaded = reviewed.loaded
         sent = ApplyRequest(
             dict(loaded.files),
@@ -166,6 +178,42 @@ class RemoteService:
         from reconciler.wire.relay import OPEN_PATH, Opening
 
         return open_stream(self._url, self._token, OPEN_PATH, Opening(job, replica, operation))
+
+    def check_job(self, request: RunRequest) -> RunReceipt:
+        return self._post(jobs.CHECK_PATH, request, RunReceipt)
+
+    def run_job(self, request: RunRequest) -> RunReceipt:
+        """If the answer is lost it asks again, which makes no second job."""
+        until = time.monotonic() + _LONGEST_RESEND
+        may_be_stored = False
+        while True:
+            try:
+                return self._post(jobs.RUN_PATH, request, RunReceipt)
+            except Unavailable as outage:
+                may_be_stored |= not isinstance(outage.__cause__, httpx.ConnectError | httpx.ConnectTimeout)
+                if not may_be_stored:
+                    raise
+                if time.monotonic() > until:
+                    hint = "It may have stored the job: see `reconciler jobs --mine` before you run it again."
+                    raise Unavailable(outage.message, hint) from outage
+            time.sleep(5 * _POLL)
+
+    def cancel(self, request: ChangeRequest) -> JobChange:
+        return self._post(jobs.CANCEL_PATH, request, JobChange)
+
+    def retry(self, request: ChangeRequest) -> JobChange:
+        return self._post(jobs.RETRY_PATH, request, JobChange)
+
+    def take_due_steps(self) -> None:
+        """The server takes them."""
+
+    def _post(self, path: str, message: msgspec.Struct, kind: type[T]) -> T:
+        try:
+            return cast(T, _decoded(call(self._client, "POST", path, message=message).content, kind))
+        except Refused as refusal:
+            if refusal.diagnostics:
+                raise InvalidInput(refusal.message, refusal.diagnostics) from refusal
+            raise
 
     def set_cordon(self, node: str, *, cordoned: bool) -> None:
         call(self._client, "PUT" if cordoned else "DELETE", f"{PREFIX}/cordons/{quote(node, safe='')}")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from reconciler.control.applying.guards import refuse_wrong_backend
 from reconciler.control.backend_choice import Location, backend_for, find_backend, observe_for
+from reconciler.control.local_caller import local_caller
 from reconciler.control.service import LiveState, ReviewedRevision
 from reconciler.model.desired import AppliedRevision, DesiredState
 from reconciler.model.errors import ReconcilerError
@@ -23,6 +24,8 @@ if TYPE_CHECKING:  # `plan` needs neither the reads nor the loop
     from reconciler.backends.protocol import Backend
     from reconciler.control.inside.session_log import SessionLog
     from reconciler.control.inspecting.cluster_view import ClusterView
+    from reconciler.control.submitting.submit import JobSubmission
+    from reconciler.wire.jobs import ChangeRequest, JobChange, RunReceipt, RunRequest
     from reconciler.wire.streams import Operation, Stream
 
 
@@ -66,6 +69,37 @@ class LocalService:
         from reconciler.control.inside.session_log import SessionLog, record_without_a_server
 
         return SessionLog(partial(record_without_a_server, self._applied("job to look into")))
+
+    def check_job(self, request: "RunRequest") -> "RunReceipt":
+        return self._submission(self._applied("project to run a job in"), request).receipt
+
+    def run_job(self, request: "RunRequest") -> "RunReceipt":
+        from reconciler.control.submitting.serverless import decide_and_step
+
+        backend = self._applied("project to run a job in")
+        return decide_and_step(backend, self._submission(backend, request).decide)
+
+    def _submission(self, backend: "Backend", request: "RunRequest") -> "JobSubmission":
+        from reconciler.control.submitting.submit import JobSubmission
+
+        return JobSubmission(backend, local_caller(), request, is_served=False)
+
+    def cancel(self, request: "ChangeRequest") -> "JobChange":
+        from reconciler.control.submitting.changes import cancelling
+        from reconciler.control.submitting.serverless import decide_and_step
+
+        return decide_and_step(self._applied("job to cancel"), cancelling(local_caller(), request))
+
+    def retry(self, request: "ChangeRequest") -> "JobChange":
+        from reconciler.control.submitting.changes import retrying
+        from reconciler.control.submitting.serverless import decide_and_step
+
+        return decide_and_step(self._applied("job to retry"), retrying(local_caller(), request))
+
+    def take_due_steps(self) -> None:
+        from reconciler.control.submitting.serverless import take_due_steps
+
+        take_due_steps(self._applied("job to wait for"))
 
     def set_cordon(self, node: str, *, cordoned: bool) -> None:
         with (backend := self._applied("node to cordon")).lease():
@@ -128,7 +162,9 @@ class _LocalApplier:
         from reconciler.control.applying.loop import run_to_rest
 
         backend, desired = self._backend, reviewed.loaded.require()
-        backend.accept(AppliedRevision(desired, reviewed.loaded.revision, time.time()), reviewed.replacing)
+        loaded = reviewed.loaded
+        applied = AppliedRevision(desired, loaded.revision, time.time(), label_schemas=loaded.label_schemas)
+        backend.accept(applied, reviewed.replacing)
         if self._retry_up_to is None:  # what fails in this run is left for the next
             self._retry_up_to = backend.observe().records.counters.serial
         return run_to_rest(backend, desired, StepOptions(self._retry_up_to, reviewed.approval), wait=wait)

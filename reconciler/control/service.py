@@ -14,6 +14,7 @@ from reconciler.model.progress import ApplyResult, Progress
 if TYPE_CHECKING:
     from reconciler.control.inspecting.reads import Read
     from reconciler.repo.load import LoadedRepo
+    from reconciler.wire.jobs import ChangeRequest, JobChange, RunReceipt, RunRequest
     from reconciler.wire.streams import Operation, Stream
 
 P = ParamSpec("P")
@@ -73,6 +74,18 @@ class Service(Protocol):
 
     def open_stream(self, job: str, replica: int, operation: "Operation") -> "Stream":
         """To a replica of the job with this name or id, or to its working folder. Any thread may call it."""
+
+    def check_job(self, request: "RunRequest") -> "RunReceipt":
+        """As `run_job`, but it stores nothing."""
+
+    def run_job(self, request: "RunRequest") -> "RunReceipt": ...
+
+    def cancel(self, request: "ChangeRequest") -> "JobChange": ...
+
+    def retry(self, request: "ChangeRequest") -> "JobChange": ...
+
+    def take_due_steps(self) -> None:
+        """For a command that waits for jobs: where no server runs the loop, it has to."""
 
     def set_cordon(self, node: str, *, cordoned: bool) -> None: ...
 

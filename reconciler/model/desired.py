@@ -161,6 +161,7 @@ class AppliedRevision(Value, frozen=True):
     at: float
     approval: Approval | None = None  # binds `serve` until the approved plan is done
     held_back: tuple[HeldBack, ...] = ()  # the projects whose jobs are from an earlier revision
+    label_schemas: tuple[str, ...] = ()  # those documents as typed, to check the jobs from `run` against
 
     def held_back_notice(self, project: str) -> str:
         """Empty unless the project is held back."""

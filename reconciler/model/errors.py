@@ -14,5 +14,9 @@ class AnotherWriter(ReconcilerError):
     """Another process is the state's writer."""
 
 
+class StillRunning(ReconcilerError):
+    """The time to wait for a job ran out."""
+
+
 class BadValue(ReconcilerError, ValueError):
     """Text that doesn't parse. The caller knows the file and line, and adds them."""

@@ -9,7 +9,7 @@ from reconciler.model.plan import Blocked, Share
 from reconciler.model.records import Placement
 from reconciler.model.value import Value
 
-JobState = Literal["pending", "running", "stopping", "succeeded", "failed", "suspended"]
+JobState = Literal["pending", "running", "stopping", "succeeded", "failed", "suspended", "cancelled"]
 
 
 class JobView(Value, frozen=True):
@@ -32,6 +32,19 @@ class CallerView(Value, frozen=True):
     role: CallerRole
     projects: tuple[str, ...]  # whose `members` has the name
     cluster: str
+
+
+class JobProgress(Value, frozen=True):
+    """How far a job has got. Unlike a `JobView`, it is cheap enough to ask for again and again."""
+
+    job: str
+    state: JobState
+    attempt: int  # its latest; 0 until it has started
+    exit_code: int | None
+
+    @property
+    def has_finished(self) -> bool:
+        return self.state in ("succeeded", "failed", "cancelled")
 
 
 class NodeView(Value, frozen=True):

@@ -46,6 +46,10 @@ class LoadedRepo:
     def files(self) -> Mapping[str, bytes]:
         return self.source.contents
 
+    @property
+    def label_schemas(self) -> tuple[str, ...]:
+        return tuple(entry.document.text for entry in self.inventory.schemas.values())
+
     def require(self) -> DesiredState:
         if self.desired is None:
             raise invalid("the cluster repo", self.diagnostics)

@@ -5,8 +5,22 @@ from collections.abc import Iterable, Iterator
 from reconciler.model import events as e
 from reconciler.model.names import first_few
 from reconciler.model.quantities import format_duration
-from reconciler.model.records import where
+from reconciler.model.records import StopReason, where
 from reconciler.model.views import EventView
+
+_STOPPED_FOR: dict[StopReason, str] = {
+    "removed": "it was removed from the repo",
+    "changed": "it was edited",
+    "suspended": "it was suspended",
+    "timeout": "it timed out",
+    "drain": "its node is drained",
+    "taint": "its node has a new taint",
+    "lost": "its node is lost",
+    "reclaim": "it was displaced",
+    "priority": "it was displaced",
+    "failed": "a replica failed",
+    "cancelled": "it was cancelled",
+}
 
 
 def event_views(log: Iterable[e.LoggedEvent]) -> Iterator[EventView]:
@@ -117,6 +131,26 @@ def _describe(event: e.Event) -> tuple[str, str] | None:
         case e.Released():
             return "release", "no longer managed"
     return None
+
+
+def describe_attempt(log: Iterable[e.Event], attempt: int) -> str:
+    """How it ended, with the cause of a stop. `log` has one job's events. Empty if they don't say."""
+    described = cause = ""
+    for event in log:
+        match event:
+            case e.Started():
+                described, cause = "" if event.attempt == attempt else described, ""
+            case e.StopOrdered():
+                cause = f"displaced by {event.claimant}" if event.claimant else _STOPPED_FOR[event.reason]
+            case e.Cancelled():
+                cause = f"cancelled by {event.by}"
+            case e.Ended() if event.attempt == attempt:
+                described = (
+                    f"attempt {attempt} stopped: {cause}"
+                    if event.how == "stopped"
+                    else describe_ending(event)
+                )
+    return described
 
 
 def describe_ending(event: e.Ended) -> str:

@@ -3,19 +3,39 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
+from msgspec.structs import replace
+
 from reconciler.model.hardware import DETECTED_LABELS
+from reconciler.model.job_identity import record_of
 from reconciler.model.jobs import Job
 from reconciler.model.membership import policy_labels
 from reconciler.model.names import natural_key
-from reconciler.model.records import JobAttempt, JobRecord
-from reconciler.model.views import JobState, JobView, LabelValueView, LabelView, NodeView, PoolView
+from reconciler.model.records import JobAttempt, JobRecord, Records
+from reconciler.model.views import (
+    JobProgress,
+    JobState,
+    JobView,
+    LabelValueView,
+    LabelView,
+    NodeView,
+    PoolView,
+)
 from reconciler.planning import queries
 from reconciler.planning.nodes.goals import found_schedule
 from reconciler.planning.nodes.node_info import all_taints, unusable_gpus
 from reconciler.planning.world import World
 from reconciler.reports.pending_reasons import PendingReasons, describe_request
 
-_STATES: tuple[JobState, ...] = ("running", "stopping", "pending", "suspended", "succeeded", "failed")
+_STATES: tuple[JobState, ...] = (
+    "running",
+    "stopping",
+    "pending",
+    "suspended",
+    "succeeded",
+    "failed",
+    "cancelled",
+)
+STARTS_NEXT = "starts at the next apply"
 
 
 def job_state(job: Job | None, record: JobRecord | None) -> JobState:
@@ -53,14 +73,14 @@ def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[
         record = world.records.jobs.get(job_id) or JobRecord(0, job.run_hash if job else "", 0)
         state, attempt = job_state(job, record), record.attempt
         attempt = None if state == "pending" else attempt  # a stranded one
-        finished = state in ("succeeded", "failed")
+        finished = state in ("succeeded", "failed", "cancelled")
         reason = record.message if finished else (attempt and attempt.stop) or ""
         if attempt and not reason:
             reason = _start_note(world, attempt)
         if job and state == "pending":
             then = stepped.records.jobs.get(job_id, record)
             starts = then.attempt and not then.attempt.stranded
-            reason = "starts at the next apply" if starts else reasons.of(job_id, job, then).reason
+            reason = STARTS_NEXT if starts else reasons.of(job_id, job, then).reason
         placements = attempt.placements if attempt else record.last_placements if finished else ()
         serving = [
             (world.replica(each.node, attempt.serial, rank), each.node)
@@ -83,6 +103,13 @@ def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[
             tuple((status and status.address) or node for status, node in serving),
             world.owner_of(job_id),
         )
+
+
+def job_progress(job: Job, records: Records) -> JobProgress:
+    """From the records alone. A job that has just been put in another's place is pending."""
+    record = record_of(job, records)
+    progress = JobProgress(job.id, job_state(job, record), record.attempts if record else 0, None)
+    return replace(progress, exit_code=record.exit_code) if record and progress.has_finished else progress
 
 
 def _start_note(world: World, attempt: JobAttempt) -> str:

@@ -15,6 +15,7 @@ from reconciler.server import (
     access_routes,
     agent_routes,
     apply_routes,
+    job_routes,
     monitoring_routes,
     openapi,
     upload_routes,
@@ -43,11 +44,16 @@ def build_app(server: ServerContext, access: AccessStore, agents: AgentsBackend 
         webhook.PATH: SizeLimit(webhook.LARGEST, None),
     }
     app.add_middleware(
-        BodyLimit, larger=larger | agent_routes.BODY_LIMITS | access_routes.LARGER | upload_routes.BODY_LIMITS
+        BodyLimit,
+        larger=larger
+        | job_routes.LARGER
+        | agent_routes.BODY_LIMITS
+        | access_routes.LARGER
+        | upload_routes.BODY_LIMITS,
     )
     app.state.view_cache = ViewCache(server.view)
     app.include_router(read_router(server, app.state.view_cache))
-    for module in (apply_routes, access_routes, upload_routes, webhook, monitoring_routes):
+    for module in (job_routes, apply_routes, access_routes, upload_routes, webhook, monitoring_routes):
         app.include_router(module.router)
     app.include_router(stream_router(server, agents))
     add_dashboard(app)

@@ -14,8 +14,8 @@ import jsonschema
 import msgspec
 import pytest
 
-from reconciler import installed_version
 from reconciler.client.connection import connect
+from reconciler.wire.release import installed_version
 from reconciler.wire.sync import SyncReply
 from reconciler.wire.tokens import Token
 from tests.support.cli import doc, eventually, job

@@ -233,4 +233,8 @@ def test_a_mail_has_a_jobs_text_as_text(cluster):
     (mail,) = server.mails
     assert (mail["To"], mail["Subject"]) == ("ana@example.org", "lab: team-a/a: attempt 1 could not start")
     text = mail.get_body().get_content()
-    assert "everyone" in text and " & z Bcc: other" in text and not any(each in text for each in ("<b>", "@", "]("))
+    assert (
+        "everyone" in text
+        and " & z Bcc: other" in text
+        and not any(each in text for each in ("<b>", "@", "]("))
+    )

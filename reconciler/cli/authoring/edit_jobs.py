@@ -2,8 +2,9 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
+from reconciler.cli.common.job_flags import Command, with_job_flags
 from reconciler.cli.common.options import (
     HERE,
     Folder,
@@ -25,47 +26,15 @@ if TYPE_CHECKING:
 Commit = Annotated[bool, flag("--commit", "Commit the files that this changes, and no others.")]
 DryRun = Annotated[bool, flag("--dry-run", "Only say what would be removed.")]
 _Text = str | None
-_Texts = list[str] | None
-_NOT_FIELDS = ("non_preemptible", "file", "folder", "commit", "output")
 
 
+@with_job_flags
 def submit(
     name: Annotated[str, argument("NAME", "The job's name within its project.")],
     project: Annotated[str, flag("-p --project PROJECT", "The project whose quota it uses.")],
-    command: Annotated[
-        _Texts, argument("COMMAND", "What to run, after `--`. One argument with spaces is run by `sh -c`.")
-    ] = None,
-    gpus: Annotated[_Text, flag("-g --gpus N", "GPUs for each replica. By default, none.")] = None,
-    gpu_memory: Annotated[_Text, flag("--gpu-memory SIZE", "A share of each GPU: 8Gi or 46%.")] = None,
-    gpu_compute: Annotated[
-        _Text, flag("--gpu-compute PERCENT", "A share of each GPU's compute: 30%.")
-    ] = None,
-    mig_profile: Annotated[_Text, flag("--mig-profile PROFILE", "A MIG instance: 1g.10gb.")] = None,
-    cpu: Annotated[_Text, flag("--cpu CORES", "Cores for each replica: 4, 0.5 or 500m.")] = None,
-    memory: Annotated[_Text, flag("--memory SIZE", "Main memory for each replica: 16Gi.")] = None,
-    replicas: Annotated[_Text, flag("--replicas N", "Copies that start together, as a gang.")] = None,
-    image: Annotated[_Text, flag("-i --image IMAGE", "The container image to run in.")] = None,
-    env: Annotated[_Texts, flag("-e --env K=V", "A variable; it goes into git. May be repeated.")] = None,
-    workdir: Annotated[_Text, flag("--workdir PATH", "The folder on the node to run in.")] = None,
-    match_labels: Annotated[
-        _Texts, flag("--match-labels SELECTOR", "Labels that its nodes must have: env=pytorch.")
-    ] = None,
-    constraints: Annotated[
-        _Texts,
-        flag("--constraints SELECTOR", "What its nodes must meet: 'gpu-mem-gb gt 40'. May be repeated."),
-    ] = None,
-    tolerations: Annotated[
-        _Texts, flag("--tolerate TAINT", "Allow nodes with this taint: spot=true. May be repeated.")
-    ] = None,
-    priority: Annotated[_Text, flag("--priority N", "Within its project, higher first.")] = None,
-    non_preemptible: Annotated[
-        bool, flag("--no-preemptible", "Never displace it. It then starts only within quota.")
-    ] = False,
-    restart: Annotated[_Text, flag("--restart WHEN", "never (the default), on-failure or always.")] = None,
-    timeout: Annotated[_Text, flag("--timeout DURATION", "The limit for each attempt: 1h30m.")] = None,
-    checkpoint_every: Annotated[
-        _Text, flag("--checkpoint-every DURATION", "How often it saves work that it resumes from: 30m.")
-    ] = None,
+    command: Command = None,
+    *,
+    job_flags: dict[str, Any],
     file: Annotated[
         _Text, flag("--file PATH", "The file in the repo to add it to. By default, jobs/PROJECT/NAME.yaml.")
     ] = None,
@@ -77,12 +46,10 @@ def submit(
 
     For example: `reconciler submit train -p vision -g 2 -- python train.py`
     """
-    # Every other parameter is the field of `JobFlags` that has its name.
-    fields = {key: value for key, value in locals().items() if key not in _NOT_FIELDS and value is not None}
     from reconciler.control.authoring import edit_jobs
     from reconciler.repo.writing.job_flags import JobFlags
 
-    job = JobFlags(**fields, preemptible=not non_preemptible)
+    job = JobFlags(name, project, command=command or (), **job_flags)
     edited = edit_jobs.submit(folder, job, file, commit=commit)
     _report(edited, folder, output, "added", "It starts once the repo is applied.")
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from reconciler import installed_version
 from reconciler.cli.common.options import HERE, OUTPUT_FLAG, Folder, Output, Revision, argument, flag
 from reconciler.cli.common.output import CommandFailed, path_prefix, show, show_json, show_outcome
+from reconciler.wire.release import installed_version
 
 
 def validate(

@@ -50,6 +50,13 @@ def show_outcome(result: object, output: str, *lines: str) -> None:
     show_result(result, output, lambda _: lines)
 
 
+def show_notice(job: str, text: str) -> None:
+    """News of a job, kept apart from its output."""
+    from reconciler.render.text import clean
+
+    show([clean(f"{job}: {text}")], error=True)
+
+
 def show_bytes(data: bytes) -> None:
     sys.stdout.buffer.write(data)
     sys.stdout.buffer.flush()

@@ -12,6 +12,7 @@ from reconciler.cli.common.options import HERE, StateDir, flag
 from reconciler.model.errors import ReconcilerError
 
 if TYPE_CHECKING:
+    from reconciler.client.api import Client
     from reconciler.control.backend_choice import KubernetesTarget, Location
     from reconciler.control.service import Reader, Service
 
@@ -87,9 +88,8 @@ class TargetFlags(NamedTuple):
         if self.server:
             from reconciler.client.login import OTHER_CLUSTER_HINT
             from reconciler.client.service import RemoteService
-            from reconciler.control.backend_choice import cluster_named_by
 
-            name = None if loads_repo or folder == HERE else cluster_named_by(folder)
+            name = None if loads_repo or folder == HERE else _cluster_named_by(folder)
             service = RemoteService(self.server, self.token or "")
             if name and (served := service.desired.cluster.name) not in ("", name):
                 raise ReconcilerError(
@@ -101,6 +101,11 @@ class TargetFlags(NamedTuple):
         from reconciler.control.local_service import LocalService
 
         return LocalService(Location(folder, self.state_dir, cluster))
+
+    def client(self, folder: Path) -> "Client":
+        from reconciler.client.api import Client
+
+        return Client.of(self.service(folder))
 
     def reader(self, folder: Path, snapshot: Path | None = None) -> "Reader":
         if snapshot is None:
@@ -117,6 +122,12 @@ class TargetFlags(NamedTuple):
             hint = "Leave out --server and --kubernetes, and unset RECONCILER_SERVER."
             raise ReconcilerError(f"`{command}` is for the local back end only", hint)
         return Location(folder, self.state_dir)
+
+
+def _cluster_named_by(folder: Path) -> str | None:
+    from reconciler.control.backend_choice import cluster_named_by
+
+    return cluster_named_by(folder)
 
 
 def ignores_login(command: Command) -> Command:

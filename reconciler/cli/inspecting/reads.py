@@ -14,7 +14,7 @@ from reconciler.cli.common.options import (
     flag,
     seconds_of,
 )
-from reconciler.cli.common.output import show, show_bytes, show_json, show_result
+from reconciler.cli.common.output import show, show_bytes, show_json, show_notice, show_result
 from reconciler.cli.common.target_flags import TargetFlags
 from reconciler.model.errors import ReconcilerError
 from reconciler.render.text import warning_lines
@@ -50,6 +50,11 @@ def status(
 def jobs(
     folder: Folder = HERE,
     project: Annotated[str, flag("-p --project PROJECT", "Only this project's jobs.")] = "",
+    mine: Annotated[bool, flag("--mine", "Only the jobs that you have submitted with `run`.")] = False,
+    state: Annotated[
+        list[str] | None,
+        flag("--state STATE", "Only jobs in this state, or in one of several: pending,running."),
+    ] = None,
     output: Output = "text",
     snapshot: Snapshot = None,
     *,
@@ -57,15 +62,9 @@ def jobs(
 ) -> None:
     """List the jobs, where they run, and why they wait."""
     from reconciler.control.inspecting import reads
-    from reconciler.model.jobs import project_of
     from reconciler.render.views import jobs_text
-    from reconciler.repo.suggest import did_you_mean
 
-    reader = target.reader(folder, snapshot)
-    found = [each for each in reader.read(reads.jobs) if project in ("", project_of(each.job))]
-    if project and not found and project not in (known := reader.desired.projects):
-        hint = did_you_mean(project, known, "`reconciler status` lists them.")
-        raise ReconcilerError(f"there is no project {project!r}", hint)
+    found = target.reader(folder, snapshot).read(reads.jobs, project, mine, ",".join(state or ()))
     show_result(found, output, jobs_text)
 
 
@@ -161,13 +160,16 @@ def snapshot(
 
 
 def logs(
-    job: Annotated[str, argument("JOB", "PROJECT/NAME, or the name alone if it is unique.")],
+    job: Annotated[
+        str, argument("JOB", "A job or a matrix: PROJECT/NAME, or the name alone if it is unique.")
+    ],
     follow: Annotated[
         bool,
         flag(
             "-f --follow", "Wait for a pending or changed job to start, and for more, until the replica ends."
         ),
     ] = False,
+    tail: Annotated[int | None, flag("-n --tail N", "Only the last N lines.", min=0, max=10**9)] = None,
     replica: Annotated[int, flag("--replica N", "Which replica of a gang, from 0.", min=0)] = 0,
     attempt: Annotated[
         int | None, flag("--attempt N", "Which attempt, from 1. By default, the latest.", min=1)
@@ -178,13 +180,15 @@ def logs(
     target: TargetFlags,
 ) -> None:
     """Print a job's standard output and error."""
-    from reconciler.control.inspecting.logs import read_logs
+    from reconciler.client.api import Client
     from reconciler.control.inspecting.pushed_changes import wait_for_push
 
     service = target.service(folder)
     if follow and attempt is None:
         wait_for_push(service, folder, job)
-    chunks = read_logs(service.reader(), job, attempt, replica, follow=follow)
+    chunks = Client.of(service).logs(
+        job, attempt=attempt, replica=replica, tail=tail, follow=follow, on_notice=show_notice
+    )
     if output == "json":
         show_json({"text": b"".join(chunks).decode(errors="replace")})
     else:

@@ -14,17 +14,19 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from reconciler.backends.protocol import Backend
 from reconciler.control.backend_choice import Location, backend_for, empty_cluster, find_backend
 from reconciler.control.inspecting.snapshots import read_snapshot
+from reconciler.control.job_names import find_jobs
 from reconciler.control.local_caller import local_caller
 from reconciler.model.desired import AppliedRevision, Cluster, DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import LoggedEvent
-from reconciler.model.jobs import project_of
+from reconciler.model.jobs import Job, project_of
 from reconciler.model.names import first_few
 from reconciler.model.observed import Observed
 from reconciler.model.people import Caller
 from reconciler.model.plan import Blocked
 from reconciler.model.records import Records
 from reconciler.model.views import JobView
+from reconciler.model.wanted_jobs import wanted_job, wanted_jobs
 from reconciler.planning.jobs.lifecycle import record_endings
 from reconciler.planning.options import StepOptions
 from reconciler.planning.predict import with_simulated_nodes
@@ -163,6 +165,13 @@ class ClusterView:
         ids = self._job_ids()
         return [name] if name in ids else sorted(each for each in ids if each.partition("/")[2] == name)
 
+    def find_jobs(self, name: str) -> list[Job]:
+        """The job, or those of the matrix. Unlike `job_id`, it knows no removed job."""
+        records = self.observed.records
+        if job := wanted_job(self.desired, records, name):
+            return [job]
+        return find_jobs(wanted_jobs(self.desired, records), name, self.caller.projects(self.desired))
+
     def job_id(self, name: str, *, may_be_gone: bool = False) -> str:
         """`may_be_gone` accepts any full id, since a job's events and logs outlive it."""
         matching = self.jobs_named(name)
@@ -177,4 +186,5 @@ class ClusterView:
         return matching[0] if matching else name
 
     def _job_ids(self) -> set[str]:
-        return self.desired.jobs.keys() | self.observed.records.jobs.keys()
+        records = self.observed.records
+        return self.desired.jobs.keys() | records.jobs.keys() | records.submissions.keys()

@@ -12,7 +12,7 @@ So a read's name, parameters and result are public API: renaming one changes a U
 
 import inspect
 from collections.abc import Callable
-from typing import Annotated, Any, Concatenate, Generic, ParamSpec, TypeVar
+from typing import Annotated, Any, Concatenate, Generic, ParamSpec, TypeVar, get_args
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -24,7 +24,7 @@ from reconciler.control.inspecting.snapshots import Snapshot, shareable_state, s
 from reconciler.model import views as v
 from reconciler.model.desired import AppliedRevision
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.events import LoggedEvent, NodeEvent, Started
+from reconciler.model.events import Ended, LoggedEvent, NodeEvent, Started
 from reconciler.model.gpu_map import Overview
 from reconciler.model.job_identity import is_record_of
 from reconciler.model.jobs import project_of
@@ -32,10 +32,11 @@ from reconciler.model.records import Records
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.selectors import selects
 from reconciler.model.usage import Usage
+from reconciler.model.wanted_jobs import wanted_job
 from reconciler.planning.predict import with_simulated_nodes
-from reconciler.repo.suggest import closest
+from reconciler.repo.suggest import closest, did_you_mean
 from reconciler.reports import views
-from reconciler.reports.event_text import event_views
+from reconciler.reports.event_text import describe_attempt, event_views
 from reconciler.reports.explain import explain_job, explain_node
 from reconciler.reports.forecast import forecast, shares
 from reconciler.reports.gpu_map import gpu_map
@@ -52,6 +53,7 @@ Positive = Annotated[int | None, Meta(ge=1, le=2**62)]
 Seconds = Annotated[float, Meta(ge=0, le=2**62)]
 
 _EVENTS_IN_EXPLAIN = 10
+_EVENTS_OF_AN_ENDING = 200
 
 
 class Read(Generic[P, T]):
@@ -175,9 +177,55 @@ def labels(view: ClusterView) -> list[v.LabelView]:
 
 @for_users(hiding.in_jobs)
 @read
-def jobs(view: ClusterView) -> list[v.JobView]:
-    """The jobs, where they run, and why they wait."""
-    return list(view.job_views(views.listed_jobs(view.world)))
+def jobs(view: ClusterView, project: str = "", mine: bool = False, state: str = "") -> list[v.JobView]:
+    """The jobs, where they run, and why they wait. `state` may name several, with commas between."""
+    states, known = {each.strip() for each in state.split(",")} - {""}, get_args(v.JobState)
+    if unknown := states.difference(known):
+        raise ReconcilerError(f"there is no state {min(unknown)!r}", f"Use {', '.join(known)}.")
+    ids = [each for each in views.listed_jobs(view.world) if project in ("", project_of(each))]
+    if project and not ids and project not in view.desired.projects:
+        hint = did_you_mean(project, view.desired.projects, "`reconciler status` lists them.")
+        raise ReconcilerError(f"there is no project {project!r}", hint)
+    return [
+        each
+        for each in view.job_views(ids)
+        if (not states or each.state in states) and (not mine or each.owner == view.caller.name)
+    ]
+
+
+@for_users(hiding.nothing)
+@read
+def job_progress(view: ClusterView, name: str) -> list[v.JobProgress]:
+    """The state of a job, or of each job of a matrix. It costs little, so it can be polled."""
+    return [views.job_progress(job, view.observed.records) for job in view.find_jobs(name)]
+
+
+@for_users(hiding.in_jobs)
+@cached_read
+def waiting(view: ClusterView, job: str) -> list[v.JobView]:
+    """The job with this id, if it is pending or suspended. The answer may be seconds old."""
+    found = view.job_views({job} & view.world.jobs.keys())
+    return [each for each in found if each.state in ("pending", "suspended")]
+
+
+@for_users(hiding.nothing)
+@read
+def ending(view: ClusterView, job: str, attempt: Count) -> str:
+    """How an attempt ended, in words."""
+    job_id = view.job_id(job, may_be_gone=True)
+    view.require_look_inside(project_of(job_id))
+    record = view.observed.records.jobs.get(job_id)
+    log = (
+        [each.event for each in view.backend.events(job_id, limit=_EVENTS_OF_AN_ENDING)]
+        if view.backend
+        else []
+    )
+    is_under_way = record is not None and record.attempt is not None and record.attempts == attempt
+    if is_under_way:  # its end may have been reported, and not yet recorded
+        log += [each for each in view.world.events if isinstance(each, Ended) and each.job == job_id]
+    return describe_attempt(log, attempt) or (
+        f"attempt {attempt} goes on, with its other replicas" if is_under_way else f"attempt {attempt} ended"
+    )
 
 
 @for_users(hiding.in_events)
@@ -314,7 +362,10 @@ def _last_attempt(log: list[LoggedEvent]) -> int:
 
 def _coming_attempt(accepted: AppliedRevision | None, records: Records, job_id: str) -> int | None:
     """The number of the attempt that a waiting or changed job is due; 0 until a new job is in the records."""
-    job, record = accepted.desired.jobs.get(job_id) if accepted else None, records.jobs.get(job_id)
+    job, record = (
+        wanted_job(accepted.desired, records, job_id) if accepted else None,
+        records.jobs.get(job_id),
+    )
     if job is None or job.suspend:
         return None
     if record is None or not is_record_of(job, record, records):

@@ -29,6 +29,7 @@ from reconciler.control.service import ReviewedRevision
 from reconciler.control.serving.holding_back import RevisionJudge
 from reconciler.control.serving.progress_log import ProgressLog
 from reconciler.control.serving.revision_check import RevisionCheck
+from reconciler.control.submitting.decisions import Decision, commit_decision
 from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
@@ -174,6 +175,16 @@ class Controller:
         """Runs a change of the back end, such as a cordon, between two steps."""
         return self._write(partial(write, self._backend))
 
+    def change_jobs(self, decide: Decision[T]) -> T:
+        """Commits the events of a `run`, a `cancel` or a `retry` between two steps, and keeps the planner's index."""
+
+        def write() -> T:
+            with self._stepping:
+                self._idle_world = self._rest = None
+                return commit_decision(self._backend, decide, self._worlds)
+
+        return self._write(write)
+
     def apply(self, load_revision: Callable[[], ReviewedRevision]) -> ApplyReceipt:
         """For `apply --server`. It retries the resets that failed before, but none that `load_revision` starts."""
         serial = self._write(lambda: self._backend.observe().records.counters.serial if self.accepted else 0)
@@ -197,7 +208,10 @@ class Controller:
     def _apply(self, reviewed: ReviewedRevision, *, retry_up_to: int) -> ApplyReceipt:
         desired, revision = reviewed.loaded.require(), reviewed.loaded.revision
         now = time.time()
-        self._accept(AppliedRevision(desired, revision, now, reviewed.approval), reviewed.replacing)
+        schemas = reviewed.loaded.label_schemas
+        self._accept(
+            AppliedRevision(desired, revision, now, reviewed.approval, (), schemas), reviewed.replacing
+        )
         self._retry_up_to = max(self._retry_up_to, retry_up_to)
         self._store_verdict(LastSeenRevision(revision, now, desired.content_hash))
         return ApplyReceipt(desired.content_hash, self._progress_log.cursor)

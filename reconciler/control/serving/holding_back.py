@@ -61,7 +61,8 @@ class RevisionJudge:
             desired = with_jobs_of(self._last, culprits, desired)
             self._check.refuse_errors(desired)
         held_back = tuple(each for _, each in sorted(self._held.items()))
-        return AppliedRevision(desired, self._part.loaded.revision, now, held_back=held_back)
+        loaded = self._part.loaded
+        return AppliedRevision(desired, loaded.revision, now, None, held_back, loaded.label_schemas)
 
     @cached_property
     def _wanted(self) -> DesiredState:

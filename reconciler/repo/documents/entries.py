@@ -73,7 +73,7 @@ def read_entries(name: str, content: bytes) -> FileEntries:
     file = read_yaml(name, content)
     result = FileEntries(name, [], file.problems, file.unread)
     for document in file.documents:
-        if entry := _entry(document, result.problems):
+        if entry := check_document(document, result.problems):
             result.entries.append(entry)
         else:
             result.unread.append(document.text)
@@ -116,7 +116,7 @@ def check_job(
     return JobEntry("Job", name, job, document, bad_fields, constraints, spec.matrix, spec.run)
 
 
-def _entry(document: SourceDocument, problems: list[Diagnostic]) -> Entry[Any] | None:
+def check_document(document: SourceDocument, problems: list[Diagnostic]) -> Entry[Any] | None:
     data = document.data
     if problem := _kind_problem(document):
         problems.append(problem)

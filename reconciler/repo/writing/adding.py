@@ -12,7 +12,7 @@ from reconciler.repo.reading.source_file import SourceDocument
 from reconciler.repo.resolve.project_paths import path_parts
 from reconciler.repo.writing.edits import Edit, check_others_unchanged, preview
 from reconciler.repo.writing.files import FileChange, content_of
-from reconciler.repo.writing.job_flags import JobFlags, in_terms_of_flags
+from reconciler.repo.writing.job_flags import JobFlags, in_terms_of_flags, refuse_flags
 from reconciler.repo.writing.splicing import appended
 from reconciler.repo.writing.yaml_text import to_yaml
 
@@ -54,13 +54,9 @@ def _warnings(after: SoundPart, written: SourceDocument, before: SoundPart) -> l
     errors = [each for each in after.diagnostics if each.severity == "error" and not is_others(each)]
     if not all(map(is_about_it, errors)):
         raise invalid("with this job, the cluster repo", after.diagnostics)
-    reworded = [in_terms_of_flags(each, written) for each in errors or after.diagnostics if is_about_it(each)]
-    lines = [f"{message}. {hint}".strip() for message, hint in reworded]
-    if len(errors) == 1:
-        raise ReconcilerError(*reworded[0])
-    if errors:
-        raise ReconcilerError("\n  ".join((f"the job has {len(errors)} errors", *lines)))
-    return lines
+    refuse_flags(errors, written)
+    reworded = (in_terms_of_flags(each, written) for each in after.diagnostics if is_about_it(each))
+    return [f"{message}. {hint}".strip() for message, hint in reworded]
 
 
 def _places(loaded: LoadedRepo, job: JobFlags, file: str | None) -> list[str]:

@@ -48,20 +48,35 @@ def _variables(pairs: Sequence[str]) -> dict[str, str]:
     return variables
 
 
+def _secrets(pairs: Sequence[str]) -> dict[str, str]:
+    if bad := [pair for pair in pairs if "=" not in pair]:
+        raise BadValue(f"{bad[0]!r} doesn't name a variable and a secret", "Write it like HF_TOKEN=hf.")
+    return _variables(pairs)
+
+
+def _matrix(axes: Sequence[str]) -> dict[str, list[str]]:
+    if bad := [axis for axis in axes if not axis.partition("=")[2]]:
+        raise BadValue(f"{bad[0]!r} has no values", "Write it like LR=0.1,0.01, once for each variable.")
+    split = {name: re.split(r"(?<!\\),", values) for name, values in _variables(axes).items()}
+    return {name: [each.replace("\\,", ",") for each in values] for name, values in split.items()}
+
+
 def _one_or_list(texts: Sequence[str]) -> object:
     return texts[0] if len(texts) == 1 else list(texts)
 
 
 @dataclasses.dataclass(frozen=True)
 class JobFlags:
-    """The flags of `submit`, as typed, in the order of the Job document's fields. The loader checks their values."""
+    """The flags of `submit` and `run`, as typed, in the order of a Job's fields. The loader checks their values."""
 
     name: str = _flag("NAME", "name", check_name, dataclasses.MISSING)
     project: str = _flag("-p/--project", "project", check_name, dataclasses.MISSING)
     image: str | None = _flag("-i/--image", "image", kw_only=True)
     command: Sequence[str] = _flag("the command", "command", _command, ())
     env: Sequence[str] = _flag("-e/--env", "env", _variables, ())
+    secrets: Sequence[str] = _flag("--secret", "secrets", _secrets, (), kw_only=True)
     workdir: str | None = _flag("--workdir", "workdir")
+    ports: Sequence[str] = _flag("--port", "ports", list, (), kw_only=True)
     gpus: str | None = _flag("-g/--gpus", "resources.gpus", as_number)
     gpu_memory: str | None = _flag("--gpu-memory", "resources.gpuMemory")
     gpu_compute: str | None = _flag("--gpu-compute", "resources.gpuCompute")
@@ -69,6 +84,8 @@ class JobFlags:
     cpu: str | None = _flag("--cpu", "resources.cpu", as_number)
     memory: str | None = _flag("--memory", "resources.memory")
     replicas: str | None = _flag("--replicas", "replicas", as_number)
+    matrix: Sequence[str] = _flag("--matrix", "matrix", _matrix, (), kw_only=True)
+    max_parallel: str | None = _flag("--max-parallel", "maxParallel", as_number, kw_only=True)
     constraints: Sequence[str] = _flag("--constraints", "constraints", list, ())
     match_labels: Sequence[str] = _flag("--match-labels", "matchLabels", _one_or_list, ())
     tolerations: Sequence[str] = _flag("--tolerate", "tolerations", list, ())
@@ -82,8 +99,8 @@ class JobFlags:
     def id(self) -> str:
         return f"{self.project}/{self.name}"
 
-    def document(self) -> DocumentData:
-        """With a fresh uid, so that it isn't taken for a removed job of the same name that has come back."""
+    def document(self, uid: str = "") -> DocumentData:
+        """By default with a fresh uid, so that it isn't taken for a removed job of the same name that has come back."""
         spec: dict[str, Any] = {}
         for field in dataclasses.fields(self):
             if (value := getattr(self, field.name)) is None:
@@ -95,7 +112,7 @@ class JobFlags:
                 raise ReconcilerError(f"{field.metadata['flag']}: {error.message}", error.hint) from error
             *parent, key = field.metadata["path"]
             (spec.setdefault(parent[0], {}) if parent else spec)[key] = value
-        metadata = {"name": spec.pop("name"), "uid": str(uuid.uuid4())}
+        metadata = {"name": spec.pop("name"), "uid": uid or str(uuid.uuid4())}
         return document("Job", self.name, spec) | {"metadata": metadata}
 
 
@@ -119,6 +136,15 @@ def in_terms_of_flags(diagnostic: Diagnostic, written: SourceDocument) -> tuple[
     if not flag or message.startswith(flag):
         return message, hint
     return f"{flag}{'' if message.startswith('is ') else ':'} {message}", hint
+
+
+def refuse_flags(errors: Sequence[Diagnostic], written: SourceDocument) -> None:
+    reworded = [in_terms_of_flags(each, written) for each in errors]
+    if len(errors) == 1:
+        raise ReconcilerError(*reworded[0])
+    if errors:
+        lines = (f"{message}. {hint}".strip() for message, hint in reworded)
+        raise ReconcilerError("\n  ".join((f"the job has {len(errors)} errors", *lines)))
 
 
 def _flag_at(line: int, written: SourceDocument) -> str:

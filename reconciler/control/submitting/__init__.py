@@ -1,0 +1,1 @@
+"""`run`, `cancel`, `retry` and `wait`: what people do with jobs directly, with no commit."""
