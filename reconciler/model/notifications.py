@@ -7,6 +7,8 @@ from reconciler.model.value import Value
 Occasion = Literal["failure", "displacement", "end"]
 OCCASIONS: tuple[Occasion, ...] = get_args(Occasion)
 
+NEEDS_A_SERVER = "notifications are sent only while `reconciler serve` runs"
+
 
 class NotifyRule(Value, frozen=True):
     """One entry of `notify`. It is no part of the run hash."""

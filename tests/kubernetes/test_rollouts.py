@@ -3,6 +3,7 @@
 import re
 import signal
 import threading
+from contextlib import closing
 
 import httpx
 import pytest
@@ -10,6 +11,7 @@ import pytest
 from reconciler.backends.kubernetes.names import COPY_ANNOTATION, CORDON, LEADER_LABEL
 from tests.support.cli import doc, eventually
 from tests.support.kube import BUDGETS, LEASE, NODES, OURS, THEIRS, ack_repo, guest, job, owned_by
+from tests.support.receivers import Webhook
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 K = "--kubernetes"
@@ -219,6 +221,24 @@ def test_a_server_that_is_stopped_hands_the_lease_on_and_leaves_deadlines_open(l
     assert server.process.wait(60) == 0
     assert not plane.get(LEASE)["spec"]["holderIdentity"]
     assert "activeDeadlineSeconds" not in plane.job_pods("Running")["team-a/a", 0]["spec"]
+
+
+def test_the_next_leader_sends_what_a_killed_one_could_not(lab, plane, kubelet, serve):
+    kubelet.add_node("gpu-0")
+    with closing(Webhook()) as hook:
+        hook.refusing.add("chat")
+        secret = {"metadata": {"name": "reconciler-project-team-a"}, "stringData": {"chat": hook.url("chat")}}
+        plane.post(f"{OURS}/secrets", secret)
+        lab.write("jobs", job("a", command="true", notify="chat"))
+        first = serve("first")
+        first.says("didn't take the last notification")
+        first.process.kill()
+        first.process.wait()
+        plane.patch(LEASE, {"spec": {"holderIdentity": ""}})  # sooner than it would lapse
+        hook.refusing.clear()
+        hook.posts.clear()
+        serve("second")
+        assert eventually(lambda: hook.lines("chat")) == ["team-a/a: attempt 1 succeeded"]
 
 
 def test_a_first_revision_is_checked_too_and_a_state_folders_token_works(lab, kubelet):

@@ -1,8 +1,11 @@
 """The stages of `apply`: load the repo, review the plan, check the guards, and hand the revision over."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from reconciler.control.applying.guards import (
     GuardOverrides,
@@ -12,9 +15,12 @@ from reconciler.control.applying.guards import (
 )
 from reconciler.control.applying.plan import refuse_errors, review_change
 from reconciler.control.authoring.validate import PullRequest, load_change
+from reconciler.control.local_service import LocalService
 from reconciler.control.service import Applier, ReviewedRevision, Service
 from reconciler.model.approval import Approval
-from reconciler.model.desired import AppliedRevision
+from reconciler.model.desired import AppliedRevision, Project
+from reconciler.model.jobs import Job
+from reconciler.model.notifications import NEEDS_A_SERVER
 from reconciler.model.progress import ApplyResult, Progress
 from reconciler.model.review import Review
 
@@ -22,7 +28,10 @@ from reconciler.model.review import Review
 class ApplySession:
     """One run of `apply`. Nothing changes until `run`, which must follow a `review`."""
 
-    def __init__(self, applier: Applier, change: PullRequest, overrides: GuardOverrides) -> None:
+    def __init__(
+        self, applier: Applier, change: PullRequest, overrides: GuardOverrides, *, has_server: bool
+    ) -> None:
+        self._has_server = has_server
         self._applier = applier
         self._change = change
         self._overrides = overrides
@@ -38,7 +47,15 @@ class ApplySession:
         observed, self._accepted = self._applier.state(self._desired)
         self._replacing = self._accepted.desired.content_hash if self._accepted else ""
         refuse_wrong_backend(self._desired, observed.target)
-        return review_change(self._change, observed, self._accepted, "live").review
+        review = review_change(self._change, observed, self._accepted, "live").review
+        documents: Iterable[Project | Job] = chain(
+            self._desired.projects.values(), self._desired.jobs.values()
+        )
+        if not self._has_server and any(each.notify for each in documents):
+            return replace(
+                review, plan=replace(review.plan, warnings=(*review.plan.warnings, NEEDS_A_SERVER))
+            )
+        return review
 
     def check(self, review: Review) -> None:
         check_guards(review, self._desired, self._accepted, self._overrides)
@@ -55,4 +72,4 @@ def begin_apply(
 ) -> Iterator[ApplySession]:
     change = load_change(folder, revision, None, merged=False)
     with service.applier(refuse_errors(change)) as applier:
-        yield ApplySession(applier, change, overrides)
+        yield ApplySession(applier, change, overrides, has_server=not isinstance(service, LocalService))
