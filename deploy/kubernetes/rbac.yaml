@@ -17,7 +17,7 @@ rules:
   # GPUs that other Pods have claimed through dynamic resource allocation.
   - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [list, watch]}
   # Which nodes can reach the volume that has a working folder.
-  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list]}
   # To find NVIDIA's, without which a Pod may see no GPU.
   - {apiGroups: [node.k8s.io], resources: [runtimeclasses], verbs: [list]}
 ---

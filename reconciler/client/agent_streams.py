@@ -10,7 +10,7 @@ from typing import NamedTuple
 import msgspec
 
 from reconciler.client.agent_link import ServerLink
-from reconciler.client.relay import dial, event_loop
+from reconciler.client.relay import dial
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire import relay
 from reconciler.wire.streams import Stream, StreamCut, StreamEnd, StreamRequest
@@ -39,7 +39,7 @@ class StreamAnswerer:
             if call_id not in reply.streams and reply.sequence > served.since:
                 self._served.pop(call_id).work.cancel()
         for call_id in set(reply.streams) - self._served.keys():
-            work = asyncio.run_coroutine_threadsafe(self._serve(call_id), event_loop())
+            work = asyncio.run_coroutine_threadsafe(self._serve(call_id), relay.event_loop())
             self._served[call_id] = _Served(work, newest_request)
 
     def close(self) -> None:

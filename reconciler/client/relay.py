@@ -6,7 +6,6 @@ is blocked, so a command whose input and output are both large would never finis
 
 import asyncio
 import ssl
-import threading
 from typing import Any
 
 import httpx
@@ -23,17 +22,6 @@ from reconciler.wire.tokens import Token
 
 _CONNECT_SECONDS = 10.0
 _OPEN_SECONDS = 120.0  # for the server's answer
-
-_loops: list[asyncio.AbstractEventLoop] = []
-_starting = threading.Lock()
-
-
-def event_loop() -> asyncio.AbstractEventLoop:
-    with _starting:
-        if not _loops:
-            _loops.append(asyncio.new_event_loop())
-            threading.Thread(target=_loops[0].run_forever, name="relay", daemon=True).start()
-        return _loops[0]
 
 
 def open_stream(url: str, token: str, path: str, opening: msgspec.Struct) -> Stream:
@@ -55,7 +43,7 @@ def open_stream(url: str, token: str, path: str, opening: msgspec.Struct) -> Str
             raise
         return pipe
 
-    loop = event_loop()
+    loop = relay.event_loop()
     return relay.BlockingStream(asyncio.run_coroutine_threadsafe(opened(), loop).result(), loop)
 
 

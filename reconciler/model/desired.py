@@ -33,10 +33,18 @@ def huge_page_size(resource: str) -> int:
     return int(match[1]) << 10 * " KMG".index(match[2]) if match else 0
 
 
+class FolderClaims(Value, frozen=True):
+    """The volume claim that each replica gets for its working folder."""
+
+    size: int  # bytes
+    storage_class: str = ""  # empty: the cluster's default
+
+
 class KubernetesSettings(Value, frozen=True):
     resources: Literal["nvidia", "ack"] = "nvidia"  # whose names for GPUs the Pods ask by
     hook_image: str = ""  # empty: the back end's own choice
     pods: PodSettings | None = None
+    folder_claims: FolderClaims | None = None  # None: working folders stay on the nodes
 
 
 class FairShare(Value, frozen=True):

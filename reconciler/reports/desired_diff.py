@@ -3,11 +3,19 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal, TypeVar
 
-from reconciler.model.desired import Cluster, DesiredState, NodeSettings, PodSettings, Pool, Project
+from reconciler.model.desired import (
+    Cluster,
+    DesiredState,
+    FolderClaims,
+    NodeSettings,
+    PodSettings,
+    Pool,
+    Project,
+)
 from reconciler.model.jobs import Job
 from reconciler.model.names import natural_key
 from reconciler.model.policy import Policy
-from reconciler.model.quantities import format_duration, format_percent
+from reconciler.model.quantities import format_duration, format_percent, format_size
 from reconciler.model.review import FieldChange, RepoChange
 from reconciler.model.value import MILLION
 from reconciler.reports.pending_reasons import describe_request, format_gpu_hours
@@ -74,6 +82,9 @@ def _cluster(cluster: Cluster) -> Fields:
         "backend": cluster.backend or "",
         "kubernetes resources": cluster.kubernetes.resources if cluster.kubernetes else "",
         "kubernetes hook image": cluster.kubernetes.hook_image if cluster.kubernetes else "",
+        "kubernetes folderClaims": _folder_claims(
+            cluster.kubernetes.folder_claims if cluster.kubernetes else None
+        ),
         **_pod_settings(cluster.kubernetes.pods if cluster.kubernetes else None),
         "default constraints": _listed(cluster.default_constraints),
         "default tolerations": _listed(cluster.default_tolerations),
@@ -82,6 +93,10 @@ def _cluster(cluster: Cluster) -> Fields:
         "fairShare.halfLife": _duration(cluster.fair_share.half_life),
         "policy labels": f"{cluster.schedule_label}, {cluster.placement_label}",
     }
+
+
+def _folder_claims(claims: FolderClaims | None) -> str:
+    return f"{format_size(claims.size)} of {claims.storage_class or 'the default class'}" if claims else ""
 
 
 def _pod_settings(pods: PodSettings | None) -> Fields:

@@ -12,6 +12,7 @@ opener an empty message, which fails if it is gone, and an agent closes each str
 """
 
 import asyncio
+import threading
 from collections.abc import Coroutine
 from concurrent import futures
 from contextlib import suppress
@@ -61,6 +62,19 @@ class Pipe(Protocol):
 
     def close(self) -> None:
         """On the loop's thread."""
+
+
+_loops: list[asyncio.AbstractEventLoop] = []
+_starting = threading.Lock()
+
+
+def event_loop() -> asyncio.AbstractEventLoop:
+    """The one on which this process dials WebSockets, in a thread of its own."""
+    with _starting:
+        if not _loops:
+            _loops.append(asyncio.new_event_loop())
+            threading.Thread(target=_loops[0].run_forever, name="relay", daemon=True).start()
+        return _loops[0]
 
 
 class BlockingStream:

@@ -10,6 +10,7 @@ spec:
   kubernetes:
     resources: ack
     hookImage: example.org/busybox
+    folderClaims: {size: 50Gi, storageClassName: fast}
     runtimeClassName: nvidia
     imagePullSecrets: [registry]
     serviceAccountName: trainer

@@ -10,7 +10,7 @@ import msgspec
 
 from reconciler.agent.reset_sequence import ResetProgress
 from reconciler.backends.kubernetes.names import ANNOTATION
-from reconciler.backends.kubernetes.objects import KubeNode, NodeTaint, Pod
+from reconciler.backends.kubernetes.objects import ApiObject, KubeNode, NodeTaint
 from reconciler.backends.kubernetes.resources import NodeGpus
 from reconciler.model.value import Value
 from reconciler.wire.versions import JsonFormat, additions_only
@@ -72,7 +72,7 @@ def node_annotation(node: KubeNode) -> NodeAnnotation:
     return _decoded(node.metadata.annotations.get(ANNOTATION, ""), NodeAnnotation) or NodeAnnotation(VERSION)
 
 
-def pod_annotation(pod: Pod) -> PodAnnotation:
+def pod_annotation(pod: ApiObject) -> PodAnnotation:
     return _decoded(pod.metadata.annotations.get(ANNOTATION, ""), PodAnnotation) or PodAnnotation(VERSION)
 
 

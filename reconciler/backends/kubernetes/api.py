@@ -78,7 +78,7 @@ class KubeApi:
     """A thread-safe client for one namespace. Our writes name the version that they change, so retries are safe."""
 
     def __init__(self, credentials: Credentials, namespace: str | None = None) -> None:
-        self._credentials = credentials
+        self.credentials = credentials
         self.server = credentials.server
         self.now = ClusterTime()
         self.namespace = namespace or credentials.namespace
@@ -178,7 +178,7 @@ class KubeApi:
                 return self.open(method, path, body, query, timeout, False, accept).data
             except ApiError as error:
                 if error.code == 401:
-                    self._credentials.renew()
+                    self.credentials.renew()
                 elif error.code != 429 and error.code < 500:
                     raise
             except Outage:
@@ -199,14 +199,14 @@ class KubeApi:
         import urllib3
 
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        headers = self._credentials.headers() | {
+        headers = self.credentials.headers() | {
             "Content-Type": kind,
             "Accept": accept,
             "User-Agent": "gpu-reconciler",
         }
         asked_at = self.now()
         with self.explained():
-            response = self._credentials.pool.request(
+            response = self.credentials.pool.request(
                 method,
                 self.server + path + (f"?{urlencode(query)}" if query else ""),
                 body=None if body is None else msgspec.json.encode(body),

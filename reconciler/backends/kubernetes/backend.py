@@ -32,7 +32,7 @@ from reconciler.model.observed import Observed, Target
 from reconciler.model.secret_mask import SecretMask
 from reconciler.model.wanted_jobs import wanted_jobs
 from reconciler.wire.logs import LogChunk
-from reconciler.wire.streams import Stream, StreamRequest
+from reconciler.wire.streams import ReadFolder, Stream, StreamRequest
 
 _CHECK_EVERY = 2.0  # that our namespace and our ConfigMaps are still there
 
@@ -256,7 +256,13 @@ class KubernetesBackend:
         return self._logs.read(self._contents(), job, attempt, rank, offset)
 
     def open_stream(self, request: StreamRequest) -> Stream:
-        raise ReconcilerError("this release can't reach into a job on Kubernetes")
+        from reconciler.backends.kubernetes.folder_readers import FolderReading
+        from reconciler.backends.kubernetes.streams import open_in_pod
+
+        state, operation = self._contents(), request.operation
+        if isinstance(operation, ReadFolder):
+            return FolderReading(self.api, state, request, operation.path).open()
+        return open_in_pod(self.api, state, request, operation)
 
     def old_folders(self) -> FolderReport:
         return old_folders.old_folders(self.api, self._contents())

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 from reconciler.backends.kubernetes.annotations import NodeAnnotation, encoded, pod_annotation
 from reconciler.backends.kubernetes.api import ALL_PODS, NODES, ApiError, KubeApi, ignoring
 from reconciler.backends.kubernetes.device_claims import DeviceClaims
+from reconciler.backends.kubernetes.folder_claims import ClaimCache, FolderPlaces
 from reconciler.backends.kubernetes.informer import Informer
 from reconciler.backends.kubernetes.names import NAMESPACE_LABEL
 from reconciler.backends.kubernetes.namespaces import Namespaces
@@ -17,6 +18,7 @@ from reconciler.backends.kubernetes.objects import ApiObject, GuestPod, KubeNode
 from reconciler.backends.kubernetes.prerequisites import PrerequisitesPoller
 from reconciler.backends.kubernetes.secret_masks import SecretMasks
 from reconciler.backends.kubernetes.statuses import exit_of, has_ended
+from reconciler.model.desired import Cluster
 from reconciler.wire.versions import Json
 
 Item = TypeVar("Item", bound=ApiObject)
@@ -29,6 +31,7 @@ class ClusterObjects(NamedTuple):
     pods: dict[str, Pod]  # ours, by name
     guests: dict[str, list[GuestPod | Pod]]  # by node
     orphans: list[Pod]  # of a state that has been deleted; those that still run are among the guests
+    readers: list[Pod]  # of `cp`; they use nothing, and hold up no drain
 
 
 class ClusterCache:
@@ -48,8 +51,16 @@ class ClusterCache:
         self.pods = Informer(api, api.path("pods"), Pod, ours, self._on_pod_change)
         self.prerequisites = PrerequisitesPoller(api, self.news.set)
         self.claims = DeviceClaims(api, self.news.set)
+        self.folder_claims = ClaimCache(api, self.news.set)
         self.secret_masks = SecretMasks(api)
-        self._sources = (self.nodes, self.guests, self.pods, self.claims, self.prerequisites)
+        self._sources = (
+            self.nodes,
+            self.guests,
+            self.pods,
+            self.claims,
+            self.folder_claims,
+            self.prerequisites,
+        )
         self._lock = threading.Lock()
         self._is_loaded = self._is_watching = False
 
@@ -75,17 +86,29 @@ class ClusterCache:
             source.close()
 
     def objects_of(self, store: str) -> ClusterObjects:
-        objects = ClusterObjects({each.name: each for each in self.nodes.items()}, {}, defaultdict(list), [])
+        objects = ClusterObjects(
+            {each.name: each for each in self.nodes.items()}, {}, defaultdict(list), [], []
+        )
         for guest in self.guests.items():
             objects.guests[guest.spec.node_name].append(guest)
         for pod in self.pods.items():
-            if pod_annotation(pod).store == store:
+            if pod_annotation(pod).is_reader:
+                objects.readers.append(pod)
+            elif pod_annotation(pod).store == store:
                 objects.pods[pod.name] = pod
             else:
                 objects.orphans.append(pod)
                 if not has_ended(pod):
                     objects.guests[pod.spec.node_name].append(pod)
         return objects
+
+    def folder_places(self, cluster: Cluster, store: str, objects: ClusterObjects) -> FolderPlaces:
+        settings = cluster.kubernetes.folder_claims if cluster.kubernetes else None
+        return FolderPlaces(settings, self.folder_claims.of_state(store), objects.pods.values())
+
+    def create_claim(self, body: Json) -> None:
+        self._may_write()
+        self.folder_claims.create(body)
 
     def was_deleted_live(self, pod: Pod) -> bool:
         """Whether a deletion, of the Pod or of our namespace, is known to have come while it ran."""

@@ -37,12 +37,18 @@ def command_and_env(
     return {"command": list(map(_for_the_kubelet, command)), "env": [*variables(env), *secrets]}
 
 
-def _through_a_shell(command: Sequence[str], extensions: Mapping[str, commands.Extension]) -> list[str]:
-    """The command's text, which may come to hold secrets, is passed in arguments, so that no shell parses it."""
-    lines, words, texts = [], [], []
+def extending_lines(extensions: Mapping[str, commands.Extension]) -> list[str]:
+    """Of a shell script that sets those variables."""
+    lines = []
     for name, each in extensions.items():
         extended, alone = f'"${name}"'.join(map(shlex.quote, each.around)), shlex.quote(each.alone)
         lines.append(f'if [ -n "${name}" ]; then {name}={extended}; else {name}={alone}; fi; export {name}')
+    return lines
+
+
+def _through_a_shell(command: Sequence[str], extensions: Mapping[str, commands.Extension]) -> list[str]:
+    """The command's text, which may come to hold secrets, is passed in arguments, so that no shell parses it."""
+    lines, words, texts = extending_lines(extensions), [], []
     for argument in command:
         word = ""
         for at, part in enumerate(argument.split("\0")):

@@ -63,6 +63,32 @@ class Credentials:
         with self._lock, _explained():
             return {each["key"]: each["value"] for each in self._settings.auth_settings().values()}
 
+    def websocket_options(self) -> dict[str, Any]:
+        """For `websockets.connect`: the same trust, identity and proxy as `pool` has."""
+        import ssl
+
+        from kubernetes.client.rest import should_bypass_proxies
+
+        headers, settings = self.headers() | {"User-Agent": "gpu-reconciler"}, self._settings
+        is_direct = not settings.proxy or should_bypass_proxies(
+            settings.host, no_proxy=settings.no_proxy or ""
+        )
+        options = {
+            "additional_headers": headers,
+            "user_agent_header": None,
+            "proxy": None if is_direct else settings.proxy,
+        }
+        if not self.server.startswith("https:"):
+            return options
+        context = ssl.create_default_context(cafile=settings.ssl_ca_cert)
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # many clusters' own authorities would fail it
+        if not settings.verify_ssl:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        if settings.cert_file:
+            context.load_cert_chain(settings.cert_file, settings.key_file)
+        name = {"server_hostname": settings.tls_server_name} if settings.tls_server_name else {}
+        return options | {"ssl": context} | name
+
 
 @contextmanager
 def _explained() -> Iterator[None]:

@@ -42,6 +42,17 @@ class NodeFolder(NamedTuple):
     size: int = 0
 
 
+def create_short_pod(api: KubeApi, body: Json) -> Pod:
+    """A ResourceQuota may want requests stated. Otherwise they are left to a LimitRange, which may forbid 0."""
+    try:
+        return api.call("POST", api.path("pods"), Pod, body)
+    except ApiError as error:
+        if "must specify" not in error.reason:
+            raise
+    body["spec"]["containers"][0]["resources"] = {"requests": {"cpu": "0", "memory": "0"}}
+    return api.call("POST", api.path("pods"), Pod, body)
+
+
 class NodeFolders:
     """What goes wrong on a node is noted in `problems`, and holds up no other."""
 
@@ -101,23 +112,13 @@ class NodeFolders:
         image = pod_specs.hook_image(desired.cluster)
         settings = settings_in(desired, record.pool if record else "")
         body = pod_specs.folders_pod(node, self._top, command, image, settings, _LONGEST)
-        pod = self._create(body)
+        pod = create_short_pod(api, body)
         try:
             self._await_success(pod)
             return api.pod_log(pod.name, {}).decode(errors="replace")
         finally:
             with suppress(ReconcilerError):
                 api.delete(api.path("pods", pod.name), pod.metadata.uid)
-
-    def _create(self, body: Json) -> Pod:
-        """A ResourceQuota may want requests stated. Otherwise they are left to a LimitRange, which may forbid 0."""
-        try:
-            return self._api.call("POST", self._api.path("pods"), Pod, body)
-        except ApiError as error:
-            if "must specify" not in error.reason:
-                raise
-        body["spec"]["containers"][0]["resources"] = {"requests": {"cpu": "0", "memory": "0"}}
-        return self._api.call("POST", self._api.path("pods"), Pod, body)
 
     def _await_success(self, pod: Pod) -> None:
         began = time.monotonic()

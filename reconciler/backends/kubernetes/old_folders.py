@@ -1,4 +1,7 @@
-"""`gc` on Kubernetes. A job leaves its ended Pods, which hold its logs, and a working folder on each of its nodes."""
+"""`gc` on Kubernetes. A job leaves its ended Pods, which hold its logs, and a working folder on each of its nodes.
+
+Or its folders are on volume claims. Each of those is listed under the node that it was first used on.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -6,6 +9,7 @@ from collections.abc import Collection, Sequence
 from reconciler.backends.kubernetes import statuses
 from reconciler.backends.kubernetes.annotations import pod_annotation
 from reconciler.backends.kubernetes.api import KubeApi
+from reconciler.backends.kubernetes.folder_claims import VolumeClaim, delete_claim, list_claims
 from reconciler.backends.kubernetes.names import FINALIZER, NAMESPACE_LABEL
 from reconciler.backends.kubernetes.node_folders import NodeFolder, NodeFolders
 from reconciler.backends.kubernetes.objects import Pod
@@ -52,16 +56,30 @@ class _Leftovers:
         problems, found = self._on_nodes.problems, []
         if self._on_nodes.is_forbidden and not any(pod_annotation(pod).folder for pod in ours):
             problems = {}  # that policy has kept jobs from having folders too
-        for key in sorted(pods.keys() | folders.keys()):
+        claims = self._old_claims(ours)
+        for key in sorted(pods.keys() | folders.keys() | claims.keys()):
             try:
                 for pod in pods[key] if remove else ():
                     self._api.delete(self._api.path("pods", pod.name), pod.metadata.uid)
+                for claim in claims[key] if remove else ():
+                    delete_claim(self._api, claim)
             except ReconcilerError as error:
                 problems[key[0]] = error.message
                 continue
             paths = (*(each.path for each in folders[key]), *(f"pod/{pod.name}" for pod in pods[key]))
+            paths += tuple(f"persistentvolumeclaim/{claim.name}" for claim in claims[key])
             found.append(JobFolder(*key, paths, sum(each.size for each in folders[key])))
         return FolderReport(tuple(found), problems)
+
+    def _old_claims(self, ours: list[Pod]) -> defaultdict[_Key, list[VolumeClaim]]:
+        in_use = {pod_annotation(pod).claim for pod in ours if not statuses.has_ended(pod)}
+        old = defaultdict[_Key, list[VolumeClaim]](list)
+        for claim in list_claims(self._api):
+            about = pod_annotation(claim)
+            is_idle = claim.name not in in_use and not claim.metadata.deletion_timestamp
+            if about.job and is_idle and self._is_old(about.node, about.store, about.job_serial):
+                old[about.node, about.job_serial, about.job].append(claim)
+        return old
 
     def _is_old(self, node: str, store: str, serial: int) -> bool:
         if self._only is not None and (node, serial) not in self._only:

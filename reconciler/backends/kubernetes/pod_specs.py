@@ -1,4 +1,4 @@
-"""The manifests of the Pods that we create: a job's replica, with the checkout of its source; a hook; and `gc`'s."""
+"""The manifests of our Pods: a job's replica, with the checkout of its source; a hook; `cp`'s and `gc`'s."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -28,6 +28,7 @@ ON_THE_HOST = ("nsenter", "-t", "1", "-m", "-u", "-i", "-n", "--")
 # A runtime logs the two streams in no fixed order, so a hook's last error could fall out of its log's tail.
 _AS_ONE_STREAM = ("sh", "-c", 'exec "$@" 2>&1', "hook")
 _FIRST_PORT = 8000
+_LONGEST_READ = 12 * 3600  # seconds
 _EVERY_POD = {"restartPolicy": "Never", "automountServiceAccountToken": False, "enableServiceLinks": False}
 _ALWAYS_TOLERATED = (
     PodToleration(names.CORDON.key, "Exists"),  # a start and a cordon may come in one step
@@ -57,7 +58,7 @@ class ClusterFacts(NamedTuple):
     runtime_classes: Sequence[RuntimeClass]
     images_without_shell: Collection[str]
     defaulted: Collection[str]  # the resources that a LimitRange has a default for
-    allows_folders: bool = True  # working folders on the nodes
+    allows_folders: bool = True  # working folders that outlive their Pods
     allows_checks: bool = True  # of mounts' sources
 
 
@@ -83,8 +84,15 @@ def tolerations_of(job: Job, cluster: Cluster) -> list[PodToleration]:
 
 
 def replica_pod(
-    state: StoredState, job: Job, rank: int, node: KubeNode, facts: ClusterFacts, upload: Json | None
+    state: StoredState,
+    job: Job,
+    rank: int,
+    node: KubeNode,
+    facts: ClusterFacts,
+    upload: Json | None,
+    claim: str,
 ) -> Json:
+    """`upload` is the volume that has its upload. With a `claim`, its working folder is there."""
     record, known = state.records.jobs[job.id], state.records.nodes.get(node.name)
     assert state.accepted and record.attempt
     cluster, store = state.accepted.desired.cluster, state.head.store
@@ -111,8 +119,9 @@ def replica_pod(
         launch.command[0] if launch.command else launch.image,
         {port: _FIRST_PORT + at for at, port in enumerate(launch.ports)},
         folder=volumes.folder_on_the_node(namespace, job.id, store, record.serial)
-        if facts.allows_folders
+        if facts.allows_folders and not claim
         else "",
+        claim=claim if facts.allows_folders else "",
         sources=volumes.sources_of(launch) if facts.allows_checks else (),
         image=launch.image,
         borrowed_image=hook_image(cluster) if launch.image in facts.images_without_shell else "",
@@ -223,6 +232,36 @@ def folders_pod(
         **_bound_to(node, settings),
     }
     return {"metadata": {"generateName": "reconciler-gc-"}, "spec": _EVERY_POD | spec}
+
+
+def reader_pod(
+    namespace: str,
+    about: PodAnnotation,
+    image: str,
+    command: Sequence[str],
+    settings: PodSettings,
+    *,
+    as_root: bool,
+) -> Json:
+    """It has one working folder, and nothing else of the job's."""
+    container = {
+        "name": names.CONTAINER,
+        "image": image,
+        "command": literal(command),
+        "env": variables(_NO_GPU),
+        "workingDir": "/",
+        "volumeMounts": [{"name": "folder", "mountPath": volumes.OUTER, "readOnly": True}],
+        "securityContext": {"runAsUser": 0} if as_root else {},
+    }
+    spec = {
+        "containers": [container],
+        "volumes": [{"name": "folder"} | volumes.outer_volume(about)],
+        "activeDeadlineSeconds": _LONGEST_READ,
+        "terminationGracePeriodSeconds": 1,
+        **_bound_to(about.node, settings),
+    }
+    metadata = {"generateName": "reconciler-cp-", "labels": {names.NAMESPACE_LABEL: namespace}}
+    return {"metadata": metadata | {"annotations": encoded(about)}, "spec": _EVERY_POD | spec}
 
 
 def _bound_to(node: str, settings: PodSettings) -> Json:

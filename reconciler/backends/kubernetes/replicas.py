@@ -12,11 +12,13 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from reconciler.backends.kubernetes import names, pod_settings, pod_specs, record_copies, statuses
-from reconciler.backends.kubernetes.annotations import PodAnnotation, encoded, pod_annotation
+from reconciler.agent.settings import OWN_FOLDER
+from reconciler.backends.kubernetes import names, pod_settings, pod_specs, record_copies, statuses, volumes
+from reconciler.backends.kubernetes.annotations import VERSION, PodAnnotation, encoded, pod_annotation
 from reconciler.backends.kubernetes.api import ApiError
 from reconciler.backends.kubernetes.cluster_cache import ClusterCache, ClusterObjects
-from reconciler.backends.kubernetes.objects import Pod
+from reconciler.backends.kubernetes.folder_claims import FolderPlaces, claim_manifest
+from reconciler.backends.kubernetes.objects import Pod, seconds
 from reconciler.backends.kubernetes.state import Launches, StoredState
 from reconciler.backends.kubernetes.upload_volumes import upload_volume
 from reconciler.model.jobs import Job, project_of
@@ -26,6 +28,7 @@ from reconciler.wire.versions import Json
 
 KEPT_ATTEMPTS = 3
 REPORT_SECONDS = 10.0  # for a kubelet to say that a Pod has ended, once its grace period is over
+_READER_KEPT = 60.0
 
 Write = Callable[[], object]
 
@@ -145,7 +148,7 @@ class PodWrites:
                 self._cache.ensure_service(pod_specs.gang_service(namespace))
             if job.launch.secrets:
                 self._cache.secret_masks.note(job.project)
-            self._create(replica, job, facts)
+            self._create(replica, job, facts, self._claim(replica, job))
             self.launches[replica.name] = None
         except ApiError as error:
             may_pass = error.code in (401, 429) or error.code >= 500
@@ -162,10 +165,33 @@ class PodWrites:
         defaulted = self._cache.prerequisites.defaulted()
         return pod_specs.ClusterFacts(api.namespace, pod_settings.runtime_classes(api), bare, defaulted)
 
-    def _create(self, replica: AssignedReplica, job: Job, facts: pod_specs.ClusterFacts) -> None:
+    @cached_property
+    def _places(self) -> FolderPlaces:
+        assert self._state.accepted
+        return self._cache.folder_places(
+            self._state.accepted.desired.cluster, self._state.head.store, self._objects
+        )
+
+    def _claim(self, replica: AssignedReplica, job: Job) -> str:
+        """The one for its working folder, which is made if need be. Empty where it uses none."""
+        places, record, rank = self._places, replica.record, replica.rank
+        if not (volumes.is_free(OWN_FOLDER, job.launch) and places.uses_claims(record, rank)):
+            return ""
+        existing = places.claim_for(record, rank, self._objects.nodes[replica.node])
+        if existing or places.settings is None:
+            return existing
+        store, serial = self._state.head.store, replica.attempt.serial
+        name = names.folder_claim(job.id, store, serial, rank)
+        about = PodAnnotation(
+            VERSION, store, replica.node, serial, job.id, record.serial, rank=rank, claim=name
+        )
+        self._cache.create_claim(claim_manifest(self._cache.api.namespace, about, places.settings))
+        return name
+
+    def _create(self, replica: AssignedReplica, job: Job, facts: pod_specs.ClusterFacts, claim: str) -> None:
         """Where a policy forbids what we add to its Pod, the job runs without: first its folder, then the checks."""
         node, upload = self._objects.nodes[replica.node], self._upload_volume(job)
-        body = pod_specs.replica_pod(self._state, job, replica.rank, node, facts, upload)
+        body = pod_specs.replica_pod(self._state, job, replica.rank, node, facts, upload, claim)
         body["metadata"]["annotations"] |= self._record_copy(job.id)
         try:
             self._cache.create_pod(body)
@@ -173,9 +199,9 @@ class PodWrites:
             if not (error.is_by_policy and facts.allows_checks):
                 raise
             if facts.allows_folders:
-                self._create(replica, job, facts._replace(allows_folders=False))
+                self._create(replica, job, facts._replace(allows_folders=False), claim)
             else:
-                self._create(replica, job, facts._replace(allows_checks=False))
+                self._create(replica, job, facts._replace(allows_checks=False), claim)
 
     def _upload_volume(self, job: Job) -> Json | None:
         """Looked up once in a pass, as a sweep's Pods all have the same."""
@@ -257,6 +283,13 @@ class PodWrites:
                 self.changes.append(partial(self._stop, pod, grace, "ordered"))
         for pod in self._objects.orphans:
             self._release(pod, keep=True)
+        for pod in self._objects.readers:  # whoever opened it has died, or is about to read why it failed
+            if statuses.has_ended(pod) and not pod.metadata.deletion_timestamp:
+                due = (seconds(pod.metadata.creation_timestamp) or 0) + _READER_KEPT
+                if self._now >= due:
+                    self.changes.append(partial(self._cache.delete_pod, pod))
+                else:
+                    self.wake_at = min(self.wake_at, due)
 
     def _release(self, pod: Pod, keep: bool) -> None:
         self._cache.deleted_live.discard(pod.metadata.uid)

@@ -31,15 +31,16 @@ from reconciler.wire.versions import Json
 OWN_VOLUME = "own"
 _SHM = "/dev/shm"
 _SCRATCH = "/reconciler-prepare"
+OUTER = f"{_SCRATCH}/outer"
 _NOTE_USER = f"""
 user=$(id -u) && group=$(id -g) || exit 127
 echo "$user:$group" >{_SCRATCH}/user/id"""
 # git works only in a folder of its user's, and an emptyDir is root's.
-_MAKE_OWN = f"mkdir {_SCRATCH}/outer/work"
+_MAKE_OWN = f"mkdir {OUTER}/work"
 # Its argument is the upload's digest. Giving the folder back to root has the next container hand all of it over.
 _UNPACK = f"""
 command -v gzip >/dev/null || exit 127
-cd {_SCRATCH}/outer && mkdir -p work || exit
+cd {OUTER} && mkdir -p work || exit
 if command -v flock >/dev/null; then exec 9<.; flock 9; fi  # a gang's replicas on one node share the folder
 [ ! -e "unpacked-$1" ] || exit 0
 [ -e {_SCRATCH}/upload/{RECIPE} ] || {{ echo "its uploaded folder is no longer stored; run it again" >&2; exit 1; }}
@@ -116,7 +117,7 @@ class PodVolumes:
         self.all: list[Json] = []
 
     def of_the_job(self, *, with_shm: bool) -> list[Json]:
-        mounts = [self.own(OWN_FOLDER)] if self._has_own else []
+        mounts = [self._own(OWN_FOLDER)] if self._has_own else []
         mounts += self._listed("mount", self._launch.mounts)
         if with_shm and is_free(_SHM, self._launch):  # the usual 64 MiB starves data loaders
             mounts.append(self._mount("shm", {"emptyDir": {"medium": "Memory"}}, _SHM))
@@ -132,7 +133,7 @@ class PodVolumes:
         if about.sources:
             mounts.append(self._mount("node", _host_path("/"), f"{_SCRATCH}/node") | {"readOnly": True})
         if self._has_own and about.keeps_folder:
-            mounts.append(self.own(f"{_SCRATCH}/own"))
+            mounts.append(self._own(f"{_SCRATCH}/own"))
             if not about.borrowed_image:
                 mounts.append(note := self._mount("user", {"emptyDir": {}}, f"{_SCRATCH}/user"))
                 containers.append(self._script(names.FIND_USER, _NOTE_USER, [note]))
@@ -166,7 +167,7 @@ class PodVolumes:
             "terminationMessagePolicy": "FallbackToLogsOnError",
         }
 
-    def own(self, target: str) -> Json:
+    def _own(self, target: str) -> Json:
         """The mount of the working folder."""
         about = self._annotation
         if about.folder:
@@ -175,11 +176,8 @@ class PodVolumes:
         return self._outer() | {"mountPath": target} | ({"subPath": "work"} if is_nested else {})
 
     def _outer(self) -> Json:
-        about, target = self._annotation, f"{_SCRATCH}/outer"
-        if about.folder:
-            return self._mount("outer", _own_path(about.folder), target)
-        volume = {"persistentVolumeClaim": {"claimName": about.claim}} if about.claim else {"emptyDir": {}}
-        return self._mount(OWN_VOLUME, volume, target)
+        about = self._annotation
+        return self._mount("outer" if about.folder else OWN_VOLUME, outer_volume(about), OUTER)
 
     def _listed(self, prefix: str, mounts: Sequence[Mount]) -> list[Json]:
         """The mounts of one claim share a volume: a kubelet never starts a Pod that has a claim twice."""
@@ -197,6 +195,12 @@ class PodVolumes:
         if all(each["name"] != name for each in self.all):
             self.all.append({"name": name} | volume)
         return {"name": name, "mountPath": target}
+
+
+def outer_volume(about: PodAnnotation) -> Json:
+    if about.claim:
+        return {"persistentVolumeClaim": {"claimName": about.claim}}
+    return _own_path(about.folder) if about.folder else {"emptyDir": {}}
 
 
 def _host_path(path: str) -> Json:

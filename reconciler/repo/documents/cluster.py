@@ -8,13 +8,13 @@ from reconciler.model import people
 from reconciler.model.desired import DEFAULT_GROUP, BackendKind
 from reconciler.model.errors import BadValue
 from reconciler.model.label_types import TypeName
-from reconciler.model.quantities import parse_duration
+from reconciler.model.quantities import parse_duration, parse_size
 from reconciler.model.value import MILLION
 from reconciler.repo.documents import fields
 from reconciler.repo.documents.notify import Notify
 from reconciler.repo.documents.placement import Selectors, Tolerations
 from reconciler.repo.documents.pod_settings import PodSettingsSpec
-from reconciler.repo.documents.runtime_fields import AllowedMounts, UnixUser
+from reconciler.repo.documents.runtime_fields import AllowedMounts, ObjectName, UnixUser
 from reconciler.repo.patterns import check_pattern
 from reconciler.repo.reading.source_file import Null
 
@@ -78,11 +78,26 @@ class PolicyLabels(fields.Section):
     """The label that shows a node's placement. Default: gpu.placement."""
 
 
+def _claim_size(text: str) -> int:
+    if not 1 << 20 <= (size := parse_size(text)) <= 1 << 50:
+        raise BadValue(f"{text!r} is not a size that a volume can have", "Write it with a unit, like 50Gi.")
+    return size
+
+
+class FolderClaimsSpec(fields.Section):
+    size: Annotated[int, fields.from_text(_claim_size, "a size"), fields.NUMBER_OR_TEXT]
+    """What each claim asks for, like 50Gi."""
+    storage_class_name: ObjectName = ""
+    """The StorageClass of the claims. Default: the cluster's default one."""
+
+
 class KubernetesSpec(PodSettingsSpec):
     resources: Literal["nvidia", "ack"] = "nvidia"
     """Whose resource names Pods ask for GPUs by: NVIDIA's device plugin or Alibaba's ACK. Default: nvidia."""
     hook_image: fields.Text = ""
     """The image that runs hooks and, if set, checks mounts. It needs sh and nsenter. Default: busybox."""
+    folder_claims: FolderClaimsSpec | None = None
+    """A volume claim for each working folder, which then follows its job. Default: folders stay on the nodes."""
 
 
 class FairShareSpec(fields.Section):

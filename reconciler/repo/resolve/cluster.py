@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from reconciler.model.desired import Cluster, FairShare, KubernetesSettings
+from reconciler.model.desired import Cluster, FairShare, FolderClaims, KubernetesSettings
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.hardware import DETECTED_LABELS
 from reconciler.model.selector_syntax import normalized
@@ -31,9 +31,13 @@ def resolve_cluster(inventory: Inventory) -> tuple[Cluster, LabelRules]:
     spec = entry.spec
     cluster = Cluster(entry.name, spec.backend, dict(sorted(spec.labels.items())))
     if settings := spec.kubernetes:
+        wanted = settings.folder_claims
+        claims = FolderClaims(wanted.size, wanted.storage_class_name) if wanted else None
         cluster = replace(
             cluster,
-            kubernetes=KubernetesSettings(settings.resources, settings.hook_image, settings.resolved()),
+            kubernetes=KubernetesSettings(
+                settings.resources, settings.hook_image, settings.resolved(), claims
+            ),
         )
     if spec.fair_share and (changed := _changed_settings(spec.fair_share)):
         cluster = replace(cluster, fair_share=FairShare(**changed))
