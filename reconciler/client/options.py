@@ -36,9 +36,10 @@ class JobOptions(TypedDict, total=False):
     restart: Literal["never", "on-failure", "always"]
     timeout: str
     checkpoint_every: str
+    notify: Texts
 
 
-_LISTS = ("command", "ports", "constraints", "match_labels", "tolerations")
+_LISTS = ("command", "ports", "constraints", "match_labels", "tolerations", "notify")
 
 
 def as_flags(options: Mapping[str, object]) -> Flags:

@@ -53,7 +53,10 @@ class LocalService:
     def upload(self, project: str, folder: Path) -> str:
         from reconciler.control.uploading import send_folder
 
-        return send_folder(folder, partial(self._applied("project to run a job in").uploads.add, project))
+        backend = self._applied("project to run a job in")
+        observed = backend.observe(needs_removed_jobs=False)
+        backend.uploads.collect(observed.records, observed.at)  # no server does it
+        return send_folder(folder, partial(backend.uploads.add, project))
 
     def open_stream(self, job: str, replica: int, operation: "Operation") -> "Stream":
         from reconciler.control.inside.targets import find_target

@@ -1,5 +1,6 @@
 """Uploads to a real server, and what its nodes may fetch."""
 
+import json
 import os
 import threading
 from contextlib import closing
@@ -7,11 +8,21 @@ from contextlib import closing
 import psutil
 import pytest
 
+from reconciler import Client
+from reconciler.client.identity import AgentFolder
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.client.connection import Refused, Unavailable, call, connect
 from reconciler.client.service import RemoteService
 from reconciler.control.uploading import send_folder
-from reconciler.wire.uploads import PART_SIZE, UPLOAD_PATH, File, Manifest, UploadReply, UploadRequest
+from reconciler.wire.uploads import (
+    ARCHIVE_PATH,
+    PART_SIZE,
+    UPLOAD_PATH,
+    File,
+    Manifest,
+    UploadReply,
+    UploadRequest,
+)
 from reconciler.wire.versions import decode
 from tests.support.fleet import LiveFleet, project
 from tests.support.uploads import files_in, write_files
@@ -84,3 +95,27 @@ def test_an_upload_goes_on_where_a_killed_server_left_it(fleet, tmp_path):
     digest = RemoteService(fleet.url, fleet.ana).upload("team-a", tmp_path)
     fleet.restart_server()
     assert stored(fleet, digest) == files
+
+
+def test_a_node_fetches_an_upload_only_while_it_has_the_job(fleet, tmp_path):
+    def fetch(node, project="team-a"):
+        identity = AgentFolder(fleet.agent_dir(node)).credential
+        with connect(fleet.url, json.loads(identity.read_text())["credential"]) as client:
+            return files_in(
+                [call(client, "GET", ARCHIVE_PATH.format(project=project, digest=digest)).content]
+            )
+
+    fleet.agent("gpu-0")
+    fleet.agent("gpu-1", gpus=0)
+    digest = RemoteService(fleet.url, fleet.ana).upload("team-a", write_files(tmp_path, {"code": "x"}))
+    client = Client(fleet.url, fleet.ana)
+    client.run("sleep 600", folder=tmp_path, name="train", gpus=1)
+    fleet.until_states(train="running")
+    assert fetch("gpu-0") == {"code": b"x"}
+    for asked in (["gpu-1"], ["gpu-0", "team-b"]):
+        with pytest.raises(Refused, match="has this upload"):
+            fetch(*asked)
+    client.cancel("train")
+    fleet.until_states(train="cancelled")
+    with pytest.raises(Refused, match="has this upload"):
+        fetch("gpu-0")

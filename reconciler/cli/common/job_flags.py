@@ -51,6 +51,13 @@ def _given(
     checkpoint_every: Annotated[
         _Text, flag("--checkpoint-every DURATION", "How often it saves work that it resumes from: 30m.")
     ] = None,
+    notify: Annotated[
+        _Texts,
+        flag(
+            "--notify SECRET[:EVENTS]",
+            "Send news of it to the address in this secret: slack, or slack:failure,displacement,end. May be repeated.",
+        ),
+    ] = None,
 ) -> dict[str, Any]:
     """Those that were given, each under the name of its field in `JobFlags`."""
     given = {name: value for name, value in locals().items() if value is not None}

@@ -8,6 +8,7 @@ from typing import Any
 
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.errors import BadValue, ReconcilerError
+from reconciler.model.notifications import is_address
 from reconciler.repo.documents.fields import check_name
 from reconciler.repo.reading.source_file import SourceDocument
 from reconciler.repo.writing.yaml_text import DocumentData, as_number, document
@@ -61,6 +62,16 @@ def _matrix(axes: Sequence[str]) -> dict[str, list[str]]:
     return {name: [each.replace("\\,", ",") for each in values] for name, values in split.items()}
 
 
+def _notify(texts: Sequence[str]) -> list[object]:
+    """Each is SECRET or SECRET:EVENT,EVENT. An address is left whole, for the loader to refuse."""
+    entries: list[object] = []
+    for text in texts:
+        secret, colon, events = text.partition(":")
+        has_events = colon and not is_address(text)
+        entries.append({"secret": secret, "events": events.split(",")} if has_events else text)
+    return entries
+
+
 def _one_or_list(texts: Sequence[str]) -> object:
     return texts[0] if len(texts) == 1 else list(texts)
 
@@ -94,6 +105,7 @@ class JobFlags:
     restart: str | None = _flag("--restart", "restart")
     timeout: str | None = _flag("--timeout", "timeout")
     checkpoint_every: str | None = _flag("--checkpoint-every", "checkpointEvery")
+    notify: Sequence[str] = _flag("--notify", "notify", _notify, ())
 
     @property
     def id(self) -> str:
