@@ -64,6 +64,12 @@ def parse() -> argparse.Namespace:
         metavar="NODES[:EVERY[:FIRST]]",
         help="for `sharing`: play one job in EVERY, from number FIRST, on NODES; may be repeated",
     )
+    add(
+        "--slurm",
+        type=Path,
+        metavar="DIR",
+        help="where Debian's packages of Slurm are unpacked; it needs root",
+    )
     options = parser.parse_args()
     options.names = list(dict.fromkeys(options.names)) or [
         n for n, each in BENCHMARKS.items() if each.default
@@ -76,6 +82,10 @@ def parse() -> argparse.Namespace:
     options.reconciler = Path(found).resolve()
     if not options.reconciler.with_name("python").exists():
         parser.error(f"{options.reconciler} has no `python` beside it; install it in a virtual environment")
+    if options.slurm and not (options.slurm / "usr/sbin/slurmctld-wlm").exists():
+        parser.error(
+            f"{options.slurm} has no usr/sbin/slurmctld-wlm; docs/performance.md says how to unpack Slurm"
+        )
     if options.keep and options.keep.exists() and (options.keep.is_file() or any(options.keep.iterdir())):
         parser.error(f"{options.keep} is not an empty folder; give --keep a new one")
     return options
@@ -103,6 +113,7 @@ def main() -> int:
             options.trace,
             shows_commands=bool(options.keep),
             slices=tuple(dict.fromkeys(options.slice)),
+            slurm=options.slurm,
         )
         bench.byte_compile()
         for name in options.names:

@@ -53,6 +53,7 @@ class Bench:
     trace: Path | None = None
     shows_commands: bool = False
     slices: tuple[TraceSlice, ...] = ()  # instead of the usual ones
+    slurm: Path | None = None  # where Debian's packages of it are unpacked
 
     @property
     def python(self) -> Path:
@@ -80,7 +81,7 @@ class Bench:
     def environment(self, cache: Path | None = None) -> dict[str, str]:
         """Nothing of the user's own state or settings; unless it is given one, an empty cache."""
         cache = cache or Path(tempfile.mkdtemp(dir=self.folder("caches")))
-        ours = ("RECONCILER_", "GIT_", "NOMAD_", "PYTHON")
+        ours = ("RECONCILER_", "GIT_", "NOMAD_", "SLURM_", "SBATCH_", "PYTHON")
         return {key: value for key, value in os.environ.items() if not key.startswith(ours)} | {
             "RECONCILER_CACHE_DIR": str(cache),
             "XDG_CACHE_HOME": str(cache),

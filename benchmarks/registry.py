@@ -21,6 +21,9 @@ BENCHMARKS = {
     "backlog": Benchmark("queues:backlog", "simulate with a standing backlog, beside a tenth of it"),
     "history": Benchmark("history:run", "usage and events after 100,000 jobs, beside a tenth of them"),
     "serve": Benchmark("serve:run", "from a commit to its job's start, with 1,000 agents"),
+    "slurm": Benchmark(
+        "slurm:run", "`run` and short jobs on real agents, beside Slurm; needs --slurm", False
+    ),
     "at-rest": Benchmark("planner:at_rest", "the planner, with 50,000 jobs and nothing to do", False),
     "newcomers": Benchmark("planner:newcomers", "the planner, as half of the GPUs change hands", False),
     "victims": Benchmark("victims:run", "the choice of victims, beside an exhaustive search", False),
