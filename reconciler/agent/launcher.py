@@ -5,21 +5,20 @@ import os
 import random
 import select
 import socket
-import subprocess
-import sys
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
 from reconciler.agent.cgroups import NodeCgroups
+from reconciler.agent.forks import ForkServer
 from reconciler.agent.runs import RUNNING, RunState, SupervisedRun
 from reconciler.agent.supervisor import logs
 from reconciler.agent.supervisor.files import Json
 
-_SCRIPT = Path(__file__).parent / "supervisor" / "start.py"
 _AT_ONCE = 16
 _START_SECONDS = 60.0
 _RANGE = range(10_000, 32_768)  # below the ports that the kernel hands to outgoing connections
@@ -79,7 +78,13 @@ class Launcher:
         self.cgroups = NodeCgroups()
         self._exit_pipe = exit_pipe
         self._segment_bytes = segment_bytes
-        self._starting: deque[tuple[SupervisedRun, subprocess.Popen[bytes]]] = deque()
+        self._starting: deque[tuple[SupervisedRun, BinaryIO]] = deque()  # each with its standard error
+        self._fork_server: ForkServer | None = None
+
+    def warm_up(self) -> None:
+        """So that the first job starts as quickly as later ones. If it fails, that job's start says why."""
+        with suppress(OSError):
+            self._running_fork_server()
 
     def start(self, run: SupervisedRun, command: RunSpec) -> None:
         """Safe to repeat: only one supervisor can claim a run."""
@@ -112,35 +117,31 @@ class Launcher:
     def _spawn(self, run: SupervisedRun, spec: Json) -> None:
         if len(self._starting) >= _AT_ONCE:
             self._settle_oldest()
+        given = json.dumps(spec | {"doorbell": str(self._exit_pipe), "runFolder": str(run.folder)})
         try:
-            process = subprocess.Popen(
-                [sys.executable, "-I", "-S", _SCRIPT, run.folder],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
-                env=inherited_environment(),
-                cwd="/",
-                start_new_session=True,
-            )
+            self._starting.append((run, self._running_fork_server().fork(given.encode())))
         except OSError as error:
             run.end_before_start(RunState("refused", message=f"can't start a supervisor: {error.strerror}"))
-            return
-        assert process.stdin is not None
-        with suppress(BrokenPipeError), process.stdin as pipe:
-            pipe.write(json.dumps(spec | {"doorbell": str(self._exit_pipe)}).encode())
-        self._starting.append((run, process))
+
+    def _running_fork_server(self) -> ForkServer:
+        server, env = self._fork_server, inherited_environment()
+        if server is None or not server.is_alive() or server.env != env:
+            self.settle()  # the old one may have runs left to start
+            server = self._fork_server = ForkServer(self._exit_pipe.parent, env)
+        return server
 
     def _settle_oldest(self) -> None:
-        run, process = self._starting.popleft()
-        assert process.stderr is not None
+        run, errors = self._starting.popleft()
         said = b""
-        with process.stderr as pipe:
+        with errors:
             waiter = select.poll()
-            waiter.register(pipe, select.POLLIN)
-            while waiter.poll(_START_SECONDS * 1000) and (more := os.read(pipe.fileno(), 4096)):
+            waiter.register(errors, select.POLLIN)
+            while (is_ready := waiter.poll(_START_SECONDS * 1000)) and (more := os.read(errors.fileno(), 4096)):
                 said += more
-        process.kill()  # only the first process, which has nothing left to do
-        process.wait()
-        if run.folder.exists():
+        if run.folder.exists() and run.claim() is None:
+            assert self._fork_server
+            said = said or self._fork_server.last_words()
+            if not is_ready:  # it hangs, so the next run gets another
+                self._fork_server.close()
             cause = said.decode(errors="replace").strip().rpartition("\n")[2] or "it gave no cause"
             run.end_before_start(RunState("refused", message=f"its supervisor didn't start: {cause}"))

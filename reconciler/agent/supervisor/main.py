@@ -35,8 +35,9 @@ _TOO_SLOW: Json = {
 _SPARE, _SPARE_BYTES = ".spare", 16 << 10  # given up in the end, to make room for the exit code
 
 
-def main(folder: Path) -> None:
+def main() -> None:
     spec = json.load(sys.stdin)
+    folder = Path(spec.get("runFolder") or sys.argv[1])
     if os.fork():
         os._exit(0)
     if "command" in spec:

@@ -1,4 +1,7 @@
-"""The script that an agent runs as `python -I -S start.py FOLDER`, with the run's spec on standard input."""
+"""The script that an agent runs as `python -I -S start.py --fork-server STATE_FOLDER`; the folder is there for `ps`.
+
+An agent of release 0.1 runs it for each run, as `start.py RUN_FOLDER`, with the run's spec on standard input.
+"""
 
 import sys
 from pathlib import Path
@@ -6,6 +9,9 @@ from pathlib import Path
 if __name__ == "__main__":
     sys.path.append(str(Path(__file__).parents[3]))
 
+    from reconciler.agent.supervisor import fork_server
     from reconciler.agent.supervisor.main import main
 
-    main(Path(sys.argv[1]))
+    if sys.argv[1] == fork_server.FLAG:
+        fork_server.fork_on_request()
+    main()

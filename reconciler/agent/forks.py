@@ -1,0 +1,59 @@
+"""The agent's end of the fork server (`supervisor.fork_server`), from which it gets its supervisors."""
+
+import os
+import socket
+import subprocess
+import sys
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from reconciler.agent.supervisor.fork_server import FLAG
+
+_SCRIPT = Path(__file__).parent / "supervisor" / "start.py"
+
+
+class ForkServer:
+    """One running fork server. Its supervisors inherit `env`."""
+
+    def __init__(self, state_folder: Path, env: dict[str, str]) -> None:
+        self.env = env
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", _SCRIPT, FLAG, state_folder],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=theirs.fileno(),
+                env=env,
+                cwd="/",
+                start_new_session=True,
+            )
+        self.close = weakref.finalize(self, _end, self._socket, self._process)
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def fork(self, spec: bytes) -> BinaryIO:
+        """Returns the new supervisor's standard error. If there is none after all, that is at its end."""
+        (spec_in, spec_out), (errors_in, errors_out) = os.pipe(), os.pipe()
+        with suppress(OSError):
+            socket.send_fds(self._socket, [b"!"], [spec_in, errors_out])
+        os.close(spec_in)
+        os.close(errors_out)
+        with suppress(BrokenPipeError), os.fdopen(spec_out, "wb") as pipe:
+            pipe.write(spec)
+        return os.fdopen(errors_in, "rb")
+
+    def last_words(self) -> bytes:
+        """What it printed, if it failed."""
+        with suppress(OSError):
+            return self._socket.recv(1 << 16, socket.MSG_PEEK | socket.MSG_DONTWAIT)
+        return b""
+
+
+def _end(link: socket.socket, process: subprocess.Popen[bytes]) -> None:
+    link.close()
+    process.kill()
+    process.wait()
