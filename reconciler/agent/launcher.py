@@ -136,7 +136,9 @@ class Launcher:
         with errors:
             waiter = select.poll()
             waiter.register(errors, select.POLLIN)
-            while (is_ready := waiter.poll(_START_SECONDS * 1000)) and (more := os.read(errors.fileno(), 4096)):
+            while (is_ready := waiter.poll(_START_SECONDS * 1000)) and (
+                more := os.read(errors.fileno(), 4096)
+            ):
                 said += more
         if run.folder.exists() and run.claim() is None:
             assert self._fork_server
