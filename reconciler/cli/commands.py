@@ -18,6 +18,9 @@ SECTIONS: dict[str, dict[str, str]] = {
         "wait": "running.run.wait",
         "cancel": "running.changes.cancel",
         "retry": "running.changes.retry",
+        "exec": "inside.commands.exec_command",
+        "port-forward": "inside.commands.port_forward",
+        "cp": "inside.commands.cp",
     },
     "Write the repo": {
         "init": "authoring.init.init",

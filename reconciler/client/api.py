@@ -4,7 +4,7 @@ What a method needs is imported when it is called, so that `reconciler run` has 
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, Unpack
 
@@ -16,6 +16,9 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.wire.jobs import LARGEST_REQUEST, ChangeRequest, JobChange, RunReceipt, RunRequest
 
 if TYPE_CHECKING:
+    from reconciler.control.inside.commands import ExecResult
+    from reconciler.control.inside.copying import CopyResult
+    from reconciler.control.inside.ports import PortForward
     from reconciler.control.service import Service
     from reconciler.model.views import JobProgress, JobState, JobView
 
@@ -151,6 +154,52 @@ class Client:
     def retry(self, *jobs: str, failed: bool = False) -> JobChange:
         """Queues those that have finished again, in their working folders. With `failed`, only those that failed."""
         return self._service.retry(ChangeRequest(jobs, failed))
+
+    def exec(
+        self,
+        job: str,
+        command: str | Sequence[str],
+        *,
+        replica: int = 0,
+        input: bytes | Iterable[bytes] = b"",
+        on_output: Callable[[bytes], object] | None = None,
+        on_errors: Callable[[bytes], object] | None = None,
+    ) -> "ExecResult":
+        """Runs a command in a running job, with its variables, user, folder and container, and waits for its end.
+
+        A command that is one string is run by `sh -c`. What it prints goes to the callbacks as it comes, or else
+        into the result. An exit code other than 0 raises nothing.
+        """
+        from reconciler.control.inside.commands import run_command
+
+        given = [input] if isinstance(input, bytes) else input
+        return run_command(self._service, job, replica, command, given, on_output, on_errors)
+
+    def port_forward(
+        self,
+        job: str,
+        port: int | str = "",
+        *,
+        replica: int = 0,
+        on_error: Callable[[ReconcilerError], object] | None = None,
+    ) -> "PortForward":
+        """Listens on 127.0.0.1 until it is closed, as by `with`, and carries connections to one of the job's `ports`.
+
+        `port` is "LOCAL:NAME", or NAME alone for a free local port. With one port, the name may be left out.
+        `on_error` is called, from another thread, for each connection that fails. By default that is logged.
+        """
+        from reconciler.control.inside.ports import forward_port, log_error
+
+        return forward_port(self._service, job, str(port), replica, on_error or log_error)
+
+    def cp(self, job: str, path: str, destination: PathText, *, replica: int = 0) -> "CopyResult":
+        """Copies a path out of a running or finished job's working folder. The destination is as for `cp -r`.
+
+        For a matrix it gets a subfolder for each job, and the result names the jobs that had nothing or failed.
+        """
+        from reconciler.control.inside.copying import copy_out
+
+        return copy_out(self._service, job, path, os.fspath(destination), replica)
 
 
 def _read(path: Path) -> bytes:

@@ -62,6 +62,11 @@ def show_bytes(data: bytes) -> None:
     sys.stdout.buffer.flush()
 
 
+def show_error_bytes(data: bytes) -> None:
+    sys.stderr.buffer.write(data)
+    sys.stderr.buffer.flush()
+
+
 def path_prefix(folder: Path, start: Path) -> str:
     """What goes before a file's name in the repo to make it a path from `start`."""
     relative = Path(os.path.relpath(folder.resolve(), start.resolve()))

@@ -14,6 +14,7 @@ from reconciler.render.text import clean, warning_lines
 if TYPE_CHECKING:
     from reconciler.client.api import Client
     from reconciler.model.views import JobProgress
+    from reconciler.wire.jobs import RunReceipt
 
 _INTERRUPTED, _TIMED_OUT = 130, 124  # as a shell and `timeout` have them
 
@@ -37,6 +38,12 @@ def run(
     file: Annotated[Path | None, flag("-f --file FILE", "A Job document. Flags are laid over it.")] = None,
     no_folder: Annotated[bool, flag("--no-folder", "Send nothing: start in an empty folder.")] = False,
     replace: Annotated[bool, flag("--replace", "Take the name of a finished job of yours.")] = False,
+    interactive: Annotated[
+        bool,
+        flag(
+            "-it -ti --interactive", "Run it on a terminal, by default a shell. The job ends when you leave."
+        ),
+    ] = False,
     detach: Annotated[bool, flag("-d --detach", "Print the job's id, and return.")] = False,
     dry_run: Annotated[bool, flag("--dry-run", "Check the job, and print its YAML.")] = False,
     folder: FolderOption = HERE,
@@ -51,6 +58,13 @@ def run(
         raise ReconcilerError(
             "`-o json` goes with -d or --dry-run", "Otherwise `run` prints the job's output."
         )
+    if interactive:
+        others = {"-d": detach, "--dry-run": dry_run, "--matrix": matrix, "-f": file}
+        others |= {"--replicas": job_flags.get("replicas", "1") != "1"}
+        others |= {"--restart": job_flags.get("restart", "never") != "never"}
+        if given := [each for each, value in others.items() if value]:
+            hint = "It is one run of one replica. For any other job, use -d, and then `reconciler exec`."
+            raise ReconcilerError(f"-it doesn't go with {given[0]}", hint)
     client = target.client(folder)
     options: Any = job_flags | {
         "name": name,
@@ -58,19 +72,24 @@ def run(
         "matrix": matrix,
         "max_parallel": max_parallel,
     }
-    receipt = client.run(
-        command or (),
-        folder=None if no_folder else HERE,
-        file=file,
-        replace=replace,
-        dry_run=dry_run,
-        **options,
-    )
-    show(warning_lines(receipt.warnings), error=True)
-    if not (receipt.takes_folder or no_folder or dry_run):
-        show_notice(
-            receipt.id, "this folder isn't sent, since the job has a `source` or a `workdir` of its own"
-        )
+
+    def submit(what: str | Sequence[str]) -> "RunReceipt":
+        sent = None if no_folder else HERE
+        receipt = client.run(what, folder=sent, file=file, replace=replace, dry_run=dry_run, **options)
+        show(warning_lines(receipt.warnings), error=True)
+        if not (receipt.takes_folder or no_folder or dry_run):
+            show_notice(
+                receipt.id, "this folder isn't sent, since the job has a `source` or a `workdir` of its own"
+            )
+        return receipt
+
+    if interactive:
+        from reconciler.cli.inside.interactive import run_on_a_terminal
+
+        if code := run_on_a_terminal(target.service(folder), command or (), lambda script: submit(script).id):
+            raise CommandFailed(code)
+        return
+    receipt = submit(command or ())
     if output == "json":
         show_json(receipt)
     elif dry_run:

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
+from typing import NamedTuple
 
 import msgspec
 
@@ -25,6 +26,14 @@ OnData = Callable[[bytes], object]
 
 _SHELL = "if command -v bash >/dev/null; then exec bash; else exec sh; fi"
 _START_SECONDS = 5.0  # for a job that was submitted a moment ago
+
+
+class ExecResult(NamedTuple):
+    """How a command ended, and what it printed that no callback took."""
+
+    exit_code: int
+    output: bytes
+    errors: bytes
 
 
 def words_of(command: str | Sequence[str]) -> tuple[str, ...]:
@@ -51,6 +60,22 @@ def open_once_started(service: Service, job: str, replica: int, operation: Opera
 
 def start_command(service: Service, job: str, replica: int, operation: Exec) -> "RunningCommand":
     return RunningCommand(open_once_started(service, job, replica, operation))
+
+
+def run_command(
+    service: Service,
+    job: str,
+    replica: int,
+    command: str | Sequence[str],
+    given: Iterable[bytes],
+    on_output: OnData | None,
+    on_errors: OnData | None,
+) -> ExecResult:
+    """With pipes."""
+    output, errors = bytearray(), bytearray()
+    running = start_command(service, job, replica, Exec(words_of(command)))
+    code = running.finish(given, on_output or output.extend, on_errors or errors.extend)
+    return ExecResult(code, bytes(output), bytes(errors))
 
 
 class RunningCommand:

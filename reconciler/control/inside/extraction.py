@@ -23,12 +23,14 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
 def extract(
-    pieces: Generator[bytes, None, None], top: str, destination: str, is_contents: bool, is_new_folder: bool
+    pieces: Generator[bytes, None, None], source: str, destination: str, *, is_new_folder: bool = False
 ) -> Path:
-    """Returns where the archive's top entry, which is named `top`, has gone. Nothing is made for an empty archive.
+    """Unpacks the archive of the path `source`, and returns where that now is. A refusal leaves nothing behind.
 
     With `is_new_folder`, the destination is no name that the user typed, but a folder to make and copy into.
     """
+    top = PurePosixPath(source).name
+    is_contents = not top or source.rstrip("/").endswith("/.")  # what the folder holds, without the folder
     tree = None
     try:
         with (
