@@ -76,7 +76,7 @@ def build_app(server: ServerContext, access: AccessStore, agents: AgentsBackend 
             raise HttpError(503, "the server can't act", "`reconciler status` says why.")
         return answer({"status": "ok"})
 
-    @app.get("/openapi.json", include_in_schema=False, dependencies=[Depends(require("read"))])
+    @app.get("/openapi.json", include_in_schema=False, dependencies=[Depends(require("read", "user"))])
     def description() -> Response:
         return openapi.document(app)
 

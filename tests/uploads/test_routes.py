@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from reconciler import Client
-from reconciler.client.identity import AgentFolder
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.client.connection import Refused, Unavailable, call, connect
+from reconciler.client.identity import AgentFolder
 from reconciler.client.service import RemoteService
 from reconciler.control.uploading import send_folder
 from reconciler.wire.uploads import (

@@ -12,8 +12,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from reconciler.control.inspecting.snapshots import shareable_cause
+from reconciler.model import events as e
 from reconciler.model import views as v
-from reconciler.model.events import Ended, LoggedEvent
 from reconciler.model.gpu_map import Overview
 from reconciler.model.jobs import project_of
 
@@ -63,21 +64,30 @@ def _unquoted(text: str) -> str:
 
 
 def in_events(events: Iterable[v.EventView], own: Projects) -> list[v.EventView]:
-    return [
-        replace(each, message=_unquoted(each.message))
-        if each.job and project_of(each.job) not in own
-        else each
-        for each in events
-    ]
+    return [_other_event(each) if each.job and project_of(each.job) not in own else each for each in events]
 
 
-def in_log(log: list[LoggedEvent], own: Projects) -> list[LoggedEvent]:
-    return [
-        replace(each, event=replace(each.event, message=""))
-        if isinstance(each.event, Ended) and project_of(each.event.job) not in own
-        else each
-        for each in log
-    ]
+def _other_event(event: v.EventView) -> v.EventView:
+    is_about_the_folder = event.type in ("start", "folder")  # why it didn't move may name a file in it
+    message = event.message.partition(": ")[0] if is_about_the_folder else _unquoted(event.message)
+    return replace(event, message=message)
+
+
+def in_log(log: list[e.LoggedEvent], own: Projects) -> list[e.LoggedEvent]:
+    return [replace(each, event=_stored_event(each.event, own)) for each in log]
+
+
+def _stored_event(event: e.Event, own: Projects) -> e.Event:
+    match event:
+        case e.JobEvent() if project_of(event.job) in own:
+            return event
+        case e.Ended():
+            return replace(event, message="")
+        case e.Started(folder_left=cause) if cause:
+            return replace(event, folder_left=shareable_cause(cause))
+        case e.FolderMeasured():
+            return replace(event, stays=shareable_cause(event.stays))
+    return event
 
 
 def in_explanation(

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from reconciler.control.versioned_files import parse_versioned, read_file
 from reconciler.model.desired import AppliedRevision
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.folders import TOO_LARGE, TOO_MANY_FILES
 from reconciler.model.jobs import Job
 from reconciler.model.node_reports import NodeReport, ResetStatus
 from reconciler.model.observed import Observed, Target
@@ -51,7 +52,12 @@ def snapshot_of(observed: Observed) -> Snapshot:
     nodes = {
         name: replace(
             report,
-            replicas=tuple(replace(each, message="") for each in report.replicas),
+            replicas=tuple(
+                replace(
+                    each, message="", folder_stays=each.folder_stays and shareable_cause(each.folder_stays)
+                )
+                for each in report.replicas
+            ),
             reset=_shareable_status(report.reset),
         )
         for name, report in observed.nodes.items()
@@ -95,12 +101,20 @@ def shareable_state(accepted: AppliedRevision) -> AppliedRevision:
     )
 
 
+def shareable_cause(cause: str) -> str:
+    """Why a working folder stays where it is. A node's own words may name a file in it."""
+    return cause if cause in ("", TOO_LARGE, TOO_MANY_FILES) else "it can't be moved"
+
+
 def _without_messages(record: JobRecord) -> JobRecord:
     """A node's message may quote the command."""
-    if not (record.message or record.before_edit):
+    if not (record.message or record.folder_stays or record.before_edit):
         return record
     return replace(
-        record, message="", before_edit=record.before_edit and _without_messages(record.before_edit)
+        record,
+        message="",
+        folder_stays=shareable_cause(record.folder_stays),
+        before_edit=record.before_edit and _without_messages(record.before_edit),
     )
 
 

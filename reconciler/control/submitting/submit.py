@@ -1,5 +1,6 @@
 """Takes a job from `run`: checks it, which may take a while, and then decides quickly whether it is stored."""
 
+import secrets
 from collections.abc import Iterator
 from functools import partial
 
@@ -16,10 +17,20 @@ from reconciler.model.names import first_few
 from reconciler.model.observed import Observed
 from reconciler.model.people import Caller, Forbidden
 from reconciler.model.records import Records
+from reconciler.model.unreviewed import refuse_unreviewed
+from reconciler.model.value import digest
 from reconciler.repo.submitted import load_job
 from reconciler.wire.jobs import RunReceipt, RunRequest
 
 MOST_UNFINISHED = 20_000  # of one owner
+
+
+def _with_opaque_hash(job: Job) -> Job:
+    """Everyone can read run hashes, and a true one would confirm a guess at the command and env.
+
+    A submitted job is never edited, so its hash only has to stay the same.
+    """
+    return replace(job, run_hash=digest(secrets.token_hex()))
 
 
 class JobSubmission:
@@ -30,7 +41,8 @@ class JobSubmission:
         applied = require_applied(backend)
         self._backend, self._caller, self._request, self._is_served = backend, caller, request, is_served
         usual = partial(self._usual_project, applied.desired)
-        self._jobs, self.receipt = load_job(request, applied, caller.name, usual)
+        jobs, self.receipt = load_job(request, applied, caller.name, usual)
+        self._jobs = {job_id: _with_opaque_hash(job) for job_id, job in jobs.items()}
         self._project = project_of(self.receipt.id)
         self._check_access(applied.desired)
         if request.upload and not self.receipt.takes_folder:
@@ -64,6 +76,8 @@ class JobSubmission:
                 "Add `members` to the Project, or commit the job with `reconciler submit`.",
             )
         self._caller.require_member(desired, self._project)
+        if self._caller.role != "admin":  # the jobs of a matrix have the same mounts and source
+            refuse_unreviewed(next(iter(self._jobs.values())), desired, self._backend.target.backend)
 
     def decide(self, desired: DesiredState, observed: Observed) -> tuple[list[e.Event], RunReceipt]:
         """A `Decision`."""
