@@ -9,6 +9,7 @@ import msgspec
 
 from reconciler.client.trust import PinningTransport, is_certificate_error
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.people import Forbidden
 from reconciler.wire.addresses import is_loopback
 from reconciler.wire.api import Failure
 from reconciler.wire.outage import Outage
@@ -32,6 +33,10 @@ class Refused(ReconcilerError):
         super().__init__(failure.error, failure.hint)
         self.status = status
         self.diagnostics = failure.diagnostics
+
+
+class Denied(Refused, Forbidden):
+    """The server knows the token, which may not do this."""
 
 
 def connect(url: str, token: str | None) -> httpx.Client:
@@ -118,7 +123,7 @@ def refusal(url: str, status: int, reason: str, body: bytes) -> ReconcilerError:
         failure = Failure(f"{url} answered {status} {reason}", hint)
     if status >= 500 or status in (408, 429):
         return Unavailable(failure.error, failure.hint)
-    return Refused(status, failure)
+    return (Denied if status == 403 else Refused)(status, failure)
 
 
 def unreachable(url: str, error: Exception) -> ReconcilerError:

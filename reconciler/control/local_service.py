@@ -125,9 +125,8 @@ class LocalService:
     def _applied(self, wanted: str) -> "Backend":
         backend = find_backend(self._location)
         if backend is None:
-            raise ReconcilerError(
-                f"nothing has been applied, so there is no {wanted}", "Apply the repo first."
-            )
+            hint = "Apply the repo first, or name it with -C. For a server's cluster, use `reconciler login URL`."
+            raise ReconcilerError(f"nothing has been applied, so there is no {wanted}", hint)
         return backend
 
 

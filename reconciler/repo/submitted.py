@@ -130,9 +130,11 @@ def _merged(file: SourceDocument, flags: SourceDocument) -> SourceDocument:
     """The file with the flags laid over it. Its positions stay those of the file."""
 
     def over(base: Any, top: Any) -> Any:
-        if isinstance(base, dict) and isinstance(top, dict):
-            return base | {key: over(base.get(key), value) for key, value in top.items()}
-        return top
+        if not isinstance(top, dict) or base is None or type(base) is Null:
+            return top
+        if not isinstance(base, dict):  # the file's mistake, which is to be reported
+            return base
+        return base | {key: over(base.get(key), value) for key, value in top.items()}
 
     given: Any = flags.data
     data = over(file.data, {"metadata": given["metadata"], "spec": given["spec"]})

@@ -1,5 +1,6 @@
 """A world that is kept between steps decides exactly as one that is built afresh."""
 
+from contextlib import suppress
 from functools import partial
 from operator import itemgetter
 
@@ -9,8 +10,12 @@ from msgspec.structs import replace
 from reconciler.control.applying import world_cache
 from reconciler.control.applying.world_cache import WorldCache
 from reconciler.model.approval import Approval
+from reconciler.model.errors import ReconcilerError
+from reconciler.model.events import Received
 from reconciler.model.node_reports import ReplicaStatus
+from reconciler.model.wanted_jobs import wanted_jobs
 from reconciler.planning.apply_event import record
+from reconciler.planning.jobs import requests
 from reconciler.planning.nodes.cordons import set_cordon
 from reconciler.planning.options import StepOptions
 from reconciler.planning.step import advance, waits
@@ -80,6 +85,26 @@ class ServedLab(RandomLab):
             record(records, event, self.now)
         self.observed = replace(self.observed, records=records)
 
+    def ask(self):
+        """Somebody runs, cancels or retries a job."""
+        jobs, chance = wanted_jobs(self.desired, self.records), self.chance
+        if not jobs:
+            return
+        job, serial = jobs[chance.choice(sorted(jobs))], self.records.counters.serial
+        new = replace(job, name=f"run{serial}", uid=f"u{serial}", owner="ana", suspend=False, matrix="")
+        new = replace(new, max_parallel=None)
+        asked = [
+            [Received(new.id, "ana", new)],
+            requests.cancel(job, self.records, "ana"),
+            requests.retry(job, self.records, "ana", failed_only=False),
+        ]
+        with suppress(ReconcilerError):  # it has just replaced another
+            events, records = list(chance.choice(asked)), self.records.copy()
+            for event in events:
+                record(records, event, self.now)
+            self.observed = replace(self.observed, records=records)
+            self.cache.take_in(events, self.now, serial)
+
     def toggle_pause(self):
         self.observed = replace(self.observed, paused="" if self.observed.paused else "agents reconnect")
 
@@ -96,7 +121,7 @@ class ServedLab(RandomLab):
         chance = self.chance
         if self.observed.paused and chance.random() < 0.5:
             self.toggle_pause()
-        everyday = [self.let_agents_act] * 4 + [self.let_time_pass] * 2
+        everyday = [self.let_agents_act] * 4 + [self.let_time_pass, self.ask] * 2
         everyday += [
             partial(self.commit, each) for each in (self._add_jobs, self._edit_job, self._delete_job)
         ]

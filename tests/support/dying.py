@@ -1,6 +1,7 @@
 """The real command, which kills itself with SIGKILL at its Nth write: `python dying.py N ARGUMENTS`.
 
-Accepting a revision and committing a step each count twice: just before, and just after it is durable.
+Accepting a revision and committing a step each count twice: just before, and just after it is durable. With
+`EVENT:N`, only the commits that have an event of that type count.
 """
 
 import os
@@ -10,7 +11,8 @@ import sys
 from reconciler.cli.main import main
 from reconciler.store.store import SqliteStore
 
-left = int(sys.argv.pop(1))
+only, _, count = sys.argv.pop(1).rpartition(":")
+left = int(count)
 
 
 def tick():
@@ -22,6 +24,8 @@ def tick():
 
 def mortal(write):
     def run(*arguments, **options):
+        if only and f"{only}(" not in repr(arguments[3:4]):
+            return write(*arguments, **options)
         tick()
         result = write(*arguments, **options)
         tick()

@@ -15,6 +15,7 @@ from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.logs import last_lines, retry_outages
 from reconciler.control.service import Service
 from reconciler.model.errors import ReconcilerError, StillRunning
+from reconciler.model.people import Forbidden
 from reconciler.model.views import JobProgress
 from reconciler.reports.views import STARTS_NEXT
 from reconciler.wire.outage import Outage
@@ -106,6 +107,8 @@ class Follower:
         try:
             if data := self._next_piece(job.job, cursor):
                 return [Output(job.job, data)]
+        except Forbidden:
+            raise
         except ReconcilerError as error:
             if error.message != cursor.warned:
                 news.append(Notice(job.job, f"its output can't be read: {error.message}"))
@@ -133,9 +136,7 @@ class Follower:
             return "succeeded"
         try:
             return self._service.reader().read(reads.ending, job.job, attempt)
-        except Outage:
-            raise
-        except ReconcilerError:  # it is another project's
+        except Forbidden:  # it is another project's
             return f"attempt {attempt} ended"
 
     def _why_waiting(self) -> Iterator[Notice]:
