@@ -24,6 +24,7 @@ BENCHMARKS = {
     "slurm": Benchmark(
         "slurm:run", "`run` and short jobs on real agents, beside Slurm; needs --slurm", False
     ),
+    "move": Benchmark("folder_move:run", "move a 2 GB working folder between two real agents", False),
     "at-rest": Benchmark("planner:at_rest", "the planner, with 50,000 jobs and nothing to do", False),
     "newcomers": Benchmark("planner:newcomers", "the planner, as half of the GPUs change hands", False),
     "victims": Benchmark("victims:run", "the choice of victims, beside an exhaustive search", False),

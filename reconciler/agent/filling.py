@@ -101,7 +101,7 @@ class Fill:
         for piece in pieces:
             if self._is_cancelled:
                 raise _Cancelled
-            self.status = ("working", self._doing)
+            self.status, self._pause = ("working", self._doing), 0.0
             yield piece
 
     @contextmanager

@@ -146,7 +146,9 @@ def forget_loans(patch):
     patch.setattr(
         starts,
         "e",
-        SimpleNamespace(**vars(events) | {"Started": lambda *a: replace(started(*a), yields_to=())}),
+        SimpleNamespace(
+            **vars(events) | {"Started": lambda *a, **k: replace(started(*a, **k), yields_to=())}
+        ),
     )
 
 

@@ -9,16 +9,19 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from reconciler.agent import resets, runs
+from reconciler.agent import disk, filling, folder_sizes, resets, runs
 from reconciler.agent import run_specs as commands
 from reconciler.agent.agent import Agent
 from reconciler.agent.devices import GpuInspection, SimulatedDevices
+from reconciler.agent.filling import FolderSources
+from reconciler.agent.folder_archive import FolderArchive
 from reconciler.agent.launcher import Launcher
 from reconciler.agent.session import SyncSession
 from reconciler.agent.supervisor import files, processes
 from reconciler.model.hardware import GIB, Gpu, Hardware
 from reconciler.model.node_reports import ForeignProcess
 from reconciler.store.database import StateDatabase
+from reconciler.wire.streams import StreamCut, archive_of
 
 _ROOMY_DISK = os.statvfs_result((4096, 4096, *[1 << 30] * 6, 0, 255))
 
@@ -87,6 +90,7 @@ class FakeMachine:
         self.maintained = set()
         self.failing = ""  # a hook
         self.session = None
+        self.threads = []  # what its agent has begun in the background
         self.down_until = self.cut_off_until = self.full_until = 0
 
     def clock(self):
@@ -94,8 +98,28 @@ class FakeMachine:
 
     def start_agent(self):
         launcher = FakeLauncher(self)
-        agent = Agent(self.name, self.folder, self.folder / "work", self.devices, launcher)
+        self.threads = []
+        sources = FolderSources(None, self._fetch_folder, self.threads.append)
+        sources = None if self.name in self.world.old_agents else sources
+        agent = Agent(self.name, self.folder, self.folder / "work", self.devices, launcher, sources=sources)
         self.session = SyncSession(agent, launcher, self.folder, self.name, self.clock)
+
+    def run_threads(self):
+        """Each takes until the next tick."""
+        while self.threads:
+            self.threads.pop(0)()
+        self.session.follow_fills()
+
+    def _fetch_folder(self, order, name):
+        world, source = self.world, self.world.machines[name]
+        if (
+            not (world.backend and source.session)
+            or max(self.cut_off_until, source.cut_off_until) > world.now
+        ):
+            world.rules.seen["move: cut"] += 1
+            raise StreamCut
+        folder = disk.working_folder(source.folder / "work", order.job, order.job_serial)
+        return archive_of(FolderArchive(folder, ".", order.job), print)
 
     def kill_agent(self, seconds):
         self.session, self.down_until = None, self.world.now + seconds
@@ -134,6 +158,8 @@ class FakeMachine:
             self.name, folder, pid, spec["token"], command, spec["env"], workdir, now, now + seconds, code
         )
         self.world.rules.process_starts(self, process)
+        if process.is_job:
+            self.world.rules.job_saves(process, Path(spec["workdir"]))
         self.processes[pid] = process
         if command[0] == "setup":
             self.installed.add(command[1])
@@ -197,13 +223,16 @@ def boundaries(world):
             yield connection
             world.write("server", connection.commit)
 
-    clock = SimpleNamespace(time=lambda: world.here.clock())
+    clock = SimpleNamespace(time=lambda: world.here.clock(), monotonic=lambda: world.now)
     replacements = [
         (processes, "boot_id", lambda: world.here.boot),
         (processes, "is_alive", lambda pid, started: world.here.is_alive(pid, started)),
         (processes, "family", lambda known, tokens=(): []),
         (runs.SupervisedRun, "_signal", lambda run, number: False),
         (runs, "time", clock),
+        (filling, "time", clock),
+        (folder_sizes, "time", clock),
+        (filling, "_flush", mortal(lambda folder: None)),  # just before and after a folder is put in place
         (os, "statvfs", lambda path: _ROOMY_DISK),  # this machine's own must not change a seed
         (commands, "inherited_environment", dict),
         (resets, "inherited_environment", dict),

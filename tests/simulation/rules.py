@@ -50,6 +50,8 @@ class Invariants:
         self.cordoned, self.operator_cordons, self.lost = set(), set(), set()
         self.rebooting = set()
         self.in_touch = {}  # by node, when a report of its last got through beyond doubt
+        self.checkpoints = set()  # the names of all the files that jobs have saved
+        self.last_saved = {}  # by working folder and rank, the one that its next attempt has to find
         self.restored = False
 
     # The machines
@@ -81,6 +83,29 @@ class Invariants:
                 old = min(other, new, key=lambda each: each.serial)
                 require((old.serial, old.node) in self.given_up, "only a lost node has a second copy")
                 self.seen["overlap"] += 1
+
+    def job_saves(self, process, folder):
+        """Each replica looks for its last checkpoint, and saves one at once."""
+        started, rank = self.attempts[process.serial][0], process.env["NODE_RANK"]
+        name = f"checkpoint-{process.serial}-{rank}"
+        if self.current.get(process.job) == process.serial and process.serial not in self.stopped:
+            saved = self.last_saved.setdefault(process.job, {})
+            if (last := saved.get((folder.name, rank))) and not self.restored:
+                require(
+                    (folder / last).exists(), "a job finds its last checkpoint, or the events say why not"
+                )
+                self.seen["resumed elsewhere"] += bool(started.folder_from)
+            saved[folder.name, rank] = name
+        (folder / name).touch()
+        self.checkpoints.add(name)
+
+    def disk_is_lost(self, machine):
+        self.checkpoints -= {path.name for path in machine.folder.rglob("checkpoint-*")}
+        self.last_saved.clear()
+
+    def check_checkpoints(self):
+        left = {path.name for path in self.world.folder.glob("*/work/*/*/checkpoint-*")}
+        require(self.checkpoints <= left, "no checkpoint is deleted but for a copy")
 
     def _share(self, process):
         return 0.5 if self.attempts[process.serial][0].terms.request.gpu_memory_share else 1
@@ -202,6 +227,9 @@ class Invariants:
         require(event.attempt > self.last_attempts.get(work, 0), "a job keeps its attempts")
         self.last_attempts[work] = event.attempt
         self._forget(self.before_edit.pop(event.job, None))
+        saved = self.last_saved.get(event.job, {})
+        for key in [key for key in saved if event.folder_left or int(key[1]) >= len(event.placements)]:
+            del saved[key]
         self.attempts[serial], self.current[event.job] = (event, self.world.now), serial
         self.claimed.discard(event.job)
 

@@ -9,7 +9,7 @@ from reconciler.agent import runs
 from reconciler.backends.agents.liveness import AgentConnection
 from reconciler.backends.clock import WriterClock
 from reconciler.model.jobs import Job, Launch, Request, Terms
-from reconciler.planning.jobs import lifecycle
+from reconciler.planning.jobs import lifecycle, starts
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.nodes import silent_nodes, transitions
 from reconciler.store import database
@@ -28,12 +28,18 @@ def test_the_rules_hold_through_a_storm_and_the_cluster_comes_to_rest():
     assert expected <= seen.keys()
 
 
+def test_checkpoints_follow_their_jobs_through_a_storm():
+    faults = ["move", "move", "move", "partition", "agent", "server", "disk"]
+    seen = sum((simulate(seed, faults) for seed in range(32)), Counter())
+    assert {"resumed elsewhere", "move: cut", "stop: folder"} <= seen.keys()
+
+
 def test_a_gang_whose_failure_a_restore_has_lost_runs_again():
     assert simulate(10079)["restore"]
 
 
 def test_a_seed_repeats_itself():
-    assert simulate(3) == simulate(3)
+    assert simulate(4) == simulate(4)
 
 
 def rollout(crash_at):
@@ -95,7 +101,7 @@ def _migrate_and_lose_outcomes(connection):
     connection.execute("DELETE FROM jobs WHERE CAST(body AS TEXT) LIKE '%outcome%'")
 
 
-_MIGRATIONS = (database._add_summaries, _migrate_and_lose_outcomes)
+_MIGRATIONS = (database._add_summaries, _migrate_and_lose_outcomes, database._add_submissions)
 _CLOCK = ["server's clock"]
 
 BUGS = {  # where it is planted, the faults that bring it out, and the rule that it breaks
@@ -125,6 +131,7 @@ BUGS = {  # where it is planted, the faults that bring it out, and the rule that
         ["agent's clock"],
         "comes early",
     ),
+    "a folder stays unsaid": ((starts, "plan_move", lambda *_: starts.NO_MOVE), ["move"], "last checkpoint"),
     "a migration loses records": (
         (database.FORMAT, "migrations", _MIGRATIONS),
         ["upgrade"],

@@ -43,6 +43,7 @@ class CrashSimulation:
         self.now = self.server_started = 1_800_000_000.0  # the true time, which no clock shows for sure
         self.skew = 0  # of the server's clock
         names = [f"n{number}" for number in range(random.choice([2, 2, 3]))]
+        self.old_agents = [(), (), names[:1], names][seed % 4]  # they move no working folder
         self.machines = {name: FakeMachine(self, name, random.choice([0, -5000, 86_400])) for name in names}
         self.here = None  # the machine whose agent is running
         self.repo = RandomRepo(random, names)
@@ -108,6 +109,8 @@ class CrashSimulation:
             with self._on(machine):
                 if machine.session is None and machine.down_until <= self.now:
                     machine.start_agent()
+                if machine.session and is_first:
+                    machine.run_threads()
                 if machine.session and (is_first or machine.session.has_news()):
                     request = machine.session.request()
             if request:
@@ -224,6 +227,7 @@ class CrashSimulation:
 
     def replace_machine(self, name):
         old = self.machines[name]
+        self.rules.disk_is_lost(old)
         shutil.rmtree(old.folder, ignore_errors=True)
         self.in_flight = [each for each in self.in_flight if each[1] is not old]
         self.machines[name] = FakeMachine(self, name, old.skew)
@@ -238,7 +242,7 @@ class CrashSimulation:
         self.kill_server(seconds)
         version = self.random.choice([1, 2])
         with closing(sqlite3.connect(self.state / "state.db", isolation_level=None)) as connection:
-            for table in ("summaries", "removed_jobs")[version - 1 :]:
+            for table in ("summaries", "removed_jobs", "submissions", "owner_starts")[version - 1 :]:
                 connection.execute(f"DROP TABLE {table}")
             connection.execute(f"PRAGMA user_version = {version}")
         self.rules.removals_are_forgotten()
@@ -310,6 +314,11 @@ class CrashSimulation:
                 self.rules.seen["upgrade: agent"] += 1
             case "reboot":
                 machine.reboot(seconds)
+            case "move" if jobs := self.live_jobs():  # a job has to start again, and not where it was
+                machine = self.machines[random.choice(jobs).node]
+                for name in sorted(self.rules.operator_cordons ^ {machine.name}):
+                    self.toggle_cordon(name)
+                machine.reboot(random.choice([0, 0, seconds]))
             case "agent":
                 machine.kill_agent(random.choice([0, seconds]))
             case "server":
@@ -404,6 +413,7 @@ def simulate(seed, faults=()):
         try:
             world.storm(faults)
             world.come_to_rest()
+            world.rules.check_checkpoints()
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
