@@ -23,3 +23,11 @@ def test_no_file_on_the_disk_vouches_for_a_token_in_the_secret(plane, tmp_path, 
     assert access.find(token).state(access.clock()) == "valid"
     access.revoke(token.id)
     assert access.recall(token) is None
+
+
+def test_a_users_token_in_the_secret_says_who_calls(plane):
+    def opened():
+        return ClusterAccess(KubeApi(Credentials(kubeconfig=str(plane.config))), fingerprint)
+
+    token = Token.parse(opened().create_token("user", "ana@example.org"))
+    assert opened().find(token).caller == ("ana@example.org", "user")

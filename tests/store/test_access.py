@@ -116,3 +116,16 @@ def test_the_default_folder_is_beside_the_clusters_and_none_of_them(tmp_path, mo
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     assert default_server_dir().parent == default_state_dir(".server").parent
     assert default_server_dir() != default_state_dir(".server")
+
+
+def test_a_users_token_needs_a_name_which_several_may_share(tmp_path):
+    access = AccessStore(tmp_path)
+    for name, problem in (
+        ("", "needs a name"),
+        ("ana maria", "not a valid name"),
+        ("ana\n", "not a valid name"),
+    ):
+        with pytest.raises(ReconcilerError, match=problem):
+            access.create_token("user", name)
+    tokens = [Token.parse(access.create_token("user", "j.doe+gpu@example.org")) for _ in range(2)]
+    assert {access.find(each).caller for each in tokens} == {("j.doe+gpu@example.org", "user")}
