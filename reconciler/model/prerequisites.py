@@ -46,14 +46,19 @@ class Prerequisites(Value, frozen=True):
 
     def unmet(self, job: Job) -> str:
         """Why the job's start would be refused on any node; empty where no cause is known."""
-        if self.secrets is not None and not self.has_unlisted_secrets:
-            for name in job.launch.secrets.values():
-                if secret_key(job.project, name) not in self.secrets:
-                    return f"the secret {job.project}/{name} is not set"
+        for name in job.launch.secrets.values():
+            if self.lacks_secret(job.project, name):
+                return f"the secret {job.project}/{name} is not set"
         for bound in self.bounds:
             if violation := bound.violation(job.terms.request):
                 return violation
         return ""
+
+    def lacks_secret(self, project: str, name: str) -> bool:
+        """False where that isn't known."""
+        if self.secrets is None or self.has_unlisted_secrets:
+            return False
+        return secret_key(project, name) not in self.secrets
 
     def secrets_set_at(self, job: Job) -> float:
         """When one of the job's secrets was last set; 0 where none is known to be."""

@@ -45,6 +45,8 @@ def test_the_flag_writes_the_field_and_refuses_an_address(lab):
     assert "--notify: an address is a secret" in said and "s3cret" not in said
 
 
-def test_without_a_server_apply_says_that_nothing_is_sent(lab):
+def test_without_a_server_apply_and_run_say_that_nothing_is_sent(lab):
     lab.write("jobs", job("a", command="true", notify="chat"))
     assert "only while `reconciler serve` runs" in lab.run("apply", "--yes").stdout
+    started = lab.run("run", "-d", "-p", "team-a", "--notify", "chat", "--", "true")
+    assert "only while `reconciler serve` runs" in started.stderr

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 
+from reconciler import Client
 from tests.support.cli import doc, eventually, job
 from tests.support.fleet import LiveFleet, project
 from tests.support.receivers import Webhook
@@ -15,7 +16,9 @@ def test_news_reaches_a_receiver_that_was_down_while_the_server_was_killed(tmp_p
         hook.refusing.add("s3cret")
         hook.hanging.add("hangs")
         fleet.access.set_secret("team-a", "chat", f"{hook.url('s3cret')}\n{hook.url('hangs')}")
-        fleet.write("projects", project("team-a", notify="chat"), project("team-b", notify="unset"))
+        fleet.write(
+            "projects", project("team-a", notify="chat"), project("team-b", notify="unset", members=["ana"])
+        )
         fleet.write("jobs", job("train", command="exit 3", resources={}))
         if backend == "agents":
             fleet.serve(fleet.repo)
@@ -25,6 +28,8 @@ def test_news_reaches_a_receiver_that_was_down_while_the_server_was_killed(tmp_p
             fleet.serve(fleet.repo, "--local")
         fleet.server.says("address 1 in the secret team-a/chat didn't take")
         assert "the secret team-b/unset isn't set" in fleet.run("status").stdout
+        started = Client(fleet.url, fleet.token("user", "ana")).run("true", folder=None, notify="typo")
+        assert "the secret team-b/typo is not set" in started.warnings[-1]
         fleet.server.kill()
         hook.refusing.clear()
         hook.posts.clear()

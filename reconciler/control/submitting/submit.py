@@ -14,6 +14,7 @@ from reconciler.model.desired import DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.jobs import Job, project_of
 from reconciler.model.names import first_few
+from reconciler.model.notifications import NEEDS_A_SERVER
 from reconciler.model.observed import Observed
 from reconciler.model.people import Caller, Forbidden
 from reconciler.model.records import Records
@@ -47,6 +48,10 @@ class JobSubmission:
         self._check_access(applied.desired)
         if request.upload and not self.receipt.takes_folder:
             raise ReconcilerError("a job with a `source` or a `workdir` of its own takes no folder")
+        if request.upload and not backend.uploads.has(
+            self._project, request.upload
+        ):  # it then stays for a day
+            raise ReconcilerError("the job's folder isn't stored, or no longer", "Run it again.")
         nowhere = Observed(backend.target, 0.0, {}, Records())
         refuse_unsupported(replace(applied.desired, jobs=self._jobs), nowhere)
 
@@ -82,19 +87,29 @@ class JobSubmission:
     def decide(self, desired: DesiredState, observed: Observed) -> tuple[list[e.Event], RunReceipt]:
         """A `Decision`."""
         self._check_access(desired)  # a revision may have come since
-        records, owner, upload = observed.records, self._caller.name, self._request.upload
+        records, owner = observed.records, self._caller.name
+        receipt = replace(self.receipt, warnings=(*self.receipt.warnings, *self._unsent(observed)))
         taken = list(self._namesakes(desired, records))
         if any((job.uid, job.owner) == (self._request.uid, owner) for job in taken):
-            return [], self.receipt
+            return [], receipt
         for job in taken:
             self._check_replaceable(job, records)
         if leaving := (self._jobs.keys() & records.jobs.keys()) - {job.id for job in taken}:
             raise ReconcilerError(f"an earlier {min(leaving)} is still stopping", "Choose another --name.")
-        if upload and not self._backend.uploads.has(self._project, upload):
-            raise ReconcilerError("the job's folder isn't stored, or no longer", "Run it again.")
         self._check_limit(records)
         events: list[e.Event] = [e.Forgotten(job.id, expired=True) for job in taken]
-        return events + [e.Received(job_id, owner, job) for job_id, job in self._jobs.items()], self.receipt
+        return events + [e.Received(job_id, owner, job) for job_id, job in self._jobs.items()], receipt
+
+    def _unsent(self, observed: Observed) -> list[str]:
+        """Why notifications that the job asks for won't come."""
+        secrets = {rule.secret for job in self._jobs.values() for rule in job.notify}
+        if secrets and not self._is_served:
+            return [NEEDS_A_SERVER]
+        return [
+            f"the secret {self._project}/{name} is not set, so it gets no notifications"
+            for name in sorted(secrets)
+            if observed.prerequisites.lacks_secret(self._project, name)
+        ]
 
     def _namesakes(self, desired: DesiredState, records: Records) -> Iterator[Job]:
         """The jobs that have one of the new ids, as their own or as their matrix's."""
