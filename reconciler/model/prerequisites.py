@@ -43,6 +43,9 @@ class Prerequisites(Value, frozen=True):
     has_unlisted_secrets: bool = False  # others may be set too, so none is known to be missing
     bounds: tuple[RequestBound, ...] = ()
     loses_folders: bool = False  # a job that saves its work in its folder would lose it with its Pod
+    # Where working folders are on volume claims, those that can't follow their jobs everywhere. By the job's serial,
+    # the nodes that can reach the folder, besides those that it was last used on.
+    staying_folders: dict[int, tuple[str, ...]] | None = None
 
     def unmet(self, job: Job) -> str:
         """Why the job's start would be refused on any node; empty where no cause is known."""

@@ -87,7 +87,9 @@ class World:
         with_old_agents = (name for name, report in self.reports.items() if report.has_old_agent)
         self.state.nodes.old_agents = self.state.nodes.mask_of(with_old_agents)
         self.scheduler = Scheduler(self.state)
-        self.checkpoints = Checkpoints(self.state, desired.cluster, self.records, self.reports, self.goals)
+        self.checkpoints = Checkpoints(
+            self.state, desired.cluster, self.records, self.reports, self.goals, self.prerequisites
+        )
         self.updater = StateUpdater(
             self.state,
             self.jobs,

@@ -192,7 +192,13 @@ class KubernetesBackend:
             self._cache.namespaces.warn_of_deletion()
         nodes = reports(self._cache, state, objects, cluster, now)
         prerequisites = self._cache.prerequisites.current(settings_of(cluster).resources)
-        prerequisites = replace(prerequisites, loses_folders=loses_folders(state, objects))
+        places = self._cache.folder_places(cluster, state.head.store, objects)
+        staying = places.staying(state.records, objects.nodes)
+        prerequisites = replace(
+            prerequisites, loses_folders=loses_folders(state, objects), staying_folders=staying
+        )
+        if places.settings:
+            nodes = {name: replace(report, working_folders="shared") for name, report in nodes.items()}
         return Observed(self.target, now, nodes, state.records.copy(), prerequisites=prerequisites)
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:

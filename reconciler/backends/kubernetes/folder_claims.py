@@ -13,6 +13,7 @@ get a new folder on another node, and the old one is kept for its return.
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from typing import NamedTuple
 
 import msgspec
@@ -23,7 +24,7 @@ from reconciler.backends.kubernetes.api import ApiError, KubeApi, ignoring
 from reconciler.backends.kubernetes.informer import Informer
 from reconciler.backends.kubernetes.objects import ApiObject, ApiStruct, KubeNode, Pod
 from reconciler.model.desired import FolderClaims
-from reconciler.model.records import JobRecord
+from reconciler.model.records import JobRecord, Records
 from reconciler.planning.apply_event import folder_nodes
 from reconciler.wire.versions import Json
 
@@ -204,6 +205,32 @@ class FolderPlaces:
     def claim_for(self, record: JobRecord, rank: int, node: KubeNode) -> str:
         """The existing claim that a replica on this node would use, if there is one."""
         return next((each.name for each in self.claims_of(record, rank) if each.reach.has(node)), "")
+
+    def staying(self, records: Records, nodes: Mapping[str, KubeNode]) -> dict[int, tuple[str, ...]] | None:
+        """For `Prerequisites.staying_folders`."""
+        if self.settings is None and not self._claims:
+            return None
+        ours = [node for name, node in nodes.items() if name in records.nodes]
+
+        @cache
+        def in_reach(reaches: frozenset[Reach]) -> tuple[str, ...]:
+            return tuple(sorted(node.name for node in ours if all(each.has(node) for each in reaches)))
+
+        found: dict[int, tuple[str, ...]] = {}
+        for record in (*records.jobs.values(), *(each.record for each in records.removed_jobs.values())):
+            ranks = range(len(record.attempt.placements if record.attempt else folder_nodes(record)))
+            reaches = frozenset(filter(None, (self._reach_in_use(record, rank) for rank in ranks)))
+            if not all(self.uses_claims(record, rank) for rank in ranks):
+                found[record.serial] = ()
+            elif len(reached := in_reach(reaches)) < len(ours):
+                found[record.serial] = reached
+        return found
+
+    def _reach_in_use(self, record: JobRecord, rank: int) -> Reach | None:
+        """Of the claim that it last used, if only some nodes can reach that."""
+        claims, last = self.claims_of(record, rank), self._last_pods.get((record.serial, rank))
+        claims = [each for each in claims if last and each.name == last.claim] or claims
+        return claims[0].reach if claims and claims[0].reach.terms else None
 
 
 def claim_manifest(namespace: str, about: PodAnnotation, settings: FolderClaims) -> Json:

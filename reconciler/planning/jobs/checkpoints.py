@@ -13,6 +13,7 @@ from math import inf
 from reconciler.model.desired import Cluster
 from reconciler.model.jobs import Job, Terms
 from reconciler.model.node_reports import NodeReport
+from reconciler.model.prerequisites import Prerequisites
 from reconciler.model.records import Records
 from reconciler.model.selectors import selects
 from reconciler.model.taints import untolerated
@@ -30,6 +31,7 @@ class Checkpoints:
     records: Records
     reports: Mapping[str, NodeReport]
     goals: Mapping[str, Goal]
+    prerequisites: Prerequisites
 
     def interval(self, job: Job, nodes: Sequence[str]) -> float:
         """The most running time that a stop on these nodes loses."""
@@ -67,6 +69,8 @@ class Checkpoints:
 
     def _can_follow(self, job: Job, nodes: Iterable[str]) -> bool:
         record = self.records.jobs.get(job.id)
+        if (staying := self.prerequisites.staying_folders) is not None:  # a claim needs no node to send it
+            return not (record and record.serial in staying)
         return not (record and record.folder_stays) and not any(map(self.why_cant_send, nodes))
 
     def _can_return(self, job: Job, nodes: Iterable[str]) -> bool:

@@ -28,6 +28,8 @@ NO_MOVE = FolderPlan()
 def plan_move(world: World, booking: Booking, record: JobRecord) -> FolderPlan:
     """For a job that starts now. It may put the booking's replicas in another order."""
     folder_on = world.updater.folder_on(record)
+    if folder_on and world.target.backend == "kubernetes":
+        return _plan_on_kubernetes(world, booking, record, folder_on)
     reports = [world.reports[node.name] for node in booking.nodes()]
     if not (folder_on and any(each.working_folders == "move" or each.has_old_agent for each in reports)):
         return NO_MOVE
@@ -38,6 +40,25 @@ def plan_move(world: World, booking: Booking, record: JobRecord) -> FolderPlan:
             cause = _why_left(world, booking.job, record, old, replica.node.name)
             sources[rank], left = "" if cause else old, left or cause
     return FolderPlan(tuple(sources) if any(sources) else (), left)
+
+
+def _plan_on_kubernetes(
+    world: World, booking: Booking, record: JobRecord, folder_on: Sequence[str]
+) -> FolderPlan:
+    """Nothing is fetched there: a folder is either in reach, on its volume claim, or stays behind."""
+    staying = world.prerequisites.staying_folders
+    has_a_claim_there = any(each.claim and each.target == "/job" for each in booking.job.launch.mounts)
+    if has_a_claim_there or (staying is not None and record.serial not in staying):
+        return NO_MOVE
+    _keep_ranks_at_their_folders(booking, folder_on)
+    in_reach = (staying or {}).get(record.serial, ())
+    for old, replica in zip(folder_on, booking.replicas, strict=False):
+        if (new := replica.node.name) != old and new not in in_reach:
+            if staying is None:
+                return FolderPlan(left=f"it stays on {old}, as the Cluster has no `kubernetes.folderClaims`")
+            cause = f"{new} can't reach its volume" if in_reach else f"only {old} can reach it"
+            return FolderPlan(left=cause)
+    return NO_MOVE
 
 
 def _keep_ranks_at_their_folders(booking: Booking, folder_on: Sequence[str]) -> None:

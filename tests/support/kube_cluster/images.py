@@ -14,7 +14,7 @@ from tests.support.kube import program
 IMAGE = "localhost/busybox:1"
 GIT_IMAGE = "localhost/git:1"  # busybox, git and bash
 USER_IMAGE = "localhost/user:1"  # the same, whose user is 1000:1000
-BARE_IMAGE = "localhost/bare:1"  # cat, touch and stat for that user, and no shell
+BARE_IMAGE = "localhost/bare:1"  # cat, sleep, touch and stat for that user, and no shell
 
 
 def write_images(path):
@@ -22,7 +22,7 @@ def write_images(path):
     applets = subprocess.check_output([program("busybox"), "--list"], text=True).split()
     busybox = _layer(["busybox"], {name: "busybox" for name in applets if name != "busybox"})
     git = _layer(["git", "bash"], {"git-upload-pack": "git"})
-    bare = _layer(["busybox"], dict.fromkeys(("cat", "touch", "stat"), "busybox"))
+    bare = _layer(["busybox"], dict.fromkeys(("cat", "sleep", "touch", "stat"), "busybox"))
     files, manifest = {}, []
 
     def stored(data):
