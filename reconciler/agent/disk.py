@@ -2,9 +2,10 @@
 
 import errno
 import os
+import re
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TypeVar
@@ -123,3 +124,20 @@ def _make_writable(folder: Path) -> None:
         for path in folder.iterdir():
             if path.is_dir() and not path.is_symlink():
                 _make_writable(path)
+
+
+def mount_points() -> list[Path]:
+    """Removing a folder would also empty whatever is mounted inside it, such as a data set."""
+    try:
+        lines = Path("/proc/self/mounts").read_bytes().splitlines()
+    except FileNotFoundError:
+        return []
+    unescaped = (
+        re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), line.split()[1]) for line in lines
+    )
+    return [Path(os.fsdecode(each)) for each in unescaped]
+
+
+def first_within(mounts: Sequence[Path], folders: Sequence[Path]) -> Path | None:
+    tops = tuple(f"{folder.parent.resolve() / folder.name}/" for folder in folders)
+    return next((mount for mount in mounts if f"{mount}/".startswith(tops)), None)

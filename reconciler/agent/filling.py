@@ -243,7 +243,8 @@ def _put_in_place(new: Path, folder: Path, move: FolderMove, trash: Path, attemp
             return
         aside = disk.set_aside(folder, attempt_serial)
         # If that name is taken, this move has been here before, and its agent was killed: the copy is its own.
-        folder.rename(trash if move.own_copy == "delete" or aside.exists() else aside)
+        is_spare = move.own_copy == "delete" or aside.exists()
+        folder.rename(trash if is_spare and not disk.first_within(disk.mount_points(), [folder]) else aside)
     new.rename(folder)
 
 

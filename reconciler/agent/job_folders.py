@@ -34,7 +34,7 @@ class JobFolders:
         """It may take minutes."""
         try:
             paths = self._find()
-            in_use, mounts = self._in_use(), _mount_points()
+            in_use, mounts = self._in_use(), disk.mount_points()
         except OSError as error:
             return FolderAnswer(asked.id, problem=f"can't read {error.filename}: {error.strerror}")
         if not asked.serials:
@@ -50,7 +50,7 @@ class JobFolders:
                 continue
             if serial in in_use:
                 problem = f"{own[0]} is kept, as an old copy of its job is still being stopped"
-            elif mount := _first_within(mounts, own):
+            elif mount := disk.first_within(mounts, own):
                 problem = f"{own[0]} is kept, as a file system is mounted at {mount}"
             else:
                 try:
@@ -132,20 +132,3 @@ def _size(top: Path) -> int:
             if stat.S_ISDIR(status.st_mode):
                 unseen += path.iterdir()
     return size
-
-
-def _mount_points() -> list[Path]:
-    """Removing a folder would also empty whatever is mounted inside it, such as a data set."""
-    try:
-        lines = Path("/proc/self/mounts").read_bytes().splitlines()
-    except FileNotFoundError:
-        return []
-    unescaped = (
-        re.sub(rb"\\([0-7]{3})", lambda code: bytes([int(code[1], 8)]), line.split()[1]) for line in lines
-    )
-    return [Path(os.fsdecode(each)) for each in unescaped]
-
-
-def _first_within(mounts: Sequence[Path], folders: Sequence[Path]) -> Path | None:
-    tops = tuple(f"{folder.parent.resolve() / folder.name}/" for folder in folders)
-    return next((mount for mount in mounts if f"{mount}/".startswith(tops)), None)

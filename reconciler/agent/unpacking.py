@@ -131,11 +131,18 @@ class _NewTree:
             self._folders[each] = None
 
     def _write(self, path: str, member: tarfile.TarInfo, archive: tarfile.TarFile) -> None:
-        content = archive.extractfile(member)
-        assert content
-        with open(path, "xb") as file:  # noqa: PTH123
-            shutil.copyfileobj(content, file, _PIECE)
-            os.fchmod(file.fileno(), member.mode & 0o777)
+        """The stream stands at the file's first byte. File objects would double the time for a small file."""
+        file, left = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), member.size
+        try:
+            while left:
+                if member.issparse() or not (data := archive.fileobj.read(min(left, _PIECE))):
+                    raise BadArchive(f"its archive has only a part of {member.name!r}")
+                left -= len(data)
+                while data:
+                    data = data[os.write(file, data) :]
+            os.fchmod(file, member.mode & 0o777)
+        finally:
+            os.close(file)
         self._hand_over(path, member)
 
     def _link(self, path: str, member: tarfile.TarInfo) -> None:

@@ -65,6 +65,7 @@ class World:
         self.attempts_on: defaultdict[str, dict[str, None]] = defaultdict(dict)  # by node
         self.claims: set[str] = set()
         self.stranded: set[str] = set()
+        self.moving: set[str] = set()  # jobs whose working folders are on their way
         self.draining: set[str] = set()
         self.jobs_with_news = self.jobs.keys() | self.records.jobs.keys()
         self.nodes_with_news = set(self.reports)
@@ -249,6 +250,10 @@ class World:
     def _index(self, job_id: str, old: JobRecord | None, new: JobRecord | None) -> None:
         before, after = old and old.attempt, new and new.attempt
         if before is not after:
+            if sources := (after and after.folder_from) or (before and before.folder_from):
+                is_moving = after and after.folder_from and not (after.stop or after.stranded)
+                (self.moving.add if is_moving else self.moving.discard)(job_id)
+                self.nodes_with_news.update(self.reports.keys() & set(sources))
             (self.stranded.add if after and after.stranded else self.stranded.discard)(job_id)
             for placement in before.placements if before else ():
                 self.attempts_on[placement.node].pop(job_id, None)
@@ -276,6 +281,11 @@ class World:
             and not (attempt.stop or attempt.stranded)
             and job_id in self.state.bookings
         ]
+
+    def folders_leaving(self, name: str) -> list[str]:
+        """The jobs whose working folders are being moved from this node."""
+        attempts = ((job_id, self.records.jobs[job_id].attempt) for job_id in sorted(self.moving))
+        return [job_id for job_id, attempt in attempts if attempt and name in attempt.folder_from]
 
     def refresh_node(self, name: str) -> None:
         """Shows the scheduler and the budgets what has become of a node."""

@@ -168,6 +168,16 @@ def test_a_gang_keeps_its_ranks_on_the_nodes_that_it_stays_on_and_begins_once_al
     assert lab.step().events == [e.FolderMoved("a/j", (first, third))]
 
 
+def test_maintenance_says_that_it_waits_for_a_folder_to_leave():
+    lab = running_on_x().put("NodePool", "x", maintenance={"id": "m", "run": ["reboot"]})
+    lab.step()
+    lab.exit("a/j", None, interrupted=True)
+    for _ in range(3):
+        lab.answer("x-0", hooks=False)
+        waits = lab.step().waits
+    assert waits[0].reason.endswith("waits until it has sent the working folder of a/j")
+
+
 def test_a_checkpoint_is_not_left_behind_for_an_old_agent():
     lab = running_on_x(**SAVES)
     lab.report("y-0", **OLD_AGENT)

@@ -71,7 +71,8 @@ def _folder_request(
     attempt = record.attempt if record else None
     if attempt and 0 <= rank < len(attempt.placements):
         status = _status(observed, attempt.placements[rank].node, attempt.serial, rank)
-        if rank >= len(nodes) or (status and status.state != "refused" and not status.starting):
+        has_begun = status and status.state != "refused" and not (status.starting or attempt.folder_from)
+        if rank >= len(nodes) or has_begun:
             nodes = tuple(each.node for each in attempt.placements)
     elif attempt and not nodes:
         nodes = tuple(each.node for each in attempt.placements)

@@ -147,6 +147,9 @@ class _NodeStep:
         reason = f"resetting: {self._goal.cause(self._record)}"
         if self._report.guests:
             reason += f"; waits for {evict_latecomers(self._world, self._name, self._record, self._options)}"
+        order = self._record.order
+        if order and order.maintenance and (leaving := self._world.folders_leaving(self._name)):
+            reason += f"; waits until it has sent the working folder of {first_few(leaving)}"
         self._block(reason)
 
     def _update_record(self) -> None:
