@@ -1,5 +1,6 @@
 """Works on a back end from the command's own process, which holds the lease while it writes."""
 
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,11 +35,22 @@ class LocalService:
 
     def __init__(self, location: Location) -> None:
         self._location = location
+        self._of_this_thread = threading.local()
+
+    def _find_backend(self) -> "Backend | None":
+        """On Kubernetes it is kept, or a command that polls would log in and list every Pod at each poll."""
+        backend: Backend | None = getattr(self._of_this_thread, "backend", None)
+        backend = backend or find_backend(self._location)
+        if self._location.kubernetes:
+            self._of_this_thread.backend = backend
+        return backend
 
     def reader(self) -> "ClusterView":
         from reconciler.control.inspecting.cluster_view import ClusterView
 
-        return ClusterView(self._location)
+        return ClusterView(
+            self._location, backend=self._find_backend() if self._location.kubernetes else None
+        )
 
     def state(self, desired: DesiredState) -> LiveState:
         return _LocalApplier(backend_for(self._location, desired)).state(desired)
@@ -123,7 +135,7 @@ class LocalService:
         return self._applied("job's folder").remove_folders(folders)
 
     def _applied(self, wanted: str) -> "Backend":
-        backend = find_backend(self._location)
+        backend = self._find_backend()
         if backend is None:
             hint = "Apply the repo first, or name it with -C. For a server's cluster, use `reconciler login URL`."
             raise ReconcilerError(f"nothing has been applied, so there is no {wanted}", hint)

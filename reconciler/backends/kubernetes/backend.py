@@ -1,6 +1,8 @@
 """The back-end protocol on Kubernetes: it ties together the stored state, the lease, and the Nodes and Pods."""
 
+import threading
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -49,8 +51,10 @@ class KubernetesBackend:
         self._planned = planned
         self._standing = standing
         self._state = ConfigMapStore(api)
-        self.election = LeaderElection(api, self.interrupt)
-        self._cache = ClusterCache(api, self.election.check)
+        news = threading.Event()
+        self.election = LeaderElection(api, news.set)
+        self._cache = ClusterCache(api, self.election.check, news)
+        weakref.finalize(self, self._cache.close).atexit = False  # its watches would otherwise run on
         self._reconciler = ClusterReconciler(self._cache, self._state)
         self._logs = PodLogs(api)
         self._has_matched = False

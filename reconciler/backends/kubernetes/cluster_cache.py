@@ -37,11 +37,13 @@ class ClusterObjects(NamedTuple):
 class ClusterCache:
     """The informers for Nodes, our Pods and guest Pods. The event `news` is set whenever one of them changes."""
 
-    def __init__(self, api: KubeApi, may_write: Callable[[], None]) -> None:
+    def __init__(
+        self, api: KubeApi, may_write: Callable[[], None], news: threading.Event | None = None
+    ) -> None:
         self.api = api
         self._may_write = may_write
         self.namespaces = Namespaces(api)
-        self.news = threading.Event()
+        self.news = news or threading.Event()
         self.deleted_live: set[str] = set()  # the UIDs of our Pods that were deleted while they ran
         self._others = {"labelSelector": f"{NAMESPACE_LABEL}!={api.namespace}"}
         guests = self._others | {"fieldSelector": f"spec.nodeName!=,{_UNFINISHED}"}

@@ -10,7 +10,7 @@ from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.sessions import leave_note
 from reconciler.backends.protocol import Backend
 from reconciler.control.inside.targets import StreamTarget
-from reconciler.model.errors import AnotherWriter
+from reconciler.model.errors import AnotherWriter, ReconcilerError
 from reconciler.model.events import SessionOpened
 
 _PORT_SECONDS = 600.0
@@ -54,5 +54,7 @@ def record_without_a_server(backend: Backend, event: SessionOpened) -> None:
                 commit_session(backend, event)
     except AnotherWriter:
         _log.warning("this isn't recorded in `events`, since another process has the lease")
+    except ReconcilerError as error:
+        _log.warning(f"this isn't recorded in `events`: {error.message}")
     except OSError as error:
         _log.warning(f"this isn't recorded in `events`: {error.strerror}")
