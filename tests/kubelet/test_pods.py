@@ -3,12 +3,14 @@
 import shutil
 import stat
 import time
+from functools import partial
 
 import pytest
 from msgspec.structs import replace
 
 from reconciler.backends.kubernetes.cluster_time import ClusterTime
 from reconciler.backends.kubernetes.names import job_folders
+from reconciler.control.uploading import send_folder
 from reconciler.model import events as e
 from reconciler.model.folders import JobFolder
 from reconciler.model.jobs import GitSource, Mount
@@ -20,6 +22,7 @@ from tests.support.kube import OURS, guest, program
 from tests.support.kube_cluster.cluster import RUNTIME_CLASSES, job
 from tests.support.kube_cluster.images import BARE_IMAGE, USER_IMAGE
 from tests.support.kube_cluster.node import MPS_SHM
+from tests.support.uploads import write_files
 
 pytestmark = pytest.mark.xdist_group("kubelet")
 K = "--kubernetes"
@@ -35,6 +38,11 @@ def run_together(driver, *jobs):
     for each in jobs:
         driver.acknowledge(each)
     return ends
+
+
+def upload(driver, top):
+    folder = write_files(top / "sent", {"sub/file": "sent\n"})
+    return send_folder(folder, partial(driver.backend.uploads.add, "p"))
 
 
 def test_a_mount_is_refused_unless_the_node_has_its_source_or_the_cluster_its_claim(driver, plane):
@@ -77,10 +85,15 @@ def test_a_mount_is_refused_unless_the_node_has_its_source_or_the_cluster_its_cl
     assert "subPath" not in str(plane.job_pods())  # a kubelet's binds of those multiply on the node
 
 
-def test_a_working_folder_is_its_users_alone_and_stays_until_gc(driver, plane):
+def test_a_working_folder_is_its_users_alone_and_stays_until_gc(driver, plane, tmp_path):
     count = "echo 'echo x >>count; wc -l <count' >run; chmod +x run; ./run"
     first, bare = harness.job("a", count, mounts=()), harness.job("b", "", image=BARE_IMAGE, mounts=())
-    bare = replace(bare, launch=replace(bare.launch, command=("touch", "saved")))
+    bare = replace(
+        bare,
+        launch=replace(
+            bare.launch, command=("touch", "saved", "sub/file", "sub/new"), upload=upload(driver, tmp_path)
+        ),
+    )
     _, refusal = run_together(driver, first, bare)
     assert "has no shell" in refusal.message
     as_a_user = replace(first, launch=replace(first.launch, image=USER_IMAGE))
@@ -133,7 +146,11 @@ def test_jobs_run_where_a_policy_forbids_root_and_host_paths_of_ours(driver, pla
     source = GitSource(str(lab.repo), "main")
     code = harness.job("code", "git status && touch version new", image=USER_IMAGE, source=source, mounts=())
     bare = harness.job("bare", ["touch", "saved"], image=BARE_IMAGE)
-    assert [(each.exit_code, each.message) for each in run_together(driver, code, bare)] == [(0, "")] * 2
+    sent = harness.job(
+        "sent", "echo x >>sub/file", image=USER_IMAGE, upload=upload(driver, lab.top), mounts=()
+    )
+    ends = run_together(driver, code, bare, sent)
+    assert [(each.exit_code, each.message) for each in ends] == [(0, "")] * 3
 
 
 def test_the_administrators_settings_and_slices_under_mps(lab, plane):

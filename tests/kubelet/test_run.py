@@ -62,7 +62,9 @@ def test_a_members_job_keeps_its_folder_through_a_drain_and_a_failover(plane, tm
         return f"attempt {attempt} is up" in fleet.run("logs", "train", status=None).stdout
 
     data = os.urandom(1 << 20)
-    code = write_files(tmp_path / "code", {"train": TRAIN, "notes": "sent\n", f"sub/{ODD_NAME}": data, "none": ""})
+    code = write_files(
+        tmp_path / "code", {"train": TRAIN, "notes": "sent\n", f"sub/{ODD_NAME}": data, "none": ""}
+    )
     (code / "train").chmod(0o755)
     (code / "data").symlink_to("/mnt/data")
     for at in range(2):
@@ -107,7 +109,7 @@ def test_a_members_job_keeps_its_folder_through_a_drain_and_a_failover(plane, tm
     assert (out / "visited").read_text().split() == [first, second]
     assert (out / "notes").read_text() == f"sent\nedited on {first}\nedited on {second}\n"
     assert ((out / "sub" / ODD_NAME).read_bytes(), (out / "none").read_bytes()) == (data, b"")
-    assert os.readlink(out / "data") == "/mnt/data" and len(list(out.iterdir())) == 6
+    assert str((out / "data").readlink()) == "/mnt/data" and len(list(out.iterdir())) == 6
 
 
 def server_flags(fleet):
