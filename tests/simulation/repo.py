@@ -48,6 +48,10 @@ class RandomRepo:
 
     def put_job(self):
         """A new job, or a change to one."""
+        job = self.random_job()
+        self.jobs[job.id] = job
+
+    def random_job(self):
         choice = self.random.choice
         self.runs += 1
         shares = (self.policy.schedule == "share") != (self.random.random() < 0.1)
@@ -61,7 +65,7 @@ class RandomRepo:
             preemptible=self.random.random() < 0.8,
             timeout=choice([None, None, None, 20]),
         )
-        job = Job(
+        return Job(
             choice("ab"),
             f"j{self.random.randrange(3)}",
             terms,
@@ -72,7 +76,6 @@ class RandomRepo:
             grace_period=8,
             uid=choice(["", "", f"u{self.runs}"]),
         )
-        self.jobs[job.id] = job
 
     def change_jobs(self):
         before, submitted = dict(self.jobs), sorted(key for key, job in self.jobs.items() if job.uid)

@@ -40,6 +40,9 @@ class Invariants:
         self.finished = set()  # of work, even while it is out of the repo
         self.folders, self.last_attempts = {}, {}  # by work, likewise
         self.before_edit = {}  # by job, finished work that counts until the edited job starts
+        self.submitted = {}  # by id, the jobs that somebody has tried to `run`
+        self.received = set()  # those of them that were stored, and haven't expired
+        self.cancelled = set()  # jobs whose attempt may still be stopping
         self.claimed = set()  # jobs
         self.stranded = set()  # attempts
         self.recorded_skew = 0  # of the server's clock, as far as the events know
@@ -137,7 +140,22 @@ class Invariants:
                 self._started(event, logged.serial)
             case e.Submitted() | e.Restored() | e.EditUndone():
                 self._queued(event.job)
+            case e.Received():
+                require(event.definition is None, "the log holds no command")
+                self.received.add(event.job)
+            case e.Cancelled():
+                self.claimed.discard(event.job)
+                self.finished.add(self.work[event.job])
+                self._forget(self.before_edit.pop(event.job, None))
+                self.cancelled.add(event.job)
+            case e.Retried():
+                self.finished.discard(self.work[event.job])
             case e.Forgotten():
+                if event.job in self.received:
+                    require(
+                        self.work[event.job] in self.finished, "a submitted job stays until it has finished"
+                    )
+                    self.received.remove(event.job)
                 self.work.pop(event.job, None)
                 self._forget(self.before_edit.pop(event.job, None))
             case e.RemovalsExpired():
@@ -199,8 +217,11 @@ class Invariants:
     def _give_up(self, node):
         self.given_up |= {(serial, node) for serial in self.stopped}
 
+    def _wanted(self):
+        return self.world.in_force.desired.jobs | {each: self.submitted[each] for each in self.received}
+
     def _queued(self, job_id):
-        new = work_of(self.world.in_force.desired.jobs[job_id])
+        new = work_of(self._wanted()[job_id])
         if (old := self.work.get(job_id, new)) != new:  # an edit
             require(not (old[1] and new[1]), "another uid is a new job")
             if old in self.finished:
@@ -222,10 +243,11 @@ class Invariants:
 
     def _started(self, event, serial):
         work = self.work_done_by[serial] = self.work[event.job]
-        require(work == work_of(self.world.in_force.desired.jobs[event.job]), "what starts is what is wanted")
+        require(work == work_of(self._wanted()[event.job]), "what starts is what is wanted")
         require(work not in self.finished, "a finished job never runs again")
         require(event.attempt > self.last_attempts.get(work, 0), "a job keeps its attempts")
         self.last_attempts[work] = event.attempt
+        self.cancelled.discard(event.job)
         self._forget(self.before_edit.pop(event.job, None))
         saved = self.last_saved.get(event.job, {})
         for key in [key for key in saved if event.folder_left or int(key[1]) >= len(event.placements)]:
@@ -259,9 +281,9 @@ class Invariants:
         if event.how != "succeeded" and not self.restored:
             was_lost = any((serial, each.node) in self.given_up for each in started.placements)
             require(was_lost or not succeeded, "a success is kept")
-        if event.then == "finish":
+        if event.then == "finish" and event.job not in self.cancelled:
             require(event.how in ("succeeded", "failed"), "a stopped or lost job runs again")
-        work, job = self.work_done_by[serial], self.world.in_force.desired.jobs.get(event.job)
+        work, job = self.work_done_by[serial], self._wanted().get(event.job)
         is_final = (
             event.then == "finish" and job and work == work_of(job)
         )  # a removed one may have a retry left
@@ -311,6 +333,8 @@ class Invariants:
         self.finished = {self.work[job] for job, each in records.jobs.items() if each.outcome}
         self.folders, self.last_attempts, self.before_edit, self.stranded = {}, {}, {}, set()
         self.claimed = {job for job, each in records.jobs.items() if each.claim}
+        self.received = set(records.submissions)
+        self.cancelled = {job for job, each in records.jobs.items() if each.outcome == "cancelled"}
         self.cordoned = {name for name, each in records.nodes.items() if each.cordoned}
         self.lost = {name for name, each in records.nodes.items() if each.lost}
         self.operator_cordons = set(records.counters.operator_cordons)
@@ -336,10 +360,11 @@ class Invariants:
                 return f"the label of {name} is wrong"
             if any(each.state != "running" for each in report.replicas):
                 return f"an end on {name} isn't acknowledged"
-        if records.jobs.keys() != repo.jobs.keys():
-            return "the jobs aren't those of the repo"
+        jobs = self._wanted()
+        if records.jobs.keys() != jobs.keys():
+            return "the jobs aren't those that are wanted"
         wanted = sorted(
-            (each.attempt.serial, placement.node, list(repo.jobs[job].launch.command))
+            (each.attempt.serial, placement.node, list(jobs[job].launch.command))
             for job, each in records.jobs.items()
             if each.attempt
             for placement in each.attempt.placements
@@ -350,8 +375,8 @@ class Invariants:
         if any(each.reason or each.ends_at < float("inf") for each in live):
             return "a job is still to end"
         for job_id, record in records.jobs.items():
-            terms = repo.jobs[job_id].terms
-            if self.work[job_id] != work_of(repo.jobs[job_id]):
+            terms = jobs[job_id].terms
+            if self.work[job_id] != work_of(jobs[job_id]):
                 return f"{job_id} has another job's record"
             if record.attempt and record.attempt.stranded:
                 return f"{job_id} is still stranded"

@@ -24,7 +24,7 @@ def test_the_rules_hold_through_a_storm_and_the_cluster_comes_to_rest():
     expected = {"crash: agent", "crash: server", "full disk", "restore", "Lost", "Returned", "overlap"}
     expected |= {"OperatorCordoned", "reset: failed", "stop: drain", "stop: lost", "stop: timeout"}
     expected |= {"Restored", "Adopted", "CutOff", "NodeForgotten", "ClockStepped"}
-    expected |= {"upgrade: server", "upgrade: agent"}
+    expected |= {"upgrade: server", "upgrade: agent", "Received", "Retried", "stop: cancelled"}
     assert expected <= seen.keys()
 
 

@@ -9,15 +9,20 @@ import sys
 import tempfile
 from collections import Counter
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from random import Random
 
 from msgspec.json import decode, encode
+from msgspec.structs import replace
 
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.backups import backup, restore
 from reconciler.backends.clock import WriterClock
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.events import Received
+from reconciler.model.wanted_jobs import wanted_jobs
+from reconciler.planning.jobs import requests
 from reconciler.planning.nodes.cordons import set_cordon
 from reconciler.planning.nodes.forgetting import forget_node
 from reconciler.planning.options import StepOptions
@@ -43,6 +48,7 @@ class CrashSimulation:
         self.now = self.server_started = 1_800_000_000.0  # the true time, which no clock shows for sure
         self.skew = 0  # of the server's clock
         names = [f"n{number}" for number in range(random.choice([2, 2, 3]))]
+        self.has_people = seed % 3 == 1
         self.old_agents = [(), (), names[:1], names][seed % 4]  # they move no working folder
         self.machines = {name: FakeMachine(self, name, random.choice([0, -5000, 86_400])) for name in names}
         self.here = None  # the machine whose agent is running
@@ -236,7 +242,7 @@ class CrashSimulation:
 
     def upgrade_server(self, seconds):
         """The server stops, and the next finds the state in an earlier format. Those remembered no removed job."""
-        if not (self.backend and self.checked):
+        if not (self.backend and self.checked) or self.rules.submitted:
             return
         self.before_upgrade = self.backend.observe().records
         self.kill_server(seconds)
@@ -253,6 +259,28 @@ class CrashSimulation:
                 events = set_cordon(observed, node, node not in self.rules.operator_cordons)
                 self.backend.commit(events, observed.at, observed.records.counters.serial)
                 self._read_events()
+
+    def ask(self, what):
+        """Somebody runs, cancels or retries a job."""
+        if not (self.backend and (applied := self.backend.accepted())):
+            return
+        observed = self.backend.observe()
+        jobs, records = wanted_jobs(applied.desired, observed.records), observed.records
+        if what == "run" or not jobs:
+            job = self.repo.random_job()
+            job = replace(job, name=f"run{self.repo.runs}", uid=f"u{self.repo.runs}", owner="ana")
+            self.rules.submitted[job.id], events = job, [Received(job.id, "ana", job)]
+        else:
+            job = jobs[self.random.choice(sorted(jobs))]
+            decide = requests.cancel if what == "cancel" else partial(requests.retry, failed_only=False)
+            try:
+                events = list(decide(job, records, "ana"))
+            except ReconcilerError as refusal:
+                require("in the place of an earlier job" in refusal.message, f"{what} works: {refusal}")
+                return
+        with self._server():
+            self.backend.commit(events, observed.at, records.counters.serial)
+            self._read_events()
 
     def back_up(self):
         """Only with no transition to come: a restored store doesn't know of one that followed its backup."""
@@ -292,6 +320,8 @@ class CrashSimulation:
                 self.repo.change_jobs()
             case "nodes":
                 self.repo.change_nodes()
+            case "run" | "cancel" | "retry":
+                self.ask(fault)
             case "partition":
                 machine.cut_off_until = now + seconds
             case "outage":
@@ -342,6 +372,7 @@ class CrashSimulation:
         """Some storms have only a few kinds, which then meet far more often than among all."""
         random = self.random
         faults = _FAULTS if random.random() < 0.5 else ["jobs", *random.sample(_FAULTS, 3)]
+        faults = [*faults, *["run", "cancel", "retry"] * (1 + len(faults) // 12) * self.has_people]
         return [*faults, *[random.choice(["backup", "nodes", "nodes", "nodes"])] * (len(faults) // 4)]
 
     def storm(self, faults=()):
