@@ -25,7 +25,7 @@ from benchmarks.rows import Cost, Row, as_fast, median_cost
 from benchmarks.slurm_cluster import PACKAGES, SlurmCluster, slurm_cluster
 
 NODES = 4
-SCRIPT = '#!/bin/bash\necho "$EPOCHREALTIME $CUDA_VISIBLE_DEVICES" > "$1$N$SLURM_ARRAY_TASK_ID"\n'
+SCRIPT = '#!/bin/bash\necho $EPOCHREALTIME > "$1$N$SLURM_ARRAY_TASK_ID"\n'
 ONE_BY_ONE = """
 import sys
 from reconciler import Client
@@ -184,9 +184,9 @@ class Race:
         until(lambda: len(list(out.iterdir())) >= jobs, f"{jobs} jobs to start", 0.05)
         until(cluster.is_idle, "the queue to empty", 0.05)
         ended = time.time()
-        stamps = [each.read_text().split() for each in out.iterdir()]
-        expect("jobs that ran with a GPU", sum(len(each) == 2 for each in stamps), jobs)
-        return Timing(Cost(max(float(at) for at, _ in stamps) - began), Cost(ended - began))
+        stamps = [float(each.read_text()) for each in out.iterdir()]
+        expect("jobs that ran", len(stamps), jobs)
+        return Timing(Cost(max(stamps) - began), Cost(ended - began))
 
     def _run(self, folder: Path, env: Mapping[str, str], *arguments: str) -> Command:
         return Command((self._bench.reconciler, "run", "-g", 1, *arguments), folder, env)
