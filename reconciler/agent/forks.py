@@ -1,6 +1,7 @@
 """The agent's end of the fork server (`supervisor.fork_server`), from which it gets its supervisors."""
 
 import os
+import select
 import socket
 import subprocess
 import sys
@@ -21,7 +22,7 @@ class ForkServer:
         self.env = env
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
+            subprocess.run(  # it detaches at once
                 [sys.executable, "-I", "-S", _SCRIPT, FLAG, state_folder],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
@@ -29,11 +30,16 @@ class ForkServer:
                 env=env,
                 cwd="/",
                 start_new_session=True,
+                check=False,
             )
-        self.close = weakref.finalize(self, _end, self._socket, self._process)
+        self.close = weakref.finalize(self, self._socket.close)  # and then it ends
 
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        if not self.close.alive:
+            return False
+        waiter = select.poll()
+        waiter.register(self._socket, select.POLLIN)
+        return not any(events & select.POLLHUP for _, events in waiter.poll(0))
 
     def fork(self, spec: bytes) -> BinaryIO:
         """Returns the new supervisor's standard error. If there is none after all, that is at its end."""
@@ -51,9 +57,3 @@ class ForkServer:
         with suppress(OSError):
             return self._socket.recv(1 << 16, socket.MSG_PEEK | socket.MSG_DONTWAIT)
         return b""
-
-
-def _end(link: socket.socket, process: subprocess.Popen[bytes]) -> None:
-    link.close()
-    process.kill()
-    process.wait()

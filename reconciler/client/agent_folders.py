@@ -8,6 +8,7 @@ from pathlib import Path
 from reconciler.agent.exit_pipe import wake_reader
 from reconciler.agent.filling import FolderSources
 from reconciler.client.agent_link import ServerLink
+from reconciler.client.recent_uploads import RecentUploads
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.people import Forbidden
 from reconciler.wire.assignment import ReplicaOrder
@@ -19,7 +20,9 @@ _log = logging.getLogger("reconciler")
 
 def folder_sources(link: ServerLink, exit_pipe: Path) -> FolderSources:
     return FolderSources(
-        link.upload_archive, partial(_whole_folder, link), wake=partial(wake_reader, exit_pipe)
+        RecentUploads(link.upload_archive).archive,
+        partial(_whole_folder, link),
+        wake=partial(wake_reader, exit_pipe),
     )
 
 

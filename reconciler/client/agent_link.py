@@ -1,7 +1,7 @@
 """An agent's HTTP requests to its server: the sync, and the join if the server doesn't know its credential."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
 
 import httpx
@@ -53,7 +53,7 @@ class ServerLink:
                 self._join(self._token)
             return self._sync(request)
 
-    def upload_archive(self, project: str, digest: str) -> Iterator[bytes]:
+    def upload_archive(self, project: str, digest: str) -> Generator[bytes, None, None]:
         """The tar of an upload that a job on this node has. It raises `Unavailable` if the tar is cut short."""
         with stream(self._client, "GET", ARCHIVE_PATH.format(project=project, digest=digest)) as response:
             yield from response.iter_bytes()

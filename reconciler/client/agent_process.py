@@ -86,6 +86,7 @@ def run_agent(options: AgentOptions) -> None:
         if os.geteuid() == 0:
             _log.info(f"a job whose project has no runAs runs as {options.settings.default_user}")
         on_a_thread(partial(remove_leftovers, folder.work))
+        launcher.warm_up()
         try:
             loop.run()
         finally:

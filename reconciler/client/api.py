@@ -14,6 +14,7 @@ from reconciler.client.login import find_server
 from reconciler.client.options import JobOptions, as_flags
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire.jobs import LARGEST_REQUEST, ChangeRequest, JobChange, RunReceipt, RunRequest
+from reconciler.wire.outage import Outage
 
 if TYPE_CHECKING:
     from reconciler.control.inside.commands import ExecResult
@@ -33,6 +34,8 @@ class Client:
     A job is named by its id, `PROJECT/NAME`, or by its name alone where that is unique. A matrix's name stands for all
     its jobs.
     """
+
+    _last_upload = ""  # a digest
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         """By default, the server of RECONCILER_SERVER and RECONCILER_TOKEN, or else of `reconciler login`."""
@@ -83,15 +86,33 @@ class Client:
             request = replaced(
                 request, file_name=os.fsencode(file).decode(errors="replace"), file=_read(Path(file))
             )
+        if (
+            folder is not None
+            and not dry_run
+            and (receipt := self._run_in_same_folder(request, Path(folder)))
+        ):
+            return receipt
         if dry_run or folder is not None:
             checked = self._service.check_job(request)
             if dry_run:
                 return checked
             if checked.takes_folder and folder is not None:
-                request = replaced(
-                    request, upload=self._service.upload(checked.id.partition("/")[0], Path(folder))
-                )
+                upload = self._last_upload = self._service.upload(checked.id.partition("/")[0], Path(folder))
+                request = replaced(request, upload=upload)
         return self._service.run_job(request)
+
+    def _run_in_same_folder(self, request: RunRequest, folder: Path) -> RunReceipt | None:
+        """One request instead of three, for a loop of runs. None if the folder has changed, or anything is refused."""
+        from reconciler.control.uploading import digest_of
+
+        try:
+            if self._last_upload and (upload := digest_of(folder)) == self._last_upload:
+                return self._service.run_job(replaced(request, upload=upload))
+        except Outage:
+            raise
+        except ReconcilerError:  # perhaps the job takes no folder, or is another project's
+            pass
+        return None
 
     def wait(
         self,

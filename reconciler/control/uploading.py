@@ -9,7 +9,7 @@ from pathlib import Path
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.repo.uploading.scan import FileChanged, ScannedFolder
-from reconciler.wire.uploads import UploadLimits, UploadReply, UploadRequest, batches
+from reconciler.wire.uploads import UploadLimits, UploadReply, UploadRequest, batches, content_hash
 
 _SCANS = 3
 
@@ -20,6 +20,11 @@ def send_folder(folder: Path, send: Callable[[UploadRequest], UploadReply]) -> s
         with suppress(FileChanged):
             return _send(ScannedFolder(folder, UploadLimits()), send)
     return _send(ScannedFolder(folder, UploadLimits()), send)
+
+
+def digest_of(folder: Path) -> str:
+    """What `send_folder` would return. It sends nothing."""
+    return content_hash(ScannedFolder(folder, UploadLimits()).manifest.encoded())
 
 
 def _send(scanned: ScannedFolder, send: Callable[[UploadRequest], UploadReply]) -> str:

@@ -10,24 +10,30 @@ import psutil
 
 from reconciler.agent.launcher import RunSpec
 from reconciler.agent.runs import SupervisedRun
-from reconciler.agent.supervisor import start
+from reconciler.agent.supervisor import processes, start
 from tests.agent.node import order
 from tests.support.cli import eventually
 
 
-def fork_server(node):
-    (found,) = (each for each in psutil.Process().children() if str(node.root) in each.cmdline())
-    return found
+def fork_server(folder):
+    """Supervisors have the same command line, and are younger."""
+    alike = (each for each in psutil.process_iter(["cmdline"]) if str(folder) in (each.info["cmdline"] or ()))
+    return min(alike, key=lambda each: (each.create_time(), each.pid))
+
+
+def has_ended(process):
+    return processes.find(process.pid) is None
 
 
 def test_jobs_outlive_it_and_the_next_job_gets_another(node):
     first = order("echo up; until [ -e go ]; do sleep 0.05; done; exit 3")
     node.assign(first)
     node.until_logged("up")
-    server = fork_server(node)
-    eventually(lambda: not server.children())
+    server = fork_server(node.root)
+    assert server.pid == psutil.Process(node.only_run().claim().deputy.pid).ppid()
+    assert server not in psutil.Process().children(recursive=True)
     server.kill()
-    eventually(lambda: server.status() == psutil.STATUS_ZOMBIE)
+    eventually(lambda: has_ended(server))
     node.assign(first, order("touch go", 2))
     eventually(lambda: [each.exit_code for each in node.sync().replicas] == [3, 0])
 
@@ -40,9 +46,9 @@ def test_it_ends_with_an_agent_that_is_killed(tmp_path):
     command = [sys.executable, "-c", script, tmp_path / "doorbell"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as agent:
         agent.stdout.readline()
-        (server,) = psutil.Process(agent.pid).children()
+        server = fork_server(tmp_path)
         agent.kill()
-    eventually(lambda: not server.is_running() or server.status() == psutil.STATUS_ZOMBIE)
+    eventually(lambda: has_ended(server))
 
 
 def test_a_later_job_has_nothing_of_an_earlier_one(node):

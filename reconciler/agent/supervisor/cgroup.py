@@ -37,6 +37,7 @@ class JobCgroup:
     def create(self, wanted: Json) -> dict[str, OSError]:
         """Returns what can't be enforced after all, and why."""
         failures = {}
+        self._next_ranking = time.monotonic() + _RANKING_SECONDS  # joining it ranks once
         for kind, path in self._paths.items():
             try:
                 path.mkdir(exist_ok=True)
@@ -59,7 +60,9 @@ class JobCgroup:
                 os.write(2, f"reconciler: can't join {path}: {error.strerror}\n".encode(errors="replace"))
                 if path == self._paths.get("gpus"):
                     raise
-        self._rank()
+        with suppress(OSError):
+            if "memory" in self._paths and oom_ranking.any_booking(self._paths["memory"].parent):
+                self._rank()
 
     def keep_ranking(self) -> float:
         """Returns the seconds until it should be called again."""

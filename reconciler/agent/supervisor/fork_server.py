@@ -19,9 +19,7 @@ FLAG = "--fork-server"
 
 def fork_on_request() -> None:
     """Returns only in each new process, which is then as if it had just been started."""
-    with suppress(ImportError):
-        import ctypes  # noqa: F401  # every supervisor on Linux would load it
-    processes.boot_id()  # it is cached
+    _load_once()
     gc.freeze()  # or a collection would copy every shared page
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that they leave no zombies
     requests = socket.socket(fileno=0)
@@ -37,6 +35,15 @@ def fork_on_request() -> None:
         if is_new:
             return
     sys.exit()
+
+
+def _load_once() -> None:
+    """What every supervisor would otherwise load or work out for itself."""
+    processes.identity(os.getpid())
+    if sys.platform == "linux":
+        with suppress(ImportError):
+            for function in ("prctl", "unshare", "mount"):
+                getattr(processes.libc(), function)
 
 
 def _fork(errors: int) -> bool:

@@ -52,7 +52,11 @@ def cause_in(output: str) -> str:
 
 
 def _starts(folder: Path) -> list[int]:
-    return sorted(int(path.stem) for path in folder.glob("*.log") if path.stem.isdecimal())
+    try:
+        names = [name.partition(".") for name in os.listdir(folder)]  # noqa: PTH208  # a glob has to be compiled
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return []
+    return sorted(int(stem) for stem, _, suffix in names if suffix == "log" and stem.isdecimal())
 
 
 def _segment(folder: Path, start: int) -> Path:

@@ -1,4 +1,4 @@
-"""The supervisor's entry point: it detaches, marks the run as taken, runs the command, and records how it ended.
+"""The supervisor's entry point: it marks the run as taken, runs the command, and records how it ended.
 
 The agent waits for standard error to close, which happens once the command, or a slow step before it, has started.
 """
@@ -38,8 +38,6 @@ _SPARE, _SPARE_BYTES = ".spare", 16 << 10  # given up in the end, to make room f
 def main() -> None:
     spec = json.load(sys.stdin)
     folder = Path(spec.get("runFolder") or sys.argv[1])
-    if os.fork():
-        os._exit(0)
     if "command" in spec:
         _start(folder, spec)
     else:

@@ -10,6 +10,7 @@ be killed in place of a program that is no job and has taken the memory. For the
 that is too far within its booking to pass it before the next ranking keeps the kernel's own scores.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -31,6 +32,11 @@ class _Job(NamedTuple):
 def cgroup_name(token: str, booked: int) -> str:
     """It holds the booking, so that any supervisor can rank all jobs."""
     return f"reconciler-{token}-{booked}"
+
+
+def any_booking(parent: Path) -> bool:
+    """Without one `base` is zero, so a job that has only just begun changes no score, and needs none itself."""
+    return any(int(named[1]) for name in os.listdir(parent) if (named := _NAME.fullmatch(name)))  # noqa: PTH208
 
 
 def rank(parent: Path) -> None:

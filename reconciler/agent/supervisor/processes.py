@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
+from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,12 +31,21 @@ def boot_id() -> str:
         return _output("/usr/sbin/sysctl", "-n", "kern.bootsessionuuid").strip()
 
 
+@cache
+def libc() -> Any:
+    """Raises ImportError where Python was built without ctypes."""
+    import ctypes
+
+    return ctypes.CDLL(None, use_errno=True)
+
+
 def find(pid: int) -> Process | None:
     """None for a zombie too."""
     if not _has_proc():
         return next(iter(_ask_ps("-p", str(pid))), None)
     try:
-        fields = (PROC / f"{pid}/stat").read_bytes().rpartition(b")")[2].split()
+        with FileIO(f"{PROC}/{pid}/stat") as file:
+            fields = file.read().rpartition(b")")[2].split()
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return None
     if not fields or (fields[0] in b"ZX" and int(fields[17]) <= 1):  # a zombie's other threads may still run

@@ -3,10 +3,13 @@
 An agent of release 0.1 runs it for each run, as `start.py RUN_FOLDER`, with the run's spec on standard input.
 """
 
+import os
 import sys
 from pathlib import Path
 
 if __name__ == "__main__":
+    if os.fork():  # so that nothing below is the agent's descendant
+        os._exit(0)
     sys.path.append(str(Path(__file__).parents[3]))
 
     from reconciler.agent.supervisor import fork_server

@@ -30,9 +30,7 @@ class Tree:
         """On Linux a process that loses its parent can be made our child, so that none slips away."""
         if sys.platform == "linux":
             with suppress(ImportError):
-                import ctypes
-
-                if ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0:
+                if processes.libc().prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0:
                     self._self = processes.find(os.getpid())
 
     def remember(self, pid: int, started: str) -> None:

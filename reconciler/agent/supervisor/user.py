@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from reconciler.agent.supervisor import processes
 from reconciler.agent.supervisor.files import Json
 
 _CLONE_NEWNS, _MS_BIND, _MS_REC, _MS_SLAVE = 0x20000, 0x1000, 0x4000, 0x80000
@@ -77,7 +78,7 @@ def _reveal(closed: dict[str, Path]) -> bool:
         return False
     import ctypes
 
-    libc = ctypes.CDLL(None, use_errno=True)
+    libc = processes.libc()
 
     def check(result: int) -> None:
         if result:

@@ -114,8 +114,9 @@ class JobSubmission:
     def _namesakes(self, desired: DesiredState, records: Records) -> Iterator[Job]:
         """The jobs that have one of the new ids, as their own or as their matrix's."""
         ids = {self.receipt.id, *self._jobs}
-        for jobs in (desired.jobs.values(), (each.job for each in records.submissions.values())):
-            yield from (job for job in jobs if job.project == self._project and {job.id, job.matrix} & ids)
+        yield from (job for job_id, job in desired.jobs.items() if job_id in ids or job.matrix in ids)
+        submitted = records.submissions.items()
+        yield from (each.job for job_id, each in submitted if job_id in ids or each.job.matrix in ids)
 
     def _check_replaceable(self, job: Job, records: Records) -> None:
         name, record, hint = job.matrix or job.id, records.jobs.get(job.id), "Choose another --name."
