@@ -91,6 +91,8 @@ def slurm_cluster(bench: Bench, root: Path, nodes: int) -> Iterator[SlurmCluster
             slurmd = folder / "slurmd", "-D", "-d", folder / "slurmstepd", "-N", name
             stack.enter_context(daemon(folder / f"{name}.out", slurm.env, *slurmd))
         states = "sinfo", "--noheader", "--Node", "--format=%T,%G"
-        until(lambda: slurm.says(*states).split() == [f"idle,gpu:{GPUS_A_NODE}"] * nodes, "Slurm's nodes", 0.2)
+        until(
+            lambda: slurm.says(*states).split() == [f"idle,gpu:{GPUS_A_NODE}"] * nodes, "Slurm's nodes", 0.2
+        )
         stack.callback(slurm.says, "scancel", "--user=root")
         yield slurm

@@ -18,6 +18,7 @@ cluster forbids host paths, the folder is an emptyDir, which needs no root.
 """
 
 from collections.abc import Sequence
+from urllib.parse import unquote, urlsplit
 
 from reconciler.agent.disk import safe_name
 from reconciler.agent.settings import OWN_FOLDER
@@ -25,7 +26,6 @@ from reconciler.backends.kubernetes import names
 from reconciler.backends.kubernetes.annotations import PodAnnotation
 from reconciler.backends.kubernetes.upload_volumes import RECIPE
 from reconciler.model.jobs import Launch, Mount
-from reconciler.model.unreviewed import repo_path
 from reconciler.wire.versions import Json
 
 OWN_VOLUME = "own"
@@ -98,8 +98,9 @@ def is_free(path: str, launch: Launch) -> bool:
 
 def repo_on_the_node(launch: Launch) -> list[Mount]:
     """What only the checkout mounts."""
-    path = repo_path(launch)
-    return [Mount(path, path, read_only=True)] if path and is_free(path, launch) else []
+    repo = launch.source.repo if launch.source else ""
+    path = unquote(urlsplit(repo).path) if repo.startswith("file://") else repo
+    return [Mount(path, path, read_only=True)] if path.startswith("/") and is_free(path, launch) else []
 
 
 def sources_of(launch: Launch) -> tuple[str, ...]:

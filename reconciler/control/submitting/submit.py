@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from reconciler.backends.protocol import Backend
 from reconciler.control.applying.guards import refuse_unsupported
 from reconciler.control.submitting.decisions import require_applied
+from reconciler.control.submitting.unreviewed import refuse_unreviewed
 from reconciler.model import events as e
 from reconciler.model.desired import DesiredState
 from reconciler.model.errors import ReconcilerError
@@ -18,7 +19,6 @@ from reconciler.model.notifications import NEEDS_A_SERVER
 from reconciler.model.observed import Observed
 from reconciler.model.people import Caller, Forbidden
 from reconciler.model.records import Records
-from reconciler.model.unreviewed import refuse_unreviewed
 from reconciler.model.value import digest
 from reconciler.repo.submitted import load_job
 from reconciler.wire.jobs import RunReceipt, RunRequest

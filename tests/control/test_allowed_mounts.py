@@ -2,8 +2,8 @@
 
 import pytest
 
+from reconciler.control.submitting.unreviewed import refuse_unreviewed
 from reconciler.model.people import Forbidden
-from reconciler.model.unreviewed import refuse_unreviewed
 from reconciler.repo.load import load
 from reconciler.reports.desired_diff import changes
 from tests.support.cli import doc, job

@@ -8,7 +8,6 @@ A source must be listed itself. A path below it won't do: whoever can write ther
 """
 
 from collections.abc import Iterator
-from urllib.parse import unquote, urlsplit
 
 from reconciler.model.desired import AllowedMount, BackendKind, DesiredState
 from reconciler.model.jobs import Job, Launch, Mount
@@ -40,15 +39,10 @@ def refuse_unreviewed(job: Job, desired: DesiredState, backend: BackendKind) -> 
 
 def _mounts(launch: Launch, backend: BackendKind) -> Iterator[Mount]:
     yield from launch.mounts
-    if backend == "kubernetes" and (path := repo_path(launch)):
-        yield Mount(path, path, read_only=True)
+    if backend == "kubernetes":
+        from reconciler.backends.kubernetes.volumes import repo_on_the_node
 
-
-def repo_path(launch: Launch) -> str:
-    """Of a `source` that is on the node, which a Pod has to mount. Empty for any other."""
-    repo = launch.source.repo if launch.source else ""
-    path = unquote(urlsplit(repo).path) if repo.startswith("file://") else repo
-    return path if path.startswith("/") else ""
+        yield from repo_on_the_node(launch)
 
 
 def _is_the_same(allowed: AllowedMount, mount: Mount) -> bool:
