@@ -25,6 +25,8 @@ def main() -> None:
     command = _command_being_completed() if is_completing else "".join(sys.argv[1:2])
     if command in ("validate", "plan"):  # they start no job that would inherit the variable
         os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")  # or it searches every installed package
+    # httpx has a command of its own, for which it would import click, rich and pygments. It does without.
+    sys.modules["httpx._main"] = None  # type: ignore[assignment]
     gc.disable()
     try:
         app = build_app(command)

@@ -1,6 +1,7 @@
 """What a server promises beyond the contract: order, silence, long polls, and reports that can't be trusted."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
@@ -183,6 +184,18 @@ def test_after_a_restart_every_node_is_there_and_is_waited_for_a_while(rig):
     rig.pass_time(RECONNECT_SECONDS + 1, rig.n0)
     assert rig.backend.observe().paused == ""
     assert rig.report("n1").silent_since == pytest.approx(started.at, abs=5)
+
+
+def test_a_reader_does_not_take_the_news_that_the_loop_waits_for(rig):
+    rig.manage()
+    rig.backend.wait(0)
+    with ThreadPoolExecutor(2) as others:
+        others.submit(rig.pass_time, SILENT_AFTER + 1).result()  # it observes
+        waiting = others.submit(rig.backend.wait, 600)
+        try:
+            waiting.result(30)
+        finally:
+            rig.backend.interrupt()
 
 
 def test_agents_that_come_back_one_by_one_are_waited_for(rig):

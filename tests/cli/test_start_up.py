@@ -6,7 +6,9 @@ import sys
 import pytest
 
 from reconciler.cli.commands import SECTIONS
+from reconciler.wire.tokens import Token
 from tests.repo.helpers import EXAMPLE
+from tests.support.fleet import quiet_port
 
 HEAVY = {
     *("cryptography", "fastapi", "filelock", "git", "httpx", "jinja2", "kubernetes"),
@@ -16,7 +18,7 @@ HEAVY = {
 LISTING_MODULES = [
     sys.executable,
     "-c",
-    "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr));"
+    "import atexit, sys; atexit.register(lambda: print(*filter(sys.modules.get, list(sys.modules)), file=sys.stderr));"
     "from reconciler.cli.main import main; main()",
 ]
 
@@ -45,6 +47,16 @@ def test_a_plan_from_a_snapshot_imports_no_back_end(example):
     modules = imported(example, "plan", "--observed", snapshot, "--revision", "HEAD")
     assert "reconciler.scheduling" in modules
     assert modules & HEAVY == {"git"}  # it reads the commit
+
+
+def test_run_reaches_the_server_with_no_planner_or_loader(lab):
+    lab.env |= {
+        "RECONCILER_SERVER": f"http://127.0.0.1:{quiet_port()}",
+        "RECONCILER_TOKEN": Token.generate().text,
+    }
+    said = lab.run("run", "--", "true", command=LISTING_MODULES, status=1).stderr
+    assert "can't reach" in said
+    assert not set(said.split()) & {"rich", "yaml", "git", "reconciler.planning", "reconciler.repo.load"}
 
 
 @pytest.mark.parametrize("flag", ["--help", "--version"])

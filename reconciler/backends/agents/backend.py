@@ -56,6 +56,7 @@ class AgentsBackend(FleetBackend):
         self._handler = SyncHandler(self._clock)
         self._watchers: dict[str, set[Callable[[], None]]] = {}
         self._interrupted = False
+        self._loop_thread = 0  # the last to take the lease, or to wait
         self._seen_timed_state: object = None  # see `_timed_state`
         self._disk_is_full = False  # then what room is left is kept for stopping jobs
 
@@ -68,6 +69,7 @@ class AgentsBackend(FleetBackend):
         with hold_lease(self._folder):
             fleet = Fleet(self._store, self._secrets.access.secret, self._lock, self._clock)
             self._secrets.notice_change()  # those set so far are no news
+            self._loop_thread = threading.get_ident()
             with self._lock:
                 self._handler.add_known_machines(fleet.machines)
                 self._handler.fleet = fleet
@@ -98,7 +100,8 @@ class AgentsBackend(FleetBackend):
         with self._lock:
             if fleet := handler.fleet:
                 now = handler.liveness.tick()
-                handler.has_news, self._seen_timed_state = False, self._timed_state(fleet)
+                if threading.get_ident() == self._loop_thread:  # a reader must not take the loop's news
+                    handler.has_news, self._seen_timed_state = False, self._timed_state(fleet)
                 paused = handler.pause(fleet.records, fleet.header.recovering)
                 reports, records = handler.liveness.reports(), fleet.records.copy()
                 if self._disk_is_full:
@@ -121,7 +124,7 @@ class AgentsBackend(FleetBackend):
         self._wake(touched)
 
     def wait(self, timeout: float) -> None:
-        until = time.monotonic() + timeout
+        until, self._loop_thread = time.monotonic() + timeout, threading.get_ident()
         with self._writing() as fleet:
             self._save(fleet)
         while True:
