@@ -34,6 +34,7 @@ _LAST_READS = 64  # after the exit, enough to empty a pipe, which another proces
 _ENDING_SECONDS = 3  # once the job ends, for the last output
 _CONTAINER_SECONDS = 30.0
 _END_OF_FILE = b"\x04"
+_END_OF_FILE_SECONDS = 0.5
 _DETACH_KEYS = "ctrl-^,ctrl-_,ctrl-^,ctrl-_"  # the default would swallow a shell's Ctrl-P
 
 
@@ -192,12 +193,18 @@ class _Command:
                 if channel == frames.RESIZE and self._has_terminal:
                     self._resize(json.loads(data))
                 elif channel == frames.INPUT_END and self._has_terminal:
-                    os.write(self._input, _END_OF_FILE)
+                    _in_the_background(self._end_the_terminals_input)
                 elif channel == frames.INPUT_END:
                     descriptor, self._input = self._input, -1
                     os.close(descriptor)
                 while channel == frames.INPUT and data:
                     data = data[os.write(self._input, data) :]
+
+    def _end_the_terminals_input(self) -> None:
+        """Again and again: each Ctrl-D ends only one read, and is lost if a shell changes the terminal's mode."""
+        while True:
+            os.write(self._input, _END_OF_FILE)
+            time.sleep(_END_OF_FILE_SECONDS)
 
     def _watch_the_connection(self) -> None:
         """Apart from the input, which may be blocked on a command that doesn't read."""
