@@ -19,7 +19,7 @@ from reconciler.wire.release import installed_version
 from reconciler.wire.sync import SyncReply
 from reconciler.wire.tokens import Token
 from tests.support.cli import doc, eventually, job
-from tests.support.fleet import LiveFleet
+from tests.support.fleet import LiveFleet, project
 
 RECORDED = Path(__file__).with_name("agent_0_1")
 REQUESTS = json.loads((RECORDED / "requests.json").read_text())
@@ -56,9 +56,9 @@ class RecordedAgent:
         self.assignment = self.reply.get("assignment", {})
         assert self.reply["version"] == self.assignment.get("version", 1) == 1
 
-    def sync(self, name):
+    def sync(self, name, more=()):
         request, config = copy.deepcopy(REQUESTS[name]), self.assignment.get("config", {})
-        report = request["report"] | {"serial": config.get("serial", 0)}
+        report = request["report"] | {"serial": config.get("serial", 0)} | dict(more)
         for status, order in zip(
             report.get("replicas", ()), self.assignment.get("replicas", ()), strict=False
         ):
@@ -106,6 +106,20 @@ def test_an_old_agent_joins_runs_jobs_serves_logs_and_is_reset(fleet):
         assert reset["target"]["setup"] == ["true"]
         agent.sync("reset_done")
         eventually(lambda: agent.sync("idle")["config"]["labels"]["gpu.schedule"] == "share")
+
+
+def test_an_old_agent_is_never_told_to_start_a_job_that_has_an_upload(fleet):
+    """Not even if it takes the place of a new one that has just been given the job."""
+    fleet.write("projects", project("team-a", members=["ann"]))
+    agent, new = RecordedAgent(fleet), {"workingFolders": "move"}
+    with closing(agent.client):
+        eventually(lambda: agent.sync("idle").get("config", {}).get("labels"))
+        fleet.run("run", "-d", "-p", "team-a", "--name", "sent", "--", "true")
+        eventually(lambda: agent.sync("idle") and "an agent too old" in fleet.views("jobs")["sent"]["reason"])
+        [order] = eventually(lambda: agent.sync("idle", new).get("replicas"))
+        assert order["start"]["launch"]["upload"]
+        assert not any("start" in each for each in agent.sync("idle").get("replicas", ()))
+        eventually(lambda: "upgrade the agent" in str(fleet.get("events", job="team-a/sent")))
 
 
 def test_nodes_shows_each_agents_release(fleet):
