@@ -79,13 +79,13 @@ def run(bench: Bench) -> Iterator[Row]:
 def _rows(bench: Bench) -> list[Row]:
     users = [f"user{number}" for number in range(bench.sized(50, least=2))]
     with ExitStack() as stack:
-        slurm = None
+        slurm, nodes = None, bench.sized(NODES)
         if bench.slurm and os.geteuid() == 0:
             _leave_the_network(bench)
-            slurm = stack.enter_context(slurm_cluster(bench, bench.slurm.resolve(), NODES))
+            slurm = stack.enter_context(slurm_cluster(bench, bench.slurm.resolve(), nodes))
         stamps = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-stamps-")))
         stamps.chmod(0o711)  # under root, jobs run as the agents' default user
-        race = Race(bench, stack.enter_context(live_cluster(bench, NODES, users)), slurm, stamps)
+        race = Race(bench, stack.enter_context(live_cluster(bench, nodes, users)), slurm, stamps)
         return [race.first_instruction(), *race.short_jobs(), race.crowd()]
 
 

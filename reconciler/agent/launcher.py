@@ -6,7 +6,7 @@ import random
 import select
 import socket
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -32,7 +32,7 @@ class PortAllocator:
         self.reserved: set[int] = set()
 
     def pick(self) -> int:
-        for port in random.SystemRandom().sample(_RANGE, _TRIES):
+        for port in map(random.SystemRandom().choice, [_RANGE] * _TRIES):
             if port not in self.reserved:
                 with socket.socket() as probe, suppress(OSError):  # it is in use
                     probe.bind(("", port))
@@ -65,9 +65,10 @@ class RunSpec(msgspec.Struct, frozen=True, rename="camel"):
         return f"{type(self).__name__}(workdir={self.workdir!r}, ...)"
 
 
-def inherited_environment() -> dict[str, str]:
+def inherited_environment(only: Iterable[str] | None = None) -> dict[str, str]:
     """Our own variables hold credentials, and say which cluster this process drives."""
-    return {name: value for name, value in os.environ.items() if not name.startswith("RECONCILER_")}
+    names = os.environ if only is None else filter(os.environ.__contains__, only)
+    return {name: os.environ[name] for name in names if not name.startswith("RECONCILER_")}
 
 
 class Launcher:

@@ -144,12 +144,11 @@ def _check_secrets(start: StartSpec, local_state_dir: Path | None) -> None:
 
 def _inherited(settings: AgentSettings | None, user: User, own_folder: Path) -> dict[str, str]:
     """An agent's environment may hold credentials, so its jobs get only what is listed."""
-    ours = inherited_environment()
     if settings is None:
-        return ours
+        return inherited_environment()
     home = str(own_folder)
     with suppress(OSError):
         if user.home and Path(user.home).stat().st_uid == user.uid:
             home = user.home
-    passed = {name: ours[name] for name in (*_HARMLESS, *settings.pass_env) if name in ours}
+    passed = inherited_environment(only=(*_HARMLESS, *settings.pass_env))
     return {"PATH": os.defpath, "HOME": home, "USER": user.name, "LOGNAME": user.name} | passed

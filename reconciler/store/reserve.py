@@ -6,6 +6,7 @@ pieces, which are given up one at a time: a job that is still writing takes what
 
 import os
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ _PIECES = 16
 _LEAST, _MOST = 2 << 20, 256 << 20  # between them, it is as large as the database
 _LARGEST_SHARE = 1 / 16  # of the disk
 _ENOUGH_TO_WRITE = 256 << 10
+_TRUSTED_FOR = 1.0  # seconds
 
 
 class Reserve:
@@ -22,6 +24,7 @@ class Reserve:
     def __init__(self, state_dir: Path) -> None:
         self._state_dir = state_dir
         self._folder = state_dir / FOLDER
+        self._trusted_until = 0.0
 
     def is_needed(self) -> bool:
         """Whether the disk is so full that it would have less than a second reserve free, with this one whole."""
@@ -31,15 +34,22 @@ class Reserve:
             return False
 
     def refill(self) -> None:
+        """It is called after every write, so one that was found whole isn't measured again at once."""
+        if time.monotonic() < self._trusted_until:
+            return
         with suppress(OSError):
             size, is_needed = self._measure()
-            if not is_needed and self._held() < size * 0.75:
+            if self._held() >= size * 0.75:
+                self._trusted_until = time.monotonic() + _TRUSTED_FOR
+                return
+            if not is_needed:
                 self._folder.mkdir(mode=0o700, exist_ok=True)
                 for number in range(_PIECES):
                     _allocate(self._folder / str(number), size // _PIECES)
 
     def release(self) -> bool:
         """Gives up a piece, if one is left."""
+        self._trusted_until = 0.0
         with suppress(OSError, IndexError):
             self._pieces()[0].unlink()
             return True

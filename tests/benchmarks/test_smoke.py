@@ -28,6 +28,10 @@ def test_a_benchmark_passes_its_own_checks(bench, name):
     assert {row.problem for row in rows_of(name, bench)} == {""}
 
 
+def test_without_slurm_our_side_of_that_race_is_still_run(bench):
+    assert [row.problem.partition(":")[0] for row in rows_of("slurm", bench)] == ["NO PEER"] * 3 + [""]
+
+
 def test_a_plan_that_leaves_the_work_undone_gets_no_time(bench):
     planning = queued_rollout(bench, nodes=4, projects=2)
     planning.planner()
