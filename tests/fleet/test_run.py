@@ -120,6 +120,16 @@ def test_a_sweep_is_retried_where_it_failed(fleet):
         list(client(fleet, "cy").logs("sweep"))
 
 
+def test_a_loop_of_runs_gives_each_job_the_folder_as_it_was(fleet, tmp_path):
+    ana, jobs = client(fleet, "ana"), []
+    for text in ("one", "one", "two"):
+        (tmp_path / "file").write_text(text)
+        jobs.append(ana.run("cat file; rm file", folder=tmp_path).id)
+    jobs.append(ana.run("pwd", folder=tmp_path, workdir="/").id)  # it takes no folder
+    assert [ana.wait(each)[0].state for each in jobs] == ["succeeded"] * 4
+    assert [b"".join(ana.logs(each)) for each in jobs] == [b"one", b"one", b"two", b"/\n"]
+
+
 def test_fifty_people_submit_at_once(fleet):
     clients = [client(fleet, name) for name in CROWD]
     with ThreadPoolExecutor(len(clients)) as pool:
