@@ -12,6 +12,7 @@ opener an empty message, which fails if it is gone, and an agent closes each str
 """
 
 import asyncio
+import os
 import threading
 from collections.abc import Coroutine
 from concurrent import futures
@@ -66,6 +67,7 @@ class Pipe(Protocol):
 
 _loops: list[asyncio.AbstractEventLoop] = []
 _starting = threading.Lock()
+os.register_at_fork(after_in_child=_loops.clear)  # its thread doesn't come along
 
 
 def event_loop() -> asyncio.AbstractEventLoop:

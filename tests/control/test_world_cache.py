@@ -11,7 +11,7 @@ from reconciler.control.applying import world_cache
 from reconciler.control.applying.world_cache import WorldCache
 from reconciler.model.approval import Approval
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.events import Received
+from reconciler.model.events import Received, SessionOpened
 from reconciler.model.node_reports import ReplicaStatus
 from reconciler.model.wanted_jobs import wanted_jobs
 from reconciler.planning.apply_event import record
@@ -139,3 +139,17 @@ def test_a_kept_world_takes_in_news_like_a_new_one(seed, monkeypatch):
         lab.step_both_ways()
         lab.have_news()
     assert lab.kept >= 10
+
+
+def test_opening_a_shell_changes_no_decision_and_keeps_the_world():
+    lab = ServedLab(0)
+    lab.chance.random = lambda: 0.5  # no commit fails
+    for _ in range(10):
+        lab.step_both_ways()
+    before, kept, records = lab.records, lab.kept, lab.records.copy()
+    for job in (next(iter(records.jobs)), "gone/meanwhile"):
+        record(records, SessionOpened(job, "alice"), lab.now)
+    assert replace(records, counters=replace(records.counters, serial=before.counters.serial)) == before
+    lab.observed = replace(lab.observed, records=records)
+    lab.step_both_ways()
+    assert (lab.kept, lab.world.records) == (kept + 1, records)

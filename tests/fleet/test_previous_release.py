@@ -95,6 +95,11 @@ def test_an_old_agent_joins_runs_jobs_serves_logs_and_is_reset(fleet):
             eventually(lambda: agent.sync("log_end") and logs.done())
         assert logs.result().stdout == "hello\n"
 
+        with ThreadPoolExecutor() as pool:
+            refused = pool.submit(fleet.run, "exec", "a1", "--", "true", status=1)
+            eventually(lambda: agent.sync("running") and refused.done())
+        assert "Upgrade reconciler on that node" in refused.result().stderr
+
         agent.sync("exited")
         assert fleet.until_states(a1="failed", b1="running")["a1"]["exitCode"] == 3
 
