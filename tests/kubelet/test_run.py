@@ -131,3 +131,11 @@ def test_with_no_server_a_gang_gets_its_folder_and_keeps_it_when_claims_are_turn
     lab.run("cp", "gang:count", tmp_path, K)
     assert (tmp_path / "count").read_text().split() == ["sent", "x", "x", "x", "x"]
     assert plane.items(CLAIMS) == []
+    mounted = [
+        each.get("hostPath", {}).get("path", "")
+        for each in plane.job_pods()["team-a/gang", 0]["spec"]["volumes"]
+    ]
+    assert {path.rpartition("/")[2] for path in mounted if path} == {
+        "work",
+        "marks",
+    }  # never the folder around them

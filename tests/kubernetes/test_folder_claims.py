@@ -65,7 +65,7 @@ def test_a_plan_says_that_a_folder_stays_on_its_node_even_once_claims_are_on(lab
     assert lab.apply(K)["actions"] == []
 
 
-def test_a_job_out_of_reach_of_its_volume_gets_another_and_gc_deletes_both(lab, plane, open_backend):
+def test_a_job_out_of_reach_of_its_volume_gets_another_and_gc_deletes_all(lab, plane, open_backend):
     def claims():
         return [
             each["metadata"]["name"]
@@ -85,6 +85,11 @@ def test_a_job_out_of_reach_of_its_volume_gets_another_and_gc_deletes_both(lab, 
     [second] = set(claims()) - {first}
     assert second in str(plane.job_pods()["team-a/a", 0]["spec"]["volumes"])
 
+    lab.write("cluster", doc("Cluster", "lab", kubernetes={"folderClaims": {"size": "2Gi"}}))
+    lab.write("jobs", job("a", run=2))
+    lab.apply(K)
+    [third] = set(claims()) - {first, second}  # since the second has found no volume
+
     lab.remove("jobs")
     lab.apply(K)
     driver = BackendDriver(open_backend())
@@ -92,7 +97,7 @@ def test_a_job_out_of_reach_of_its_volume_gets_another_and_gc_deletes_both(lab, 
     with driver.backend.lease():
         driver.commit(e.RemovalsExpired(time.time() + 60))
     found = driver.backend.old_folders().folders
-    assert {f"persistentvolumeclaim/{each}" for each in (first, second)} < {
+    assert {f"persistentvolumeclaim/{each}" for each in (first, second, third)} < {
         p for each in found for p in each.paths
     }
     driver.backend.remove_folders(found)

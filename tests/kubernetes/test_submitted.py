@@ -8,11 +8,14 @@ from functools import partial
 
 import pytest
 
-from reconciler.backends.kubernetes import upload_packs
+from reconciler.backends.kubernetes import replicas, upload_packs
+from reconciler.backends.kubernetes.annotations import VERSION, PodAnnotation
 from reconciler.backends.kubernetes.names import COPY_ANNOTATION, UPLOAD_LABEL
+from reconciler.backends.kubernetes.pod_specs import reader_pod
 from reconciler.backends.uploads import KEPT_UNUSED_FOR
 from reconciler.control.uploading import send_folder
 from reconciler.model import events as e
+from reconciler.model.desired import PodSettings
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.records import Records, Submission
 from tests.backends import harness
@@ -29,7 +32,7 @@ def packs(plane):
 
 
 def test_an_upload_stores_only_what_changed_and_goes_when_no_job_names_it(connect, plane, tmp_path):
-    files = {"large": os.urandom(2 << 20), **{f"src/{at}.py": f"{at}".encode() for at in range(1500)}}
+    files = {"large": os.urandom(2 << 20), **{f"src/{at}.py": f"{at}".encode() for at in range(1100)}}
     folder, send = write_files(tmp_path / "code", files), partial(connect().uploads.add, "p")
     old = send_folder(folder, send)
     before = {each["metadata"]["name"] for each in packs(plane)}
@@ -63,6 +66,17 @@ def test_more_than_etcd_should_hold_is_refused(connect, plane, tmp_path, monkeyp
     with pytest.raises(ReconcilerError, match="the uploads of p may take"):
         send_folder(write_files(folder, {"set": os.urandom(2000)}), send)
     assert packs(plane) == []
+
+
+def test_a_writer_deletes_the_reader_of_a_cp_that_was_killed(driver, plane, monkeypatch):
+    monkeypatch.setattr(replicas, "_READER_KEPT", 0)
+    driver.accept()
+    about = PodAnnotation(VERSION, node="n0", folder="/folder", is_reader=True)
+    for seconds in ("0", "600"):
+        body = reader_pod("reconciler", about, "job", ["sleep", seconds], PodSettings(), as_root=False)
+        plane.post(f"{OURS}/pods", body)
+    driver.until(lambda: [pod["status"]["phase"] for pod in plane.items(f"{OURS}/pods")] == ["Running"])
+    assert driver.report().guests == ()  # so it holds up no drain
 
 
 def test_a_lost_state_stops_no_submitted_job_and_repeats_no_cancelled_one(lab, plane, kubelet, open_backend):

@@ -25,11 +25,13 @@ from reconciler.backends.kubernetes.informer import Informer
 from reconciler.backends.kubernetes.objects import ApiObject, ApiStruct, KubeNode, Pod
 from reconciler.model.desired import FolderClaims
 from reconciler.model.records import JobRecord, Records
+from reconciler.model.value import digest
 from reconciler.planning.apply_event import folder_nodes
 from reconciler.wire.versions import Json
 
 _CLAIMS = "persistentvolumeclaims"
 _VOLUMES = "/api/v1/persistentvolumes"
+_SETTINGS = f"{names.PREFIX}settings"
 _ASKED_SINGLY = 8  # volumes; for more, all are listed
 
 
@@ -93,8 +95,8 @@ class Reach(NamedTuple):
 
 class FolderClaim(NamedTuple):
     name: str
-    about: PodAnnotation
     reach: Reach
+    pending_under: str  # while it has no volume, the digest of the settings that it was made with
 
 
 def _selector(api: KubeApi) -> dict[str, str]:
@@ -152,7 +154,8 @@ class ClaimCache:
         for each in sorted(claims, key=lambda each: -pod_annotation(each).serial):
             if (about := pod_annotation(each)).store == store:
                 reach = reaches.get(each.spec.volume_name, Reach())
-                found[about.job_serial, about.rank].append(FolderClaim(each.name, about, reach))
+                pending_under = "" if each.spec.volume_name else each.metadata.annotations.get(_SETTINGS, "")
+                found[about.job_serial, about.rank].append(FolderClaim(each.name, reach, pending_under))
         return dict(found)
 
     def _reaches_of(self, volumes: set[str]) -> dict[str, Reach]:
@@ -203,8 +206,14 @@ class FolderPlaces:
         return self.settings is not None and not is_on_a_node
 
     def claim_for(self, record: JobRecord, rank: int, node: KubeNode) -> str:
-        """The existing claim that a replica on this node would use, if there is one."""
-        return next((each.name for each in self.claims_of(record, rank) if each.reach.has(node)), "")
+        """The existing claim that a replica on this node would use, if there is one.
+
+        Not one that has found no volume under other settings, as with a mistyped class. It has nothing to lose.
+        """
+        usable = (
+            each for each in self.claims_of(record, rank) if each.pending_under in ("", digest(self.settings))
+        )
+        return next((each.name for each in usable if each.reach.has(node)), "")
 
     def staying(self, records: Records, nodes: Mapping[str, KubeNode]) -> dict[int, tuple[str, ...]] | None:
         """For `Prerequisites.staying_folders`."""
@@ -235,7 +244,11 @@ class FolderPlaces:
 
 def claim_manifest(namespace: str, about: PodAnnotation, settings: FolderClaims) -> Json:
     labels = {names.NAMESPACE_LABEL: namespace, names.JOB_LABEL: names.job_label(about.job)}
-    metadata = {"name": about.claim, "labels": labels, "annotations": encoded(about)}
+    metadata = {
+        "name": about.claim,
+        "labels": labels,
+        "annotations": encoded(about) | {_SETTINGS: digest(settings)},
+    }
     spec = {
         "accessModes": ["ReadWriteOnce"],
         "resources": {"requests": {"storage": str(settings.size)}},

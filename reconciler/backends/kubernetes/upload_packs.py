@@ -22,10 +22,14 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.quantities import rounded_size
 from reconciler.model.value import Value, digest
 from reconciler.wire.uploads import UploadLimits
+from reconciler.wire.versions import JsonFormat
 
 LIMITS = UploadLimits(size=32 << 20, entries=10_000)
 MOST_OF_A_PROJECT = 128 << 20  # bytes, after compression
 MOST_OF_ALL = 256 << 20
+
+FORMAT = JsonFormat()
+"""Of a pack and its annotation."""
 
 _PACK_BYTES = 850_000
 _PACK_ENTRIES = 1000  # so that the annotation fits
@@ -34,6 +38,7 @@ _MARK = f"{PREFIX}unused-since"
 
 
 class _Index(Value, frozen=True):
+    version: int
     project: str
     stored: int  # bytes
     sizes: dict[str, int] = {}  # by hash, before compression
@@ -88,12 +93,12 @@ class PackedContents:
         self._check_room(project, sum(map(len, new.values())))
         for pack in _in_packs(new):
             sizes = {each: len(contents[each]) for each in pack}
-            self._create(_Index(project, sum(map(len, pack.values())), sizes), pack)
+            self._create(_Index(FORMAT.version, project, sum(map(len, pack.values())), sizes), pack)
 
     def write_derived(self, project: str, made_from: str, key: str, content: bytes) -> str:
         """Stores a file that is kept for as long as the content `made_from` is. Returns its ConfigMap's name."""
         data = compressed(content)
-        return self._create(_Index(project, len(data), made_from=made_from), {key: data})
+        return self._create(_Index(FORMAT.version, project, len(data), made_from=made_from), {key: data})
 
     def sweep(self, keep: Collection[tuple[str, str]], now: float, marked_before: float) -> None:
         for pack in self._packs(UPLOAD_LABEL):
@@ -154,7 +159,7 @@ def _pack_of(item: ApiObject) -> _Pack | None:
     """None where somebody has garbled it."""
     notes = item.metadata.annotations
     try:
-        index = msgspec.json.decode(notes.get(_INDEX, ""), type=_Index)
+        index = FORMAT.decode(notes.get(_INDEX, ""), _Index, f"the ConfigMap {item.name}")
     except msgspec.DecodeError:
         return None
     marked_at = float(mark) if (mark := notes.get(_MARK, "")).isdecimal() else None

@@ -5,7 +5,10 @@
 which user that image runs as. So the first init container notes that user, and a later one, as root, gives the folder
 to it.
 
-**An upload** is unpacked between those two, and only once: a mark in the outer folder says that it has been.
+**An upload** is unpacked between those two, and only once: a mark beside the folder says that it has been.
+
+A job's own image may never write in an outer folder on the node. It could make `work` a link, which a runtime would
+follow to any of the node's folders. On a claim, the kubelet sees to it that a sub-path stays inside.
 
 **A mount's source** must not be made by the container runtime, which makes whatever is missing. No type of host path
 accepts a folder, a file and a socket alike. So that later container looks for each source in the node's root. It
@@ -37,18 +40,20 @@ user=$(id -u) && group=$(id -g) || exit 127
 echo "$user:$group" >{_SCRATCH}/user/id"""
 # git works only in a folder of its user's, and an emptyDir is root's.
 _MAKE_OWN = f"mkdir {OUTER}/work"
-# Its argument is the upload's digest. Giving the folder back to root has the next container hand all of it over.
+# Its arguments are the upload's digest and a umask.
+# Giving the folder back to root has the next container hand all of it over.
 _UNPACK = f"""
 command -v gzip >/dev/null || exit 127
-cd {OUTER} && mkdir -p work || exit
+cd {_SCRATCH}/marks || exit
 if command -v flock >/dev/null; then exec 9<.; flock 9; fi  # a gang's replicas on one node share the folder
 [ ! -e "unpacked-$1" ] || exit 0
-[ -e {_SCRATCH}/upload/{RECIPE} ] || {{ echo "its uploaded folder is no longer stored; run it again" >&2; exit 1; }}
-gzip -dc {_SCRATCH}/upload/{RECIPE} >"recipe-$HOSTNAME" || exit
-(cd work && umask "$2" && set -e && parts={_SCRATCH}/upload && . "../recipe-$HOSTNAME")
+parts={_SCRATCH}/upload recipe=$PWD/recipe-$HOSTNAME
+[ -e $parts/{RECIPE} ] || {{ echo "its uploaded folder is no longer stored; run it again" >&2; exit 1; }}
+gzip -dc $parts/{RECIPE} >"$recipe" || exit
+(set -e; cd ../own; umask "$2"; . "$recipe")
 [ $? = 0 ] || exit 1
-chown 0:0 work 2>/dev/null
-rm "recipe-$HOSTNAME" && : >"unpacked-$1"
+chown 0:0 ../own 2>/dev/null
+rm "$recipe" && : >"unpacked-$1"
 """
 # Its arguments are the sources. Only a sure absence counts: root may be refused a look into a network file system.
 # Links are followed by hand, since an absolute one would lead into the container.
@@ -153,7 +158,14 @@ class PodVolumes:
 
     def _unpack(self, upload: Json) -> Json:
         about = self._annotation
-        mounts = [self._outer(), self._mount("upload", upload, f"{_SCRATCH}/upload")]
+        marks = (
+            self._mount("marks", _own_path(f"{about.folder}/marks"), "") if about.folder else self._outer()
+        )
+        mounts = [
+            self._own(f"{_SCRATCH}/own"),
+            marks | {"mountPath": f"{_SCRATCH}/marks"},
+            self._mount("upload", upload, f"{_SCRATCH}/upload"),
+        ]
         umask = "000" if about.borrowed_image else "022"  # the job's user is then unknown
         container = self._script(names.UNPACK, _UNPACK, mounts, (self._launch.upload, umask))
         return container | ({"securityContext": {"runAsUser": 0}} if about.keeps_folder else {})
