@@ -189,13 +189,11 @@ def test_after_a_restart_every_node_is_there_and_is_waited_for_a_while(rig):
 def test_a_reader_does_not_take_the_news_that_the_loop_waits_for(rig):
     rig.manage()
     rig.backend.wait(0)
-    with ThreadPoolExecutor(2) as others:
-        others.submit(rig.pass_time, SILENT_AFTER + 1).result()  # it observes
-        waiting = others.submit(rig.backend.wait, 600)
-        try:
-            waiting.result(30)
-        finally:
-            rig.backend.interrupt()
+    with ThreadPoolExecutor(1) as reader:
+        reader.submit(rig.pass_time, SILENT_AFTER + 1).result()  # it observes
+    assert rig.backend._has_news(rig.backend._handler.fleet)
+    rig.backend.observe()
+    assert not rig.backend._has_news(rig.backend._handler.fleet)
 
 
 def test_agents_that_come_back_one_by_one_are_waited_for(rig):
