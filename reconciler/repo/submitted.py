@@ -27,6 +27,8 @@ from reconciler.repo.writing.job_flags import JobFlags, in_terms_of_flags, refus
 from reconciler.repo.writing.yaml_text import as_number, to_yaml
 from reconciler.wire.jobs import RunReceipt, RunRequest
 
+_IDENTITY = (("metadata", "name"), ("spec", "project"))
+_FROM_FILE = "as-in-the-file"  # stands in for the flag, so that the file's value is checked at its line
 _NUMBERS = ("gpus", "cpu", "replicas", "priority", "maxParallel", "maxRetries", "run")
 _BOOLEANS = ("preemptible", "suspend", "readOnly")
 _USERS_OWN = ("env", "secrets", "matrix", "matchLabels")  # whose keys aren't fields
@@ -101,8 +103,8 @@ def _flags(request: RunRequest, file: SourceDocument | None, usual_project: Call
         raise ReconcilerError(
             f"a job has no option {min(unknown)!r}", "If this release knows it, upgrade the server."
         )
-    given.setdefault("project", _text_at(file, "spec", "project"))
-    given.setdefault("name", _text_at(file, "metadata", "name"))
+    for section, key in _IDENTITY:
+        given.setdefault(key, _FROM_FILE if _is_set(file, section, key) else "")
     try:
         flags = msgspec.convert(given, JobFlags)
     except msgspec.ValidationError as error:
@@ -112,10 +114,10 @@ def _flags(request: RunRequest, file: SourceDocument | None, usual_project: Call
     return msgspec.convert(given, JobFlags)
 
 
-def _text_at(file: SourceDocument | None, section: str, key: str) -> str:
+def _is_set(file: SourceDocument | None, section: str, key: str) -> bool:
     data: Any = file.data if file else {}
     value = data[section].get(key) if isinstance(data.get(section), dict) else None
-    return value if type(value) is str else ""
+    return value is not None and type(value) is not Null
 
 
 def _stem(command: Sequence[str]) -> str:
@@ -137,6 +139,9 @@ def _merged(file: SourceDocument, flags: SourceDocument) -> SourceDocument:
         return base | {key: over(base.get(key), value) for key, value in top.items()}
 
     given: Any = flags.data
+    for section, key in _IDENTITY:
+        if given[section][key] == _FROM_FILE:
+            del given[section][key]
     data = over(file.data, {"metadata": given["metadata"], "spec": given["spec"]})
     return SourceDocument(file.file, file.start, file.end, data)
 

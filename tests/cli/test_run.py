@@ -145,6 +145,7 @@ def test_a_dry_run_prints_a_document_that_the_repo_takes(lab, tmp_path):
         ("spec:\n  command: x\n  resources: {gpus: many}\n", 5, "whole number"),
         ("spec:\n  command: x\n  suspend: true\n", 5, "can't be suspended"),
         ("spec:\n  command: x\n  comand: y\n", 5, "comand"),
+        ("metadata: {name: café}\nspec: {command: x}\n", 3, "not a valid name"),
         ("spec: [x]\n", 3, "spec"),
     ],
 )
