@@ -88,7 +88,7 @@ def test_a_job_that_ends_between_commands_is_seen_to_have_ended(lab):
     assert running(lab) == ["team-a/late"]
     with lab.start("logs", "late", "-f") as follower:
         gate.touch()
-        assert follower.communicate(timeout=60)[0] == "bye\n"
+        assert follower.communicate(timeout=60)[0] == "bye\nteam-a/late: attempt 1 failed with exit code 7\n"
     late = lab.jobs()["team-a/late"]
     assert (late["state"], late["exitCode"]) == ("failed", 7)
     assert lab.json("plan")["actions"] == []

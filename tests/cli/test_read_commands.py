@@ -49,7 +49,7 @@ def test_a_snapshot_holds_no_command_env_or_output_and_still_plans_alike(lab):
     lab.apply(status=1)
     text = lab.run("snapshot").stdout
     assert "hush" not in text
-    assert json.loads(text)["formatVersion"] == 2
+    assert json.loads(text)["formatVersion"] == 3
     (lab.top / "now.json").write_bytes(text.encode("utf-16"))
     assert lab.json("plan", "--observed", lab.top / "now.json")["actions"] == lab.json("plan")["actions"]
 
@@ -59,7 +59,7 @@ def test_a_snapshot_holds_no_command_env_or_output_and_still_plans_alike(lab):
     [
         (lambda text: text[:100], "is not a snapshot"),
         (lambda text: "[]", "is not a snapshot"),
-        (lambda text: text.replace('"formatVersion":2', '"formatVersion":99'), "Upgrade"),
+        (lambda text: text.replace('"formatVersion":3', '"formatVersion":99'), "Upgrade"),
         (lambda text: text.replace('"cluster":"lab"', '"cluster":"other"'), "'other'"),
     ],
 )
