@@ -92,9 +92,13 @@ def test_a_members_job_keeps_its_folder_through_a_drain_and_a_failover(plane, tm
         second = pod["spec"]["nodeName"]
         assert second != first and "without its working folder" not in fleet.run("events").stdout
 
-        fleet.server.kill()
+        with Terminal(fleet, "exec", "train") as terminal:
+            terminal.type("echo $((6 * 7)); sleep 601\n")
+            terminal.shows("42")
+            fleet.server.kill()
         plane.patch(LEASE, {"spec": {"leaseDurationSeconds": 1}})  # to spare the test its wait
         fleet.server.start().says("listening on")
+        assert "sleep 601" not in fleet.run("exec", "train", "--", "ps").stdout
         forward = fleet.daemon("forward", "port-forward", "train", port := quiet_port(), *server_flags(fleet))
         forward.says(str(port))
         with socket.create_connection(("127.0.0.1", port)) as peer:

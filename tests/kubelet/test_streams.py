@@ -83,7 +83,10 @@ def test_a_job_is_reached_while_it_runs_and_its_folder_afterwards(driver, plane,
     assert said == (7, b"1000 /job /opt/mine it's $(me) p/a\n", b"oh\n")
     assert finish(open_stream(driver, job, Exec(("absent",))))[0] == 127
     much = os.urandom(24 << 20)  # more than all buffers on the way hold
-    assert sh("cat", [much]) == (0, much, b"")
+    code, echoed, _ = sh("cat", [much])
+    assert (code, len(echoed), hash(echoed)) == (0, len(much), hash(much))
+    assert sh("exec cat >/tmp/sent", [much])[0] == 0  # containerd ends the input of a command with no output
+    assert sh("wc -c </tmp/sent")[1] == b"%d\n" % len(much)
 
     with closing(open_stream(driver, job, Exec(("sh",), TerminalSize(30, 100), "vt220"))) as terminal:
         terminal.send(Frame(Channel.INPUT, b"echo $TERM $(stty size) $((6 * 7))\n"))

@@ -19,6 +19,7 @@ WITH_CLAIMS = doc("Cluster", "lab", kubernetes={"folderClaims": {"size": "1Gi"}}
 def two_nodes(plane, kubelet):
     for name in ("gpu-0", "gpu-1"):
         kubelet.add_node(name, labels={"zone": name})
+        add_volume(plane, name)
     yield
     for path in (CLAIMS, VOLUMES):  # no controller lets go of them here
         plane.delete(path)
@@ -37,8 +38,7 @@ def warnings_of_a_drain(lab, node):
     return [each for each in lab.json("plan", K)["warnings"] if "working folder" in each]
 
 
-def bind_to_zone(plane, claim, zone):
-    """As a provisioner and Kubernetes' binder would."""
+def add_volume(plane, zone):
     in_zone = {"matchExpressions": [{"key": "zone", "operator": "In", "values": [zone]}]}
     spec = {
         "accessModes": ["ReadWriteOnce"],
@@ -47,8 +47,12 @@ def bind_to_zone(plane, claim, zone):
         "nodeAffinity": {"required": {"nodeSelectorTerms": [in_zone]}},
     }
     plane.post(VOLUMES, {"metadata": {"name": zone}, "spec": spec})
+
+
+def bind(plane, claim, volume):
+    """As Kubernetes' binder would."""
     bound = {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
-    plane.patch(f"{CLAIMS}/{claim}", {"metadata": bound, "spec": {"volumeName": zone}})
+    plane.patch(f"{CLAIMS}/{claim}", {"metadata": bound, "spec": {"volumeName": volume}})
 
 
 def test_a_plan_says_that_a_folder_stays_on_its_node_even_once_claims_are_on(lab, plane):
@@ -77,7 +81,7 @@ def test_a_job_out_of_reach_of_its_volume_gets_another_and_gc_deletes_all(lab, p
     lab.write("jobs", job("a"))
     [start] = [each for each in lab.apply(K)["actions"] if each["type"] == "start"]
     [first], home = claims(), start["placements"][0]["node"]
-    bind_to_zone(plane, first, home)
+    bind(plane, first, home)
     assert node_of(plane) == home
     [warning] = warnings_of_a_drain(lab, home)
     assert warning.endswith("can't reach its volume")

@@ -21,7 +21,7 @@ from reconciler.backends.kubernetes.api import NODES, KubeApi
 from reconciler.backends.kubernetes.folder_claims import ClaimCache, FolderClaim
 from reconciler.backends.kubernetes.node_folders import create_short_pod
 from reconciler.backends.kubernetes.objects import KubeNode, Pod
-from reconciler.backends.kubernetes.pod_exec import SAY_PROCESS_ID, EndedEarly, NoShell, PodCommand, shell
+from reconciler.backends.kubernetes.pod_exec import RUN_ON_PIPES, EndedEarly, NoShell, PodCommand, shell
 from reconciler.backends.kubernetes.pod_settings import settings_in
 from reconciler.backends.kubernetes.state import StoredState
 from reconciler.model.errors import ReconcilerError
@@ -48,8 +48,8 @@ while shift; [ $# -gt 1 ]; do
 done
 [ -e "./$1" ] || [ -L "./$1" ] || exit {_MISSING}
 export LC_ALL=C TAR_OPTIONS=--no-unquote
-{SAY_PROCESS_ID}
-exec tar -cf - -- "$1"
+set -- tar -cf - -- "$1"
+{RUN_ON_PIPES}
 """
 _WAIT_FOR_TAR = """
 trap exit TERM

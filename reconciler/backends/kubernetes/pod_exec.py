@@ -1,12 +1,18 @@
 """A command in a running Pod, as a `Stream`.
 
-Kubernetes leaves a command running when its connection drops. So a shell starts it, and first prints its process id,
-by which a second `exec` can hang up on it. That line also tells a command that has begun from an image with no shell.
+Kubernetes leaves a command running when its connection drops, and at most ends its input. So a shell starts it, and
+first prints its process id. A second `exec`, the *watcher*, only waits for the end of its own input, and then hangs up
+on that process. That works even if this process is killed. The printed line also tells a command that has begun from
+an image with no shell.
+
+With no terminal the shell stays, as the command's parent, for two reasons. containerd ends a command's input once its
+output is closed, which would cut `cat >file` short. And the API server reports success when its own connection to the
+node breaks. So the shell exits with another code for a real success, and a reported one is taken for a break.
 """
 
 import threading
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import msgspec
 
@@ -14,10 +20,19 @@ from reconciler.backends.kubernetes.api import KubeApi
 from reconciler.backends.kubernetes.objects import ErrorStatus
 from reconciler.backends.kubernetes.pod_sockets import exec_socket
 from reconciler.model.errors import ReconcilerError
-from reconciler.wire.streams import Channel, Frame, Stream, StreamCut, StreamEnd, TerminalSize
+from reconciler.wire.streams import Channel, Frame, StreamCut, StreamEnd, TerminalSize
 
-SAY_PROCESS_ID = "echo $$"
-_HANG_UP = 'for signal in HUP CONT; do kill -s $signal -- "-$1" || kill -s $signal "$1"; done'
+_SUCCESS = 251
+RUN_ON_A_TERMINAL = 'echo $$; exec "$@"'
+RUN_ON_PIPES = (
+    f'echo $$; (exec "$@") && exit {_SUCCESS}; code=$?; exit $((code == {_SUCCESS} ? code - 1 : code))'
+)
+_WATCH = """
+echo watching
+while read -r line; do :; done
+kill -0 "$1" 2>/dev/null || exit  # what it has left in the background stays
+for signal in HUP CONT; do kill -s $signal -- "-$1" || kill -s $signal "$1"; done 2>/dev/null"""
+_HEARTBEAT_SECONDS = 20.0  # so that nothing on the way closes the watcher's connection as idle
 _END_OF_FILE = b"\x04"
 _ANSWER_SECONDS = 30.0
 
@@ -43,23 +58,26 @@ class PodCommand:
         self._api, self._pod, self._has_terminal = api, pod, terminal is not None
         self._socket = exec_socket(api, pod, command, stdin=stdin, tty=self._has_terminal)
         self._unread: list[Frame] = []
-        self._to_hang_up: list[str] = []  # its process id, while it runs
+        self._has_parent = False
+        self._sockets = [self._socket]
+        self._closed = threading.Event()
         if terminal:
             self._resize(terminal)
 
     def await_process_id(self) -> None:
-        """For a script that has `SAY_PROCESS_ID`. If it fails, the stream is closed."""
+        """For a script that ends with `RUN_ON_A_TERMINAL` or `RUN_ON_PIPES`. If it fails, the stream is closed."""
         timer = threading.Timer(_ANSWER_SECONDS, self.close)
         timer.start()
         try:
-            self._read_process_id()
+            self._watch(self._read_process_id())
+            self._has_parent = not self._has_terminal
         except BaseException:
             self.close()
             raise
         finally:
             timer.cancel()
 
-    def _read_process_id(self) -> None:
+    def _read_process_id(self) -> str:
         output = b""
         while b"\n" not in output:
             frame = self._socket.receive()
@@ -76,8 +94,19 @@ class PodCommand:
         if not line.strip().isdigit():  # some runtimes print their own failure
             said = line.decode(errors="replace").strip()
             raise NoShell("its image has no /bin/sh") if "/bin/sh" in said else ReconcilerError(said)
-        self._to_hang_up.append(line.strip().decode())
         self._unread += [Frame(Channel.OUTPUT, rest)] if rest else []
+        return line.strip().decode()
+
+    def _watch(self, process: str) -> None:
+        def keep_open() -> None:
+            while not self._closed.wait(_HEARTBEAT_SECONDS):
+                watcher.send(Frame(Channel.INPUT, b"\n"))
+
+        with suppress(ReconcilerError):  # as when the command has ended the job already
+            watcher = exec_socket(self._api, self._pod, shell(_WATCH, process), stdin=True, tty=False)
+            self._sockets.append(watcher)
+            watcher.receive()
+            threading.Thread(target=keep_open, daemon=True).start()
 
     def send(self, frame: Frame) -> None:
         if frame.channel == Channel.RESIZE and self._has_terminal:
@@ -96,30 +125,15 @@ class PodCommand:
         frame = self._unread.pop(0) if self._unread else self._socket.receive()
         if frame.channel != Channel.END:
             return frame
-        self._to_hang_up.clear()
-        return _end_of(frame.data).frame()
+        end = _end_of(frame.data)
+        if self._has_parent and end.exit_code == 0:
+            raise StreamCut("Kubernetes lost its connection to the node")
+        return (StreamEnd() if self._has_parent and end.exit_code == _SUCCESS else end).frame()
 
     def close(self) -> None:
-        """It doesn't block, but a process that exits waits for the hang-up."""
-        self._socket.close()
-        with suppress(IndexError):
-            threading.Thread(target=self._hang_up, args=[self._to_hang_up.pop()], daemon=False).start()
-
-    def _hang_up(self, process: str) -> None:
-        with suppress(ReconcilerError):  # as when the Pod has ended
-            command = shell(_HANG_UP, process)
-            with closing(exec_socket(self._api, self._pod, command, stdin=False, tty=False)) as socket:
-                _wait_for_the_end(socket)
-
-
-def _wait_for_the_end(socket: Stream) -> None:
-    timer = threading.Timer(_ANSWER_SECONDS, socket.close)
-    timer.start()
-    try:
-        while socket.receive().channel != Channel.END:
-            pass
-    finally:
-        timer.cancel()
+        self._closed.set()
+        for socket in self._sockets:
+            socket.close()
 
 
 def shell(script: str, *arguments: str) -> tuple[str, ...]:

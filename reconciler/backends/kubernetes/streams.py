@@ -10,7 +10,14 @@ from reconciler.backends.kubernetes.annotations import pod_annotation
 from reconciler.backends.kubernetes.api import KubeApi
 from reconciler.backends.kubernetes.commands import extending_lines
 from reconciler.backends.kubernetes.objects import Pod
-from reconciler.backends.kubernetes.pod_exec import SAY_PROCESS_ID, NoShell, PodCommand, clamped, shell
+from reconciler.backends.kubernetes.pod_exec import (
+    RUN_ON_A_TERMINAL,
+    RUN_ON_PIPES,
+    NoShell,
+    PodCommand,
+    clamped,
+    shell,
+)
 from reconciler.backends.kubernetes.pod_sockets import CleanClose, port_socket
 from reconciler.backends.kubernetes.state import StoredState
 from reconciler.model import commands
@@ -62,7 +69,7 @@ def _run_command(api: KubeApi, pod: Pod, job: Job | None, operation: Exec) -> St
         lines += extending_lines(commands.extensions(plain))
     if size := operation.terminal:  # the resize that is sent may come after the command has asked
         lines.insert(0, "stty rows {} cols {} 2>/dev/null".format(*clamped(size)))
-    script = shell("\n".join([*lines, SAY_PROCESS_ID, 'exec "$@"']), *operation.command)
+    script = shell("\n".join([*lines, RUN_ON_A_TERMINAL if size else RUN_ON_PIPES]), *operation.command)
     command = PodCommand(api, pod.name, script, size, stdin=True)
     try:
         command.await_process_id()
