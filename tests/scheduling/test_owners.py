@@ -7,6 +7,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from reconciler.control.inspecting import reads
 from reconciler.model import events as e
 from reconciler.model.desired import Revision
 from reconciler.model.review import Review
@@ -18,14 +19,16 @@ from reconciler.render.plan_json import plan_json
 from reconciler.render.plan_markdown import plan_markdown
 from reconciler.render.plan_text import plan_text
 from reconciler.render.usage import usage_csv, usage_text
+from reconciler.render.views import jobs_text
 from reconciler.render.workload import workload_line
 from reconciler.reports.history import history
 from reconciler.reports.plan_warnings import unplaceable_jobs
 from reconciler.reports.timeline import Timeline
 from reconciler.reports.usage import usage
+from reconciler.server.dashboard import listings
 from reconciler.server.dashboard.rendering import render
 from tests.support.clusters import DAY, HOUR, Lab, starts, stops
-from tests.support.dashboard import text_of
+from tests.support.dashboard import text_of, view_of
 from tests.support.workloads import by_job, line, play
 
 
@@ -208,6 +211,22 @@ def test_a_plan_names_everyone_whose_job_it_stops_or_keeps_waiting():
     data = json.loads(msgspec.json.encode(plan_json(review)))
     assert {each["owner"] for each in data["actions"] if each["type"] == "stop"} == {"ann", "bo"}
     assert {each["owner"] for each in data["pending"]} == {"ann", "bo", "cy"}
+
+
+def test_the_listings_show_owners_cancelled_jobs_and_the_queue_in_the_order_of_turns():
+    lab = Team().run("ann", 4).after(10).run("bo").ask(requests.cancel, "a/ann4").after(10)
+    cached = view_of(lab)
+    page = text_of(render("jobs.html", section="", status=None, **listings.jobs(cached)))
+    rows = re.findall(r'<tr id="job-a/(\w+)">.*?<td class="name">(\w+)\s*<td>.*?>(\w+)<', page, re.DOTALL)
+    assert rows == [
+        ("bo1", "bo", "pending"),
+        ("ann2", "ann", "pending"),
+        ("ann3", "ann", "pending"),
+        ("ann1", "ann", "running"),
+        ("ann4", "ann", "cancelled"),
+    ]
+    lines = [each.split()[:3] for each in jobs_text(cached.read(reads.jobs))]
+    assert ["a/ann4", "ann", "cancelled"] in lines
 
 
 def test_deleting_a_project_shows_whose_jobs_stop():
