@@ -121,7 +121,9 @@ def _add(app: typer.Typer, name: str, heading: str, path: str) -> None:
     module, _, attribute = path.rpartition(".")
     found = getattr(import_module(f"{__package__}.{module}"), attribute)
     if name not in _GROUP_SUMMARIES:
-        app.command(name, cls=PlainCommand, rich_help_panel=heading)(
+        # What follows the program's name is the program's: `run python train.py -d data` doesn't detach.
+        settings = {"allow_interspersed_args": name != "run"}
+        app.command(name, cls=PlainCommand, rich_help_panel=heading, context_settings=settings)(
             with_error_output(with_target_flags(found))
         )
         return

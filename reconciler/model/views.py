@@ -41,6 +41,7 @@ class JobProgress(Value, frozen=True):
     state: JobState
     attempt: int  # its latest; 0 until it has started
     exit_code: int | None
+    owner: str = ""
 
     @property
     def has_finished(self) -> bool:

@@ -34,6 +34,16 @@ def wanted_jobs(desired: DesiredState, records: Records) -> dict[str, Job]:
     return jobs
 
 
+def clashing_submissions(desired: DesiredState, records: Records) -> list[str]:
+    """The submitted jobs whose id, or whose matrix's, is also that of a job or a matrix of the repo."""
+    if not records.submissions:
+        return []
+    own = {job_id: job.matrix for job_id, job in desired.jobs.items() if not job.owner}
+    names = own.keys() | filter(None, own.values())
+    submitted = records.submissions.items()
+    return [job_id for job_id, each in submitted if job_id in names or each.job.matrix in names]
+
+
 def capped(desired: DesiredState, job: Job) -> Job:
     """With no higher a priority than its project allows."""
     project = desired.projects.get(job.project)

@@ -8,6 +8,7 @@ from reconciler.model.quantities import format_duration
 from reconciler.model.records import StopReason, where
 from reconciler.model.views import EventView
 
+RUNS_AGAIN = "; it will run again"
 _STOPPED_FOR: dict[StopReason, str] = {
     "removed": "it was removed from the repo",
     "changed": "it was edited",
@@ -157,5 +158,5 @@ def describe_ending(event: e.Ended) -> str:
     how = {"refused": "could not start", "vanished": "was lost"}.get(event.how, event.how)
     code = f" with exit code {event.exit_code}" if event.how == "failed" and event.exit_code else ""
     cause = f" ({event.message})" if event.message else ""
-    then = "; it will run again" if event.then == "retry" else ""
+    then = RUNS_AGAIN if event.then == "retry" else ""
     return f"attempt {event.attempt} {how}{code}{cause}{then}"

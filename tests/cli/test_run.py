@@ -37,6 +37,22 @@ def test_run_prints_the_output_and_exits_with_the_code_while_the_repo_is_broken(
     assert "attempt 1 failed with exit code 7" in done.stderr
 
 
+def test_flags_after_the_programs_name_are_the_programs(lab):
+    text = lab.run("run", "-p", "team-a", "--dry-run", "python", "train.py", "--name", "x", "-d").stdout
+    assert yaml.safe_load(text)["spec"]["command"] == ["python", "train.py", "--name", "x", "-d"]
+
+
+def test_following_a_job_ends_when_it_is_cancelled_in_the_queue(client):
+    client.run("true", folder=None, project="team-a", name="never", gpus=99)
+    client.cancel("never")
+    notices = []
+    for attempt in (None, 1):  # 1 is what a follower asks for that began earlier
+        assert not list(
+            client.logs("never", attempt=attempt, follow=True, on_notice=lambda _, text: notices.append(text))
+        )
+    assert [each.endswith("before attempt 1 began") for each in notices] == [True, True]
+
+
 def test_a_waiting_command_starts_the_jobs_whose_turn_has_come(lab, client):
     client.run("echo $N", folder=None, project="team-a", name="turns", gpus=2, matrix={"N": [1, "a,b", 3]})
     output = []

@@ -9,6 +9,7 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.wanted_jobs import wanted_job
 from reconciler.planning.apply_event import record
 from reconciler.planning.jobs import requests
+from reconciler.repo.importing.snapshot import survey_snapshot
 from reconciler.reports.forecast import forecast
 from reconciler.reports.mass_removal import find_mass_removal
 from reconciler.reports.views import job_state
@@ -29,6 +30,12 @@ class People(Lab):
         job = self.job(job_id, **spec).desired.jobs[job_id]
         self.delete("Job", job_id)
         return self.commit([e.Received(job_id, "ana", replace(job, owner="ana", uid=f"u{self.now}"))])
+
+    def run_matrix(self, *values):
+        jobs = self.job(JOB, matrix={"N": list(values)}).desired.jobs
+        self.delete("Job", JOB)
+        self.commit([e.Received(key, "ana", replace(job, owner="ana", uid="u")) for key, job in jobs.items()])
+        return list(jobs)
 
     def wanted(self, job_id=JOB):
         return wanted_job(self.desired, self.records, job_id)
@@ -97,6 +104,41 @@ def test_a_submitted_job_expires_a_week_after_its_end(lab, how):
     lab.settle()
     assert not (lab.wanted() or lab.records.jobs)
     assert [each.job for each in lab.records.removed_jobs.values()] == [JOB]  # so its folder is kept
+
+
+def test_the_jobs_of_a_matrix_expire_together(lab):
+    first, second = lab.run_matrix(1, 2)
+    lab.settle()
+    lab.exit(first, 0)
+    lab.settle()
+    lab.now += 20 * DAY
+    lab.settle()
+    assert lab.wanted(first)
+    lab.exit(second, 0)
+    assert lab.settle().wake_at == lab.now + 7 * DAY
+    lab.now += 7 * DAY
+    lab.settle()
+    assert not lab.records.submissions
+
+
+@pytest.mark.parametrize("spec", [{}, {"matrix": {"N": [3, 4]}}], ids=["a job", "a matrix"])
+def test_the_repo_gets_the_name_of_a_submitted_matrix_only_once_that_has_finished(lab, spec):
+    jobs = lab.run_matrix(1, 2)
+    lab.settle()
+    with pytest.raises(ReconcilerError, match="it keeps its id"):
+        refuse_unsupported(lab.job(JOB, **spec).desired, lab.observed)
+    lab.delete("Job", JOB)
+    for each in jobs:
+        lab.exit(each, 0)
+    lab.settle()
+    refuse_unsupported(lab.job(JOB, **spec).desired, lab.observed)
+    assert starts(lab.settle()) == list(lab.desired.jobs) and not lab.records.submissions
+
+
+def test_an_import_leaves_submitted_jobs_to_the_cluster(lab):
+    lab.run(gpus=2).settle()
+    survey = survey_snapshot(lab.observed)
+    assert not survey.jobs and [each["spec"] for each in survey.projects] == [{"quota": 2}]
 
 
 def test_the_repo_gets_the_id_of_a_submitted_job_only_once_that_has_finished(lab):

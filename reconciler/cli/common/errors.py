@@ -12,7 +12,12 @@ from reconciler.cli.common.output import CommandFailed, path_prefix, show, show_
 from reconciler.model.errors import ReconcilerError
 from reconciler.render.text import clean, styled
 
-_AFTER_INTERRUPTION = {"apply": "Jobs keep running, and `reconciler apply` goes on from here."}
+_AFTER_INTERRUPTION = {
+    "apply": "Jobs keep running, and `reconciler apply` goes on from here.",
+    "run": "If the job had been stored it goes on, and `reconciler jobs --mine` lists it.",
+    "cancel": "`reconciler jobs` shows whether it took effect.",
+    "retry": "`reconciler jobs` shows whether it took effect.",
+}
 
 
 def with_error_output(command: Callable[..., None]) -> Callable[..., None]:

@@ -132,6 +132,9 @@ def _waited(
         show([""], error=True)
         show_notice(job, goes_on)
         raise CommandFailed(_INTERRUPTED) from None
+    except BrokenPipeError:  # as after `run ... | head`
+        show_notice(job, f"nothing reads its output; {goes_on}")
+        raise
 
 
 def _exit_as(ended: "Sequence[JobProgress]") -> None:

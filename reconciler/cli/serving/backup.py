@@ -70,7 +70,7 @@ def restore(
     where = f"--state-dir {shlex.quote(str(folder))}"
     lines = [
         f"Restored the state of {moment(manifest.at)} into {folder}.",
-        "Jobs that began since then will be stopped and run again.",
+        "Jobs that began since then will be stopped and run again; those submitted since then, forgotten.",
         f"Tokens revoked since then are valid again: check `reconciler token list {where}`."
         if keep_tokens
         else f"Every token is revoked. To get in: `reconciler token create --role admin {where}`.",

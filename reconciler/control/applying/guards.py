@@ -9,6 +9,7 @@ from reconciler.model.names import first_few, natural_key
 from reconciler.model.observed import Observed, Target
 from reconciler.model.records import Records
 from reconciler.model.review import MASS_REMOVAL_TRAILER, Review
+from reconciler.model.wanted_jobs import clashing_submissions
 from reconciler.repo.git import is_ancestor, trailers_since
 
 
@@ -55,12 +56,11 @@ def refuse_unsupported(desired: DesiredState, observed: Observed) -> None:
 
 
 def _refuse_taken_ids(desired: DesiredState, records: Records) -> None:
-    """A job from `run` keeps its id until it has finished."""
+    """A job from `run` keeps its id, and its matrix's, until it has finished. Or `cancel` could hit the wrong jobs."""
     taken = [
         f"{job_id} ({records.submissions[job_id].job.owner})"
-        for job_id in records.submissions.keys() & desired.jobs.keys()
-        if not desired.jobs[job_id].owner
-        and ((record := records.jobs.get(job_id)) is None or record.attempt or not record.outcome)
+        for job_id in clashing_submissions(desired, records)
+        if (record := records.jobs.get(job_id)) is None or record.attempt or not record.outcome
     ]
     if taken:
         raise ReconcilerError(

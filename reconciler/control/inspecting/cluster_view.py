@@ -162,8 +162,11 @@ class ClusterView:
 
     def jobs_named(self, name: str) -> list[str]:
         """The ids that match a full id, or a name without its project."""
-        ids = self._job_ids()
-        return [name] if name in ids else sorted(each for each in ids if each.partition("/")[2] == name)
+        if "/" in name:  # as in every poll, so it must not walk the jobs
+            records = self.observed.records
+            tables = (self.desired.jobs, records.jobs, records.submissions)
+            return [name] if any(name in each for each in tables) else []
+        return sorted(each for each in self._job_ids() if each.partition("/")[2] == name)
 
     def find_jobs(self, name: str) -> list[Job]:
         """The job, or those of the matrix. Unlike `job_id`, it knows no removed job."""

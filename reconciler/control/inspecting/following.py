@@ -15,12 +15,15 @@ from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.logs import last_lines, retry_outages
 from reconciler.control.service import Service
 from reconciler.model.errors import ReconcilerError, StillRunning
+from reconciler.model.jobs import project_of
 from reconciler.model.people import Forbidden
 from reconciler.model.views import JobProgress
 from reconciler.reports.views import STARTS_NEXT
 from reconciler.wire.outage import Outage
 
 _SHORTEST_POLL, _LONGEST_POLL = 0.05, 0.5
+_POLL_WITH_OUTPUT = 0.25
+_LARGE_PIECE = 16 << 10  # more probably waits behind it
 _REASON_EVERY = 2.0
 _READERS = 4
 
@@ -63,7 +66,8 @@ class Follower:
         service.take_due_steps()
         self.jobs = self._progress()  # no retry yet: the address may be wrong
         self.is_matrix = len(self.jobs) > 1
-        self._name = name if self.is_matrix else self.jobs[0].job
+        first = self.jobs[0].job  # from here on by its id, since the name alone may become ambiguous
+        self._name = f"{project_of(first)}/{name.rpartition('/')[2]}" if self.is_matrix else first
         self._cursors = {
             job.job: _Cursor(max(job.attempt, 1), tail if job.attempt else None) for job in self.jobs
         }
@@ -73,22 +77,27 @@ class Follower:
         return self._service.reader().read(reads.job_progress, self._name)
 
     def __iter__(self) -> Iterator[Output | Notice]:
-        pause = _SHORTEST_POLL
+        pause, cost = _SHORTEST_POLL, 0.0
         with ThreadPoolExecutor(_READERS) as readers:
             while True:
                 before = time.monotonic()
                 for start in range(0, len(behind := self._behind()), _READERS):
-                    for news in readers.map(self._read_on, behind[start : start + _READERS]):
-                        pause = 0 if news else pause
+                    some = behind[start : start + _READERS]
+                    for job, news in zip(some, readers.map(self._read_on, some), strict=True):
+                        if news:
+                            pause = 0 if _has_more(job, news[0]) else min(pause, _POLL_WITH_OUTPUT)
                         yield from news
                 if all(job.has_finished for job in self.jobs) and not self._behind():
                     return
                 yield from self._why_waiting()
                 self._check_deadline()
-                time.sleep(max(before + pause - time.monotonic(), 0))
+                # A large matrix or a busy server is asked less often.
+                time.sleep(max(before + pause - time.monotonic(), pause and min(4 * cost, _REASON_EVERY)))
                 pause = min(1.5 * pause or _SHORTEST_POLL, _LONGEST_POLL)
                 self._service.take_due_steps()
+                asked = time.monotonic()
                 self.jobs = retry_outages(self._progress, self._check_deadline)
+                cost = time.monotonic() - asked
 
     def _check_deadline(self) -> None:
         if self._deadline is not None and time.monotonic() >= self._deadline:
@@ -154,6 +163,12 @@ class Follower:
                 if reason != STARTS_NEXT and (gist := re.sub(r"(\d+[smhd])+", "", reason)) != self._reason:
                     self._reason = gist
                     yield Notice(job, f"waiting: {reason}")
+
+
+def _has_more(job: JobProgress, news: Output | Notice) -> bool:
+    """Whether to ask again at once. Not for a line from a running job, or a talkative one would be polled non-stop."""
+    is_running = job.state in ("running", "stopping")
+    return isinstance(news, Output) and (not is_running or len(news.data) >= _LARGE_PIECE)
 
 
 def labelled(news: Iterator[Output | Notice]) -> Iterator[Output | Notice]:

@@ -31,8 +31,16 @@ def wait_for_push(service: Service, folder: Path, job: str) -> None:
         _log.warning(f"waiting for commit {commit[:8]} to be applied, as it changes {changed}. {hint}")
         status = _next_verdict(service, status)
     held = [each.notice for each in status.held_back if "/" not in job or each.project == project_of(job)]
-    if obstacle := status.trouble or (status.attempted and status.attempted.refusal) or "; ".join(held[:3]):
+    obstacle = status.trouble or (status.attempted and status.attempted.refusal) or "; ".join(held[:3])
+    if obstacle and not _is_from_run(service, job):
         _log.warning(f"the repo's latest changes may not be in force: {obstacle}")
+
+
+def _is_from_run(service: Service, job: str) -> bool:
+    try:
+        return bool(service.reader().read(reads.job_progress, job)[0].owner)
+    except ReconcilerError:
+        return False
 
 
 def _next_verdict(service: Service, last: StatusView) -> StatusView:

@@ -36,7 +36,7 @@ from reconciler.model.wanted_jobs import wanted_job
 from reconciler.planning.predict import with_simulated_nodes
 from reconciler.repo.suggest import closest, did_you_mean
 from reconciler.reports import views
-from reconciler.reports.event_text import describe_attempt, event_views
+from reconciler.reports.event_text import RUNS_AGAIN, describe_attempt, event_views
 from reconciler.reports.explain import explain_job, explain_node
 from reconciler.reports.forecast import forecast, shares
 from reconciler.reports.gpu_map import gpu_map
@@ -215,6 +215,9 @@ def ending(view: ClusterView, job: str, attempt: Count) -> str:
     job_id = view.job_id(job, may_be_gone=True)
     view.require_look_inside(project_of(job_id))
     record = view.observed.records.jobs.get(job_id)
+    cancelled = record.message if record and record.outcome == "cancelled" else ""
+    if record and cancelled and attempt > record.attempts:
+        return f"{cancelled} before attempt {attempt} began"
     log = (
         [each.event for each in view.backend.events(job_id, limit=_EVENTS_OF_AN_ENDING)]
         if view.backend
@@ -223,7 +226,10 @@ def ending(view: ClusterView, job: str, attempt: Count) -> str:
     is_under_way = record is not None and record.attempt is not None and record.attempts == attempt
     if is_under_way:  # its end may have been reported, and not yet recorded
         log += [each for each in view.world.events if isinstance(each, Ended) and each.job == job_id]
-    return describe_attempt(log, attempt) or (
+    described = describe_attempt(log, attempt)
+    if record and cancelled and attempt == record.attempts:
+        described = described.replace(RUNS_AGAIN, f"; then {cancelled}")
+    return described or (
         f"attempt {attempt} goes on, with its other replicas" if is_under_way else f"attempt {attempt} ended"
     )
 
@@ -341,6 +347,8 @@ def logs(
         coming = _coming_attempt(view.backend.accepted(), observed.records, job_id)
         if coming is not None and attempt in (None, coming):
             return v.LogPage(coming, b"", 0, True)
+        if record and record.outcome == "cancelled" and (attempt or 1) == record.attempts + 1:
+            return v.LogPage(record.attempts + 1, b"", 0, False)
         if record and attempt == record.attempts + 1:
             raise ReconcilerError(
                 f"{job_id} has no attempt {attempt}, and isn't due to start one",

@@ -21,7 +21,13 @@ from reconciler.planning.jobs.endings import (
     reason_to_stop_the_rest,
 )
 from reconciler.planning.jobs.folder_moves import is_move_stuck, note_folder
-from reconciler.planning.jobs.removals import expire_removals, expire_submission, limit_removals, restore
+from reconciler.planning.jobs.removals import (
+    Expiry,
+    expire_namesakes,
+    expire_removals,
+    limit_removals,
+    restore,
+)
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.jobs.stranded import adopt_if_back
 from reconciler.planning.options import StepOptions
@@ -32,9 +38,13 @@ from reconciler.scheduling.packing import count_mix
 def reconcile_jobs(world: World, options: StepOptions) -> None:
     if world.content_hash != world.records.counters.content_hash:
         world.emit(_repo_changed(world))
+        expire_namesakes(world)
     expire_removals(world)
+    expiry = Expiry(world)
     arrivals = {
-        job_id: job for job_id in sorted(world.jobs_with_news) if (job := _follow(world, job_id, options))
+        job_id: job
+        for job_id in sorted(world.jobs_with_news)
+        if (job := _follow(world, job_id, options, expiry))
     }
     # After every ending, so that the jobs of one commit are first seen in one epoch.
     for job_id, job in arrivals.items():
@@ -66,7 +76,7 @@ def record_endings(world: World, *, losses: bool = True) -> None:
             _end_if_over(world, job_id, _job_of_attempt(world, job_id), statuses)
 
 
-def _follow(world: World, job_id: str, options: StepOptions) -> Job | None:
+def _follow(world: World, job_id: str, options: StepOptions, expiry: Expiry) -> Job | None:
     """Returns the job if it is new, or is to run anew."""
     records, job = world.records.jobs, world.jobs.get(job_id)
     record = records.get(job_id)
@@ -79,7 +89,7 @@ def _follow(world: World, job_id: str, options: StepOptions) -> Job | None:
     is_submitted = (
         job_id in world.records.submissions
     )  # a simulation's jobs have owners too, and never expire
-    if record and has_finished and job and is_submitted and expire_submission(world, job_id, record):
+    if record and has_finished and job and is_submitted and expiry.expire(job, record):
         record, job = None, world.jobs.get(job_id)
     if record and own and (own.uid != record.uid or own.run_hash != record.run_hash):
         if not is_record_of(own, record, world.records):

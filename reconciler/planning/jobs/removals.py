@@ -1,11 +1,13 @@
 """Remembers the jobs that have left the repo, so that a revert runs nothing again and finds every working folder."""
 
+from functools import cached_property
 from heapq import nlargest
 
 from reconciler.model import events as e
 from reconciler.model.job_identity import removal_key
 from reconciler.model.jobs import Job
 from reconciler.model.records import JobRecord
+from reconciler.model.wanted_jobs import clashing_submissions
 from reconciler.planning.jobs.endings import may_retry
 from reconciler.planning.world import World
 
@@ -14,14 +16,48 @@ MOST_REMEMBERED = 200_000  # the records are held in memory, and copied at each 
 LISTED_FOR = 7 * 86_400.0  # how long a job from `run` stays once it has finished
 
 
-def expire_submission(world: World, job_id: str, record: JobRecord) -> bool:
-    """Whether this finished job from `run` has left. It leaves early if the repo has come to use its id."""
-    until = (record.ended_at or 0) + LISTED_FOR
-    if until > world.now and job_id not in world.desired.jobs:
-        world.set_alarm(job_id, until)
-        return False
-    world.emit(e.Forgotten(job_id, expired=True))
-    return True
+class Expiry:
+    """Takes finished jobs from `run` out of the listings, during one step.
+
+    The jobs of a matrix leave together, or `cp`, `retry` and `wait` would miss the first results of a long sweep.
+    """
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+
+    def expire(self, job: Job, record: JobRecord) -> bool:
+        """Whether this finished job has left. It leaves early if the repo has come to use its id."""
+        world = self._world
+        until = (record.ended_at or 0) + LISTED_FOR
+        if job.matrix and until <= world.now:
+            until = self._matrix_ends[job.matrix] + LISTED_FOR
+        if until > world.now and job.id not in world.desired.jobs:
+            world.set_alarm(job.id, until)
+            return False
+        world.emit(e.Forgotten(job.id, expired=True))
+        return True
+
+    @cached_property
+    def _matrix_ends(self) -> dict[str, float]:
+        """When each one's last job ended. For one that is unfinished, the soonest that it can."""
+        records, ends = self._world.records, dict[str, float]()
+        for job_id, submission in records.submissions.items():
+            if matrix := submission.job.matrix:
+                record = records.jobs.get(job_id)
+                end = (record.ended_at or 0) if record and _has_finished(record) else self._world.now
+                ends[matrix] = max(end, ends.get(matrix, 0))
+        return ends
+
+
+def expire_namesakes(world: World) -> None:
+    """After a change of the repo: the finished jobs from `run` whose name, or whose matrix's, it has come to use."""
+    for job_id in sorted(clashing_submissions(world.desired, world.records)):
+        if (record := world.records.jobs.get(job_id)) and _has_finished(record):
+            world.emit(e.Forgotten(job_id, expired=True))
+
+
+def _has_finished(record: JobRecord) -> bool:
+    return bool(record.outcome) and not record.attempt
 
 
 def expire_removals(world: World) -> None:

@@ -97,10 +97,13 @@ def _survey_jobs(survey: Survey, observed: Observed) -> None:
     for job_id in sorted(observed.records.jobs, key=natural_key):
         record, project = observed.records.jobs[job_id], project_of(job_id)
         amounts = used[project]
-        if record.attempt and not record.attempt.stop:
-            survey.jobs.setdefault(project, []).append(_job(survey, observed, job_id, record.attempt))
-            for group, amount in _charges(observed, record.attempt):
-                amounts[group] += amount
+        attempt = record.attempt if record.attempt and not record.attempt.stop else None
+        for group, amount in _charges(observed, attempt) if attempt else ():
+            amounts[group] += amount
+        if job_id in observed.records.submissions:
+            survey.remark("jobs from `reconciler run` are left out, since an apply leaves them alone", job_id)
+        elif attempt:
+            survey.jobs.setdefault(project, []).append(_job(survey, observed, job_id, attempt))
         elif record.outcome:
             survey.remark("finished jobs are left out, and run again if added after an apply", job_id)
         else:
@@ -116,6 +119,8 @@ def _survey_jobs(survey: Survey, observed: Observed) -> None:
         survey.projects.append(document("Project", project, {"quota": stated}))
     if used:
         survey.remark("a snapshot has no quotas, so each project's is what it uses now")
+    if observed.records.submissions:
+        survey.remark("a snapshot has no `members`: add them, or people lose access to their jobs")
 
 
 def _job(survey: Survey, observed: Observed, job_id: str, attempt: JobAttempt) -> DocumentData:

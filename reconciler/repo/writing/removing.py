@@ -68,7 +68,9 @@ def _no_match(loaded: LoadedRepo, pattern: str, ids: Collection[str]) -> Reconci
         return invalid(f"no job matches {pattern!r}, and the cluster repo", loaded.diagnostics)
     known = ids if "/" in pattern else {each.partition("/")[2] for each in ids}
     hint = did_you_mean(pattern, known, "Nothing was deleted.")
-    return ReconcilerError(f"no job matches {pattern!r}", hint)
+    return ReconcilerError(
+        f"no job matches {pattern!r}", f"{hint}\nFor a job from `run`, use `reconciler cancel`."
+    )
 
 
 def remove_documents(folder: Path, loaded: LoadedRepo, ids: Iterable[str]) -> Edit:
