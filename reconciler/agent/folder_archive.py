@@ -14,18 +14,24 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
 
+from reconciler.agent import sparse_files
+from reconciler.agent.sparse_files import Layout
 from reconciler.model.errors import ReconcilerError
-from reconciler.wire.streams import FRAME_BYTES, Channel, Frame, NothingThere, StreamCut, StreamEnd
+from reconciler.wire.streams import FRAME_BYTES, Channel, Frame, NothingThere, StreamCut, StreamEnd, torn_line
 
 _OPEN = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 _DEEPEST = 200  # folders within folders; each holds a descriptor
+# Beside files. A socket, a pipe or a device means nothing elsewhere.
+_KINDS = {stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE}
 
 
 class FolderArchive:
     """The `Stream` of a `ReadFolder`. It reads only as fast as its frames are taken."""
 
-    def __init__(self, folder: Path, path: str, whose: str) -> None:
+    def __init__(self, folder: Path, path: str, whose: str, *, is_move: bool = False) -> None:
         self._whose = whose
+        self._is_move = is_move
+        self._first_names: dict[tuple[int, int], str] = {}  # in a move, of the files that have several
         self._owner = 0
         self._left_out = 0
         self._frames = self._archive(folder, path)
@@ -116,24 +122,40 @@ class FolderArchive:
                 self._left_out += 1
                 yield Frame(Channel.ERRORS, f"left out {shown[:1000]!r}: {error.strerror}\n".encode())
                 return
-            if header := _header(shown, found, target):
-                yield header
             if stat.S_ISREG(found.st_mode):
-                yield from self._content(descriptor, found.st_size, shown)
+                yield from self._file(descriptor, found, shown, is_alone=depth == 0)
+            elif kind := _KINDS.get(stat.S_IFMT(found.st_mode)):
+                yield _member(shown, found, kind, target).tobuf(tarfile.PAX_FORMAT)
             for each in names:
                 yield from self._entry(descriptor, each, f"{shown}/{each}", depth + 1)
 
-    def _content(self, descriptor: int, size: int, shown: str) -> Iterator[bytes]:
-        left = size
-        while left:
-            if not (data := os.read(descriptor, min(left, FRAME_BYTES))):
-                raise ReconcilerError(
-                    f"{shown!r} of {self._whose} became shorter while it was read",
-                    "The job is writing it anew. Try again.",
-                )
+    def _file(
+        self, descriptor: int, found: os.stat_result, shown: str, *, is_alone: bool
+    ) -> Iterator[bytes | Frame]:
+        if self._is_move and found.st_nlink > 1:
+            first = self._first_names.setdefault((found.st_dev, found.st_ino), shown)
+            if first != shown:
+                yield _member(shown, found, tarfile.LNKTYPE, first).tobuf(tarfile.PAX_FORMAT)
+                return
+        layout = (
+            sparse_files.layout_on_disk(descriptor, found) if self._is_move else Layout.whole(found.st_size)
+        )
+        sparse_files.describe(member := _member(shown, found, tarfile.REGTYPE), layout)
+        yield member.tobuf(tarfile.PAX_FORMAT)
+        left = member.size
+        for data in _data(descriptor, layout):
             left -= len(data)
             yield data
-        yield bytes(-size % tarfile.BLOCKSIZE)
+        if left and is_alone:
+            raise ReconcilerError(
+                f"{shown!r} of {self._whose} became shorter while it was read",
+                "The job is writing it anew. Try again.",
+            )
+        if left:  # its header has promised more, and the other files are still wanted
+            self._left_out += 1
+            yield Frame(Channel.ERRORS, f"{torn_line(shown)}\n".encode())
+            yield from (bytes(min(left - start, FRAME_BYTES)) for start in range(0, left, FRAME_BYTES))
+        yield bytes(-member.size % tarfile.BLOCKSIZE)
 
     def _check_owner(self, found: os.stat_result) -> None:
         is_foreign = os.geteuid() == 0 and self._owner not in (0, found.st_uid)
@@ -142,16 +164,22 @@ class FolderArchive:
             raise PermissionError(errno.EACCES, "it belongs to another user than the job's")
 
 
-def _header(name: str, found: os.stat_result, target: str) -> bytes:
-    """Empty for a socket, a pipe or a device, which mean nothing elsewhere."""
-    kinds = {stat.S_IFREG: tarfile.REGTYPE, stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE}
-    if (kind := kinds.get(stat.S_IFMT(found.st_mode))) is None:
-        return b""
-    entry = tarfile.TarInfo(name)
-    entry.type, entry.linkname = kind, target
-    entry.mode, entry.mtime = stat.S_IMODE(found.st_mode), found.st_mtime
-    entry.size = found.st_size if kind == tarfile.REGTYPE else 0
-    return entry.tobuf(tarfile.PAX_FORMAT)
+def _member(name: str, found: os.stat_result, kind: bytes, target: str = "") -> tarfile.TarInfo:
+    member = tarfile.TarInfo(name)
+    member.type, member.linkname = kind, target
+    member.mode, member.mtime = stat.S_IMODE(found.st_mode), found.st_mtime
+    return member
+
+
+def _data(descriptor: int, layout: Layout) -> Iterator[bytes]:
+    """It ends early where the file does."""
+    for offset, length in layout.extents:
+        end = offset + length
+        while offset < end:
+            if not (data := os.pread(descriptor, min(end - offset, FRAME_BYTES), offset)):
+                return
+            offset += len(data)
+            yield data
 
 
 @contextmanager

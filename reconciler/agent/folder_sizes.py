@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+from reconciler.agent.sparse_files import data_size_of
 from reconciler.model.folders import MOST_MOVED_BYTES, MOST_MOVED_FILES, TOO_LARGE, TOO_MANY_FILES
 
 _EVERY = 10.0  # seconds; so a short job is never measured
@@ -50,6 +51,7 @@ class FolderSizes:
 def why_too_large(top: Path) -> str:
     """It counts as an archive would, follows no link, and leaves out what it can't read."""
     size, count, unseen = 0, 0, [os.fspath(top)]
+    linked = set[tuple[int, int]]()  # the files that have several names
     while unseen:
         with suppress(OSError), os.scandir(unseen.pop()) as entries:
             for entry in entries:
@@ -58,7 +60,10 @@ def why_too_large(top: Path) -> str:
                     unseen.append(entry.path)
                 else:
                     with suppress(OSError):
-                        size += entry.stat(follow_symlinks=False).st_size
+                        found = entry.stat(follow_symlinks=False)
+                        size += 0 if (found.st_dev, found.st_ino) in linked else data_size_of(found)
+                        if found.st_nlink > 1:
+                            linked.add((found.st_dev, found.st_ino))
                 if size > MOST_MOVED_BYTES:
                     return TOO_LARGE
                 if count > MOST_MOVED_FILES:

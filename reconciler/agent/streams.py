@@ -41,7 +41,9 @@ def open_on_node(request: StreamRequest, node_folder: Path, work: Path) -> Strea
     operation = request.operation
     if isinstance(operation, ReadFolder):
         folder = disk.working_folder(work, request.job, request.job_serial)
-        return FolderArchive(folder, operation.path, f"{request.job} on {request.node}")
+        return FolderArchive(
+            folder, operation.path, f"{request.job} on {request.node}", is_move=operation.is_move
+        )
     run = SupervisedRun(node_folder / RUNS / f"{request.serial}.{request.rank}")
     if isinstance(operation, Connect):
         return _PortStream(_connect_to_port(request, run, operation))

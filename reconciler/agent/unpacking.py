@@ -17,6 +17,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from reconciler.agent.sparse_files import layout_in_archive
 from reconciler.model.folders import MOST_MOVED_BYTES, MOST_MOVED_FILES, TOO_LARGE, TOO_MANY_FILES
 from reconciler.model.quantities import rounded_size
 
@@ -92,6 +93,10 @@ class _NewTree:
                 self._link(path, member)
         except FileExistsError:
             raise BadArchive(f"its archive has {member.name!r} twice, or below a file or a link") from None
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:  # or every node would refuse the job, for ever
+                raise BadArchive("it has a path that is too long") from None
+            raise
 
     def finish(self) -> None:
         """A folder's mode may forbid writing, and its time changes with every entry, so those come last."""
@@ -132,14 +137,19 @@ class _NewTree:
 
     def _write(self, path: str, member: tarfile.TarInfo, archive: tarfile.TarFile) -> None:
         """The stream stands at the file's first byte. File objects would double the time for a small file."""
-        file, left = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), member.size
+        layout = layout_in_archive(member)
+        file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
-            while left:
-                if member.issparse() or not (data := archive.fileobj.read(min(left, _PIECE))):
-                    raise BadArchive(f"its archive has only a part of {member.name!r}")
-                left -= len(data)
-                while data:
-                    data = data[os.write(file, data) :]
+            for offset, length in layout.extents:
+                end = offset + length
+                while offset < end:
+                    if member.issparse() or not (data := archive.fileobj.read(min(end - offset, _PIECE))):
+                        raise BadArchive(f"its archive has only a part of {member.name!r}")
+                    while data:
+                        written = os.pwrite(file, data, offset)
+                        data, offset = data[written:], offset + written
+            if layout.size != member.size:
+                os.ftruncate(file, layout.size)
             os.fchmod(file, member.mode & 0o777)
         finally:
             os.close(file)

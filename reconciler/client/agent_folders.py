@@ -1,7 +1,8 @@
 """Where a remote agent gets working folders from: uploads from the server, and other nodes' through its relay."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -20,10 +21,15 @@ _log = logging.getLogger("reconciler")
 
 def folder_sources(link: ServerLink, exit_pipe: Path) -> FolderSources:
     return FolderSources(
-        RecentUploads(link.upload_archive).archive,
+        RecentUploads(partial(_upload, link)).archive,
         partial(_whole_folder, link),
         wake=partial(wake_reader, exit_pipe),
     )
+
+
+def _upload(link: ServerLink, project: str, digest: str) -> Generator[bytes, None, None]:
+    with _refusal_passes():
+        yield from link.upload_archive(project, digest)
 
 
 def _whole_folder(link: ServerLink, order: ReplicaOrder, node: str) -> Iterator[bytes]:
@@ -32,8 +38,14 @@ def _whole_folder(link: ServerLink, order: ReplicaOrder, node: str) -> Iterator[
         _log.warning(f"can't move the working folder of {order.job} from {node}: {left_out!r}")
         raise ReconcilerError(f"it has a file that the agent of {node} can't read")
 
-    request = StreamRequest(node, order.job, order.job_serial, 0, order.rank, ReadFolder())
-    try:
+    request = StreamRequest(node, order.job, order.job_serial, 0, order.rank, ReadFolder(is_move=True))
+    with _refusal_passes():
         yield from link.folder_archive(request, refuse)
+
+
+@contextmanager
+def _refusal_passes() -> Iterator[None]:
+    try:
+        yield
     except Forbidden as refusal:  # the server is still starting, or has ended the attempt and will say so
         raise Outage(refusal.message) from refusal

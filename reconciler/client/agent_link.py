@@ -61,7 +61,7 @@ class ServerLink:
     def folder_archive(self, request: StreamRequest, on_left_out: Callable[[str], None]) -> Iterator[bytes]:
         """The tar of a job's working folder on another node. It blocks, so call it from a thread of your own.
 
-        Ask with `StreamRequest(that_node, job, job_serial, 0, rank, ReadFolder())`. The server allows it only while
+        Ask with `StreamRequest(that_node, job, job_serial, 0, rank, ReadFolder(…))`. The server allows it only while
         the job's attempt is placed on this node. It raises `NothingThere` where that node has no such folder, an
         `Outage` where another try may succeed, and else a `ReconcilerError` that says why it can't be had.
         """

@@ -6,6 +6,7 @@ is blocked, so a command whose input and output are both large would never finis
 
 import asyncio
 import ssl
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -41,13 +42,15 @@ def open_stream(url: str, token: str, path: str, opening: msgspec.Struct) -> Str
             if isinstance(error, TimeoutError):
                 raise Unavailable(f"{url} didn't answer in time", "Try again.") from None
             raise
+        if isinstance(opening, relay.Opening) and relay.has_terminal(opening.operation):
+            pipe.mind_silence()
         return pipe
 
     loop = relay.event_loop()
     return relay.BlockingStream(asyncio.run_coroutine_threadsafe(opened(), loop).result(), loop)
 
 
-async def dial(url: str, token: str, path: str) -> relay.Pipe:
+async def dial(url: str, token: str, path: str) -> "_WebSocketPipe":
     """By the rules of `connection.connect`: the pin or the system's authorities, no proxy, and no redirect."""
     address, parsed = check_url(url), Token.parse(token)
     shown = str(address).rstrip("/")
@@ -76,7 +79,9 @@ class _ConnectOnce(connect):
         return exc
 
 
-async def _connect(address: httpx.URL, path: str, token: Token, context: ssl.SSLContext | None) -> relay.Pipe:
+async def _connect(
+    address: httpx.URL, path: str, token: Token, context: ssl.SSLContext | None
+) -> "_WebSocketPipe":
     secure: dict[str, Any] = {"ssl": context} if context else {}
     target = address.copy_with(scheme="wss" if context else "ws", path=address.path.rstrip("/") + path)
     connection = await _ConnectOnce(
@@ -97,6 +102,16 @@ async def _connect(address: httpx.URL, path: str, token: Token, context: ssl.SSL
 class _WebSocketPipe:
     def __init__(self, connection: ClientConnection) -> None:
         self._connection = connection
+        self._signs_of_life: asyncio.Task[None] | None = None
+
+    def mind_silence(self) -> None:
+        async def send_signs_of_life() -> None:
+            with suppress(StreamCut):
+                while True:
+                    await asyncio.sleep(relay.PING_SECONDS)
+                    await self.send(b"")
+
+        self._signs_of_life = asyncio.create_task(send_signs_of_life())
 
     async def send(self, message: bytes) -> None:
         try:
@@ -105,16 +120,19 @@ class _WebSocketPipe:
             raise _cut_off() from None
 
     async def receive(self) -> bytes:
+        return await relay.next_message(self._receive_any, minds_silence=self._signs_of_life is not None)
+
+    async def _receive_any(self) -> bytes:
         try:
-            while not (message := await self._connection.recv(decode=False)):
-                pass  # the server has only checked that we are still here
+            return await self._connection.recv(decode=False)
         except ConnectionClosed:
             raise _cut_off() from None
-        return message
 
     def close(self) -> None:
         """With no closing handshake, which would queue behind data that the other end may never read."""
         self._connection.transport.abort()
+        if self._signs_of_life:
+            self._signs_of_life.cancel()
 
 
 def _cut_off() -> StreamCut:

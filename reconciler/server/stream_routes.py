@@ -117,7 +117,7 @@ class _Streams:
 
     async def _relay(
         self,
-        opener: relay.Pipe,
+        opener: "_WebSocketPipe",
         allow: Callable[[bytes], _Allowed],
         check_token: Callable[[], Awaitable[object]],
     ) -> None:
@@ -130,6 +130,7 @@ class _Streams:
 
         with closing(relay.pipe_of(stream)) as node:
             await opener.send(relay.OPENED)
+            opener.minds_silence = relay.has_terminal(allowed.request.operation)
             is_it_there = partial(opener.send, b"")
             await relay.first_of(relay.relay(opener, node), _repeat(check_access), _repeat(is_it_there))
 
@@ -195,6 +196,7 @@ class _WebSocketPipe:
         self._socket = socket
         self._lost = lost
         self.closed = asyncio.Event()
+        self.minds_silence = False
 
     async def accept(self) -> None:
         await self._unless_lost(self._socket.accept())
@@ -203,6 +205,9 @@ class _WebSocketPipe:
         await self._unless_lost(self._socket.send_bytes(message))
 
     async def receive(self) -> bytes:
+        return await relay.next_message(self._receive_any, minds_silence=self.minds_silence)
+
+    async def _receive_any(self) -> bytes:
         message = await self._unless_lost(self._socket.receive())
         if not isinstance(data := message.get("bytes"), bytes):
             raise StreamCut(self._lost)

@@ -9,19 +9,23 @@ could overtake it.
 
 A side that is blocked that way doesn't read, and so wouldn't see its peer leave. So the server now and then sends the
 opener an empty message, which fails if it is gone, and an agent closes each stream that has left its sync reply.
+
+A terminal may hold a job's GPUs, so it doesn't wait for TCP to notice a dead network. Its opener sends empty messages
+too, and either side gives up when it has been reading for `SILENCE_SECONDS` and nothing came. Time in which a side is
+blocked, and so doesn't read, isn't counted.
 """
 
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent import futures
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.value import Value
-from reconciler.wire.streams import FRAME_BYTES, Channel, Frame, Operation, Stream, StreamCut, StreamEnd
+from reconciler.wire.streams import FRAME_BYTES, Channel, Exec, Frame, Operation, Stream, StreamCut, StreamEnd
 
 T = TypeVar("T")
 
@@ -30,6 +34,7 @@ NODE_OPEN_PATH = "/api/v1/agent/streams"  # for nodes; the first message is a `S
 ANSWER_PATH = "/api/v1/agent/streams/{id}"
 LARGEST_MESSAGE = FRAME_BYTES + 1
 PING_SECONDS = 20.0  # pings keep idle connections open. None has a deadline, since back-pressure delays pongs
+SILENCE_SECONDS = 120.0
 
 
 class Opening(Value, frozen=True):
@@ -52,6 +57,21 @@ def unpacked(message: bytes) -> Frame:
 
 
 OPENED = packed(StreamEnd().frame())
+
+
+def has_terminal(operation: Operation) -> bool:
+    return isinstance(operation, Exec) and operation.terminal is not None
+
+
+async def next_message(receive: Callable[[], Awaitable[bytes]], *, minds_silence: bool) -> bytes:
+    """The next that isn't empty."""
+    try:
+        while True:
+            async with asyncio.timeout(SILENCE_SECONDS if minds_silence else None):
+                if message := await receive():
+                    return message
+    except TimeoutError:
+        raise StreamCut(f"the connection was silent for {SILENCE_SECONDS:.0f} seconds") from None
 
 
 class Pipe(Protocol):

@@ -108,10 +108,16 @@ class ReadFolder(_Operation, frozen=True):
     """Sends a path in the job's working folder as a tar archive, whether or not the job runs.
 
     The archive's top entry has the path's last name, or is `.` for the whole folder. Links stay links.
-    A file that can't be read is left out and named on ERRORS, and the exit code is then 1.
+    A file that can't be read is left out and named on ERRORS, and the exit code is then 1. One that becomes shorter
+    while it is read is filled up with zeros, and its `torn_line` comes before those.
     """
 
     path: str = "."
+    is_move: bool = False  # then hard links and holes are kept, which is safe only while nothing writes there
+
+
+def torn_line(name: str) -> str:
+    return f"left out {name[:1000]!r}: the job wrote it anew while it was read"
 
 
 Operation = Exec | Connect | ReadFolder

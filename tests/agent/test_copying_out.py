@@ -9,9 +9,11 @@ import tarfile
 import pytest
 
 from reconciler.agent.folder_archive import FolderArchive
+from reconciler.agent.folder_sizes import why_too_large
+from reconciler.agent.unpacking import unpack
 from reconciler.control.inside.extraction import extract
 from reconciler.model.errors import ReconcilerError
-from reconciler.wire.streams import FRAME_BYTES, archive_of
+from reconciler.wire.streams import FRAME_BYTES, archive_of, torn_line
 from tests.support.cli import need
 
 
@@ -128,3 +130,36 @@ def test_a_file_that_shrinks_meanwhile_leaves_the_older_copy_alone(folder, tmp_p
     with pytest.raises(ReconcilerError, match="became shorter"):
         extract(shrinking(), "checkpoint", str(out))
     assert [each.read_text() for each in out.iterdir()] == ["older"]
+
+
+def test_a_file_that_shrinks_meanwhile_is_named_and_the_rest_of_its_folder_is_copied(folder, tmp_path):
+    def shrinking():
+        for piece in read(folder, ".", said.append):
+            (folder / "checkpoint").write_bytes(b"")
+            yield piece
+
+    (folder / "checkpoint").write_bytes(bytes(3 * FRAME_BYTES + 1))
+    (out := tmp_path / "out").mkdir()
+    (out / "checkpoint").write_text("older")
+    said = []
+    extract(shrinking(), ".", str(out), is_torn=lambda name: torn_line(name) in said)
+    assert len(said) == 1 and (out / "checkpoint").read_text() == "older"
+    assert listing(out).keys() == listing(folder).keys()
+    assert (out / "results/deep/model").read_bytes() == b"weights"
+
+
+def test_a_move_keeps_holes_and_hard_links(folder, tmp_path):
+    offsets = (0, 5 << 20, (5 << 20) + 4095, 25 << 30)
+    with (folder / "sparse").open("wb") as file:
+        for offset in offsets:
+            os.pwrite(file.fileno(), b"data", offset)
+        file.truncate(30 << 30)
+    (folder / "results/again").hardlink_to(folder / "sparse")
+    assert why_too_large(folder) == ""
+    (new := tmp_path / "new").mkdir()
+    unpack(archive_of(FolderArchive(folder, ".", "p/a", is_move=True), pytest.fail), new, None)
+    found = (new / "sparse").stat()
+    assert (found.st_size, found.st_nlink) == (30 << 30, 2) and found.st_blocks < 1 << 16
+    with (new / "sparse").open("rb") as file:
+        assert {os.pread(file.fileno(), 5, offset) for offset in offsets} == {b"data\0"}
+    assert (new / "results/deep/model").read_bytes() == b"weights"

@@ -200,6 +200,11 @@ def test_nothing_unpacks_outside_the_folder(tmp_path, entries):
     assert (outside.stat().st_mode & 0o777, (outside / "b").stat().st_nlink) == (0o700, 1)
 
 
+def test_a_path_that_no_node_could_hold_is_not_blamed_on_this_one(tmp_path):
+    with pytest.raises(BadArchive, match="too long"):
+        unpack([tar(("x" * 300, ""))], tmp_path, None)
+
+
 def test_a_move_keeps_modes_times_and_links_and_starts_nothing_by_itself(node):
     entries = (
         folder("."),

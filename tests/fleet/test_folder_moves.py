@@ -12,7 +12,8 @@ from tests.support.fleet import LiveFleet, project
 NODES = ("gpu-0", "gpu-1")
 TRAIN = """
 trap 'echo "saved on $RECONCILER_NODE" >> checkpoint; exit' TERM
-[ -e weights ] || { truncate -s $SIZE weights; echo end >> weights; chmod 640 weights; ln -s /usr/bin/env python; }
+[ -e weights ] || { head -c $SIZE /dev/zero > weights; echo end >> weights; chmod 640 weights; }
+[ -e sparse ] || { truncate -s 30G sparse; ln sparse linked; ln -s /usr/bin/env python; }
 touch "began-$RECONCILER_ATTEMPT"
 sleep 600 & wait
 """
@@ -69,6 +70,7 @@ def test_an_uploaded_job_keeps_its_checkpoint_through_a_drain_and_on_the_way_bac
     old, new = ((folder / "weights").stat() for folder in (first, second))
     assert (new.st_mode, new.st_mtime) == (old.st_mode, pytest.approx(old.st_mtime, abs=1e-3))
     assert str((second / "python").readlink()) == "/usr/bin/env"
+    assert (second / "sparse").samefile(second / "linked") and (second / "sparse").stat().st_size == 30 << 30
 
     (second / "began-1").unlink()
     training.drain("gpu-1")

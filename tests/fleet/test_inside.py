@@ -21,13 +21,16 @@ from reconciler.client.service import RemoteService
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.people import Forbidden
 from reconciler.server.stream_routes import STREAMS_PER_CALLER
+from reconciler.wire import relay
 from reconciler.wire.relay import ANSWER_PATH, NODE_OPEN_PATH
 from reconciler.wire.streams import (
     Channel,
     Connect,
     Exec,
     ReadFolder,
+    StreamCut,
     StreamRequest,
+    TerminalSize,
     archive_of,
     exit_code_of,
 )
@@ -127,6 +130,10 @@ def test_a_shell_is_kept_from_the_projects_that_share_its_user(fleet):
     ]
     said = admin.exec("a", f"id -un; ls; ls {other}; cat /proc/{sleeper.pid}/environ")
     assert (said.output, len(said.errors.splitlines())) == (b"nobody\nown\n", 2)
+    with Terminal(fleet, "exec", "b", "--", "tty >/dev/stdout; exec sleep 600") as terminal:
+        device = terminal.shows(r"(/dev/pts/\d+)\s")[1]
+        may_open = f"[ -r {device} ] || [ -w {device} ]"
+        assert [admin.exec(name, may_open).exit_code for name in "ab"] == [1, 0]
 
 
 def test_port_forward_carries_several_connections_and_only_to_declared_ports(fleet):
@@ -319,3 +326,26 @@ def test_a_copy_that_is_cut_is_an_error_and_leaves_no_file(fleet, tmp_path):
         return done.returncode == 0
 
     eventually(cleaned)  # a job that an earlier agent started takes commands too
+
+
+def test_a_terminal_is_hung_up_on_when_its_connection_is_silent_but_not_when_it_is_idle(fleet, monkeypatch):
+    impatient = "import reconciler.wire.relay as r, reconciler.cli.main as m; r.SILENCE_SECONDS = 2; m.main()"
+    fleet.server.kill()
+    fleet.server.start([sys.executable, "-c", impatient]).says("listening on")
+    eventually(lambda: not fleet.run("exec", "web", "true", status=None).returncode)
+    service = RemoteService(fleet.url, fleet.tokens["bob"])
+    shell = Exec(("sh", "-c", "echo $$; exec sleep 600"), TerminalSize(24, 80))
+    with ExitStack() as stack:
+        monkeypatch.setattr(relay, "PING_SECONDS", 0.1)
+        idle = stack.enter_context(closing(service.open_stream("web", 0, shell)))
+        kept = int(idle.receive().data)
+        with monkeypatch.context() as patch:
+            patch.setattr("reconciler.client.relay._WebSocketPipe.mind_silence", lambda _: None)
+            silent = stack.enter_context(closing(service.open_stream("web", 0, shell)))
+        dropped = int(silent.receive().data)
+        eventually(lambda: not psutil.pid_exists(dropped))
+        assert psutil.pid_exists(kept)
+
+        monkeypatch.setattr(relay, "SILENCE_SECONDS", 0.1)
+        with pytest.raises(StreamCut, match="was silent"):
+            idle.receive()

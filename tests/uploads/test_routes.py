@@ -2,6 +2,9 @@
 
 import json
 import os
+import signal
+import subprocess
+import sys
 import threading
 from contextlib import closing
 
@@ -28,6 +31,22 @@ from tests.support.fleet import LiveFleet, project
 from tests.support.uploads import files_in, write_files
 
 pytestmark = pytest.mark.xdist_group("uploads")
+
+# Half way through that request's body, when two requests of four parts each have been stored.
+KILLED_IN_ITS_FOURTH_REQUEST = """
+import itertools, os, signal
+from httpcore._backends.sync import SyncStream
+from reconciler.cli.main import main
+
+def write(self, data, timeout=None, write=SyncStream.write, bodies=itertools.count(1)):
+    if len(data) > 1 << 20 and next(bodies) == 3:
+        write(self, data[: len(data) // 2], timeout)
+        os.kill(os.getpid(), signal.SIGKILL)
+    write(self, data, timeout)
+
+SyncStream.write = write
+main()
+"""
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +114,27 @@ def test_an_upload_goes_on_where_a_killed_server_left_it(fleet, tmp_path):
     digest = RemoteService(fleet.url, fleet.ana).upload("team-a", tmp_path)
     fleet.restart_server()
     assert stored(fleet, digest) == files
+
+
+def test_a_run_that_is_killed_in_its_upload_makes_no_job_and_the_next_goes_on_from_there(fleet, tmp_path):
+    files = {"large": os.urandom(16 << 20)}
+    write_files(tmp_path, files)
+    words = [
+        sys.executable,
+        "-c",
+        KILLED_IN_ITS_FOURTH_REQUEST,
+        "run",
+        "-d",
+        "--name",
+        "killed",
+        "--",
+        "true",
+    ]
+    done = subprocess.run(words, cwd=tmp_path, env=fleet.env | {"RECONCILER_TOKEN": fleet.ana})
+    assert done.returncode == -signal.SIGKILL and "killed" not in fleet.views("jobs")
+    sent = []
+    digest = send_folder(tmp_path, lambda request: sent.extend(request.parts) or post(fleet, request))
+    assert len(sent) == 24 and stored(fleet, digest) == files
 
 
 def test_a_node_fetches_an_upload_only_while_it_has_the_job(fleet, tmp_path):

@@ -112,7 +112,7 @@ class _Command:
         theirs = self._open_terminal() if self._has_terminal else self._open_pipes()
         for descriptor in theirs if who and not spec["runtime"] else ():
             with suppress(OSError):
-                os.fchown(descriptor, who["uid"], -1)  # or it couldn't open /dev/stdout
+                _give(descriptor, who)
         term = {"TERM": self._asked["term"]} if self._asked.get("term") else {}
 
         def before_exec() -> None:
@@ -221,6 +221,19 @@ class _Command:
         self._job_has_ended = self._job_has_ended or not self._has_exited
         signal.alarm(_ENDING_SECONDS)  # a caller that doesn't read must not hold up the job's end
         self.hang_up()
+
+
+def _give(descriptor: int, who: Json) -> None:
+    """Or the command couldn't open /dev/stdout.
+
+    A terminal has a name in /dev/pts, where any job of its owner could read what is typed. So a project that shares
+    its user gets it through the group that it has to itself (see `agent.users`).
+    """
+    if who["gid"] in who["groups"]:
+        os.fchown(descriptor, who["uid"], -1)
+    else:
+        os.fchown(descriptor, -1, who["gid"])
+        os.fchmod(descriptor, 0o660)
 
 
 def _in_the_background(work: Callable[[], None]) -> None:

@@ -8,7 +8,7 @@ from reconciler.control.service import Service
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.people import Forbidden
 from reconciler.model.value import Value
-from reconciler.wire.streams import NothingThere, ReadFolder, archive_of
+from reconciler.wire.streams import NothingThere, ReadFolder, archive_of, torn_line
 
 
 class CopyResult(Value, frozen=True):
@@ -21,7 +21,7 @@ class CopyResult(Value, frozen=True):
     failed: dict[str, str]
     """The jobs of a matrix that couldn't be read, and why."""
     left_out: dict[str, list[str]]
-    """The files that a node couldn't read."""
+    """The files that a node couldn't read, or that the job wrote anew meanwhile."""
 
 
 def copy_out(service: Service, name: str, path: str, destination: str, replica: int) -> CopyResult:
@@ -36,12 +36,18 @@ def copy_out(service: Service, name: str, path: str, destination: str, replica: 
     result = CopyResult({}, {}, {}, {})
 
     def copy(job: str, into: str, *, is_new_folder: bool = False) -> None:
+        said = set[str]()
+
         def on_left_out(line: str) -> None:
+            said.add(line)
             result.left_out.setdefault(job, []).append(line)
 
         stream = service.open_stream(job, replica, ReadFolder(str(source)))
         pieces = archive_of(stream, on_left_out)
-        result.copied[job] = str(extract(pieces, path, into, is_new_folder=is_new_folder))
+        place = extract(
+            pieces, path, into, is_new_folder=is_new_folder, is_torn=lambda name: torn_line(name) in said
+        )
+        result.copied[job] = str(place)
 
     jobs = _jobs_named(service, name)
     if len(jobs) == 1 and name in (jobs[0], jobs[0].partition("/")[2]):

@@ -10,7 +10,7 @@ import os
 import shutil
 import stat
 import tarfile
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import IO
@@ -23,11 +23,17 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY
 
 
 def extract(
-    pieces: Generator[bytes, None, None], source: str, destination: str, *, is_new_folder: bool = False
+    pieces: Generator[bytes, None, None],
+    source: str,
+    destination: str,
+    *,
+    is_new_folder: bool = False,
+    is_torn: Callable[[str], bool] = lambda _: False,
 ) -> Path:
     """Unpacks the archive of the path `source`, and returns where that now is. A refusal leaves nothing behind.
 
     With `is_new_folder`, the destination is no name that the user typed, but a folder to make and copy into.
+    `is_torn` is asked about each name once its content has been read, and such a file is dropped.
     """
     top = PurePosixPath(source).name
     is_contents = not top or source.rstrip("/").endswith("/.")  # what the folder holds, without the folder
@@ -42,7 +48,7 @@ def extract(
                 if tree is None and not is_new_folder and _is_a_device(Path(destination)):
                     return _write_to_device(Path(destination), member, archive)
                 tree = tree or _Tree(top, *_place(member, top, destination, is_contents, is_new_folder))
-                tree.add(member, archive)
+                tree.add(member, archive, is_torn)
             for _ in pieces:  # a tar that is cut between two files looks whole: only its source can tell
                 pass
     except (tarfile.TarError, ValueError, OverflowError) as error:
@@ -81,7 +87,7 @@ class _Tree:
         self._names = names
         self.path = self.writing = base.joinpath(*names)
 
-    def add(self, member: tarfile.TarInfo, archive: tarfile.TarFile) -> None:
+    def add(self, member: tarfile.TarInfo, archive: tarfile.TarFile, is_torn: Callable[[str], bool]) -> None:
         names = self._names_of(member.name)
         self.writing = self._base.joinpath(*names)
         if member.isdir():
@@ -92,6 +98,8 @@ class _Tree:
         with self._folder(names[:-1]) as parent, _draft(parent) as draft:
             if member.isreg():
                 _write(parent, draft, names[-1], member, archive)
+                if is_torn(member.name):
+                    return
             elif member.issym():
                 os.symlink(member.linkname, draft, dir_fd=parent)
             elif member.islnk():
