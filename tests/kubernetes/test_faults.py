@@ -309,4 +309,4 @@ def test_a_state_of_version_1_is_read_as_it_is_and_the_first_write_upgrades_it(c
     plane.patch(head, {"data": {"version": "1"}})
     assert (connect().observe().records, plane.get(head)["data"]) == (records, {"version": "1"})
     with connect().lease():
-        assert (connect().observe().records, plane.get(head)["data"]) == (records, {"version": "3"})
+        assert (connect().observe().records, plane.get(head)["data"]) == (records, {"version": "4"})
