@@ -21,6 +21,7 @@ from benchmarks.bench import Bench, check
 from benchmarks.clusters import cluster, mixed_jobs
 from benchmarks.repos import GeneratedDocument
 from benchmarks.rows import Row, duration
+from reconciler.calendars import CALENDAR
 from reconciler.control.backend_choice import empty_cluster
 from reconciler.control.serving.controller import Controller
 from reconciler.model.desired import AppliedRevision
@@ -51,7 +52,7 @@ class Filled:
 
     def __init__(self, loaded: LoadedRepo) -> None:
         desired, began = loaded.require(), time.time() - 3600
-        world = World(desired, empty_cluster(desired), began)
+        world = World(desired, empty_cluster(desired), began, CALENDAR)
         self.log: list[LoggedEvent] = []
         while events := advance(world, StepOptions())[0]:
             self.log += (LoggedEvent(at, began, each) for at, each in enumerate(events, len(self.log) + 1))

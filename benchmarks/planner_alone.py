@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from reconciler.calendars import CALENDAR
 from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.repo.load import load
 from reconciler.reports.forecast import forecast
@@ -20,7 +21,7 @@ def main(repo: Path, snapshot: Path) -> None:
     gc.disable()  # as `plan` does
     desired, observed = load(repo).require(), read_snapshot(snapshot)
     wall, processor = time.perf_counter(), time.process_time()
-    made = forecast(desired, observed, observed.at)
+    made = forecast(desired, observed, observed.at, CALENDAR)
     print(time.perf_counter() - wall, time.process_time() - processor)
     print(msgspec.json.encode(made.plan).decode())
 

@@ -17,6 +17,7 @@ from benchmarks.clusters import pool, projects
 from benchmarks.repos import GeneratedDocument
 from benchmarks.rows import Row
 from benchmarks.victim_cases import CLAIMANT, CORES_A_GPU, Case, CaseJob, random_case, work
+from reconciler.calendars import CALENDAR
 from reconciler.model.desired import DesiredState
 from reconciler.model.observed import Observed, Target
 from reconciler.model.plan import Plan, Start, Stop
@@ -71,14 +72,14 @@ def compare(case: Case) -> Comparison:
 def planned(case: Case) -> Plan:
     """The plan for a commit that adds the claimant."""
     desired = _desired(case, case.nodes, (*case.running, case.claimant))
-    return forecast(desired, with_simulated_nodes(_before(case), desired), NOW).plan
+    return forecast(desired, with_simulated_nodes(_before(case), desired), NOW, CALENDAR).plan
 
 
 def _before(case: Case) -> Observed:
     """The planner starts the jobs on nodes with room to spare. They then get the case's places and ages."""
     roomy = _desired(case, [sum(case.nodes)] * len(case.nodes), case.running)
     empty = with_simulated_nodes(Observed(Target("small", "local", ""), NOW, {}, Records()), roomy)
-    observed = forecast(roomy, empty, NOW).world.observed()
+    observed = forecast(roomy, empty, NOW, CALENDAR).world.observed()
     records, names = observed.records.copy(), sorted(observed.nodes)
     free = [iter(range(gpus)) for gpus in case.nodes]
     for job in case.running:

@@ -67,6 +67,7 @@ class Cluster(Value, frozen=True):
     placement_label: str = "gpu.placement"
     kubernetes: KubernetesSettings | None = None
     fair_share: FairShare = FairShare()
+    time_zone: str = "UTC"
 
 
 class Pool(Value, frozen=True):
@@ -119,6 +120,20 @@ class Project(Value, frozen=True):
     notify: tuple[NotifyRule, ...] = ()  # for all its jobs
 
 
+class Reservation(Value, frozen=True):
+    """GPUs that a project is guaranteed for a time, ahead of other projects' quotas."""
+
+    name: str
+    project: str
+    gpus: int
+    start: float
+    end: float
+    constraints: Selector = ()
+
+    def overlaps(self, other: "Reservation") -> bool:
+        return self.start < other.end and other.start < self.end
+
+
 class SimulatedMachine(Value, frozen=True):
     """One simulated node, from a SimulatedNode document."""
 
@@ -138,6 +153,7 @@ class DesiredState(Value, frozen=True):
     projects: dict[str, Project] = {}
     jobs: dict[str, Job] = {}  # by id
     machines: dict[str, SimulatedMachine] = {}
+    reservations: dict[str, Reservation] = {}
 
 
 class Revision(Value, frozen=True):

@@ -84,6 +84,13 @@ class ClockStepped(_Event, frozen=True):
     seconds: float
 
 
+class ReservationsChanged(_Event, frozen=True):
+    """Reservations have come into force, or are no longer."""
+
+    began: tuple[str, ...]
+    ended: tuple[str, ...]
+
+
 class JobEvent(_Event, frozen=True):
     job: str
 
@@ -143,6 +150,25 @@ class Forgotten(JobEvent, frozen=True):
     """The job has left the repo and no longer runs, so its record moves to `removed_jobs`, if it ever ran."""
 
     expired: bool = False  # it came from `run` and has finished, and its submission goes too
+
+
+class Scheduled(JobEvent, frozen=True):
+    """A job with `cron` waits for its next run."""
+
+    schedule: str = ""  # empty: it has no further run
+    next_run: float | None = None  # None: the attempt that it has counts as a run
+    when: str = ""  # that time in words
+
+
+class RunDue(JobEvent, frozen=True):
+    """A job with `cron` queues for a new run."""
+
+
+class ParentsChecked(JobEvent, frozen=True):
+    """What the job's `after` asks for has come about, or no longer holds."""
+
+    met: tuple[str, ...]
+    unmet: tuple[str, ...]  # empty: it doesn't wait
 
 
 class Claimed(JobEvent, frozen=True):
@@ -362,6 +388,7 @@ Event = (
     | PastUseForgotten
     | RemovalsExpired
     | ClockStepped
+    | ReservationsChanged
     | Received
     | Cancelled
     | Retried
@@ -371,6 +398,9 @@ Event = (
     | UidChanged
     | Edited
     | Forgotten
+    | Scheduled
+    | RunDue
+    | ParentsChecked
     | Claimed
     | ClaimDropped
     | Held

@@ -1,5 +1,6 @@
 """A job as the repo wants it: what it asks of the scheduler, and what it runs."""
 
+from math import inf
 from typing import Literal
 
 from msgspec.structs import replace
@@ -89,6 +90,16 @@ class Launch(Value, frozen=True):
         return Launch((), workdir="/" if self.has_outside_storage else "", upload=self.upload and "-")
 
 
+class Dependency(Value, frozen=True):
+    """A job, or a whole matrix, that another job waits for: its *parent*."""
+
+    job: str  # an id
+    when: Literal["succeeded", "ended"] = "succeeded"
+
+    def __str__(self) -> str:
+        return self.job if self.when == "succeeded" else f"{self.job} (when ended)"
+
+
 class Job(Value, frozen=True):
     """One job, fully resolved. A Job document with a matrix gives many."""
 
@@ -106,10 +117,16 @@ class Job(Value, frozen=True):
     uid: str = ""  # tells it from other jobs that had its name; no part of the run hash
     owner: str = ""  # who submitted it with `run`; empty for a job of the repo
     notify: tuple[NotifyRule, ...] = ()  # besides its project's
+    after: tuple[Dependency, ...] = ()
+    cron: str = ""  # in the Cluster's time zone
 
     @property
     def id(self) -> str:
         return f"{self.project}/{self.name}"
+
+    def latest_end(self, start: float) -> float:
+        """Of an attempt that starts then."""
+        return inf if self.terms.timeout is None else start + self.terms.timeout + self.grace_period
 
 
 def run_hash(launch: Launch, request: Request, replicas: int, run: int) -> str:

@@ -60,8 +60,15 @@ def _in_force(log: Iterable[e.LoggedEvent]) -> list[e.LoggedEvent]:
     jobs: defaultdict[str, dict[type, e.LoggedEvent]] = defaultdict(dict)  # the last event of each type
     groups: dict[str, str] = {}
     regroupings: dict[str, list[e.LoggedEvent]] = {}  # by node, its last two: it takes two to show a change
+    schedules: dict[str, e.LoggedEvent] = {}  # they outlast each run
     for logged in log:
+        if isinstance(logged.event, (e.Forgotten, e.Cancelled)):
+            schedules.pop(logged.event.job, None)
         match event := logged.event:
+            case e.Scheduled() | e.RunDue():
+                schedules[event.job] = logged
+            case e.ParentsChecked() if event.job in jobs or event.job in schedules:
+                jobs[event.job][e.ParentsChecked] = logged
             case e.RepoChanged():
                 repo["suspended"] = logged
                 if event.projects is not None:
@@ -83,5 +90,10 @@ def _in_force(log: Iterable[e.LoggedEvent]) -> list[e.LoggedEvent]:
             case e.Noted() if groups.get(event.node) != event.group:
                 groups[event.node] = event.group
                 regroupings[event.node] = [*regroupings.get(event.node, [])[-1:], logged]
-    parts = (repo.values(), *(each.values() for each in jobs.values()), *regroupings.values())
+    parts = (
+        repo.values(),
+        schedules.values(),
+        *(each.values() for each in jobs.values()),
+        *regroupings.values(),
+    )
     return [logged for part in parts for logged in part]

@@ -81,11 +81,20 @@ class Start(_Action, frozen=True):
 Action = Cordon | Stop | Evict | Drain | Reset | Relabel | Uncordon | Start
 
 
+class StartEstimate(Value, frozen=True):
+    """When a waiting job starts, on the clock of the plan's `at`. None where there is nothing to go on."""
+
+    earliest: float | None
+    likely: float | None
+    latest: float | None  # if jobs use their whole timeouts and nothing more arrives
+
+
 class Pending(Value, frozen=True):
     job: str
     reason: str
     placeable: bool = True  # False: no node could take it even if the cluster were empty
     owner: str = ""
+    estimated_start: StartEstimate | None = None  # only in a plan that is shown
 
 
 class Rerun(Value, frozen=True):
@@ -117,6 +126,40 @@ class Share(Value, frozen=True):
     weight_factor: float = 1.0  # the part of its weight that past use leaves it
 
 
+class ComingWindow(Value, frozen=True):
+    """The next opening of a pool's window, for the nodes whose transitions wait for it."""
+
+    pool: str
+    opens: float
+    closes: float
+    nodes: tuple[str, ...]
+    stops: tuple[str, ...]  # the jobs that run there now, may still run then, and would be stopped
+    waits_for: tuple[str, ...]  # likewise, those that the drains would wait for
+
+
+class QuotaCut(Value, frozen=True):
+    """A quota group in which a reservation leaves too few GPUs for the quotas."""
+
+    group: str
+    short_by: float  # GPUs
+    quotas: dict[str, float]  # of the other top-level projects, which bear that
+
+
+class ReservationView(Value, frozen=True):
+    """A reservation that hasn't ended."""
+
+    name: str
+    project: str
+    gpus: int
+    start: float
+    end: float
+    constraints: tuple[str, ...]
+    in_force: bool
+    used: float
+    missing: float  # GPUs that are out of service, or have jobs that can't be displaced in time
+    cuts: tuple[QuotaCut, ...]
+
+
 class Plan(Value, frozen=True):
     """The actions in order, and what still waits once they are done."""
 
@@ -128,6 +171,8 @@ class Plan(Value, frozen=True):
     projects: tuple[Share, ...]
     warnings: tuple[str, ...]
     reruns: tuple[Rerun, ...] = ()
+    windows: tuple[ComingWindow, ...] = ()
+    reservations: tuple[ReservationView, ...] = ()
 
     def disruption(self) -> Approval:
         """The stops, cordons and evictions that a user agrees to by approving the plan."""

@@ -58,6 +58,13 @@ class Maintenance(Value, frozen=True):
     run: Hook
 
 
+class Window(Value, frozen=True):
+    """When a pool's nodes may begin a transition."""
+
+    cron: str
+    duration: float
+
+
 class Rollout(Value, frozen=True):
     """How a pool drains its nodes for a transition, and how many at a time."""
 
@@ -67,6 +74,7 @@ class Rollout(Value, frozen=True):
     on_timeout: Literal["hold", "evict"] = "hold"
     ignore_processes: tuple[str, ...] = ()  # names or globs
     lost_after: float | None = 300.0  # the pool's `lostAfter`, here so that it outlives the pool; None: never
+    window: Window | None = None
 
     def ignores(self, process: str) -> bool:
         """Whether `ignoreProcesses` matches this program's path or its base name."""

@@ -104,6 +104,14 @@ class Probation(Value, frozen=True):
     fingerprint: str  # of what an edit or a newly set secret changes
 
 
+class CronRecord(Value, frozen=True):
+    """Where a job with `cron` is in its schedule."""
+
+    schedule: str  # the expression and the time zone that `next_run` follows from
+    since: float
+    next_run: float | None  # None while a run is queued or under way
+
+
 class JobRecord(Value, frozen=True):
     """What is remembered of a job: its attempt, claim or hold, and how its last attempt ended."""
 
@@ -136,6 +144,25 @@ class JobRecord(Value, frozen=True):
     uid: str = ""
     dropped_uid: str = ""  # one that was taken out of its file; putting it back changes nothing
     before_edit: "JobRecord | None" = None  # as it had finished, until the edited job starts; for a revert
+    ran_for: float | None = None  # the attempt with which it last finished; estimates go by it
+    cron: CronRecord | None = None
+    parents_met: tuple[str, ...] = ()  # remembered, since a parent that has finished may be removed
+    awaits_parents: bool = False
+    is_past_parents: bool = False  # this run has begun, so what becomes of its parents no longer matters
+
+    @property
+    def next_run(self) -> float | None:
+        return self.cron.next_run if self.cron else None
+
+    @property
+    def is_deferred(self) -> bool:
+        """It waits for its parents or its next time, and asks for nothing until then."""
+        return self.awaits_parents or (self.cron is not None and self.cron.next_run is not None)
+
+    @property
+    def is_over(self) -> bool:
+        """It has finished, and nothing but an edit or a `retry` runs it again."""
+        return self.outcome is not None and self.attempt is None and self.cron is None
 
 
 class RemovedJob(Value, frozen=True):
@@ -228,6 +255,7 @@ class Counters(Value, frozen=True):
     operator_cordons: tuple[str, ...] = ()  # not in the nodes' records: one in no pool has none
     shares: ShareHistory = ShareHistory()
     oldest_removal: float | None = None  # no entry of `removed_jobs` is older
+    reservations: tuple[str, ...] = ()  # those in force
 
 
 def owner_key(project: str, owner: str, group: str, has_gpus: bool) -> str:

@@ -18,7 +18,7 @@ class FieldChange(Value, frozen=True):
 class RepoChange(Value, frozen=True):
     """One thing in the repo that differs from the base."""
 
-    kind: Literal["cluster", "pool", "node", "project", "job"]
+    kind: Literal["cluster", "pool", "node", "project", "reservation", "job"]
     name: str
     change: Literal["added", "removed", "changed"]
     fields: tuple[FieldChange, ...]

@@ -3,9 +3,10 @@
 from typing import Literal
 
 from reconciler.model.desired import HeldBack, LastSeenRevision, Revision
+from reconciler.model.jobs import Dependency
 from reconciler.model.observed import Target
 from reconciler.model.people import CallerRole
-from reconciler.model.plan import Blocked, Share
+from reconciler.model.plan import Blocked, ComingWindow, ReservationView, Share, StartEstimate
 from reconciler.model.records import Placement
 from reconciler.model.value import Value
 
@@ -25,6 +26,10 @@ class JobView(Value, frozen=True):
     ports: tuple[dict[str, int], ...]  # by rank
     hosts: tuple[str, ...]  # where each rank's ports are
     owner: str  # who submitted it; empty for a job of the repo
+    after: tuple[Dependency, ...]
+    next_run: float | None  # of a job with `cron`, between runs
+    estimated_start: StartEstimate | None  # while it is pending
+    estimate: str  # the same in words
 
 
 class CallerView(Value, frozen=True):
@@ -92,6 +97,8 @@ class StatusView(Value, frozen=True):
     attempted: LastSeenRevision | None
     trouble: str | None  # why the server can't fetch that repo, or can't act
     held_back: tuple[HeldBack, ...] = ()
+    windows: tuple[ComingWindow, ...] = ()
+    reservations: tuple[ReservationView, ...] = ()
 
 
 class LabelValueView(Value, frozen=True):
@@ -156,6 +163,7 @@ class JobExplanation(Value, frozen=True, tag_field="kind", tag="job"):
     waits_for: str  # what it waits for, where the passing of time alone will start it
     waits_until: float | None
     held_back: str = ""  # that its project is held back, and why
+    sizes: str = ""  # when it would start if it were smaller
 
 
 class LabelOrigin(Value, frozen=True):

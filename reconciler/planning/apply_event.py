@@ -7,6 +7,7 @@ from reconciler.model.job_identity import drop_removed, removal_keys
 from reconciler.model.jobs import project_of
 from reconciler.model.records import (
     Claim,
+    CronRecord,
     Hold,
     JobAttempt,
     JobRecord,
@@ -29,6 +30,8 @@ _NEWS = (
     e.Received,
     e.Cancelled,
     e.Retried,
+    e.RunDue,
+    e.ReservationsChanged,
     e.BackOffEnded,
     e.ProbationEnded,
     e.Stranded,
@@ -83,6 +86,9 @@ def record(records: Records, event: e.Event | e.JobEvent, now: float) -> None:
         records.counters = replace(records.counters, shares=shares)
     elif isinstance(event, e.MixCounted):
         records.counters = replace(records.counters, mix=event.mix, jobs_since_mix=0)
+    elif isinstance(event, e.ReservationsChanged):
+        in_force = set(counters.reservations).union(event.began).difference(event.ended)
+        records.counters = replace(records.counters, reservations=tuple(sorted(in_force)))
     elif isinstance(event, e.RemovalsExpired):
         _expire(records, event.before)
     elif isinstance(event, e.ClockStepped):
@@ -101,7 +107,7 @@ def _remove(records: Records, job_id: str, now: float) -> None:
     job = records.jobs.pop(job_id)
     if job.attempts or job.outcome:
         kept, (key, *earlier) = (
-            RemovedJob(job_id, now, replace(job, claim=None, hold=None)),
+            RemovedJob(job_id, now, replace(job, claim=None, hold=None, cron=None, awaits_parents=False)),
             removal_keys(job_id, job),
         )
         records.removed_jobs[key] = kept
@@ -186,6 +192,8 @@ def _submitted(records: Records, event: e.Submitted) -> JobRecord:
         dropped_uid=old.dropped_uid,
         before_edit=before_edit,
         message=old.message if before_edit else "",
+        ran_for=old.ran_for,
+        cron=old.cron,
     )
 
 
@@ -222,6 +230,7 @@ def _started(records: Records, event: e.Started, now: float) -> JobRecord:
         exit_code=None,
         message="",
         before_edit=None,
+        is_past_parents=bool(job.parents_met),
     )
 
 
@@ -255,15 +264,26 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
         case e.Pinned():
             return replace(job, commit=event.commit)
         case e.EditUndone() if job.before_edit:
-            kept = {name: getattr(job, name) for name in ("uid", "dropped_uid", "message", "attempt")}
+            kept = {name: getattr(job, name) for name in ("uid", "dropped_uid", "message", "attempt", "cron")}
             return replace(job.before_edit, **kept)
         case e.Cancelled():
             message = f"cancelled by {event.by}"
             job = replace(job, claim=None, hold=None, not_before=None, before_edit=None)
+            job = replace(job, cron=None, awaits_parents=False)
             return replace(job, outcome="cancelled", message=message, exit_code=None, ended_at=now)
         case e.Retried():
-            job = replace(job, outcome=None, message="", retries=0, refusals=0, probation=None, refused_by=())
-            return replace(job, first_seen=records.counters.epoch)
+            return replace(_queued_again(job, records), probation=None, refused_by=())
+        case e.Scheduled():
+            cron = CronRecord(event.schedule, now, event.next_run) if event.schedule else None
+            return replace(job, cron=cron)
+        case e.RunDue():  # its `source` is resolved anew
+            cron = CronRecord("", now, None)
+            return replace(_queued_again(job, records), cron=cron, commit="", before_edit=None)
+        case e.ParentsChecked():  # it joins the queue like a job that arrives now
+            first_seen = records.counters.epoch if job.awaits_parents else job.first_seen
+            return replace(
+                job, parents_met=event.met, awaits_parents=bool(event.unmet), first_seen=first_seen
+            )
         case e.UidChanged():
             return replace(job, uid=event.uid, dropped_uid="" if event.uid else job.uid)
         case e.Stranded() if job.attempt:
@@ -287,6 +307,11 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
         case e.Ended() if job.attempt:
             return _ended(job, job.attempt, event)
     raise AssertionError(f"{event} doesn't apply to {job}")
+
+
+def _queued_again(job: JobRecord, records: Records) -> JobRecord:
+    job = replace(job, outcome=None, message="", retries=0, refusals=0, is_past_parents=False)
+    return replace(job, first_seen=records.counters.epoch)
 
 
 def _folder_moved(job: JobRecord, attempt: JobAttempt, event: e.FolderMoved) -> JobRecord:
@@ -331,7 +356,8 @@ def _ended(job: JobRecord, attempt: JobAttempt, event: e.Ended) -> JobRecord:
     if event.then == "requeue" or job.outcome:
         return job
     outcome = ("succeeded" if event.how == "succeeded" else "failed") if event.then == "finish" else None
-    return replace(job, outcome=outcome, claim=None, hold=None)
+    ran_for = round(event.at - attempt.started_at, 1) if outcome else job.ran_for
+    return replace(job, outcome=outcome, claim=None, hold=None, ran_for=ran_for)
 
 
 def _changed_node(node: NodeRecord, event: e.NodeEvent, serial: int, now: float) -> NodeRecord:

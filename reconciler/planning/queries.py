@@ -5,13 +5,16 @@ them into names, counts and GPUs, so that reports and the node steps need not kn
 decision. The sections are: projects, running jobs, which nodes a job can use, and the queue.
 """
 
+from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from itertools import takewhile
+from math import inf
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from reconciler.model.desired import Reservation
 from reconciler.model.gpu_map import GpuPiece
 from reconciler.model.jobs import Job, Request, Terms, project_of
 from reconciler.model.records import JobRecord
@@ -88,6 +91,24 @@ def overruns(world: World, job: Job) -> Iterator[Overrun]:
                 yield Overrun(each.field, each.owner, group, -(-needed // state.unit))
 
 
+class ReservationUse(NamedTuple):
+    terms: Reservation
+    used: float
+    kept: dict[str, float]  # by group, from jobs that couldn't be displaced in time
+    missing: float
+
+
+def reservation_uses(world: World) -> Iterator[ReservationUse]:
+    """Of those that haven't ended."""
+    for each in world.state.reservations.coming:
+        kept: Counter[str] = Counter()
+        for node, amount in each.kept.items():
+            kept[node.group or ""] += amount
+        used = each.terms.gpus - world.gpus(each.unused) if each.terms.start <= world.now else 0
+        by_group = {group: world.gpus(amount) for group, amount in kept.items()}
+        yield ReservationUse(each.terms, round(used, 6), by_group, world.gpus(each.missing))
+
+
 # Running jobs
 
 
@@ -96,12 +117,19 @@ class RunningJob(NamedTuple):
     terms: Terms
     preemptible: bool  # by its terms, or because it no longer fits its project's quota
     work_at_risk: float  # GPU-seconds, as the choice of victims weighs them
+    timeout_at: float
 
 
 def running_on(world: World, node: str) -> list[RunningJob]:
     """The jobs on a node that haven't been told to stop."""
     return [
-        RunningJob(each.id, each.job.terms, world.state.is_preemptible(each), cost(each, world.now))
+        RunningJob(
+            each.id,
+            each.job.terms,
+            world.state.is_preemptible(each),
+            cost(each, world.now),
+            each.started_at + (each.job.terms.timeout or inf),
+        )
         for each in world.running_on(node)
     ]
 
@@ -246,6 +274,8 @@ def _short_of(
 
 def could_ever_fit(world: World, terms: Terms) -> bool:
     """Counting nodes that are out of service, and those whose transition is held up as they will be after it."""
+    if world.state.nodes.scopes(terms):
+        return True
     held_up = world.blocked.keys() | world.budgets.waiting.keys()
     return bool(world.state.nodes.scopes_among(terms, -1)) or any(
         world.checkpoints.will_take(name, terms) for name in held_up
@@ -279,6 +309,13 @@ def labels_of(world: World, node: str) -> Mapping[str, str]:
 
 def queue_length(world: World) -> int:
     return len(world.state.queue)
+
+
+def queued_jobs(world: World) -> list[Job]:
+    """Those that some node could take, by priority and age."""
+    state = world.state
+    classes = (each for each in state.queue.classes() if state.nodes.scopes(each.jobs[0].job.terms))
+    return [each.job for each in sorted((job for each in classes for job in each.jobs), key=order_of)]
 
 
 def below_share_since(world: World, job: Job) -> list[float]:
@@ -346,7 +383,7 @@ class LimitInUse(NamedTuple):
 class Blocker(Struct, eq=False):
     """Why a pending job doesn't start. `cause` is the first of these that holds:
 
-    nodes    no node that is in service could take it, even if empty
+    nodes    no node that is in service, and not kept for a reservation, could take it, even if empty
     limit    it would pass `limit`
     room     the nodes that it can use are too busy
     refusal  the only free room is on nodes that have refused it
@@ -363,6 +400,7 @@ class Blocker(Struct, eq=False):
     usable_nodes: int = 0
     limit: LimitInUse | None = None
     held_for: tuple[str, ...] = ()
+    reserved_for: tuple[str, ...] = ()  # the reservations that keep it off some of its nodes
 
 
 class Blockers:
@@ -382,7 +420,16 @@ class Blockers:
         has_hold = record.hold is not None
         project = job.project if not terms.preemptible or job.project in self._limited else ""
         capped_matrix = job.max_parallel and job.matrix
-        key = terms.request, node_terms(terms), queued.past, has_hold, project, capped_matrix
+        key: tuple[Hashable, ...] = (
+            terms.request,
+            node_terms(terms),
+            queued.past,
+            has_hold,
+            project,
+            capped_matrix,
+        )
+        if self._world.state.reservations.coming:
+            key = (*key, job.project, terms.timeout, job.grace_period)
         blocker = self._known.get(key) or self._known.setdefault(key, self._find(queued, has_hold))
         if blocker.cause != "hold":
             return blocker
@@ -397,6 +444,9 @@ class Blockers:
         state, terms, past = self._world.state, queued.job.terms, queued.past
         blocker = Blocker("nodes", terms, has_hold, past.checkpoint_on, past.refused_by, past.on_probation)
         blocker.needs_a_fill = past.needs_a_fill
+        could_use = sum(scope.mask for scope in state.nodes.scopes(terms).values())
+        closed = state.reservations.closed_to(queued.job) if state.reservations.coming else {}
+        blocker.reserved_for = tuple(sorted(name for name, nodes in closed.items() if nodes & could_use))
         options = [each for each in candidates(state, queued) if each.usable]
         masks = [each.eligible for each in options]
         if matrix := full_matrix(state, queued.job):

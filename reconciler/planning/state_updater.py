@@ -79,6 +79,7 @@ class StateUpdater:
             and job.run_hash == record.run_hash
             and job.uid == record.uid
             and record.not_before is None
+            and not record.is_deferred
         )
 
     def _makes_way(self, attempt: JobAttempt) -> bool:

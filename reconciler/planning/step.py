@@ -6,11 +6,13 @@ It has no clock, disk, network or randomness: the same input gives the same byte
 from math import inf
 from typing import NamedTuple
 
+from reconciler.model.calendar import Calendar
 from reconciler.model.desired import DesiredState
 from reconciler.model.events import Event
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Action, Blocked
 from reconciler.planning.jobs.lifecycle import reconcile_jobs
+from reconciler.planning.jobs.reservations import follow_reservations
 from reconciler.planning.jobs.share_history import record_shares, update_weights
 from reconciler.planning.jobs.starts import run_scheduler, start_claimed_jobs
 from reconciler.planning.jobs.stranded import give_up_stranded
@@ -27,8 +29,10 @@ class Step(NamedTuple):
     wake_at: float  # when the passing of time alone may call for another step
 
 
-def step(desired: DesiredState, observed: Observed, now: float, options: StepOptions) -> Step:
-    world = World(desired, observed, now)
+def step(
+    desired: DesiredState, observed: Observed, now: float, calendar: Calendar, options: StepOptions
+) -> Step:
+    world = World(desired, observed, now, calendar)
     events, actions = advance(world, options)
     return Step(events, actions, waits(world), world.next_wake())
 
@@ -40,6 +44,7 @@ def advance(world: World, options: StepOptions) -> tuple[list[Event], list[Actio
     reconcile_jobs(world, options)
     if world.paused:
         return world.events, world.actions
+    follow_reservations(world)
     reconcile_nodes(world, options)
     start_claimed_jobs(world)
     update_weights(world)

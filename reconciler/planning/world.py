@@ -17,6 +17,7 @@ from math import inf
 from msgspec.structs import replace
 
 from reconciler.model import events as e
+from reconciler.model.calendar import Calendar
 from reconciler.model.desired import DEFAULT_GROUP, DesiredState, Project
 from reconciler.model.jobs import Job, project_of
 from reconciler.model.membership import Membership
@@ -29,9 +30,11 @@ from reconciler.model.value import digest
 from reconciler.model.wanted_jobs import wanted_job, wanted_jobs
 from reconciler.planning.apply_event import record
 from reconciler.planning.jobs.checkpoints import Checkpoints
+from reconciler.planning.jobs.parents import Parents
 from reconciler.planning.nodes.disruption_budget import DisruptionBudgets
 from reconciler.planning.nodes.goals import Goal, goal_of
 from reconciler.planning.nodes.node_info import node_info
+from reconciler.planning.nodes.windows import Windows
 from reconciler.planning.state_updater import StateUpdater
 from reconciler.scheduling.fair_share import Amount
 from reconciler.scheduling.nodes import NodeInfo
@@ -44,8 +47,9 @@ from reconciler.scheduling.state import Booking, SchedulerState
 class World:
     """One cluster at one moment: what is wanted, what is recorded, what the nodes report, and indexes of those."""
 
-    def __init__(self, desired: DesiredState, observed: Observed, now: float) -> None:
+    def __init__(self, desired: DesiredState, observed: Observed, now: float, calendar: Calendar) -> None:
         self.desired = desired
+        self.calendar = calendar
         self.jobs = wanted_jobs(desired, observed.records)  # a simulation adds to these, and changes the hash
         self.content_hash = desired.content_hash
         self.target = observed.target
@@ -67,6 +71,9 @@ class World:
         self.stranded: set[str] = set()
         self.moving: set[str] = set()  # jobs whose working folders are on their way
         self.draining: set[str] = set()
+        self.awaiting_window: dict[str, float] = {}  # by node, when it opens
+        self.windows = Windows(desired, calendar, now)
+        self.parents = Parents(self.jobs, self.records)
         self.jobs_with_news = self.jobs.keys() | self.records.jobs.keys()
         self.nodes_with_news = set(self.reports)
         self.wake_at = inf  # for nodes and the scheduler; jobs have alarms
@@ -114,6 +121,7 @@ class World:
             self.updater.update(job_id)
         for project, serial in self.records.last_starts.items():
             self.state.note_start(project, serial)
+        self.state.reservations.declare(desired.reservations.values(), now)
 
     @cached_property
     def entitlements(self) -> dict[str, e.Entitlement]:
@@ -132,7 +140,10 @@ class World:
         self.state.set_weights(self.records.counters.shares.weight_factors if is_remembered else {})
 
     def _goal(self, name: str) -> Goal:
-        goal = goal_of(self.desired, self._membership, name, self.reports[name], self.records.nodes.get(name))
+        node_record = self.records.nodes.get(name)
+        goal = goal_of(self.desired, self._membership, name, self.reports[name], node_record)
+        if opens := self.windows.closed_until(self.windows.pool_for(goal.pool, node_record)):
+            goal = replace(goal, window_opens=opens)
         return replace(goal, operator_cordon=True) if name in self._operator_cordons else goal
 
     def _info(self, name: str) -> NodeInfo:
@@ -174,6 +185,9 @@ class World:
         submission = self.records.submissions.get(job_id)
         job = self.jobs.get(job_id) or (submission and submission.job)
         return job.owner if job else ""
+
+    def describe_time(self, at: float) -> str:
+        return self.calendar.describe(at, self.desired.cluster.time_zone)
 
     def gpus(self, amount: Amount) -> float:
         """A scheduler's amount as GPUs, for people to read. Whole numbers stay whole."""
@@ -287,6 +301,14 @@ class World:
         attempts = ((job_id, self.records.jobs[job_id].attempt) for job_id in sorted(self.moving))
         return [job_id for job_id, attempt in attempts if attempt and name in attempt.folder_from]
 
+    def await_window(self, name: str, opens: float) -> None:
+        """Notes when the window opens that a node's transition waits for; 0 if it waits for none."""
+        if before := self.awaiting_window.pop(name, 0.0):
+            self.state.nodes.toggle_closing(name, before)
+        if opens:
+            self.awaiting_window[name] = opens
+            self.state.nodes.toggle_closing(name, opens)
+
     def refresh_node(self, name: str) -> None:
         """Shows the scheduler and the budgets what has become of a node."""
         state, node_record = self.state, self.records.nodes.get(name)
@@ -295,7 +317,7 @@ class World:
         is_at_rest = node_record and self.goals[name].is_met(node_record) and not node_record.taints
         (self._nodes_at_rest.add if is_at_rest else self._nodes_at_rest.discard)(name)
         # Only under a cordon does what the scheduler sees of a node depend on the jobs there.
-        if self._shown[name] == (self.reports[name], node_record) and not (
+        if self._shown.get(name) == (self.reports[name], node_record) and not (
             node_record and node_record.cordoned
         ):
             return
@@ -367,3 +389,9 @@ class World:
         self.state.advance_to(now)
         while self._alarms and self._alarms[0][0] <= now:
             self.jobs_with_news.add(heappop(self._alarms)[1])
+        for name, goal in self.goals.items() if self.windows.advance_to(now) else ():
+            opens = self.windows.closed_until(self.windows.pool_for(goal.pool, self.records.nodes.get(name)))
+            if opens != goal.window_opens:
+                self.goals[name] = replace(goal, window_opens=opens)
+                self._shown.pop(name, None)
+                self.nodes_with_news.add(name)

@@ -25,3 +25,4 @@ ARGUMENT_BYTES = (128 << 10) - 1  # Linux refuses a longer argument or variable
 SIMULATED_NODES = 50_000
 SIMULATED_GPUS = 400_000
 GPUS_IN_NODE = 1024
+RESERVATIONS = 200

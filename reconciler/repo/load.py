@@ -6,7 +6,7 @@ of a typo would otherwise be stopped.
 """
 
 import gc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,6 +20,7 @@ from reconciler.model.value import digest
 from reconciler.repo.cache import read_all
 from reconciler.repo.checks.jobs import check_jobs
 from reconciler.repo.checks.known_nodes import known_nodes
+from reconciler.repo.checks.parents import check_parents
 from reconciler.repo.checks.placeholders import check_placeholders
 from reconciler.repo.checks.pools import check_capacity, check_nodes, check_pools
 from reconciler.repo.reading.files import RepoFiles, read_files
@@ -30,6 +31,7 @@ from reconciler.repo.resolve.machines import resolve_machines
 from reconciler.repo.resolve.policies import resolve_policies
 from reconciler.repo.resolve.pools import resolve_nodes, resolve_pools
 from reconciler.repo.resolve.projects import resolve_projects
+from reconciler.repo.resolve.reservations import resolve_reservations
 
 
 @dataclass(frozen=True)
@@ -64,16 +66,17 @@ def load(
         return load_files(read_files(folder, revision, overlay or {}))
 
 
-def load_files(files: RepoFiles) -> LoadedRepo:
+def load_files(files: RepoFiles, left_out: Collection[str] = ()) -> LoadedRepo:
+    """`left_out` are the projects whose files aren't among these."""
     complete = not any(each.severity == "error" for each in files.problems)
     with gc_paused():
         inventory = Inventory(read_all(files.revision.folder, files.contents), complete, files.linked)
-        desired = _resolve(inventory)
+        desired = _resolve(inventory, left_out)
     diagnostics = in_order([*files.problems, *inventory.problems])
     return LoadedRepo(desired, diagnostics, files.revision, inventory, files)
 
 
-def _resolve(inventory: Inventory) -> DesiredState | None:
+def _resolve(inventory: Inventory, left_out: Collection[str]) -> DesiredState | None:
     cluster, rules = resolve_cluster(inventory)
     policies = resolve_policies(inventory)
     pools = resolve_pools(inventory, rules, policies)
@@ -87,10 +90,12 @@ def _resolve(inventory: Inventory) -> DesiredState | None:
         projects=(projects := resolve_projects(inventory, pools)),
         jobs=resolve_jobs(inventory, rules, projects),
         machines=resolve_machines(inventory, rules),
+        reservations=resolve_reservations(inventory, rules, cluster, projects),
     )
     nodes = known_nodes(desired)
     check_pools(inventory, rules, desired, nodes)
     check_placeholders(inventory)
+    check_parents(inventory, inventory.job_documents, desired.jobs, left_out)
     if inventory.is_valid_apart_from_jobs:  # on a broken picture of the cluster, these would only mislead
         check_nodes(inventory, desired, nodes)
         check_capacity(inventory, desired, nodes)

@@ -60,6 +60,7 @@ class SoundPart(NamedTuple):
             "Node": last.nodes.keys() - new.nodes.keys(),
             "NodePool": last.pools.keys() - new.pools.keys(),
             "Project": last.projects.keys() - new.projects.keys(),
+            "Reservation": last.reservations.keys() - new.reservations.keys(),
             "SimulatedNode": machines | {name.removesuffix("-0") for name in machines},
         }
         for kind, names in gone.items():
@@ -84,7 +85,7 @@ def sound_part(whole: LoadedRepo) -> SoundPart:
         left_out = set(filter(is_left_out, whole.source.names))
         if len(faults) == known or _hides_a_shared_file(whole.source, left_out):
             return SoundPart(whole, whole, {}, whole.diagnostics, WordIndex())
-        loaded = load_files(whole.source.without(left_out))
+        loaded = load_files(whole.source.without(left_out), faults.keys())
         diagnostics += loaded.diagnostics
     stray = WordIndex()
     for file, text in whole.inventory.stray:

@@ -1,8 +1,10 @@
 """What differs between two desired states, by pool, project and job. It needs no cluster."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Literal, TypeVar
 
+from reconciler.model.calendar import Calendar
 from reconciler.model.desired import (
     Cluster,
     DesiredState,
@@ -11,6 +13,7 @@ from reconciler.model.desired import (
     PodSettings,
     Pool,
     Project,
+    Reservation,
 )
 from reconciler.model.jobs import Job
 from reconciler.model.names import natural_key
@@ -25,19 +28,21 @@ Fields = dict[str, object]
 """Text is shown. Any other value, such as a command, is only compared."""
 
 
-def changes(base: DesiredState, new: DesiredState) -> list[RepoChange]:
+def changes(base: DesiredState, new: DesiredState, calendar: Calendar) -> list[RepoChange]:
     name = new.cluster.name
+    reservation = partial(_reservation, describe=lambda at: calendar.describe(at, new.cluster.time_zone))
     return [
         *_compare("cluster", {name: base.cluster}, {name: new.cluster}, _cluster, lambda old, new: ""),
         *_compare("pool", base.pools, new.pools, _pool, _pool_disruption),
         *_compare("node", base.nodes, new.nodes, _node, _node_disruption),
         *_compare("project", base.projects, new.projects, _project, lambda old, new: ""),
+        *_compare("reservation", base.reservations, new.reservations, reservation, lambda old, new: ""),
         *_compare("job", base.jobs, new.jobs, _job, _job_disruption),
     ]
 
 
 def _compare(
-    kind: Literal["cluster", "pool", "node", "project", "job"],
+    kind: Literal["cluster", "pool", "node", "project", "reservation", "job"],
     base: Mapping[str, T],
     new: Mapping[str, T],
     fields: Callable[[T], Fields],
@@ -91,6 +96,7 @@ def _cluster(cluster: Cluster) -> Fields:
         "fairShare.maxWorkLost": format_gpu_hours(cluster.fair_share.max_work_lost),
         "fairShare.patience": format_duration(cluster.fair_share.patience),
         "fairShare.halfLife": _duration(cluster.fair_share.half_life),
+        "timeZone": cluster.time_zone,
         "policy labels": f"{cluster.schedule_label}, {cluster.placement_label}",
     }
 
@@ -140,6 +146,9 @@ def _pool(pool: Pool) -> Fields:
         "maintenance command": pool.maintenance.run if pool.maintenance else (),
         "maxUnavailable": format_percent(share) if share else str(rollout.max_unavailable),
         "drainTimeout": f"{format_duration(rollout.drain_timeout)}, then {rollout.on_timeout}",
+        "window": f"{window.cron} for {format_duration(window.duration)}"
+        if (window := rollout.window)
+        else "",
         "ignoreProcesses": _listed(rollout.ignore_processes),
         **_pod_settings(pool.pods),
     }
@@ -154,7 +163,7 @@ def _pool_disruption(old: Pool | None, new: Pool | None) -> str:
         return f"its nodes are {leaving}"
     maintained = new.maintenance and not (old.maintenance and old.maintenance.id == new.maintenance.id)
     if maintained or not old.policy.same_setup(new.policy):
-        return "each of its nodes is drained and reset"
+        return "each of its nodes is drained and reset" + ", inside its window" * bool(new.rollout.window)
     effects = [_eviction(old, new)]
     if old.selector != new.selector or not set(old.nodes) <= set(new.nodes):
         effects.append(f"nodes that no longer match are {leaving}")
@@ -206,6 +215,16 @@ def _allowed_mounts(project: Project) -> str:
     return _listed(named) or "nothing"
 
 
+def _reservation(reservation: Reservation, describe: Callable[[float], str]) -> Fields:
+    return {
+        "project": reservation.project,
+        "gpus": str(reservation.gpus),
+        "start": describe(reservation.start),
+        "end": describe(reservation.end),
+        "constraints": _listed(reservation.constraints),
+    }
+
+
 def _job(job: Job) -> Fields:
     terms = job.terms
     return {
@@ -218,6 +237,8 @@ def _job(job: Job) -> Fields:
         "preemptible": "" if terms.preemptible else "false",
         "timeout": _duration(terms.timeout),
         "checkpointEvery": _duration(terms.checkpoint_every),
+        "after": _listed(job.after),
+        "cron": job.cron,
         "restart": "" if job.restart == "never" else job.restart,
         "suspend": "true" if job.suspend else "",
         "maxParallel": str(job.max_parallel or ""),
@@ -233,7 +254,7 @@ def _job_disruption(old: Job | None, new: Job | None) -> str:
     if new is None or new.suspend:
         return "stopped if it is running"
     if old.run_hash != new.run_hash:
-        return "restarted if it is running, and run again if it has finished"
+        return "restarted if it is running" + ", and run again if it has finished" * (not new.cron)
     if not set(new.terms.constraints) <= set(old.terms.constraints):
         return "restarted if its node fails the new constraints"
     return ""

@@ -60,6 +60,19 @@ def _describe(event: e.Event) -> tuple[str, str] | None:
             return "cancel", f"cancelled by {event.by}"
         case e.Retried():
             return "retry", f"queued again by {event.by}"
+        case e.ReservationsChanged():
+            news = [f"the reservation {each} is in force" for each in event.began]
+            return "reservation", "; ".join(
+                news + [f"the reservation {each} has ended" for each in event.ended]
+            )
+        case e.Scheduled() if event.next_run is not None:
+            return "schedule", f"its next run is due {event.when}"
+        case e.RunDue():
+            return "due", "queued for a new run"
+        case e.ParentsChecked() if event.unmet:
+            return "after", f"waits for {first_few(event.unmet)}"
+        case e.ParentsChecked() if event.met:
+            return "after", f"no longer waits for {first_few(event.met)}"
         case e.Claimed():
             return "claim", f"promised room on {where(event.placements)}"
         case e.ClaimDropped():

@@ -12,6 +12,7 @@ from reconciler.model.names import natural_key
 from reconciler.model.records import JobRecord
 from reconciler.planning import queries
 from reconciler.planning.world import World
+from reconciler.reports.deferral_reasons import has_failed, unmet_parents
 from reconciler.reports.outlook import outlook
 from reconciler.reports.pending_reasons import describe_exclusion, describe_gpus
 from reconciler.reports.remedies import as_advice, remedies
@@ -39,6 +40,8 @@ def explain_job(
 
 
 def _explain_pending(world: World, job: Job, record: JobRecord, found: v.JobExplanation) -> v.JobExplanation:
+    if record.is_deferred:
+        return replace(found, suggestions=tuple(_ends_of_deferral(world, job, record)))
     blocker = queries.Blockers(world).of(job.id, job, record)
     found = replace(found, ruled_out=tuple(_ruled_out(world, job, blocker)))
     if unmet := world.prerequisites.unmet(job):
@@ -63,6 +66,17 @@ def _explain_pending(world: World, job: Job, record: JobRecord, found: v.JobExpl
         waits_for=waits_for,
         waits_until=until,
     )
+
+
+def _ends_of_deferral(world: World, job: Job, record: JobRecord) -> Iterator[str]:
+    if record.next_run is not None:
+        yield f"`reconciler retry {job.id}` runs it now"
+    for parent in unmet_parents(job, record) if record.awaits_parents else ():
+        if has_failed(world, parent):
+            failed_only = " --failed" * (
+                parent.job not in world.jobs and not world.parents.tally(parent.job)["cancelled"]
+            )
+            yield f"`reconciler retry {parent.job}{failed_only}`: this job goes on once that has succeeded"
 
 
 def _ruled_out(world: World, job: Job, blocker: queries.Blocker) -> Iterator[v.RuledOut]:

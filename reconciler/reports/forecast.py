@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from reconciler.model.calendar import Calendar
 from reconciler.model.desired import DesiredState
 from reconciler.model.jobs import Job
 from reconciler.model.names import natural_key
@@ -21,6 +22,7 @@ from reconciler.planning.predict import predict
 from reconciler.planning.state_updater import is_pending
 from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
+from reconciler.reports.calendar_views import coming_windows, reservation_views
 from reconciler.reports.pending_reasons import PendingReasons
 from reconciler.reports.plan_warnings import node_warnings, remaining_warnings, taint_warnings
 from reconciler.reports.reruns import reruns
@@ -31,8 +33,8 @@ class Forecast(NamedTuple):
     world: World  # once the plan is done
 
 
-def forecast(desired: DesiredState, observed: Observed, now: float) -> Forecast:
-    world = World(desired, observed, now)
+def forecast(desired: DesiredState, observed: Observed, now: float, calendar: Calendar) -> Forecast:
+    world = World(desired, observed, now, calendar)
     record_endings(world, losses=False)
     used_before, forced_before = queries.gpus_used(world), queries.forced_preemptible(world)
     again = reruns(world.jobs, world.records)
@@ -53,6 +55,8 @@ def forecast(desired: DesiredState, observed: Observed, now: float) -> Forecast:
         tuple(shares(world, used_before)),
         tuple(warnings),
         tuple(again),
+        tuple(coming_windows(world)),
+        tuple(reservation_views(world)),
     )
     return Forecast(plan, world)
 
@@ -78,7 +82,7 @@ def what_if(world: World, desired: DesiredState, edited: Job | None = None) -> t
         observed.records.submissions[edited.id] = replace(submission, job=edited)
     elif edited:
         desired = replace(desired, jobs=desired.jobs | {edited.id: edited})
-    copy = World(desired, observed, world.now)
+    copy = World(desired, observed, world.now, world.calendar)
     copy.paused = ""
     predict(copy)
     return copy, run_to_rest(copy, StepOptions())

@@ -5,7 +5,7 @@ again. A job that is removed, changed, suspended or tainted away always counts. 
 claim never does, as that is the scheduler's everyday work. Any other stop counts if it leaves the job waiting, so a
 rollout after which the jobs run again passes.
 
-A plan lets no time pass, but a drain that is held up, or waits for a node to answer, goes on later with nobody
+A plan lets no time pass, but a drain that is held up, or waits for a node or a window, goes on later with nobody
 watching. So the judgement also plays such drains to their end. What an earlier revision set going is not held against
 this one.
 """
@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from reconciler.model.calendar import Calendar
 from reconciler.model.desired import DesiredState
 from reconciler.model.job_diff import changed_jobs
 from reconciler.model.jobs import project_of
@@ -46,12 +47,16 @@ def stops_too_many(stopped: int, running: int) -> bool:
 
 
 def find_mass_removal(
-    desired: DesiredState, last: DesiredState | None, observed: Observed, ahead: Forecast | None = None
+    desired: DesiredState,
+    last: DesiredState | None,
+    observed: Observed,
+    calendar: Calendar,
+    ahead: Forecast | None = None,
 ) -> MassRemoval | None:
     """`last` is the revision in force, where that is known. `ahead` is the forecast, where one has been made."""
     if desired.content_hash == (last.content_hash if last else observed.records.counters.content_hash):
         return None  # a revision is judged only when it is first applied
-    ahead = ahead or forecast(desired, observed, observed.at)
+    ahead = ahead or forecast(desired, observed, observed.at, calendar)
     found, jobs = _disruptions(RevisionReach(desired, last, observed), observed, ahead)
     released, managed = released_nodes(desired, last, observed)
     if released > max(managed / 2, _FEW_NODES):
@@ -131,7 +136,7 @@ def _stopped(actions: list[Action], reach: RevisionReach) -> set[str]:
 
 
 def _after_the_waits(blocked: World) -> list[Action]:
-    """What follows a plan, once the nodes that aren't ready are back and each drain that is held up gets its way."""
+    """What follows a plan, once silent nodes are back, windows are open, and each held drain gets its way."""
     observed = blocked.observed()
     nodes = {
         name: report
@@ -139,7 +144,13 @@ def _after_the_waits(blocked: World) -> list[Action]:
         else replace(report, ready=True, silent_since=None)
         for name, report in observed.nodes.items()
     }
-    world = World(blocked.desired, replace(observed, nodes=nodes), blocked.now)
+    pools = {
+        name: replace(pool, rollout=replace(pool.rollout, window=None))
+        for name, pool in blocked.desired.pools.items()
+    }
+    world = World(
+        replace(blocked.desired, pools=pools), replace(observed, nodes=nodes), blocked.now, blocked.calendar
+    )
     predict(world)
     actions, seen = run_to_rest(world, StepOptions()), set[str]()
     while held := sorted(world.draining - seen):

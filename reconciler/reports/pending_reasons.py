@@ -13,6 +13,7 @@ from reconciler.model.taints import Taint
 from reconciler.planning import queries
 from reconciler.planning.jobs.placeholders import is_placeholder
 from reconciler.planning.world import World
+from reconciler.reports.deferral_reasons import describe_next_run, describe_parents
 
 
 @lru_cache(1024)
@@ -80,6 +81,8 @@ class PendingReasons:
             return Pending(job_id, reason + _stranded_note(world, record), owner=job.owner)
         blocker = self._blockers.of(job_id, job, record)
         reason, placeable = self._described(blocker, job.project if blocker.limit else "")
+        if blocker.reserved_for and blocker.cause in ("room", "hold"):
+            reason += f"; {_describe_reserved(blocker)}"
         if blocker.on_probation:
             reason += f"; {_describe_probation(world, job, record)}"
         return Pending(
@@ -97,6 +100,10 @@ def _stranded_note(world: World, record: JobRecord) -> str:
 def _why_not_queued(world: World, job: Job, record: JobRecord) -> str:
     if is_placeholder(job.launch.command):
         return "its command is a placeholder; fill it in from the original job"
+    if record.next_run is not None:
+        return describe_next_run(world, record.next_run)
+    if record.awaits_parents:
+        return describe_parents(world, job, record)
     is_stranded = record.attempt is not None and record.attempt.stranded
     if record.not_before is not None and is_stranded:
         return f"waits {time_until(world, record.not_before)}, as other lost nodes are coming back"
@@ -139,6 +146,8 @@ def _describe(
         return f"waits for {home}, where its checkpoint is, to be back in service", True
     if home:
         return f"waits for room on {home}, where its checkpoint is{held}", True
+    if blocker.cause == "nodes" and blocker.reserved_for:
+        return _describe_reserved(blocker), True
     if blocker.cause == "nodes":
         return _describe_no_node(world, terms, blocker.needs_a_fill), queries.could_ever_fit(world, terms)
     if blocker.cause == "refusal":
@@ -151,6 +160,12 @@ def _describe(
     full = f" (at the Pod limit: {first_few(at_pod_limit)})" if at_pod_limit else ""
     old = "; others have an agent too old to fetch its folder" if blocker.needs_a_fill else ""
     return f"no room for {replicas}{request} on the {nodes} that it can use{full}{old}{held}", True
+
+
+def _describe_reserved(blocker: queries.Blocker) -> str:
+    cause = "of its project's minRuntime" if blocker.terms.preemptible else "it isn't preemptible"
+    reservations = first_few(blocker.reserved_for)
+    return f"it may not borrow the GPUs of the reservation {reservations}, because {cause} and it might not end in time"
 
 
 def _nodes_at_pod_limit(world: World) -> list[str]:

@@ -42,7 +42,7 @@ def reruns(jobs: Mapping[str, Job], records: Records, among: Iterable[str] | Non
     found = (
         Rerun(job_id, was, record.outcome, record.run_hash != jobs[job_id].run_hash)
         for job_id, (was, record) in pairs.items()
-        if record.outcome
+        if record.outcome and not jobs[job_id].cron  # which runs again anyway
     )
     return sorted(found, key=lambda each: natural_key(each.job))
 

@@ -11,6 +11,7 @@ from math import inf
 from msgspec.structs import replace
 
 from reconciler.model import events as e
+from reconciler.model.calendar import Calendar
 from reconciler.model.desired import DesiredState
 from reconciler.model.names import counted, first_few
 from reconciler.model.node_reports import NodeReport
@@ -34,6 +35,7 @@ def simulate(
     desired: DesiredState,
     nodes: Mapping[str, NodeReport],
     arrivals: Sequence[Arrival],
+    calendar: Calendar,
     *,
     queue: bool = True,
     on_progress: Callable[[int, int], None] | None = None,
@@ -43,14 +45,14 @@ def simulate(
     Without `queue`, a job that can't start on arrival is dropped. `on_progress` is told how many arrivals and
     endings have been played, and how many there can be.
     """
-    run = _Playback(_empty_cluster(desired, nodes), arrivals, queue)
+    run = _Playback(_empty_cluster(desired, nodes, calendar), arrivals, queue)
     while run.play_next_instant():
         if on_progress:
             on_progress(*run.progress())
     return run.result()
 
 
-def _empty_cluster(desired: DesiredState, nodes: Mapping[str, NodeReport]) -> World:
+def _empty_cluster(desired: DesiredState, nodes: Mapping[str, NodeReport], calendar: Calendar) -> World:
     """Of a node, only its hardware and own labels count: an outage at one moment says nothing of a month.
 
     Working folders that can move do so at once, as if they were shared.
@@ -67,7 +69,7 @@ def _empty_cluster(desired: DesiredState, nodes: Mapping[str, NodeReport]) -> Wo
         if not report.retired
     }
     observed = Observed(Target(desired.cluster.name, "local", ""), 0.0, reports, Records())
-    world = World(replace(desired, jobs={}), observed, 0.0)
+    world = World(replace(desired, jobs={}), observed, 0.0, calendar)
     run_to_rest(world, StepOptions())
     return world
 

@@ -62,6 +62,8 @@ class Timeline:
         self._led_from: defaultdict[str, set[str]] = defaultdict(set)  # attempts' jobs, by the node of rank 0
         self._unfinished: set[str] = set()
         self._suspended: frozenset[str] = frozenset()
+        self._between_runs: set[str] = set()
+        self._awaiting_parents: set[str] = set()
 
     def feed(self, log: Iterable[e.LoggedEvent]) -> None:
         for logged in log:
@@ -86,7 +88,18 @@ class Timeline:
         self.displacements = [each for each in self.displacements if each.at >= before]
 
     def _take(self, event: e.Event, at: float) -> None:
+        if isinstance(event, (e.Submitted, e.Forgotten, e.Cancelled, e.EditUndone)):
+            self._awaiting_parents.discard(event.job)
+        if isinstance(event, (e.Forgotten, e.Cancelled)):
+            self._between_runs.discard(event.job)
         match event:
+            case e.Scheduled():
+                self._defer(event.job, self._between_runs, at, is_deferred=event.next_run is not None)
+            case e.RunDue():
+                self._unfinished.add(event.job)
+                self._defer(event.job, self._between_runs, at, is_deferred=False)
+            case e.ParentsChecked():
+                self._defer(event.job, self._awaiting_parents, at, is_deferred=bool(event.unmet))
             case e.Started():
                 self._unfinished.add(event.job)
                 self._leave_queue(event.job, at, started=True)
@@ -137,7 +150,18 @@ class Timeline:
             case e.RepoChanged():
                 self._change_repo(event, at)
 
+    def _defer(self, job: str, deferred: set[str], at: float, *, is_deferred: bool) -> None:
+        """A wait for a time or a parent is no wait for GPUs."""
+        if is_deferred:
+            deferred.add(job)
+            self.queued.pop(job, None)
+        else:
+            deferred.discard(job)
+            self._join_queue(job, at)
+
     def _join_queue(self, job: str, at: float) -> None:
+        if job in self._between_runs or job in self._awaiting_parents:
+            return
         if job in self._unfinished and job not in self._suspended and job not in self._running:
             self.queued.setdefault(job, at)
 

@@ -24,6 +24,7 @@ from reconciler.planning import queries
 from reconciler.planning.nodes.goals import found_schedule
 from reconciler.planning.nodes.node_info import all_taints, unusable_gpus
 from reconciler.planning.world import World
+from reconciler.reports.deferral_reasons import describe_next_run
 from reconciler.reports.pending_reasons import PendingReasons, describe_request
 
 _STATES: tuple[JobState, ...] = (
@@ -81,6 +82,9 @@ def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[
             then = stepped.records.jobs.get(job_id, record)
             starts = then.attempt and not then.attempt.stranded
             reason = STARTS_NEXT if starts else reasons.of(job_id, job, then).reason
+        next_run = stepped.records.jobs.get(job_id, record).next_run
+        if finished and next_run is not None:
+            reason = f"{reason}; {describe_next_run(world, next_run)}".removeprefix("; ")
         placements = attempt.placements if attempt else record.last_placements if finished else ()
         serving = [
             (world.replica(each.node, attempt.serial, rank), each.node)
@@ -102,6 +106,10 @@ def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[
             tuple(status.ports if status else {} for status, _ in serving),
             tuple((status and status.address) or node for status, node in serving),
             world.owner_of(job_id),
+            job.after if job else (),
+            next_run,
+            None,
+            "",
         )
 
 

@@ -181,11 +181,16 @@ class Claimant:
 
     def has_a_right_to(self, booking: Booking) -> bool:
         """Whether it could take the job's GPUs, if that lost no work and nothing shielded the job."""
-        return self.state.is_preemptible(booking) and self._ground_for_gpus(booking) is not None
+        may_go = self.state.is_preemptible(booking) and not self._is_covered(booking)
+        return may_go and self._ground_for_gpus(booking) is not None
+
+    def _is_covered(self, booking: Booking) -> bool:
+        """By a reservation, against which only its own project's priorities count."""
+        return booking.id in self.state.reservations.covered and booking not in self.outranked
 
     def as_victims(self, booking: Booking) -> list[Victim]:
         """The job on each ground that holds for it alone."""
-        if booking.protected or not self.state.is_preemptible(booking):
+        if booking.protected or not self.state.is_preemptible(booking) or self._is_covered(booking):
             return []
         ground, found = self._ground_for_gpus(booking), []
         if ground and self._is_affordable(victim := Victim(booking, ground)):

@@ -1,6 +1,8 @@
 """Which nodes a pending job may start on now, if they have room. Every rule that starts a job asks here."""
 
+from functools import reduce
 from math import inf
+from operator import or_
 
 from msgspec import Struct
 
@@ -19,9 +21,10 @@ class Candidate(Struct):
     account: Account
     scope: Scope
     limits: tuple[Limit, ...]
-    usable: int  # nodes, by their labels, taints and size and agent, and by where its checkpoint is
+    usable: int  # nodes, by their labels, taints and size and agent, by where its checkpoint is, and by reservations
     eligible: int  # those of them on which it passes no limit
     preferred: int  # the usable ones that haven't refused it, unless all have
+    avoided: int  # it goes there only if there is no other room
 
 
 def candidate(state: SchedulerState, queued: QueuedJob, group: str) -> Candidate | None:
@@ -36,9 +39,13 @@ def candidate(state: SchedulerState, queued: QueuedJob, group: str) -> Candidate
         usable = home if home & usable == home else 0
     if queued.past.needs_a_fill:
         usable &= ~state.nodes.old_agents
+    if state.reservations.coming:
+        usable &= ~reduce(or_, state.reservations.closed_to(job).values(), 0)
     eligible = usable & scope.within(_headroom(limits)) if limits else usable
     refused = state.nodes.mask_of(queued.past.refused_by) if queued.past.refused_by else 0
-    return Candidate(queued, job.terms, account, scope, limits, usable, eligible, usable & ~refused or usable)
+    preferred = usable & ~refused or usable
+    avoided = scope.avoided | state.nodes.closing_under(job, state.now)
+    return Candidate(queued, job.terms, account, scope, limits, usable, eligible, preferred, avoided)
 
 
 def candidates(state: SchedulerState, queued: QueuedJob) -> list[Candidate]:

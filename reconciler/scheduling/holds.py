@@ -4,11 +4,12 @@ A hold names nodes, and keeps the part of its job's needs that is free there. Wh
 `Holds.access` is the rule: whom a hold keeps out, and who may borrow its room until its job can start.
 """
 
+from functools import reduce
 from math import inf
+from operator import or_
 
 from msgspec import Struct
 
-from reconciler.model.jobs import Job
 from reconciler.model.records import Hold
 from reconciler.scheduling.accounts import Account, parting
 from reconciler.scheduling.capacity import Node, ReplicaPlacement, less_all, plus_all
@@ -118,6 +119,10 @@ class Holds:
                 access.no_victims |= 0 if within_quota else hold.mask
         return access
 
+    def full_access(self) -> HoldAccess:
+        """For a job that no hold keeps out."""
+        return HoldAccess(self._chooser, held=reduce(or_, [each.mask for each in self.active], 0))
+
     def strictest_access(self) -> HoldAccess:
         """At least that of any job which has no timeout and no checkpoints."""
         closed_by = [hold for hold in self.active if not (hold.lends_to_all or hold.is_open)]
@@ -140,7 +145,7 @@ class Holds:
         return holder_within_quota and holder.queued.first_seen < job.queued.first_seen
 
     def _lends(self, hold: HeldRoom, job: Candidate, within_quota: bool) -> bool:
-        if _latest_end(job.queued.job, self._context.now) <= hold.ready_by < inf:
+        if job.queued.job.latest_end(self._context.now) <= hold.ready_by < inf:
             return True
         can_yield = job.terms.preemptible and not job.account.min_runtime
         loses_little = self._state.checkpoint_interval(job.queued.job) < inf
@@ -256,7 +261,7 @@ class Holds:
         for node, replicas in hold.nodes.items():
             here, free = self._state.on_node[node], node.free
             ends = [
-                (_latest_end(each.job, min(each.started_at, now)), each.id, each)
+                (each.job.latest_end(min(each.started_at, now)), each.id, each)
                 for each in here
                 if each.job.terms.timeout
             ]
@@ -341,7 +346,3 @@ def _comes_first(hold: HeldRoom, job: Candidate) -> bool:
 
 def _age(job: Candidate) -> tuple[int, str, str]:
     return job.queued.first_seen, job.queued.id, job.account.group
-
-
-def _latest_end(job: Job, start: float) -> float:
-    return inf if job.terms.timeout is None else start + job.terms.timeout + job.grace_period

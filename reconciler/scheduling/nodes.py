@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from reconciler.model.desired import Cluster
 from reconciler.model.hardware import Hardware
-from reconciler.model.jobs import Request, Terms
+from reconciler.model.jobs import Job, Request, Terms
 from reconciler.model.policy import NO_POLICY, Policy
 from reconciler.model.taints import Taint
 from reconciler.scheduling.capacity import CapacityIndex, Node
@@ -75,6 +75,7 @@ class NodeIndex:
         self.empties: Partition[tuple[NodeType, FreeResources]] = Partition()
         self.open = self.waiting = self.arriving = 0  # `open` includes `waiting`
         self.old_agents = 0  # they fill no working folder
+        self._closing: dict[float, int] = {}  # by when their window opens, and they are drained
         self.updates = 0
         self._infos: dict[Node, NodeInfo] = {}
         self._scopes: dict[Hashable, dict[str, Scope]] = {}
@@ -124,6 +125,16 @@ class NodeIndex:
             self.waiting ^= bit
         elif service == "arriving":
             self.arriving ^= bit
+
+    def toggle_closing(self, name: str, at: float) -> None:
+        if nodes := self._closing.pop(at, 0) ^ self.by_name[name].bit:
+            self._closing[at] = nodes
+
+    def closing_under(self, job: Job, now: float) -> int:
+        """The nodes whose window may open before this job ends, if it starts now."""
+        if not self._closing:
+            return 0
+        return sum(nodes for at, nodes in self._closing.items() if at < job.latest_end(now))
 
     def gpus_in(self, group: str) -> int:
         """The GPUs of the group's nodes that are in service."""

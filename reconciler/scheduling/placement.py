@@ -4,7 +4,7 @@ A job goes back to its working folder if it can. Otherwise each replica takes th
 least GPU (see `packing`), among the nodes of the first of these kinds that has room for it:
 
 1. nodes where it can start now, before those where a job is still exiting or a reset is under way;
-2. nodes that aren't waiting for a rollout, and have no PreferNoSchedule taint;
+2. nodes that aren't waiting for a rollout, have no PreferNoSchedule taint, and whose window won't open under the job;
 3. nodes in racks that are in use, where some job needs a rack (`sameLabel`) or a label is called `rack`.
 
 Where that breaks no whole node, it joins other jobs of its project. A node can be reclaimed whole only while every
@@ -59,7 +59,7 @@ class Placer:
         if terms.replicas > 1 or terms.same_label:
             if not self._capacity.best(terms.request, mask):
                 return None
-            mask = self._domain(terms, mask, job.scope.avoided)
+            mask = self._domain(terms, mask, job.avoided)
         not_ready = self._exiting | self._state.nodes.arriving
         if terms.replicas == 1:
             return self._take_all([self._best(job, mask, not_ready)])
@@ -100,8 +100,8 @@ class Placer:
     def _best(self, job: Candidate, mask: int, not_ready: int) -> ReplicaPlacement | None:
         nodes, request = self._state.nodes, job.terms.request
         tiers = [mask]
-        if mask & (nodes.waiting | job.scope.avoided):
-            tiers[:0] = mask & ~nodes.waiting & ~job.scope.avoided, mask & ~nodes.waiting
+        if mask & (nodes.waiting | job.avoided):
+            tiers[:0] = mask & ~nodes.waiting & ~job.avoided, mask & ~nodes.waiting
         if mask & not_ready:
             for tier in tiers:
                 if node := self._best_node(job, tier & nodes.open & ~self._exiting):

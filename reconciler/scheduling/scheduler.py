@@ -1,5 +1,6 @@
 """One pass of the scheduler: projects take turns, in rounds, until a round starts nothing.
 
+    reserved_turns who goes first, as its reservation is in force
     ranking        whose turn it is
     eligibility    which nodes a job may use
     holds          which free room is kept for a large job
@@ -23,6 +24,7 @@ from reconciler.scheduling.eligibility import candidate
 from reconciler.scheduling.holds import Holds
 from reconciler.scheduling.openings import Opening
 from reconciler.scheduling.queue import JobClass, Order, order_of
+from reconciler.scheduling.reserved_turns import ReservedTurns
 from reconciler.scheduling.state import Booking, SchedulerState
 from reconciler.scheduling.turn_filter import TurnFilter
 from reconciler.scheduling.victim_search import find_victims
@@ -46,11 +48,12 @@ class Scheduler:
 
     def run(self, context: PassContext) -> Decisions:
         state, holds = self._state, self.holds
+        state.reservations.refresh()
         self._filter.begin_pass(context)
         holds.renew(context)
         drafts = Drafts(state, context, holds)
         while self._round(context, drafts):
-            pass
+            state.reservations.refresh()
         state.owners.end_pass()
         starts = sorted(
             (each for each in state.promised if each.state == "draft"), key=lambda each: each.serial
@@ -65,6 +68,11 @@ class Scheduler:
     def _round(self, context: PassContext, drafts: Drafts) -> bool:
         """Whether it started a job."""
         self.holds.begin_round()
+        if (
+            self._state.reservations.coming
+            and ReservedTurns(self._state, context, self.holds, drafts).take_all()
+        ):
+            return True
         done: set[Account] = set()
         failed_up_to: dict[Account, Order] = {}
         failed: dict[Account, set[JobClass]] = {}  # instead, where owners take turns, and the order changes

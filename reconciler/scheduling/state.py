@@ -22,6 +22,7 @@ from reconciler.scheduling.packing import Packer
 from reconciler.scheduling.queue import Backlog, JobClass, Queue, QueuedJob
 from reconciler.scheduling.racks import Racks
 from reconciler.scheduling.ranking import OwnerRanking, Ranking
+from reconciler.scheduling.reservations import Reservations
 from reconciler.scheduling.resources import FreeResources
 
 age_order = attrgetter("started_at", "serial")
@@ -104,6 +105,7 @@ class SchedulerState:
         self.queue = Queue(self.nodes, self.accounts)
         self.owners = OwnerRanking(owner_starts, unit)
         self.changes = Changes(self.accounts)
+        self.reservations = Reservations(self)
         self.holds: dict[str, Hold] = {}
         self.bookings: dict[str, Booking] = {}
         self.promised: dict[Booking, None] = {}  # the claims, and then the drafts in the order decided
@@ -118,7 +120,7 @@ class SchedulerState:
         self.changed_use: set[Account] = set()  # since whoever records it last cleared this
         self._loans: dict[str, dict[Booking, None]] = {}  # by the job whose held room they have borrowed
         self.exceeding_shares = 0  # bookings
-        self._now = -inf
+        self.now = -inf
         self._cheap_ends: list[tuple[float, int, Booking]] = []  # a heap
         self._ranking = Ranking(self.accounts.has_departments)
         self._unranked: set[Account] = set()
@@ -235,7 +237,7 @@ class SchedulerState:
         else:
             self.promised[booking] = None
             self.changes.promise(booking.account, booking.mask)
-        if (until := self._cheap_until(booking)) >= self._now:
+        if (until := self._cheap_until(booking)) >= self.now:
             booking.account.cheap.add(booking, booking.mask)
             if until < inf:
                 heappush(self._cheap_ends, (until, id(booking), booking))
@@ -247,7 +249,7 @@ class SchedulerState:
 
     def advance_to(self, now: float) -> None:
         """Notes the jobs that have run for too long to be cheap victims."""
-        self._now = now
+        self.now = now
         while self._cheap_ends and self._cheap_ends[0][0] < now:
             booking = heappop(self._cheap_ends)[-1]
             if booking in booking.account.cheap and self._cheap_until(booking) < now:
@@ -316,6 +318,19 @@ class SchedulerState:
                 for leaf in account.leaves:
                     self.note_change(leaf.name)
                     self.changes.relieved[leaf] = inf
+
+    def change_quota(self, leaf: Account, amount: int) -> None:
+        """Adds to that of a project and of its departments, for a reservation."""
+        for account in leaf.path:
+            account.quota += amount
+            account.quotas[-1].most += amount
+            account.note_standing()
+        top = leaf.path[0]
+        self._excess.pop(top, None)
+        self.changed_use.add(leaf)
+        self.note_change(leaf.name)
+        self.changes.grown.add(top)
+        self.changes.relieved.update(dict.fromkeys(top.leaves, inf))
 
     def note_change(self, project: str) -> None:
         """Call when its use or its weight has changed."""

@@ -46,14 +46,16 @@ def find_victims(
     state: SchedulerState, context: PassContext, job: Candidate, access: HoldAccess
 ) -> VictimSet | None:
     for claimant in claimants(state, context, job):
-        domains = state.nodes.domains(
-            job.terms, job.preferred & job.scope.within(claimant.charge) & ~access.no_victims
-        )
-        if found := [
-            VictimSet(victims, each) for each in domains if (victims := _search(claimant, access, each))
-        ]:
-            return min(found, key=lambda each: sum(cost(victim, context.now) for victim in each.victims))
+        mask = job.preferred & job.scope.within(claimant.charge) & ~access.no_victims
+        if found := cheapest_victims(claimant, access, mask):
+            return found
     return None
+
+
+def cheapest_victims(claimant: Claimant, access: HoldAccess, mask: int) -> VictimSet | None:
+    now, domains = claimant.context.now, claimant.state.nodes.domains(claimant.job.terms, mask)
+    found = [VictimSet(victims, each) for each in domains if (victims := _search(claimant, access, each))]
+    return min(found, key=lambda each: sum(cost(victim, now) for victim in each.victims), default=None)
 
 
 def _search(claimant: Claimant, access: HoldAccess, mask: int) -> list[Booking] | None:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from reconciler.agent import gpus
 from reconciler.agent.gpus.real import MachineDevices, probe
 from reconciler.backends.agents.report_validation import why_invalid
+from reconciler.calendars import CALENDAR
 from reconciler.model import mig
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.node_reports import NodeReport
@@ -52,7 +53,7 @@ class Cluster(Lab):
         self.observed = replace(self.observed, nodes={name: report})
 
     def preview(self):
-        return forecast(self.desired, self.observed, self.now).plan
+        return forecast(self.desired, self.observed, self.now, CALENDAR).plan
 
     def placed(self):
         self.settle()

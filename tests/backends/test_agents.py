@@ -11,6 +11,7 @@ from reconciler.backends.agents import backend
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.agents.liveness import RECONNECT_SECONDS, SILENT_AFTER
 from reconciler.backends.local import LocalBackend, stored_state
+from reconciler.calendars import CALENDAR
 from reconciler.model import events as e
 from reconciler.model.desired import Project
 from reconciler.model.errors import ReconcilerError
@@ -402,7 +403,7 @@ def test_no_report_crashes_the_planner_or_the_store(rig, schedule):
         rig.skipped += 4
         rig.backend.sync("n0", replace(request, sequence=sequence, report=report))
         observed = rig.backend.observe()
-        taken = step(lab.desired, observed, observed.at, StepOptions())
+        taken = step(lab.desired, observed, observed.at, CALENDAR, StepOptions())
         rig.commit(*taken.events)
         starts += sum(isinstance(event, e.Started) for event in taken.events)
     assert starts > 3

@@ -2,6 +2,7 @@
 
 import pytest
 
+from reconciler.calendars import CALENDAR
 from reconciler.control.submitting.unreviewed import refuse_unreviewed
 from reconciler.model.people import Forbidden
 from reconciler.repo.load import load
@@ -59,7 +60,7 @@ def test_a_members_image_is_never_shown_the_node(lab):
 def test_a_plan_shows_who_gains_or_loses_access_and_to_what(lab):
     before = desired_with(lab, {}, members=["ana", "ben"])
     after = desired_with(lab, {}, members=["ben", "j.doe@example.org"], allowedMounts=ALLOWED)
-    (change,) = changes(before, after)
+    (change,) = changes(before, after, CALENDAR)
     assert {each.field: (each.before, each.after) for each in change.fields} == {
         "access of ana": ("member", ""),
         "access of j.doe@example.org": ("", "member"),

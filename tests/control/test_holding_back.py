@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from reconciler.backends.agents.backend import AgentsBackend
+from reconciler.calendars import CALENDAR
 from reconciler.control.backend_choice import empty_cluster
 from reconciler.control.serving.holding_back import RevisionJudge
 from reconciler.control.serving.revision_check import RevisionCheck
@@ -46,7 +47,9 @@ class Server(Workspace):
             target=self.observed.target, accepted=lambda: self.applied, observe=lambda: self.observed
         )
         self.applied = RevisionJudge(RevisionCheck(backend, part.loaded), part).revision_to_apply(0)
-        self.observed = forecast(self.applied.desired, self.observed, self.observed.at).world.observed()
+        self.observed = forecast(
+            self.applied.desired, self.observed, self.observed.at, CALENDAR
+        ).world.observed()
         return [each.project for each in self.applied.held_back]
 
     def count(self, project):

@@ -7,6 +7,7 @@ from operator import itemgetter
 import pytest
 from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.control.applying import world_cache
 from reconciler.control.applying.world_cache import WorldCache
 from reconciler.model.approval import Approval
@@ -34,7 +35,10 @@ class ServedLab(RandomLab):
 
     def step_both_ways(self):
         desired, observed, options = self.desired, self.observed, StepOptions(0, self.approval, back_off=True)
-        world, fresh = self.cache.check_out(desired, observed, options), World(desired, observed, self.now)
+        world, fresh = (
+            self.cache.check_out(desired, observed, options),
+            World(desired, observed, self.now, CALENDAR),
+        )
         self.kept, self.world = self.kept + (world is self.world), world
         events, actions = advance(world, options)
         assert (events, actions) == advance(fresh, options)

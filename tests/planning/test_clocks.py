@@ -2,6 +2,7 @@
 
 import pytest
 
+from reconciler.calendars import CALENDAR
 from reconciler.model import events as e
 from reconciler.model.node_reports import ReplicaStatus
 from reconciler.planning.options import StepOptions
@@ -15,7 +16,7 @@ from tests.support.clusters import HOUR, starts, stops
 def test_a_node_that_keeps_time_is_left_to_judge_the_timeout_but_a_prediction_foresees_it():
     lab = running(timeout="1h")
     lab.report("gpu-0", keeps_time=True)
-    future = World(lab.desired, lab.observed, lab.now)
+    future = World(lab.desired, lab.observed, lab.now, CALENDAR)
     lab.now += 2 * HOUR
     taken = lab.step()
     assert taken.events == [] and taken.wake_at > lab.now

@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.model.node_reports import ForeignProcess, Guest
 from reconciler.model.taints import Toleration
 from reconciler.planning.nodes.drains import MOST_EVICTIONS
@@ -26,7 +27,7 @@ def roll_out(lab):
 
 
 def plan_of(lab):
-    return forecast(lab.desired, lab.observed, lab.now).plan
+    return forecast(lab.desired, lab.observed, lab.now, CALENDAR).plan
 
 
 def evicting(lab):
@@ -109,7 +110,7 @@ def test_evicting_most_pods_trips_the_guard():
     last = lab.desired
     assert (
         "evicts 6 of the 6 Pods of others"
-        in find_mass_removal(roll_out(lab).desired, last, lab.observed).message
+        in find_mass_removal(roll_out(lab).desired, last, lab.observed, CALENDAR).message
     )
 
 
@@ -129,6 +130,6 @@ def test_a_node_with_nothing_to_undo_is_released_with_its_pods_left_alone(is_job
     lab.report("gpu-0", foreign=(ForeignProcess(0, 0, "system/monitor"),))
     lab.delete("NodePool", "gpu")
     lab.delete("Job", *["a/j"] * is_job_removed)
-    plan, world = forecast(lab.desired, lab.observed, lab.now)
+    plan, world = forecast(lab.desired, lab.observed, lab.now, CALENDAR)
     assert [line.split()[0] for line in story(plan)] == steps
     assert (world.records.nodes, world.reports["gpu-0"].guests) == ({}, (WEB, BARE))

@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.model import events as e
 from reconciler.model.folders import TOO_LARGE
 from reconciler.model.plan import Start, Stop
@@ -181,7 +182,7 @@ def test_maintenance_says_that_it_waits_for_a_folder_to_leave():
 def test_a_checkpoint_is_not_left_behind_for_an_old_agent():
     lab = running_on_x(**SAVES)
     lab.report("y-0", **OLD_AGENT)
-    plan = forecast(drain(lab).desired, lab.observed, lab.now).plan
+    plan = forecast(drain(lab).desired, lab.observed, lab.now, CALENDAR).plan
     assert "1 with an agent too old to fetch its folder (upgrade the agent)" in reasons(plan)["a/j"]
 
 
@@ -192,7 +193,7 @@ def test_a_job_with_an_upload_stays_off_old_agents():
     def plan():
         job = lab.desired.jobs["a/j"]
         desired = replace(lab.desired, jobs={"a/j": replace(job, launch=replace(job.launch, upload="d"))})
-        return forecast(desired, lab.observed, lab.now).plan
+        return forecast(desired, lab.observed, lab.now, CALENDAR).plan
 
     assert reasons(plan())["a/j"] == (
         "no node can take it: 1 with an agent too old to fetch its folder (upgrade the agent)"

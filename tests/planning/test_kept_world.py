@@ -1,5 +1,6 @@
 """Cases where a world that is kept between steps could miss what a new one sees."""
 
+from reconciler.calendars import CALENDAR
 from reconciler.planning.options import StepOptions
 from reconciler.planning.predict import predict
 from reconciler.planning.step import advance
@@ -10,7 +11,7 @@ from tests.support.clusters import Lab
 
 def test_news_exposes_a_job_whose_claim_came_good_with_the_news_before():
     lab = Lab().pool(gpus=2).projects(a=0, b=0, c=2).jobs("a", 2).after(100).job("b/j")
-    world = World(lab.desired, lab.observed, lab.now)
+    world = World(lab.desired, lab.observed, lab.now, CALENDAR)
     predict(world, advance(world, StepOptions())[0])
     world.change_jobs([lab.job("c/owed", 2).desired.jobs["c/owed"]], (), "second")
     run_to_rest(world, StepOptions())

@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.model import events as e
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.node_reports import ReplicaStatus
@@ -131,7 +132,7 @@ def test_an_administrators_cordon_outlives_a_transition_and_spends_no_budget():
     lab.put("GpuPolicy", "p", schedule="topology").put("NodePool", "gpu", gpuPolicy="p").job("a/two")
     assert {"cordon gpu-0", "cordon gpu-1"} <= set(story(lab.step()))
     lab.settle()
-    explained = explain_node(World(lab.desired, lab.observed, lab.now), "gpu-0", "", ())
+    explained = explain_node(World(lab.desired, lab.observed, lab.now, CALENDAR), "gpu-0", "", ())
     assert (explained.node.cordoned, explained.node.schedule) == (True, "topology")
     assert "reconciler uncordon gpu-0" in explained.reason and list(lab.running().values()) == [["gpu-1"]]
     cordon(lab, "gpu-0", False)
@@ -155,7 +156,7 @@ def test_nothing_is_displaced_while_the_back_end_waits_for_a_node():
     lab.settle()
     lab.job("b/one").observed = replace(lab.observed, paused="it waits for late-0")
     assert lab.settle().actions == []
-    plan = forecast(lab.desired, lab.observed, lab.now).plan
+    plan = forecast(lab.desired, lab.observed, lab.now, CALENDAR).plan
     assert "stop a/a2" in story(plan) and "it waits for late-0" in plan.warnings[0]
     lab.report("late-0", ready=True)
     lab.observed = replace(lab.observed, paused="")

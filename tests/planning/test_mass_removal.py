@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.model.node_reports import ForeignProcess
 from reconciler.reports.mass_removal import find_mass_removal, is_small_change
 from tests.support.clusters import Lab
@@ -19,7 +20,7 @@ def full(nodes=2, **spec):
 
 
 def verdict(lab):
-    found = find_mass_removal(lab.desired, lab.last, lab.observed)
+    found = find_mass_removal(lab.desired, lab.last, lab.observed, CALENDAR)
     assert not (found and is_small_change(lab.desired, lab.last, lab.observed))
     return found.message if found else ""
 
@@ -143,4 +144,6 @@ def test_a_removed_job_runs_again_only_under_another_id():
 def test_jobs_that_are_submitted_anew_are_meant_to_run():
     lab = applied(finished())
     jobs = {job_id: replace(job, uid="fresh") for job_id, job in lab.desired.jobs.items()}
-    assert not find_mass_removal(replace(lab.desired, jobs=jobs, content_hash="new"), lab.last, lab.observed)
+    assert not find_mass_removal(
+        replace(lab.desired, jobs=jobs, content_hash="new"), lab.last, lab.observed, CALENDAR
+    )

@@ -8,6 +8,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.model.jobs import project_of
 from reconciler.model.plan import Stop
 from reconciler.model.records import TABLES, Records
@@ -48,7 +49,7 @@ def play(lab, seed, advance=advance):
     """Every event, as the lab's jobs arrive in bursts, time out or end, and are slow to stop."""
     chance, log = random.Random(seed), []
     waiting = chance.sample(list(lab.desired.jobs.values()), len(lab.desired.jobs))
-    world, burst = World(replace(lab.desired, jobs={}), lab.observed, lab.now), len(waiting) // 4
+    world, burst = World(replace(lab.desired, jobs={}), lab.observed, lab.now, CALENDAR), len(waiting) // 4
     run_to_rest(world, StepOptions())
     for tick in range(16):
         world.advance_to(world.now + chance.choice((1, 20, 60, 200, 200, DAY if tick % 4 == 3 else 1)))
@@ -126,11 +127,11 @@ def test_nothing_is_due_before_the_time_to_wake(seed):
 def test_a_kept_world_steps_like_a_new_one(seed):
     lab = RandomLab(seed)
     for _ in lab.rounds(6):
-        world = World(lab.desired, lab.observed, lab.now)
+        world = World(lab.desired, lab.observed, lab.now, CALENDAR)
         predict(world)
         events = True
         while events:
-            fresh = step(lab.desired, world.observed(), lab.now, StepOptions())
+            fresh = step(lab.desired, world.observed(), lab.now, CALENDAR, StepOptions())
             events, actions = advance(world, StepOptions())
             assert (events, actions) == (fresh.events, fresh.actions)
             predict(world, events)
@@ -141,7 +142,7 @@ def test_a_kept_world_steps_like_a_new_one(seed):
 def test_a_world_that_is_kept_for_days_steps_like_a_new_one(seed):
     def advance_both(world, options):
         desired = replace(world.desired, jobs=dict(world.jobs), content_hash=world.content_hash)
-        fresh = step(desired, world.observed(), world.now, options)
+        fresh = step(desired, world.observed(), world.now, CALENDAR, options)
         events, actions = advance(world, options)
         assert (events, actions) == (fresh.events, fresh.actions)
         return events, actions
@@ -153,7 +154,7 @@ def test_a_world_that_is_kept_for_days_steps_like_a_new_one(seed):
 def test_prompt_nodes_do_what_the_forecast_said(seed):
     lab = RandomLab(seed)
     for _ in lab.rounds(5):
-        plan = forecast(lab.desired, lab.observed, lab.now).plan
+        plan = forecast(lab.desired, lab.observed, lab.now, CALENDAR).plan
         assert tuple(lab.settle().actions) == plan.actions
 
 
@@ -200,9 +201,10 @@ def test_the_order_of_the_input_means_nothing(seed):
                 ),
             ),
             lab.now,
+            CALENDAR,
         )
         untouched = copy.deepcopy(observed)
-        plan, world = forecast(desired, observed, lab.now)
+        plan, world = forecast(desired, observed, lab.now, CALENDAR)
         assert observed == untouched
         assert msgspec.json.encode(plan) == msgspec.json.encode(other.plan)
         assert world.records == other.world.records

@@ -3,6 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.control.applying.guards import refuse_unsupported
 from reconciler.model import events as e
 from reconciler.model.errors import ReconcilerError
@@ -70,7 +71,9 @@ def test_commits_leave_a_submitted_job_alone_and_plans_show_what_would_stop_it(l
     lab.put("Node", "gpu-0", state="drained").put("NodePool", "gpu", rollout={"drainTimeout": "0s"})
     lab.put("NodePool", "gpu", taints=["broken:NoExecute"])
     assert [
-        each.job for each in forecast(lab.desired, lab.observed, lab.now).plan.actions if hasattr(each, "job")
+        each.job
+        for each in forecast(lab.desired, lab.observed, lab.now, CALENDAR).plan.actions
+        if hasattr(each, "job")
     ] == [JOB]
 
 
@@ -80,7 +83,10 @@ def test_deleting_a_project_stops_its_submitted_jobs_as_a_mass_removal_and_a_rev
     lab.settle()
     before, serials = lab.desired, {name: each.serial for name, each in lab.records.jobs.items()}
     lab.delete("Project", "a")
-    assert "stops 6 of the 6 running jobs" in find_mass_removal(lab.desired, before, lab.observed).message
+    assert (
+        "stops 6 of the 6 running jobs"
+        in find_mass_removal(lab.desired, before, lab.observed, CALENDAR).message
+    )
     assert len(stops(lab.settle())) == 6
     assert len(starts(lab.projects(a=8).settle())) == 6
     assert {name: each.serial for name, each in lab.records.jobs.items()} == serials

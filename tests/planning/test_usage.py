@@ -8,6 +8,7 @@ from math import inf
 import pytest
 from msgspec.structs import astuple, replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.model.events import LoggedEvent, Started, StopOrdered
 from reconciler.model.jobs import Request, Terms
 from reconciler.model.records import Placement
@@ -45,7 +46,7 @@ class Timed(Lab):
             self.timeline.feed(LoggedEvent(at, self.now, each) for at, each in enumerate(events, first))
 
     def usage(self, since=-inf, until=None):
-        world = World(self.desired, self.observed, self.now)
+        world = World(self.desired, self.observed, self.now, CALENDAR)
         record_endings(world)
         return usage(self.timeline, since * HOUR, self.now if until is None else until * HOUR, world.events)
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from reconciler.calendars import CALENDAR
 from reconciler.reports.forecast import forecast
 from tests.support.clusters import Lab, starts
 
@@ -31,7 +32,7 @@ def test_a_layout_that_the_card_has_or_may_have_is_valid_and_takes_jobs(model, m
     for number, name in enumerate(layout.split()):
         lab.job(f"a/{number}", resources={"migProfile": name}, preemptible=False)
     assert not lab.load().diagnostics
-    assert len(starts(forecast(lab.desired, lab.observed, lab.now).plan)) == len(layout.split())
+    assert len(starts(forecast(lab.desired, lab.observed, lab.now, CALENDAR).plan)) == len(layout.split())
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from reconciler.calendars import CALENDAR
 from reconciler.reports.forecast import forecast
 from tests.support.clusters import Lab
 
@@ -29,7 +30,8 @@ def test_fair_share(case):
             lab.job(f"{name}/j{left}", replicas=min(size, left))
             left, size = left - min(size, left), min(size * 2, case["gpus"])
     found = {
-        each.name: each.fair_share for each in forecast(lab.desired, lab.observed, lab.now).plan.projects
+        each.name: each.fair_share
+        for each in forecast(lab.desired, lab.observed, lab.now, CALENDAR).plan.projects
     }
     assert found == {project["name"]: project["fairShare"] for project in case["projects"]}
 

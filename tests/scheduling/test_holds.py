@@ -5,6 +5,7 @@ import weakref
 
 import pytest
 
+from reconciler.calendars import CALENDAR
 from reconciler.reports.forecast import forecast
 from tests.support.clusters import Lab, reasons, starts, stops
 
@@ -150,7 +151,7 @@ def test_two_jobs_that_reclaim_memory_in_two_groups_start_and_come_to_rest():
 
 def test_a_hold_keeps_nothing_of_a_past_step_alive():
     lab = crowded()
-    world = forecast(lab.desired, lab.observed, lab.now).world
+    world = forecast(lab.desired, lab.observed, lab.now, CALENDAR).world
     node_type = weakref.ref(world.state.nodes.by_name["gpu-0"].type)
     del world
     gc.collect()

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.control.inspecting import reads
 from reconciler.model import events as e
 from reconciler.model.desired import Revision
@@ -146,7 +147,7 @@ def test_explain_and_the_dashboard_put_ahead_only_the_jobs_whose_turn_comes_firs
     lab = Team(2).run("ann", 30).after(10).run("bo", 4).after(10)
     assert lab.explain("a/bo1").ahead == ()
     assert lab.explain("a/bo4").ahead == ("a/bo1", "a/bo2", "a/ann3", "a/bo3", "a/ann4")
-    places = queries.places_in_turn(World(lab.desired, lab.observed, lab.now))
+    places = queries.places_in_turn(World(lab.desired, lab.observed, lab.now, CALENDAR))
     assert sorted(places, key=places.get)[:4] == ["a/bo1", "a/bo2", "a/ann3", "a/bo3"]
 
 
@@ -195,7 +196,7 @@ def test_explain_tries_its_advice_on_a_submitted_job_and_puts_it_as_a_new_run():
 def test_a_plan_warns_of_a_submitted_job_that_fits_nowhere():
     lab = Team().run("ann", gpus=2)
     plan = lab.apply()
-    (warning,) = unplaceable_jobs(plan, World(lab.desired, lab.observed, lab.now), ())
+    (warning,) = unplaceable_jobs(plan, World(lab.desired, lab.observed, lab.now, CALENDAR), ())
     assert warning.startswith("a/ann1 would wait for ever")
 
 

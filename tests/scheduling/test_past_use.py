@@ -3,6 +3,7 @@
 import msgspec
 import pytest
 
+from reconciler.calendars import CALENDAR
 from reconciler.control.inspecting.snapshots import read_snapshot, snapshot_of
 from reconciler.reports.forecast import forecast
 from tests.support.clusters import DAY, HOUR, Lab, stops
@@ -94,6 +95,6 @@ def test_a_commit_and_a_snapshot_reproduce_the_plan(tmp_path):
     path = tmp_path / "snapshot.json"
     path.write_bytes(msgspec.json.encode(snapshot_of(lab.observed)))
     observed = read_snapshot(path)
-    plan = forecast(lab.desired, observed, observed.at).plan
+    plan = forecast(lab.desired, observed, observed.at, CALENDAR).plan
     assert len(stops(plan)) > 8
     assert msgspec.json.encode(plan) == msgspec.json.encode(lab.plan())

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.backups import backup, restore
 from reconciler.backends.clock import WriterClock
+from reconciler.calendars import CALENDAR
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Received
 from reconciler.model.wanted_jobs import wanted_jobs
@@ -194,7 +195,7 @@ class CrashSimulation:
                 inputs = _planner_inputs(wanted, observed)
                 if inputs == self.rested_at and observed.at < self.wake_at:
                     return self._wait() or bool(observed.paused)
-                taken = step(wanted.desired, observed, observed.at, StepOptions(back_off=True))
+                taken = step(wanted.desired, observed, observed.at, CALENDAR, StepOptions(back_off=True))
                 self.rules.after_step(observed, taken)
                 if not taken.events:
                     self.rested_at, self.wake_at = inputs, taken.wake_at

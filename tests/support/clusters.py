@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.model import events as e
 from reconciler.model.node_reports import ReplicaStatus, ResetStatus
 from reconciler.model.observed import Observed, Target
@@ -136,9 +137,9 @@ class Lab:
     def checked_forecast(self):
         """The plan, the state that it ends in, and the rules that it breaks."""
         before = self.observed
-        plan, world = forecast(self.desired, before, self.now)
+        plan, world = forecast(self.desired, before, self.now, CALENDAR)
         after = world.observed()
-        replan = forecast(self.desired, after, self.now).plan
+        replan = forecast(self.desired, after, self.now, CALENDAR).plan
         return plan, after, check_plan(self.desired, before, plan, after, replan)
 
     def plan(self):
@@ -159,13 +160,13 @@ class Lab:
         return self
 
     def explain(self, job_id):
-        present, stepped = (World(self.desired, self.observed, self.now) for _ in range(2))
+        present, stepped = (World(self.desired, self.observed, self.now, CALENDAR) for _ in range(2))
         advance(stepped, StepOptions())
         return explain_job(present, stepped, job_id, (), applied=True)
 
     def step(self, **options):
         """Takes one step from scratch and commits it. No node answers."""
-        taken = step(self.desired, self.observed, self.now, StepOptions(**options))
+        taken = step(self.desired, self.observed, self.now, CALENDAR, StepOptions(**options))
         records = self.records.copy()
         for event in taken.events:
             attempt = records.jobs[event.job].attempt if isinstance(event, e.Ended) else None
@@ -180,6 +181,14 @@ class Lab:
         violations = check_processes(self.desired, self._observed, taken.actions)
         assert not violations, violations
         return taken
+
+    def commit(self, events):
+        """As `cancel` and `retry` do, between two steps."""
+        records = self.records.copy()
+        for event in list(events):
+            record(records, event, self.now)
+            self.log.append(event)
+        self._observed = replace(self._observed, records=records)
 
     def settle(self, failing=(), **options):
         """Steps, with every node answering, until rest. `failing` maps nodes to the stage that fails."""

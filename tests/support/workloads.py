@@ -4,6 +4,7 @@ import json
 import tempfile
 from pathlib import Path
 
+from reconciler.calendars import CALENDAR
 from reconciler.repo.workload import load_workload
 from reconciler.reports.simulation import simulate
 
@@ -22,7 +23,7 @@ def read(lab, lines):
 
 
 def play(lab, *lines, **options):
-    return simulate(lab.desired, lab.observed.nodes, read(lab, lines), **options)
+    return simulate(lab.desired, lab.observed.nodes, read(lab, lines), CALENDAR, **options)
 
 
 def by_job(played, *fields):

@@ -18,6 +18,7 @@ from reconciler.backends.kubernetes.node_reports import reports
 from reconciler.backends.kubernetes.record_copies import NodeCopies
 from reconciler.backends.kubernetes.replicas import Write
 from reconciler.backends.kubernetes.state import StoredState
+from reconciler.calendars import CALENDAR
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.observed import Observed, Target
 from reconciler.planning.jobs.lifecycle import record_endings
@@ -52,7 +53,7 @@ def _with_last_endings(cache: ClusterCache, state: StoredState) -> StoredState:
     desired, now = state.accepted.desired, cache.api.now()
     found = reports(cache, state, cache.objects_of(state.head.store), desired.cluster, now)
     target = Target(desired.cluster.name, "kubernetes", "")
-    world = World(desired, Observed(target, now, found, state.records.copy()), now)
+    world = World(desired, Observed(target, now, found, state.records.copy()), now, CALENDAR)
     record_endings(world)
     return state._replace(head=replace(state.head, counters=world.records.counters), records=world.records)
 

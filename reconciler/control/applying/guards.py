@@ -60,7 +60,7 @@ def _refuse_taken_ids(desired: DesiredState, records: Records) -> None:
     taken = [
         f"{job_id} ({records.submissions[job_id].job.owner})"
         for job_id in clashing_submissions(desired, records)
-        if (record := records.jobs.get(job_id)) is None or record.attempt or not record.outcome
+        if (record := records.jobs.get(job_id)) is None or not record.is_over
     ]
     if taken:
         raise ReconcilerError(

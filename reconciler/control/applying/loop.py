@@ -8,6 +8,7 @@ loop can be killed at any point and started again.
 from collections.abc import Iterator
 
 from reconciler.backends.protocol import Backend
+from reconciler.calendars import CALENDAR
 from reconciler.control.applying.world_cache import WorldCache
 from reconciler.control.inspecting.masking import masked_event
 from reconciler.model import events as e
@@ -83,7 +84,9 @@ def exceeds(world: World, approval: Approval) -> bool:
     """Whether the work that is left would stop, cordon or evict more than was approved."""
     if any(node.phase == "failed" for node in world.records.nodes.values()):
         return False  # a forecast would assume that the failed reset is retried and succeeds
-    return not approval.covers(forecast(world.desired, world.observed(), world.now).plan.disruption())
+    return not approval.covers(
+        forecast(world.desired, world.observed(), world.now, CALENDAR).plan.disruption()
+    )
 
 
 def _outcomes(events: list[e.Event]) -> Iterator[Progress]:

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.control.applying.guards import (
     history_warnings,
     mass_removal_is_allowed,
@@ -24,8 +25,10 @@ from reconciler.planning.guards import refuse_mig_change
 from reconciler.planning.predict import with_simulated_nodes
 from reconciler.planning.world import World
 from reconciler.repo.checks import capacity
+from reconciler.repo.checks.reservations import errors_on_cluster
 from reconciler.repo.load import gc_paused, in_order, invalid
 from reconciler.reports.desired_diff import changes
+from reconciler.reports.estimates.estimator import Estimator
 from reconciler.reports.forecast import forecast
 from reconciler.reports.mass_removal import find_mass_removal
 from reconciler.reports.plan_warnings import unplaceable_jobs, without_disproved
@@ -76,13 +79,17 @@ def review_change(
     diagnostics = diagnostics_with_change(last, change.loaded) if last and not base else change.diagnostics
     raise_on_errors(diagnostics)
     refuse_unsupported(desired, observed)
+    real_nodes = with_simulated_nodes(observed, desired)
+    raise_on_errors(errors_on_cluster(change.loaded.inventory, desired, last, real_nodes))
     with gc_paused():
         if base:
-            observed = forecast(base, with_simulated_nodes(observed, base), observed.at).world.observed()
+            observed = forecast(
+                base, with_simulated_nodes(observed, base), observed.at, CALENDAR
+            ).world.observed()
         observed = with_simulated_nodes(observed, desired)
         refuse_mig_change(desired, observed)
-        plan, after = ahead = forecast(desired, observed, observed.at)
-        found = find_mass_removal(desired, last, observed, ahead)
+        plan, after = ahead = forecast(desired, observed, observed.at, CALENDAR)
+        found = find_mass_removal(desired, last, observed, CALENDAR, ahead)
     removal = found.message if found else ""
     unplaceable: list[str] = []
     if source != "offline" and observed.nodes:
@@ -113,7 +120,10 @@ def review_change(
             warnings.append(f"a squash merge may keep only the title: end that with [{MASS_REMOVAL_TRAILER}]")
         removal = ""
     has_nodes = bool(observed.nodes) or source != "offline"
-    plan = replace(plan, warnings=tuple(warnings))
+    with gc_paused():
+        estimates = Estimator(after).starts([each.job for each in plan.pending])
+    waiting = tuple(replace(each, estimated_start=estimates[each.job]) for each in plan.pending)
+    plan = replace(plan, pending=waiting, warnings=tuple(warnings))
     earlier = base or DesiredState(desired.cluster, "")
     review = Review(
         plan if has_nodes else replace(plan, pending=(), projects=()),
@@ -121,7 +131,7 @@ def review_change(
         desired.content_hash,
         source,
         change.base_commit,
-        tuple(changes(earlier, desired)) if base or source == "offline" else (),
+        tuple(changes(earlier, desired, CALENDAR)) if base or source == "offline" else (),
         tuple(_located(each for each in diagnostics if each.code == "stranded")),
         removal,
         has_nodes,

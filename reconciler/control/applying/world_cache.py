@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.model.desired import DesiredState
 from reconciler.model.events import Event, JobEvent, NodeEvent
 from reconciler.model.job_diff import changed_jobs
@@ -46,7 +47,7 @@ class WorldCache:
         else:
             del world  # or there would be two in memory
             self._options, self._built_at = options, observed.at
-            world = World(desired, observed, observed.at)
+            world = World(desired, observed, observed.at, CALENDAR)
             changed = world.jobs.keys() | observed.records.jobs.keys()
             self._in_state = {state: set() for state in self._in_state}
         self._recount(world, changed)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.control.inspecting import reads
 from reconciler.control.service import Service
 from reconciler.model.desired import AppliedRevision, DesiredState
@@ -112,7 +113,7 @@ def prune(
     ids, warnings = [], []
     if reader.accepted:
         observed = reader.read(reads.snapshot).observed()
-        world = World(reader.desired, observed, observed.at)
+        world = World(reader.desired, observed, observed.at, CALENDAR)
         record_endings(world)
         ids = _finished(desired, world.records, observed.at - age)
     else:
@@ -162,7 +163,7 @@ def _mass_removal(service: Service, folder: Path, loaded: LoadedRepo, edit: Edit
     def removal_by(desired: DesiredState) -> str:
         observed = service.state(desired).observed
         with gc_paused():
-            found = find_mass_removal(desired, accepted.desired, observed)
+            found = find_mass_removal(desired, accepted.desired, observed, CALENDAR)
         return found.message if found else ""
 
     after = _as_committed(folder, loaded, edit)

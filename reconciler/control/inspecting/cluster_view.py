@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 from reconciler.backends.protocol import Backend
+from reconciler.calendars import CALENDAR
 from reconciler.control.backend_choice import Location, backend_for, empty_cluster, find_backend
 from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.control.job_names import find_jobs
@@ -117,14 +118,14 @@ class ClusterView:
             return self._world_of(empty_cluster(self.desired))
 
     def _world_of(self, observed: Observed) -> World:
-        world = World(self.desired, observed, observed.at)
+        world = World(self.desired, observed, observed.at, CALENDAR)
         record_endings(world)
         return world
 
     @cached_property
     def next_world(self) -> World:
         """The index after the planner's next step, which shows why a job or a node still waits."""
-        world = World(self.desired, self.observed, self.observed.at)
+        world = World(self.desired, self.observed, self.observed.at, CALENDAR)
         advance(world, StepOptions())
         return world
 

@@ -17,6 +17,7 @@ from typing import Annotated, Any, Concatenate, Generic, ParamSpec, TypeVar, get
 from msgspec import Meta
 from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.control.inspecting import hiding
 from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.control.inspecting.masking import masked_hook_output, masked_log
@@ -36,6 +37,7 @@ from reconciler.model.wanted_jobs import wanted_job
 from reconciler.planning.predict import with_simulated_nodes
 from reconciler.repo.suggest import closest, did_you_mean
 from reconciler.reports import views
+from reconciler.reports.calendar_views import coming_windows, reservation_views
 from reconciler.reports.event_text import RUNS_AGAIN, describe_attempt, event_views
 from reconciler.reports.explain import explain_job, explain_node
 from reconciler.reports.forecast import forecast, shares
@@ -141,6 +143,8 @@ def status(view: ClusterView, fetch: bool = False) -> v.StatusView:
         attempted=attempted if attempted and accepted and attempted.at >= accepted.at else None,
         trouble=None,
         held_back=accepted.held_back if accepted else (),
+        windows=tuple(coming_windows(view.next_world)) if accepted else (),
+        reservations=tuple(reservation_views(world)),
     )
 
 
@@ -313,7 +317,7 @@ def _explanation(view: ClusterView, name: str) -> v.JobExplanation | v.NodeExpla
     if view.observed.records.counters.content_hash == view.desired.content_hash:
         return explain_job(view.world, view.next_world, job_id, tuple(recent), applied=True)
     observed = with_simulated_nodes(view.observed, view.desired)
-    world = forecast(view.desired, observed, observed.at).world
+    world = forecast(view.desired, observed, observed.at, CALENDAR).world
     if job_id not in views.listed_jobs(world):
         raise ReconcilerError(
             f"{job_id} is no longer in the repo", "`reconciler plan` shows what becomes of it."

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
 from reconciler.control.backend_choice import empty_cluster
 from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.snapshots import read_snapshot
@@ -40,7 +41,12 @@ def play_workload(
     if observed.target.backend == "kubernetes":  # where no working folder outlives its job
         desired = replace(desired, cluster=replace(desired.cluster, backend="kubernetes"))
     return simulate(
-        desired, observed.nodes, load_workload(workload, desired), queue=queue, on_progress=on_progress
+        desired,
+        observed.nodes,
+        load_workload(workload, desired),
+        CALENDAR,
+        queue=queue,
+        on_progress=on_progress,
     )
 
 

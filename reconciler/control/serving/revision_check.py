@@ -1,11 +1,13 @@
 """Decides whether a server accepts a revision. It repeats every check that a client may already have made."""
 
 from reconciler.backends.protocol import Backend
+from reconciler.calendars import CALENDAR
 from reconciler.control.applying.guards import refuse_mass_removal, refuse_unsupported, refuse_wrong_backend
 from reconciler.control.applying.plan import raise_on_errors
 from reconciler.control.authoring.validate import diagnostics_with_change
 from reconciler.control.backend_choice import observe_for
 from reconciler.model.desired import DesiredState
+from reconciler.repo.checks.reservations import errors_on_cluster
 from reconciler.repo.load import LoadedRepo
 from reconciler.reports.mass_removal import MassRemoval, find_mass_removal, is_small_change
 
@@ -37,13 +39,15 @@ class RevisionCheck:
         refuse_wrong_backend(desired, self._target)
         if self.observed:
             refuse_unsupported(desired, self.observed)
+            last = self.last.desired if self.last else None
+            raise_on_errors(errors_on_cluster(self._loaded.inventory, desired, last, self.observed))
         if self.last and desired.content_hash != self.replacing:
             raise_on_errors(diagnostics_with_change(self.last.desired, self._loaded))
 
     def mass_removal(self, desired: DesiredState) -> MassRemoval | None:
         if not self.observed or self.is_small(desired):
             return None
-        return find_mass_removal(desired, self.last.desired if self.last else None, self.observed)
+        return find_mass_removal(desired, self.last.desired if self.last else None, self.observed, CALENDAR)
 
     def is_small(self, desired: DesiredState) -> bool:
         """Whether it can be no mass removal, told without a forecast."""

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 from reconciler.backends.protocol import Backend
+from reconciler.calendars import CALENDAR
 from reconciler.control.applying.loop import run_to_rest, work_is_under_way
 from reconciler.control.submitting.decisions import Decision, commit_decision, require_applied
 from reconciler.model.approval import Approval
@@ -63,7 +64,7 @@ def _take_steps(backend: Backend) -> None:
 def take_due_steps(backend: Backend) -> None:
     """If there are any, and no other process is taking them."""
     desired, observed = require_applied(backend).desired, backend.observe()
-    world = World(desired, observed, observed.at)
+    world = World(desired, observed, observed.at, CALENDAR)
     if advance(world, _displacing_only(desired, observed))[0] or work_is_under_way(world):
         with suppress(AnotherWriter), backend.lease():
             _take_steps(backend)

@@ -124,7 +124,7 @@ class JobSubmission:
             raise ReconcilerError(f"the repo already has a job {name}", hint)
         if job.owner != self._caller.name:
             raise ReconcilerError(f"{job.owner} already has a job {name}", hint)
-        if record is None or record.attempt or not record.outcome:
+        if record is None or not record.is_over:
             raise ReconcilerError(f"you already have a job {name}, which has not finished", hint)
         if not self._request.replace:
             raise ReconcilerError(

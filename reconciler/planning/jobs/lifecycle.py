@@ -2,8 +2,8 @@
 
 For each job with news, it ends the attempt once every replica has exited; orders a stop if a replica has failed, the
 timeout has passed or the repo calls for one; sets a removed job's record aside once its processes are gone, and gives
-it back when the job returns; and ends back-off and probation. New and changed jobs are then submitted. Starts and
-displacements are left to the scheduler.
+it back when the job returns; and ends back-off and probation. New and changed jobs are then submitted, and
+those that have to wait for a time or a parent are deferred. Starts and displacements are left to the scheduler.
 """
 
 from reconciler.model import events as e
@@ -12,6 +12,7 @@ from reconciler.model.jobs import Job
 from reconciler.model.node_reports import ReplicaStatus
 from reconciler.model.records import JobAttempt, JobRecord, StopReason
 from reconciler.model.selectors import as_texts, selects
+from reconciler.planning.jobs.deferrals import defer_jobs
 from reconciler.planning.jobs.endings import (
     LONGEST_BACK_OFF,
     LONGEST_PROBATION,
@@ -49,6 +50,7 @@ def reconcile_jobs(world: World, options: StepOptions) -> None:
     # After every ending, so that the jobs of one commit are first seen in one epoch.
     for job_id, job in arrivals.items():
         world.submit(job_id, job)
+    defer_jobs(world)
     world.jobs_with_news.clear()
     limit_removals(world)
     # A recount discards packing's cached scores, so it waits until a quarter of the jobs are new.
@@ -85,11 +87,10 @@ def _follow(world: World, job_id: str, options: StepOptions, expiry: Expiry) -> 
         own = _job_of_attempt(world, job_id)
         _follow_attempt(world, job_id, own, record.attempt, options)
         record = records[job_id]
-    has_finished = record and record.outcome and not record.attempt
     is_submitted = (
         job_id in world.records.submissions
     )  # a simulation's jobs have owners too, and never expire
-    if record and has_finished and job and is_submitted and expiry.expire(job, record):
+    if is_submitted and record and record.is_over and job and expiry.expire(job, record):
         record, job = None, world.jobs.get(job_id)
     if record and own and (own.uid != record.uid or own.run_hash != record.run_hash):
         if not is_record_of(own, record, world.records):

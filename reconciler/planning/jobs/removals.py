@@ -44,7 +44,7 @@ class Expiry:
         for job_id, submission in records.submissions.items():
             if matrix := submission.job.matrix:
                 record = records.jobs.get(job_id)
-                end = (record.ended_at or 0) if record and _has_finished(record) else self._world.now
+                end = (record.ended_at or 0) if record and record.is_over else self._world.now
                 ends[matrix] = max(end, ends.get(matrix, 0))
         return ends
 
@@ -52,12 +52,8 @@ class Expiry:
 def expire_namesakes(world: World) -> None:
     """After a change of the repo: the finished jobs from `run` whose name, or whose matrix's, it has come to use."""
     for job_id in sorted(clashing_submissions(world.desired, world.records)):
-        if (record := world.records.jobs.get(job_id)) and _has_finished(record):
+        if (record := world.records.jobs.get(job_id)) and record.is_over:
             world.emit(e.Forgotten(job_id, expired=True))
-
-
-def _has_finished(record: JobRecord) -> bool:
-    return bool(record.outcome) and not record.attempt
 
 
 def expire_removals(world: World) -> None:

@@ -10,11 +10,11 @@ from reconciler.model.records import JobRecord, Records
 
 
 def cancel(job: Job, records: Records, by: str) -> Iterator[e.Event]:
-    """No events for a job that has finished."""
+    """No events for a job that has finished, unless it has another run to come."""
     record = _own_record(job, records)
     if record is None or record.run_hash != job.run_hash:  # the planner has yet to see it
         yield e.Submitted(job.id, job.run_hash, job.terms, job.uid)
-    elif record.outcome:
+    elif record.outcome and not record.cron:
         return
     if record and record.attempt and not record.attempt.stop:
         yield e.StopOrdered(job.id, "cancelled")
@@ -22,11 +22,14 @@ def cancel(job: Job, records: Records, by: str) -> Iterator[e.Event]:
 
 
 def retry(job: Job, records: Records, by: str, *, failed_only: bool) -> Iterator[e.Event]:
-    """No events for a job that has not finished."""
+    """No events for a job that has not finished. One with `cron` runs now, unless a run is under way."""
     record = _own_record(job, records)
     outcome = record.outcome if record and record.run_hash == job.run_hash else None
-    if outcome == "failed" or (outcome and not failed_only):
+    is_idle = outcome or (record and record.next_run is not None)
+    if outcome == "failed" or (is_idle and not failed_only):
         yield e.Retried(job.id, by)
+        if job.cron:
+            yield e.RunDue(job.id)
 
 
 def _own_record(job: Job, records: Records) -> JobRecord | None:

@@ -23,6 +23,7 @@ class Goal(Struct, frozen=True):
     problem: str = ""  # why the node has to be left as it is
     operator_cordon: bool = False
     foreign_cordon: bool = False
+    window_opens: float = 0.0  # while the window that it keeps to is closed
 
     @property
     def is_active(self) -> bool:
@@ -47,6 +48,12 @@ class Goal(Struct, frozen=True):
             or not record.policy.same_setup(self.policy)
             or self.maintenance_due(record) is not None
         )
+
+    def waits_for_window(self, record: NodeRecord) -> bool:
+        """A transition that has begun is finished, and a node that is to be drained anyway has nothing to lose."""
+        if not self.window_opens or record.phase != "steady" or self.settings.state == "drained":
+            return False
+        return self.needs_transition(record)
 
     def is_only_released(self, record: NodeRecord) -> bool:
         """Whether the node leaves its last pool with nothing to undo, and so needs no reset."""

@@ -117,5 +117,5 @@ def _service(report: NodeReport, record: NodeRecord, goal: Goal, emptying: bool)
     if is_being_restored or drifted_labels(report, record):  # back in a moment: displace no job for it
         return "arriving" if goal.pool and not goal.needs_transition(record) else "closed"
     if goal.needs_transition(record):
-        return "waiting" if goal.pool else "closed"
+        return "closed" if not goal.pool else "open" if goal.window_opens else "waiting"
     return "open"

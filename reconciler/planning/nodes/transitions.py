@@ -1,6 +1,6 @@
 """Moves each node toward its goal. A change of GPU policy, or maintenance, takes it through a transition.
 
-    cordon    when the pool's disruption budget allows, so that no new job lands on the node
+    cordon    when the pool's window and its disruption budget allow, so that no new job lands on the node
     drain     because hooks reconfigure the GPUs, which no job may be using
     reset     the hooks undo the old policy and set up the new one
     relabel   only now, so that no label promises what the node doesn't have yet
@@ -45,9 +45,11 @@ def reconcile_nodes(world: World, options: StepOptions) -> None:
         while world.nodes_with_news:
             _sweep(world, options)
         if (name := world.budgets.next_turn()) is None:
-            return
+            break
         _NodeStep(world, name, options).cordon()
         world.budgets.wait(name, None)
+    if world.awaiting_window or world.budgets.waiting:
+        world.wake_at = min(world.wake_at, world.windows.next_change)
 
 
 def _sweep(world: World, options: StepOptions) -> None:
@@ -95,6 +97,7 @@ class _NodeStep:
     def move(self) -> None:
         world, name, goal = self._world, self._name, self._goal
         world.blocked.pop(name, None)
+        world.await_window(name, 0.0)
         rank = None
         if (record := world.records.nodes.get(name)) and self._needs_nothing(record):
             self._evict_untolerating()
@@ -107,7 +110,9 @@ class _NodeStep:
                 self._block(goal.problem)
             else:
                 self._update_record()
-                if goal.is_only_released(self._record):
+                if self._waits_for_window():
+                    self._await_window()
+                elif goal.is_only_released(self._record):
                     rank = self._release()
                 elif goal.needs_transition(self._record):
                     rank = self._transition()
@@ -163,6 +168,37 @@ class _NodeStep:
         if notes != (record.policy, record.dirty, record.group, record.rollout):
             self._world.emit(e.Noted(self._name, *notes))
 
+    def _has_others_work(self) -> bool:
+        return bool(
+            self._report.guests or foreign_processes(self._report, rollout_of(self._record, self._goal))
+        )
+
+    def _waits_for_window(self) -> bool:
+        """A new node with nothing on it is set up at once, and so is one released that needs no drain."""
+        goal, record = self._goal, self._record
+        if not goal.waits_for_window(record):
+            return False
+        if goal.is_only_released(record):
+            return bool(self._world.attempts_on.get(self._name))
+        return bool(record.pool) or self._has_others_work()
+
+    def _await_window(self) -> None:
+        """The node goes on as it is, but for its taints and its state."""
+        world, name, goal, record = self._world, self._name, self._goal, self._record
+        stays = goal.pool is not None and goal.pool.name == record.pool
+        if record.pool and not self._relabel(
+            record.pool, record.labels, goal.taints if stays else record.taints
+        ):
+            return
+        if goal.settings.state == "active" and record.cordoned:
+            world.emit(e.Uncordoned(name), Uncordon(name))
+        elif goal.settings.state != "active" and not record.cordoned:
+            self.cordon()
+        opens = world.describe_time(goal.window_opens)
+        reason = f"{goal.cause(record)}: waits for its window, which opens {opens}"
+        world.blocked[name] = Blocked(name, reason, goal.window_opens)
+        world.await_window(name, goal.window_opens)
+
     def _release(self) -> DrainRank | None:
         """Takes a node with nothing to undo out of its last pool. Only jobs of ours make it drain."""
         world, name, record = self._world, self._name, self._record
@@ -203,11 +239,10 @@ class _NodeStep:
     def _leave_service(self, record: NodeRecord) -> DrainRank | None:
         """A node that takes no jobs anyway is cordoned at once. Any other queues for the budget."""
         world, goal = self._world, self._goal
-        has_others_work = self._report.guests or foreign_processes(self._report, rollout_of(record, goal))
         # Were silent nodes cordoned, they might all come back to a drain at once.
         if record.lost or not self._report.ready:
             self._block("the node is not ready")
-        elif not goal.is_active or not (record.pool or has_others_work):
+        elif not goal.is_active or not (record.pool or self._has_others_work()):
             self.cordon()
         elif promised := queries.displacing_claims_on(world, self._name):
             self._block(f"waits for {first_few(promised)} to start, as other jobs were stopped for it")
@@ -221,9 +256,12 @@ class _NodeStep:
             return is_held, bool(running), work, len(running), index
         return None
 
+    def _is_due_for_transition(self) -> bool:
+        return self._goal.needs_transition(self._record) and not self._waits_for_window()
+
     def _may_cordon(self) -> bool:
         world, name, options, record = self._world, self._name, self._options, self._record
-        drains = self._goal.needs_transition(record) or self._goal.settings.state == "drained"
+        drains = self._is_due_for_transition() or self._goal.settings.state == "drained"
         allowed = options.may_cordon(name) and not (
             drains and unapproved(world, name, record, options) and not would_wait(world, name, record)
         )
@@ -234,7 +272,7 @@ class _NodeStep:
     def cordon(self) -> None:
         goal, record, state = self._goal, self._record, self._goal.settings.state
         if self._may_cordon():
-            cause = goal.cause(record) if goal.needs_transition(record) else f"its state is {state}"
+            cause = goal.cause(record) if self._is_due_for_transition() else f"its state is {state}"
             self._world.emit(e.Cordoned(self._name, cause), Cordon(self._name, cause))
 
     def _retry(self, record: NodeRecord) -> None:

@@ -15,7 +15,8 @@ from reconciler.repo.resolve.inventory import Inventory
 def check_jobs(inventory: Inventory, desired: DesiredState, nodes: Mapping[str, list[str]]) -> None:
     if not desired.jobs:
         return
-    feasibility, limits = Feasibility(desired, nodes, agent_keys(inventory)), ProjectLimits(desired.projects)
+    feasibility = Feasibility(desired, nodes, agent_keys(inventory))
+    limits = ProjectLimits(desired.projects, desired.reservations.values())
     limit_problem = cache(lambda project, terms: limits.problem(project, terms, feasibility.groups(terms)))
     matrices = set()
     for job in desired.jobs.values():

@@ -8,8 +8,10 @@ from reconciler.model.hardware import DETECTED_LABELS
 from reconciler.model.membership import is_glob
 from reconciler.model.mig import layout_problem
 from reconciler.model.names import first_few
+from reconciler.model.node_reports import NodeReport
 from reconciler.repo.checks.capacity import Machine, capacity_warnings
 from reconciler.repo.checks.known_nodes import uses_simulated_nodes
+from reconciler.repo.checks.reservations import overbookings
 from reconciler.repo.resolve.inventory import Inventory
 from reconciler.repo.resolve.label_rules import LabelRules
 from reconciler.repo.resolve.pools import is_template
@@ -48,6 +50,9 @@ def check_capacity(inventory: Inventory, desired: DesiredState, nodes: NodePools
     unseen = (pool for name, pool in desired.pools.items() if name not in seen and not is_template(pool))
     unknown = {pool.quota_group for pool in unseen if desired.cluster.backend is None}
     inventory.problems += capacity_warnings(inventory, desired, machines, "simulated node", unknown)
+    if (reservations := desired.reservations) and not unknown:
+        reports = {name: NodeReport(each.hardware, each.labels) for name, each in desired.machines.items()}
+        inventory.problems += overbookings(inventory, desired, reports, reservations.values(), reservations)
 
 
 def _check_overlap(inventory: Inventory, desired: DesiredState, nodes: NodePools) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
-from reconciler.model.desired import Project
+from reconciler.model.desired import Project, Reservation
 from reconciler.model.jobs import Request, Terms
 from reconciler.model.mig import least_share
 from reconciler.model.value import MILLION
@@ -25,8 +25,11 @@ class _Bound(NamedTuple):
 class ProjectLimits:
     """The most that each project may use, with its departments' limits."""
 
-    def __init__(self, projects: Mapping[str, Project]) -> None:
+    def __init__(self, projects: Mapping[str, Project], reservations: Iterable[Reservation]) -> None:
         self._projects = projects
+        self._reserved: Counter[str] = Counter()
+        for each in reservations:
+            self._reserved[each.project] += each.gpus * MILLION
         self._children_quota: Counter[tuple[str, str]] = Counter()
         for project in projects.values():
             for group, quota in project.quota.items():
@@ -69,7 +72,8 @@ class ProjectLimits:
                 yield _Bound(project.group_limits[group], False, project.name, group)
         if not preemptible:
             own = self._projects[name].quota.get(group, 0) - self._children_quota[name, group]
-            yield _Bound(max(own, 0), True, name, group)
+            reserved = sum(self._reserved[each.name] for each in self._lineage(name))
+            yield _Bound(max(own, 0) + reserved, True, name, group)
 
     def _lineage(self, name: str) -> Iterator[Project]:
         """The project and its departments."""

@@ -15,6 +15,7 @@ from reconciler.repo.documents.notify import Notify
 from reconciler.repo.documents.placement import Selectors, Tolerations
 from reconciler.repo.documents.pod_settings import PodSettingsSpec
 from reconciler.repo.documents.runtime_fields import AllowedMounts, ObjectName, UnixUser
+from reconciler.repo.documents.times import TimeZone
 from reconciler.repo.patterns import check_pattern
 from reconciler.repo.reading.source_file import Null
 
@@ -120,6 +121,8 @@ class ClusterSpec(fields.Section):
     """What is added to every job."""
     fair_share: FairShareSpec | None = None
     """How GPUs beyond the quotas are evened out between projects."""
+    time_zone: TimeZone = "UTC"
+    """For cron, windows and reservations, like Europe/Berlin. Default: UTC."""
     policy_labels: PolicyLabels | None = None
     """The keys of the labels that a GpuPolicy sets."""
     kubernetes: KubernetesSpec | None = None

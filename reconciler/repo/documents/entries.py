@@ -20,6 +20,7 @@ from reconciler.repo.documents.fields import LONGEST_NAME, LONGEST_NODE_NAME, Se
 from reconciler.repo.documents.job import JobSpec
 from reconciler.repo.documents.job_conversion import Constraints, constraints_of, job_of, job_problems
 from reconciler.repo.documents.nodes import GpuPolicySpec, NodePoolSpec, NodeSpec, SimulatedNodeSpec
+from reconciler.repo.documents.reservation import ReservationSpec
 from reconciler.repo.reading.source_file import Null, SourceDocument
 from reconciler.repo.reading.yaml_file import read_yaml
 from reconciler.repo.suggest import did_you_mean
@@ -32,6 +33,7 @@ KINDS: dict[str, type[Section]] = {
     "NodePool": NodePoolSpec,
     "Node": NodeSpec,
     "Project": ProjectSpec,
+    "Reservation": ReservationSpec,
     "Job": JobSpec,
     "SimulatedNode": SimulatedNodeSpec,
 }

@@ -15,9 +15,11 @@ from reconciler.model.quantities import parse_percent
 from reconciler.model.value import MILLION
 from reconciler.repo import limits
 from reconciler.repo.documents import fields
+from reconciler.repo.documents.after import After
 from reconciler.repo.documents.notify import Notify
 from reconciler.repo.documents.placement import Selectors, SelectorsOrMap, Tolerations
 from reconciler.repo.documents.runtime_fields import Image, MountSpec, SourceSpec
+from reconciler.repo.documents.times import Cron
 from reconciler.repo.suggest import did_you_mean
 
 _SET_BY_US = frozenset(("CUDA_VISIBLE_DEVICES", *GANG))
@@ -164,6 +166,10 @@ class JobSpec(fields.Section):
     """Its rank within its project, higher first. Default: 0."""
     preemptible: fields.Boolean = True
     """With false it is never displaced, and starts only within its project's quota. Default: true."""
+    after: After | None = None
+    """The jobs or matrices that must have succeeded before it starts. {job: NAME, when: ended} takes any ending."""
+    cron: Cron = ""
+    """It runs at these times, in the Cluster's timeZone, like "0 2 * * *"."""
     restart: Literal["never", "on-failure", "always"] = "never"
     """When it runs again after it exits; always makes it a service. Default: never."""
     max_retries: fields.Count | None = None

@@ -7,6 +7,7 @@ from reconciler.model.job_variables import port_variable
 from reconciler.model.jobs import GitSource, Job, Launch, Mount, Request, Terms, run_hash
 from reconciler.model.policy import PLACEHOLDER
 from reconciler.model.taints import distinct_tolerations
+from reconciler.repo.documents.after import dependencies
 from reconciler.repo.documents.job import JobSpec, ResourcesSpec, ShellString
 from reconciler.repo.documents.notify import notify_rules
 from reconciler.repo.documents.placement import Clause
@@ -56,6 +57,8 @@ def job_of(name: str, spec: JobSpec) -> Job:
         suspend=spec.suspend,
         max_parallel=spec.max_parallel,
         notify=notify_rules(spec.notify),
+        after=dependencies(spec.project, spec.after) if spec.after else (),
+        cron=spec.cron,
     )
 
 
@@ -100,6 +103,9 @@ def job_problems(spec: JobSpec, bad_fields: frozenset[str]) -> Iterator[FieldPro
     if spec.max_parallel and not spec.matrix and "matrix" not in bad_fields:
         message = "maxParallel has no effect without a matrix"
         yield ("maxParallel",), "no-effect", message, "Remove it."
+    if spec.cron and spec.restart == "always":
+        message = "a service never finishes, so cron would never run it again"
+        yield ("cron",), "conflict", message, "Remove cron, or restart: always."
     if spec.mounts:
         yield from _mount_problems(spec, bad_fields)
     if spec.ports or spec.secrets or spec.matrix:

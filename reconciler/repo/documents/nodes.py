@@ -16,6 +16,7 @@ from reconciler.repo.documents import fields
 from reconciler.repo.documents.job import MigProfile
 from reconciler.repo.documents.placement import SelectorsOrMap, Taints
 from reconciler.repo.documents.pod_settings import PodSettingsSpec
+from reconciler.repo.documents.times import Cron
 
 _GPU_UUID = r"GPU-[A-Za-z0-9_.-]+"
 
@@ -93,6 +94,13 @@ class MaintenanceSpec(fields.Section):
     """An argument list. It may reboot the node."""
 
 
+class WindowSpec(fields.Section):
+    cron: Cron
+    """When it opens, in the Cluster's timeZone, like "0 22 * * 6"."""
+    duration: Annotated[fields.Duration, fields.above_zero("a window of no length would never be open")]
+    """How long it stays open, like 6h."""
+
+
 class RolloutSpec(fields.Section):
     max_unavailable: _Budget = (1, 0)
     """The most nodes out of service at once, like 2 or 25%. Default: 1."""
@@ -102,6 +110,8 @@ class RolloutSpec(fields.Section):
     """Whether a drain then keeps waiting or stops them. Default: hold."""
     ignore_processes: fields.Lines = []
     """Names or globs of GPU processes that don't hold up a drain."""
+    window: WindowSpec | None = None
+    """A node begins a transition only inside it. Default: at any time."""
 
 
 class NodePoolSpec(fields.Section):

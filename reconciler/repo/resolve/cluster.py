@@ -41,6 +41,8 @@ def resolve_cluster(inventory: Inventory) -> tuple[Cluster, LabelRules]:
         )
     if spec.fair_share and (changed := _changed_settings(spec.fair_share)):
         cluster = replace(cluster, fair_share=FairShare(**changed))
+    if spec.time_zone != cluster.time_zone:
+        cluster = replace(cluster, time_zone=spec.time_zone)
     if "policyLabels" in entry.bad_fields:
         inventory.mark_unread(entry)
     if keys := spec.policy_labels:

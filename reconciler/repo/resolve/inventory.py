@@ -17,6 +17,7 @@ from reconciler.repo import limits
 from reconciler.repo.documents.cluster import ClusterSpec, LabelSchemaSpec, ProjectSpec
 from reconciler.repo.documents.entries import KINDS, Entry, FileEntries, JobEntry
 from reconciler.repo.documents.nodes import GpuPolicySpec, NodePoolSpec, NodeSpec, SimulatedNodeSpec
+from reconciler.repo.documents.reservation import ReservationSpec
 from reconciler.repo.reading.source_file import FieldPath, Severity
 from reconciler.repo.resolve.project_paths import trusted_paths
 from reconciler.repo.suggest import SuggestionBudget, did_you_mean
@@ -41,6 +42,7 @@ class Inventory:
         self.pools: dict[str, Entry[NodePoolSpec]] = self.by_kind["NodePool"]
         self.nodes: dict[str, Entry[NodeSpec]] = self.by_kind["Node"]
         self.projects: dict[str, Entry[ProjectSpec]] = self.by_kind["Project"]
+        self.reservations: dict[str, Entry[ReservationSpec]] = self.by_kind["Reservation"]
         self.simulated: dict[str, Entry[SimulatedNodeSpec]] = self.by_kind["SimulatedNode"]
         self.jobs: dict[str, JobEntry] = self.by_kind["Job"]
         self.job_documents: list[JobEntry] = []
@@ -54,6 +56,7 @@ class Inventory:
         self.suggestions = SuggestionBudget()
         self._complete = complete
         self._unread = WordIndex()
+        self._unread_jobs = WordIndex()  # only `after` refers to a Job, so a broken one hides nothing else
         self._with_errors: set[Entry[Any]] = set()
         self._hints: dict[tuple[str, str], str] = {}  # for each missing name; empty: not reported
         for file in files:
@@ -62,10 +65,8 @@ class Inventory:
     def _add_file(self, file: FileEntries) -> None:
         self.problems += file.problems
         for text in file.unread:
-            if set(re.findall(_KIND, text)) != {
-                "Job"
-            }:  # nothing refers to a Job, so a broken one hides nothing
-                self._unread.add(text)
+            is_a_job = set(re.findall(_KIND, text)) == {"Job"}
+            (self._unread_jobs if is_a_job else self._unread).add(text)
         entries = self._keep_to_paths(file) if self.paths.owners(file.name) else file.entries
         for entry in entries:
             if isinstance(entry, JobEntry):
@@ -131,6 +132,9 @@ class Inventory:
     def may_be_unread(self, *words: str) -> bool:
         """Whether some text that could not be read has all of these words."""
         return not self._complete or self._unread.mentions(*words)
+
+    def job_may_be_unread(self, name: str) -> bool:
+        return self.may_be_unread(name) or self._unread_jobs.mentions(name)
 
     def mark_unread(self, entry: Entry[Any]) -> None:
         self._unread.add(entry.document.text)

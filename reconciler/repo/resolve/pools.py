@@ -6,7 +6,7 @@ from typing import Any
 
 from reconciler.model.desired import NodeSettings, Pool
 from reconciler.model.membership import is_glob
-from reconciler.model.policy import NO_POLICY, Maintenance, Policy, Rollout
+from reconciler.model.policy import NO_POLICY, Maintenance, Policy, Rollout, Window
 from reconciler.model.selector_syntax import normalized
 from reconciler.model.taints import Taint, merge_taints
 from reconciler.repo.documents.entries import Entry
@@ -89,7 +89,8 @@ def _rollout(spec: RolloutSpec | None, lost_after: float | None) -> Rollout:
     if spec is None:
         return Rollout(lost_after=lost_after)
     ignored = tuple(sorted(set(spec.ignore_processes)))
-    return Rollout(*spec.max_unavailable, spec.drain_timeout, spec.on_timeout, ignored, lost_after)
+    window = Window(spec.window.cron, spec.window.duration) if spec.window else None
+    return Rollout(*spec.max_unavailable, spec.drain_timeout, spec.on_timeout, ignored, lost_after, window)
 
 
 def _check_nodes(inventory: Inventory, entry: Entry[NodePoolSpec]) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from reconciler.calendars import CALENDAR
 from reconciler.control.authoring.import_cluster import import_repo
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.hardware import GIB
@@ -52,7 +53,9 @@ def assert_only_adopts(desired, items):
     """Against the nodes with the labels that they really have."""
     labels = {each["metadata"]["name"]: each["metadata"]["labels"] for each in items}
     reports = {name: NodeReport(each.hardware, labels[name]) for name, each in desired.machines.items()}
-    plan = forecast(desired, Observed(Target("lab", "kubernetes", ""), 0, reports, Records()), 0).plan
+    plan = forecast(
+        desired, Observed(Target("lab", "kubernetes", ""), 0, reports, Records()), 0, CALENDAR
+    ).plan
     assert sorted(story(plan)) == sorted(
         f"relabel {name}" for each in members(desired).values() for name in each
     )

@@ -3,6 +3,7 @@
 import msgspec
 import pytest
 
+from reconciler.calendars import CALENDAR
 from reconciler.control.authoring.import_cluster import import_repo
 from reconciler.control.inspecting.snapshots import read_snapshot, snapshot_of
 from reconciler.model.errors import ReconcilerError
@@ -29,7 +30,7 @@ def imported(observed, folder):
 
 def planned(desired, observed):
     refuse_mig_change(desired, observed)
-    return forecast(desired, with_simulated_nodes(observed, desired), observed.at)
+    return forecast(desired, with_simulated_nodes(observed, desired), observed.at, CALENDAR)
 
 
 def disruptions(plan):

@@ -1,0 +1,108 @@
+"""The turns of a project whose reservation is in force. They come before all others, and no hold keeps them out.
+
+A job has one if it fits in what is unused of the reservation, or in that and its project's unused quota. It takes free
+room if there is any, and otherwise the cheapest victims, from as few kinds of job as will do.
+"""
+
+from enum import IntEnum
+from math import inf
+
+from reconciler.scheduling.accounts import Account
+from reconciler.scheduling.context import PassContext
+from reconciler.scheduling.displacement import Claimant
+from reconciler.scheduling.drafts import Drafts
+from reconciler.scheduling.eligibility import Candidate, candidate
+from reconciler.scheduling.holds import Holds
+from reconciler.scheduling.queue import JobClass, QueuedJob
+from reconciler.scheduling.reservations import Reserved
+from reconciler.scheduling.state import Booking, SchedulerState
+from reconciler.scheduling.victim_search import cheapest_victims
+
+
+class _Reach(IntEnum):
+    """Whose jobs may go. Each includes those before it."""
+
+    BORROWERS = 0
+    WITHIN_QUOTA = 1
+    LATER_RESERVATIONS = 2  # they have more nodes to choose from
+
+
+class _ReservedClaimant(Claimant):
+    def __init__(
+        self,
+        state: SchedulerState,
+        context: PassContext,
+        job: Candidate,
+        charge: int,
+        reserved: Reserved,
+        reach: _Reach,
+    ) -> None:
+        super().__init__(state, context, job, charge, "others")
+        self._reserved, self._reach = reserved, reach
+        self.max_work_lost = self.most_lost_by_one = inf
+        self.loans, self.by_right, self.takes_cpu = {}, {}, False
+        self.losers = set(state.accounts.roots[job.account.group].leaves) - reserved.leaves.keys()
+
+    def is_within_quota(self, rival: Account, own_victims: int | None = None) -> bool:
+        return True
+
+    def _may_take_gpus(self, booking: Booking, taken: dict[Account, int], own_victims: int) -> bool:
+        rival = booking.account
+        return self._reach > _Reach.BORROWERS or rival.used - taken.get(rival, 0) > rival.quota
+
+    def _is_covered(self, booking: Booking) -> bool:
+        theirs = self.state.reservations.covered.get(booking.id)
+        may_go = self._reach == _Reach.LATER_RESERVATIONS and theirs and theirs.rank > self._reserved.rank
+        return theirs is not None and not may_go
+
+
+class ReservedTurns:
+    """Those of one pass."""
+
+    def __init__(self, state: SchedulerState, context: PassContext, holds: Holds, drafts: Drafts) -> None:
+        self._state, self._context, self._holds, self._drafts = state, context, holds, drafts
+
+    def take_all(self) -> bool:
+        """Whether a job has started."""
+        started = False
+        for reserved in self._state.reservations.coming:
+            failed: set[tuple[Account, JobClass]] = set()
+            while reserved.unused and self._start_one(reserved, failed):
+                started = True
+        return started
+
+    def _start_one(self, reserved: Reserved, failed: set[tuple[Account, JobClass]]) -> bool:
+        """Of a department's projects, the one that uses the fewest GPUs goes first."""
+        for account in sorted(reserved.leaves, key=lambda each: (each.used, each.key)):
+            most = reserved.unused + max(account.quota - account.used, 0)
+            for job_class in list(self._state.turn_order(account)):
+                if (account, job_class) not in failed and 0 < job_class.charges[account] <= most:
+                    if self._take_turn(reserved, account, job_class.jobs[0], most):
+                        return True
+                    failed.add((account, job_class))
+        return False
+
+    def _take_turn(self, reserved: Reserved, account: Account, queued: QueuedJob, most: int) -> bool:
+        state, reservations, offered = self._state, self._state.reservations, reserved.unused
+        reservations.add_to_quota(account, offered)  # a job that isn't preemptible needs the quota
+        job = candidate(state, queued, account.group)
+        assert job, "a backlog has only jobs that its group could take"
+        if mask := job.preferred & job.eligible & reserved.nodes & job.scope.within(most):
+            self._start(job, mask, reserved)
+        booking = state.bookings.get(queued.id)
+        if booking and booking.charge <= offered:
+            reservations.covered[queued.id] = reserved
+        reserved.unused -= min(booking.charge, offered) if booking else 0
+        reservations.add_to_quota(account, -reserved.unused)
+        return booking is not None
+
+    def _start(self, job: Candidate, mask: int, reserved: Reserved) -> None:
+        access = self._holds.full_access()
+        if self._drafts.place(job, mask, access) or job.queued.past.on_probation:
+            return
+        charge = next(charge for charge, nodes in job.scope.charges if nodes & mask == mask)
+        for reach in _Reach:
+            claimant = _ReservedClaimant(self._state, self._context, job, charge, reserved, reach)
+            if found := cheapest_victims(claimant, access, mask):
+                self._drafts.displace(job, found, access)
+                return

@@ -1,0 +1,113 @@
+"""A Reservation guarantees GPUs for a time, and lends them otherwise."""
+
+from tests.support.clusters import DAY, HOUR, Lab, stops
+
+
+def reserve(lab, name="paper", project="a", gpus=4, **spec):
+    times = {"start": "1971-01-02", "end": "1971-01-03"}
+    return lab.put("Reservation", name, project=project, gpus=gpus, **(times | spec))
+
+
+BEFORE = 365 * DAY
+START, END = BEFORE + DAY, BEFORE + 2 * DAY
+
+
+def cluster(**quotas):
+    lab = Lab().pool(count=2, gpus=4).projects(**({"a": 0, "b": 8} | quotas))
+    lab.now = BEFORE
+    return lab
+
+
+def at(lab, now):
+    lab.now = now
+    return lab.settle()
+
+
+def test_it_is_lent_until_it_starts_and_then_comes_ahead_of_quotas():
+    lab = reserve(cluster()).jobs("b", 8)
+    lab.settle()
+    lab.jobs("a", 6)
+    assert lab.settle().wake_at == START
+    assert lab.counts() == {"b": 8}
+    assert len(stops(at(lab, START))) == 4
+    assert lab.counts() == {"a": 4, "b": 4}
+    assert not stops(at(lab, START + HOUR))
+
+
+def test_what_is_unused_is_lent_and_taken_back_at_once():
+    lab = reserve(cluster()).jobs("b", 8)
+    at(lab, START)
+    assert lab.counts() == {"b": 8}
+    at(lab.job("a/late", gpus=2), START + HOUR)
+    assert lab.counts() == {"a": 1, "b": 6}
+
+
+def test_its_end_stops_nothing_by_itself():
+    lab = reserve(cluster()).job("a/run", gpus=4, preemptible=False).jobs("b", 4)
+    at(lab, START)
+    assert not stops(at(lab, END + HOUR))
+    assert lab.counts() == {"a": 1, "b": 4}
+    assert stops(lab.jobs("b", 5).settle()) == [("a/run", "reclaim")]
+
+
+def test_borrowers_go_before_jobs_within_quota():
+    lab = reserve(cluster(b=4, c=0)).job("c/old", gpus=4)
+    lab.settle()
+    at(lab.job("b/new", gpus=4), START - 120)
+    assert stops(at(lab.job("a/run", gpus=4), START)) == [("c/old", "reclaim")]
+
+
+def test_it_is_never_lent_to_a_job_that_could_not_be_displaced_in_time():
+    lab = reserve(cluster(), gpus=6).jobs("b", 4, preemptible=False)
+    lab.job("b/brief", preemptible=False, timeout="1h").job("b/usual").settle()
+    assert list(lab.running()) == ["b/b1", "b/b2", "b/brief", "b/usual"]
+    assert "may not borrow the GPUs of the reservation paper" in lab.explain("b/b3").job.reason
+    at(lab, END)
+    assert "b/b4" in lab.running()
+
+
+def test_min_runtime_counts_only_once_it_would_outlast_the_start():
+    lab = reserve(cluster(), gpus=8).put("Project", "b", minRuntime="2h").job("b/early")
+    lab.settle()
+    at(lab.job("b/late"), START - HOUR)
+    assert list(lab.running()) == ["b/early"]
+
+
+def test_constraints_confine_it():
+    lab = cluster(b=12).pool("fast", gpus=4, labels={"tier": "fast"}).jobs("b", 12)
+    reserve(lab, constraints=["tier=fast"]).settle()
+    at(lab.jobs("a", 6), START)
+    assert [nodes for job, nodes in lab.running().items() if job.startswith("a/")] == [["fast-0"]] * 4
+
+
+def test_it_adds_to_the_quota():
+    lab = reserve(cluster(a=4, b=4)).jobs("b", 8)
+    lab.settle()
+    at(lab.job("a/gang", gpus=4, replicas=2), START)
+    assert lab.counts() == {"a": 1}
+
+
+def test_two_reservations_share_a_cluster():
+    lab = reserve(reserve(cluster(b=0, c=8), gpus=2), "other", "b", gpus=6).jobs("c", 2, preemptible=False)
+    at(lab.jobs("a", 8, preemptible=False).jobs("b", 8, preemptible=False), START)
+    assert lab.counts() == {"a": 2, "b": 6}
+
+
+def test_a_departments_projects_use_its_reservation():
+    lab = cluster().put("Project", "team", parent="a").jobs("b", 8)
+    reserve(lab).settle()
+    at(lab.jobs("team", 8), START)
+    assert lab.counts() == {"b": 4, "team": 4}
+
+
+def test_the_plan_shows_whose_guarantee_it_cuts_into():
+    (view,) = reserve(cluster(b=4, c=2)).plan().reservations
+    assert [(each.group, each.short_by, each.quotas) for each in view.cuts] == [
+        ("default", 2, {"b": 4, "c": 2})
+    ]
+    assert reserve(cluster(b=4)).plan().reservations[0].cuts == ()
+
+
+def test_the_plan_shows_what_running_jobs_keep_from_it():
+    lab = cluster().jobs("b", 6, preemptible=False).after(60)
+    assert reserve(lab).plan().reservations[0].missing == 2
