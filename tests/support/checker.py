@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tests.support.checker_cluster import MILLION, ReplayedCluster, satisfied, taint_from_text, tolerated
 from tests.support.checker_fairness import Displacement, forbidden, judge, owed_room, shifted
+from tests.support.checker_time import Deferrals
 
 
 class Violation(NamedTuple):
@@ -103,6 +104,17 @@ class Replay:
                 self.cluster.add(self.cluster.make_run(job, *facts, *history))
                 if attempt.stop or all(self._ends(job)):
                     self._leave(self.cluster.runs[job], attempt.stop)
+        ends = {
+            (each.serial, each.rank): each.ended_at or self.now
+            for report in before.nodes.values()
+            for each in report.replicas
+        }
+        ended = {
+            job: max(ends.get((attempt.serial, rank), self.now) for rank in range(len(attempt.placements)))
+            for job in self.finished | self.undecided
+            if (attempt := self.records[job].attempt)
+        }
+        self.deferrals = Deferrals(desired, self.records, self.cluster.later.jobs, self.now, ended)
         self.last_serial = before.records.counters.serial
         for node in self.nodes.values():
             if node.record and node.record.phase == "resetting":
@@ -173,7 +185,16 @@ class Replay:
 
     def _waiting(self, job):
         finished = job.id in self.finished and job.run_hash == self._last_hash(job.id)
-        return not (finished or self._finished_earlier(job) or job.suspend or job.id in self.cluster.runs)
+        finished = (finished or self._finished_earlier(job)) and not self.deferrals.is_due(job)
+        return not (finished or job.suspend or job.id in self.cluster.runs)
+
+    def _deferral(self, job):
+        """Why it may ask for nothing yet, as (rule, cause); else None."""
+        if self.deferrals.waits_for_its_time(job, job.id in self.finished):
+            return "cron", "its time hasn't come"
+        if parents := self.deferrals.unmet(job, self.cluster.runs):
+            return "after", f"it has to wait for {parents}"
+        return None
 
     def _finished_earlier(self, job):
         """Before it was removed, or before an edit that never ran."""
@@ -200,6 +221,8 @@ class Replay:
         if job is None or not self._waiting(job) or self._backing_off(job):
             yield "life", "the job isn't waiting to start"
             return
+        if deferral := self._deferral(job):
+            yield deferral
         terms, request = job.terms, job.terms.request
         nodes = [self.nodes[placement.node] for placement in action.placements]
         if len(nodes) != terms.replicas:
@@ -281,7 +304,8 @@ class Replay:
             record = cluster.later.jobs.get(other.id)
             is_new = record and not (record.attempts or other.launch.secrets or other.max_parallel)
             is_alike = (other.project, other.terms) == (job.project, job.terms)
-            if is_new and is_alike and used[other.owner] < used[job.owner] and not self._had_a_hold(job):
+            is_ahead = is_new and is_alike and used[other.owner] < used[job.owner]
+            if is_ahead and not self._had_a_hold(job) and not self._deferral(other):
                 yield "turns", f"{other.id} waits, and its owner uses less"
                 return
 
@@ -368,6 +392,8 @@ class Replay:
             draining = [node for each in run.placements if (node := self.nodes[each.node]).cordoned]
             if not draining:
                 yield "wrong stop", "none of its nodes is cordoned"
+            elif all(node.waits_for_window for node in draining):
+                yield "window", "it is closed"
             elif cluster.protected(run) and not any(map(self._may_evict, draining)):
                 yield "wrong stop", "it isn't preemptible, and the drain may not evict it"
         elif action.reason not in self._causes_to_stop(run):
@@ -448,6 +474,10 @@ class Replay:
             if not reasons.get(job.id):
                 yield "reason", f"{job.id} waits with no reason given"
             record = self.cluster.later.jobs.get(job.id)
+            if deferral := self._deferral(job):
+                if record and (record.claim or record.hold):
+                    yield deferral[0], f"{job.id} has room, though {deferral[1]}"
+                continue
             has_a_past = bool(record and (record.attempts or job.launch.secrets))
             shape = job.project, job.terms, job.matrix, has_a_past and job.id
             if shape not in tried and not self._backing_off(job):
@@ -523,7 +553,8 @@ class Replay:
     def _patience_at_the_end(self):
         cluster = self.cluster
         before, after = (each.counters.shares.below_since for each in (cluster.records, cluster.later))
-        waiting = {name for each in self.plan.pending for name in cluster.path(each.job.split("/")[0])}
+        pending = (self.desired.jobs[each.job] for each in self.plan.pending)
+        waiting = {name for job in pending if not self._deferral(job) for name in cluster.path(job.project)}
         for key, since in after.items() if after is not before else ():
             if since not in (before.get(key), self.now):
                 yield "patience", f"{key} hasn't been below its share since {since}"
@@ -544,6 +575,8 @@ class Replay:
         leaving = node.pool and not node.matches
         if not (node.state != "active" or node.needs_transition or leaving):
             yield "order", "nothing calls for it"
+        elif node.state == "active" and node.waits_for_window:
+            yield "window", "it is closed"
         was_in_service = node.state == "active" and node.report.ready and (node.pool or node.foreign)
         node.cordoned, self.stage[node.name] = True, "cordoned"
         if was_in_service:
@@ -584,6 +617,8 @@ class Replay:
         node = self.nodes[action.node]
         if self.stage[node.name] != "drained":
             yield "order", "it isn't drained"
+        if node.waits_for_window:
+            yield "window", "it is closed"
         if node.foreign:
             yield "order", f"it still has {node.foreign}"
         if action.new != (node.wanted.policy.schedule if node.wanted else "default"):
@@ -611,7 +646,7 @@ class Replay:
         label = node.set_labels.get(self.desired.cluster.schedule_label, "default")
         if (
             not node.cordoned
-            or node.dirty
+            or (node.dirty and not node.waits_for_window)
             or (node.state != "active" and node.wanted)
             or label != node.schedule
         ):
@@ -620,6 +655,9 @@ class Replay:
 
     def _nodes_at_the_end(self):
         blocked = Counter(each.node for each in self.plan.blocked if each.reason)
+        for each in self.plan.blocked:
+            if "waits for its window" in each.reason and not self.nodes[each.node].waits_for_window:
+                yield "window", f"{each.node} has no window to wait for"
         for name, node in self.nodes.items():
             if name not in blocked and (problem := self._unfinished(node)):
                 yield "unfinished", f"{name} isn't listed as blocked, but {problem}"

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import NamedTuple
 
+from tests.support.checker_time import is_open
+
 MILLION = 10**6
 SI = {"k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "p": 10**15}
 
@@ -128,7 +130,7 @@ class Run:
 
 
 class ReplayedNode:
-    def __init__(self, name, report, record, desired):
+    def __init__(self, name, report, record, desired, now):
         self.name, self.report, self.record = name, report, record
         self.hardware = report.hardware
         self.own_labels = report.hardware.detected_labels() | report.labels
@@ -163,6 +165,15 @@ class ReplayedNode:
             if gpu.fault or index in disabled or gpu.uuid in disabled
         }
         self.barred = self.broken | {process.gpu for process in self.foreign}
+        pools = desired.pools.get(self.pool), self.wanted
+        window = next((pool.rollout.window for pool in pools if pool and pool.rollout.window), None)
+        has_begun = record is not None and record.phase != "steady"
+        self.keeps_to_closed_window = bool(
+            window
+            and not is_open(window, desired.cluster.time_zone, now)
+            and not (has_begun or self.state == "drained")
+            and (self.pool or self.foreign or report.guests)  # a new node that is empty has nothing to lose
+        )
         self.cpu = self.memory = 0
         self.booked = Counter()  # (GPU, "memory" | "compute" | an instance) -> the fraction taken
         self.jobs = Counter()
@@ -223,6 +234,10 @@ class ReplayedNode:
             return True
         fields = ("compute_policy", "mig_profiles", "setup")
         return bool(self.policy) and any(getattr(self.policy, f) != getattr(goal, f) for f in fields)
+
+    @property
+    def waits_for_window(self):
+        return self.keeps_to_closed_window and (self.needs_transition or not self.wanted)
 
     @property
     def instances(self):
@@ -322,7 +337,7 @@ class ReplayedCluster:
         self.folders = {job: (r.folder_on, r.longest_run) for job, r in self.records.jobs.items()}
         self.unmovable = {job for job in self.records.jobs if _is_unmovable(job, observed)}
         self.nodes = {
-            name: ReplayedNode(name, report, observed.records.nodes.get(name), desired)
+            name: ReplayedNode(name, report, observed.records.nodes.get(name), desired, now or observed.at)
             for name, report in observed.nodes.items()
         }
         self.runs = {}
@@ -473,7 +488,7 @@ class ReplayedCluster:
         """Why the job may not start on the node however empty it is, as (rule, cause); else None."""
         if not node.in_service:
             return "cordon", "it is out of service"
-        if node.needs_transition and not job.terms.preemptible:
+        if node.needs_transition and not (job.terms.preemptible or node.waits_for_window):
             return "policy", "it waits for a transition"
         return self._mismatch(job, node)
 
