@@ -20,14 +20,15 @@ def cluster(**quotas):
 
 def at(lab, now):
     lab.now = now
-    return lab.settle()
+    return lab.apply()
 
 
 def test_it_is_lent_until_it_starts_and_then_comes_ahead_of_quotas():
     lab = reserve(cluster()).jobs("b", 8)
-    lab.settle()
+    lab.apply()
     lab.jobs("a", 6)
-    assert lab.settle().wake_at == START
+    lab.apply()
+    assert lab.step().wake_at == START
     assert lab.counts() == {"b": 8}
     assert len(stops(at(lab, START))) == 4
     assert lab.counts() == {"a": 4, "b": 4}
@@ -47,19 +48,19 @@ def test_its_end_stops_nothing_by_itself():
     at(lab, START)
     assert not stops(at(lab, END + HOUR))
     assert lab.counts() == {"a": 1, "b": 4}
-    assert stops(lab.jobs("b", 5).settle()) == [("a/run", "reclaim")]
+    assert stops(lab.jobs("b", 5).apply()) == [("a/run", "reclaim")]
 
 
 def test_borrowers_go_before_jobs_within_quota():
     lab = reserve(cluster(b=4, c=0)).job("c/old", gpus=4)
-    lab.settle()
+    lab.apply()
     at(lab.job("b/new", gpus=4), START - 120)
     assert stops(at(lab.job("a/run", gpus=4), START)) == [("c/old", "reclaim")]
 
 
 def test_it_is_never_lent_to_a_job_that_could_not_be_displaced_in_time():
     lab = reserve(cluster(), gpus=6).jobs("b", 4, preemptible=False)
-    lab.job("b/brief", preemptible=False, timeout="1h").job("b/usual").settle()
+    lab.job("b/brief", preemptible=False, timeout="1h").job("b/usual").apply()
     assert list(lab.running()) == ["b/b1", "b/b2", "b/brief", "b/usual"]
     assert "may not borrow the GPUs of the reservation paper" in lab.explain("b/b3").job.reason
     at(lab, END)
@@ -68,21 +69,21 @@ def test_it_is_never_lent_to_a_job_that_could_not_be_displaced_in_time():
 
 def test_min_runtime_counts_only_once_it_would_outlast_the_start():
     lab = reserve(cluster(), gpus=8).put("Project", "b", minRuntime="2h").job("b/early")
-    lab.settle()
+    lab.apply()
     at(lab.job("b/late"), START - HOUR)
     assert list(lab.running()) == ["b/early"]
 
 
 def test_constraints_confine_it():
     lab = cluster(b=12).pool("fast", gpus=4, labels={"tier": "fast"}).jobs("b", 12)
-    reserve(lab, constraints=["tier=fast"]).settle()
+    reserve(lab, constraints=["tier=fast"]).apply()
     at(lab.jobs("a", 6), START)
     assert [nodes for job, nodes in lab.running().items() if job.startswith("a/")] == [["fast-0"]] * 4
 
 
 def test_it_adds_to_the_quota():
     lab = reserve(cluster(a=4, b=4)).jobs("b", 8)
-    lab.settle()
+    lab.apply()
     at(lab.job("a/gang", gpus=4, replicas=2), START)
     assert lab.counts() == {"a": 1}
 
@@ -95,7 +96,7 @@ def test_two_reservations_share_a_cluster():
 
 def test_a_departments_projects_use_its_reservation():
     lab = cluster().put("Project", "team", parent="a").jobs("b", 8)
-    reserve(lab).settle()
+    reserve(lab).apply()
     at(lab.jobs("team", 8), START)
     assert lab.counts() == {"b": 4, "team": 4}
 

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from tests.support.checker_cluster import MILLION, ReplayedCluster, satisfied, taint_from_text, tolerated
 from tests.support.checker_fairness import Displacement, forbidden, judge, owed_room, shifted
+from tests.support.checker_reservations import may_be_kept_from, overlent, reserved_room
 from tests.support.checker_time import Deferrals
 
 
@@ -236,7 +237,7 @@ class Replay:
         yield from self._with_its_folder(job, action, nodes)
         order = self.last_serial + 1 + self.position
         run = cluster.make_run(job.id, request, action.placements, self.now, order, cluster.epoch)
-        if ceiling := cluster.ceiling(job, run.group, run.charge):
+        if ceiling := cluster.ceiling(job, run.group, run.charge, [node.name for node in nodes]):
             yield "limit", f"it passes {ceiling}"
         if abs(action.gpus - run.charge) > 0.01:
             yield "charge", f"its charge is {run.charge}"
@@ -244,6 +245,8 @@ class Replay:
         yield from self._out_of_turn(job, run)
         cluster.add(run)
         self.started.add(job.id)
+        if cause := overlent(cluster, run):
+            yield "lent", cause
         if job.id in self.displacements:
             self.displacements[job.id].run = run
         for node, placement in zip(nodes, action.placements, strict=True):
@@ -320,6 +323,7 @@ class Replay:
             (record and (record.hold or record.claim))
             or not (later and later.attempt)
             or later.attempt.was_held
+            or cluster.reservations_for(job.project)
         ):
             return
         if self.stops_jobs or any(
@@ -449,9 +453,8 @@ class Replay:
             }
             awaited = [self._coming_run(job) for job in later if job not in self.cluster.runs]
             for name in done:
-                yield from judge(
-                    self.cluster, self.displacements.pop(name), self.held_nodes, claimants, awaited
-                )
+                closed = self.held_nodes | may_be_kept_from(self.cluster, self.desired.jobs[name])
+                yield from judge(self.cluster, self.displacements.pop(name), closed, claimants, awaited)
 
     def _coming_run(self, job):
         for action in self.plan.actions[self.position :]:
@@ -497,11 +500,14 @@ class Replay:
             ):
                 nodes = others
         held = {name for holder, hold in self.holds.items() if holder != job.id for name in hold.nodes}
-        if room := cluster.fits(job, [node for node in nodes if node.name not in held]):
+        kept = may_be_kept_from(cluster, job)
+        if room := cluster.fits(job, [node for node in nodes if node.name not in held | kept]):
             yield "idle", f"fits on {room[:3]}"
+        elif not on_probation and (room := reserved_room(cluster, job)):
+            yield "reserved", f"fits in its reservation on {room[:3]}"
         elif job.terms.replicas == 1 and not on_probation:
             first = (hold for holder, hold in self.holds.items() if self._goes_first(holder, job))
-            closed = cluster.refusers(job).union(*(hold.nodes for hold in first))
+            closed = cluster.refusers(job).union(kept, *(hold.nodes for hold in first))
             others = (runs for project, runs in cluster.runs_of.items() if project != job.project)
             hopeful = held.union(at.node for runs in others for run in runs.values() for at in run.placements)
             for name in cluster.home(job) or sorted(hopeful):

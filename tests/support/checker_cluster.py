@@ -129,6 +129,12 @@ class Run:
         return self.job.split("/")[0]
 
 
+class ReservedUse(NamedTuple):
+    added: Counter  # to the quota of (project or department, group)
+    unused: Counter  # by reservation
+    covered: set  # jobs
+
+
 class ReplayedNode:
     def __init__(self, name, report, record, desired, now):
         self.name, self.report, self.record = name, report, record
@@ -340,6 +346,8 @@ class ReplayedCluster:
             name: ReplayedNode(name, report, observed.records.nodes.get(name), desired, now or observed.at)
             for name, report in observed.nodes.items()
         }
+        self.reservations = [each for each in desired.reservations.values() if each.end > now]
+        self._reserved_use = None, None
         self.runs = {}
         self.runs_of = defaultdict(dict)  # by project
         self.used = Counter()  # (project or department, group)
@@ -351,13 +359,54 @@ class ReplayedCluster:
         known = self.desired.projects.get(project)
         return [*self.path(known.parent), project] if known and known.parent else [project]
 
+    def matching(self, reservation):
+        return {
+            name
+            for name, node in self.nodes.items()
+            if (node.pool or node.wanted)
+            and all(satisfied(term, node.labels) for term in reservation.constraints)
+        }
+
+    def reserved_use(self):
+        """Jobs that aren't preemptible use a reservation first, and then the oldest."""
+        matching = {each.name: self.matching(each) for each in self.reservations if each.start <= self.now}
+        if self._reserved_use[0] == (key := (matching, list(self.runs.values()))):
+            return self._reserved_use[1]
+        use, counted = ReservedUse(Counter(), Counter(), set()), Counter()
+        runs = sorted(self.runs.values(), key=lambda run: (self._is_preemptible(run), run.order))
+        in_force = (each for each in self.reservations if each.name in matching)
+        for each in sorted(in_force, key=lambda each: (len(matching[each.name]), each.start, each.name)):
+            use.unused[each.name] = each.gpus
+            for run in runs:
+                path = self.path(run.project)
+                if each.project in path and all(at.node in matching[each.name] for at in run.placements):
+                    part = min(run.charge - counted[run.job], use.unused[each.name])
+                    use.unused[each.name] -= part
+                    counted[run.job] += part
+                    use.added.update({(name, run.group): part for name in path})
+                    if part and counted[run.job] == run.charge:
+                        use.covered.add(run.job)
+        self._reserved_use = key, use
+        return use
+
+    def reservations_for(self, project):
+        return [
+            each
+            for each in self.reservations
+            if each.start <= self.now and each.project in self.path(project)
+        ]
+
     def quota(self, project, group):
+        added = self.reserved_use().added[project, group] if self.reservations else 0
+        return self.stated_quota(project, group) + added
+
+    def stated_quota(self, project, group):
         known = self.desired.projects.get(project)
         return Fraction(known.quota.get(group, 0), MILLION) if known else Fraction(0)
 
     def is_oversubscribed(self, department, group):
         children = (name for name, each in self.desired.projects.items() if each.parent == department)
-        return sum(self.quota(name, group) for name in children) > self.quota(department, group)
+        return sum(self.stated_quota(name, group) for name in children) > self.stated_quota(department, group)
 
     def run_on(self, job, names):
         """The job on these nodes, charged for their dearest GPUs."""
@@ -507,14 +556,28 @@ class ReplayedCluster:
             return "policy", f"its policy is {node.schedule}"
         return None
 
-    def ceiling(self, job, group, charge):
-        """Which limit another `charge` of this job would pass; empty if none."""
+    def _firm_allowance(self, job, name, group, nodes):
+        """The quota for jobs that aren't preemptible, were this one to start on these nodes."""
+        if not self.reservations:
+            return self.stated_quota(name, group)
+        others = self.runs
+        self.runs = {key: run for key, run in others.items() if not self._is_preemptible(run)}
+        self.runs[job.id] = self.run_on(job, nodes)
+        quota, self.runs = self.quota(name, group), others
+        return quota
+
+    def _is_preemptible(self, run):
+        return run.job not in self.desired.jobs or self.desired.jobs[run.job].terms.preemptible
+
+    def ceiling(self, job, group, charge, nodes):
+        """Which limit another `charge` of this job on these nodes would pass; empty if none."""
         if job.max_parallel is not None and self.parallel[job.matrix] >= job.max_parallel:
             return "maxParallel"
         if not charge:
             return ""
         for name in self.path(job.project):
-            if not job.terms.preemptible and self.firm[name, group] + charge > self.quota(name, group):
+            firm = self.firm[name, group] + charge
+            if not job.terms.preemptible and firm > self._firm_allowance(job, name, group, nodes):
                 return f"{name}'s quota for jobs that aren't preemptible"
             project = self.desired.projects[name]
             if (self.used[name, group] + charge) * MILLION > project.group_limits.get(group, math.inf):
@@ -537,8 +600,7 @@ class ReplayedCluster:
                 found[domain] += [(dearest * request.gpus, node.name)] * room
         for (group, _), slots in found.items():
             chosen = sorted(slots)[: terms.replicas]
-            if len(chosen) == terms.replicas and not self.ceiling(
-                job, group, sum(cost for cost, _ in chosen)
-            ):
-                return [name for _, name in chosen]
+            charge, names = sum(cost for cost, _ in chosen), [name for _, name in chosen]
+            if len(chosen) == terms.replicas and not self.ceiling(job, group, charge, names):
+                return names
         return []

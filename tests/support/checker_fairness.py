@@ -32,7 +32,7 @@ def standing(cluster, project, group, used, factors):
     if used <= quota:
         return 0, used / quota if quota else 0
     stated = cluster.desired.projects[project].weight
-    weight = (quota or 1) if stated is None else Fraction(stated, MILLION)
+    weight = (cluster.stated_quota(project, group) or 1) if stated is None else Fraction(stated, MILLION)
     weight *= Fraction(str(factors.get(f"{group}/{project}", 1)))
     return (1, (used - quota) / weight) if weight else (2, used - quota)
 
@@ -239,6 +239,9 @@ def forbidden(cluster, stop, victim):
     if cause := shield(cluster, stop.claimant, victim):
         return cause
     by_priority = outranks(cluster, stop.claimant, victim.job)
+    is_reserved = cluster.reservations_for(cluster.desired.jobs[stop.claimant].project)
+    if victim.job in cluster.reserved_use().covered and not (by_priority or is_reserved):
+        return "it runs in a reservation"
     if by_priority != (stop.reason == "priority"):
         return "the reason is `priority` just where the victim is its own project's, and lower"
     is_own = victim.project == cluster.desired.jobs[stop.claimant].project
@@ -247,7 +250,19 @@ def forbidden(cluster, stop, victim):
     return ""
 
 
-def judge(cluster, displacement, held_nodes, claimants, awaited):
+def _is_by_reservation(cluster, run, victims):
+    """Whether the run, which the cluster doesn't have, fits in what is unused of a reservation and of its quota."""
+    unused, key = cluster.reserved_use().unused, (run.project, run.group)
+    return any(
+        unused[each.name]
+        and 0 < run.charge <= unused[each.name] + max(cluster.quota(*key) - cluster.used[key], 0)
+        and all(at.node in cluster.matching(each) for at in run.placements)
+        and not any(each.project in cluster.path(victim.project) for victim in victims)
+        for each in cluster.reservations_for(run.project)
+    )
+
+
+def judge(cluster, displacement, closed_nodes, claimants, awaited):
     """Yields (rule, message), once the claimant and the jobs that start beside it are running.
 
     A plan doesn't say when each choice was made, so it is enough that the standings allow it at one of three
@@ -258,9 +273,10 @@ def judge(cluster, displacement, held_nodes, claimants, awaited):
     undone = shifted(cluster, cluster.used, [run], victims)
     views = *displacement.views, undone, shifted(cluster, undone, come=awaited)
     cluster.remove(run)
-    if found := unfair(cluster, run, victims, views, displacement.cleared):
+    is_reserved = _is_by_reservation(cluster, run, victims)
+    if not is_reserved and (found := unfair(cluster, run, victims, views, displacement.cleared)):
         yield found[0], f"{run.job} displaces {[victim.job for victim in victims]}, but {found[1]}"
-    nodes = [cluster.nodes[name] for name in displacement.open_nodes - held_nodes - cluster.refusers(job)]
+    nodes = [cluster.nodes[name] for name in displacement.open_nodes - closed_nodes - cluster.refusers(job)]
     for victim in victims:
         again = cluster.runs.get(victim.job)
         # Where it took its new room from a third job, sparing it would spare that one too.
@@ -270,7 +286,8 @@ def judge(cluster, displacement, held_nodes, claimants, awaited):
         cluster.add(back)
         if room := cluster.fits(job, nodes):
             there = cluster.run_on(job, room)
-            if not unfair(cluster, there, [each for each in victims if each is not victim], views, {}):
+            rest = [each for each in victims if each is not victim]
+            if _is_by_reservation(cluster, there, rest) or not unfair(cluster, there, rest, views, {}):
                 yield "wasted stop", f"{run.job} would fit on {room[:3]} with {victim.job} spared"
         cluster.remove(back)
         if again and back is victim:
@@ -286,14 +303,16 @@ def owed_room(cluster, job, node):
         return None
     run = cluster.run_on(job, [node.name])
     after = shifted(cluster, cluster.used, come=[run])
-    if not is_within_quota(cluster, run, run.project, after) or cluster.ceiling(job, run.group, run.charge):
+    ceiling = cluster.ceiling(job, run.group, run.charge, [node.name])
+    if ceiling or not is_within_quota(cluster, run, run.project, after):
         return None
+    covered = cluster.reserved_use().covered
     rivals = [
         each
         for each in map(cluster.runs.get, sorted(node.jobs))
         if parting(cluster, run.project, each.project)
         and is_within_quota(cluster, run, each.project, after)
-        and not shield(cluster, job.id, each)
+        and not (shield(cluster, job.id, each) or each.job in covered)
         and all(cluster.nodes[at.node].report.ready for at in each.placements)
     ][:_MOST_TRIED]
     takes_cpu = run.charge and not any(node.beyond_share(run))

@@ -3,8 +3,10 @@
 import copy
 import os
 import random
+from datetime import UTC, datetime
 
 from reconciler.model.node_reports import ForeignProcess
+from reconciler.planning.jobs import requests
 from tests.support.clusters import DAY, Lab
 
 POLICIES = {
@@ -237,8 +239,11 @@ class RandomLab(Lab):
         edits = [self._add_jobs] * 5 + [self._edit_job, self._delete_job, self._start_a_transition] * 2
         edits += [self._edit_project, self._edit_department, self._edit_pool, self._edit_node]
         edits += [self._move_nodes, self._resize, self._edit_fair_share]
+        self.commit_edits(self.chance.choices(edits, k=self.chance.randint(1, 3)))
+
+    def commit_edits(self, changes):
         before = copy.deepcopy(self.documents)
-        for change in self.chance.choices(edits, k=self.chance.randint(1, 3)):
+        for change in changes:
             change()
         if self.load().desired is None:
             self.documents, self._loaded = before, None
@@ -302,3 +307,89 @@ class BusyLab(RandomLab):
 
     def _terms(self):
         return super()._terms() | {"timeout": self._pick("timeouts", "1m", "3m", "5m", "10m", "20m", "40m")}
+
+
+class WithTime:
+    """Gives a random lab pipelines, schedules, windows and reservations. Each seed uses some of those."""
+
+    def __init__(self, seed, *arguments):
+        self._times = times = random.Random(f"times {seed}")
+        self._uses = {each: times.choice((0, 0.3, 0.6)) for each in ("after", "cron", "window", "firm")}
+        self._uses["reservations"] = times.choice((0, 1, 1, 2, 3))
+        super().__init__(seed, *arguments)
+        self.now += 365 * DAY
+        self.put("Cluster", "lab", timeZone=times.choice((None, "Asia/Kolkata")))
+        for _ in range(self._uses["reservations"]):
+            self.commit_edits([self._reserve])
+
+    def _sometimes(self, feature, *values):
+        return self._times.choice(values) if self._times.random() < self._uses[feature] else None
+
+    def _terms(self):
+        terms = super()._terms()
+        if terms["restart"] == "always":
+            terms["restart"] = None
+        if self._uses["reservations"] and self._sometimes("firm", True):
+            terms["preemptible"] = False
+        return terms | {"cron": self._sometimes("cron", "*/5 * * * *", "*/20 * * * *", "0 2 * * *")}
+
+    def _add_job(self, project=None):
+        earlier = self._named("Job")
+        super()._add_job(project)
+        if count := earlier and self._sometimes("after", 1, 1, 2):
+            parents = self._times.sample(earlier, min(count, len(earlier)))
+            after = [{"job": each, "when": self._times.choice(("succeeded", "ended"))} for each in parents]
+            self.put("Job", self._named("Job")[-1], after=after)
+
+    def _edit_pool(self, name=None):
+        name = name or self.chance.choice(self.pools)
+        super()._edit_pool(name)
+        windows = ("*/20 * * * *", "5m"), ("0 * * * *", "30m"), ("0 22 * * *", "6h")
+        if window := self._sometimes("window", *windows):
+            self.documents["NodePool", name]["rollout"]["window"] = {"cron": window[0], "duration": window[1]}
+            self._rates["transitions"] = 1
+
+    def _reserve(self):
+        times = self._times
+        start = self.now + times.choice((-100, -100, 50, 400, 3000))
+        start, end = (
+            datetime.fromtimestamp(int(at), UTC).isoformat()
+            for at in (start, start + times.choice((300, 2000, DAY, 30 * DAY)))
+        )
+        self.put(
+            "Reservation",
+            f"r{times.randrange(self._uses['reservations'])}",
+            project=times.choice([*self.teams, *self.teams, "x"]),
+            gpus=times.choice((1, 2, 2, 3, 4, 6)),
+            start=start,
+            end=end,
+            constraints=times.choice((None, None, ["zone=a"], ["zone!=a"])),
+        )
+
+    def edit(self):
+        super().edit()
+        if self._uses["reservations"] and self._times.random() < 0.3:
+            self.commit_edits([self._reserve])
+
+    def happen(self):
+        """Parents end more often than other jobs do, and are cancelled and retried."""
+        super().happen()
+        jobs = self.desired.jobs
+        parents = {each.job for job in jobs.values() for each in job.after}
+        for job in jobs.values():
+            if not (job.cron or (job.matrix or job.id) in parents):
+                continue
+            if job.id in self.running():
+                if self._times.random() < 0.5:
+                    self.exit(job.id, self._times.choice((0, 0, 0, 1)))
+            elif job.id in self.records.jobs and self._times.random() < 0.15:
+                asked = requests.retry(job, self.records, "ann", failed_only=False)
+                self.commit(self._times.choice((asked, asked, requests.cancel(job, self.records, "ann"))))
+
+
+class TimedLab(WithTime, RandomLab):
+    pass
+
+
+class BusyTimedLab(WithTime, BusyLab):
+    pass
