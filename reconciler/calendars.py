@@ -23,6 +23,10 @@ _NICKNAMES = {
 }
 _CRON_HINT = 'Write minute, hour, day, month and weekday in quotes, like "0 2 * * *" for 02:00 every day.'
 _TIME_HINT = "Write it like 2027-01-04 09:00, in the Cluster's timeZone, or with an offset like 2027-01-04T09:00+01:00."
+_TIME_FORMS = [  # `fromisoformat` refuses 9:00, and reads 2027-01-04+01:00 as one o'clock
+    "%Y-%m-%d",
+    *(f"%Y-%m-%d %H:%M{seconds}{zone}" for seconds in ("", ":%S", ":%S.%f") for zone in ("", "%z", " %z")),
+]
 _FIRST_YEAR, _LAST_YEAR = 1971, 2999
 
 
@@ -70,13 +74,16 @@ def time_zones() -> set[str]:
 
 def parse_time(text: str) -> datetime:
     """It has a zone only if the text has an offset."""
-    try:
-        time = datetime.fromisoformat(text.strip())
-    except ValueError:
-        raise BadValue(f"{text!r} is not a date and time", _TIME_HINT) from None
-    if not _FIRST_YEAR <= time.year <= _LAST_YEAR:
-        raise BadValue(f"{text!r} is out of range", f"Write a year from {_FIRST_YEAR} to {_LAST_YEAR}.")
-    return time
+    plain = text.strip().upper().replace("UTC", "Z").replace("T", " ")
+    for form in _TIME_FORMS:
+        try:
+            time = datetime.strptime(plain, form)
+        except ValueError:
+            continue
+        if not _FIRST_YEAR <= time.year <= _LAST_YEAR:
+            raise BadValue(f"{text!r} is out of range", f"Write a year from {_FIRST_YEAR} to {_LAST_YEAR}.")
+        return time
+    raise BadValue(f"{text[:100]!r} is not a date and time", _TIME_HINT)
 
 
 def timestamp(time: datetime, zone: str) -> float:

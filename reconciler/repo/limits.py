@@ -19,6 +19,7 @@ ANCESTORS = 64  # through `parent` or `extends`
 MATRIX_JOBS = 100_000
 MATRIX_JOBS_IN_REPO = 250_000
 MATRIX_BYTES = 128 << 20  # the commands and environments of every matrix job together
+PARENTS = 1000  # in one `after`
 REPLICAS = 1_000_000
 ARGUMENT_BYTES = (128 << 10) - 1  # Linux refuses a longer argument or variable
 

@@ -9,9 +9,12 @@ from msgspec.structs import replace
 
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.calendars import CALENDAR
+from reconciler.control.applying.plan import review_change
+from reconciler.control.authoring.validate import load_change
 from reconciler.control.backend_choice import empty_cluster
 from reconciler.control.serving.holding_back import RevisionJudge
 from reconciler.control.serving.revision_check import RevisionCheck
+from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.review import MASS_REMOVAL_TRAILER
 from reconciler.repo.load import load
@@ -87,6 +90,49 @@ def test_the_first_revision_applies_without_a_faulty_project(tmp_path):
     server = Server(tmp_path)
     server.write("a/again", job("j0", "a"))
     assert (server.push(), server.count("a"), server.count("b")) == (["a"], 0, 2)
+
+
+def test_a_held_back_projects_job_is_still_a_parent_and_closes_no_circle(server):
+    server.write("a/child", job("child", "a", after="b/later"))
+    server.write("b/later", job("later", "b"))
+    assert server.push() == []
+    (server.repo / "b/sweep.yaml").write_text("kind: [")
+    server.write("a/more", job("more", "a", after="b/j0"))
+    assert server.push() == ["b"]
+    assert server.observed.records.jobs["a/more"].awaits_parents
+    server.sweep("b", 2)
+    server.write("b/later", job("later", "b", after="a/child"))
+    assert server.push() == ["a", "b"]
+    assert not server.applied.desired.jobs["b/later"].after
+
+
+def test_only_a_new_or_edited_reservation_is_held_against_the_real_nodes(server):
+    def reserve(gpus, end):
+        spec = {"project": "a", "gpus": gpus, "start": "2900-01-01", "end": end}
+        server.write("reserved", doc("Reservation", "paper", **spec))
+
+    def check_as_plan_and_push():
+        change = load_change(server.repo, None, None, merged=False)
+        try:
+            review_change(change, server.observed, server.applied, "live")
+        except InvalidInput as error:
+            with pytest.raises(InvalidInput) as refusal:
+                server.push()
+            assert refusal.value.diagnostics == error.diagnostics
+            return [(each.file, each.code) for each in error.diagnostics]
+        return server.push()
+
+    server.write("cluster", doc("Cluster", "lab", backend="agents"))
+    server.observed = replace(server.observed, target=replace(server.observed.target, backend="agents"))
+    gpus = sum(len(each.hardware.gpus) for each in server.observed.nodes.values())
+    reserve(gpus + 1, "2900-01-02")
+    assert check_as_plan_and_push() == [("reserved.yaml", "over-reserved")]
+    reserve(gpus, "2900-01-02")
+    assert check_as_plan_and_push() == []
+    server.write("broken", doc("Node", "gpu-0", disabledGpus=[0]))
+    assert check_as_plan_and_push() == []
+    reserve(gpus, "2900-01-03")
+    assert check_as_plan_and_push() == [("reserved.yaml", "over-reserved")]
 
 
 def test_a_job_that_kubernetes_cannot_run_holds_back_its_project(server):

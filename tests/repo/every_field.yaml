@@ -5,6 +5,7 @@ spec:
   backend: local
   labels: {region: eu}
   jobDefaults: {constraints: [region=eu], tolerations: [spot=true]}
+  timeZone: Europe/Berlin
   fairShare: {maxWorkLost: 0.5, patience: 12h, halfLife: 7d}
   policyLabels: {schedule: example.org/schedule, placement: example.org/placement}
   kubernetes:
@@ -59,7 +60,12 @@ spec:
   gpuPolicy: isolated
   lostAfter: never
   maintenance: {id: driver-580, run: [upgrade, "580"]}
-  rollout: {maxUnavailable: 25%, drainTimeout: 1h, onTimeout: evict, ignoreProcesses: [Xorg]}
+  rollout:
+    maxUnavailable: 25%
+    drainTimeout: 1h
+    onTimeout: evict
+    ignoreProcesses: [Xorg]
+    window: {cron: "0 22 * * 6", duration: 6h}
   kubernetes:
     runtimeClassName: ""
     imagePullSecrets: mirror
@@ -90,6 +96,11 @@ spec:
   allowedMounts: [{source: /mnt/data, readOnly: true}, {claim: scratch}]
 ---
 apiVersion: reconciler/v1
+kind: Reservation
+metadata: {name: deadline}
+spec: {project: team, gpus: 2, start: 2027-01-04 09:00, end: "2027-01-08T17:00Z", constraints: [region=eu]}
+---
+apiVersion: reconciler/v1
 kind: Job
 metadata: {name: train, uid: 7c9e6679}
 spec:
@@ -114,6 +125,8 @@ spec:
   tolerations: [{key: slow, operator: Exists}]
   priority: 1
   preemptible: false
+  after: [from-git]
+  cron: "0 2 * * *"
   restart: on-failure
   maxRetries: 1
   timeout: 1h
@@ -126,6 +139,11 @@ apiVersion: reconciler/v1
 kind: Job
 metadata: {name: from-git}
 spec: {project: team, command: make, source: {repo: "https://example.org/code.git", ref: main}}
+---
+apiVersion: reconciler/v1
+kind: Job
+metadata: {name: report}
+spec: {project: team, command: make, after: [{job: team/train, when: ended}]}
 ---
 apiVersion: reconciler/v1
 kind: SimulatedNode

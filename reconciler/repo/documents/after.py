@@ -6,9 +6,8 @@ from pydantic import AfterValidator, BeforeValidator, WithJsonSchema
 
 from reconciler.model.errors import BadValue
 from reconciler.model.jobs import LONGEST_MATRIX_NAME, Dependency
+from reconciler.repo import limits
 from reconciler.repo.documents import fields
-
-MOST_PARENTS = 1000
 
 
 def _job_name(text: str) -> str:
@@ -31,8 +30,8 @@ class ParentSpec(fields.Section):
 def _entries(value: Any) -> Any:
     """A name alone stands for `job: NAME`, and one entry for a list of it."""
     entries = value if isinstance(value, list) else [value]
-    if len(entries) > MOST_PARENTS:
-        raise BadValue(f"there are over {MOST_PARENTS:,} entries", "Make them one matrix, and name that.")
+    if len(entries) > limits.PARENTS:
+        raise BadValue(f"there are over {limits.PARENTS:,} entries", "Make them one matrix, and name that.")
     return [{"job": each} if isinstance(each, str) else each for each in entries]
 
 

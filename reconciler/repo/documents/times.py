@@ -28,7 +28,9 @@ def _time_zone(text: str) -> str:
     from reconciler.calendars import time_zones
 
     if text not in (known := time_zones()):
-        hint = did_you_mean(text, known, "Write a name like Europe/Berlin or America/New_York.")
+        usual = "Write a name like Europe/Berlin or America/New_York."
+        is_offset = any(each.isdigit() for each in text)  # the names that look like one count backwards
+        hint = usual if is_offset else did_you_mean(text, known, usual)
         raise BadValue(f"{text!r} is not a time zone", hint)
     return text
 

@@ -128,12 +128,13 @@ def _lost_after(seconds: float | None) -> str | None:
 
 def _rollout(rollout: Rollout) -> dict[str, object]:
     def fields(each: Rollout) -> dict[str, object]:
-        share = each.max_unavailable_share
+        share, window = each.max_unavailable_share, each.window
         return {
             "maxUnavailable": format_percent(share) if share else each.max_unavailable,
             "drainTimeout": format_duration(each.drain_timeout),
             "onTimeout": each.on_timeout,
             "ignoreProcesses": each.ignore_processes,
+            "window": window and {"cron": window.cron, "duration": format_duration(window.duration)},
         }
 
     usual = fields(Rollout())

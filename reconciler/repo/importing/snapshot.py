@@ -42,6 +42,8 @@ def survey_snapshot(observed: Observed) -> Survey:
         if report.hardware.simulated or observed.target.backend != "local":
             survey.add_machine(name, report.hardware, report.labels)
     _survey_jobs(survey, observed)
+    for name in observed.records.counters.reservations:
+        survey.remark("reservations are left out", name)
     return survey
 
 
@@ -65,6 +67,11 @@ def _survey_records(survey: Survey, observed: Observed) -> None:
             survey.remark("nodes that are out of service stay so, by the `state` of their Node", name)
         found.nodes.append(FoundNode(name, survey.settable(record.labels), record.taints, state))
     survey.pools = sorted(pools.values(), key=lambda each: -len(each.nodes))  # the largest keeps the name
+    for each in survey.pools:
+        if each.rollout.window:
+            survey.remark(
+                "a snapshot has no `timeZone`: add it, or these pools' windows are in UTC", each.name
+            )
     for name, count in Counter(pool.name for pool in survey.pools).items():
         if count > 1:
             survey.remark("pools whose nodes differ in policy or maintenance are split", name)
@@ -104,7 +111,7 @@ def _survey_jobs(survey: Survey, observed: Observed) -> None:
             survey.remark("jobs from `reconciler run` are left out, since an apply leaves them alone", job_id)
         elif attempt:
             survey.jobs.setdefault(project, []).append(_job(survey, observed, job_id, attempt))
-        elif record.outcome:
+        elif record.is_over:
             survey.remark("finished jobs are left out, and run again if added after an apply", job_id)
         else:
             survey.remark("jobs that aren't running are left out", job_id)

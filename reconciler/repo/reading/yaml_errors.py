@@ -14,7 +14,8 @@ _CONTROL = "[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f\ufffe\uffff]"
 _TEMPLATE = r"(?:^|[:,\[-] *)(?:\{\{|\{%)"
 _SPECIAL_SPACE = r"^ *(?:-|[\w./-]+:)?[^\S \t]"
 _FENCE = r"(?m)^```"
-_UNQUOTED = r"""[^\s,\]}]*"""
+_UNQUOTED = r"\S*(?: +[^\s#]\S*)*"
+_UNQUOTED_IN_BRACKETS = r"[^\s,\]}]*(?: +[^\s#,\]}][^\s,\]}]*)*"
 
 
 def file_problem(file: SourceFile, decoded: bool) -> Diagnostic | None:
@@ -62,7 +63,9 @@ def explain(file: SourceFile, base: int, error: yaml.MarkedYAMLError) -> Diagnos
             message = "this line has a no-break or other special space where YAML needs a plain one"
             return file.error(offset, "syntax", message, "Type the spaces again.")
     if during.endswith(("a tag", "an alias", "an anchor", "the next token")) or "tag handle" in problem:
-        typed = re.match(_UNQUOTED, file.text[context:])[0]  # type: ignore[index]
+        may_be_in_brackets = re.search(r"[\[\]{}]|,\s*$", file.line_at(context))
+        value = _UNQUOTED_IN_BRACKETS if may_be_in_brackets else _UNQUOTED
+        typed = re.match(value, file.text[context:])[0]  # type: ignore[index]
         message = f"YAML gives {typed[:1]!r} a special meaning at the start of an unquoted value"
         return file.error(context, "needs-quotes", message, f'Quote it: "{typed}".')
     if "mapping values are not allowed" in problem:

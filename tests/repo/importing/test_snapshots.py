@@ -65,6 +65,7 @@ def cluster():
 
 
 def test_a_cluster_at_rest_is_left_exactly_as_it_is(cluster, tmp_path):
+    cluster.put("NodePool", "iso", rollout={"window": {"cron": "0 22 * * 6", "duration": "6h"}}).apply()
     desired = imported(cluster.observed, tmp_path / "out")
     (path := tmp_path / "snapshot.json").write_bytes(msgspec.json.encode(snapshot_of(cluster.observed)))
     for observed in (cluster.observed, read_snapshot(path)):
