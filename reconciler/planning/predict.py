@@ -3,7 +3,7 @@
 Plans and simulations call this between steps, in place of a back end.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from msgspec.structs import replace
 
@@ -22,8 +22,11 @@ from reconciler.planning.nodes.node_info import rollout_of
 from reconciler.planning.world import World
 
 
-def predict(world: World, events: Iterable[e.Event] | None = None) -> None:
-    """Adds the reports that these events call for; with None, every report that the records still wait for."""
+def predict(world: World, events: Iterable[e.Event] | None = None, lingering: Container[str] = ()) -> None:
+    """Adds the reports that these events call for; with None, every report that the records still wait for.
+
+    The jobs that are `lingering` don't exit yet.
+    """
     if events is None:
         jobs, nodes = list(world.records.jobs), list(world.records.nodes)
     else:
@@ -34,7 +37,11 @@ def predict(world: World, events: Iterable[e.Event] | None = None) -> None:
         ]
         nodes = list(dict.fromkeys(event.node for event in events if isinstance(event, e.NodeEvent)))
     for job_id in jobs:
-        if (record := world.records.jobs.get(job_id)) and (attempt := record.attempt):
+        if (
+            job_id not in lingering
+            and (record := world.records.jobs.get(job_id))
+            and (attempt := record.attempt)
+        ):
             if attempt.stop:
                 end_attempt(world, job_id, interrupted=True)
             elif attempt.folder_from:
@@ -43,15 +50,17 @@ def predict(world: World, events: Iterable[e.Event] | None = None) -> None:
         _answer(world, name)
 
 
-def end_attempt(world: World, job_id: str, *, interrupted: bool) -> None:
-    """Its replicas exit: on our signal, or by themselves with success."""
+def end_attempt(world: World, job_id: str, *, interrupted: bool, timed_out: bool = False) -> None:
+    """Its replicas exit: on a signal, or by themselves with success."""
     attempt = world.records.jobs[job_id].attempt
     assert attempt
     for rank, placement in enumerate(attempt.placements):
         report = world.reports.get(placement.node)
         if report and report.ready and not has_ended(world.replica(placement.node, attempt.serial, rank)):
             code = None if interrupted else 0
-            status = ReplicaStatus(attempt.serial, rank, "exited", code, interrupted, ended_at=world.now)
+            status = ReplicaStatus(
+                attempt.serial, rank, "exited", code, interrupted, timed_out=timed_out, ended_at=world.now
+            )
             world.report_replica(job_id, placement.node, status)
 
 

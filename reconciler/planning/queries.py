@@ -284,7 +284,12 @@ def could_ever_fit(world: World, terms: Terms) -> bool:
 
 def usable_nodes(world: World, terms: Terms) -> list[str]:
     """Those on which a job would fit if nothing else ran."""
-    return _names(world, sum(scope.mask for scope in world.state.nodes.scopes(terms).values()))
+    return _names(world, usable_node_set(world, terms))
+
+
+def usable_node_set(world: World, terms: Terms) -> int:
+    """The same, as a number that is equal for equal sets."""
+    return sum(scope.mask for scope in world.state.nodes.scopes(terms).values())
 
 
 def nodes_to_start_on(world: World, job: Job) -> list[str]:

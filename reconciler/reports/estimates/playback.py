@@ -1,9 +1,12 @@
 """Plays a copy of a cluster forward with no new arrivals, and notes when each waiting job starts.
 
-Nodes behave as in a forecast, and a job ends well once its run time has passed. The work is bounded by a number of
-starts and endings, never by a clock, so the same input gives the same result.
+Nodes behave as in a forecast, and a job ends well once its run time has passed. The work is bounded by a count of
+steps, starts and endings, never by a clock, so the same input gives the same result. Two things stretch it: after the
+first instants, endings that are close together happen at once; and time in which only recurring jobs come and go is
+skipped, as in an outage.
 """
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from heapq import heappop, heappush
 from math import inf
@@ -12,20 +15,27 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from reconciler.model import events as e
+from reconciler.model.calendar import Calendar
 from reconciler.model.desired import DesiredState
 from reconciler.model.jobs import Job
 from reconciler.model.observed import Observed
+from reconciler.model.records import JobAttempt
+from reconciler.planning import queries
+from reconciler.planning.jobs.endings import may_retry
 from reconciler.planning.options import StepOptions
 from reconciler.planning.predict import end_attempt, predict
 from reconciler.planning.step import advance
 from reconciler.planning.world import World
 
 RunTime = Callable[[Job, float], float]
-"""How much longer a job runs once it has run for so long. Infinite: until it is stopped."""
+"""How much longer a job runs once it has run for so long. Infinite: until its timeout."""
 
-_EXACT_INSTANTS = 200
-_COARSE_STEP = 0.02  # after those, what is this close together, as a part of the time played, happens at once
-_IDLE_INSTANTS = 300  # in which only recurring jobs start and end; after so many, nothing else ever will
+_EXACT_PART = 0.3  # of the work; until then, everything happens on time
+_LATENESS = 0.04  # after that, an ending may be put off by this part of the time that led up to it
+_JOBS_A_STEP = 200  # a step counts as one start, and one more for every so many jobs that wait
+_IDLE_INSTANTS = 30  # in which only recurring jobs start and end, before time is first skipped
+_IDLE_INSTANTS_AGAIN = 4
+_MOST_IDLE_INSTANTS = 100  # after so many, the planner's own timers are taken to recur as well
 
 
 def unfinished_part(world: World) -> tuple[DesiredState, Observed]:
@@ -41,12 +51,62 @@ def unfinished_part(world: World) -> tuple[DesiredState, Observed]:
     }
     records.jobs = {job_id: each for job_id, each in records.jobs.items() if job_id in jobs or each.attempt}
     records.removed_jobs, records.submissions = {}, {}
+    records.counters = replace(records.counters, jobs_since_mix=0, oldest_removal=None)
     nodes = {
-        name: replace(report, replicas=tuple(replace(each, starting=False) for each in report.replicas))
+        name: replace(
+            report,
+            replicas=tuple(
+                replace(each, starting=False, began_at=world.now) if each.starting else each
+                for each in report.replicas
+            ),
+        )
         for name, report in observed.nodes.items()
     }
     desired = replace(world.desired, jobs=jobs, content_hash=world.content_hash)
     return desired, replace(observed, nodes=nodes, paused="")
+
+
+class _Moment(NamedTuple):
+    """Something that is to happen to a job."""
+
+    at: float
+    job: str
+    serial: int  # of the attempt that it is for; 0 while the job has none
+    is_ending: bool
+    at_latest: float
+
+
+class _Future(World):
+    """Tells a playback of each alarm, so that it can pass over those that no longer matter."""
+
+    def __init__(self, desired: DesiredState, observed: Observed, now: float, calendar: Calendar) -> None:
+        self.moments: list[_Moment] = []
+        super().__init__(desired, observed, now, calendar)
+
+    def attempt(self, job_id: str) -> JobAttempt | None:
+        record = self.records.jobs.get(job_id)
+        return record.attempt if record else None
+
+    def began_at(self, attempt: JobAttempt) -> float:
+        """When its last command began, which is what a timeout counts from."""
+        nodes = [
+            (each.node, rank) for rank, each in enumerate(attempt.placements) if each.node in self.reports
+        ]
+        statuses = (self.replica(node, attempt.serial, rank) for node, rank in nodes)
+        return max([attempt.started_at, *(each.began_at or 0 for each in statuses if each)])
+
+    def set_alarm(self, job_id: str, at: float) -> None:
+        super().set_alarm(job_id, at)
+        self.expect(job_id, at, is_ending=False)
+
+    def expect(self, job_id: str, at: float, *, is_ending: bool) -> None:
+        attempt = self.attempt(job_id)
+        serial, lateness = (attempt.serial, _LATENESS * (at - self.now)) if attempt else (0, 0)
+        heappush(self.moments, _Moment(at, job_id, serial, is_ending, at + lateness))
+
+    def still_matters(self, moment: _Moment) -> bool:
+        attempt = self.attempt(moment.job)
+        return not moment.serial or (attempt is not None and attempt.serial == moment.serial)
 
 
 class Played(NamedTuple):
@@ -55,76 +115,127 @@ class Played(NamedTuple):
 
 
 class Playback:
-    """One future of a cluster. It changes the world that it is given."""
+    """One future of a cluster."""
 
-    def __init__(self, world: World, run_time: RunTime, *, stops_take_grace: bool = False) -> None:
-        """With `stops_take_grace`, a job that is told to stop uses its whole `gracePeriod`."""
-        self._world, self._run_time, self._stops_take_grace = world, run_time, stops_take_grace
-        self._options = StepOptions(retry_up_to=world.records.counters.serial)
-        self._endings: list[tuple[float, str, int]] = []  # with the attempt's serial
+    def __init__(
+        self,
+        desired: DesiredState,
+        observed: Observed,
+        calendar: Calendar,
+        run_time: RunTime | None,
+    ) -> None:
+        """With no `run_time`, jobs take as long as they may: their timeouts, grace periods and retries."""
+        self._world = _Future(desired, observed, observed.at, calendar)
+        self._run_time = run_time
+        self._options = StepOptions(retry_up_to=observed.records.counters.serial)
         self._starts: dict[str, float] = {}
+        self._runs = Counter[str]()  # of the jobs with `cron`, and of services
         self._work = self._idle_instants = 0
 
     def play(self, wanted: Collection[str], most_work: int, pause: Callable[[], None]) -> Played:
         """Until these jobs have started. `pause` is called between steps."""
-        world, began, instants = self._world, self._world.now, 0
+        world, patience = self._world, _IDLE_INSTANTS
         self._waiting = set(wanted)
-        predict(world)
+        predict(world, lingering={job_id for job_id in world.records.jobs if self._lingers(job_id)})
         for job_id in world.records.jobs:
             self._expect_end(job_id)
         while True:
             self._settle(pause)
-            at = min(self._endings[0][0] if self._endings else inf, world.next_wake())
-            if not self._waiting or at == inf or self._idle_instants > _IDLE_INSTANTS:
+            self._idle_instants += 1
+            if self._idle_instants > patience:
+                at, patience = self._next_news(), _IDLE_INSTANTS_AGAIN
+            else:
+                at = self._next_instant(is_exact=self._work < _EXACT_PART * most_work)
+            if not self._waiting or at == inf:
                 return Played(self._starts, None)
             if self._work >= most_work:
                 return Played(self._starts, world)
-            instants, self._idle_instants = instants + 1, self._idle_instants + 1
-            gap = _COARSE_STEP * (world.now - began) if instants > _EXACT_INSTANTS else 0
-            world.advance_to(max(at, world.now + gap))
+            world.heard_at = max(at, world.now)
+            world.advance_to(world.heard_at)
             self._end_due_jobs()
+
+    def _next_instant(self, *, is_exact: bool) -> float:
+        """The last of the moments that can be taken together."""
+        world, taken = self._world, []
+        limit = world.wake_at
+        while world.moments and world.moments[0].at <= limit:
+            if world.still_matters(moment := heappop(world.moments)):
+                taken.append(moment)
+                limit = min(limit, moment.at if is_exact else moment.at_latest)
+        for moment in taken:
+            heappush(world.moments, moment)
+        return taken[-1].at if taken else world.wake_at
+
+    def _next_news(self) -> float:
+        world = self._world
+        times = (each.at for each in world.moments if self._runs[each.job] < 2 and world.still_matters(each))
+        timer = world.wake_at if self._idle_instants < _MOST_IDLE_INSTANTS else inf
+        return min(timer, min(times, default=inf))
 
     def _expect_end(self, job_id: str) -> None:
         world = self._world
-        job, attempt = world.jobs.get(job_id), world.records.jobs[job_id].attempt
-        if job and attempt and not attempt.stop and job.restart != "always":
-            remaining = self._run_time(job, max(world.now - attempt.started_at, 0))
-            if remaining < inf:
-                heappush(self._endings, (world.now + remaining, job_id, attempt.serial))
+        job, attempt = world.jobs.get(job_id), world.attempt(job_id)
+        if not (job and attempt) or attempt.stop:
+            return
+        began = world.began_at(attempt)
+        if self._run_time is None:
+            at = job.latest_end(began)
+        else:
+            at = inf if job.terms.timeout is None else began + job.terms.timeout
+            if job.restart != "always":
+                at = min(at, world.now + self._run_time(job, max(world.now - began, 0)))
+        if at < inf:
+            world.expect(job_id, max(at, world.now), is_ending=True)
 
     def _end_due_jobs(self) -> None:
         world = self._world
-        while self._endings and self._endings[0][0] <= world.now:
-            _, job_id, serial = heappop(self._endings)
-            record = world.records.jobs.get(job_id)
-            if record and record.attempt and record.attempt.serial == serial:
-                end_attempt(world, job_id, interrupted=record.attempt.stop not in (None, "timeout"))
+        while world.moments and world.moments[0].at <= world.now:
+            moment = heappop(world.moments)
+            if moment.is_ending and world.still_matters(moment):
+                self._end(moment.job)
+
+    def _end(self, job_id: str) -> None:
+        """One that reaches its timeout on its last try succeeds just in time, so that its children get a start."""
+        job, record = self._world.jobs.get(job_id), self._world.records.jobs[job_id]
+        is_stopped = record.attempt is not None and record.attempt.stop not in (None, "timeout")
+        times_out = not (is_stopped or self._run_time) and job is not None and may_retry(job, record)
+        end_attempt(self._world, job_id, interrupted=is_stopped or times_out, timed_out=times_out)
 
     def _settle(self, pause: Callable[[], None]) -> None:
         world = self._world
-        while events := advance(world, self._options)[0]:
+        while True:
+            pause()
+            self._work += 1 + queries.queue_length(world) // _JOBS_A_STEP
+            if not (events := advance(world, self._options)[0]):
+                return
             for event in events:
                 if isinstance(event, e.Started):
                     self._started(event.job)
                 elif isinstance(event, e.Ended):
-                    self._ended(event)
-            predict(world, [each for each in events if not self._takes_its_grace(each)])
-            pause()
+                    self._ended(event.job)
+            stopped = (each.job for each in events if isinstance(each, e.StopOrdered))
+            predict(world, events, lingering=set(filter(self._lingers, stopped)))
 
     def _started(self, job_id: str) -> None:
+        job = self._world.jobs[job_id]
         self._work += 1
         self._starts.setdefault(job_id, self._world.now)
         self._waiting.discard(job_id)
         self._expect_end(job_id)
-
-    def _ended(self, event: e.Ended) -> None:
-        self._work += 1
-        if event.then == "finish" and not ((job := self._world.jobs.get(event.job)) and job.cron):
+        if job.cron or job.restart == "always":
+            self._runs[job_id] += 1
+        if self._runs[job_id] < 2:
             self._idle_instants = 0
 
-    def _takes_its_grace(self, event: e.Event) -> bool:
-        if not (self._stops_take_grace and isinstance(event, e.StopOrdered)):
+    def _ended(self, job_id: str) -> None:
+        self._work += 1
+        if self._runs[job_id] < 2:
+            self._idle_instants = 0
+
+    def _lingers(self, job_id: str) -> bool:
+        """Whether it is stopping, and takes its time. Its end is then expected."""
+        world, attempt = self._world, self._world.attempt(job_id)
+        if self._run_time or not (attempt and attempt.stop):
             return False
-        if attempt := self._world.records.jobs[event.job].attempt:
-            heappush(self._endings, (self._world.now + attempt.grace_period, event.job, attempt.serial))
+        world.expect(job_id, max(attempt.stopped_at + attempt.grace_period, world.now), is_ending=True)
         return True
