@@ -124,6 +124,7 @@ class Client:
     ) -> "list[JobProgress]":
         """Until the job, or every job of the matrix, has succeeded, failed or been cancelled. It waits out outages.
 
+        With `cron`, that is the end of the run under way, or of the first. Between runs it returns the last at once.
         `on_output` gets the output of rank 0, through every attempt. After `timeout` seconds it raises `StillRunning`.
         """
         from reconciler.control.inspecting.following import Follower, Output, labelled

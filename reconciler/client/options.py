@@ -36,10 +36,13 @@ class JobOptions(TypedDict, total=False):
     restart: Literal["never", "on-failure", "always"]
     timeout: str
     checkpoint_every: str
+    after: Texts
+    after_ended: Texts
+    cron: str
     notify: Texts
 
 
-_LISTS = ("command", "ports", "constraints", "match_labels", "tolerations", "notify")
+_LISTS = ("command", "ports", "constraints", "match_labels", "tolerations", "after", "after_ended", "notify")
 
 
 def as_flags(options: Mapping[str, object]) -> Flags:

@@ -97,8 +97,7 @@ class RemoteService:
 
         return any(
             name in (each.job, each.job.partition("/")[2]) and each.attempt == attempt
-            for each in self.read(reads.jobs)
-            if each.state in ("running", "stopping")
+            for each in self.read(reads.jobs, state="running,stopping")
         )
 
     def state(self, desired: DesiredState) -> "LiveState":

@@ -7,7 +7,7 @@ from reconciler.model.jobs import Dependency
 from reconciler.model.observed import Target
 from reconciler.model.people import CallerRole
 from reconciler.model.plan import Blocked, ComingWindow, ReservationView, Share, StartEstimate
-from reconciler.model.records import Placement
+from reconciler.model.records import Outcome, Placement
 from reconciler.model.value import Value
 
 JobState = Literal["pending", "running", "stopping", "succeeded", "failed", "suspended", "cancelled"]
@@ -47,6 +47,7 @@ class JobProgress(Value, frozen=True):
     attempt: int  # its latest; 0 until it has started
     exit_code: int | None
     owner: str = ""
+    next_run: float | None = None  # of a job with `cron`, between runs
 
     @property
     def has_finished(self) -> bool:
@@ -151,6 +152,17 @@ class Standing(Value, frozen=True):
     weight_factor: float  # the part of its weight that past use leaves it
 
 
+class CronRun(Value, frozen=True):
+    """A finished run of a job with `cron`."""
+
+    outcome: Outcome
+    first_attempt: int
+    attempt: int  # its last
+    exit_code: int | None
+    started_at: float
+    ended_at: float
+
+
 class JobExplanation(Value, frozen=True, tag_field="kind", tag="job"):
     job: JobView
     applied: bool  # False: this is what the repo's plan would do with it
@@ -164,6 +176,13 @@ class JobExplanation(Value, frozen=True, tag_field="kind", tag="job"):
     waits_until: float | None
     held_back: str = ""  # that its project is held back, and why
     sizes: str = ""  # when it would start if it were smaller
+    runs: tuple[CronRun, ...] = ()  # the newest last
+
+    @property
+    def estimate(self) -> str:
+        """The job's, unless `waits_for` says as much."""
+        start, until = self.job.estimated_start, self.waits_until
+        return self.job.estimate if until is None or (start and (start.likely or until) < until) else ""
 
 
 class LabelOrigin(Value, frozen=True):

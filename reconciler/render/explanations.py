@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from reconciler.model import views as v
 from reconciler.model.hardware import GIB
 from reconciler.model.names import counted, first_few
+from reconciler.model.quantities import rounded_duration
 from reconciler.model.records import where
 from reconciler.render.plan_text import past_use_note
 from reconciler.render.text import clean, gpus, indented, moment, number, section, styled, table
@@ -29,6 +30,10 @@ def _job(explanation: v.JobExplanation) -> Iterator[str]:
     if explanation.waits_for:
         until = "" if explanation.waits_until is None else f", at {moment(explanation.waits_until)}"
         yield clean(f"{explanation.waits_for}{until}.")
+    if explanation.estimate:
+        yield clean(f"Expected start: {explanation.estimate}.")
+    if explanation.sizes:
+        yield clean(f"{explanation.sizes}.")
     ruled_out = ((f"{each.nodes:,}", each.cause) for each in explanation.ruled_out)
     yield from section(f"Of {counted(explanation.nodes, 'node')}", table((), ruled_out, "  "))
     yield from section("Standing", map(_standing, explanation.standings))
@@ -36,7 +41,15 @@ def _job(explanation: v.JobExplanation) -> Iterator[str]:
         yield from section(f"{counted(len(ahead), 'job')} ahead of it", [f"  {first_few(ahead, 8)}"])
     suggestions = (f"  - {clean(each)}" for each in explanation.suggestions)
     yield from section("What would let it run", suggestions, "green")
+    yield from section("Recent runs", table((), map(_run, explanation.runs), "  "))
     yield from _events(explanation.events)
+
+
+def _run(run: v.CronRun) -> tuple[str, ...]:
+    code = f" with exit code {run.exit_code}" if run.outcome == "failed" and run.exit_code else ""
+    first = f"attempts {run.first_attempt} to" if run.first_attempt < run.attempt else "attempt"
+    took = rounded_duration(max(run.ended_at - run.started_at, 0))
+    return moment(run.started_at), f"{first} {run.attempt}", took, f"{run.outcome}{code}"
 
 
 def _standing(standing: v.Standing) -> str:

@@ -1,5 +1,6 @@
 """The read commands' tables."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from reconciler.model import views as v
@@ -8,6 +9,7 @@ from reconciler.model.records import where
 from reconciler.render.diagnostics import diagnostics_text
 from reconciler.render.plan_text import blocked, bullets, shares_table
 from reconciler.render.text import clean, moment, number, section, styled, table
+from reconciler.reports.estimates.words import NOW
 
 
 def status_text(status: v.StatusView) -> Iterator[str]:
@@ -110,6 +112,10 @@ def job_note(job: v.JobView) -> str:
 
 def jobs_text(jobs: Sequence[v.JobView]) -> Iterator[str]:
     has_owners = any(each.owner for each in jobs)
+    starts = {
+        each.job: each.estimate for each in jobs if each.estimated_start and each.estimated_start.likely
+    }
+    has_starts = any(each != NOW for each in starts.values())
     rows = [
         (
             each.job,
@@ -118,12 +124,19 @@ def jobs_text(jobs: Sequence[v.JobView]) -> Iterator[str]:
             each.attempt,
             each.request,
             where(each.placements) or "-",
+            *[starts.get(each.job, "-")] * has_starts,
             job_note(each),
         )
         for each in jobs
     ]
-    header = ("JOB", *["OWNER"] * has_owners, "STATE", "ATTEMPT", "ASKS FOR", "ON", "NOTE")
-    yield from table(header, rows) if rows else ["No jobs."]
+    header = ("JOB", *["OWNER"] * has_owners, "STATE", "ATTEMPT", "ASKS FOR", "ON")
+    yield from table((*header, *["STARTS"] * has_starts, "NOTE"), rows) if rows else ["No jobs."]
+    unknown = defaultdict(list)
+    for each in jobs:
+        if each.estimate and each.job not in starts:
+            unknown[each.estimate].append(each.job)
+    yield from [""] * bool(unknown)
+    yield from (clean(f"Expected start of {first_few(ids)}: {why}.") for why, ids in unknown.items())
 
 
 def labels_text(labels: Sequence[v.LabelView]) -> Iterator[str]:

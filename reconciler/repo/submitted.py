@@ -1,7 +1,7 @@
 """Loads the Job of a `run` request, by the rules that the repo's own are checked by, against the applied revision."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from reconciler.model.errors import BadValue, ReconcilerError
 from reconciler.model.jobs import Job, run_hash
 from reconciler.repo.checks.jobs import check_jobs
 from reconciler.repo.checks.known_nodes import known_nodes
+from reconciler.repo.checks.parents import check_parents
 from reconciler.repo.checks.placeholders import check_placeholders
 from reconciler.repo.documents.entries import FileEntries, JobEntry, check_document, read_entries
 from reconciler.repo.documents.fields import check_name
@@ -39,6 +40,7 @@ class LoadedJob(NamedTuple):
 
     jobs: dict[str, Job]
     receipt: RunReceipt
+    refuse_bad_parents: Callable[[Mapping[str, Job]], None]  # given all jobs, the repo's and the submitted
 
 
 def load_job(
@@ -57,10 +59,14 @@ def load_job(
     problems: list[Diagnostic] = []
     entry = check_document(document, problems)
     jobs = _resolve(entry, request.upload, applied, problems) if isinstance(entry, JobEntry) else {}
-    errors = [each for each in in_order(problems) if each.severity == "error"]
-    if errors and file:
-        raise invalid(request.file_name, in_order(problems))
-    refuse_flags(errors, written)
+
+    def refuse_errors(found: list[Diagnostic]) -> None:
+        errors = [each for each in in_order(found) if each.severity == "error"]
+        if errors and file:
+            raise invalid(request.file_name, in_order(found))
+        refuse_flags(errors, written)
+
+    refuse_errors(problems)
     assert isinstance(entry, JobEntry)
     launch = entry.spec.launch
     reworded = ((each.message, each.hint) if file else in_terms_of_flags(each, written) for each in problems)
@@ -71,7 +77,16 @@ def load_job(
         tuple(f"{message}. {hint}".strip() for message, hint in reworded),
         not launch.source and bool(launch.image or not launch.workdir.startswith(("/", "~"))),
     )
-    return LoadedJob({job_id: replace(job, owner=owner) for job_id, job in jobs.items()}, receipt)
+    owned = {job_id: replace(job, owner=owner) for job_id, job in jobs.items()}
+    return LoadedJob(owned, receipt, lambda others: refuse_errors(_parent_problems(entry, jobs, others)))
+
+
+def _parent_problems(entry: JobEntry, own: Mapping[str, Job], others: Mapping[str, Job]) -> list[Diagnostic]:
+    """As it would be once it has replaced any jobs of its name."""
+    ids, inventory = {entry.spec.id, *own}, Inventory()
+    staying = {job_id: job for job_id, job in others.items() if job_id not in ids and job.matrix not in ids}
+    check_parents(inventory, [entry], staying | dict(own))
+    return inventory.problems
 
 
 def _read_file(request: RunRequest) -> SourceDocument:

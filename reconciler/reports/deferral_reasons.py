@@ -5,9 +5,11 @@ from reconciler.model.names import first_few
 from reconciler.model.records import JobRecord
 from reconciler.planning.world import World
 
+NEXT_RUN = "its next run is due"
+
 
 def describe_next_run(world: World, at: float) -> str:
-    return f"its next run is due {world.describe_time(at)}"
+    return f"{NEXT_RUN} {world.describe_time(at)}"
 
 
 def unmet_parents(job: Job, record: JobRecord) -> list[Dependency]:

@@ -117,7 +117,9 @@ def job_progress(job: Job, records: Records) -> JobProgress:
     """From the records alone. A job that has just been put in another's place is pending."""
     record = record_of(job, records)
     progress = JobProgress(job.id, job_state(job, record), record.attempts if record else 0, None, job.owner)
-    return replace(progress, exit_code=record.exit_code) if record and progress.has_finished else progress
+    if record and progress.has_finished:
+        return replace(progress, exit_code=record.exit_code, next_run=record.next_run)
+    return progress
 
 
 def _start_note(world: World, attempt: JobAttempt) -> str:

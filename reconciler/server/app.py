@@ -27,6 +27,7 @@ from reconciler.server.context import ServerContext
 from reconciler.server.dashboard.pages import add_dashboard
 from reconciler.server.limits import BodyLimit, SizeLimit
 from reconciler.server.read_routes import read_router
+from reconciler.server.shared_estimates import EstimateWorker, SharedEstimates
 from reconciler.server.stream_routes import stream_router
 from reconciler.server.view_cache import ViewCache
 from reconciler.store.access import AccessStore
@@ -51,8 +52,9 @@ def build_app(server: ServerContext, access: AccessStore, agents: AgentsBackend 
         | access_routes.LARGER
         | upload_routes.BODY_LIMITS,
     )
-    app.state.view_cache = ViewCache(server.view)
-    app.include_router(read_router(server, app.state.view_cache))
+    worker = EstimateWorker(lambda: server.controller.wait_until_idle())
+    app.state.view_cache = ViewCache(lambda: server.view(estimates=SharedEstimates(worker, is_polled=True)))
+    app.include_router(read_router(server, app.state.view_cache, SharedEstimates(worker, is_polled=False)))
     for module in (job_routes, apply_routes, access_routes, upload_routes, webhook, monitoring_routes):
         app.include_router(module.router)
     app.include_router(stream_router(server, agents))

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from reconciler.backends.protocol import Backend
 from reconciler.control.inspecting.cluster_view import ClusterView
+from reconciler.control.inspecting.estimates import Estimates
 from reconciler.control.notifying.notifier import Notifier
 from reconciler.control.serving.controller import Controller
 from reconciler.control.serving.repo_follower import RepoFollower
@@ -29,8 +30,9 @@ class ServerContext(NamedTuple):
     webhook_secret: str
     notifier: Notifier | None = None
 
-    def view(self, caller: Caller | None = None) -> ClusterView:
-        return ClusterView(None, backend=self.backend(), caller=caller)
+    def view(self, caller: Caller | None = None, estimates: Estimates | None = None) -> ClusterView:
+        """A view whose reads show estimates needs the shared ones."""
+        return ClusterView(None, backend=self.backend(), caller=caller, estimates=estimates)
 
     def projects_of(self, caller: Caller) -> frozenset[str]:
         """By the revision in force now, not that of a cached view: a removed member loses access at once."""

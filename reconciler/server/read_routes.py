@@ -8,6 +8,7 @@ from fastapi import APIRouter, Depends, Query, Response
 from starlette.concurrency import run_in_threadpool
 
 from reconciler.control.inspecting.cluster_view import ClusterView
+from reconciler.control.inspecting.estimates import Estimates
 from reconciler.control.inspecting.reads import READS, Read
 from reconciler.server.auth import require
 from reconciler.server.bodies import answer
@@ -20,7 +21,7 @@ from reconciler.wire.api import PREFIX
 _LONGEST_FETCH = 30.0  # seconds; a command waits twice as long for an answer
 
 
-def read_router(server: ServerContext, cache: ViewCache) -> APIRouter:
+def read_router(server: ServerContext, cache: ViewCache, estimates: Estimates) -> APIRouter:
     router = APIRouter(
         prefix=PREFIX,
     )
@@ -31,12 +32,12 @@ def read_router(server: ServerContext, cache: ViewCache) -> APIRouter:
             name=read.compute.__name__,
             description=inspect.getdoc(read.compute),
             openapi_extra=described(read.signature.return_annotation),
-        )(_endpoint(read, server, cache))
+        )(_endpoint(read, server, cache, estimates))
     return router
 
 
 def _endpoint(
-    read: Read[..., Any], server: ServerContext, cache: ViewCache
+    read: Read[..., Any], server: ServerContext, cache: ViewCache, estimates: Estimates
 ) -> Callable[..., Awaitable[Response]]:
     async def endpoint(grant: Grant, **query: object) -> Response:
         def respond(view: ClusterView | CachedView) -> Response:
@@ -49,7 +50,7 @@ def _endpoint(
             await run_in_threadpool(server.follower.catch_up, _LONGEST_FETCH)
         if read.cached:
             return await cache.use(respond)
-        return await run_in_threadpool(lambda: respond(server.view(grant.caller)))
+        return await run_in_threadpool(lambda: respond(server.view(grant.caller, estimates)))
 
     # FastAPI finds a route's parameters in its signature.
     admitted = Annotated[Grant, Depends(require(*read.roles))]

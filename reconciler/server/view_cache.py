@@ -44,7 +44,10 @@ class CachedView:
         self.at = view.observed.at
 
     def read(self, read: reads.Read[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self.memo((read, args, *kwargs.items()), lambda: self.view.read(read, *args, **kwargs))
+        version = read.shows_estimates and self.view.estimates.version
+        return self.memo(
+            (read, version, args, *kwargs.items()), lambda: self.view.read(read, *args, **kwargs)
+        )
 
     def timeline(self) -> Timeline:
         return self.totals.timeline(self.view)

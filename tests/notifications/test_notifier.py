@@ -238,3 +238,25 @@ def test_a_mail_has_a_jobs_text_as_text(cluster):
         and " & z Bcc: other" in text
         and not any(each in text for each in ("<b>", "@", "]("))
     )
+
+
+def test_each_run_with_cron_is_reported_and_a_matrix_once_though_its_next_has_begun(cluster):
+    recurring = {"cron": "* * * * *", "notify": "chat"}
+    cluster.declare(job("tick", **recurring), job("sweep", matrix={"N": [1, 2]}, **recurring))
+    cluster.secret("chat")
+    first, second = (name for name, each in cluster.desired.jobs.items() if each.matrix)
+    for how in ("failed", "succeeded"):
+        cluster.attempt("tick", how)
+        cluster.attempt(first, how)
+        cluster.log(e.RunDue("team-a/tick"), e.RunDue(first))
+        cluster.after(GAP)
+        cluster.restart()
+        cluster.attempt(second)
+        cluster.log(e.RunDue(second))
+        cluster.after(GAP)
+    assert cluster.hook.lines("chat") == [
+        "team-a/tick: attempt 1 failed",
+        f"team-a/sweep: its 2 jobs finished: 1 succeeded, 1 failed. Failed: {first.partition('/')[2]}",
+        "team-a/tick: attempt 2 succeeded",
+        "team-a/sweep: its 2 jobs finished: 2 succeeded",
+    ]

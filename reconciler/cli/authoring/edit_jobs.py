@@ -98,7 +98,8 @@ def prune(
 
     age = seconds_of("--older-than", older_than)
     edited = edit_jobs.prune(target.service(folder), folder, age, commit=commit, dry_run=dry_run)
-    closing = "" if edited.jobs else f"No job in the repo finished more than {older_than} ago."
+    none_is_old = f"No job in the repo finished more than {older_than} ago."
+    closing = "" if edited.jobs else "Nothing was pruned." if edited.warnings else none_is_old
     _report(edited, folder, output, "pruned", closing, dry_run)
 
 

@@ -51,6 +51,15 @@ def _given(
     checkpoint_every: Annotated[
         _Text, flag("--checkpoint-every DURATION", "How often it saves work that it resumes from: 30m.")
     ] = None,
+    after: Annotated[
+        _Texts, flag("--after JOB", "Wait until this job or matrix has succeeded. May be repeated.")
+    ] = None,
+    after_ended: Annotated[
+        _Texts, flag("--after-ended JOB", "Wait until it has ended in any way. May be repeated.")
+    ] = None,
+    cron: Annotated[
+        _Text, flag("--cron TIMES", "Run it at these times, in the cluster's time zone: '0 2 * * *'.")
+    ] = None,
     notify: Annotated[
         _Texts,
         flag(

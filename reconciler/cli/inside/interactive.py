@@ -31,7 +31,7 @@ def run_on_a_terminal(service: Service, command: Sequence[str], submit: Callable
             job,
             terminal.terminal_size,
             terminal.terminal_type(),
-            lambda why: show_notice(job, f"waiting: {why}"),
+            lambda text: show_notice(job, text),
         )
     except (KeyboardInterrupt, ReconcilerError) as error:
         with suppress(ReconcilerError):  # it then ends by itself, when nobody connects

@@ -60,6 +60,7 @@ def run(
         )
     if interactive:
         others = {"-d": detach, "--dry-run": dry_run, "--matrix": matrix, "-f": file}
+        others |= {"--cron": "cron" in job_flags}
         others |= {"--replicas": job_flags.get("replicas", "1") != "1"}
         others |= {"--restart": job_flags.get("restart", "never") != "never"}
         if given := [each for each, value in others.items() if value]:
@@ -98,7 +99,7 @@ def run(
         show([receipt.id])
     else:
         show_notice(receipt.id, f"submitted{f', {len(receipt.jobs):,} jobs' * (len(receipt.jobs) > 1)}")
-        _exit_as(_waited(client, receipt.id, None, show_bytes))
+        _exit_as(receipt.id, _waited(client, receipt.id, None, show_bytes))
 
 
 def wait(
@@ -116,7 +117,7 @@ def wait(
     ended = _waited(target.client(folder), job, seconds, None)
     if output == "json":
         show_json(ended)
-    _exit_as(ended)
+    _exit_as(job, ended)
 
 
 def _waited(
@@ -137,7 +138,7 @@ def _waited(
         raise
 
 
-def _exit_as(ended: "Sequence[JobProgress]") -> None:
+def _exit_as(name: str, ended: "Sequence[JobProgress]") -> None:
     from collections import Counter
 
     if len(ended) > 1:
@@ -145,6 +146,8 @@ def _exit_as(ended: "Sequence[JobProgress]") -> None:
         show([clean(", ".join(f"{count:,} {state}" for state, count in counts.most_common()))], error=True)
     elif ended[0].state == "cancelled":
         show_notice(ended[0].job, "cancelled")
+    if any(job.next_run is not None for job in ended):
+        show_notice(name, f"it runs again at its times, until `reconciler cancel {name}`")
     if failed := [job for job in ended if job.state == "failed"]:
         code = failed[0].exit_code or 0
         raise CommandFailed(code if 0 < code < 256 else 1)

@@ -1,7 +1,7 @@
 """`submit`, `delete` and `prune`: edits of the repo. None of them touches the cluster; `apply` does."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from reconciler.control.service import Service
 from reconciler.model.desired import AppliedRevision, DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.job_identity import is_record_of
-from reconciler.model.jobs import project_of
+from reconciler.model.jobs import Job, project_of
 from reconciler.model.names import counted, first_few, natural_key
 from reconciler.model.records import Records
 from reconciler.model.review import MASS_REMOVAL_TRAILER
@@ -28,6 +28,7 @@ from reconciler.repo.writing.edits import Edit
 from reconciler.repo.writing.files import overlay_of, write_changes
 from reconciler.repo.writing.job_flags import JobFlags
 from reconciler.repo.writing.removing import find_documents, remove_documents
+from reconciler.reports.deferral_reasons import unmet_parents
 from reconciler.reports.mass_removal import find_mass_removal, stops_too_many
 
 _LISTED_IN_A_COMMIT = 200
@@ -95,6 +96,7 @@ def delete(
     if committer is None:
         write_changes(folder, edit.changes)
         return _result(ids, edit, warnings)
+    warnings += _stranded_children(service, set(ids))
     message = _message("Delete", ids)
     if removal := _mass_removal(service, folder, loaded, edit, set(ids)):
         if not consent.mass_removal:
@@ -115,7 +117,14 @@ def prune(
         observed = reader.read(reads.snapshot).observed()
         world = World(reader.desired, observed, observed.at, CALENDAR)
         record_endings(world)
-        ids = _finished(desired, world.records, observed.at - age)
+        # The last good jobs of a project whose files have errors still run, and so do those from `run`.
+        others = [job for job in world.jobs.values() if job.owner or job.project in part.faults]
+        finished = _finished(desired, world.records, observed.at - age)
+        needed = _needed_parents(desired, finished, others)
+        ids = [each for each in finished if each not in needed]
+        if needed:
+            kept = first_few([f"{parent} (for {child})" for parent, child in sorted(needed.items())])
+            warnings.append(f"kept, as `after` names them: {kept}")
     else:
         warnings.append("nothing has been applied from here, so no job is known to have run")
     edit = remove_documents(folder, loaded, ids) if ids else Edit({}, part)
@@ -141,8 +150,45 @@ def _finished(desired: DesiredState, records: Records, cutoff: float) -> list[st
             and record.ended_at is not None
             and record.ended_at <= cutoff
             and job.restart != "always"
+            and not job.cron
         )
     return sorted((name for name, each in verdicts.items() if all(each)), key=natural_key)
+
+
+def _needed_parents(desired: DesiredState, finished: Sequence[str], others: Sequence[Job]) -> dict[str, str]:
+    """Those of the finished documents that a chain of `after` leads to from a job that stays, each with a child."""
+    documents = {job.matrix or job.id: job for job in desired.jobs.values()}
+    leaving, needed = set(finished), {}
+    staying = [*others, *(job for name, job in documents.items() if name not in leaving)]
+    while staying:
+        child = staying.pop()
+        for parent in child.after:
+            if (name := _document_of(desired, parent.job)) in leaving:
+                leaving.remove(name)
+                needed[name] = child.matrix or child.id
+                staying.append(documents[name])
+    return needed
+
+
+def _document_of(desired: DesiredState, name: str) -> str:
+    job = desired.jobs.get(name)
+    return (job and job.matrix) or name
+
+
+def _stranded_children(service: Service, ids: Collection[str]) -> list[str]:
+    """Warnings of the jobs from `run` that still wait for one of these documents."""
+    reader = service.reader()
+    if not reader.accepted:
+        return []
+    records = reader.read(reads.snapshot).records
+    waiting = {
+        each.job.matrix or job_id: None
+        for job_id, each in records.submissions.items()
+        if (record := records.jobs.get(job_id)) and record.awaits_parents
+        for parent in unmet_parents(each.job, record)
+        if _document_of(reader.desired, parent.job) in ids
+    }
+    return [f"{job}, from `run`, waits for a job that this deletes, and won't start" for job in waiting]
 
 
 def _as_committed(folder: Path, loaded: LoadedRepo, edit: Edit) -> SoundPart:

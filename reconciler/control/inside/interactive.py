@@ -8,12 +8,12 @@ ends with that code, or when the wrapper has been hung up on, or when none has c
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from reconciler.control.inside.commands import RunningCommand, words_of
-from reconciler.control.inspecting import reads
+from reconciler.control.inspecting.waiting_news import WaitingNews
 from reconciler.control.service import Service
 from reconciler.model.errors import ReconcilerError
-from reconciler.reports.views import STARTS_NEXT
 from reconciler.wire.outage import Outage
 from reconciler.wire.streams import Exec, NotRunningYet, TerminalSize
 
@@ -51,7 +51,7 @@ echo $code >&9
 exit $code
 """
 _POLL_SECONDS = 0.1
-_REASON_EVERY = 2.0
+_RETRY_SECONDS = 2.0
 
 
 class InteractiveRun:
@@ -71,30 +71,18 @@ class InteractiveRun:
         on_waiting: Callable[[str], object],
     ) -> RunningCommand:
         """Waits for the job to start, however long that takes, and says why it waits."""
-        said, next_reason = "", time.monotonic() + 1
+        news, trouble = WaitingNews(service), ""
         while True:
-            reason = said
             try:
                 service.take_due_steps()
                 return RunningCommand(service.open_stream(job, 0, Exec(self._command, terminal(), term)))
             except NotRunningYet:
-                if time.monotonic() >= next_reason:
-                    reason, next_reason = _why_waiting(service, job), time.monotonic() + _REASON_EVERY
+                with suppress(ReconcilerError):  # the next try to connect says why
+                    for text in news.of(job):
+                        on_waiting(text)
             except Outage as outage:
-                reason = outage.message
-                time.sleep(_REASON_EVERY)
-            if reason not in ("", STARTS_NEXT) and _gist(reason) != _gist(said):
-                on_waiting(said := reason)
+                if outage.message != trouble:
+                    on_waiting(f"waiting: {outage.message}")
+                trouble = outage.message
+                time.sleep(_RETRY_SECONDS)
             time.sleep(_POLL_SECONDS)
-
-
-def _why_waiting(service: Service, job: str) -> str:
-    try:
-        return next((each.reason for each in service.reader().read(reads.waiting, job)), "")
-    except ReconcilerError:  # the next try to connect says why
-        return ""
-
-
-def _gist(reason: str) -> str:
-    """Without the figures of a countdown."""
-    return "".join(each for each in reason if not each.isdigit())

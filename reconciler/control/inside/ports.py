@@ -107,7 +107,8 @@ def forward_port(service: Service, job: str, wanted: str, replica: int, on_error
         open_once_started(service, job, replica, Connect("")).close()
     reader = service.reader()
     job_id = reader.read(reads.job_progress, job)[0].job
-    view = next((each for each in reader.read(reads.jobs, project_of(job_id)) if each.job == job_id), None)
+    running = reader.read(reads.jobs, project_of(job_id), state="running,stopping")
+    view = next((each for each in running if each.job == job_id), None)
     ports = view.ports[replica] if view and replica < len(view.ports) else {}
     local, name = _choose(job_id, wanted, ports)
     return PortForward(

@@ -6,7 +6,7 @@ it: `events` never pays for the planner's index.
 """
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, ParamSpec, TypeVar
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, ParamSpec, TypeVar
 from reconciler.backends.protocol import Backend
 from reconciler.calendars import CALENDAR
 from reconciler.control.backend_choice import Location, backend_for, empty_cluster, find_backend
+from reconciler.control.inspecting.estimates import Estimates
 from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.control.job_names import find_jobs
 from reconciler.control.local_caller import local_caller
@@ -44,6 +45,12 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+def after_one_step(desired: DesiredState, observed: Observed) -> World:
+    world = World(desired, observed, observed.at, CALENDAR)
+    advance(world, StepOptions())
+    return world
+
+
 class ClusterView:
     """The desired and the observed state of one moment, from a back end or from a snapshot file."""
 
@@ -53,9 +60,11 @@ class ClusterView:
         snapshot: Path | None = None,
         backend: Backend | None = None,
         caller: Caller | None = None,
+        estimates: Estimates | None = None,
     ) -> None:
         """A server gives no location: it has no repo to fall back on."""
         self.caller = caller or local_caller()
+        self.estimates = estimates or Estimates()
         self.is_served = location is None
         self._location = location
         self._snapshot = snapshot
@@ -125,9 +134,7 @@ class ClusterView:
     @cached_property
     def next_world(self) -> World:
         """The index after the planner's next step, which shows why a job or a node still waits."""
-        world = World(self.desired, self.observed, self.observed.at, CALENDAR)
-        advance(world, StepOptions())
-        return world
+        return after_one_step(self.desired, self.observed)
 
     def share_index(self) -> None:
         """Saves building a second index where the next step changes nothing."""
@@ -137,8 +144,10 @@ class ClusterView:
     def blocked_nodes(self) -> list[Blocked]:
         return waits(self.next_world) if self.accepted or self._snapshot else []
 
-    def job_views(self, job_ids: Iterable[str]) -> Iterator[JobView]:
-        return views.job_views(self.world, job_ids, self.next_world)
+    def job_views(self, job_ids: Iterable[str]) -> list[JobView]:
+        """Estimates are worked out only if one of them is pending."""
+        found = list(views.job_views(self.world, job_ids, self.next_world))
+        return self.estimates.in_jobs(found, self.next_world, self.observed)
 
     def events_after(self, serial: int) -> list[LoggedEvent]:
         """Leaves out what has been logged since this view's moment."""

@@ -13,18 +13,18 @@ from typing import NamedTuple
 
 from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.logs import last_lines, retry_outages
+from reconciler.control.inspecting.waiting_news import WaitingNews
 from reconciler.control.service import Service
 from reconciler.model.errors import ReconcilerError, StillRunning
 from reconciler.model.jobs import project_of
 from reconciler.model.people import Forbidden
 from reconciler.model.views import JobProgress
-from reconciler.reports.views import STARTS_NEXT
 from reconciler.wire.outage import Outage
 
 _SHORTEST_POLL, _LONGEST_POLL = 0.05, 0.5
 _POLL_WITH_OUTPUT = 0.25
 _LARGE_PIECE = 16 << 10  # more probably waits behind it
-_REASON_EVERY = 2.0
+_LONGEST_REST = 2.0
 _READERS = 4
 
 
@@ -64,6 +64,7 @@ class Follower:
         self._service, self._name, self._replica = service, name, replica
         self._deadline = None if timeout is None else time.monotonic() + timeout
         service.take_due_steps()
+        self._between_runs: dict[str, JobProgress] = {}
         self.jobs = self._progress()  # no retry yet: the address may be wrong
         self.is_matrix = len(self.jobs) > 1
         first = self.jobs[0].job  # from here on by its id, since the name alone may become ambiguous
@@ -71,10 +72,13 @@ class Follower:
         self._cursors = {
             job.job: _Cursor(max(job.attempt, 1), tail if job.attempt else None) for job in self.jobs
         }
-        self._reason, self._next_reason = "", time.monotonic() + 0.5
+        self._news = WaitingNews(service)
 
     def _progress(self) -> list[JobProgress]:
-        return self._service.reader().read(reads.job_progress, self._name)
+        """A job with `cron` stays as its run ended, or a matrix whose jobs take turns might never finish."""
+        jobs = self._service.reader().read(reads.job_progress, self._name)
+        self._between_runs = {job.job: job for job in jobs if job.next_run is not None} | self._between_runs
+        return [self._between_runs.get(job.job, job) for job in jobs]
 
     def __iter__(self) -> Iterator[Output | Notice]:
         pause, cost = _SHORTEST_POLL, 0.0
@@ -92,7 +96,7 @@ class Follower:
                 yield from self._why_waiting()
                 self._check_deadline()
                 # A large matrix or a busy server is asked less often.
-                time.sleep(max(before + pause - time.monotonic(), pause and min(4 * cost, _REASON_EVERY)))
+                time.sleep(max(before + pause - time.monotonic(), pause and min(4 * cost, _LONGEST_REST)))
                 pause = min(1.5 * pause or _SHORTEST_POLL, _LONGEST_POLL)
                 self._service.take_due_steps()
                 asked = time.monotonic()
@@ -149,20 +153,11 @@ class Follower:
             return f"attempt {attempt} ended"
 
     def _why_waiting(self) -> Iterator[Notice]:
-        """Only while none runs, and not for each tick of a countdown."""
+        """Only while none runs."""
         if any(job.state in ("running", "stopping") for job in self.jobs):
-            self._reason = ""
-            return
-        job = next((each.job for each in self.jobs if not each.has_finished), None)
-        if job is None or time.monotonic() < self._next_reason:
-            return
-        self._next_reason = time.monotonic() + _REASON_EVERY
-        with suppress(Outage):
-            for view in self._service.reader().read(reads.waiting, job):
-                reason = view.reason or view.state
-                if reason != STARTS_NEXT and (gist := re.sub(r"(\d+[smhd])+", "", reason)) != self._reason:
-                    self._reason = gist
-                    yield Notice(job, f"waiting: {reason}")
+            self._news.forget()
+        elif job := next((each.job for each in self.jobs if not each.has_finished), None):
+            yield from (Notice(job, text) for text in self._news.of(job))
 
 
 def _has_more(job: JobProgress, news: Output | Notice) -> bool:

@@ -17,6 +17,7 @@ from reconciler.model import events as e
 from reconciler.model import views as v
 from reconciler.model.gpu_map import Overview
 from reconciler.model.jobs import project_of
+from reconciler.reports.deferral_reasons import NEXT_RUN
 
 T = TypeVar("T")
 Projects = Collection[str]
@@ -54,6 +55,8 @@ def in_jobs(jobs: Iterable[v.JobView], own: Projects) -> list[v.JobView]:
 def _other_job(job: v.JobView) -> v.JobView:
     if job.state == "pending":
         reason = _unquoted(job.reason)
+    elif job.next_run is not None:  # that is said after the message with which its last run ended
+        reason = "".join(job.reason.rpartition(NEXT_RUN)[1:]) if NEXT_RUN in job.reason else ""
     else:  # why it is stopping, "starting: MESSAGE", or the message with which it ended
         reason = job.reason.partition(":")[0] if job.state in ("running", "stopping") else ""
     return replace(job, reason=reason)

@@ -27,7 +27,7 @@ def read_logs(
 ) -> Generator[bytes, None, int]:
     """With `follow`, it waits for a pending or changed job to start, and ends when the replica does.
 
-    It returns the number of the attempt that it has read.
+    Meanwhile it yields empty pieces. It returns the number of the attempt that it has read.
     """
 
     def after(last: LogPage) -> LogPage:
@@ -45,6 +45,7 @@ def read_logs(
         if page.data:
             yield page.data
         elif follow and page.may_grow:
+            yield b""
             time.sleep(_POLL)
         elif page.attempt:
             return page.attempt

@@ -6,6 +6,7 @@ from contextlib import suppress
 from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.following import Follower, Notice, Output, labelled
 from reconciler.control.inspecting.logs import read_logs
+from reconciler.control.inspecting.waiting_news import WaitingNews
 from reconciler.control.service import Reader, Service
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.people import Forbidden
@@ -29,16 +30,33 @@ def output_of(
         return labelled(iter(Follower(service, name, replica=rank, tail=tail)))
     if len(jobs) > 1:
         return labelled(_of_each(reader, jobs, attempt, rank, tail))
-    return _of_one(service, jobs[0].job if jobs else name, attempt, rank, tail, follow=follow)
+    job, is_pending = (jobs[0].job, jobs[0].state == "pending") if jobs else (name, False)
+    return _of_one(service, job, attempt, rank, tail, follow=follow, is_pending=is_pending)
 
 
 def _of_one(
-    service: Service, job: str, attempt: int | None, rank: int, tail: int | None, *, follow: bool
+    service: Service,
+    job: str,
+    attempt: int | None,
+    rank: int,
+    tail: int | None,
+    *,
+    follow: bool,
+    is_pending: bool,
 ) -> Iterator[Output | Notice]:
     pieces = read_logs(service.reader(), job, attempt, rank, follow=follow, tail=tail)
+    news = WaitingNews(service) if is_pending else None
     try:
         while True:
-            yield Output(job, next(pieces))
+            if data := next(pieces):
+                news = None
+                yield Output(job, data)
+            elif news and news.is_due:
+                yield from (Notice(job, text) for text in news.of(job))
+                with suppress(ReconcilerError):  # the next piece of output says why
+                    news = (
+                        news if service.reader().read(reads.job_progress, job)[0].state == "pending" else None
+                    )
     except StopIteration as end:
         number = end.value
     if follow:

@@ -38,6 +38,7 @@ from reconciler.planning.predict import with_simulated_nodes
 from reconciler.repo.suggest import closest, did_you_mean
 from reconciler.reports import views
 from reconciler.reports.calendar_views import coming_windows, reservation_views
+from reconciler.reports.cron_runs import finished_runs
 from reconciler.reports.event_text import RUNS_AGAIN, describe_attempt, event_views
 from reconciler.reports.explain import explain_job, explain_node
 from reconciler.reports.forecast import forecast, shares
@@ -56,6 +57,7 @@ Seconds = Annotated[float, Meta(ge=0, le=2**62)]
 
 _EVENTS_IN_EXPLAIN = 10
 _EVENTS_OF_AN_ENDING = 200
+_RUNS_IN_EXPLAIN, _EVENTS_OF_RECENT_RUNS = 10, 500
 
 
 class Read(Generic[P, T]):
@@ -65,6 +67,7 @@ class Read(Generic[P, T]):
         self.compute = compute
         self.path = compute.__name__.replace("_", "-")
         self.cached = False
+        self.shows_estimates = False
         self.roles: tuple[Role, ...] = ("read",)
         self.hide: Callable[[T, hiding.Projects], T] = hiding.nothing  # from a user
         signature = inspect.signature(compute, eval_str=True)
@@ -96,6 +99,12 @@ def plan_read(compute: Callable[Concatenate[ClusterView, P], T]) -> Read[P, T]:
     """For a read that a `plan` token may ask for too. Its result must hold no command, env or output."""
     added = read(compute)
     added.roles = ("plan",)
+    return added
+
+
+def shows_estimates(added: Read[P, T]) -> Read[P, T]:
+    """For a read that a cached view has to answer anew when estimates have come in."""
+    added.shows_estimates = True
     return added
 
 
@@ -180,9 +189,10 @@ def labels(view: ClusterView) -> list[v.LabelView]:
 
 
 @for_users(hiding.in_jobs)
+@shows_estimates
 @read
 def jobs(view: ClusterView, project: str = "", mine: bool = False, state: str = "") -> list[v.JobView]:
-    """The jobs, where they run, and why they wait. `state` may name several, with commas between."""
+    """The jobs, where they run, why they wait and until when. `state` may name several, with commas between."""
     states, known = {each.strip() for each in state.split(",")} - {""}, get_args(v.JobState)
     if unknown := states.difference(known):
         raise ReconcilerError(f"there is no state {min(unknown)!r}", f"Use {', '.join(known)}.")
@@ -190,11 +200,13 @@ def jobs(view: ClusterView, project: str = "", mine: bool = False, state: str = 
     if project and not ids and project not in view.desired.projects:
         hint = did_you_mean(project, view.desired.projects, "`reconciler status` lists them.")
         raise ReconcilerError(f"there is no project {project!r}", hint)
-    return [
+    world = view.world
+    return view.job_views(
         each
-        for each in view.job_views(ids)
-        if (not states or each.state in states) and (not mine or each.owner == view.caller.name)
-    ]
+        for each in ids
+        if (not states or views.job_state(world.jobs.get(each), world.records.jobs.get(each)) in states)
+        and (not mine or world.owner_of(each) == view.caller.name)
+    )
 
 
 @for_users(hiding.nothing)
@@ -205,6 +217,7 @@ def job_progress(view: ClusterView, name: str) -> list[v.JobProgress]:
 
 
 @for_users(hiding.in_jobs)
+@shows_estimates
 @cached_read
 def waiting(view: ClusterView, job: str) -> list[v.JobView]:
     """The job with this id, if it is pending or suspended. The answer may be seconds old."""
@@ -276,6 +289,7 @@ def usage(view: ClusterView, seconds: Seconds = 30 * 86400) -> Usage:
 
 
 @for_users(hiding.in_explanation)
+@shows_estimates
 @read
 def explain(view: ClusterView, name: str) -> v.JobExplanation | v.NodeExplanation:
     """Why a job or a node is where it is, and the smallest change that would help."""
@@ -315,14 +329,25 @@ def _explanation(view: ClusterView, name: str) -> v.JobExplanation | v.NodeExpla
         raise
     recent = view.read(events, job=job_id, limit=_EVENTS_IN_EXPLAIN)
     if view.observed.records.counters.content_hash == view.desired.content_hash:
-        return explain_job(view.world, view.next_world, job_id, tuple(recent), applied=True)
+        found = explain_job(view.world, view.next_world, job_id, tuple(recent), applied=True)
+        return view.estimates.in_explanation(_with_runs(view, found), view.next_world, view.observed)
     observed = with_simulated_nodes(view.observed, view.desired)
     world = forecast(view.desired, observed, observed.at, CALENDAR).world
     if job_id not in views.listed_jobs(world):
         raise ReconcilerError(
             f"{job_id} is no longer in the repo", "`reconciler plan` shows what becomes of it."
         )
-    return explain_job(world, world, job_id, tuple(recent), applied=False)
+    found = explain_job(world, world, job_id, tuple(recent), applied=False)
+    return view.estimates.in_explanation(found, world, world.observed())
+
+
+def _with_runs(view: ClusterView, found: v.JobExplanation) -> v.JobExplanation:
+    job, record = view.world.jobs.get(found.job.job), view.world.records.jobs.get(found.job.job)
+    if not (view.backend and job and job.cron and record):
+        return found
+    log = view.backend.events(job.id, limit=_EVENTS_OF_RECENT_RUNS)
+    own = (each for each in log if each.serial >= record.serial)  # not those of an earlier job of its name
+    return replace(found, runs=tuple(finished_runs(own))[-_RUNS_IN_EXPLAIN:])
 
 
 @for_users(hiding.nothing)

@@ -1,11 +1,13 @@
 """Turns events into notices: one line of text each, for the secrets that `notify` names.
 
 A job that will run again is reported at most once an hour for each occasion, so a crash loop is no flood. Its end is
-always reported. The jobs of a matrix are reported only together, once the last has finished.
+always reported. The jobs of a matrix are reported only together, once the last has finished. With `cron`
+that is once for each run, though one of them may have begun its next by then.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -34,6 +36,7 @@ _DISPLACED = {
     "drain": "by a drain of its node",
     "taint": "by a taint on its node",
 }
+_OUTCOMES = {"success": "succeeded", "failure": "failed", "info": "cancelled"}  # by the level of an end
 # Chat services make mentions and links of these, even in plain text.
 _INERT = str.maketrans("<>@[]", "\u2039\u203a\uff20()")
 
@@ -54,6 +57,9 @@ class NoticeMemory(msgspec.Struct, rename="camel"):
 
     reported_at: dict[str, float] = {}  # by job or matrix, and occasion; oldest first
     displacements: dict[str, int] = {}  # by matrix; one is here while its summary is due
+    run_outcomes: dict[
+        str, dict[str, str]
+    ] = {}  # by matrix with `cron` and job's name, since its last summary
 
 
 class NoticeWriter:
@@ -65,9 +71,9 @@ class NoticeWriter:
         self._memory = memory
 
     def named_secrets(self) -> set[tuple[str, str]]:
-        """With their projects. A job that has finished names none."""
+        """With their projects. A job that has finished for good names none."""
         named = {(name, rule.secret) for name, project in self._projects.items() for rule in project.notify}
-        jobs = (job for job in self._jobs.values() if job.notify and not self._outcome(job))
+        jobs = (job for job in self._jobs.values() if job.notify and not self._is_over(job))
         return named | {(job.project, rule.secret) for job in jobs for rule in job.notify}
 
     def notices(self, log: Sequence[e.LoggedEvent]) -> list[Addressed]:
@@ -88,6 +94,12 @@ class NoticeWriter:
         if job and job.matrix and job.restart != "always":  # services never finish, so they get no summary
             counts = self._memory.displacements
             counts[job.matrix] = counts.get(job.matrix, 0) + ("displacement" in occasions)
+            if job.cron and "end" in occasions:
+                ended = self._memory.run_outcomes.setdefault(job.matrix, {})
+                if ended.get(job.name) != "failed":
+                    ended[job.name] = _OUTCOMES[level]
+                if len(ended) >= len(self._matrices[job.matrix]):
+                    yield from self._summary_if_due(job.matrix)
         elif "end" in occasions or self._is_news(
             f"{(job and job.matrix) or event.job} {min(occasions)}", entry.at
         ):
@@ -103,18 +115,30 @@ class NoticeWriter:
         return True
 
     def _summaries(self) -> Iterator[Addressed]:
-        due: dict[str, list[Job]] = {matrix: [] for matrix in self._memory.displacements}
-        for job in self._jobs.values() if due else ():
-            if job.matrix in due:
-                due[job.matrix].append(job)
-        for matrix, jobs in due.items():
-            outcomes = {job.name: self._outcome(job) for job in jobs}
-            if all(outcomes.values()):
-                displacements = self._memory.displacements.pop(matrix)
-                if jobs:  # or else it was removed
-                    occasions, text, level = _summary(outcomes, displacements)
-                    project, notice = jobs[0].project, Notice(f"{_named(matrix, jobs[0])}: {text}", level)
-                    yield from _addressed(project, self._rules(project, jobs[0]), occasions, notice)
+        for matrix in list(self._memory.displacements):
+            yield from self._summary_if_due(matrix)
+
+    def _summary_if_due(self, matrix: str) -> Iterator[Addressed]:
+        jobs, ended = self._matrices[matrix], self._memory.run_outcomes.get(matrix, {})
+        outcomes = {job.name: ended.get(job.name) or self._outcome(job) for job in jobs}
+        if all(outcomes.values()):
+            displacements = self._memory.displacements.pop(matrix)
+            self._memory.run_outcomes.pop(matrix, None)
+            if jobs:  # or else it was removed
+                occasions, text, level = _summary(outcomes, displacements)
+                project, notice = jobs[0].project, Notice(f"{_named(matrix, jobs[0])}: {text}", level)
+                yield from _addressed(project, self._rules(project, jobs[0]), occasions, notice)
+
+    @cached_property
+    def _matrices(self) -> defaultdict[str, list[Job]]:
+        found = defaultdict(list)
+        for job in self._jobs.values():
+            if job.matrix:
+                found[job.matrix].append(job)
+        return found
+
+    def _is_over(self, job: Job) -> bool:
+        return bool(self._outcome(job)) and self._records.jobs[job.id].cron is None
 
     def _outcome(self, job: Job) -> str:
         record = self._records.jobs.get(job.id)

@@ -61,6 +61,8 @@ class Controller:
         self._writes: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
         self._stopping = threading.Event()
         self._has_stopped = False
+        self._idle = threading.Event()
+        self._idle.set()
         self._retry_up_to = 0
         self._checking = threading.Lock()  # held from a revision's check until its verdict is stored
         self._worlds = WorldCache()
@@ -82,6 +84,7 @@ class Controller:
     def run(self) -> None:
         """Until `stop`. Nothing ends it sooner: jobs need a server that keeps trying."""
         while not self._stopping.is_set():
+            self._idle.clear()
             try:
                 self._do_writes()
                 self._step()
@@ -91,6 +94,11 @@ class Controller:
                 _log.exception("the loop failed")
                 self._report_trouble(f"the loop failed: {error!r}")
         self._has_stopped = True
+        self._idle.set()
+
+    def wait_until_idle(self) -> None:
+        """For other threads' work that can wait: only one thread runs Python at a time."""
+        self._idle.wait()
 
     def stop(self) -> None:
         self._stopping.set()
@@ -101,11 +109,13 @@ class Controller:
             _log.error(trouble)
         self.trouble = trouble
         self.failed_steps += 1
+        self._idle.set()
         self._stopping.wait(_PAUSE_AFTER_TROUBLE)
 
     def _step(self) -> None:
         backend, accepted = self._backend, self.accepted
         if accepted is None:
+            self._idle.set()
             self._stopping.wait(0.05)  # a local back end has no nodes to wait on yet
             return
         options = StepOptions(self._retry_up_to, accepted.approval, back_off=True)
@@ -125,6 +135,7 @@ class Controller:
         for each in progress:
             self._on_progress(each)
         if not world.events:
+            self._idle.set()
             sleep(backend, world)
 
     def progress(self, cursor: int) -> ProgressPage:

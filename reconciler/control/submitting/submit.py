@@ -20,6 +20,7 @@ from reconciler.model.observed import Observed
 from reconciler.model.people import Caller, Forbidden
 from reconciler.model.records import Records
 from reconciler.model.value import digest
+from reconciler.model.wanted_jobs import wanted_jobs
 from reconciler.repo.submitted import load_job
 from reconciler.wire.jobs import RunReceipt, RunRequest
 
@@ -42,10 +43,13 @@ class JobSubmission:
         applied = require_applied(backend)
         self._backend, self._caller, self._request, self._is_served = backend, caller, request, is_served
         usual = partial(self._usual_project, applied.desired)
-        jobs, self.receipt = load_job(request, applied, caller.name, usual)
+        jobs, self.receipt, self._refuse_bad_parents = load_job(request, applied, caller.name, usual)
         self._jobs = {job_id: _with_opaque_hash(job) for job_id, job in jobs.items()}
         self._project = project_of(self.receipt.id)
         self._check_access(applied.desired)
+        self._has_parents = any(job.after for job in jobs.values())
+        if self._has_parents:
+            self._refuse_bad_parents(wanted_jobs(applied.desired, backend.observe().records))
         if request.upload and not self.receipt.takes_folder:
             raise ReconcilerError("a job with a `source` or a `workdir` of its own takes no folder")
         if request.upload and not backend.uploads.has(
@@ -97,6 +101,8 @@ class JobSubmission:
         if leaving := (self._jobs.keys() & records.jobs.keys()) - {job.id for job in taken}:
             raise ReconcilerError(f"an earlier {min(leaving)} is still stopping", "Choose another --name.")
         self._check_limit(records)
+        if self._has_parents:  # again, since two requests at once could close a circle
+            self._refuse_bad_parents(wanted_jobs(desired, records))
         events: list[e.Event] = [e.Forgotten(job.id, expired=True) for job in taken]
         return events + [e.Received(job_id, owner, job) for job_id, job in self._jobs.items()], receipt
 
@@ -124,6 +130,9 @@ class JobSubmission:
             raise ReconcilerError(f"the repo already has a job {name}", hint)
         if job.owner != self._caller.name:
             raise ReconcilerError(f"{job.owner} already has a job {name}", hint)
+        if record and record.cron:
+            hint = f"{hint} Or cancel it, and then use --replace."
+            raise ReconcilerError(f"you already have a job {name}, which has more runs to come", hint)
         if record is None or not record.is_over:
             raise ReconcilerError(f"you already have a job {name}, which has not finished", hint)
         if not self._request.replace:
@@ -136,7 +145,7 @@ class JobSubmission:
         if len(records.submissions) + len(self._jobs) <= MOST_UNFINISHED:
             return
         own = (job_id for job_id, each in records.submissions.items() if each.job.owner == self._caller.name)
-        unfinished = sum(not (record and record.outcome) for record in map(records.jobs.get, own))
+        unfinished = sum(not (record and record.is_over) for record in map(records.jobs.get, own))
         if unfinished + len(self._jobs) > MOST_UNFINISHED:
             raise ReconcilerError(
                 f"you have {unfinished:,} unfinished jobs, and the limit is {MOST_UNFINISHED:,}",

@@ -20,6 +20,7 @@ _REWORDINGS = {
     "gpuCompute": "--gpu-compute",
     "migProfile": "--mig-profile",
     "Remove gpus": "Remove --gpus",
+    "Remove cron, or restart: always": "Remove --cron, or --restart always",
     "raise replicas": "raise --replicas",
     "remove the field": "leave out the flag",
     "Write NAME: value.": "Write -e NAME=value.",
@@ -72,6 +73,10 @@ def _notify(texts: Sequence[str]) -> list[object]:
     return entries
 
 
+def _when_ended(names: Sequence[str]) -> list[object]:
+    return [{"job": name, "when": "ended"} for name in names]
+
+
 def _one_or_list(texts: Sequence[str]) -> object:
     return texts[0] if len(texts) == 1 else list(texts)
 
@@ -105,6 +110,9 @@ class JobFlags:
     restart: str | None = _flag("--restart", "restart")
     timeout: str | None = _flag("--timeout", "timeout")
     checkpoint_every: str | None = _flag("--checkpoint-every", "checkpointEvery")
+    after: Sequence[str] = _flag("--after", "after", list, (), kw_only=True)
+    after_ended: Sequence[str] = _flag("--after", "after", _when_ended, (), kw_only=True)
+    cron: str | None = _flag("--cron", "cron", kw_only=True)
     notify: Sequence[str] = _flag("--notify", "notify", _notify, ())
 
     @property
@@ -123,7 +131,8 @@ class JobFlags:
             except BadValue as error:
                 raise ReconcilerError(f"{field.metadata['flag']}: {error.message}", error.hint) from error
             *parent, key = field.metadata["path"]
-            (spec.setdefault(parent[0], {}) if parent else spec)[key] = value
+            section = spec.setdefault(parent[0], {}) if parent else spec
+            section[key] = section[key] + value if key in section else value  # two flags may fill one list
         metadata = {"name": spec.pop("name"), "uid": uid or str(uuid.uuid4())}
         return document("Job", self.name, spec) | {"metadata": metadata}
 

@@ -73,9 +73,30 @@ def _no_match(loaded: LoadedRepo, pattern: str, ids: Collection[str]) -> Reconci
     )
 
 
+def _refuse_broken_chains(loaded: LoadedRepo, ids: Collection[str]) -> None:
+    inventory = loaded.inventory
+    links = [
+        (parent.job, entry)
+        for entry in inventory.job_documents
+        if entry.spec.id not in ids
+        for parent in entry.spec.after
+        if parent.job in ids or (parent.job in inventory.jobs and inventory.jobs[parent.job].spec.id in ids)
+    ]
+    if links:
+        parent = links[0][0]
+        children = [
+            f"{each.spec.id} ({each.document.file_and_line})" for name, each in links if name == parent
+        ]
+        raise ReconcilerError(
+            f"{parent} is in the `after` of {first_few(children)}",
+            "Nothing was deleted. Delete them together, or take it out of `after` first.",
+        )
+
+
 def remove_documents(folder: Path, loaded: LoadedRepo, ids: Iterable[str]) -> Edit:
     """The repo may have errors before, so that a broken job can be deleted, but none after, except other projects'."""
     wanted = set(ids)
+    _refuse_broken_chains(loaded, wanted)
     by_file: defaultdict[str, list[SourceDocument]] = defaultdict(list)
     for entry in loaded.inventory.all_job_documents:
         if entry.spec.id in wanted:

@@ -63,8 +63,10 @@ def _add_page(
                     template, section=section, **(found if own is None else _hidden(found, hide, own))
                 )
 
+            estimates = section == "Jobs" and cached.view.estimates.version
             return cached.memo(
-                (address, own, status.trouble, seen_at, status.warnings, status.held_back), rendered
+                (address, own, estimates, status.trouble, seen_at, status.warnings, status.held_back),
+                rendered,
             )
 
         try:
