@@ -7,6 +7,7 @@ class Approval(Value, frozen=True):
     stops: frozenset[str]  # jobs
     cordons: frozenset[str]  # nodes
     evictions: frozenset[str] = frozenset()  # the owners of other people's Pods; a Pod that has none, itself
+    unattended: frozenset[str] = frozenset()  # nodes that `serve` drains in their window, whatever runs there
 
     def covers(self, needed: "Approval") -> bool:
         return not self.lacks(needed)

@@ -97,6 +97,16 @@ class Pending(Value, frozen=True):
     estimated_start: StartEstimate | None = None  # only in a plan that is shown
 
 
+class MovedStart(Value, frozen=True):
+    """A job's likely start without a change, and with it: the plan's `at` if it runs, and None if unknown."""
+
+    job: str
+    before: float | None
+    after: float | None
+    seconds: float | None  # how much later; less than 0 for sooner
+    owner: str = ""
+
+
 class Rerun(Value, frozen=True):
     """A job that has finished, and would run again."""
 
@@ -135,6 +145,7 @@ class ComingWindow(Value, frozen=True):
     nodes: tuple[str, ...]
     stops: tuple[str, ...]  # the jobs that run there now, may still run then, and would be stopped
     waits_for: tuple[str, ...]  # likewise, those that the drains would wait for
+    causes: tuple[str, ...] = ()  # of the transitions
 
 
 class QuotaCut(Value, frozen=True):
@@ -178,6 +189,8 @@ class Plan(Value, frozen=True):
         """The stops, cordons and evictions that a user agrees to by approving the plan."""
         return Approval(
             frozenset(each.job for each in self.actions if isinstance(each, Stop) and each.is_chosen),
-            frozenset(each.node for each in self.actions if isinstance(each, Cordon)),
+            frozenset(each.node for each in self.actions if isinstance(each, Cordon)).union(
+                *(each.nodes for each in self.windows)
+            ),
             frozenset(each.owner or each.pod for each in self.actions if isinstance(each, Evict)),
         )

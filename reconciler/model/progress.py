@@ -1,7 +1,7 @@
 """What `apply` reports as it goes, and when it ends."""
 
 from reconciler.model.events import Ended
-from reconciler.model.plan import Action, Blocked, Pending
+from reconciler.model.plan import Action, Blocked, ComingWindow, Pending
 from reconciler.model.value import Value
 from reconciler.model.views import JobState
 
@@ -31,6 +31,7 @@ class ApplyResult(Value, frozen=True):
     failed_nodes: tuple[NodeFailure, ...]
     failed_jobs: tuple[str, ...]  # those that can't be started too
     needs_approval: bool = False  # more has to be stopped or cordoned than was approved
+    windows: tuple[ComingWindow, ...] = ()  # those that some of the blocked nodes wait for
 
 
 class IdleState(Value, frozen=True):

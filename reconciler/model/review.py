@@ -3,7 +3,7 @@
 from typing import Literal
 
 from reconciler.model.desired import Revision
-from reconciler.model.plan import Plan
+from reconciler.model.plan import MovedStart, Plan
 from reconciler.model.value import Value
 
 MASS_REMOVAL_TRAILER = "Reconciler-Allow: mass-removal"
@@ -36,3 +36,7 @@ class Review(Value, frozen=True):
     mass_removal: str = ""  # the count and the threshold, where the guard applies and no trailer lifts it
     has_nodes: bool = True  # False: an offline plan with no SimulatedNode, so only the changes are known
     pools: dict[str, str] = {}  # by node, the pool that it is in or is bound for
+    time_zone: str = "UTC"
+    moved_starts: tuple[MovedStart, ...] = ()  # by the change from the base; the largest moves first
+    windows_of_base: tuple[str, ...] = ()  # the pools whose coming window is just as it is without the change
+    changes_sharing: bool = False  # quotas, pools or fair-share settings differ from the base's

@@ -100,6 +100,7 @@ class StatusView(Value, frozen=True):
     held_back: tuple[HeldBack, ...] = ()
     windows: tuple[ComingWindow, ...] = ()
     reservations: tuple[ReservationView, ...] = ()
+    time_zone: str = "UTC"  # the Cluster's
 
 
 class LabelValueView(Value, frozen=True):

@@ -16,5 +16,7 @@ def plan_json(review: Review) -> dict[str, object]:
         "revision": asdict(revision),
         "base": review.base or None,
         "changes": review.changes,
+        "movedStarts": review.moved_starts,
+        "timeZone": review.time_zone,
         "massRemoval": bool(review.mass_removal),
     }

@@ -1,14 +1,25 @@
 """A plan as a pull request's comment: whose jobs it stops, and what it does to each team's share."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few
-from reconciler.model.plan import Evict, Pending, Rerun, Share, Stop
+from reconciler.model.plan import (
+    ComingWindow,
+    Evict,
+    MovedStart,
+    Pending,
+    Rerun,
+    ReservationView,
+    Share,
+    Stop,
+)
 from reconciler.model.records import where
 from reconciler.model.review import MASS_REMOVAL_TRAILER, RepoChange, Review
+from reconciler.render import times
 from reconciler.render.markdown import MarkdownBlock, code, sentence, within
 from reconciler.render.plan_summary import (
     OFFLINE_NOTICE,
@@ -24,12 +35,15 @@ from reconciler.render.text import grouped, number
 MARKER = "<!-- reconciler-plan -->"
 """The first line, by which a workflow finds its earlier comment."""
 
-_LIMIT = 65_000  # GitHub takes 65,536 characters
+SIMULATE_MARKER = "<!-- reconciler-simulate -->"
+"""A line by which a workflow knows that quotas, pools or fair-share settings change."""
+
+_LIMIT = 57_000  # GitHub takes 65,536 characters, and a simulation may follow
 _MOST_UNFOLDED = 50
 _MOST_NAMES = 5
 _MOST_OWNERS = 200  # so that they fit the limit beside the rest
 
-_Listed = TypeVar("_Listed", Stop, Pending)
+_Listed = TypeVar("_Listed", Stop, Pending, MovedStart)
 
 
 def _most_fields(change: RepoChange) -> int | None:
@@ -40,7 +54,7 @@ def _most_fields(change: RepoChange) -> int | None:
 def plan_markdown(review: Review) -> str:
     summary, plan = PlanSummary(review), review.plan
     stranded = [sentence(each) for each in summary.stranded]
-    blocked = [f"{code(each.node)}: {sentence(each.reason)}" for each in plan.blocked]
+    blocked = [f"{code(each.node)}: {sentence(each.reason)}" for each in summary.blocked]
     changes = [
         {
             "What": f"{each.kind} {code(each.name)}",
@@ -63,23 +77,26 @@ def plan_markdown(review: Review) -> str:
         for starts in summary.starts_by_project.values()
         for each in starts
     ]
-    waits = [named | {"Why": sentence(each.reason)} for each, named in _with_owners(plan.pending)]
     parts: list[str | MarkdownBlock] = [
         f"{MARKER}\n## Plan for {code(plan.target.cluster)}",
         *[f"> [!NOTE]\n> {OFFLINE_NOTICE}"] * (review.source == "offline"),
         f"**{summary.total[:1].upper()}{summary.total[1:]}.**",
         *_disruptions(review, summary),
+        *_windows(summary.windows, review.time_zone),
         *_evictions(summary.evictions),
         *_reruns(plan.reruns),
         MarkdownBlock("Jobs that can no longer run anywhere", stranded, "jobs"),
+        _reservations(plan.reservations, review.time_zone),
+        _moved_starts(review),
         _shares(plan.projects),
         MarkdownBlock("Blocked nodes", blocked, "nodes", folded=len(blocked) > _MOST_NAMES),
         MarkdownBlock("Warnings", [sentence(each) for each in plan.warnings], "warnings"),
         MarkdownBlock("Changes in the repo", changes, "changes", folded=review.has_nodes),
         MarkdownBlock("Changes to nodes", nodes, "groups of nodes", folded=True),
         MarkdownBlock("Jobs that start", starts, "jobs", folded=True),
-        MarkdownBlock("Jobs that wait", waits, "jobs", folded=True),
+        MarkdownBlock("Jobs that wait", list(_waits(review, summary)), "jobs", folded=True),
         f"<sub>From {summary.revision}. Target: {code(summary.target)}.</sub>",
+        *[SIMULATE_MARKER] * review.changes_sharing,
     ]
     return within(_LIMIT, parts, _MOST_UNFOLDED)
 
@@ -118,6 +135,8 @@ def _disruptions(review: Review, summary: PlanSummary) -> Iterator[str | Markdow
             yield f"No job is stopped yet. A drain is held up on {nodes}, and goes on once it can."
         elif summary.evictions:
             yield "No job of ours is stopped."
+        elif summary.windows:
+            yield "No job is stopped and no node is drained until a window opens."
         else:
             yield "No job is stopped and no node is drained."
         return
@@ -141,6 +160,63 @@ def _disruptions(review: Review, summary: PlanSummary) -> Iterator[str | Markdow
     yield MarkdownBlock("Jobs stopped", rows, "jobs", folded=len(stops) > _MOST_UNFOLDED)
     rows = [_nodes(each) | {"Why": code(each.cause)} for each in summary.drained]
     yield MarkdownBlock("Nodes drained", rows, "groups of nodes")
+
+
+def _windows(windows: Sequence[ComingWindow], zone: str) -> Iterator[str | MarkdownBlock]:
+    rows = [
+        {
+            "Pool": code(each.pool),
+            "Opens": times.opening(each, zone),
+            "Nodes": first_few([code(name) for name in each.nodes], _MOST_NAMES),
+            "Why": first_few([code(cause) for cause in each.causes]),
+        }
+        for each in windows
+    ]
+    jobs = [
+        {"Job": code(job), "Pool": code(each.pool), "Then": fate}
+        for each in windows
+        for fate, listed in (("is stopped", each.stops), ("the drain waits for it", each.waits_for))
+        for job in listed
+    ]
+    if windows:
+        stops = counted(len({job for each in windows for job in each.stops}), "job")
+        nodes = counted(sum(len(each.nodes) for each in windows), "node")
+        yield f"Once a window opens: **{stops}** stopped, of those that run now, and **{nodes}** drained."
+    yield MarkdownBlock("Nodes drained in a window", rows, "pools")
+    yield MarkdownBlock("Jobs that may still run there", jobs, "jobs", folded=len(jobs) > _MOST_UNFOLDED)
+
+
+def _reservations(reservations: Sequence[ReservationView], zone: str) -> MarkdownBlock:
+    rows = [
+        {
+            "Reservation": code(each.name),
+            "Project": code(each.project),
+            "GPUs": " ".join([f"{each.gpus:,}", *map(code, each.constraints[:_MOST_NAMES])]),
+            "When": times.reserved_time(each, zone),
+            "Now": times.reserved_use(each),
+            "Effect": "<br>".join(map(sentence, times.reservation_costs(each, _MOST_NAMES))),
+        }
+        for each in reservations
+    ]
+    return MarkdownBlock("Reservations", rows, "reservations")
+
+
+def _waits(review: Review, summary: PlanSummary) -> Iterator[dict[str, str]]:
+    when = partial(times.start_time, now=review.plan.at, zone=review.time_zone)
+    for job, row in _with_owners(review.plan.pending):
+        row["Why"] = sentence(job.reason)
+        if summary.expected and (start := job.estimated_start):
+            row |= {"Likely start": when(start.likely), "At the latest": when(start.latest)}
+        yield row
+
+
+def _moved_starts(review: Review) -> MarkdownBlock:
+    when = partial(times.start_time, now=review.plan.at, zone=review.time_zone)
+    rows = [
+        job | {"Moves": times.describe_shift(each), "Before": when(each.before), "After": when(each.after)}
+        for each, job in _with_owners(review.moved_starts)
+    ]
+    return MarkdownBlock("Expected starts that move", rows, "jobs", folded=len(rows) > _MOST_UNFOLDED)
 
 
 def _evictions(evictions: Sequence[Evict]) -> Iterator[str | MarkdownBlock]:

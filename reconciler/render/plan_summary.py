@@ -6,7 +6,21 @@ from typing import NamedTuple
 
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few, natural_key
-from reconciler.model.plan import Cordon, Drain, Evict, Relabel, Rerun, Reset, Start, Stop, Uncordon
+from reconciler.model.plan import (
+    Blocked,
+    ComingWindow,
+    Cordon,
+    Drain,
+    Evict,
+    Pending,
+    Relabel,
+    Rerun,
+    Reset,
+    Start,
+    StartEstimate,
+    Stop,
+    Uncordon,
+)
 from reconciler.model.records import where
 from reconciler.model.review import RepoChange, Review
 from reconciler.render.text import grouped
@@ -69,7 +83,10 @@ class PlanSummary:
         self.drained = [group for group in self.node_groups if group.is_drained and not group.is_new]
         self.nodes_drained = sum(len(group.nodes) for group in self.drained)
         cordoned = {each.node for each in actions if isinstance(each, Cordon)}
-        self.held_drains = [each.node for each in review.plan.blocked if each.node in cordoned]
+        self.windows = [each for each in review.plan.windows if each.pool not in review.windows_of_base]
+        self.blocked = not_in_windows(review.plan.blocked, self.windows)
+        self.held_drains = [each.node for each in self.blocked if each.node in cordoned]
+        self.expected = _expected_starts(review.plan.pending)
         self.stranded = list(review.stranded)
         self.stranded += (
             f"{stop.job}: {waits.reason}"
@@ -105,8 +122,29 @@ class PlanSummary:
         ]
         left = [f"{counted(len(plan.reruns), 'finished job')} to run again"] * bool(plan.reruns)
         left += [f"{counted(len(plan.pending), 'job')} waiting"] * bool(plan.pending)
-        left += [f"{counted(len(plan.blocked), 'node')} blocked"] * bool(plan.blocked)
-        return "; ".join(filter(None, (", ".join(done) if plan.actions else "no changes", ", ".join(left))))
+        left += [f"{counted(len(review.moved_starts), 'expected start')} moved"] * bool(review.moved_starts)
+        left += [f"{counted(len(self.blocked), 'node')} blocked"] * bool(self.blocked)
+        now = ", ".join(done) if plan.actions else "no changes" + " now" * bool(self.windows)
+        return "; ".join(filter(None, (now, self._total_in_windows(), ", ".join(left))))
+
+    def _total_in_windows(self) -> str:
+        if not self.windows:
+            return ""
+        nodes = sum(len(each.nodes) for each in self.windows)
+        stops = {job for each in self.windows for job in each.stops}
+        when = "in a window" if len(self.windows) == 1 else "in windows"
+        return f"{when}, {counted(nodes, 'node')} to drain and {counted(len(stops), 'job')} to stop"
+
+
+def not_in_windows(nodes: Sequence[Blocked], windows: Sequence[ComingWindow]) -> list[Blocked]:
+    listed = {name for each in windows for name in each.nodes}
+    return [each for each in nodes if each.node not in listed]
+
+
+def _expected_starts(jobs: Sequence[Pending]) -> list[tuple[Pending, StartEstimate]]:
+    """Those of which anything is known, the soonest first."""
+    known = [(each, start) for each in jobs if (start := each.estimated_start) and start.likely is not None]
+    return sorted(known, key=lambda each: each[1].likely or 0)
 
 
 def _node_groups(review: Review) -> list[NodeGroup]:

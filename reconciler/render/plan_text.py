@@ -2,12 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import groupby
 
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few
-from reconciler.model.plan import Blocked, Pending, Share, Stop
+from reconciler.model.plan import Blocked, ComingWindow, MovedStart, Pending, ReservationView, Share, Stop
 from reconciler.model.review import MASS_REMOVAL_TRAILER, RepoChange, Review
+from reconciler.render import times
 from reconciler.render.plan_summary import (
     OFFLINE_NOTICE,
     PlanSummary,
@@ -34,12 +36,15 @@ def plan_text(review: Review, *, full: bool = False) -> Iterator[str]:
         yield styled(OFFLINE_NOTICE, "yellow")
     yield from section("Disruptions", _disruptions(review, summary, most), "red")
     yield from section("Jobs that can no longer run anywhere", bullets(summary.stranded, most), "red")
+    yield from section("Reservations", reservations(plan.reservations, review.time_zone, most))
     yield from section("Changes in the repo", _changes(review.changes, most))
     yield from section("Nodes", _nodes(summary, most))
     yield from section("Jobs to start", _starts(summary, most))
     yield from section("GPUs by project", shares_table(plan.projects, most) if plan.actions else ())
     yield from section("Waiting", waiting(plan.pending, most))
-    yield from section("Blocked", blocked(plan.blocked, most), "yellow")
+    yield from section("Expected starts", _expected_starts(review, summary, most))
+    yield from section("Expected starts that move", _moved_starts(review, most))
+    yield from section("Blocked", blocked(summary.blocked, most), "yellow")
     yield from section("Warnings", bullets(plan.warnings, most), "yellow")
     yield from ("", styled(f"Plan: {summary.total}.", "bold"))
 
@@ -53,7 +58,7 @@ def _names(names: Sequence[str], most: int | None) -> str:
     return first_few(names, _MOST_NAMES if most else len(names))
 
 
-def _with_owner(job: Stop | Pending) -> str:
+def _with_owner(job: Stop | Pending | MovedStart) -> str:
     return f"{job.job} ({job.owner})" if job.owner else job.job
 
 
@@ -96,9 +101,47 @@ def _disruptions(review: Review, summary: PlanSummary, most: int | None) -> Iter
         cause = f": {group.cause}" if group.cause else ""
         yield clean(f"  {nodes} drained{cause} ({_names(group.nodes, most)})")
     yield from _more(len(summary.drained), most, "group")
+    yield from windows(summary.windows, review.time_zone, most)
     if not review.has_nodes:
         lines = [f"{each.kind} {each.name}: {each.disruption}" for each in review.changes if each.disruption]
         yield from bullets(lines, most)
+
+
+def windows(coming: Sequence[ComingWindow], zone: str, most: int | None) -> Iterator[str]:
+    for each in coming:
+        yield clean(f"  the window of {each.pool} opens {times.opening(each, zone)}")
+        nodes = f"{counted(len(each.nodes), 'node')} drained then"
+        yield clean(f"    {nodes}: {_names(each.causes, most)} ({_names(each.nodes, most)})")
+        for effect, jobs in times.window_effects(each):
+            yield clean(f"    {effect}: {first_few(jobs, most or len(jobs))}")
+
+
+def reservations(listed: Sequence[ReservationView], zone: str, most: int | None) -> Iterator[str]:
+    for each in listed[:most]:
+        what = gpus(each.gpus) + f" ({', '.join(each.constraints)})" * bool(each.constraints)
+        when = times.reserved_time(each, zone)
+        yield clean(f"  {each.name}: {what} for {each.project}, {when}; {times.reserved_use(each)}")
+        yield from (styled(f"    ! {cost}", "yellow") for cost in times.reservation_costs(each, most))
+    yield from _more(len(listed), most, "reservation")
+
+
+def _expected_starts(review: Review, summary: PlanSummary, most: int | None) -> Iterator[str]:
+    when = partial(times.start_time, now=review.plan.at, zone=review.time_zone)
+    rows = [
+        (_with_owner(job), when(start.likely), when(start.latest)) for job, start in summary.expected[:most]
+    ]
+    yield from table(("JOB", "LIKELY", "AT THE LATEST"), rows, "  ")
+    yield from _more(len(summary.expected), most, "job")
+
+
+def _moved_starts(review: Review, most: int | None) -> Iterator[str]:
+    when = partial(times.start_time, now=review.plan.at, zone=review.time_zone)
+    rows = [
+        (_with_owner(each), times.describe_shift(each), when(each.before), when(each.after))
+        for each in review.moved_starts[:most]
+    ]
+    yield from table(("JOB", "MOVES", "BEFORE", "AFTER"), rows, "  ")
+    yield from _more(len(review.moved_starts), most, "job")
 
 
 def _changes(changes: Sequence[RepoChange], most: int | None) -> Iterator[str]:

@@ -8,7 +8,7 @@ from reconciler.model.plan import Action, Cordon, Evict, Relabel, Reset, Start, 
 from reconciler.model.progress import ApplyResult, NodeFailure, StepSummary
 from reconciler.render.plan_summary import describe_start
 from reconciler.render.plan_text import blocked, waiting
-from reconciler.render.text import Style, clean, indented, section, styled
+from reconciler.render.text import Style, clean, grouped, indented, section, styled
 from reconciler.render.views import job_counts
 from reconciler.reports.event_text import describe_ending
 
@@ -52,8 +52,9 @@ def _line(verb: str, style: Style, text: str) -> str:
 
 def wait_lines(tally: StepSummary) -> dict[object, str]:
     """The waits that belong in a log, each under a key that stays the same while it lasts."""
+    alike = grouped(((each.reason, each.deadline), each.node) for each in tally.waits if each.deadline)
     waits: dict[object, str] = {
-        (each.node, each.deadline): f"{each.node}: {each.reason}" for each in tally.waits if each.deadline
+        (nodes[0], deadline): f"{first_few(nodes)}: {reason}" for (reason, deadline), nodes in alike.items()
     }
     if tally.paused:
         waits["paused"] = tally.paused
@@ -72,5 +73,9 @@ def result_text(result: ApplyResult) -> Iterator[str]:
     if result.failed_jobs:
         failed = first_few(result.failed_jobs, _MOST_LINES)
         yield from section("Failed jobs", [f"  {failed}; see `reconciler logs JOB`"], "red")
-    unfinished = f" {counted(len(result.blocked), 'node')} blocked." if result.blocked else ""
+    later = sum(len(each.nodes) for each in result.windows)
+    unfinished = f" {counted(held, 'node')} blocked." if (held := len(result.blocked) - later) else ""
+    unfinished += f" {counted(later, 'node')} waiting for a window." * bool(later)
     yield from ("", styled(f"Applied. Jobs: {job_counts(result.jobs)}.{unfinished}", "bold"))
+    if later:
+        yield "A server goes on when the window opens. With no server, apply again inside the window."

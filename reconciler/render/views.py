@@ -7,7 +7,8 @@ from reconciler.model import views as v
 from reconciler.model.names import counted, first_few
 from reconciler.model.records import where
 from reconciler.render.diagnostics import diagnostics_text
-from reconciler.render.plan_text import blocked, bullets, shares_table
+from reconciler.render.plan_summary import not_in_windows
+from reconciler.render.plan_text import blocked, bullets, reservations, shares_table, windows
 from reconciler.render.text import clean, moment, number, section, styled, table
 from reconciler.reports.estimates.words import NOW
 
@@ -36,7 +37,10 @@ def status_text(status: v.StatusView) -> Iterator[str]:
     yield f"Jobs: {job_counts(status.jobs)}."
     yield from section("Pools", (f"  {line}" for line in _pools(status.pools, labels=False)))
     yield from section("GPUs by project", shares_table(status.projects, None))
-    yield from section("Nodes in transition", blocked(status.blocked, None), "yellow")
+    yield from section("Reservations", reservations(status.reservations, status.time_zone, None))
+    yield from section("Coming windows", windows(status.windows, status.time_zone, None), "yellow")
+    in_transition = not_in_windows(status.blocked, status.windows)
+    yield from section("Nodes in transition", blocked(in_transition, None), "yellow")
     yield from section("Warnings", bullets(status.warnings, None), "yellow")
 
 

@@ -27,8 +27,9 @@ def coming_windows(world: World) -> Iterator[ComingWindow]:
             for job in queries.running_on(world, name):
                 if job.timeout_at > opens:
                     (stops if job.preemptible or evicts else waits_for).add(job.id)
-        in_order = (tuple(sorted(each, key=natural_key)) for each in (stops, waits_for - stops))
-        yield ComingWindow(pool_name, opens, opens + window.duration, tuple(nodes), *in_order)
+        stopped, awaited = (tuple(sorted(each, key=natural_key)) for each in (stops, waits_for - stops))
+        causes = tuple(dict.fromkeys(world.goals[name].cause(world.records.nodes[name]) for name in nodes))
+        yield ComingWindow(pool_name, opens, opens + window.duration, tuple(nodes), stopped, awaited, causes)
 
 
 def reservation_views(world: World) -> Iterator[ReservationView]:

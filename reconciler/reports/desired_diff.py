@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Literal, TypeVar
 
+from msgspec.structs import replace
+
 from reconciler.model.calendar import Calendar
 from reconciler.model.desired import (
     Cluster,
@@ -39,6 +41,19 @@ def changes(base: DesiredState, new: DesiredState, calendar: Calendar) -> list[R
         *_compare("reservation", base.reservations, new.reservations, reservation, lambda old, new: ""),
         *_compare("job", base.jobs, new.jobs, _job, _job_disruption),
     ]
+
+
+def changes_sharing(base: DesiredState, new: DesiredState) -> bool:
+    """Whether quotas, pools or fair-share settings differ, so that the same jobs might fare otherwise."""
+
+    def settings(desired: DesiredState) -> object:
+        projects = {
+            name: replace(each, run_as="", members=(), allowed_mounts=None, notify=())
+            for name, each in desired.projects.items()
+        }
+        return projects, desired.pools, desired.cluster.fair_share
+
+    return settings(base) != settings(new)
 
 
 def _compare(

@@ -19,6 +19,7 @@ from reconciler.planning.nodes.evictions import leaving_pods
 from reconciler.planning.options import StepOptions
 from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
+from reconciler.reports.calendar_views import coming_windows
 from reconciler.reports.forecast import forecast, pending
 from reconciler.reports.views import count_states, job_state
 
@@ -137,4 +138,5 @@ def _result(world: World, needs_approval: bool) -> ApplyResult:
         failed_nodes,
         tuple(failed_jobs),
         needs_approval,
+        tuple(coming_windows(world)),
     )

@@ -20,6 +20,7 @@ from reconciler.control.service import Service
 from reconciler.model.desired import AppliedRevision, DesiredState
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.observed import Observed
+from reconciler.model.plan import MovedStart, Pending, Plan
 from reconciler.model.review import MASS_REMOVAL_TRAILER, Review
 from reconciler.planning.guards import refuse_mig_change
 from reconciler.planning.predict import with_simulated_nodes
@@ -27,10 +28,11 @@ from reconciler.planning.world import World
 from reconciler.repo.checks import capacity
 from reconciler.repo.checks.reservations import errors_on_cluster
 from reconciler.repo.load import gc_paused, in_order, invalid
-from reconciler.reports.desired_diff import changes
+from reconciler.reports.desired_diff import changes, changes_sharing
 from reconciler.reports.estimates.estimator import Estimator
-from reconciler.reports.forecast import forecast
+from reconciler.reports.forecast import Forecast, forecast
 from reconciler.reports.mass_removal import find_mass_removal
+from reconciler.reports.moved_starts import moved_starts
 from reconciler.reports.plan_warnings import unplaceable_jobs, without_disproved
 
 
@@ -82,11 +84,8 @@ def review_change(
     real_nodes = with_simulated_nodes(observed, desired)
     raise_on_errors(errors_on_cluster(change.loaded.inventory, desired, last, real_nodes))
     with gc_paused():
-        if base:
-            observed = forecast(
-                base, with_simulated_nodes(observed, base), observed.at, CALENDAR
-            ).world.observed()
-        observed = with_simulated_nodes(observed, desired)
+        before = base and forecast(base, with_simulated_nodes(observed, base), observed.at, CALENDAR)
+        observed = with_simulated_nodes(before.world.observed() if before else observed, desired)
         refuse_mig_change(desired, observed)
         plan, after = ahead = forecast(desired, observed, observed.at, CALENDAR)
         found = find_mass_removal(desired, last, observed, CALENDAR, ahead)
@@ -121,12 +120,11 @@ def review_change(
         removal = ""
     has_nodes = bool(observed.nodes) or source != "offline"
     with gc_paused():
-        estimates = Estimator(after).starts([each.job for each in plan.pending])
-    waiting = tuple(replace(each, estimated_start=estimates[each.job]) for each in plan.pending)
+        waiting, moved = _estimate_starts(ahead, before)
     plan = replace(plan, pending=waiting, warnings=tuple(warnings))
     earlier = base or DesiredState(desired.cluster, "")
     review = Review(
-        plan if has_nodes else replace(plan, pending=(), projects=()),
+        plan if has_nodes else replace(plan, pending=(), projects=(), reservations=()),
         revision,
         desired.content_hash,
         source,
@@ -136,8 +134,34 @@ def review_change(
         removal,
         has_nodes,
         {name: node.pool for name, node in (observed.records.nodes | after.records.nodes).items()},
+        desired.cluster.time_zone,
+        moved,
+        tuple(_same_windows(plan, before.plan)) if before else (),
+        base is not None and changes_sharing(base, desired),
     )
     return PlanResult(review, after)
+
+
+def _estimate_starts(
+    ahead: Forecast, before: Forecast | None
+) -> tuple[tuple[Pending, ...], tuple[MovedStart, ...]]:
+    """The base's estimates are made in just the same way, so that only the change can move a start."""
+    estimator = Estimator(ahead.world)
+    if before:
+        estimator = Estimator(ahead.world, size=max(estimator.size, Estimator(before.world).size))
+    estimates = estimator.starts([each.job for each in ahead.plan.pending])
+    waiting = tuple(replace(each, estimated_start=estimates[each.job]) for each in ahead.plan.pending)
+    if not before or before.world.content_hash == ahead.world.content_hash:
+        return waiting, ()
+    alike = Estimator(before.world, run_times=estimator.run_times, size=estimator.size)
+    without = alike.starts([each.job for each in before.plan.pending])
+    return waiting, tuple(moved_starts(before.world, without, ahead.world, estimates))
+
+
+def _same_windows(plan: Plan, other: Plan) -> list[str]:
+    """The pools in which the same transitions wait for the same time."""
+    known = {(each.opens, each.nodes, each.causes) for each in other.windows}
+    return [each.pool for each in plan.windows if (each.opens, each.nodes, each.causes) in known]
 
 
 def _located(diagnostics: Iterable[Diagnostic]) -> list[str]:

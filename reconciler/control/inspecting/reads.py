@@ -154,6 +154,7 @@ def status(view: ClusterView, fetch: bool = False) -> v.StatusView:
         held_back=accepted.held_back if accepted else (),
         windows=tuple(coming_windows(view.next_world)) if accepted else (),
         reservations=tuple(reservation_views(world)),
+        time_zone=world.desired.cluster.time_zone,
     )
 
 

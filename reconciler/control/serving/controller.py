@@ -30,6 +30,7 @@ from reconciler.control.serving.holding_back import RevisionJudge
 from reconciler.control.serving.progress_log import ProgressLog
 from reconciler.control.serving.revision_check import RevisionCheck
 from reconciler.control.submitting.decisions import Decision, commit_decision
+from reconciler.model.approval import Approval
 from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
@@ -126,9 +127,7 @@ class Controller:
             self.step_times.observe(time.monotonic() - began)
             self.last_step_at, self.trouble = time.time(), ""
             if accepted.approval and not world.events and not work_is_under_way(world):
-                self.needs_approval = exceeds(world, accepted.approval)
-                if not self.needs_approval and not world.blocked:  # the approved plan is done
-                    self._accept(replace(accepted, approval=None), accepted.desired.content_hash)
+                self._review_approval(accepted, accepted.approval, world)
             with self._lock:
                 self._progress_log.add(progress)
             self._idle_world = None if world.events else world
@@ -137,6 +136,16 @@ class Controller:
         if not world.events:
             self._idle.set()
             sleep(backend, world)
+
+    def _review_approval(self, accepted: AppliedRevision, approval: Approval, world: World) -> None:
+        """At rest. An approval ends with its plan, and can't name the jobs that will run when a window opens."""
+        needs_more, awaiting = exceeds(world, approval), world.awaiting_window.keys()
+        is_done = not needs_more and world.blocked.keys() <= awaiting
+        unattended = approval.unattended | (approval.cordons & awaiting)
+        if is_done or unattended != approval.unattended:
+            left = None if is_done else replace(approval, unattended=frozenset(unattended))
+            self._accept(replace(accepted, approval=left), accepted.desired.content_hash)
+        self.needs_approval = needs_more
 
     def progress(self, cursor: int) -> ProgressPage:
         """What has been done since the cursor, and the result if the cluster is at rest."""

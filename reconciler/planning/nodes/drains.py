@@ -49,7 +49,7 @@ def would_wait(world: World, name: str, record: NodeRecord) -> bool:
 
 def unapproved(world: World, name: str, record: NodeRecord, options: StepOptions) -> str:
     """What the drain has yet to do and may not, in words."""
-    if options.approval is None:
+    if options.approval is None or name in options.approval.unattended:
         return ""
     jobs = [each.id for each in queries.running_on(world, name) if not options.may_stop(each.id)]
     guests = not_yet_evicted(to_be_drained(world, name, record), record)
