@@ -3,7 +3,7 @@
 Times are seconds from the start of the workload.
 """
 
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from reconciler.model.records import Placement
 from reconciler.model.value import Value
@@ -13,6 +13,8 @@ PlayedState = Literal["pending", "running", "succeeded", "failed", "suspended", 
 
 
 class PlayedJob(Value, frozen=True):
+    """A job, or one run of a job with `cron`, which arrives when it is due."""
+
     job: str
     state: PlayedState  # at the end of the run
     arrival: float
@@ -25,10 +27,12 @@ class PlayedJob(Value, frozen=True):
     placements: tuple[Placement, ...]  # its last
     reason: str = ""  # why it is still pending
     owner: str = ""
+    run: int = 0  # from 1, with `cron`
+    eligible: float | None = None  # when its parents let it queue, if that was after its arrival
 
 
 class PlayedProject(Value, frozen=True):
-    """A wait lasts from arrival to first start, so jobs that never started have none."""
+    """A wait lasts from joining the queue to the first start, so jobs that never started have none."""
 
     name: str
     jobs: int
@@ -53,9 +57,23 @@ class Simulation(Value, frozen=True):
     gpus: float  # in service
     end: float
     warnings: tuple[str, ...]
+    start: float | None = (
+        None  # in seconds since 1970; only where a schedule, window or reservation goes by it
+    )
+    time_zone: str = "UTC"
 
 
-class RecordedWorkload(NamedTuple):
+class Comparison(Value, frozen=True):
+    """One workload under two revisions. As JSON, it is the output of `simulate --base -o json`."""
+
+    base: str  # the commit
+    before: Simulation
+    after: Simulation
+    warnings: tuple[str, ...]
+
+
+class RecordedWorkload(Value, frozen=True):
     arrivals: list[Arrival]  # the first is at 0
     withdrawn: int  # runs left out because they were given up before they started, so have no known length
     orphaned: dict[str, int]  # runs left out because their project is gone, by project
+    awaiting_parents: int = 0  # runs left out because they have yet to join the queue

@@ -8,3 +8,4 @@ class Arrival(Value, frozen=True):
     job: Job
     at: float  # seconds from the start
     duration: float | None  # seconds of running; None: it never ends
+    origin: float | None = None  # when that start really was, in seconds since 1970

@@ -33,6 +33,7 @@ class MarkdownBlock:
     rows: Sequence[str] | Sequence[dict[str, str]]
     noun: str
     folded: bool = False
+    lists_all: str = "reconciler plan --full"
 
     def render(self, most: int) -> str:
         lines = [f"- {each}" if isinstance(each, str) else _row(each.values()) for each in self.rows[:most]]
@@ -40,7 +41,7 @@ class MarkdownBlock:
             lines = [_row(columns), _row("---" for _ in columns), *lines]
         if len(self.rows) > most:
             left_out = f"{len(self.rows) - most:,} more {self.noun} left out"
-            lines += ["", f"_{left_out}; `reconciler plan --full` lists all._"]
+            lines += ["", f"_{left_out}; `{self.lists_all}` lists all._"]
         body = "\n".join(lines)
         if self.folded:
             return f"<details><summary>{self.title} ({len(self.rows):,})</summary>\n\n{body}\n\n</details>"

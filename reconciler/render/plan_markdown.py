@@ -35,6 +35,9 @@ from reconciler.render.text import grouped, number
 MARKER = "<!-- reconciler-plan -->"
 """The first line, by which a workflow finds its earlier comment."""
 
+NO_PLAN = f"{MARKER}\n## No plan"
+"""Heads what takes the place of an earlier plan's comment, which would otherwise look current."""
+
 SIMULATE_MARKER = "<!-- reconciler-simulate -->"
 """A line by which a workflow knows that quotas, pools or fair-share settings change."""
 
@@ -263,8 +266,7 @@ def _shares(shares: Sequence[Share]) -> MarkdownBlock:
     return MarkdownBlock("GPUs by project", rows, "projects")
 
 
-def failure_markdown(message: str, diagnostics: Sequence[Diagnostic]) -> str:
-    """Takes the place of an earlier plan's comment, which would otherwise look current."""
+def failure_markdown(heading: str, message: str, diagnostics: Sequence[Diagnostic]) -> str:
     rows = [
         {
             "Where": code(f"{each.file}:{each.line}" if each.file else ""),
@@ -274,5 +276,5 @@ def failure_markdown(message: str, diagnostics: Sequence[Diagnostic]) -> str:
         for each in diagnostics
         if each.severity == "error"
     ]
-    parts = (f"{MARKER}\n## No plan", sentence(message), MarkdownBlock("Errors", rows, "errors"))
+    parts = (heading, sentence(message), MarkdownBlock("Errors", rows, "errors"))
     return within(_LIMIT, parts, _MOST_UNFOLDED)

@@ -123,6 +123,8 @@ class PlanSummary:
         left = [f"{counted(len(plan.reruns), 'finished job')} to run again"] * bool(plan.reruns)
         left += [f"{counted(len(plan.pending), 'job')} waiting"] * bool(plan.pending)
         left += [f"{counted(len(review.moved_starts), 'expected start')} moved"] * bool(review.moved_starts)
+        cutting = sum(bool(each.cuts) for each in plan.reservations)
+        left += [f"{counted(cutting, 'reservation')} cutting into quotas"] * bool(cutting)
         left += [f"{counted(len(self.blocked), 'node')} blocked"] * bool(self.blocked)
         now = ", ".join(done) if plan.actions else "no changes" + " now" * bool(self.windows)
         return "; ".join(filter(None, (now, self._total_in_windows(), ", ".join(left))))

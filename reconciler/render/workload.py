@@ -19,6 +19,8 @@ def workload_entry(arrival: Arrival) -> dict[str, object]:
         line["duration"] = arrival.duration
     if arrival.job.owner:
         line["owner"] = arrival.job.owner
+    if arrival.origin is not None:
+        line["origin"] = round(arrival.origin)
     return line | {"spec": _spec(arrival.job)}
 
 

@@ -17,6 +17,7 @@ from reconciler.model.quantities import parse_duration
 from reconciler.model.wanted_jobs import capped
 from reconciler.model.workload import Arrival
 from reconciler.repo import limits
+from reconciler.repo.checks.parents import check_parents
 from reconciler.repo.documents.entries import JobEntry, check_job
 from reconciler.repo.documents.field_errors import unknown_field
 from reconciler.repo.documents.fields import WrongType, check_name
@@ -32,10 +33,11 @@ from reconciler.repo.resolve.label_rules import LabelRules
 
 T = TypeVar("T")
 
-_FIELDS = ("name", "arrival", "duration", "owner", "spec")
+_FIELDS = ("name", "arrival", "duration", "owner", "origin", "spec")
 _FORM = 'Write one object a line, like {"name": "j1", "arrival": 0, "duration": 60, "spec": {…}}.'
 _CONSTANTS = {True: "true", False: "false", None: Null("null")}
 _LATEST = 1e12  # seconds; sums of times stay exact to the millisecond
+_LATEST_ORIGIN = 3e10  # in the year 2920
 
 
 def load_workload(path: Path, desired: DesiredState) -> list[Arrival]:
@@ -56,6 +58,8 @@ def load_workload(path: Path, desired: DesiredState) -> list[Arrival]:
                 if line.strip() in ("[", "{"):  # indented JSON: every other line would say the same
                     break
             start += len(line) + 1
+    if reader.children and reader.inventory.is_valid:  # or a parent's line may be a broken one
+        check_parents(reader.inventory, reader.children, {each.job.id: each.job for each in arrivals})
     if not reader.inventory.is_valid:
         raise invalid(file.name, in_order(reader.inventory.problems))
     return arrivals
@@ -64,6 +68,7 @@ def load_workload(path: Path, desired: DesiredState) -> list[Arrival]:
 class _LineReader:
     def __init__(self, desired: DesiredState) -> None:
         self.inventory = Inventory()
+        self.children: list[JobEntry] = []
         rules = LabelRules(self.inventory, desired.cluster, desired.label_types)
         # A workload may be older than a `maxPriority`, so its jobs count as at the cap, like submitted ones.
         uncapped = {name: replace(each, max_priority=None) for name, each in desired.projects.items()}
@@ -81,12 +86,15 @@ class _LineReader:
         at = self._field(line, "arrival", _seconds, required=not misplaced)
         duration = self._field(line, "duration", _seconds, required=False)
         owner = self._field(line, "owner", check_name, required=False)
+        origin = self._field(line, "origin", _origin, required=False)
         if misplaced and "spec" not in data:
             return []
         entry = self._entry(name or "", data.get("spec", {}), line)
         jobs = self._resolver.resolve(entry) if name else {}
+        if entry.spec.after:
+            self.children.append(entry)
         owned = (replace(job, owner=owner) if owner else job for job in jobs.values())
-        return [Arrival(capped(self._desired, job), at or 0.0, duration) for job in owned]
+        return [Arrival(capped(self._desired, job), at or 0.0, duration, origin) for job in owned]
 
     def _field(self, line: Any, field: str, parse: Callable[[str], T], *, required: bool) -> T | None:
         value = line.data.get(field)
@@ -123,6 +131,12 @@ def _seconds(text: str) -> float:
     if not 0 <= seconds <= _LATEST:  # NaN fails this too
         raise BadValue(f"{text} is out of range", "Write seconds, zero or more.")
     return seconds
+
+
+def _origin(text: str) -> float:
+    if not (text.isascii() and text.isdigit() and float(text) <= _LATEST_ORIGIN):
+        raise BadValue(f"{text[:100]!r} is not a time", "Write whole seconds since 1970.")
+    return float(text)
 
 
 def _parse(line: str) -> dict[str, object]:

@@ -3,12 +3,15 @@
 A run is one job from its submission until it finishes, or is changed, suspended, cancelled or removed. A
 simulation starts a displaced job again from its last checkpoint, or else from nothing. So a duration here is the
 running time that no displacement threw away.
+
+A run arrives when it joins the queue: with `cron` each time that it is due, and with `after` once its parents let it.
 """
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import inf
+from typing import Literal
 
 from msgspec.structs import replace
 
@@ -36,32 +39,43 @@ class _JobRun:
     stop: tuple[float, e.StopOrdered] | None = None  # of the attempt that runs, with its time
     closed: float = inf
     finished: bool = False
+    has_started: bool = False
+    awaits: Literal["", "time", "parents"] = ""  # before it joins the queue
+
+    @property
+    def is_unstarted(self) -> bool:
+        return self.closed == inf and not self.has_started
+
+    def join_queue(self, at: float) -> None:
+        self.arrived, self.awaits = at, ""
 
 
 def history(events: Iterable[e.LoggedEvent], desired: DesiredState, since: float = -inf) -> RecordedWorkload:
     """`desired` is the accepted state. A run that was under way at `since` arrives then, with what was left."""
     kept: list[tuple[_JobRun, Job | None, list[Span] | None]] = []
-    withdrawn, orphaned = 0, Counter[str]()
-    for run in _runs(events):
+    withdrawn, awaiting_parents, orphaned = 0, 0, Counter[str]()
+    for run in sorted(_runs(events), key=lambda each: each.arrived):
         current = desired.jobs.get(run.job)
         current = current if current and current.run_hash == run.run_hash else None
         is_open = run.closed == inf and not (current and current.suspend)
-        if run.closed <= since:
+        if run.closed <= since or run.awaits == "time":
             continue
         spans = None if is_open else _spans(run, since)
         if project_of(run.job) not in desired.projects:
             orphaned[project_of(run.job)] += 1
         elif spans == []:
             withdrawn += 1
+        elif run.awaits:
+            awaiting_parents += 1
         else:
             kept.append((run, current, spans))
     origin = max(min((run.arrived for run, _, _ in kept), default=0.0), since)
     ids = _distinct([run.job for run, _, _ in kept])
     arrivals = [
-        _arrival(job_id, run, current, spans, max(run.arrived - origin, 0.0))
+        replace(_arrival(job_id, run, current, spans, max(run.arrived - origin, 0.0)), origin=round(origin))
         for job_id, (run, current, spans) in zip(ids, kept, strict=True)
     ]
-    return RecordedWorkload(arrivals, withdrawn, dict(orphaned))
+    return RecordedWorkload(arrivals, withdrawn, dict(orphaned), awaiting_parents)
 
 
 def _runs(events: Iterable[e.LoggedEvent]) -> list[_JobRun]:
@@ -69,6 +83,7 @@ def _runs(events: Iterable[e.LoggedEvent]) -> list[_JobRun]:
     latest: dict[str, _JobRun] = {}
     running: dict[str, _JobRun] = {}  # a changed job's old attempt ends after its new run has arrived
     owners: dict[str, str] = {}  # the log has them long after the submissions have expired
+    between_runs: set[str] = set()  # jobs with `cron`
     for logged in events:
         event, at = logged.event, logged.at
         if not isinstance(event, e.JobEvent):
@@ -84,7 +99,25 @@ def _runs(events: Iterable[e.LoggedEvent]) -> list[_JobRun]:
                     run.closed = min(run.closed, at)
                 owner = owners.pop(event.job, "")
                 run = latest[event.job] = _JobRun(event.job, event.run_hash, event.terms, at, owner)
+                run.awaits = "time" if event.job in between_runs else ""
                 runs.append(run)
+            case e.Scheduled():
+                (between_runs.discard if event.next_run is None else between_runs.add)(event.job)
+                if run and run.is_unstarted and event.next_run is not None:
+                    run.awaits = "time"
+                elif run and run.is_unstarted and run.awaits == "time":
+                    run.join_queue(at)
+            case e.RunDue() if run:
+                between_runs.discard(event.job)
+                if not run.is_unstarted:
+                    run = latest[event.job] = _JobRun(event.job, run.run_hash, run.terms, at, run.owner)
+                    runs.append(run)
+                run.join_queue(at)
+            case e.ParentsChecked() if run and run.is_unstarted and run.awaits != "time":
+                if event.unmet:
+                    run.awaits = "parents"
+                elif run.awaits:
+                    run.join_queue(at)
             case e.Retried() if run:
                 run = latest[event.job] = _JobRun(event.job, run.run_hash, run.terms, at, run.owner)
                 runs.append(run)
@@ -95,10 +128,13 @@ def _runs(events: Iterable[e.LoggedEvent]) -> list[_JobRun]:
                     runs.append(run)
                 run.terms, run.grace_period, run.running_since = event.terms, event.grace_period, at
                 running[event.job], run.owner = run, event.owner
+                run.has_started, run.awaits = True, ""
             case (
                 e.StopOrdered(reason="removed" | "suspended") | e.Forgotten() | e.EditUndone() | e.Cancelled()
             ) if run:
                 run.closed = min(run.closed, at)
+                if isinstance(event, (e.Forgotten, e.Cancelled)):
+                    between_runs.discard(event.job)
             case e.Ended() if event.job in running:
                 _end_attempt(running.pop(event.job), event)
     return runs

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import ceil
 
+from msgspec.structs import replace
+
 from reconciler.model.events import Started, StopOrdered
 from reconciler.model.jobs import project_of
 from reconciler.model.names import natural_key
@@ -13,11 +15,20 @@ from reconciler.model.simulation import PlayedJob, PlayedProject, PlayedState
 from reconciler.model.workload import Arrival
 
 
+def displaces(stop: StopOrdered) -> bool:
+    """Whether the job has to make way, for another job or for its node's transition."""
+    return bool(stop.claimant) or stop.reason in ("drain", "taint")
+
+
 @dataclass(slots=True)
 class JobResult:
-    """What has become of one job so far."""
+    """What has become of one job so far, or of one run of a job with `cron`."""
 
     arrival: Arrival
+    run: int = 0
+    awaits_parents: bool = False
+    _eligible: float | None = None
+    _attempts: int = 0
     start: float | None = None
     due: float | None = None  # when its duration will be over
     _outcome: PlayedState | None = None
@@ -39,6 +50,14 @@ class JobResult:
         """Of its duration, for an attempt that starts now."""
         return None if self.arrival.duration is None else max(self.arrival.duration - self._saved, 0.0)
 
+    def next_run(self, now: float) -> "JobResult":
+        return JobResult(replace(self.arrival, at=now), self.run + 1)
+
+    def check_parents(self, now: float, *, are_unmet: bool) -> None:
+        if self.start is None:
+            self._eligible = now if self.awaits_parents and not are_unmet else self._eligible
+            self.awaits_parents = are_unmet
+
     def begin_attempt(self, event: Started, now: float, folders_follow: bool) -> None:
         if (
             self._saved
@@ -49,6 +68,7 @@ class JobResult:
             self._lose_checkpoint()
         self.start = now if self.start is None else self.start
         self._last, self._running_since = event, now
+        self._attempts += 1
 
     def end_attempt(self, now: float) -> None:
         self._used += self._used_by_attempt(now)
@@ -59,7 +79,7 @@ class JobResult:
         ran, every = now - self._running_since, event.checkpoint_every
         saved = ran // every * every if every else 0.0
         self._saved += saved
-        if event.claimant:
+        if displaces(event):
             self._displaced += 1
             self._lost += self._last.gpus * (ran - saved)
             self._displaced_work += self._last.gpus * saved
@@ -92,13 +112,15 @@ class JobResult:
             arrival=self.arrival.at,
             start=self.start,
             end=self._end,
-            attempts=self._last.attempt if self._last else 0,
+            attempts=self._attempts,
             displaced=self._displaced,
             gpu_hours=round(self.gpu_seconds(now) / 3600, 6),
             lost_gpu_hours=round(self._lost / 3600, 6),
             placements=placements,
-            reason=reason,
+            reason="" if self._outcome else reason,
             owner=job.owner,
+            run=self.run,
+            eligible=self._eligible,
         )
 
 
@@ -110,7 +132,9 @@ def by_project(jobs: Iterable[PlayedJob]) -> tuple[PlayedProject, ...]:
 
 
 def _summed(name: str, jobs: list[PlayedJob]) -> PlayedProject:
-    waits = sorted(round(job.start - job.arrival, 3) for job in jobs if job.start is not None)
+    waits = sorted(
+        round(job.start - (job.eligible or job.arrival), 3) for job in jobs if job.start is not None
+    )
     states = Counter(job.state for job in jobs)
     return PlayedProject(
         name=name,

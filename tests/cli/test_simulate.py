@@ -109,3 +109,26 @@ def test_history_before_any_apply_and_with_bad_input(lab):
     assert (done.stdout, done.stderr) == ("", "There are no jobs to export.\n")
     assert "--since: '30' has no unit" in lab.run("history", "--since", "30", status=1).stderr
     lab.run("history", lab.top / "nowhere", status=1)
+
+
+def test_a_base_is_played_beside_the_change_even_with_other_projects(lab, workload):
+    lab.write("projects", *(doc("Project", name, quota=1) for name in ("team-a", "team-b", "old")))
+    lab.commit()
+    lab.write("projects", doc("Project", "team-a", quota=4), doc("Project", "team-b"), doc("Project", "new"))
+    others = line("old/gone", 9000, 5), line("new/nightly", 0, 5, cron="0 2 * * *")
+    workload.write_text("\n".join([workload.read_text(), *others]))
+    compare = "simulate", "--workload", workload, "--base", "main", "--start", "2027-01-04 00:00"
+    both = lab.json(*compare)
+    assert [both[side]["jobs"][1]["start"] for side in ("before", "after")] == [600, 3600]
+    assert both["after"]["jobs"][-1]["start"] == 7200
+    assert both["warnings"] == [
+        "the base has no project new, so it plays 1 job fewer",
+        "the change has no project old, so it plays 1 job fewer",
+    ]
+    comment = lab.run(*compare, "-o", "markdown").stdout
+    assert "| `team-a` | 1 | 1 | 0s | 0s | 0s | 1 → 0 | 4.67 → 4 | 0.67 → 0 |" in comment
+    assert "The clock began on Mon 2027-01-04 00:00 UTC." in comment
+    assert "0s -> 50m" in lab.run(*compare).stdout
+    refused = lab.run(*compare[:-1], "soon", "-o", "markdown", status=1)
+    assert "--start: 'soon' is not a date" in refused.stderr
+    assert refused.stdout.startswith("## No simulation")

@@ -1,23 +1,28 @@
 """The server's loop, on a real store with no agents."""
 
 import threading
+import time
 from contextlib import contextmanager
 
 import pytest
 
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.local import LocalBackend
+from reconciler.calendars import CALENDAR
 from reconciler.control.service import ReviewedRevision
 from reconciler.control.serving.controller import Controller
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.events import Retried, RunDue
+from reconciler.render.progress import result_text
+from reconciler.reports.forecast import forecast
 from tests.support.cli import eventually
-from tests.support.clusters import Lab
+from tests.support.clusters import DAY, Lab
 
 
 @contextmanager
-def running(backend):
+def running(backend, follows="a branch"):
     with backend.lease():
-        controller = Controller(backend, "a branch", lambda progress: None)
+        controller = Controller(backend, follows, lambda progress: None)
         loop = threading.Thread(target=controller.run)
         loop.start()
         try:
@@ -70,3 +75,50 @@ def test_apply_retries_the_resets_from_before_it_and_not_the_one_that_it_set_goi
         assert tries_at_rest() == 1
         controller.apply(fetch_and_load)
         assert tries_at_rest() == 2
+
+
+@pytest.mark.parametrize("is_held_up", [False, True])
+def test_an_approved_transition_goes_ahead_in_its_window_whatever_runs_by_then(
+    tmp_path, monkeypatch, is_held_up
+):
+    def approve():
+        observed, desired = controller.change(lambda backend: backend.observe()), lab.desired
+        approval = forecast(desired, observed, observed.at, CALENDAR).plan.disruption()
+        replacing = controller.accepted.desired.content_hash
+        controller.apply(lambda: ReviewedRevision(lab.load(), replacing, False, approval))
+        return eventually(lambda: controller.progress(0).rest).result
+
+    def records():
+        return controller.change(lambda backend: backend.observe().records)
+
+    opens = time.time() + DAY
+    monkeypatch.setattr(CALENDAR, "next_time", lambda *_: opens)
+    lab = Lab().pool(rollout={"window": {"cron": "0 22 * * 6", "duration": "6h"}}).projects(a=1)
+    if is_held_up:  # a node that is blocked for good keeps the approval in force
+        lab.put("GpuPolicy", "broken", schedule="topology", hooks={"setup": ["false"]})
+        lab.pool("other", gpuPolicy="broken")
+    lab.job("a/late").put("Job", "a/late", command=["sleep", "600"], cron="0 0 * * *")
+    backend = LocalBackend(tmp_path / "state", "lab")
+    try:
+        with running(backend, follows="") as controller:
+            controller.apply(lambda: ReviewedRevision(lab.load(), "", False, None))
+            eventually(lambda: controller.progress(0).rest)
+            lab.put("NodePool", "gpu", maintenance={"id": "driver", "run": ["true"]})
+            result = approve()
+            assert (result.windows[0].stops, result.needs_approval) == ((), False)
+            assert "1 node waiting for a window" in " ".join(result_text(result))
+            assert (controller.accepted.approval is not None) == is_held_up
+            job = lab.desired.jobs["a/late"]
+            controller.change(lambda backend: commit(backend, [Retried(job.id, "ann"), RunDue(job.id)]))
+            eventually(lambda: records().jobs[job.id].attempt)
+        opens = time.time()
+        with running(backend, follows="") as controller:
+            eventually(lambda: records().nodes["gpu-0"].maintenance_id == "driver")
+    finally:
+        with backend.lease():
+            backend.forget()
+
+
+def commit(backend, events):
+    observed = backend.observe()
+    backend.commit(events, observed.at, observed.records.counters.serial)

@@ -66,7 +66,7 @@ ROUTES = {
     "GET /metrics": [Try(READERS)],
     "GET /api/process/cluster/list": [Try(READERS)],
     "POST /api/v1/webhook": [Try(set())],  # it takes a signature, and no token
-    **{f"GET {API}/{name}": [Try(PLANNERS)] for name in ("whoami", "snapshot", "applied")},
+    **{f"GET {API}/{name}": [Try(PLANNERS)] for name in ("whoami", "snapshot", "applied", "history")},
     **{
         f"GET {API}/{name}": [Try(PEOPLE)]
         for name in (

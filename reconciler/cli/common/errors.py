@@ -26,7 +26,7 @@ def with_error_output(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(**arguments)
         except ReconcilerError as error:
-            _show_error(error, str(arguments.get("output", "")), arguments.get("folder"))
+            _show_error(error, str(arguments.get("output", "")), arguments.get("folder"), command.__name__)
             raise CommandFailed from error
         except KeyboardInterrupt as error:
             hint = _AFTER_INTERRUPTION.get(command.__name__, "")
@@ -54,7 +54,7 @@ def _chosen_output(words: Sequence[str]) -> str:
     return chosen
 
 
-def _show_error(error: ReconcilerError, output: str, folder: Path | None) -> None:
+def _show_error(error: ReconcilerError, output: str, folder: Path | None, command: str) -> None:
     from reconciler.model.diagnostics import InvalidInput
     from reconciler.render.diagnostics import diagnostics_json, diagnostics_text
 
@@ -70,6 +70,7 @@ def _show_error(error: ReconcilerError, output: str, folder: Path | None) -> Non
     if output == "json":
         show_json({"error": error.message, "hint": error.hint} | diagnostics_json(diagnostics))
     elif output == "markdown":
-        from reconciler.render.plan_markdown import failure_markdown
+        from reconciler.render.plan_markdown import NO_PLAN, failure_markdown
 
-        show_bytes(f"{failure_markdown(error.message, diagnostics)}\n".encode(errors="replace"))
+        heading = "## No simulation" if command == "simulate" else NO_PLAN
+        show_bytes(f"{failure_markdown(heading, error.message, diagnostics)}\n".encode(errors="replace"))

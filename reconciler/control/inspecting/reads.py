@@ -11,7 +11,9 @@ So a read's name, parameters and result are public API: renaming one changes a U
 """
 
 import inspect
+import time
 from collections.abc import Callable
+from math import inf
 from typing import Annotated, Any, Concatenate, Generic, ParamSpec, TypeVar, get_args
 
 from msgspec import Meta
@@ -32,6 +34,7 @@ from reconciler.model.jobs import project_of
 from reconciler.model.records import Records
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.selectors import selects
+from reconciler.model.simulation import RecordedWorkload
 from reconciler.model.usage import Usage
 from reconciler.model.wanted_jobs import wanted_job
 from reconciler.planning.predict import with_simulated_nodes
@@ -43,6 +46,7 @@ from reconciler.reports.event_text import RUNS_AGAIN, describe_attempt, event_vi
 from reconciler.reports.explain import explain_job, explain_node
 from reconciler.reports.forecast import forecast, shares
 from reconciler.reports.gpu_map import gpu_map
+from reconciler.reports.history import history as recorded_workload
 from reconciler.reports.isolation import isolation_warnings
 from reconciler.reports.plan_warnings import node_warnings, remaining_warnings
 from reconciler.reports.usage import usage as usage_report
@@ -54,6 +58,7 @@ T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0, le=2**62)]
 Positive = Annotated[int | None, Meta(ge=1, le=2**62)]
 Seconds = Annotated[float, Meta(ge=0, le=2**62)]
+Period = Annotated[float | None, Meta(ge=0, le=2**62)]
 
 _EVENTS_IN_EXPLAIN = 10
 _EVENTS_OF_AN_ENDING = 200
@@ -277,6 +282,14 @@ def job_events(view: ClusterView) -> list[LoggedEvent]:
     """The event log as it is stored, without the nodes' events, which would show their hooks."""
     log = view.backend.events() if view.backend else []
     return [each for each in log if not isinstance(each.event, NodeEvent)]
+
+
+@for_users(hiding.nothing)
+@plan_read
+def history(view: ClusterView, seconds: Period = None) -> RecordedWorkload:
+    """The jobs of the last so many seconds, or of all time, as a workload with no command, env or output."""
+    log = view.backend.events() if view.backend else []
+    return recorded_workload(log, view.desired, -inf if seconds is None else time.time() - seconds)
 
 
 @for_users(hiding.nothing)

@@ -55,6 +55,23 @@ jobs:
           reconciler plan "$CLUSTER_DIR" --base "${QUEUE_BASE:-origin/$GITHUB_BASE_REF}" "${cluster[@]}" -o markdown |
             tee "$RUNNER_TEMP/plan.md" >> "$GITHUB_STEP_SUMMARY"
 
+          # Where quotas, pools or fair-share settings change, past jobs are played under both revisions.
+          if ! grep -qx '<!-- reconciler-simulate -->' "$RUNNER_TEMP/plan.md"; then exit 0; fi
+          simulate() {
+            jobs=$CLUSTER_DIR/history.jsonl nodes=$CLUSTER_DIR/snapshot.json
+            if [ "${cluster[0]}" = --server ]; then
+              jobs=$RUNNER_TEMP/history.jsonl nodes=$RUNNER_TEMP/snapshot.json
+              timeout 2m reconciler history --since 30d "${cluster[@]}" > "$jobs" || return
+              timeout 1m reconciler snapshot "${cluster[@]}" > "$nodes" || return
+            fi
+            if [ ! -s "$jobs" ]; then return 0; fi
+            on=(--workload "$jobs")
+            if [ -f "$nodes" ]; then on+=(--observed "$nodes"); fi
+            timeout 5m reconciler simulate "$CLUSTER_DIR" --base "${QUEUE_BASE:-origin/$GITHUB_BASE_REF}" "${on[@]}" -o markdown
+          }
+          played=$(simulate) || played="_The simulation failed, or took too long. The job's log has more._"
+          printf '\n%s\n' "$played" | tee -a "$RUNNER_TEMP/plan.md" >> "$GITHUB_STEP_SUMMARY"
+
       - name: Comment
         if: ${{ !cancelled() && steps.install.outcome == 'success' }}
         env:

@@ -44,6 +44,24 @@
       if [ -n "${RECONCILER_SERVER:-}" ] && [ -n "${RECONCILER_TOKEN:-}" ]; then cluster=(--server "$RECONCILER_SERVER"); fi
       reconciler plan "$CLUSTER_DIR" --base "$base" "${cluster[@]}" -o markdown > reconciler-plan.md || status=1
     - |
+      # Where quotas, pools or fair-share settings change, past jobs are played under both revisions.
+      simulate() {
+        jobs=$CLUSTER_DIR/history.jsonl nodes=$CLUSTER_DIR/snapshot.json
+        if [ "${cluster[0]}" = --server ]; then
+          jobs=$(mktemp) nodes=$(mktemp)
+          timeout 2m reconciler history --since 30d "${cluster[@]}" > "$jobs" || return
+          timeout 1m reconciler snapshot "${cluster[@]}" > "$nodes" || return
+        fi
+        if [ ! -s "$jobs" ]; then return 0; fi
+        on=(--workload "$jobs")
+        if [ -f "$nodes" ]; then on+=(--observed "$nodes"); fi
+        timeout 5m reconciler simulate "$CLUSTER_DIR" --base "$base" "${on[@]}" -o markdown
+      }
+      if grep -qx '<!-- reconciler-simulate -->' reconciler-plan.md; then
+        played=$(simulate) || played="_The simulation failed, or took too long. The job's log has more._"
+        printf '\n%s\n' "$played" >> reconciler-plan.md
+      fi
+    - |
       # A merge request that leaves the cluster alone gets no new comment.
       new=--create
       if git --literal-pathspecs diff --quiet "$base...HEAD" -- "$CLUSTER_DIR"; then new=--no-create; fi
