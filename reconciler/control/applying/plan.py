@@ -84,7 +84,7 @@ def review_change(
     real_nodes = with_simulated_nodes(observed, desired)
     raise_on_errors(errors_on_cluster(change.loaded.inventory, desired, last, real_nodes))
     with gc_paused():
-        before = base and forecast(base, with_simulated_nodes(observed, base), observed.at, CALENDAR)
+        before = forecast(base, with_simulated_nodes(observed, base), observed.at, CALENDAR) if base else None
         observed = with_simulated_nodes(before.world.observed() if before else observed, desired)
         refuse_mig_change(desired, observed)
         plan, after = ahead = forecast(desired, observed, observed.at, CALENDAR)
