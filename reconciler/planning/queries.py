@@ -94,16 +94,21 @@ def overruns(world: World, job: Job) -> Iterator[Overrun]:
 class ReservationUse(NamedTuple):
     terms: Reservation
     used: float
-    kept: dict[str, float]  # by group, from jobs that couldn't be displaced in time
+    kept: dict[str, float]  # by group, from jobs that couldn't be displaced in time, once any such have left
     missing: float
 
 
 def reservation_uses(world: World) -> Iterator[ReservationUse]:
     """Of those that haven't ended."""
-    for each in world.state.reservations.coming:
-        kept: Counter[str] = Counter()
+    state = world.state
+    for each in state.reservations.coming:
+        kept, missing = Counter[str](), each.missing
         for node, amount in each.kept.items():
             kept[node.group or ""] += amount
+        for node in state.capacity.nodes_in(each.nodes & state.nodes.open) if missing else ():
+            taken = min(missing, node.type.free_gpus(node.empty) - each.kept.get(node, 0))
+            kept[node.group or ""] += taken
+            missing -= taken
         used = each.terms.gpus - world.gpus(each.unused) if each.terms.start <= world.now else 0
         by_group = {group: world.gpus(amount) for group, amount in kept.items()}
         yield ReservationUse(each.terms, round(used, 6), by_group, world.gpus(each.missing))

@@ -90,7 +90,7 @@ def plan_markdown(review: Review) -> str:
         *_reruns(plan.reruns),
         MarkdownBlock("Jobs that can no longer run anywhere", stranded, "jobs"),
         _reservations(plan.reservations, review.time_zone),
-        _moved_starts(review),
+        _moved_starts(review, summary),
         _shares(plan.projects),
         MarkdownBlock("Blocked nodes", blocked, "nodes", folded=len(blocked) > _MOST_NAMES),
         MarkdownBlock("Warnings", [sentence(each) for each in plan.warnings], "warnings"),
@@ -213,11 +213,11 @@ def _waits(review: Review, summary: PlanSummary) -> Iterator[dict[str, str]]:
         yield row
 
 
-def _moved_starts(review: Review) -> MarkdownBlock:
+def _moved_starts(review: Review, summary: PlanSummary) -> MarkdownBlock:
     when = partial(times.start_time, now=review.plan.at, zone=review.time_zone)
     rows = [
         job | {"Moves": times.describe_shift(each), "Before": when(each.before), "After": when(each.after)}
-        for each, job in _with_owners(review.moved_starts)
+        for each, job in _with_owners(summary.moved)
     ]
     return MarkdownBlock("Expected starts that move", rows, "jobs", folded=len(rows) > _MOST_UNFOLDED)
 

@@ -87,6 +87,11 @@ class PlanSummary:
         self.blocked = not_in_windows(review.plan.blocked, self.windows)
         self.held_drains = [each.node for each in self.blocked if each.node in cordoned]
         self.expected = _expected_starts(review.plan.pending)
+        # Between "now" and "unknown" alone, the list would only repeat the starts and stops.
+        has_dates = any(
+            max(each.before or 0, each.after or 0) > review.plan.at for each in review.moved_starts
+        )
+        self.moved = review.moved_starts if has_dates else ()
         self.stranded = list(review.stranded)
         self.stranded += (
             f"{stop.job}: {waits.reason}"
@@ -122,7 +127,7 @@ class PlanSummary:
         ]
         left = [f"{counted(len(plan.reruns), 'finished job')} to run again"] * bool(plan.reruns)
         left += [f"{counted(len(plan.pending), 'job')} waiting"] * bool(plan.pending)
-        left += [f"{counted(len(review.moved_starts), 'expected start')} moved"] * bool(review.moved_starts)
+        left += [f"{counted(len(self.moved), 'expected start')} moved"] * bool(self.moved)
         cutting = sum(bool(each.cuts) for each in plan.reservations)
         left += [f"{counted(cutting, 'reservation')} cutting into quotas"] * bool(cutting)
         left += [f"{counted(len(self.blocked), 'node')} blocked"] * bool(self.blocked)

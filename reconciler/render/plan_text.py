@@ -43,7 +43,7 @@ def plan_text(review: Review, *, full: bool = False) -> Iterator[str]:
     yield from section("GPUs by project", shares_table(plan.projects, most) if plan.actions else ())
     yield from section("Waiting", waiting(plan.pending, most))
     yield from section("Expected starts", _expected_starts(review, summary, most))
-    yield from section("Expected starts that move", _moved_starts(review, most))
+    yield from section("Expected starts that move", _moved_starts(review, summary, most))
     yield from section("Blocked", blocked(summary.blocked, most), "yellow")
     yield from section("Warnings", bullets(plan.warnings, most), "yellow")
     yield from ("", styled(f"Plan: {summary.total}.", "bold"))
@@ -134,14 +134,14 @@ def _expected_starts(review: Review, summary: PlanSummary, most: int | None) -> 
     yield from _more(len(summary.expected), most, "job")
 
 
-def _moved_starts(review: Review, most: int | None) -> Iterator[str]:
+def _moved_starts(review: Review, summary: PlanSummary, most: int | None) -> Iterator[str]:
     when = partial(times.start_time, now=review.plan.at, zone=review.time_zone)
     rows = [
         (_with_owner(each), times.describe_shift(each), when(each.before), when(each.after))
-        for each in review.moved_starts[:most]
+        for each in summary.moved[:most]
     ]
     yield from table(("JOB", "MOVES", "BEFORE", "AFTER"), rows, "  ")
-    yield from _more(len(review.moved_starts), most, "job")
+    yield from _more(len(summary.moved), most, "job")
 
 
 def _changes(changes: Sequence[RepoChange], most: int | None) -> Iterator[str]:

@@ -10,6 +10,7 @@ from tests.support.fleet import LiveFleet
 from tests.support.forge import READ_ONLY_TOKEN, TOKEN, github_env, gitlab_env, running_forge
 from tests.support.installing import built_wheel, check
 from tests.support.runners import Runner
+from tests.support.workloads import line
 
 AWKWARD = """it's "$(touch ran)" `touch ran` $HOME && a: #b"""
 BASE = "trunk/$(touch${IFS}ran)"
@@ -114,12 +115,16 @@ def test_a_cluster_in_a_subfolder_is_planned_against_its_snapshot(lab, forge, tm
     assert forge.writes() == []
 
     (folder / "jobs/research/hello.yaml").unlink()
+    edit(folder / "projects.yaml", "quota:", "weight: 3\n  quota:")
+    is_broken = service == "github"
+    (folder / "history.jsonl").write_text("nonsense" if is_broken else line("research/old", 0, 60))
     lab.commit()
     run = run_ci()
     assert not run.failed, run.log
     [body] = forge.bodies()
     assert "research/hello" in body
     assert "snapshot" in body
+    assert ("The simulation failed" if is_broken else "The change played 1 job") in body
     assert not list(lab.top.rglob("ran"))
 
 
@@ -129,12 +134,17 @@ def test_ci_plans_against_the_server_and_a_fork_offline(forge, tmp_path, tmp_pat
         runner = first_pull_request(fleet, forge, tmp_path_factory, ".")
         fleet.serve(fleet.repo, "--local").says("is applied")
         runner.server, runner.token = fleet.url, fleet.token("plan")
+        merge_and_branch(fleet, "more-weight")
+        edit(fleet.repo / "projects.yaml", "quota:", "weight: 3\n  quota:")
+        fleet.commit()
         for run_ci in (runner.github, runner.gitlab):
             run, forked = run_ci(), run_ci(fork=True)
             assert not run.failed + forked.failed, run.log + forked.log
             assert fleet.url in run.plan
             assert "offline" not in run.plan.lower()
             assert "offline" in forked.plan.lower()
+            assert "The change played 1 job" in run.plan
+            assert "imulation" not in forked.plan
             assert runner.token not in run.log + run.plan
 
 

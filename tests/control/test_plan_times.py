@@ -77,7 +77,10 @@ def queue():
 def test_expected_starts_are_shown_only_where_something_is_known(queue):
     assert "a/second in 3h (Thu 1970-01-01 12:16 JST)" in text(review(queue))
     assert "| in 3h (Thu 1970-01-01 12:16 JST) |" in plan_markdown(review(queue))
-    endless = review(Lab().pool().projects(a=1).jobs("a", 2))
+    lab = Lab().pool().projects(a=1).jobs("a", 2)
+    base = applied(lab)
+    endless = review(lab.put("Job", "a/a2", priority=1), base)
+    assert moves(endless) == {"a/a1": None, "a/a2": None}
     assert "Expected" not in text(endless)
     assert "Likely" not in plan_markdown(endless)
 
