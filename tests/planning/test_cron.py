@@ -50,6 +50,14 @@ def test_a_time_that_passes_during_a_run_is_skipped():
     assert (record.attempts, record.next_run) == (1, 2 * DAY + 2 * HOUR)
 
 
+def test_an_edit_that_comes_with_the_end_of_a_run_waits_for_the_next():
+    lab = nightly()
+    at(lab, 2 * HOUR)
+    lab.job("a/nightly", cron="0 2 * * *", run=2)
+    record = end(lab, DAY + 3 * HOUR)
+    assert (record.attempts, record.next_run) == (1, 2 * DAY + 2 * HOUR)
+
+
 def test_an_outage_makes_up_one_run():
     lab = nightly()
     assert at(lab, 5 * DAY) == ["a/nightly"]

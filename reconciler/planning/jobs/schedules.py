@@ -15,8 +15,8 @@ CLOCK_CORRECTION = 3 * 3600.0
 
 
 def follow_schedule(world: World, job_id: str, job: Job | None, record: JobRecord) -> None:
-    cron = record.cron
-    is_in_a_run = cron is not None and cron.next_run is None and record.outcome is None
+    cron, last = record.cron, record.before_edit or record  # an edit may come with the end of a run
+    is_in_a_run = cron is not None and cron.next_run is None and last.outcome is None
     if not (job and job.cron) or record.outcome == "cancelled" or (job.suspend and not is_in_a_run):
         if cron:
             world.emit(e.Scheduled(job_id))
@@ -30,7 +30,7 @@ def follow_schedule(world: World, job_id: str, job: Job | None, record: JobRecor
     if cron is None or cron.since > world.now + CLOCK_CORRECTION:
         next_run = _schedule(world, job, schedule, world.now)
     elif cron.next_run is None:
-        next_run = _schedule(world, job, schedule, max(record.ended_at or 0, cron.since))
+        next_run = _schedule(world, job, schedule, max(last.ended_at or 0, cron.since))
     elif cron.schedule != schedule:
         next_run = _schedule(world, job, schedule, world.now)
     else:
