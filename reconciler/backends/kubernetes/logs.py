@@ -13,7 +13,7 @@ from reconciler.backends.kubernetes import names, statuses
 from reconciler.backends.kubernetes.annotations import pod_annotation
 from reconciler.backends.kubernetes.api import KubeApi, Query, ignoring
 from reconciler.backends.kubernetes.objects import Pod, seconds
-from reconciler.backends.kubernetes.replicas import KEPT_ATTEMPTS
+from reconciler.backends.kubernetes.replicas import kept_attempts
 from reconciler.backends.kubernetes.state import StoredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.wire.logs import LogChunk
@@ -112,8 +112,9 @@ class PodLogs:
             check_rank(job, attempt, rank, replicas)
         found = next((pod for annotation, pod in pods if annotation.rank == rank), None)
         if found is None and not current:
+            kept = kept_attempts(state.job(job))
             raise ReconcilerError(
                 f"attempt {attempt} of {job} has no output: its Pod is gone, or never started",
-                f"The Pods of a job's last {KEPT_ATTEMPTS} attempts are kept, unless somebody deletes them.",
+                f"The Pods of a job's last {kept} attempts are kept, unless somebody deletes them.",
             )
         return found

@@ -27,6 +27,7 @@ from reconciler.model.records import JobAttempt, JobRecord
 from reconciler.wire.versions import Json
 
 KEPT_ATTEMPTS = 3
+KEPT_ATTEMPTS_WITH_CRON = 20  # each may be the only log of a run
 REPORT_SECONDS = 10.0  # for a kubelet to say that a Pod has ended, once its grace period is over
 _READER_KEPT = 60.0
 
@@ -276,7 +277,8 @@ class PodWrites:
                 continue
             grace = pod.spec.termination_grace_period_seconds
             if statuses.has_ended(pod):
-                self._release(pod, keep=not _is_superseded(annotation, records.jobs.get(annotation.job)))
+                record, job = records.jobs.get(annotation.job), self._state.job(annotation.job)
+                self._release(pod, keep=not _is_superseded(annotation, record, job))
             elif annotation.stop:
                 self._finish_stopping(pod, pod.metadata.deletion_grace_period_seconds or grace)
             else:
@@ -315,8 +317,12 @@ class PodWrites:
         return about.outcome
 
 
-def _is_superseded(annotation: PodAnnotation, record: JobRecord | None) -> bool:
+def kept_attempts(job: Job | None) -> int:
+    return KEPT_ATTEMPTS_WITH_CRON if job and job.cron else KEPT_ATTEMPTS
+
+
+def _is_superseded(annotation: PodAnnotation, record: JobRecord | None, job: Job | None) -> bool:
     """Only a job's later attempts push its Pods out. Those of a removed job stay until `gc`."""
     if record is None or record.serial != annotation.job_serial:
         return False
-    return annotation.attempt <= record.attempts - KEPT_ATTEMPTS
+    return annotation.attempt <= record.attempts - kept_attempts(job)
