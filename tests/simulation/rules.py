@@ -310,6 +310,12 @@ class Invariants:
             }
             require(busy <= {each.node for each in taken.waits}, "every wait names its cause")
 
+    def at_rest(self, observed):
+        """The planner has nothing to do, or hasn't asked to be woken."""
+
+    def is_deferred(self, job):
+        return False
+
     def outage_begins(self):
         world = self.world
         records = world.observed.records.nodes if world.observed else {}
@@ -382,7 +388,8 @@ class Invariants:
                 return f"{job_id} is still stranded"
             if record.not_before or record.claim or (record.attempt and terms.timeout):
                 return f"{job_id} is on its way"
-            if not (record.attempt or record.outcome) and self._plainly_fits(terms, records):
+            is_queued = not (record.attempt or record.outcome or self.is_deferred(jobs[job_id]))
+            if is_queued and self._plainly_fits(terms, records):
                 return f"{job_id} waits beside idle nodes"
         return ""
 

@@ -9,9 +9,11 @@ from reconciler.agent import runs
 from reconciler.backends.agents.liveness import AgentConnection
 from reconciler.backends.clock import WriterClock
 from reconciler.model.jobs import Job, Launch, Request, Terms
-from reconciler.planning.jobs import lifecycle, starts
+from reconciler.planning.jobs import deferrals, lifecycle, schedules, starts
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.nodes import silent_nodes, transitions
+from reconciler.planning.nodes.goals import Goal
+from reconciler.scheduling.reserved_turns import ReservedTurns
 from reconciler.store import database
 from tests.simulation.rules import InvariantBroken
 from tests.simulation.world import simulate, simulated
@@ -25,6 +27,8 @@ def test_the_rules_hold_through_a_storm_and_the_cluster_comes_to_rest():
     expected |= {"OperatorCordoned", "reset: failed", "stop: drain", "stop: lost", "stop: timeout"}
     expected |= {"Restored", "Adopted", "CutOff", "NodeForgotten", "ClockStepped"}
     expected |= {"upgrade: server", "upgrade: agent", "Received", "Retried", "stop: cancelled"}
+    expected |= {"started after a parent", "started after a matrix", "ran again", "made up a run"}
+    expected |= {"began in a window", "displaced for a reservation", "stop: reclaim"}
     assert expected <= seen.keys()
 
 
@@ -101,6 +105,10 @@ def _migrate_and_lose_outcomes(connection):
     connection.execute("DELETE FROM jobs WHERE CAST(body AS TEXT) LIKE '%outcome%'")
 
 
+def _schedule_from_earlier(world, job, schedule, after, schedule_next=schedules._schedule):
+    return schedule_next(world, job, schedule, after - 20)
+
+
 _MIGRATIONS = (database._add_summaries, _migrate_and_lose_outcomes, database._add_submissions)
 _CLOCK = ["server's clock"]
 
@@ -132,6 +140,14 @@ BUGS = {  # where it is planted, the faults that bring it out, and the rule that
         "comes early",
     ),
     "a folder stays unsaid": ((starts, "plan_move", lambda *_: starts.NO_MOVE), ["move"], "last checkpoint"),
+    "any ending will do": (
+        (deferrals, "_is_met", lambda world, parent, _: world.parents.verdict(parent.job) != "unfinished"),
+        ["times"],
+        "before its parents",
+    ),
+    "a time runs twice": ((schedules, "_schedule", _schedule_from_earlier), ["times"], "runs twice"),
+    "a window is ignored": ((Goal, "waits_for_window", lambda *_: False), ["times", "nodes"], "its window"),
+    "a reservation takes nothing": ((ReservedTurns, "take_all", lambda _: False), ["times"], "is delivered"),
     "a migration loses records": (
         (database.FORMAT, "migrations", _MIGRATIONS),
         ["upgrade"],

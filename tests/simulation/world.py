@@ -19,7 +19,6 @@ from msgspec.structs import replace
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.backups import backup, restore
 from reconciler.backends.clock import WriterClock
-from reconciler.calendars import CALENDAR
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Received
 from reconciler.model.wanted_jobs import wanted_jobs
@@ -32,9 +31,13 @@ from reconciler.wire.sync import SyncReply, SyncRequest
 from tests.simulation.machines import Crash, FakeMachine, boundaries
 from tests.simulation.repo import RandomRepo
 from tests.simulation.rules import Invariants, require
+from tests.simulation.timed_repo import FastCalendar, TimedRepo
+from tests.simulation.timed_rules import TimedInvariants
 
 TICK = 4
 STORMY_TICKS = 14
+CALM_TICKS = 8  # after the storm, before every `cron` is taken out
+CALENDAR = FastCalendar()
 PATIENCE = 400  # ticks, for a cluster that is left alone to come to rest
 CLOCK_STEPS = (7200, -7200, 40 * 86_400, -40 * 86_400)
 _IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
@@ -43,7 +46,7 @@ _IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
 class CrashSimulation:
     """One seeded run: the real server and agent code, on fake machines, with faults injected at random."""
 
-    def __init__(self, seed, folder):
+    def __init__(self, seed, folder, is_timed):
         self.random = random = Random(seed)
         self.folder, self.state = folder, folder / "state"
         self.now = self.server_started = 1_800_000_000.0  # the true time, which no clock shows for sure
@@ -53,8 +56,11 @@ class CrashSimulation:
         self.old_agents = [(), (), names[:1], names][seed % 4]  # they move no working folder
         self.machines = {name: FakeMachine(self, name, random.choice([0, -5000, 86_400])) for name in names}
         self.here = None  # the machine whose agent is running
-        self.repo = RandomRepo(random, names)
-        self.rules = Invariants(self)
+        self.is_timed, self.clock_was_set_back = is_timed, False
+        self.repo = (
+            TimedRepo(random, names, lambda: self.now + self.skew) if is_timed else RandomRepo(random, names)
+        )
+        self.rules = (TimedInvariants if is_timed else Invariants)(self)
         self.backend = self.clock = self.in_force = self.observed = None
         self.lease = ExitStack()
         self.down_until = self.full_until = 0
@@ -194,17 +200,22 @@ class CrashSimulation:
                 self.observed = observed = backend.observe()
                 inputs = _planner_inputs(wanted, observed)
                 if inputs == self.rested_at and observed.at < self.wake_at:
-                    return self._wait() or bool(observed.paused)
+                    return self._rest()
                 taken = step(wanted.desired, observed, observed.at, CALENDAR, StepOptions(back_off=True))
                 self.rules.after_step(observed, taken)
                 if not taken.events:
                     self.rested_at, self.wake_at = inputs, taken.wake_at
-                    return self._wait() or did_something or bool(observed.paused)
+                    return self._rest() or did_something
                 backend.commit(taken.events, observed.at, observed.records.counters.serial)
                 self._read_events()
                 did_something = True
             require(False, "the planner comes to rest between two reports")
         return True
+
+    def _rest(self):
+        if not self.observed.paused:
+            self.rules.at_rest(self.observed)
+        return self._wait() or bool(self.observed.paused)
 
     def _wait(self):
         """Returns whether that stored an event, as it does after a step of the clock."""
@@ -269,7 +280,7 @@ class CrashSimulation:
         jobs, records = wanted_jobs(applied.desired, observed.records), observed.records
         if what == "run" or not jobs:
             job = self.repo.random_job()
-            job = replace(job, name=f"run{self.repo.runs}", uid=f"u{self.repo.runs}", owner="ana")
+            job = replace(job, name=f"run{self.repo.runs}", uid=f"u{self.repo.runs}", owner="ana", cron="")
             self.rules.submitted[job.id], events = job, [Received(job.id, "ana", job)]
         else:
             job = jobs[self.random.choice(sorted(jobs))]
@@ -321,6 +332,8 @@ class CrashSimulation:
                 self.repo.change_jobs()
             case "nodes":
                 self.repo.change_nodes()
+            case "times":
+                self.repo.change_times()
             case "run" | "cancel" | "retry":
                 self.ask(fault)
             case "partition":
@@ -335,7 +348,8 @@ class CrashSimulation:
             case "server's clock":
                 if random.random() < 0.3:  # so that no server sees it happen
                     self.kill_server(0)
-                self.skew += random.choice(CLOCK_STEPS)
+                self.skew += (jump := random.choice(CLOCK_STEPS) + 12 * self.is_timed)
+                self.clock_was_set_back |= jump < 0
             case "agent's clock":
                 machine.skew += random.choice(CLOCK_STEPS)
             case "upgrade" if random.random() < 0.6:
@@ -354,6 +368,9 @@ class CrashSimulation:
                 machine.kill_agent(random.choice([0, seconds]))
             case "server":
                 self.kill_server(random.choice([0, seconds]))
+            case "long stop":  # with no ticks meanwhile, which would only cost time
+                self.kill_server(0)
+                self.now += random.choice([24, 100])
             case "disk":
                 random.choice([self, machine]).full_until = now + min(seconds, 12)
             case "hook":
@@ -374,6 +391,7 @@ class CrashSimulation:
         random = self.random
         faults = _FAULTS if random.random() < 0.5 else ["jobs", *random.sample(_FAULTS, 3)]
         faults = [*faults, *["run", "cancel", "retry"] * (1 + len(faults) // 12) * self.has_people]
+        faults += ["times", "nodes", "long stop"] * (1 + len(faults) // 16) * self.is_timed
         return [*faults, *[random.choice(["backup", "nodes", "nodes", "nodes"])] * (len(faults) // 4)]
 
     def storm(self, faults=()):
@@ -389,6 +407,10 @@ class CrashSimulation:
         self.noise = self.crash_rate = 0
         for machine in self.machines.values():
             machine.failing, machine.devices.foreign = "", ()
+        if self.is_timed:
+            self.run_until(lambda: False, CALM_TICKS)
+            self.repo.has_cron = False
+            self.repo.commit()
 
     def run_until(self, condition, ticks):
         for _ in range(ticks):
@@ -432,16 +454,16 @@ def _planner_inputs(accepted, observed):
 
 
 @contextmanager
-def simulated(seed):
+def simulated(seed, is_timed=False):
     with tempfile.TemporaryDirectory(prefix="reconciler-simulation-", dir=_IN_MEMORY) as folder:
-        world = CrashSimulation(seed, Path(folder))
+        world = CrashSimulation(seed, Path(folder), is_timed)
         with boundaries(world), world.lease:
             yield world
 
 
 def simulate(seed, faults=()):
     """Returns a count of what happened. With `faults`, there are no others."""
-    with simulated(seed) as world:
+    with simulated(seed, "times" in faults if faults else seed % 5 in (0, 2)) as world:
         try:
             world.storm(faults)
             world.come_to_rest()
