@@ -155,6 +155,11 @@ class JobRecord(Value, frozen=True):
         return self.cron.next_run if self.cron else None
 
     @property
+    def is_running(self) -> bool:
+        """It has an attempt that hasn't been told to stop."""
+        return self.attempt is not None and not self.attempt.stop
+
+    @property
     def is_deferred(self) -> bool:
         """It waits for its parents or its next time, and asks for nothing until then."""
         return self.awaits_parents or (self.cron is not None and self.cron.next_run is not None)

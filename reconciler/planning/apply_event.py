@@ -281,9 +281,8 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
             return replace(_queued_again(job, records), cron=cron, commit="", before_edit=None)
         case e.ParentsChecked():  # it joins the queue like a job that arrives now
             first_seen = records.counters.epoch if job.awaits_parents else job.first_seen
-            return replace(
-                job, parents_met=event.met, awaits_parents=bool(event.unmet), first_seen=first_seen
-            )
+            job = replace(job, parents_met=event.met, awaits_parents=bool(event.unmet))
+            return replace(job, first_seen=first_seen, is_past_parents=job.is_running)
         case e.UidChanged():
             return replace(job, uid=event.uid, dropped_uid="" if event.uid else job.uid)
         case e.Stranded() if job.attempt:

@@ -30,6 +30,7 @@ from reconciler.scheduling.nodes import node_terms
 from reconciler.scheduling.placement import has_room
 from reconciler.scheduling.queue import FIRST_ATTEMPT, QueuedJob, order_of
 from reconciler.scheduling.resources import Allocation, FreeResources, NodeType
+from reconciler.scheduling.state import SchedulerState
 
 # Projects
 
@@ -377,6 +378,15 @@ def places_in_turn(world: World) -> dict[str, int]:
     return places
 
 
+def _quota_outside_reservations(state: SchedulerState, queued: QueuedJob) -> Limit | None:
+    """The one that a job which isn't preemptible would pass, where it can't use a reservation."""
+    for each in candidates(state, queued) if not queued.job.terms.preemptible else ():
+        for quota in reversed(state.reservations.quotas_elsewhere(each.account)):
+            if quota.excess(each.scope.charge) > 0:
+                return quota
+    return None
+
+
 def _kept_out_by(world: World, queued: QueuedJob) -> list[str]:
     """The jobs whose held room it may neither take nor borrow."""
     accesses = map(world.scheduler.holds.access, candidates(world.state, queued))
@@ -463,7 +473,9 @@ class Blockers:
             blocker.cause = "limit"
             blocker.limit = LimitInUse(matrix.field, matrix.owner, matrix.used, matrix.most)
         elif not options:
-            pass
+            if not blocker.reserved_for and (quota := _quota_outside_reservations(state, queued)):
+                amounts = map(self._world.gpus, (quota.used, quota.most))
+                blocker.cause, blocker.limit = "limit", LimitInUse(quota.field, quota.owner, *amounts)
         elif not any(masks):
             of_gpus = (each for each in reversed(options[0].limits) if each.field != "maxParallel")
             tightest = min(of_gpus, key=lambda each: (each.most - each.used, each.field))

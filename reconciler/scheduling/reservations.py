@@ -1,31 +1,32 @@
 """What reservations mean for the other rules. `reserved_turns` is how a project claims one.
 
-A reservation names an amount, and no nodes. While it is in force, the project's jobs on matching nodes use it, the
-oldest first. Those GPUs are added to the project's quota, and a job that fits in the reservation is *covered*: no other
-project displaces it.
+A reservation names an amount, and no nodes. While it is in force, the project's jobs on matching nodes use it: first
+those that aren't preemptible, then the oldest. Those GPUs are added to the project's quota, and a job that fits in the
+reservation is *covered*: no other project displaces it.
 
 What the project doesn't use is lent, before the start too. So that it can be taken back, as many GPUs are *kept* from
-jobs that couldn't be displaced in time. They are where the project runs, then on as few nodes as possible, and of those
-on the busiest, which leaves the free room to everybody. Both are worked out afresh from the bookings for each round, so
+jobs that couldn't be displaced in time (`kept_gpus`). Both are worked out afresh from the bookings for each round, so
 nothing has to be stored. Where reservations compete, the one with the fewest matching nodes comes first.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
+from functools import reduce
 from math import inf
+from operator import or_
 from typing import TYPE_CHECKING
 
-from msgspec import Struct
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from reconciler.model.desired import Reservation
-from reconciler.model.jobs import Job, Request, Terms
-from reconciler.scheduling.accounts import Account
+from reconciler.model.jobs import Job
+from reconciler.scheduling.accounts import Account, Limit
 from reconciler.scheduling.capacity import Node
+from reconciler.scheduling.kept_gpus import KeptGpus
 
 if TYPE_CHECKING:
     from reconciler.scheduling.state import Booking, SchedulerState
-
-_ONE_GPU = Terms(Request(gpus=1))
 
 
 class Reserved(Struct, eq=False):
@@ -36,8 +37,9 @@ class Reserved(Struct, eq=False):
     projects: frozenset[str]
     nodes: int = 0  # that match
     rank: int = 0
+    rivals: "set[Reserved]" = set()  # those that come before it, and overlap it in time
     unused: int = 0  # 0 before its start
-    rivals: "list[Reserved]" = []  # those that come before it, and overlap it in time
+    preemptible_use: Counter[Account] = field(default_factory=Counter)  # departments' too
     kept: dict[Node, int] = {}
     whole_nodes: int = 0  # those of which all is kept
     shared_nodes: list[Node] = []  # the others
@@ -52,120 +54,124 @@ class Reservations:
         self.coming: list[Reserved] = []  # by rank
         self.covered: dict[str, Reserved] = {}  # by job
         self._added: Counter[Account] = Counter()  # to each quota
+        self._in_force: defaultdict[Account, list[Reserved]] = defaultdict(list)  # by top-level account
+        self._kept: KeptGpus | None = None
+        self._ranked_for: object = None
+        self._refreshed_for: object = None
 
     def declare(self, reservations: Iterable[Reservation], now: float) -> None:
+        accounts = self._state.accounts
         for terms in reservations:
             if terms.end > now:
-                leaves = self._state.queue.backlogs
-                own = {leaf: None for leaf in leaves if any(each.name == terms.project for each in leaf.path)}
+                tops = (accounts.by_key[f"{group}/{terms.project}"] for group in accounts.roots)
+                own = {leaf: None for top in tops for leaf in top.leaves}
                 self.coming.append(Reserved(terms, own, frozenset(leaf.name for leaf in own)))
         self.refresh()
 
     def refresh(self) -> None:
-        if not self.coming:
+        state = self._state
+        if not self.coming or self._refreshed_for == (state.now, state.nodes.updates, state.booking_changes):
             return
-        state, before = self._state, {each: each.kept for each in self.coming}
+        self._refreshed_for = state.now, state.nodes.updates, state.booking_changes
+        before = {each: each.kept for each in self.coming}
         self.coming = [each for each in self.coming if each.terms.end > state.now]
-        in_pools = sum(state.nodes.groups.values())
-        for each in self.coming:
-            each.nodes = state.nodes.labels.selected(each.terms.constraints) & in_pools
-        self.coming.sort(key=lambda each: (each.nodes.bit_count(), each.terms.start, each.terms.name))
+        if self._ranked_for != (state.nodes.updates, len(self.coming)):
+            self._ranked_for = state.nodes.updates, len(self.coming)
+            self._rank()
         self._cover()
+        self._kept = KeptGpus(state, self.coming) if self.coming else None
+        for each, kept in before.items():
+            has_moved = each.kept != kept or each.terms.end <= state.now
+            # On a node that it shares, a job may have had its `minRuntime`.
+            state.changes.freed |= sum(node.bit for node in (kept if has_moved else each.shared_nodes))
+        state.changes.touched = -1  # time alone can close nodes to a job that holds them
+
+    def next_change(self) -> float:
+        return self._kept.next_change() if self._kept else inf
+
+    def _rank(self) -> None:
+        index = self._state.nodes
+        in_pools = sum(index.groups.values())
+        for each in self.coming:
+            each.nodes = index.labels.selected(each.terms.constraints) & in_pools
+        self.coming.sort(key=lambda each: (each.nodes.bit_count(), each.terms.start, each.terms.name))
         for rank, each in enumerate(self.coming):
             each.rank = rank
-            each.rivals = [other for other in self.coming[:rank] if other.terms.overlaps(each.terms)]
-            self._keep(each)
-        for each, kept in before.items():
-            if each.kept != kept or each.terms.end <= state.now:
-                state.changes.freed |= sum(node.bit for node in kept)
-            state.changes.freed |= sum(
-                node.bit for node in each.shared_nodes
-            )  # a `minRuntime` may have passed
-        state.changes.touched = -1  # time alone can close nodes to a job that holds them
+            each.rivals = {other for other in self.coming[:rank] if other.terms.overlaps(each.terms)}
 
     def _cover(self) -> None:
         state, was_covered, self.covered = self._state, self.covered, {}
         added: Counter[Account] = Counter()
         counted: Counter[Booking] = Counter()  # a job may need two reservations of its project
+        self._in_force.clear()
         for each in self.coming:
-            each.unused = each.terms.gpus * state.unit if each.terms.start <= state.now else 0
-            own = [job for leaf in each.leaves if each.unused for job in state.of_account[leaf] if job.charge]
-            for job in sorted(own, key=lambda job: (job.state != "running", job.serial)):
+            if each.terms.start > state.now:
+                continue
+            for top in {leaf.path[0] for leaf in each.leaves}:
+                self._in_force[top].append(each)
+            each.unused, before, each.preemptible_use = (
+                each.terms.gpus * state.unit,
+                each.preemptible_use,
+                Counter(),
+            )
+            own = [job for leaf in each.leaves for job in state.of_account[leaf] if job.charge]
+            for job in sorted(
+                own, key=lambda job: (job.job.terms.preemptible, job.state != "running", job.serial)
+            ):
                 if job.mask & each.nodes == job.mask and (
                     part := min(job.charge - counted[job], each.unused)
                 ):
-                    each.unused -= part
                     added[job.account] += part
                     counted[job] += part
-                    if counted[job] == job.charge:
-                        self.covered[job.id] = each
+                    self.use(each, job, part, is_covered=counted[job] == job.charge)
+            if each.preemptible_use != before:
+                state.changes.relieved.update(dict.fromkeys(each.leaves, inf))
         for leaf in list(self._added | added):
             self.add_to_quota(leaf, added[leaf] - self._added[leaf])
-        for job_id in was_covered.keys() - self.covered.keys():
-            if booking := state.bookings.get(job_id):
+        for job_id, reserved in was_covered.items():
+            if self.covered.get(job_id) is not reserved and (booking := state.bookings.get(job_id)):
                 state.changes.exposed |= booking.mask
+
+    def use(self, reserved: Reserved, booking: "Booking", part: int, *, is_covered: bool) -> None:
+        reserved.unused -= part
+        if is_covered:
+            self.covered[booking.id] = reserved
+        for account in booking.account.path if booking.job.terms.preemptible else ():
+            reserved.preemptible_use[account] += part
 
     def add_to_quota(self, leaf: Account, amount: int) -> None:
         if amount:
             self._added[leaf] += amount
             self._state.change_quota(leaf, amount)
 
-    def _keep(self, reserved: Reserved) -> None:
-        state, index = self._state, self._state.nodes
-        serving = state.capacity.nodes_in(reserved.nodes & (index.open | index.arriving))
-        lendable = {node: self._lendable(node, reserved, reserved.rivals) for node in serving}
-        plain = sum(scope.mask for scope in index.scopes(_ONE_GPU).values())  # any job could use them
-        own: Counter[int] = sum((Counter(leaf.gpus_on) for leaf in reserved.leaves), Counter())
-
-        def order(node: Node) -> tuple[int, bool, int, int, int]:
-            free = node.type.free_gpus(node.free)
-            return -own[node.bit], not node.bit & plain, -lendable[node], free, -node.index
-
-        reserved.kept, reserved.missing = {}, reserved.terms.gpus * state.unit
-        reserved.whole_nodes, reserved.shared_nodes = 0, []
-        for node in sorted(lendable, key=order):
-            if (part := min(lendable[node], reserved.missing)) > 0:
-                reserved.missing -= part
-                reserved.kept[node] = part
-                if part == node.type.free_gpus(node.empty):
-                    reserved.whole_nodes |= node.bit
-                else:
-                    reserved.shared_nodes.append(node)
-
-    def _lendable(self, node: Node, reserved: Reserved, rivals: list[Reserved]) -> int:
-        """The node's GPUs, less those that the rivals keep, and those of jobs that can't be displaced in time."""
-        state, staying = self._state, Counter[str]()
-        for booking, replicas in state.on_node[node].items():
-            safe_for = booking.account.min_runtime if state.is_preemptible(booking) else inf
-            if safe_for and self._outstays(
-                booking.job, min(booking.started_at, state.now), safe_for, reserved
-            ):
-                staying[booking.job.project] += sum(each.allocation.charge for each in replicas)
-        gpus = node.type.free_gpus(node.empty)
-        for rival in rivals:  # its own jobs are in what it keeps
-            gpus -= max(rival.kept.get(node, 0), sum(staying.pop(each, 0) for each in rival.projects))
-        return gpus - staying.total()
-
-    def _outstays(self, job: Job, start: float, safe_for: float, reserved: Reserved) -> bool:
-        needed_at = max(reserved.terms.start, self._state.now)
-        return (
-            job.project not in reserved.projects and min(start + safe_for, job.latest_end(start)) > needed_at
-        )
-
     def closed_to(self, job: Job) -> dict[str, int]:
         """By reservation, the nodes that a job may not start on, since it couldn't be displaced in time."""
-        state, request = self._state, job.terms.request
-        account = next(iter(state.accounts.by_project[job.project].values()))
-        safe_for = account.min_runtime if job.terms.preemptible else inf
-        closed = {}
-        for each in self.coming if safe_for else ():
-            if self._outstays(job, state.now, safe_for, each):
-                rivals = [rival for rival in each.rivals if job.project not in rival.projects]
-                closed[each.terms.name] = each.whole_nodes | sum(
-                    node.bit
-                    for node in each.shared_nodes
-                    if request.gpus
-                    and node.type.charges(request)[1] * job.terms.replicas
-                    > self._lendable(node, each, rivals) - each.kept[node]
-                )
-        return closed
+        return self._kept.closed_to(job) if self._kept else {}
+
+    def open_to(self, job: Job, account: Account, charge: int) -> int:
+        """The nodes that the reservations leave to a job."""
+        nodes = ~reduce(or_, self.closed_to(job).values(), 0)
+        return nodes if job.terms.preemptible or not charge else nodes & self._with_quota_for(account, charge)
+
+    def _with_quota_for(self, leaf: Account, charge: int) -> int:
+        """Where a job that isn't preemptible has the quota.
+
+        What preemptible jobs have added to that counts only where it would take their place in the reservation.
+        Otherwise both would be safe, on twice as many GPUs as are reserved.
+        """
+        in_force, nodes = self._in_force.get(leaf.path[0], ()), -1
+        if not in_force or any(quota.excess(charge) > 0 for quota in leaf.quotas):
+            return nodes  # the limit is the reason to give, if it waits
+        for account, quota in zip(leaf.path, self.quotas_elsewhere(leaf), strict=True):
+            if (lacking := quota.excess(charge)) > 0:
+                enough = [each.nodes for each in in_force if each.preemptible_use[account] >= lacking]
+                nodes &= reduce(or_, enough, 0)
+        return nodes
+
+    def quotas_elsewhere(self, leaf: Account) -> list[Limit]:
+        """Its `quotas`, without what preemptible jobs have added."""
+        in_force = self._in_force.get(leaf.path[0], ())
+        return [
+            replace(quota, most=quota.most - sum(each.preemptible_use[account] for each in in_force))
+            for account, quota in zip(leaf.path, leaf.quotas, strict=True)
+        ]

@@ -41,7 +41,11 @@ class _ReservedClaimant(Claimant):
         self._reserved, self._reach = reserved, reach
         self.max_work_lost = self.most_lost_by_one = inf
         self.loans, self.by_right, self.takes_cpu = {}, {}, False
-        self.losers = set(state.accounts.roots[job.account.group].leaves) - reserved.leaves.keys()
+        self.losers = {
+            each
+            for each in state.accounts.roots[job.account.group].leaves
+            if each not in reserved.leaves and (reach > _Reach.BORROWERS or each.used > each.quota)
+        }
 
     def is_within_quota(self, rival: Account, own_victims: int | None = None) -> bool:
         return True
@@ -89,10 +93,10 @@ class ReservedTurns:
         assert job, "a backlog has only jobs that its group could take"
         if mask := job.preferred & job.eligible & reserved.nodes & job.scope.within(most):
             self._start(job, mask, reserved)
-        booking = state.bookings.get(queued.id)
-        if booking and booking.charge <= offered:
-            reservations.covered[queued.id] = reserved
-        reserved.unused -= min(booking.charge, offered) if booking else 0
+        if booking := state.bookings.get(queued.id):
+            reservations.use(
+                reserved, booking, min(booking.charge, offered), is_covered=booking.charge <= offered
+            )
         reservations.add_to_quota(account, -reserved.unused)
         return booking is not None
 

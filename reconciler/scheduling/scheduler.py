@@ -13,7 +13,6 @@ changes no decision.
 """
 
 from bisect import bisect_right
-from math import inf
 from typing import NamedTuple
 
 from reconciler.model.records import Hold
@@ -62,7 +61,7 @@ class Scheduler:
             {each: drafts.victims_of.get(each, []) for each in starts},
             {each.holder.queued.id: each.record for each in holds.active},
             drafts.projects,
-            min(self._filter.end_pass(), holds.wake_at, inf),
+            min(self._filter.end_pass(), holds.wake_at, state.reservations.next_change()),
         )
 
     def _round(self, context: PassContext, drafts: Drafts) -> bool:

@@ -120,6 +120,7 @@ class SchedulerState:
         self.changed_use: set[Account] = set()  # since whoever records it last cleared this
         self._loans: dict[str, dict[Booking, None]] = {}  # by the job whose held room they have borrowed
         self.exceeding_shares = 0  # bookings
+        self.booking_changes = 0
         self.now = -inf
         self._cheap_ends: list[tuple[float, int, Booking]] = []  # a heap
         self._ranking = Ranking(self.accounts.has_departments)
@@ -276,6 +277,7 @@ class SchedulerState:
             for each in booking.account.path:
                 each.promised += sign * booking.charge
         self.changed_use.add(booking.account)
+        self.booking_changes += 1
         if not booking.job.terms.preemptible:
             self._excess.pop(booking.account.path[0], None)
 

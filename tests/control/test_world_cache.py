@@ -115,19 +115,13 @@ class ServedLab(RandomLab):
     def toggle_approval(self):
         self.approval = None if self.approval else Approval(frozenset(), frozenset())
 
-    def commit(self, change):
-        before = dict(self.documents)  # an edit replaces a document, and never changes one
-        change()
-        if self.load().desired is None:
-            self.documents, self._loaded = before, None
-
     def have_news(self):
         chance = self.chance
         if self.observed.paused and chance.random() < 0.5:
             self.toggle_pause()
         everyday = [self.let_agents_act] * 4 + [self.let_time_pass, self.ask] * 2
         everyday += [
-            partial(self.commit, each) for each in (self._add_jobs, self._edit_job, self._delete_job)
+            partial(self.commit_edits, [each]) for each in (self._add_jobs, self._edit_job, self._delete_job)
         ]
         rare = [self.edit, self.edit, self.happen]
         rare += [self.toggle_silence, self.toggle_cordon, self.toggle_pause, self.toggle_approval]

@@ -80,3 +80,10 @@ def test_a_parent_may_be_in_another_project():
     lab = pipeline().job("b/use", after="a/prep").after(HOUR)
     finish(lab, "a/prep")
     assert list(lab.running()) == ["a/train", "b/use"]
+
+
+def test_a_run_is_not_held_up_by_a_parent_that_it_was_given_later():
+    lab = pipeline().job("a/train").after(HOUR).job("a/train", after="prep").after(HOUR)
+    lab.put("Job", "a/train", suspend=True).apply()
+    lab.put("Job", "a/train", suspend=None).apply()
+    assert list(lab.running()) == ["a/prep", "a/train"]

@@ -1,6 +1,6 @@
 """A Reservation guarantees GPUs for a time, and lends them otherwise."""
 
-from tests.support.clusters import DAY, HOUR, Lab, stops
+from tests.support.clusters import DAY, HOUR, Lab, reasons, stops
 
 
 def reserve(lab, name="paper", project="a", gpus=4, **spec):
@@ -112,3 +112,29 @@ def test_the_plan_shows_whose_guarantee_it_cuts_into():
 def test_the_plan_shows_what_running_jobs_keep_from_it():
     lab = cluster().jobs("b", 6, preemptible=False).after(60)
     assert reserve(lab).plan().reservations[0].missing == 2
+
+
+def test_it_makes_no_more_gpus_safe_than_it_names():
+    lab = cluster(b=0, c=12).pool("fast", count=2, gpus=4, labels={"tier": "fast"})
+    at(reserve(lab, constraints=["tier=fast"]).job("a/filler", gpus=4), START)
+    lab.job("a/away", gpus=4, preemptible=False, constraints=["tier!=fast"])
+    assert "quota" in reasons(at(lab, START + HOUR))["a/away"]
+    at(lab.job("a/run", gpus=4, preemptible=False), START + 2 * HOUR)
+    assert lab.running()["a/run"][0].startswith("fast")
+    assert stops(at(lab.jobs("c", 3, gpus=4), START + 3 * HOUR)) == [("a/filler", "reclaim")]
+
+
+def test_reservations_that_follow_each_other_keep_the_same_gpus():
+    lab = cluster(b=0, c=4).job("a/one", gpus=3).job("b/one", gpus=3).after(60)
+    reserve(reserve(lab), "later", "b", start="1971-02-01", end="1971-02-02")
+    lab.job("c/run", gpus=4, preemptible=False).apply()
+    assert "c/run" in lab.running()
+
+
+def test_the_loop_wakes_when_a_min_runtime_no_longer_stands_in_the_way():
+    lab = cluster(b=4, c=4).put("Project", "b", minRuntime="2h").job("b/first", gpus=2)
+    at(lab, START - HOUR)
+    at(reserve(lab).job("c/run", gpus=4, preemptible=False), START)
+    assert "c/run" not in lab.running()
+    at(lab, lab.step().wake_at)
+    assert (lab.now, "c/run" in lab.running()) == (START + HOUR, True)

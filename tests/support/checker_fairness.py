@@ -276,7 +276,12 @@ def judge(cluster, displacement, closed_nodes, claimants, awaited):
     is_reserved = _is_by_reservation(cluster, run, victims)
     if not is_reserved and (found := unfair(cluster, run, victims, views, displacement.cleared)):
         yield found[0], f"{run.job} displaces {[victim.job for victim in victims]}, but {found[1]}"
-    nodes = [cluster.nodes[name] for name in displacement.open_nodes - closed_nodes - cluster.refusers(job)]
+    names = displacement.open_nodes - closed_nodes - cluster.refusers(job)
+    for each in (
+        cluster.reservations_for(run.project) if is_reserved else ()
+    ):  # elsewhere it would only borrow
+        names &= cluster.matching(each)
+    nodes = [cluster.nodes[name] for name in names]
     for victim in victims:
         again = cluster.runs.get(victim.job)
         # Where it took its new room from a third job, sparing it would spare that one too.

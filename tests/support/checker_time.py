@@ -47,12 +47,17 @@ class Deferrals:
         record = self._own(job)
         if record and record.cron:
             return record.cron.next_run is not None or has_finished
-        return has_finished or not (record and record.attempt and not record.attempt.stop)
+        return has_finished or not self._runs_on(job)
+
+    def _runs_on(self, job):
+        attempt = (record := self._own(job)) and record.attempt
+        return bool(attempt and not attempt.stop and attempt.run_hash == job.run_hash)
 
     def unmet(self, job, running):
         """The parents that it has to wait for. A run that has begun has none."""
         record = self._own(job)
-        if record and record.is_past_parents and record.run_hash == job.run_hash and not self.is_due(job):
+        has_begun = record and record.is_past_parents and record.run_hash == job.run_hash
+        if (has_begun or (self._runs_on(job) and job.id not in self.ended)) and not self.is_due(job):
             return []
         return [each.job for each in job.after if not self._is_met(each, record, running)]
 

@@ -68,6 +68,7 @@ class WorldCache:
             world.events = []
             for event in events:
                 world.emit(event)
+            world.weighed_in = world.records.counters.epoch  # as in a new one
             self.check_in(world)
 
     def counts(self) -> tuple[int, int, int]:

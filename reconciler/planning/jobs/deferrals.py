@@ -39,10 +39,10 @@ def _check_parents(world: World, job_id: str, job: Job | None, record: JobRecord
         return
     after = job.after if job else ()
     met = tuple(each.job for each in after if _is_met(world, each, record))
-    is_running = record.attempt is not None and not record.attempt.stop
-    asks_to_run = not is_running and record.next_run is None
+    asks_to_run = not record.is_running and record.next_run is None
     unmet = tuple(each.job for each in after if each.job not in met and asks_to_run)
-    if (met, bool(unmet)) != (record.parents_met, record.awaits_parents):
+    got_parents_late = bool(after) and record.is_running  # the event notes that this run has begun
+    if got_parents_late or (met, bool(unmet)) != (record.parents_met, record.awaits_parents):
         world.emit(e.ParentsChecked(job_id, met, unmet))
 
 

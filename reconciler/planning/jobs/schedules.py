@@ -24,7 +24,7 @@ def follow_schedule(world: World, job_id: str, job: Job | None, record: JobRecor
     if is_in_a_run:
         return
     schedule = f"{job.cron} {world.desired.cluster.time_zone}"
-    if cron is None and record.attempt and not record.attempt.stop:
+    if cron is None and record.is_running:
         world.emit(e.Scheduled(job_id, schedule))
         return
     if cron is None or cron.since > world.now + CLOCK_CORRECTION:
