@@ -102,7 +102,8 @@ class TimedInvariants(Invariants):
         serial = self.current[event.job]
         work, codes = self.work_done_by[serial], list(self.exits.get(serial, {}).values())
         self.running.discard(event.job)
-        if codes == [0] * self.attempts[serial][0].terms.replicas and event.how == "succeeded":
+        exited_well = codes == [0] * self.attempts[serial][0].terms.replicas
+        if exited_well and event.how == "succeeded" and event.job not in self.cancelled:
             self.succeeded.add(work)
         if work in self.finished and work == self.work[event.job]:
             self.in_a_run.discard(event.job)
@@ -227,7 +228,7 @@ class TimedInvariants(Invariants):
             if (attempt := record.attempt) and attempt.epoch == records.counters.epoch:
                 yields = yields and observed.at >= attempt.started_at + _SETTLING_TIME
             for holder in filter(None, () if yields else (record.attempt, record.claim)):
-                kept.update({each.node: len(each.gpus) for each in holder.placements})
+                kept.update(each.node for each in holder.placements for _ in each.gpus)
         closed = self.cordoned | self.operator_cordons | self.lost
         pool = self.world.in_force.desired.pools["gpu"]
         goal = pool.policy, pool.maintenance.id if pool.maintenance else ""
