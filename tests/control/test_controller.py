@@ -122,3 +122,17 @@ def test_an_approved_transition_goes_ahead_in_its_window_whatever_runs_by_then(
 def commit(backend, events):
     observed = backend.observe()
     backend.commit(events, observed.at, observed.records.counters.serial)
+
+
+def test_other_work_is_held_back_while_the_loop_has_some(controller):
+    controller.take_revision(Lab().projects(a=1).load())
+    other = threading.Thread(target=controller.wait_until_idle)
+
+    def write(_):
+        other.start()
+        other.join(0.1)
+        return other.is_alive()
+
+    assert controller.change(write)
+    other.join(60)
+    assert not other.is_alive()
