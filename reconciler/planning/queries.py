@@ -25,12 +25,11 @@ from reconciler.planning.jobs.share_history import past_use, weight_factor
 from reconciler.planning.world import World
 from reconciler.scheduling.accounts import Account, Limit
 from reconciler.scheduling.displacement import cost
-from reconciler.scheduling.eligibility import candidates, eligible_nodes, full_matrix
+from reconciler.scheduling.eligibility import Candidate, candidates, eligible_nodes, full_matrix
 from reconciler.scheduling.nodes import node_terms
 from reconciler.scheduling.placement import has_room
 from reconciler.scheduling.queue import FIRST_ATTEMPT, QueuedJob, order_of
 from reconciler.scheduling.resources import Allocation, FreeResources, NodeType
-from reconciler.scheduling.state import SchedulerState
 
 # Projects
 
@@ -378,13 +377,10 @@ def places_in_turn(world: World) -> dict[str, int]:
     return places
 
 
-def _quota_outside_reservations(state: SchedulerState, queued: QueuedJob) -> Limit | None:
-    """The one that a job which isn't preemptible would pass, where it can't use a reservation."""
-    for each in candidates(state, queued) if not queued.job.terms.preemptible else ():
-        for quota in reversed(state.reservations.quotas_elsewhere(each.account)):
-            if quota.excess(each.scope.charge) > 0:
-                return quota
-    return None
+def _reserved_for_firm_jobs(world: World, job: Candidate) -> int:
+    """What a reservation would add to the quota of a job that isn't preemptible."""
+    own = (each for each in world.state.reservations.coming if job.account in each.leaves)
+    return max((each.firm_left for each in own if each.nodes & job.usable), default=0)
 
 
 def _kept_out_by(world: World, queued: QueuedJob) -> list[str]:
@@ -473,14 +469,16 @@ class Blockers:
             blocker.cause = "limit"
             blocker.limit = LimitInUse(matrix.field, matrix.owner, matrix.used, matrix.most)
         elif not options:
-            if not blocker.reserved_for and (quota := _quota_outside_reservations(state, queued)):
-                amounts = map(self._world.gpus, (quota.used, quota.most))
-                blocker.cause, blocker.limit = "limit", LimitInUse(quota.field, quota.owner, *amounts)
+            pass
         elif not any(masks):
             of_gpus = (each for each in reversed(options[0].limits) if each.field != "maxParallel")
             tightest = min(of_gpus, key=lambda each: (each.most - each.used, each.field))
-            amounts = map(self._world.gpus, (tightest.used, tightest.most))
-            blocker.cause, blocker.limit = "limit", LimitInUse(tightest.field, tightest.owner, *amounts)
+            reserved = _reserved_for_firm_jobs(self._world, options[0]) if tightest.field == "quota" else 0
+            if 0 < tightest.excess(options[0].scope.charge) <= reserved:
+                blocker.cause, blocker.usable_nodes = "room", options[0].usable.bit_count()
+            else:
+                amounts = map(self._world.gpus, (tightest.used, tightest.most + reserved))
+                blocker.cause, blocker.limit = "limit", LimitInUse(tightest.field, tightest.owner, *amounts)
         elif not any(has_room(state, terms, mask) for mask in masks):
             blocker.cause, blocker.usable_nodes = "room", sum(masks).bit_count()
         elif not any(has_room(state, terms, each.eligible & each.preferred) for each in options):

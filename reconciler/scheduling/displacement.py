@@ -199,6 +199,7 @@ class Claimant:
             self.takes_cpu
             and booking.exceeds_share
             and booking.account is not self.account
+            and booking.id not in self.state.reservations.users  # it would take them straight back
             and self.is_within_quota(booking.account)
         ):
             found.append(Victim(booking, "cpu and memory"))

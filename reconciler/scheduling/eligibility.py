@@ -1,6 +1,8 @@
 """Which nodes a pending job may start on now, if they have room. Every rule that starts a job asks here."""
 
+from functools import reduce
 from math import inf
+from operator import or_
 
 from msgspec import Struct
 
@@ -38,7 +40,7 @@ def candidate(state: SchedulerState, queued: QueuedJob, group: str) -> Candidate
     if queued.past.needs_a_fill:
         usable &= ~state.nodes.old_agents
     if state.reservations.coming:
-        usable &= state.reservations.open_to(job, account, scope.charge)
+        usable &= ~reduce(or_, state.reservations.closed_to(job).values(), 0)
     eligible = usable & scope.within(_headroom(limits)) if limits else usable
     refused = state.nodes.mask_of(queued.past.refused_by) if queued.past.refused_by else 0
     preferred = usable & ~refused or usable

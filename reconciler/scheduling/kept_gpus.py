@@ -14,6 +14,7 @@ from operator import or_
 from typing import TYPE_CHECKING, NamedTuple
 
 from reconciler.model.jobs import Job, Request, Terms
+from reconciler.scheduling.accounts import Account
 from reconciler.scheduling.capacity import Node
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ class KeptGpus:
         """By reservation, the nodes that a job may not start on."""
         state, request = self._state, job.terms.request
         account = next(iter(state.accounts.by_project[job.project].values()))
-        until = _safe_until(job, state.now, account.min_runtime if job.terms.preemptible else inf)
+        until = safe_until(job, account, state.now)
         closed = {}
         for each in self._coming if until > state.now else ():
             if job.project not in each.projects and until > each.terms.start:
@@ -91,8 +92,10 @@ class KeptGpus:
     def _stayers_on(self, node: Node) -> list[_Stayer]:
         state, found = self._state, []
         for booking, replicas in state.on_node[node].items():
-            if safe_for := booking.account.min_runtime if state.is_preemptible(booking) else inf:
-                until = _safe_until(booking.job, min(booking.started_at, state.now), safe_for)
+            is_firm = not state.is_preemptible(booking)
+            if is_firm or booking.account.min_runtime:
+                start = min(booking.started_at, state.now)
+                until = safe_until(booking.job, booking.account, start, is_excess=not is_firm)
                 charge = sum(each.allocation.charge for each in replicas)
                 found.append(_Stayer(booking.job.project, until, charge))
         return found
@@ -166,5 +169,7 @@ class KeptGpus:
         return gpus - sum(staying.values())
 
 
-def _safe_until(job: Job, start: float, safe_for: float) -> float:
+def safe_until(job: Job, account: Account, start: float, *, is_excess: bool = False) -> float:
+    """When a job that starts then can be displaced or has ended. `is_excess`: its quota no longer protects it."""
+    safe_for = account.min_runtime if job.terms.preemptible or is_excess else inf
     return min(start + safe_for, job.latest_end(start))

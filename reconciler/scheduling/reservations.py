@@ -9,21 +9,18 @@ jobs that couldn't be displaced in time (`kept_gpus`). Both are worked out afres
 nothing has to be stored. Where reservations compete, the one with the fewest matching nodes comes first.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
-from functools import reduce
 from math import inf
-from operator import or_
 from typing import TYPE_CHECKING
 
-from msgspec import Struct, field
-from msgspec.structs import replace
+from msgspec import Struct
 
 from reconciler.model.desired import Reservation
 from reconciler.model.jobs import Job
-from reconciler.scheduling.accounts import Account, Limit
+from reconciler.scheduling.accounts import Account
 from reconciler.scheduling.capacity import Node
-from reconciler.scheduling.kept_gpus import KeptGpus
+from reconciler.scheduling.kept_gpus import KeptGpus, safe_until
 
 if TYPE_CHECKING:
     from reconciler.scheduling.state import Booking, SchedulerState
@@ -39,7 +36,7 @@ class Reserved(Struct, eq=False):
     rank: int = 0
     rivals: "set[Reserved]" = set()  # those that come before it, and overlap it in time
     unused: int = 0  # 0 before its start
-    preemptible_use: Counter[Account] = field(default_factory=Counter)  # departments' too
+    firm_left: int = 0  # likewise, if only the jobs that aren't preemptible count
     kept: dict[Node, int] = {}
     whole_nodes: int = 0  # those of which all is kept
     shared_nodes: list[Node] = []  # the others
@@ -53,8 +50,9 @@ class Reservations:
         self._state = state
         self.coming: list[Reserved] = []  # by rank
         self.covered: dict[str, Reserved] = {}  # by job
+        self.users: set[str] = set()  # those jobs, and the ones that a reservation covers only in part
         self._added: Counter[Account] = Counter()  # to each quota
-        self._in_force: defaultdict[Account, list[Reserved]] = defaultdict(list)  # by top-level account
+        self._added_firm: Counter[Account] = Counter()
         self._kept: KeptGpus | None = None
         self._ranked_for: object = None
         self._refreshed_for: object = None
@@ -101,77 +99,55 @@ class Reservations:
 
     def _cover(self) -> None:
         state, was_covered, self.covered = self._state, self.covered, {}
-        added: Counter[Account] = Counter()
+        added, added_firm = Counter[Account](), Counter[Account]()
         counted: Counter[Booking] = Counter()  # a job may need two reservations of its project
-        self._in_force.clear()
         for each in self.coming:
-            if each.terms.start > state.now:
-                continue
-            for top in {leaf.path[0] for leaf in each.leaves}:
-                self._in_force[top].append(each)
-            each.unused, before, each.preemptible_use = (
-                each.terms.gpus * state.unit,
-                each.preemptible_use,
-                Counter(),
+            each.unused = each.firm_left = (
+                each.terms.gpus * state.unit if each.terms.start <= state.now else 0
             )
-            own = [job for leaf in each.leaves for job in state.of_account[leaf] if job.charge]
-            for job in sorted(
-                own, key=lambda job: (job.job.terms.preemptible, job.state != "running", job.serial)
-            ):
+            own = [job for leaf in each.leaves if each.unused for job in state.of_account[leaf] if job.charge]
+            for job in sorted(own, key=_order_of_use):
                 if job.mask & each.nodes == job.mask and (
                     part := min(job.charge - counted[job], each.unused)
                 ):
+                    each.unused -= part
                     added[job.account] += part
+                    if not job.job.terms.preemptible:
+                        each.firm_left -= part
+                        added_firm[job.account] += part
                     counted[job] += part
-                    self.use(each, job, part, is_covered=counted[job] == job.charge)
-            if each.preemptible_use != before:
-                state.changes.relieved.update(dict.fromkeys(each.leaves, inf))
+                    if counted[job] == job.charge:
+                        self.covered[job.id] = each
+        were_users, self.users = self.users, {job.id for job in counted}
         for leaf in list(self._added | added):
-            self.add_to_quota(leaf, added[leaf] - self._added[leaf])
-        for job_id, reserved in was_covered.items():
-            if self.covered.get(job_id) is not reserved and (booking := state.bookings.get(job_id)):
+            self.add_to_quota(
+                leaf, added[leaf] - self._added[leaf], added_firm[leaf] - self._added_firm[leaf]
+            )
+        for job_id in were_users:
+            is_as_safe = job_id in self.users and self.covered.get(job_id) is was_covered.get(job_id)
+            if not is_as_safe and (booking := state.bookings.get(job_id)):
                 state.changes.exposed |= booking.mask
 
-    def use(self, reserved: Reserved, booking: "Booking", part: int, *, is_covered: bool) -> None:
-        reserved.unused -= part
-        if is_covered:
-            self.covered[booking.id] = reserved
-        for account in booking.account.path if booking.job.terms.preemptible else ():
-            reserved.preemptible_use[account] += part
-
-    def add_to_quota(self, leaf: Account, amount: int) -> None:
-        if amount:
+    def add_to_quota(self, leaf: Account, amount: int, firm: int) -> None:
+        """`firm`: to that for jobs that aren't preemptible."""
+        if amount or firm:
             self._added[leaf] += amount
-            self._state.change_quota(leaf, amount)
+            self._added_firm[leaf] += firm
+            self._state.change_quota(leaf, amount, firm)
 
     def closed_to(self, job: Job) -> dict[str, int]:
         """By reservation, the nodes that a job may not start on, since it couldn't be displaced in time."""
         return self._kept.closed_to(job) if self._kept else {}
 
-    def open_to(self, job: Job, account: Account, charge: int) -> int:
-        """The nodes that the reservations leave to a job."""
-        nodes = ~reduce(or_, self.closed_to(job).values(), 0)
-        return nodes if job.terms.preemptible or not charge else nodes & self._with_quota_for(account, charge)
+    def has_become_too_late(self, promise: "Booking", since: float) -> bool:
+        """Whether a job that would have been gone in time, had it started when it was promised room, now wouldn't."""
+        then, now = (safe_until(promise.job, promise.account, start) for start in (since, self._state.now))
+        return any(
+            each.missing and each.nodes & promise.mask and then <= each.terms.start < now
+            for each in self.coming
+            if promise.job.project not in each.projects and now > self._state.now
+        )
 
-    def _with_quota_for(self, leaf: Account, charge: int) -> int:
-        """Where a job that isn't preemptible has the quota.
 
-        What preemptible jobs have added to that counts only where it would take their place in the reservation.
-        Otherwise both would be safe, on twice as many GPUs as are reserved.
-        """
-        in_force, nodes = self._in_force.get(leaf.path[0], ()), -1
-        if not in_force or any(quota.excess(charge) > 0 for quota in leaf.quotas):
-            return nodes  # the limit is the reason to give, if it waits
-        for account, quota in zip(leaf.path, self.quotas_elsewhere(leaf), strict=True):
-            if (lacking := quota.excess(charge)) > 0:
-                enough = [each.nodes for each in in_force if each.preemptible_use[account] >= lacking]
-                nodes &= reduce(or_, enough, 0)
-        return nodes
-
-    def quotas_elsewhere(self, leaf: Account) -> list[Limit]:
-        """Its `quotas`, without what preemptible jobs have added."""
-        in_force = self._in_force.get(leaf.path[0], ())
-        return [
-            replace(quota, most=quota.most - sum(each.preemptible_use[account] for each in in_force))
-            for account, quota in zip(leaf.path, leaf.quotas, strict=True)
-        ]
+def _order_of_use(job: "Booking") -> tuple[bool, bool, int]:
+    return job.job.terms.preemptible, job.state != "running", job.serial

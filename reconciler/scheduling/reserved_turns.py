@@ -1,11 +1,17 @@
 """The turns of a project whose reservation is in force. They come before all others, and no hold keeps them out.
 
 A job has one if it fits in what is unused of the reservation, or in that and its project's unused quota. It takes free
-room if there is any, and otherwise the cheapest victims, from as few kinds of job as will do.
+room if there is any, and otherwise the cheapest victims, from as few kinds of job as will do. A job that needs the
+quota too takes nothing from another reservation, or the two would take turns for ever.
+
+A job that isn't preemptible may also take the place of its project's preemptible jobs in the reservation. For that it
+has only the usual rights, as it would under a quota that such jobs have filled.
 """
 
 from enum import IntEnum
 from math import inf
+
+from msgspec.structs import replace
 
 from reconciler.scheduling.accounts import Account
 from reconciler.scheduling.context import PassContext
@@ -16,7 +22,7 @@ from reconciler.scheduling.holds import Holds
 from reconciler.scheduling.queue import JobClass, QueuedJob
 from reconciler.scheduling.reservations import Reserved
 from reconciler.scheduling.state import Booking, SchedulerState
-from reconciler.scheduling.victim_search import cheapest_victims
+from reconciler.scheduling.victim_search import cheapest_victims, find_victims
 
 
 class _Reach(IntEnum):
@@ -39,6 +45,7 @@ class _ReservedClaimant(Claimant):
     ) -> None:
         super().__init__(state, context, job, charge, "others")
         self._reserved, self._reach = reserved, reach
+        self._needs_quota = charge > reserved.unused
         self.max_work_lost = self.most_lost_by_one = inf
         self.loans, self.by_right, self.takes_cpu = {}, {}, False
         self.losers = {
@@ -52,12 +59,14 @@ class _ReservedClaimant(Claimant):
 
     def _may_take_gpus(self, booking: Booking, taken: dict[Account, int], own_victims: int) -> bool:
         rival = booking.account
-        return self._reach > _Reach.BORROWERS or rival.used - taken.get(rival, 0) > rival.quota
+        is_its_equal = self._needs_quota and booking.id in self.state.reservations.users
+        is_borrowing = rival.used - taken.get(rival, 0) > rival.quota
+        return is_borrowing or (self._reach > _Reach.BORROWERS and not is_its_equal)
 
     def _is_covered(self, booking: Booking) -> bool:
         theirs = self.state.reservations.covered.get(booking.id)
         may_go = self._reach == _Reach.LATER_RESERVATIONS and theirs and theirs.rank > self._reserved.rank
-        return theirs is not None and not may_go
+        return theirs is not None and (self._needs_quota or not may_go)
 
 
 class ReservedTurns:
@@ -71,34 +80,48 @@ class ReservedTurns:
         started = False
         for reserved in self._state.reservations.coming:
             failed: set[tuple[Account, JobClass]] = set()
-            while reserved.unused and self._start_one(reserved, failed):
+            while reserved.firm_left and self._start_one(reserved, failed):
                 started = True
         return started
 
     def _start_one(self, reserved: Reserved, failed: set[tuple[Account, JobClass]]) -> bool:
         """Of a department's projects, the one that uses the fewest GPUs goes first."""
         for account in sorted(reserved.leaves, key=lambda each: (each.used, each.key)):
-            most = reserved.unused + max(account.quota - account.used, 0)
+            most = reserved.unused and reserved.unused + _unused_quota(account)
             for job_class in list(self._state.turn_order(account)):
-                if (account, job_class) not in failed and 0 < job_class.charges[account] <= most:
-                    if self._take_turn(reserved, account, job_class.jobs[0], most):
+                queued, charge = job_class.jobs[0], job_class.charges[account]
+                has_a_turn = 0 < charge <= most or _lacks_only_its_quota(queued, account, charge, reserved)
+                if has_a_turn and (account, job_class) not in failed:
+                    if self._take_turn(reserved, account, queued, most):
                         return True
                     failed.add((account, job_class))
         return False
 
     def _take_turn(self, reserved: Reserved, account: Account, queued: QueuedJob, most: int) -> bool:
-        state, reservations, offered = self._state, self._state.reservations, reserved.unused
-        reservations.add_to_quota(account, offered)  # a job that isn't preemptible needs the quota
+        state, reservations, is_firm = self._state, self._state.reservations, not queued.job.terms.preemptible
+        reservations.add_to_quota(account, reserved.unused, reserved.firm_left * is_firm)
         job = candidate(state, queued, account.group)
         assert job, "a backlog has only jobs that its group could take"
-        if mask := job.preferred & job.eligible & reserved.nodes & job.scope.within(most):
+        mask = job.preferred & job.eligible & reserved.nodes
+        if job.scope.charge > most:
+            self._start_as_usual(job, mask)
+        elif mask := mask & job.scope.within(most):
             self._start(job, mask, reserved)
         if booking := state.bookings.get(queued.id):
-            reservations.use(
-                reserved, booking, min(booking.charge, offered), is_covered=booking.charge <= offered
-            )
-        reservations.add_to_quota(account, -reserved.unused)
+            reservations.users.add(queued.id)
+            if booking.charge <= (reserved.firm_left if is_firm else reserved.unused):
+                reservations.covered[queued.id] = reserved
+            reserved.unused -= min(booking.charge, reserved.unused)
+            reserved.firm_left -= min(booking.charge, reserved.firm_left) * is_firm
+        reservations.add_to_quota(account, -reserved.unused, -reserved.firm_left * is_firm)
         return booking is not None
+
+    def _start_as_usual(self, job: Candidate, mask: int) -> None:
+        access, job = self._holds.access(job), replace(job, preferred=mask)
+        if not mask or self._drafts.place(job, mask, access) or job.queued.past.on_probation:
+            return
+        if found := find_victims(self._state, self._context, job, access):
+            self._drafts.displace(job, found, access)
 
     def _start(self, job: Candidate, mask: int, reserved: Reserved) -> None:
         access = self._holds.full_access()
@@ -110,3 +133,15 @@ class ReservedTurns:
             if found := cheapest_victims(claimant, access, mask):
                 self._drafts.displace(job, found, access)
                 return
+
+
+def _unused_quota(leaf: Account) -> int:
+    """As far as it is safe from reclaim: a department that has promised more than it has protects only its own."""
+    bounds = (each for each in leaf.path if each is leaf or each.oversubscribed)
+    return max(min(each.quota - each.used for each in bounds), 0)
+
+
+def _lacks_only_its_quota(queued: QueuedJob, account: Account, charge: int, reserved: Reserved) -> bool:
+    if queued.job.terms.preemptible:
+        return False
+    return 0 < max(quota.excess(charge) for quota in account.quotas) <= reserved.firm_left

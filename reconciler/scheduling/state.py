@@ -321,11 +321,11 @@ class SchedulerState:
                     self.note_change(leaf.name)
                     self.changes.relieved[leaf] = inf
 
-    def change_quota(self, leaf: Account, amount: int) -> None:
-        """Adds to that of a project and of its departments, for a reservation."""
+    def change_quota(self, leaf: Account, amount: int, firm: int) -> None:
+        """Adds to that of a project and of its departments. `firm` is for the jobs that aren't preemptible."""
         for account in leaf.path:
             account.quota += amount
-            account.quotas[-1].most += amount
+            account.quotas[-1].most += firm
             account.note_standing()
         top = leaf.path[0]
         self._excess.pop(top, None)

@@ -35,6 +35,19 @@ def test_crowded_clusters_come_to_rest_and_displace_no_job_twice(seed):
         assert len(stopped) == len(set(stopped))
 
 
+@pytest.mark.parametrize("seed", seeds(20))
+def test_jobs_do_not_displace_each_other_in_turn_however_much_news_comes(seed):
+    lab = TimedLab(seed, CONTENTION, cron=0, reservations=4)
+    for _ in lab.rounds(4):
+        lab.apply()
+    taken = []
+    for number in range(8):
+        lab.now += 61
+        lab.commit([e.RepoChanged(f"news {number}")])
+        taken += [(each.claimant, each.job) for each in lab.settle().actions if isinstance(each, Stop)]
+    assert len(taken) == len(set(taken))
+
+
 @pytest.mark.parametrize("seed", seeds(4))
 def test_every_plan_for_a_long_queue_passes_the_checker(seed):
     lab = BusyTimedLab(seed)
@@ -91,11 +104,11 @@ def test_nothing_is_due_before_the_time_to_wake(seed):
 class Watched(TimedLab):
     """Keeps the log with its times, and follows the rules of time in it, without a look at the records."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, **uses):
         self.logged = []
         self.outcomes, self.alive, self.begun = {}, set(), set()
         self.in_transition = set()
-        super().__init__(seed)
+        super().__init__(seed, **uses)
 
     def step(self, **options):
         taken = super().step(**options)
@@ -218,8 +231,7 @@ def test_a_summary_of_the_log_gives_the_same_waits(seed):
 
 @pytest.mark.parametrize("seed", seeds(12))
 def test_a_loop_that_sleeps_until_it_is_woken_misses_no_run_and_begins_none_early(seed):
-    lab, chance = Watched(seed), random.Random(seed)
-    lab._uses["cron"] = 0.6
+    lab, chance = Watched(seed, cron=0.6), random.Random(seed)
     for _ in lab.rounds(3):
         lab.settle()
     lab.settle()
@@ -248,8 +260,7 @@ def test_a_loop_that_sleeps_until_it_is_woken_misses_no_run_and_begins_none_earl
 
 @pytest.mark.parametrize("seed", seeds(15))
 def test_the_end_of_a_reservation_stops_nothing_by_itself(seed):
-    lab = TimedLab(seed, CONTENTION)
-    lab._uses["reservations"] = 2
+    lab = TimedLab(seed, CONTENTION, reservations=2)
     for _ in lab.rounds(4):
         lab.apply()
     for job_id, job in lab.desired.jobs.items():  # so nothing waits, or will

@@ -1,5 +1,7 @@
 """A Reservation guarantees GPUs for a time, and lends them otherwise."""
 
+import pytest
+
 from tests.support.clusters import DAY, HOUR, Lab, reasons, stops
 
 
@@ -138,3 +140,54 @@ def test_the_loop_wakes_when_a_min_runtime_no_longer_stands_in_the_way():
     assert "c/run" not in lab.running()
     at(lab, lab.step().wake_at)
     assert (lab.now, "c/run" in lab.running()) == (START + HOUR, True)
+
+
+def test_a_job_that_is_not_preemptible_takes_the_place_of_its_projects_other_jobs():
+    lab = reserve(cluster()).job("a/notebook")
+    at(lab, START)
+    at(lab.job("a/run", gpus=4, preemptible=False), START + HOUR)
+    assert list(lab.running()) == ["a/notebook", "a/run"]
+
+    lab = reserve(cluster()).job("a/filler", gpus=3).job("b/one", gpus=4).job("b/two")
+    at(lab, START)
+    lab.job("a/run", gpus=3, preemptible=False)
+    assert "no room" in reasons(at(lab, START + HOUR))["a/run"]
+    assert stops(lab.put("Job", "a/run", priority=1).apply()) == [("a/filler", "priority")]
+
+
+def stops_in_an_hour(lab):
+    """With news all the time, as on a busy cluster."""
+    return [
+        each
+        for minutes in range(0, 60, 10)
+        for each in stops(at(lab.job("b/news", 0, run=minutes), START + 60 * minutes))
+        if each[0] != "b/news"
+    ]
+
+
+@pytest.mark.parametrize(("gpus", "stopped"), [(4, []), (1, [("a/run", "reclaim")])])
+def test_jobs_that_need_quota_and_reservation_together_do_not_take_turns(gpus, stopped):
+    lab = Lab().pool(gpus=4).projects(a=3, b=3).job("a/run", gpus=4)
+    at(reserve(reserve(lab, "first", gpus=1), "second", "b", gpus=1), BEFORE)
+    assert stops_in_an_hour(lab.job("b/run", gpus=gpus)) == stopped
+
+
+def test_nor_does_such_a_job_with_one_that_reclaims_its_cpu():
+    lab = Lab().pool(gpus=4, machine={"cpu": 8}).projects(a=1, b=2).job("a/run", 2, {"cpu": 8})
+    at(reserve(lab, gpus=1), START - HOUR)
+    assert stops_in_an_hour(lab.job("b/run", 2, {"cpu": 2})) == []
+
+
+def test_nor_with_one_that_reclaims_from_its_department():
+    lab = Lab().pool(gpus=4).projects(x=1, b=3).put("Project", "a", quota=3, parent="x").job("a/run", gpus=4)
+    at(reserve(lab, gpus=1), START - HOUR)
+    assert stops_in_an_hour(lab.job("b/run", gpus=3)) == [("a/run", "reclaim")]
+
+
+def test_a_promise_is_taken_back_once_the_job_would_no_longer_end_in_time():
+    lab = reserve(cluster(c=0), gpus=8).job("c/slow", gpus=4, replicas=2)
+    at(lab, START - 2 * HOUR)
+    lab.job("b/brief", gpus=4, preemptible=False, timeout="110m").step()
+    assert lab.records.jobs["b/brief"].claim
+    at(lab, START - HOUR)
+    assert "b/brief" not in lab.running()

@@ -10,7 +10,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from tests.support.checker_cluster import MILLION, ReplayedCluster, satisfied, taint_from_text, tolerated
-from tests.support.checker_fairness import Displacement, forbidden, judge, owed_room, shifted
+from tests.support.checker_fairness import (
+    Displacement,
+    forbidden,
+    is_by_reservation,
+    judge,
+    owed_room,
+    shifted,
+)
 from tests.support.checker_reservations import may_be_kept_from, overlent, reserved_room
 from tests.support.checker_time import Deferrals
 
@@ -429,7 +436,11 @@ class Replay:
             open_nodes = {name for name, node in self.nodes.items() if node.in_service}
             used = shifted(cluster, cluster.used, come=promised)
             views = [used, shifted(cluster, used, self._losses_before_its_start(action.claimant))]
-            self.displacements[action.claimant] = Displacement(action.claimant, views, open_nodes)
+            run = cluster.reservations and self._coming_run(action.claimant)
+            is_reserved = bool(run) and is_by_reservation(cluster, run, [victim])
+            self.displacements[action.claimant] = Displacement(
+                action.claimant, views, open_nodes, is_reserved
+            )
         self.displacements[action.claimant].victims.append(victim)
 
     def _losses_before_its_start(self, claimant):

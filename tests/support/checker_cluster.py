@@ -131,8 +131,10 @@ class Run:
 
 class ReservedUse(NamedTuple):
     added: Counter  # to the quota of (project or department, group)
+    added_firm: Counter  # the part of that for jobs that aren't preemptible
     unused: Counter  # by reservation
     covered: set  # jobs
+    users: set  # those, and jobs that are covered in part
 
 
 class ReplayedNode:
@@ -372,7 +374,7 @@ class ReplayedCluster:
         matching = {each.name: self.matching(each) for each in self.reservations if each.start <= self.now}
         if self._reserved_use[0] == (key := (matching, list(self.runs.values()))):
             return self._reserved_use[1]
-        use, counted = ReservedUse(Counter(), Counter(), set()), Counter()
+        use, counted = ReservedUse(Counter(), Counter(), Counter(), set(), set()), Counter()
         runs = sorted(self.runs.values(), key=lambda run: (self._is_preemptible(run), run.order))
         in_force = (each for each in self.reservations if each.name in matching)
         for each in sorted(in_force, key=lambda each: (len(matching[each.name]), each.start, each.name)):
@@ -384,6 +386,9 @@ class ReplayedCluster:
                     use.unused[each.name] -= part
                     counted[run.job] += part
                     use.added.update({(name, run.group): part for name in path})
+                    if not self._is_preemptible(run):
+                        use.added_firm.update({(name, run.group): part for name in path})
+                    use.users.update([run.job] if part else [])
                     if part and counted[run.job] == run.charge:
                         use.covered.add(run.job)
         self._reserved_use = key, use
@@ -398,6 +403,10 @@ class ReplayedCluster:
 
     def quota(self, project, group):
         added = self.reserved_use().added[project, group] if self.reservations else 0
+        return self.stated_quota(project, group) + added
+
+    def firm_quota(self, project, group):
+        added = self.reserved_use().added_firm[project, group] if self.reservations else 0
         return self.stated_quota(project, group) + added
 
     def stated_quota(self, project, group):
@@ -461,7 +470,7 @@ class ReplayedCluster:
         ):
             if other.group == run.group and other.job in jobs and not jobs[other.job].terms.preemptible:
                 path = self.path(other.project)
-                fits = all(kept[name] + other.charge <= self.quota(name, run.group) for name in path)
+                fits = all(kept[name] + other.charge <= self.firm_quota(name, run.group) for name in path)
                 if other.job == run.job:
                     return fits or not run.charge
                 kept.update(dict.fromkeys(path, other.charge * fits))
@@ -561,9 +570,8 @@ class ReplayedCluster:
         if not self.reservations:
             return self.stated_quota(name, group)
         others = self.runs
-        self.runs = {key: run for key, run in others.items() if not self._is_preemptible(run)}
-        self.runs[job.id] = self.run_on(job, nodes)
-        quota, self.runs = self.quota(name, group), others
+        self.runs = others | {job.id: self.run_on(job, nodes)}
+        quota, self.runs = self.firm_quota(name, group), others
         return quota
 
     def _is_preemptible(self, run):

@@ -18,6 +18,7 @@ class Displacement:
     claimant: str
     views: list  # the use as the first victim was stopped, with room promised to earlier claimants counted
     open_nodes: set  # in service at that moment
+    by_reservation: bool  # as it was at that moment
     victims: list = field(default_factory=list)
     cleared: dict = field(default_factory=dict)  # copies of the victims' nodes, as the last one left them
     run: object = None  # the claimant's, once it has started
@@ -250,7 +251,7 @@ def forbidden(cluster, stop, victim):
     return ""
 
 
-def _is_by_reservation(cluster, run, victims):
+def is_by_reservation(cluster, run, victims):
     """Whether the run, which the cluster doesn't have, fits in what is unused of a reservation and of its quota."""
     unused, key = cluster.reserved_use().unused, (run.project, run.group)
     return any(
@@ -273,7 +274,7 @@ def judge(cluster, displacement, closed_nodes, claimants, awaited):
     undone = shifted(cluster, cluster.used, [run], victims)
     views = *displacement.views, undone, shifted(cluster, undone, come=awaited)
     cluster.remove(run)
-    is_reserved = _is_by_reservation(cluster, run, victims)
+    is_reserved = displacement.by_reservation or is_by_reservation(cluster, run, victims)
     if not is_reserved and (found := unfair(cluster, run, victims, views, displacement.cleared)):
         yield found[0], f"{run.job} displaces {[victim.job for victim in victims]}, but {found[1]}"
     names = displacement.open_nodes - closed_nodes - cluster.refusers(job)
@@ -292,7 +293,7 @@ def judge(cluster, displacement, closed_nodes, claimants, awaited):
         if room := cluster.fits(job, nodes):
             there = cluster.run_on(job, room)
             rest = [each for each in victims if each is not victim]
-            if _is_by_reservation(cluster, there, rest) or not unfair(cluster, there, rest, views, {}):
+            if is_by_reservation(cluster, there, rest) or not unfair(cluster, there, rest, views, {}):
                 yield "wasted stop", f"{run.job} would fit on {room[:3]} with {victim.job} spared"
         cluster.remove(back)
         if again and back is victim:
@@ -311,13 +312,13 @@ def owed_room(cluster, job, node):
     ceiling = cluster.ceiling(job, run.group, run.charge, [node.name])
     if ceiling or not is_within_quota(cluster, run, run.project, after):
         return None
-    covered = cluster.reserved_use().covered
+    use = cluster.reserved_use()
     rivals = [
         each
         for each in map(cluster.runs.get, sorted(node.jobs))
         if parting(cluster, run.project, each.project)
         and is_within_quota(cluster, run, each.project, after)
-        and not (shield(cluster, job.id, each) or each.job in covered)
+        and not (shield(cluster, job.id, each) or each.job in use.covered)
         and all(cluster.nodes[at.node].report.ready for at in each.placements)
     ][:_MOST_TRIED]
     takes_cpu = run.charge and not any(node.beyond_share(run))
@@ -331,7 +332,7 @@ def owed_room(cluster, job, node):
             if each in victims:
                 for placement in here:
                     cleared.book(each, placement, -1)
-            elif takes_cpu and (cpu or memory):
+            elif takes_cpu and (cpu or memory) and each.job not in use.users:
                 cleared.cpu -= cpu * len(here) * each.request.cpu
                 cleared.memory -= memory * len(here) * each.request.memory
                 gone.append(each)

@@ -312,10 +312,11 @@ class BusyLab(RandomLab):
 class WithTime:
     """Gives a random lab pipelines, schedules, windows and reservations. Each seed uses some of those."""
 
-    def __init__(self, seed, *arguments):
+    def __init__(self, seed, *arguments, **uses):
         self._times = times = random.Random(f"times {seed}")
         self._uses = {each: times.choice((0, 0.3, 0.6)) for each in ("after", "cron", "window", "firm")}
-        self._uses["reservations"] = times.choice((0, 1, 1, 2, 3))
+        self._uses["reservations"] = times.choice((0, 1, 2, 2, 3))
+        self._uses |= uses
         super().__init__(seed, *arguments)
         self.now += 365 * DAY
         self.put("Cluster", "lab", timeZone=times.choice((None, "Asia/Kolkata")))
