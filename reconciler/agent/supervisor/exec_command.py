@@ -32,6 +32,7 @@ _MARKER = "RECONCILER_EXEC"  # finds the command inside a container, where it is
 _READ_BYTES = 64 << 10
 _LAST_READS = 64  # after the exit, enough to empty a pipe, which another process may go on filling
 _ENDING_SECONDS = 3  # once the job ends, for the last output
+_SIGNALLING_SECONDS = 0.5  # a job's end signals its processes in any order, so the command may go first
 _CONTAINER_SECONDS = 30.0
 _END_OF_FILE = b"\x04"
 _END_OF_FILE_SECONDS = 0.5
@@ -60,7 +61,7 @@ class _Command:
         self._has_terminal = asked.get("terminal") is not None
         self._mark = os.urandom(16).hex()
         self._process: subprocess.Popen[bytes] | None = None
-        self._has_exited = self._job_has_ended = False
+        self._has_exited = self._job_has_ended = self._is_told_to_end = False
         self._input = -1
         self._outputs: dict[int, int] = {}  # by descriptor, its channel
 
@@ -93,7 +94,9 @@ class _Command:
         for _ in range(_LAST_READS):
             self._copy_output([], 0)
         code = process.returncode if process.returncode >= 0 else 128 - process.returncode
-        if self._job_has_ended:
+        if code == 128 + signal.SIGTERM and not self._is_told_to_end:
+            time.sleep(_SIGNALLING_SECONDS)
+        if self._job_has_ended or (self._is_told_to_end and code == 128 + signal.SIGTERM):
             return {"exitCode": code, "error": "the job has ended, and the command with it"}
         return {"exitCode": code}
 
@@ -218,6 +221,7 @@ class _Command:
         return bool(waiter.poll(milliseconds))
 
     def _end_with_the_job(self, *_: object) -> None:
+        self._is_told_to_end = True
         self._job_has_ended = self._job_has_ended or not self._has_exited
         signal.alarm(_ENDING_SECONDS)  # a caller that doesn't read must not hold up the job's end
         self.hang_up()
