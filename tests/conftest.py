@@ -19,7 +19,7 @@ def pytest_xdist_auto_num_workers():
 def pytest_runtest_teardown(item, nextitem):
     """A worker runs an xdist group in one go. Its servers would use processor time for the rest of the run."""
     group = item.get_closest_marker("xdist_group")
-    is_in_one_go = group and item.nodeid.endswith(f"@{group.args[0]}")
+    is_in_one_go = group and item.config.getoption("loadgroup", False)
     if is_in_one_go and not (nextitem and nextitem.get_closest_marker("xdist_group") == group):
         _GROUP_SERVERS.close()
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support import preloaded
+
 PROJECT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "reconciler"]
 FOREVER = ["sleep", "600"]
@@ -76,18 +78,23 @@ class Workspace:
 
     def run(self, *arguments, status=0, command=COMMAND):
         """In the repo. With `status=None`, any exit status will do."""
-        done = subprocess.run(
-            [*command, *map(str, arguments)],
-            cwd=self.repo,
+        done = self._run(command, list(map(str, arguments)), self.repo)
+        assert "Traceback" not in done.stderr, done.stderr
+        assert status in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
+        return done
+
+    def _run(self, command, arguments, cwd):
+        if command is COMMAND and preloaded.can_run_with(self.env):
+            return preloaded.run(arguments, cwd, self.env, timeout=180)
+        return subprocess.run(
+            [*command, *arguments],
+            cwd=cwd,
             env=self.env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
             timeout=180,
         )
-        assert "Traceback" not in done.stderr, done.stderr
-        assert status in (None, done.returncode), f"exit {done.returncode}\n{done.stdout}\n{done.stderr}"
-        return done
 
     def start(self, *arguments, **options):
         options = {
@@ -127,6 +134,4 @@ class Workspace:
 
     def close(self):
         if self.state.exists():
-            subprocess.run(
-                [*COMMAND, "down", "--yes"], cwd=self.top, env=self.env, capture_output=True, timeout=180
-            )
+            self._run(COMMAND, ["down", "--yes"], self.top)

@@ -25,6 +25,7 @@ from reconciler.client.connection import call, connect
 from reconciler.model.errors import ReconcilerError
 from reconciler.server.tls import fingerprint
 from reconciler.store.access import AccessStore
+from tests.support import preloaded
 from tests.support.cli import COMMAND, Workspace, doc, eventually
 from tests.support.isolation import IsolatedNetwork
 
@@ -49,6 +50,9 @@ class Daemon:
         assert not self.is_alive
         with self.log.open("ab") as log:
             self._offset = log.tell()
+            if command is COMMAND and not self._prefix and preloaded.can_run_with(self.env):
+                self.process = preloaded.Process(self.arguments, self.log.parent, self.env, log, log)
+                return self
             self.process = subprocess.Popen(
                 [*self._prefix, *command, *self.arguments],
                 env=self.env,
