@@ -54,7 +54,9 @@ def test_it_ends_with_an_agent_that_is_killed(tmp_path):
 def test_a_later_job_has_nothing_of_an_earlier_one(node):
     node.run("true", env={"EARLIER": "secret"})
     _, log = node.run('echo "[$EARLIER]"; ls /proc/$$/fd; grep SigIgn /proc/$$/status')
-    assert log.split() == ["[]", "0", "1", "2", "SigIgn:", "0" * 16]
+    *words, ignored = log.split()
+    assert words == ["[]", "0", "1", "2", "SigIgn:"]
+    assert int(ignored, 16) & ~(0b11 << 31) == 0  # 32 and 33 are glibc's own, which no program can reset
 
 
 def test_an_agent_of_the_last_release_still_starts_one_by_its_script(tmp_path):

@@ -22,7 +22,10 @@ def test_it_goes_on_where_it_was_after_the_server_and_the_agent_were_away(tmp_pa
                 server.start().says("listening on")
                 assert "doesn't answer" in fleet.run("logs", "a", status=1).stderr
                 agent.start()
-                assert (following.stdout.read(), following.wait()) == ("after\n", 0)
+                assert (following.stdout.read(), following.wait()) == (
+                    "after\nteam-a/a: attempt 1 succeeded\n",
+                    0,
+                )
             finally:
                 following.kill()
 
@@ -72,6 +75,9 @@ def test_it_waits_until_somebody_applies_a_pushed_change(lab):
         try:
             assert following.stdout.readline().startswith("waiting for commit")
             lab.apply("--wait")
-            assert (following.stdout.read(), following.wait()) == ("second\n", 0)
+            assert (following.stdout.read(), following.wait()) == (
+                "second\nteam-a/a: attempt 2 succeeded\n",
+                0,
+            )
         finally:
             following.kill()

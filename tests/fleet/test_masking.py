@@ -35,7 +35,7 @@ def test_a_secret_is_masked_even_after_it_is_changed_and_deleted(tmp_path, backe
             try:
                 begun = following.stdout.read(len(f"{SHOWN}ready "))
                 (tmp_path / "go").touch()
-                assert begun + following.stdout.read() == whole
+                assert begun + following.stdout.read() == f"{whole}team-a/a: attempt 1 succeeded\n"
             finally:
                 following.kill()
 

@@ -169,7 +169,7 @@ def test_the_commands_work_through_a_server(fleet):
     with fleet.start("logs", "a1", "-f") as follower:
         assert follower.stdout.readline() == "one\n"
         gate.touch()
-        assert follower.communicate(timeout=60)[0] == "two\n"
+        assert follower.communicate(timeout=60)[0] == "two\nteam-a/a1: attempt 1 succeeded\n"
 
     fleet.run("cordon", "gpu-0")
     fleet.write("more", job("a3", command="exit 3"))

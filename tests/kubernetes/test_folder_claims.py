@@ -53,6 +53,9 @@ def bind(plane, claim, volume):
     """As Kubernetes' binder would."""
     bound = {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}
     plane.patch(f"{CLAIMS}/{claim}", {"metadata": bound, "spec": {"volumeName": volume}})
+    plane.patch(
+        f"{VOLUMES}/{volume}", {"spec": {"claimRef": {"name": claim, "namespace": OURS.rpartition("/")[2]}}}
+    )
 
 
 def test_a_plan_says_that_a_folder_stays_on_its_node_even_once_claims_are_on(lab, plane):

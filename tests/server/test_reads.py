@@ -98,7 +98,8 @@ def test_the_routes_and_parameters_that_clients_rely_on_are_there(applied):
         "nodes": ["selector"],
         "status": ["fetch"],
         "usage": ["seconds"],
-    } | {name: [] for name in ("applied", "job-events", "jobs", "labels", "overview", "pools", "snapshot")}
+        "jobs": ["project", "mine", "state"],
+    } | {name: [] for name in ("applied", "job-events", "labels", "overview", "pools", "snapshot")}
     routes = {name: paths[f"/api/v1/{name}"]["get"] for name in released}
     assert {
         name: [x["name"] for x in each.get("parameters", ())] for name, each in routes.items()
