@@ -62,7 +62,7 @@ def parse() -> argparse.Namespace:
         action="append",
         default=[],
         metavar="NODES[:EVERY[:FIRST]]",
-        help="for `sharing`: play one job in EVERY, from number FIRST, on NODES; may be repeated",
+        help="for `sharing` and `estimates`: play one job in EVERY, from number FIRST, on NODES; may be repeated",
     )
     add(
         "--slurm",

@@ -20,6 +20,7 @@ BENCHMARKS = {
     "rollout-queue": Benchmark("queues:rollout", "a policy change with a long queue, beside a tenth of it"),
     "backlog": Benchmark("queues:backlog", "simulate with a standing backlog, beside a tenth of it"),
     "history": Benchmark("history:run", "usage and events after 100,000 jobs, beside a tenth of them"),
+    "estimate-cost": Benchmark("estimate_cost:run", "a plan with a long queue, beside one without estimates"),
     "serve": Benchmark("serve:run", "from a commit to its job's start, with 1,000 agents"),
     "slurm": Benchmark(
         "slurm:run", "`run` and short jobs on real agents, beside Slurm; needs --slurm", False
@@ -36,5 +37,8 @@ BENCHMARKS = {
     ),
     "sharing": Benchmark(
         "sharing:run", "the Philly trace, beside three plain policies; needs --trace", False
+    ),
+    "estimates": Benchmark(
+        "estimates:run", "start estimates on that trace, beside two baselines; needs --trace", False
     ),
 }

@@ -292,8 +292,13 @@ def usable_nodes(world: World, terms: Terms) -> list[str]:
     return _names(world, usable_node_set(world, terms))
 
 
+def node_set_of(world: World, job_id: str) -> int:
+    """Where a job is placed, in the form of `usable_node_set`."""
+    return world.state.bookings[job_id].mask
+
+
 def usable_node_set(world: World, terms: Terms) -> int:
-    """The same, as a number that is equal for equal sets."""
+    """Those on which a job would fit if nothing else ran, as the bits of a number."""
     return sum(scope.mask for scope in world.state.nodes.scopes(terms).values())
 
 
@@ -319,6 +324,11 @@ def labels_of(world: World, node: str) -> Mapping[str, str]:
 
 def queue_length(world: World) -> int:
     return len(world.state.queue)
+
+
+def unlike_queued_jobs(world: World) -> int:
+    """How many the scheduler can tell apart, which is what a pass costs."""
+    return len(world.state.queue.classes())
 
 
 def queued_jobs(world: World) -> list[Job]:

@@ -36,8 +36,8 @@ class Effort(NamedTuple):
     work: int  # of all playbacks together, in steps, starts and endings
 
 
-LISTING = Effort(200, 10_000, 3000)
-ASKED = Effort(2000, 50_000, 12_000)
+LISTING = Effort(200, 10_000, 2400)
+ASKED = Effort(1000, 30_000, 4800)
 
 _SAMPLES = 5  # a prime
 _QUICKEST = 0.3  # for `earliest`, every job is below this quantile
@@ -67,6 +67,7 @@ class Estimator:
         world: World,
         *,
         is_asked: bool = False,
+        effort: Effort | None = None,
         run_times: RunTimes | None = None,
         size: int | None = None,
         pause: Callable[[], None] = lambda: None,
@@ -75,7 +76,7 @@ class Estimator:
         self._world, self._pause = world, pause
         self._run_times = run_times
         self.size = sum(not each.is_over for each in world.records.jobs.values()) if size is None else size
-        self._effort = ASKED if is_asked else LISTING
+        self._effort = effort or (ASKED if is_asked else LISTING)
         self.is_too_large = self.size > self._effort.large_cluster
         self._is_small = self.size <= self._effort.small_cluster
 
@@ -108,6 +109,8 @@ class Estimator:
 
     def likely(self, wanted: Collection[str]) -> dict[str, float]:
         """Infinite for a job of which nothing can be said."""
+        if self.is_too_large:
+            return dict.fromkeys(wanted, inf)
         plays = [self._play(wanted, self._sampled(each))[0] for each in range(self._samples)]
         return {job_id: median_low([each.get(job_id, inf) for each in plays]) for job_id in wanted}
 
@@ -151,9 +154,12 @@ class Estimator:
         return _SAMPLES if self._is_small and self.run_times else 1
 
     def _sampled(self, sample: int) -> RunTime:
+        """With one sample, a parent gets the median: its child's start would be down to a single draw."""
+        typical = self._world.parents.names() if self._samples == 1 else ()
+
         def run_time(job: Job, elapsed: float) -> float:
-            usual = self.run_times.remaining(job, elapsed, _quantile(job, sample, self._samples))
-            return min(usual, _to_timeout(job, elapsed))
+            quantile = 0.5 if job.id in typical else _quantile(job, sample, self._samples)
+            return min(self.run_times.remaining(job, elapsed, quantile), _to_timeout(job, elapsed))
 
         return run_time
 

@@ -32,10 +32,17 @@ RunTime = Callable[[Job, float], float]
 
 _EXACT_PART = 0.3  # of the work; until then, everything happens on time
 _LATENESS = 0.04  # after that, an ending may be put off by this part of the time that led up to it
-_JOBS_A_STEP = 200  # a step counts as one start, and one more for every so many jobs that wait
+_CLASSES_A_START = (
+    15  # a step costs as much as one start, and one more for every so many unlike jobs that wait
+)
 _IDLE_INSTANTS = 30  # in which only recurring jobs start and end, before time is first skipped
 _IDLE_INSTANTS_AGAIN = 4
 _MOST_IDLE_INSTANTS = 100  # after so many, the planner's own timers are taken to recur as well
+
+
+def remaining_of(job: Job, run_time: RunTime, elapsed: float) -> float:
+    """Until it gives up its room for good."""
+    return inf if job.restart == "always" else run_time(job, elapsed)
 
 
 def unfinished_part(world: World) -> tuple[DesiredState, Observed]:
@@ -104,6 +111,12 @@ class _Future(World):
         serial, lateness = (attempt.serial, _LATENESS * (at - self.now)) if attempt else (0, 0)
         heappush(self.moments, _Moment(at, job_id, serial, is_ending, at + lateness))
 
+    def take_moments(self, until: float) -> list[_Moment]:
+        taken = []
+        while self.moments and self.moments[0].at <= until:
+            taken.append(heappop(self.moments))
+        return list(filter(self.still_matters, taken))
+
     def still_matters(self, moment: _Moment) -> bool:
         attempt = self.attempt(moment.job)
         return not moment.serial or (attempt is not None and attempt.serial == moment.serial)
@@ -148,11 +161,13 @@ class Playback:
                 at = self._next_instant(is_exact=self._work < _EXACT_PART * most_work)
             if not self._waiting or at == inf:
                 return Played(self._starts, None)
-            if self._work >= most_work:
+            due = world.take_moments(until=at)
+            if self._work + len(due) >= most_work:
                 return Played(self._starts, world)
             world.heard_at = max(at, world.now)
             world.advance_to(world.heard_at)
-            self._end_due_jobs()
+            for job_id in dict.fromkeys(each.job for each in due if each.is_ending):
+                self._end(job_id)
 
     def _next_instant(self, *, is_exact: bool) -> float:
         """The last of the moments that can be taken together."""
@@ -187,13 +202,6 @@ class Playback:
         if at < inf:
             world.expect(job_id, max(at, world.now), is_ending=True)
 
-    def _end_due_jobs(self) -> None:
-        world = self._world
-        while world.moments and world.moments[0].at <= world.now:
-            moment = heappop(world.moments)
-            if moment.is_ending and world.still_matters(moment):
-                self._end(moment.job)
-
     def _end(self, job_id: str) -> None:
         """One that reaches its timeout on its last try succeeds just in time, so that its children get a start."""
         job, record = self._world.jobs.get(job_id), self._world.records.jobs[job_id]
@@ -205,7 +213,7 @@ class Playback:
         world = self._world
         while True:
             pause()
-            self._work += 1 + queries.queue_length(world) // _JOBS_A_STEP
+            self._work += 1 + queries.unlike_queued_jobs(world) // _CLASSES_A_START
             if not (events := advance(world, self._options)[0]):
                 return
             for event in events:

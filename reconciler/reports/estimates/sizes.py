@@ -74,5 +74,4 @@ def _wait(world: World, job: Job, estimator_for: Callable[[World], Estimator]) -
     copy, actions = what_if(world, replace(world.desired, content_hash=f"{world.content_hash}, edited"), job)
     if starts(job.id, actions):
         return 0
-    likely = estimator_for(copy).starts([job.id])[job.id].likely
-    return inf if likely is None else max(likely - world.now, 1)
+    return max(estimator_for(copy).likely([job.id])[job.id] - world.now, 1)

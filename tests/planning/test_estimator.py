@@ -176,6 +176,22 @@ def test_a_deep_queue_is_rough_but_follows_pools_and_limits(monkeypatch):
     assert set(waits(lab).values()) == {(0, None, None)}
 
 
+def test_a_deep_queue_gets_the_gpus_of_other_kinds_of_job(monkeypatch):
+    lab = Lab().pool("x", gpus=4, labels={"kind": "x"}).pool("y", gpus=4).projects(a=8)
+    lab.jobs("a", 8, timeout="1h").after(0).jobs("a", 8, first=9, timeout="1h", constraints=["kind=x"])
+    lab.job("a/hourly", cron="0 * * * *")
+    monkeypatch.setattr(estimator, "LISTING", Effort(0, 1000, 3))
+    likely = {job_id: each[1] for job_id, each in waits(lab).items()}
+    assert likely == {f"a/a{n}": HOUR if n < 13 else 2 * HOUR for n in range(9, 17)} | {"a/hourly": 2 * HOUR}
+
+
+def test_children_beyond_the_playback_follow_their_parents(monkeypatch):
+    lab = busy(2, timeout="1h").job("a/sweep", after=["first"], timeout="2h", matrix={"n": [1, 2, 3]})
+    lab.job("a/report", after=["sweep"])
+    monkeypatch.setattr(estimator, "LISTING", Effort(0, 1000, 3))
+    assert sorted(each[1] for each in waits(lab).values()) == [HOUR, HOUR, 3 * HOUR, 5 * HOUR]
+
+
 def random_lab(seed):
     chance = random.Random(seed)
     lab = Lab().pool(count=chance.randint(1, 3), gpus=4).projects(a=chance.randint(0, 3), b=1, c=0)
