@@ -153,9 +153,7 @@ def _estimate_starts(
     waiting = tuple(replace(each, estimated_start=estimates[each.job]) for each in ahead.plan.pending)
     if not before or before.world.content_hash == ahead.world.content_hash:
         return waiting, ()
-    alike = Estimator(before.world, run_times=estimator.run_times, size=estimator.size)
-    without = alike.starts([each.job for each in before.plan.pending])
-    return waiting, tuple(moved_starts(before.world, without, ahead.world, estimates))
+    return waiting, tuple(moved_starts(before, ahead.world, estimator, estimates))
 
 
 def _same_windows(plan: Plan, other: Plan) -> list[str]:
