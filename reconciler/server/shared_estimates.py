@@ -82,8 +82,10 @@ class EstimateWorker:
                 # A polled read holds the shared view meanwhile, so it never takes up a command's longer wait.
                 if task.is_polled == is_polled and self._time_until_affordable(task) < wait:
                     self._changed.wait_for(lambda: is_answered() or subject not in self._tasks, wait)
-            answer = self._answers.get(subject)
-        return answer.found if answer and time.monotonic() - answer.at < _OLDEST_SHOWN else Estimated({})
+            known = filter(None, map(self._answers.get, (subject, _LISTING)))  # a listing's is only rougher
+            return next(
+                (each.found for each in known if time.monotonic() < each.at + _OLDEST_SHOWN), Estimated({})
+            )
 
     def _leave(self, subject: str, question: Question, *, is_polled: bool) -> _Task:
         """Callers share one wait, so that a crowd of them holds up nothing for longer than one would."""

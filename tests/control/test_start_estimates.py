@@ -206,6 +206,10 @@ def test_it_stands_still_while_the_loop_works_and_a_cached_view_gets_it_later():
     server.idle.set()
     eventually(lambda: server.worker.answered)
     assert cached.read(reads.waiting, "a/big")[0].estimate == "in about 3 hours at the latest"
+    server.idle.clear()
+    assert cached.read(reads.explain, "a/big").estimate == "in about 3 hours at the latest"  # the listing's
+    server.idle.set()
+    assert eventually(lambda: cached.read(reads.explain, "a/big").sizes).startswith("4 GPUs")
 
 
 def test_polling_spends_only_its_share_and_leaves_some_for_a_command(monkeypatch):
