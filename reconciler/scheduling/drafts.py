@@ -57,9 +57,9 @@ class Drafts:
                 capacity.give(each)
         return self._draft(job, replicas, access) if replicas else None
 
-    def place_in_any_group(self, queued: QueuedJob) -> Booking | None:
+    def place_in_any_group(self, queued: QueuedJob, mask: int = -1) -> Booking | None:
         for each in candidates(self._state, queued):
-            if draft := self.place(each, each.preferred, self._holds.access(each)):
+            if draft := self.place(each, each.preferred & mask, self._holds.access(each)):
                 return draft
         return None
 
@@ -179,8 +179,11 @@ class Drafts:
         return True
 
     def _put_back(self, draft: Booking) -> Booking | None:
-        """Where it was, or for a claimant in any free room."""
+        """Where it was, or for a claimant in any free room that keeps it in its reservation."""
         if self._state.fits(draft):
             self._restore(draft)
             return draft
-        return self.place_in_any_group(draft.queued) if draft.queued and draft.protected else None
+        if not (draft.queued and draft.protected):
+            return None
+        reserved = self._state.reservations.users.get(draft.id)
+        return self.place_in_any_group(draft.queued, reserved.nodes if reserved else -1)

@@ -50,7 +50,9 @@ class Reservations:
         self._state = state
         self.coming: list[Reserved] = []  # by rank
         self.covered: dict[str, Reserved] = {}  # by job
-        self.users: set[str] = set()  # those jobs, and the ones that a reservation covers only in part
+        self.users: dict[
+            str, Reserved
+        ] = {}  # those jobs, and the ones that a reservation covers only in part
         self._added: Counter[Account] = Counter()  # to each quota
         self._added_firm: Counter[Account] = Counter()
         self._kept: KeptGpus | None = None
@@ -61,8 +63,8 @@ class Reservations:
         accounts = self._state.accounts
         for terms in reservations:
             if terms.end > now:
-                tops = (accounts.by_key[f"{group}/{terms.project}"] for group in accounts.roots)
-                own = {leaf: None for top in tops for leaf in top.leaves}
+                tops = (accounts.by_key.get(f"{group}/{terms.project}") for group in accounts.roots)
+                own = {leaf: None for top in tops if top for leaf in top.leaves}
                 self.coming.append(Reserved(terms, own, frozenset(leaf.name for leaf in own)))
         self.refresh()
 
@@ -99,6 +101,7 @@ class Reservations:
 
     def _cover(self) -> None:
         state, was_covered, self.covered = self._state, self.covered, {}
+        were_users, self.users = self.users, {}
         added, added_firm = Counter[Account](), Counter[Account]()
         counted: Counter[Booking] = Counter()  # a job may need two reservations of its project
         for each in self.coming:
@@ -116,9 +119,9 @@ class Reservations:
                         each.firm_left -= part
                         added_firm[job.account] += part
                     counted[job] += part
+                    self.users[job.id] = each
                     if counted[job] == job.charge:
                         self.covered[job.id] = each
-        were_users, self.users = self.users, {job.id for job in counted}
         for leaf in list(self._added | added):
             self.add_to_quota(
                 leaf, added[leaf] - self._added[leaf], added_firm[leaf] - self._added_firm[leaf]

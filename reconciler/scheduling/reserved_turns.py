@@ -108,7 +108,7 @@ class ReservedTurns:
         elif mask := mask & job.scope.within(most):
             self._start(job, mask, reserved)
         if booking := state.bookings.get(queued.id):
-            reservations.users.add(queued.id)
+            reservations.users[queued.id] = reserved
             if booking.charge <= (reserved.firm_left if is_firm else reserved.unused):
                 reservations.covered[queued.id] = reserved
             reserved.unused -= min(booking.charge, reserved.unused)

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from reconciler.model import events
 from reconciler.model.prerequisites import Prerequisites
-from reconciler.planning.jobs import checkpoints, starts
-from reconciler.planning.nodes import disruption_budget, transitions
+from reconciler.planning.jobs import checkpoints, deferrals, starts
+from reconciler.planning.nodes import disruption_budget, transitions, windows
 from reconciler.reports import forecast
 from reconciler.scheduling import (
     accounts,
@@ -20,6 +20,8 @@ from reconciler.scheduling import (
     drafts,
     node_sets,
     ranking,
+    reservations,
+    reserved_turns,
     resources,
     scheduler,
     state,
@@ -241,6 +243,50 @@ def held_room():
     return lab.job("c/saves", checkpointEvery="30m")
 
 
+def pipeline():
+    return Lab().pool(gpus=4).projects(a=4).job("a/prep").job("a/train", after="prep")
+
+
+def nightly_job():
+    return Lab().pool().projects(a=1).job("a/nightly", cron="0 2 * * *")
+
+
+def closed_window():
+    lab = Lab().pool(rollout={"window": {"cron": "0 22 * * 6", "duration": "6h"}}).after(60)
+    return lab.put("NodePool", "gpu", maintenance={"id": "driver", "run": ["upgrade"]})
+
+
+def reserved_node():
+    lab = Lab().pool().projects(a=0, b=1)
+    lab.now = 366 * DAY
+    return lab.put("Reservation", "paper", project="a", gpus=1, start="1971-01-01", end="1971-02-01")
+
+
+def firm_borrower():
+    return reserved_node().job("b/firm", preemptible=False)
+
+
+def lent_reservation():
+    return reserved_node().job("b/first").after(HOUR).job("a/run")
+
+
+def defer_nothing(patch):
+    patch.setattr(deferrals, "follow_schedule", lambda *_: None)
+    patch.setattr(deferrals, "_is_met", lambda *_: True)
+
+
+def ignore_windows(patch):
+    patch.setattr(windows.Windows, "closed_until", lambda *_: 0.0)
+
+
+def lend_to_any_job(patch):
+    patch.setattr(reservations.Reservations, "closed_to", lambda *_: {})
+
+
+def give_no_reserved_turn(patch):
+    patch.setattr(reserved_turns.ReservedTurns, "take_all", lambda _: False)
+
+
 @pytest.mark.parametrize(
     ("cluster", "fault", "rule"),
     [
@@ -257,6 +303,11 @@ def held_room():
         (just_started, let_nothing_settle, "unfair"),
         (held_room, forget_loans, "hold"),
         (two_sweeps, ignore_owners, "turns"),
+        (pipeline, defer_nothing, "after"),
+        (nightly_job, defer_nothing, "cron"),
+        (closed_window, ignore_windows, "window"),
+        (firm_borrower, lend_to_any_job, "lent"),
+        (lent_reservation, give_no_reserved_turn, "reserved"),
     ],
 )
 def test_the_checker_notices_what_random_clusters_seldom_show(cluster, fault, rule, monkeypatch):
