@@ -67,6 +67,7 @@ def test_jobs_explain_and_the_dashboard_say_when_it_starts():
     assert "STARTS" in header and big.estimate in row
     why = read(lab, reads.explain, "a/big")
     assert why.sizes == "4 GPUs would start now; 8 in about 3 hours"
+    assert lab.explain("a/big").waits_until > big.estimated_start.latest and not why.waits_for
     assert {f"Expected start: {big.estimate}.", f"{why.sizes}."} <= set(explanation_text(why))
     cached = view_of(lab)
     common = {"section": "Jobs", "status": cached.overview.status}

@@ -64,6 +64,9 @@ class Estimates:
 
     def in_explanation(self, found: JobExplanation, stepped: World, observed: Observed) -> JobExplanation:
         (job,), sizes = self._filled([found.job], stepped, observed, is_asked=True, by=found.waits_until)
+        latest = job.estimated_start.latest if job.estimated_start else None
+        if latest is not None and found.waits_until is not None and latest < found.waits_until:
+            found = replace(found, waits_for="", waits_until=None)  # timeouts make room before that matters
         return replace(found, job=job, sizes=sizes)
 
     def _filled(
