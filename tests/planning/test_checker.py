@@ -270,6 +270,15 @@ def lent_reservation():
     return reserved_node().job("b/first").after(HOUR).job("a/run")
 
 
+def covered_borrower():
+    lab = reserved_node().job("a/run").after(HOUR).pool("other").job("a/more").after(HOUR)
+    return lab.put("NodePool", "gpu", labels={"tier": "fast"}).job("b/owed", constraints=["tier=fast"])
+
+
+def cover_nothing(patch):
+    patch.setattr(displacement.Claimant, "_is_covered", lambda *_: False)
+
+
 def defer_nothing(patch):
     patch.setattr(deferrals, "follow_schedule", lambda *_: None)
     patch.setattr(deferrals, "_is_met", lambda *_: True)
@@ -307,6 +316,7 @@ def give_no_reserved_turn(patch):
         (nightly_job, defer_nothing, "cron"),
         (closed_window, ignore_windows, "window"),
         (firm_borrower, lend_to_any_job, "lent"),
+        (covered_borrower, cover_nothing, "unfair"),
         (lent_reservation, give_no_reserved_turn, "reserved"),
     ],
 )

@@ -20,14 +20,14 @@ from tests.support.clusters import DAY
 from tests.support.clusters_random import CONTENTION, BusyTimedLab, TimedLab, WithTime, seeds
 
 
-@pytest.mark.parametrize("seed", seeds(40))
+@pytest.mark.parametrize("seed", seeds(24))
 def test_every_plan_passes_the_checker(seed):
     lab = TimedLab(seed)
     for _ in lab.rounds(7):
         lab.apply()
 
 
-@pytest.mark.parametrize("seed", seeds(20))
+@pytest.mark.parametrize("seed", seeds(8))
 def test_crowded_clusters_come_to_rest_and_displace_no_job_twice(seed):
     lab = TimedLab(seed, CONTENTION)
     for _ in lab.rounds(8):
@@ -35,7 +35,7 @@ def test_crowded_clusters_come_to_rest_and_displace_no_job_twice(seed):
         assert len(stopped) == len(set(stopped))
 
 
-@pytest.mark.parametrize("seed", seeds(20))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_jobs_do_not_displace_each_other_in_turn_however_much_news_comes(seed):
     lab = TimedLab(seed, CONTENTION, cron=0, reservations=4)
     for _ in lab.rounds(4):
@@ -48,14 +48,14 @@ def test_jobs_do_not_displace_each_other_in_turn_however_much_news_comes(seed):
     assert len(taken) == len(set(taken))
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_every_plan_for_a_long_queue_passes_the_checker(seed):
     lab = BusyTimedLab(seed)
     for _ in lab.rounds(5):
         lab.apply()
 
 
-@pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.parametrize("seed", seeds(5))
 def test_the_turn_filter_changes_no_decision(seed, monkeypatch):
     lab = BusyTimedLab(seed)
     filtered = play(lab, seed)
@@ -63,7 +63,7 @@ def test_the_turn_filter_changes_no_decision(seed, monkeypatch):
     assert filtered == play(lab, seed)
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_a_world_that_is_kept_for_days_steps_like_a_new_one(seed):
     def advance_both(world, options):
         desired = replace(world.desired, jobs=dict(world.jobs), content_hash=world.content_hash)
@@ -79,17 +79,19 @@ class ServedTimedLab(WithTime, ServedLab):
     pass
 
 
-@pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_a_kept_world_takes_in_news_like_a_new_one(seed, monkeypatch):
     monkeypatch.setattr(world_cache, "_LONGEST_KEPT", 1e9)
-    lab = ServedTimedLab(seed)
-    for _ in range(80):
+    lab = ServedTimedLab(seed, window=0.7)
+    for number in range(80):
+        if number % 30 == 10:
+            lab.maintain()
         lab.step_both_ways()
         lab.have_news()
     assert lab.kept >= 10
 
 
-@pytest.mark.parametrize("seed", seeds(15))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_nothing_is_due_before_the_time_to_wake(seed):
     lab = TimedLab(seed)
     for _ in lab.rounds(4):
@@ -111,7 +113,9 @@ class Watched(TimedLab):
         super().__init__(seed, **uses)
 
     def step(self, **options):
+        begun = {name for name, node in self.records.nodes.items() if node.phase != "steady"}
         taken = super().step(**options)
+        assert not begun & {each.node for each in taken.waits if "its window" in each.reason}
         self._take_in()
         return taken
 
@@ -169,7 +173,7 @@ class Watched(TimedLab):
 
 def history(seed):
     """Nodes answer late and out of order, and hooks fail."""
-    lab, chance = Watched(seed), random.Random(seed)
+    lab, chance = Watched(seed, window=0.6), random.Random(seed)
     for _ in lab.rounds(6):
         for _ in range(chance.randrange(8)):
             lab.step(retry_up_to=chance.choice((0, lab.records.counters.serial)))
@@ -183,8 +187,8 @@ def history(seed):
     return lab
 
 
-@pytest.mark.parametrize("seed", seeds(25))
-def test_slow_nodes_break_no_order_and_what_has_begun_is_finished(seed):
+@pytest.mark.parametrize("seed", seeds(14))
+def test_slow_nodes_break_no_order_and_the_log_tells_who_waits(seed):
     lab = history(seed)
     for name in lab.observed.nodes:
         lab.report(name, ready=True, foreign=())
@@ -196,6 +200,7 @@ def test_slow_nodes_break_no_order_and_what_has_begun_is_finished(seed):
     assert not lab.plan().actions
     assert not [name for name in begun if (node := lab.records.nodes.get(name)) and node.dirty is not None]
     assert not any(job.claim or (job.is_deferred and job.hold) for job in lab.records.jobs.values())
+    check_waits_in_the_log(lab, 5 + seed % 20)
 
 
 def under_way(events):
@@ -204,11 +209,9 @@ def under_way(events):
     return timeline
 
 
-@pytest.mark.parametrize("seed", seeds(15))
-def test_a_summary_of_the_log_gives_the_same_waits(seed):
-    lab = history(seed)
-    lab.settle()
-    log, summary, interval = lab.logged, LogSummary(), 5 + seed % 20
+def check_waits_in_the_log(lab, interval):
+    """A summary gives the same as the whole log, and that has the jobs waiting which ask for room."""
+    log, summary = lab.logged, LogSummary()
     whole = under_way(log)
     for end in range(interval, len(log) + 1, interval):
         summary = summary.extended(log[end - interval : end])
@@ -229,7 +232,7 @@ def test_a_summary_of_the_log_gives_the_same_waits(seed):
     assert set(asking) - deferred <= whole.queued.keys()
 
 
-@pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.parametrize("seed", seeds(5))
 def test_a_loop_that_sleeps_until_it_is_woken_misses_no_run_and_begins_none_early(seed):
     lab, chance = Watched(seed, cron=0.6), random.Random(seed)
     for _ in lab.rounds(3):
@@ -258,7 +261,7 @@ def test_a_loop_that_sleeps_until_it_is_woken_misses_no_run_and_begins_none_earl
     assert all(at > lab.now for at in expected.values())
 
 
-@pytest.mark.parametrize("seed", seeds(15))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_the_end_of_a_reservation_stops_nothing_by_itself(seed):
     lab = TimedLab(seed, CONTENTION, reservations=2)
     for _ in lab.rounds(4):

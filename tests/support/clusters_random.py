@@ -348,7 +348,14 @@ class WithTime:
         windows = ("*/20 * * * *", "5m"), ("0 * * * *", "30m"), ("0 22 * * *", "6h")
         if window := self._sometimes("window", *windows):
             self.documents["NodePool", name]["rollout"]["window"] = {"cron": window[0], "duration": window[1]}
-            self._rates["transitions"] = 1
+
+    def maintain(self):
+        """The pools that have a window."""
+        for name in self.pools:
+            if "window" in self.documents["NodePool", name]["rollout"]:
+                self.put(
+                    "NodePool", name, maintenance={"id": f"m{self._times.randrange(99)}", "run": ["upgrade"]}
+                )
 
     def _reserve(self):
         times = self._times
@@ -369,6 +376,8 @@ class WithTime:
 
     def edit(self):
         super().edit()
+        if self._times.random() < 0.3:
+            self.maintain()
         if self._uses["reservations"] and self._times.random() < 0.3:
             self.commit_edits([self._reserve])
 
