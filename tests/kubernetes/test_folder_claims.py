@@ -72,6 +72,25 @@ def test_a_plan_says_that_a_folder_stays_on_its_node_even_once_claims_are_on(lab
     assert lab.apply(K)["actions"] == []
 
 
+def test_a_claim_that_was_never_used_does_not_take_the_place_of_a_folder_on_a_node(lab, plane):
+    lab.write("cluster", WITH_CLAIMS)
+    lab.write("jobs", job("a"))
+    lab.apply(K)
+    [unused] = [each["metadata"]["name"] for each in plane.items(CLAIMS)]
+    lab.write("cluster", doc("Cluster", "lab"))
+    lab.write("jobs", job("a", run=2))
+    lab.apply(K)
+    node = node_of(plane)
+    bind(plane, unused, node)  # its volume comes late
+    [warning] = warnings_of_a_drain(lab, node)
+    assert warning.endswith(f"only {node} can reach it")
+    lab.remove("nodes")
+    lab.write("cluster", WITH_CLAIMS)
+    lab.write("jobs", job("a", run=3))
+    assert "start" in [each["type"] for each in lab.apply(K)["actions"]]
+    assert "persistentVolumeClaim" not in str(plane.job_pods()["team-a/a", 0]["spec"]["volumes"])
+
+
 def test_a_job_out_of_reach_of_its_volume_gets_another_and_gc_deletes_all(lab, plane, open_backend):
     def claims():
         return [
@@ -91,7 +110,11 @@ def test_a_job_out_of_reach_of_its_volume_gets_another_and_gc_deletes_all(lab, p
     lab.apply(K)
     [second] = set(claims()) - {first}
     assert second in str(plane.job_pods()["team-a/a", 0]["spec"]["volumes"])
+    lab.write("nodes", doc("Node", ({"gpu-0", "gpu-1"} - {home}).pop(), state="drained"))
+    lab.apply(K)
+    assert first in str(plane.job_pods()["team-a/a", 0]["spec"]["volumes"])  # not the newer, empty one
 
+    lab.write("nodes", doc("Node", home, state="drained"))
     lab.write("cluster", doc("Cluster", "lab", kubernetes={"folderClaims": {"size": "2Gi"}}))
     lab.write("jobs", job("a", run=2))
     lab.apply(K)

@@ -4,7 +4,7 @@ With the Cluster's `folderClaims`, each rank of a job gets a PersistentVolumeCla
 themselves whose they are, so the records know nothing of them, and a lost state loses none.
 
 No checkpoint is given up to a change of that setting. A rank that has a claim keeps using it, and one that has a folder
-on a node keeps using those.
+on a node keeps using those, whatever claims its refused starts have left.
 
 Some volumes can be reached only from one node or zone. A replica that starts elsewhere gets a new claim, as it would
 get a new folder on another node, and the old one is kept for its return.
@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from reconciler.backends.kubernetes import names
+from reconciler.backends.kubernetes import names, statuses
 from reconciler.backends.kubernetes.annotations import PodAnnotation, encoded, pod_annotation
 from reconciler.backends.kubernetes.api import ApiError, KubeApi, ignoring
 from reconciler.backends.kubernetes.informer import Informer
@@ -187,17 +187,31 @@ class FolderPlaces:
         pods: Iterable[Pod],
     ) -> None:
         self.settings = settings
+        self._settings_digest = digest(settings) if claims else ""
         self._claims = claims
-        oldest_first = (
-            sorted(map(pod_annotation, pods), key=lambda each: each.serial) if settings or claims else ()
-        )
-        self._last_pods = {(each.job_serial, each.rank): each for each in oldest_first if each.job}
+        self._last_pods: dict[tuple[int, int], PodAnnotation] = {}
+        self._begun: dict[tuple[int, int], list[PodAnnotation]] = {}  # those whose command ran, oldest first
+        for pod in sorted(pods, key=lambda each: pod_annotation(each).serial) if settings or claims else ():
+            if (about := pod_annotation(pod)).job:
+                self._last_pods[about.job_serial, about.rank] = about
+                if statuses.began_at(pod):
+                    self._begun.setdefault((about.job_serial, about.rank), []).append(about)
 
-    def claims_of(self, record: JobRecord, rank: int) -> list[FolderClaim]:
-        return self._claims.get((record.serial, rank), [])
+    def _usable_claims(self, record: JobRecord, rank: int) -> list[FolderClaim]:
+        """The one with the latest work first: a newer claim may be of a start that was refused.
+
+        Not one that has found no volume under other settings, as with a mistyped class. It has nothing to lose.
+        """
+        claims = self._claims.get((record.serial, rank), [])
+        last_use = {each.claim: each.serial for each in self._begun.get((record.serial, rank), ())}
+        usable = (each for each in claims if each.pending_under in ("", self._settings_digest))
+        return sorted(usable, key=lambda each: (-last_use.get(each.name, 0), bool(each.pending_under)))
 
     def uses_claims(self, record: JobRecord, rank: int) -> bool:
-        if self.claims_of(record, rank):
+        begun = self._begun.get((record.serial, rank))
+        if begun and all(each.folder for each in begun):
+            return False
+        if self._usable_claims(record, rank):
             return True
         last = self._last_pods.get((record.serial, rank))
         is_running = bool(last and record.attempt and last.serial == record.attempt.serial)
@@ -206,14 +220,8 @@ class FolderPlaces:
         return self.settings is not None and not is_on_a_node
 
     def claim_for(self, record: JobRecord, rank: int, node: KubeNode) -> str:
-        """The existing claim that a replica on this node would use, if there is one.
-
-        Not one that has found no volume under other settings, as with a mistyped class. It has nothing to lose.
-        """
-        usable = (
-            each for each in self.claims_of(record, rank) if each.pending_under in ("", digest(self.settings))
-        )
-        return next((each.name for each in usable if each.reach.has(node)), "")
+        """The existing claim that a replica on this node would use, if there is one."""
+        return next((each.name for each in self._usable_claims(record, rank) if each.reach.has(node)), "")
 
     def staying(self, records: Records, nodes: Mapping[str, KubeNode]) -> dict[int, tuple[str, ...]] | None:
         """For `Prerequisites.staying_folders`."""
@@ -237,8 +245,7 @@ class FolderPlaces:
 
     def _reach_in_use(self, record: JobRecord, rank: int) -> Reach | None:
         """Of the claim that it last used, if only some nodes can reach that."""
-        claims, last = self.claims_of(record, rank), self._last_pods.get((record.serial, rank))
-        claims = [each for each in claims if last and each.name == last.claim] or claims
+        claims = self._usable_claims(record, rank)
         return claims[0].reach if claims and claims[0].reach.terms else None
 
 

@@ -115,7 +115,7 @@ class FolderReading:
         """As its Pod would have had it, before somebody deleted that."""
         request, store = self._request, self._state.head.store
         about = PodAnnotation(VERSION, store, request.node, image=image)
-        if claims := self._claims():
+        if claims := [each for each in self._claims() if not each.pending_under]:
             node = self._api.get(f"{NODES}/{request.node}", KubeNode)
             in_reach = [each for each in claims if node and each.reach.has(node)]
             return replace(about, claim=(in_reach or claims)[0].name)
