@@ -37,6 +37,7 @@ _ALWAYS_TOLERATED = (
     PodToleration("node.kubernetes.io/unreachable", "Exists", effect="NoExecute"),
 )
 _NO_GPU = {"CUDA_VISIBLE_DEVICES": "", "NVIDIA_VISIBLE_DEVICES": "void"}  # CUDA's images would get every GPU
+_GIVEN_GPUS = "NVIDIA_VISIBLE_DEVICES"  # a Pod's own value would override the device plugin's
 _REPORT = "/dev/termination-log"
 _CHECKOUT = f"""
 command -v git >/dev/null || {{ echo "its image has no git" >&2; exit 127; }}
@@ -337,10 +338,11 @@ def _environment(job: Job, request: Request, trusted: dict[str, str]) -> tuple[d
     """The plain values, and the references to secrets."""
     launch, secret = job.launch, names.project_secret(job.project)
     defaults = torchrun_defaults(trusted, request.gpus) | {"PYTHONUNBUFFERED": "1"}
-    plain = {key: value for key, value in (defaults | launch.env).items() if key not in launch.secrets}
+    left_out = {*launch.secrets, _GIVEN_GPUS}
+    plain = {key: value for key, value in (defaults | launch.env).items() if key not in left_out}
     secrets: list[Json] = [
         {"name": variable, "valueFrom": {"secretKeyRef": {"name": secret, "key": key}}}
         for variable, key in launch.secrets.items()
-        if variable not in trusted
+        if variable not in trusted and variable != _GIVEN_GPUS
     ]
     return plain | trusted, secrets

@@ -57,6 +57,7 @@ rm "$recipe" && : >"unpacked-$1"
 """
 # Its arguments are the sources. Only a sure absence counts: root may be refused a look into a network file system.
 # Links are followed by hand, since an absolute one would lead into the container.
+# The job's own image has written `user/id`. As a link, it could have an error quote any of the node's files.
 _PREPARE = f"""
 cd {_SCRATCH} && ls >/dev/null || exit 127
 is_missing() {{
@@ -80,6 +81,7 @@ for source; do
     if is_missing "$source"; then printf '%s\\n' "can't mount $source: {names.NO_SUCH_PATH}" >&2; exit 1; fi
 done
 if [ -d user ]; then
+    [ ! -L user/id ] || {{ echo "its image didn't say which user it runs as" >&2; exit 1; }}
     read -r owner <user/id && current=$(stat -c %u:%g own) || exit
     if [ "$current" = "$owner" ] || chown -hR "$owner" own; then
         chmod 700 own || [ -d outer ]
