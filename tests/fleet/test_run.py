@@ -91,6 +91,9 @@ def test_run_says_why_it_waits_and_outlives_a_restart_and_ctrl_c_stops_nothing(f
     process.send_signal(signal.SIGINT)
     assert "reconciler cancel team-a/late" in process.communicate()[1] and process.returncode == 130
     assert [each.job for each in client(fleet, "ana").jobs(mine=True, states=["running"])] == ["team-a/late"]
+    listed = run(fleet, "ben", "jobs", "--mine", "-p", "team-a")[0]
+    assert "wide" in listed and "late" not in listed
+    assert client(fleet, "ben").jobs(project="closed") == []
     following = start(fleet, "ben", "logs", "-f", "late")
     read_until(following.stdout, "begun")
     run(fleet, "ana", "cancel", "late")
