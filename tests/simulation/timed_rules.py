@@ -112,7 +112,7 @@ class TimedInvariants(Invariants):
         super().went_back_to(records)
         jobs, nodes = records.jobs.items(), records.nodes.items()
         self.succeeded = {self.work[job] for job, each in jobs if each.outcome == "succeeded"}
-        self.began = {self.work[job] for job, each in jobs if each.is_past_parents}
+        self.began = {self.work[job] for job, each in jobs if each.is_past_parents or each.attempt}
         self.running, self.last_run, self.idle_since = set(self.current), {}, {}
         self.in_a_run = {job for job, each in jobs if each.cron and not (each.next_run or each.outcome)}
         self.in_transition = {name for name, each in nodes if each.phase != "steady"}

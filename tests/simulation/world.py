@@ -391,8 +391,9 @@ class CrashSimulation:
         random = self.random
         faults = _FAULTS if random.random() < 0.5 else ["jobs", *random.sample(_FAULTS, 3)]
         faults = [*faults, *["run", "cancel", "retry"] * (1 + len(faults) // 12) * self.has_people]
-        faults += ["times", "nodes", "long stop"] * (1 + len(faults) // 16) * self.is_timed
-        return [*faults, *[random.choice(["backup", "nodes", "nodes", "nodes"])] * (len(faults) // 4)]
+        faults += ["times", "long stop"] * (1 + len(faults) // 16) * self.is_timed
+        count = len(faults) // 4 + self.is_timed
+        return [*faults, *[random.choice(["backup", "nodes", "nodes", "nodes"])] * count]
 
     def storm(self, faults=()):
         random = self.random
