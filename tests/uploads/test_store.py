@@ -199,12 +199,14 @@ def test_uploads_leave_the_state_its_room(tmp_path):
         assert not reserve.is_needed() and shutil.disk_usage(disk).free > 4 << 20
 
 
-def test_a_backup_has_the_uploads_and_down_removes_them(lab):
+def test_a_backup_has_the_uploads_and_submitted_jobs_and_down_removes_them(lab):
     lab.apply()
     sender = Sender(lab.top)
     digest = sender.send({"a": "1"})
+    lab.run("run", "-d", "-p", "team-a", "--name", "kept", "-g", 99, "--no-folder", "--", "true")
     backup(lab.state, lab.top / "backup")
     restore(lab.top / "backup", lab.top / "restored")
+    assert list(LocalBackend(lab.top / "restored", "lab").observe().records.submissions) == ["team-a/kept"]
     assert files_in(LocalBackend(lab.top / "restored", "lab").uploads.archive("a", digest)) == {"a": b"1"}
     lab.run("down", "--yes")
     assert not list(lab.state.glob("uploads*"))
