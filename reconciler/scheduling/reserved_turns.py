@@ -87,26 +87,36 @@ class ReservedTurns:
     def _start_one(self, reserved: Reserved, failed: set[tuple[Account, JobClass]]) -> bool:
         """Of a department's projects, the one that uses the fewest GPUs goes first."""
         for account in sorted(reserved.leaves, key=lambda each: (each.used, each.key)):
-            most = reserved.unused and reserved.unused + _unused_quota(account)
+            most = _most_claimed(reserved, account)
             for job_class in list(self._state.turn_order(account)):
                 queued, charge = job_class.jobs[0], job_class.charges[account]
                 has_a_turn = 0 < charge <= most or _lacks_only_its_quota(queued, account, charge, reserved)
                 if has_a_turn and (account, job_class) not in failed:
-                    if self._take_turn(reserved, account, queued, most):
+                    if self._start_in_any_group(reserved, account, job_class):
                         return True
                     failed.add((account, job_class))
         return False
 
-    def _take_turn(self, reserved: Reserved, account: Account, queued: QueuedJob, most: int) -> bool:
+    def _start_in_any_group(self, reserved: Reserved, account: Account, job_class: JobClass) -> bool:
+        """A stop is the last resort, where the reservation's nodes are in several groups."""
+        queued, others = job_class.jobs[0], [each for each in job_class.charges if each is not account]
+        turns = [(each, False) for each in ([account, *others] if others else ())] + [(account, True)]
+        return any(self._take_turn(reserved, each, queued, may_displace=may) for each, may in turns)
+
+    def _take_turn(
+        self, reserved: Reserved, account: Account, queued: QueuedJob, *, may_displace: bool
+    ) -> bool:
+        most = _most_claimed(reserved, account)
         state, reservations, is_firm = self._state, self._state.reservations, not queued.job.terms.preemptible
         reservations.add_to_quota(account, reserved.unused, reserved.firm_left * is_firm)
         job = candidate(state, queued, account.group)
         assert job, "a backlog has only jobs that its group could take"
         mask = job.preferred & job.eligible & reserved.nodes
+        may_displace = may_displace and not queued.past.on_probation
         if job.scope.charge > most:
-            self._start_as_usual(job, mask)
+            self._start_as_usual(job, mask, may_displace=may_displace)
         elif mask := mask & job.scope.within(most):
-            self._start(job, mask, reserved)
+            self._start(job, mask, reserved, may_displace=may_displace)
         if booking := state.bookings.get(queued.id):
             reservations.users[queued.id] = reserved
             if booking.charge <= (reserved.firm_left if is_firm else reserved.unused):
@@ -116,16 +126,16 @@ class ReservedTurns:
         reservations.add_to_quota(account, -reserved.unused, -reserved.firm_left * is_firm)
         return booking is not None
 
-    def _start_as_usual(self, job: Candidate, mask: int) -> None:
+    def _start_as_usual(self, job: Candidate, mask: int, *, may_displace: bool) -> None:
         access, job = self._holds.access(job), replace(job, preferred=mask)
-        if not mask or self._drafts.place(job, mask, access) or job.queued.past.on_probation:
+        if not mask or self._drafts.place(job, mask, access) or not may_displace:
             return
         if found := find_victims(self._state, self._context, job, access):
             self._drafts.displace(job, found, access)
 
-    def _start(self, job: Candidate, mask: int, reserved: Reserved) -> None:
+    def _start(self, job: Candidate, mask: int, reserved: Reserved, *, may_displace: bool) -> None:
         access = self._holds.full_access()
-        if self._drafts.place(job, mask, access) or job.queued.past.on_probation:
+        if self._drafts.place(job, mask, access) or not may_displace:
             return
         charge = next(charge for charge, nodes in job.scope.charges if nodes & mask == mask)
         for reach in _Reach:
@@ -135,10 +145,10 @@ class ReservedTurns:
                 return
 
 
-def _unused_quota(leaf: Account) -> int:
-    """As far as it is safe from reclaim: a department that has promised more than it has protects only its own."""
+def _most_claimed(reserved: Reserved, leaf: Account) -> int:
+    """What is unused of it, and of the quota that is safe: less, in a department that has promised more than it has."""
     bounds = (each for each in leaf.path if each is leaf or each.oversubscribed)
-    return max(min(each.quota - each.used for each in bounds), 0)
+    return reserved.unused and reserved.unused + max(min(each.quota - each.used for each in bounds), 0)
 
 
 def _lacks_only_its_quota(queued: QueuedJob, account: Account, charge: int, reserved: Reserved) -> bool:

@@ -191,3 +191,9 @@ def test_a_promise_is_taken_back_once_the_job_would_no_longer_end_in_time():
     assert lab.records.jobs["b/brief"].claim
     at(lab, START - HOUR)
     assert "b/brief" not in lab.running()
+
+
+def test_free_room_in_another_group_comes_before_a_stop():
+    lab = cluster(b={"default": 8}).jobs("b", 8).after(60).pool("spare", gpus=4, quotaGroup="other")
+    assert not stops(at(reserve(lab).job("a/run", gpus=4), START))
+    assert lab.running()["a/run"] == ["spare-0"]
