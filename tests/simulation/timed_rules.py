@@ -85,6 +85,8 @@ class TimedInvariants(Invariants):
                 self.has_served.discard(event.node)
         self.last_run = {job: each for job, each in self.last_run.items() if each[1] < at + _WRONG_CLOCK}
         jobs = self._wanted() if self.world.in_force else {}
+        schedules = {(job.id, job.cron) for job in jobs.values()}
+        self.idle_since = {key: since for key, since in self.idle_since.items() if key in schedules}
         self.once_met |= {
             (job.id, each.job) for job in jobs.values() for each in job.after if self._is_met(each, jobs)
         }
@@ -105,7 +107,7 @@ class TimedInvariants(Invariants):
         exited_well = codes == [0] * self.attempts[serial][0].terms.replicas
         if exited_well and event.how == "succeeded" and event.job not in self.cancelled:
             self.succeeded.add(work)
-        if work in self.finished and work == self.work[event.job]:
+        if (work in self.finished or event.then == "finish") and work == self.work[event.job]:
             self.in_a_run.discard(event.job)
 
     def went_back_to(self, records):
