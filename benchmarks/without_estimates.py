@@ -7,9 +7,10 @@ import sys
 from math import inf
 
 from reconciler.cli.main import main
+from reconciler.model.plan import StartEstimate
 from reconciler.reports.estimates.estimator import Estimator
 
 if __name__ == "__main__":
-    Estimator.starts = lambda self, job_ids: dict.fromkeys(job_ids)
+    Estimator.starts = lambda self, job_ids: dict.fromkeys(job_ids, StartEstimate(None, None, None))
     Estimator.likely = lambda self, job_ids: dict.fromkeys(job_ids, inf)
     sys.exit(main())
