@@ -24,7 +24,7 @@ from reconciler.repo.load import load
 from reconciler.reports.estimates.estimator import Estimator
 from reconciler.reports.estimates.playback import Playback, unfinished_part
 
-SLICES = (TraceSlice(32, every=4), TraceSlice(16, every=8, first=1))
+SLICES = (TraceSlice(32, every=4), TraceSlice(16, every=8, first=1), TraceSlice(64, every=2, first=1))
 QUESTIONS = 200  # of each slice
 TIMEOUT_FACTOR = 3
 INSIDE_AIM = 0.8
