@@ -233,7 +233,7 @@ def real_starts(lab, wanted):
             lab.exit(job_id, None, interrupted=True)
 
 
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", [*range(5), 71, 100])
 def test_random_clusters(seed):
     lab = random_lab(seed)
     plan, world = forecast(lab.desired, lab.observed, lab.now, CALENDAR)

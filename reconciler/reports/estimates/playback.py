@@ -158,7 +158,8 @@ class Playback:
             if self._idle_instants > patience:
                 at, patience = self._next_news(), _IDLE_INSTANTS_AGAIN
             else:
-                at = self._next_instant(is_exact=self._work < _EXACT_PART * most_work)
+                is_bound = self._run_time is None  # a change of order could break it
+                at = self._next_instant(is_exact=is_bound or self._work < _EXACT_PART * most_work)
             if not self._waiting or at == inf:
                 return Played(self._starts, None)
             due = world.take_moments(until=at)
