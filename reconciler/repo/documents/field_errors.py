@@ -22,6 +22,8 @@ _OBJECT_FORMS: dict[str | int, type[Section]] = {
     "tolerations": TolerationObject,
     "toleratedTaints": TolerationObject,
 }
+# What other schedulers call these fields.
+_OUR_NAMES = {"schedule": "cron", "dependsOn": "after", "needs": "after"}
 
 
 def describe(
@@ -91,6 +93,8 @@ def _extra(model: type[Section], inner: FieldPath, document: SourceDocument) -> 
     section, path, key = _section_at(model, inner[:-1]), ("spec", *inner), inner[-1]
     if section is TolerationObject and key == "tolerationSeconds":
         hint = "It isn't supported: a toleration holds for as long as the job runs. Remove it."
+    elif (ours := _OUR_NAMES.get(str(key))) in section.field_names():
+        hint = f"Did you mean {ours!r}?"
     elif subsection := _subsection_with(section, str(key)):
         hint = f"It belongs under {subsection}."
     else:
