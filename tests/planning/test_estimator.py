@@ -132,6 +132,17 @@ def test_a_job_that_needs_a_transition_starts_in_the_window():
     assert waits(lab.job("a/half", resources={"gpuMemory": "50%"})) == {"a/half": (opens, opens, opens)}
 
 
+@pytest.mark.parametrize(("timeout", "after_the_window"), [(None, None), ("7d", 7 * DAY)])
+def test_a_job_that_has_outlasted_its_like_is_not_taken_to_be_short_once_it_restarts(
+    timeout, after_the_window
+):
+    lab = Lab().pool(rollout={"window": {"cron": "0 22 * * 6", "duration": "6h"}}).projects(a=1)
+    with_history(lab, "a/try", 60).job("a/long", timeout=timeout).settle()
+    lab.after(HOUR).job("a/next").put("NodePool", "gpu", maintenance={"id": "driver", "run": ["upgrade"]})
+    opens = 2 * DAY + 22 * HOUR
+    assert estimates(lab)["a/next"].likely == (after_the_window and opens + after_the_window)
+
+
 def test_a_reservation_starts_its_projects_job():
     lab = busy().projects(b=0).job("b/paper")
     lab.now = 365 * DAY

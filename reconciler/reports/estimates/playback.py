@@ -143,6 +143,7 @@ class Playback:
         self._options = StepOptions(retry_up_to=observed.records.counters.serial)
         self._starts: dict[str, float] = {}
         self._runs = Counter[str]()  # of the jobs with `cron`, and of services
+        self._outlasting: set[str] = set()  # jobs that have run for longer than their like, and may restart
         self._work = self._idle_instants = 0
 
     def play(self, wanted: Collection[str], most_work: int, pause: Callable[[], None]) -> Played:
@@ -198,8 +199,12 @@ class Playback:
             at = job.latest_end(began)
         else:
             at = inf if job.terms.timeout is None else began + job.terms.timeout
-            if job.restart != "always":
-                at = min(at, world.now + self._run_time(job, max(world.now - began, 0)))
+            if job.restart != "always" and job_id not in self._outlasting:
+                elapsed = max(world.now - began, 0)
+                remaining = self._run_time(job, elapsed)
+                if elapsed and not job.cron and remaining >= (job.terms.timeout or inf) - elapsed:
+                    self._outlasting.add(job_id)
+                at = min(at, world.now + remaining)
         if at < inf:
             world.expect(job_id, max(at, world.now), is_ending=True)
 
