@@ -40,3 +40,4 @@ class Review(Value, frozen=True):
     moved_starts: tuple[MovedStart, ...] = ()  # by the change from the base; the largest moves first
     windows_of_base: tuple[str, ...] = ()  # the pools whose coming window is just as it is without the change
     changes_sharing: bool = False  # quotas, pools or fair-share settings differ from the base's
+    cuts_of_base: tuple[str, ...] = ()  # the reservations that cut into quotas just so without the change

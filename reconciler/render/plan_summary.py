@@ -128,7 +128,7 @@ class PlanSummary:
         left = [f"{counted(len(plan.reruns), 'finished job')} to run again"] * bool(plan.reruns)
         left += [f"{counted(len(plan.pending), 'job')} waiting"] * bool(plan.pending)
         left += [f"{counted(len(self.moved), 'expected start')} moved"] * bool(self.moved)
-        cutting = sum(bool(each.cuts) for each in plan.reservations)
+        cutting = sum(bool(each.cuts) for each in plan.reservations if each.name not in review.cuts_of_base)
         left += [f"{counted(cutting, 'reservation')} cutting into quotas"] * bool(cutting)
         left += [f"{counted(len(self.blocked), 'node')} blocked"] * bool(self.blocked)
         now = ", ".join(done) if plan.actions else "no changes" + " now" * bool(self.windows)

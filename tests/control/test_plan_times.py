@@ -65,6 +65,11 @@ def test_a_reservation_says_whose_guarantee_it_cuts_into():
         assert "from Mon 1971-05-10 09:00 JST to Mon 1971-05-17 09:00 JST" in shown
         assert "cuts 3 GPUs in the group default from the guarantee of b (quota 4)" in shown
         assert "1 GPU can't be guaranteed" in shown
+        assert "1 reservation cutting into quotas" in shown
+
+    base = applied(lab)
+    assert "cutting into quotas" not in text(review(lab.put("Project", "a", members=["ann"]), base))
+    assert "cutting into quotas" in text(review(lab.put("Reservation", "paper", gpus=4), base))
 
 
 @pytest.fixture

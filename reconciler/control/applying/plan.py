@@ -138,6 +138,7 @@ def review_change(
         moved,
         tuple(_same_windows(plan, before.plan)) if before else (),
         base is not None and changes_sharing(base, desired),
+        tuple(_same_cuts(plan, before.plan)) if before else (),
     )
     return PlanResult(review, after)
 
@@ -160,6 +161,14 @@ def _same_windows(plan: Plan, other: Plan) -> list[str]:
     """The pools in which the same transitions wait for the same time."""
     known = {(each.opens, each.nodes, each.causes) for each in other.windows}
     return [each.pool for each in plan.windows if (each.opens, each.nodes, each.causes) in known]
+
+
+def _same_cuts(plan: Plan, other: Plan) -> list[str]:
+    """The reservations that cut as much from the same quotas, for the same time."""
+    known = {each.name: (each.start, each.end, each.cuts) for each in other.reservations}
+    return [
+        each.name for each in plan.reservations if known.get(each.name) == (each.start, each.end, each.cuts)
+    ]
 
 
 def _located(diagnostics: Iterable[Diagnostic]) -> list[str]:
