@@ -34,7 +34,7 @@ client = Client()
 for number in range(int(sys.argv[2])):
     client.run(["./job.sh", f"{sys.argv[1]}{number}"], gpus=1)
 """
-_STARTS_A_RUN = 5  # a single start is over so soon that it takes more of them
+_STARTS_A_RUN = 15  # Slurm starts a job anywhere within a second, so the median of a few says little
 _CLONE_NEWNET = 0x40000000
 _NO_PEER = (
     f"NO PEER: as root, `apt-get download {PACKAGES}`, unpack each with `dpkg-deb --extract DEB DIR`,"

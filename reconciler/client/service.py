@@ -1,5 +1,7 @@
 """How commands reach a cluster with `--server`: over HTTP, so that `reconciler serve` stays its only writer."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -14,22 +16,23 @@ from msgspec.structs import replace
 
 from reconciler.client.connection import Refused, Unavailable, call, connect
 from reconciler.client.login import OTHER_CLUSTER_HINT
-from reconciler.model.desired import AppliedRevision, Cluster, DesiredState
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.folders import FolderReport, JobFolder
-from reconciler.model.gpu_map import Overview
-from reconciler.model.progress import ApplyResult, Progress
-from reconciler.model.views import StatusView
 from reconciler.wire import jobs
-from reconciler.wire.api import PREFIX, ApplyReceipt, ApplyRequest, FolderRemoval, ProgressPage
+from reconciler.wire.api import PREFIX
 from reconciler.wire.jobs import ChangeRequest, JobChange, RunReceipt, RunRequest
 from reconciler.wire.uploads import UPLOAD_PATH, UploadReply, UploadRequest
 from reconciler.wire.versions import check_version
 
-if TYPE_CHECKING:  # the reads bring the planner with them, and `run` has sent its job before it needs one
+if (
+    TYPE_CHECKING
+):  # these bring the model and the planner with them, and `run` has sent its job before it needs those
     from reconciler.control.inspecting.reads import Read
     from reconciler.control.service import LiveState, ReviewedRevision
+    from reconciler.model.desired import AppliedRevision, DesiredState
+    from reconciler.model.folders import FolderReport, JobFolder
+    from reconciler.model.progress import ApplyResult, Progress
+    from reconciler.wire.applying import ApplyReceipt, FolderRemoval
     from reconciler.wire.streams import Operation, Stream
 
 P = ParamSpec("P")
@@ -54,7 +57,7 @@ class RemoteService:
         given = {key: value for key, value in query.items() if value is not None}
         return _decoded(call(self._client, "GET", f"{PREFIX}/{path}", params=given).content, kind)
 
-    def reader(self) -> "RemoteService":
+    def reader(self) -> RemoteService:
         return self
 
     @cached_property
@@ -65,9 +68,11 @@ class RemoteService:
 
     @property
     def desired(self) -> DesiredState:
+        from reconciler.model.desired import Cluster, DesiredState
+
         return self.accepted.desired if self.accepted else DesiredState(Cluster(""), "")
 
-    def read(self, read: "Read[P, T]", /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def read(self, read: Read[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         query = read.signature.bind(*args, **kwargs).arguments
         ask = partial(self._get, read.path, read.signature.return_annotation, **query)
         try:
@@ -83,6 +88,8 @@ class RemoteService:
     def _located(self, result: object) -> object:
         """Gives the server's URL as the cluster's location, in place of the server's own state folder."""
         from reconciler.control.inspecting.snapshots import FORMAT, Snapshot
+        from reconciler.model.gpu_map import Overview
+        from reconciler.model.views import StatusView
 
         if isinstance(result, Snapshot):
             check_version(result.format_version, FORMAT.version, "the server's snapshot")
@@ -100,7 +107,7 @@ class RemoteService:
             for each in self.read(reads.jobs, state="running,stopping")
         )
 
-    def state(self, desired: DesiredState) -> "LiveState":
+    def state(self, desired: DesiredState) -> LiveState:
         from reconciler.control.inspecting import reads
         from reconciler.control.service import LiveState
         from reconciler.planning.predict import with_simulated_nodes
@@ -116,10 +123,12 @@ class RemoteService:
         return LiveState(with_simulated_nodes(named, desired), accepted)
 
     @contextmanager
-    def applier(self, desired: DesiredState) -> Iterator["RemoteService"]:
+    def applier(self, desired: DesiredState) -> Iterator[RemoteService]:
         yield self
 
-    def apply(self, reviewed: "ReviewedRevision", *, wait: bool) -> Iterator[Progress | ApplyResult]:
+    def apply(self, reviewed: ReviewedRevision, *, wait: bool) -> Iterator[Progress | ApplyResult]:
+        from reconciler.wire.applying import ApplyReceipt, ApplyRequest
+
         loaded = reviewed.loaded
         sent = ApplyRequest(
             dict(loaded.files),
@@ -139,6 +148,8 @@ class RemoteService:
         return self._follow(_decoded(response.content, ApplyReceipt), wait)
 
     def _follow(self, receipt: ApplyReceipt, wait: bool) -> Iterator[Progress | ApplyResult]:
+        from reconciler.wire.applying import ProgressPage
+
         cursor = receipt.cursor
         while True:
             try:
@@ -172,7 +183,7 @@ class RemoteService:
 
         return send_folder(folder, send)
 
-    def open_stream(self, job: str, replica: int, operation: "Operation") -> "Stream":
+    def open_stream(self, job: str, replica: int, operation: Operation) -> Stream:
         from reconciler.client.relay import open_stream
         from reconciler.wire.relay import OPEN_PATH, Opening
 
@@ -228,6 +239,9 @@ class RemoteService:
         return self._folders("GET", "old-folders")
 
     def remove_folders(self, folders: Sequence[JobFolder]) -> FolderReport:
+        from reconciler.model.folders import FolderReport
+        from reconciler.wire.applying import FolderRemoval
+
         removed: list[JobFolder] = []
         problems: dict[str, str] = {}
         for first in range(0, len(folders), _FOLDERS_AT_ONCE):
@@ -238,6 +252,8 @@ class RemoteService:
         return FolderReport(tuple(removed), problems)
 
     def _folders(self, method: str, path: str, message: FolderRemoval | None = None) -> FolderReport:
+        from reconciler.model.folders import FolderReport
+
         response = call(self._client, method, f"{PREFIX}/{path}", message=message, timeout=_LONGEST_GC)
         return cast(FolderReport, _decoded(response.content, FolderReport))
 

@@ -4,11 +4,13 @@ The rules are applied to each request, with the revision in force, so a member w
 """
 
 import re
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from reconciler.model.desired import DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.jobs import Job, project_of
+
+if TYPE_CHECKING:  # every client needs `Forbidden`
+    from reconciler.model.desired import DesiredState
 
 CallerRole = Literal["plan", "read", "user", "admin"]
 
@@ -31,18 +33,18 @@ class Caller(NamedTuple):
     name: str
     role: CallerRole
 
-    def projects(self, desired: DesiredState) -> list[str]:
+    def projects(self, desired: "DesiredState") -> list[str]:
         """Those of which it is a member."""
         return [name for name, project in desired.projects.items() if self.name in project.members]
 
-    def is_member(self, desired: DesiredState, project: str) -> bool:
+    def is_member(self, desired: "DesiredState", project: str) -> bool:
         return project in desired.projects and self.name in desired.projects[project].members
 
-    def may_look_inside(self, desired: DesiredState, project: str) -> bool:
+    def may_look_inside(self, desired: "DesiredState", project: str) -> bool:
         """At the command, env and output of the project's jobs."""
         return self.role in ("read", "admin") or (self.role == "user" and self.is_member(desired, project))
 
-    def require_member(self, desired: DesiredState, project: str) -> None:
+    def require_member(self, desired: "DesiredState", project: str) -> None:
         """To run a job in the project, or to read its jobs' files. An admin counts as a member of all."""
         if self.role != "admin" and not (self.role == "user" and self.is_member(desired, project)):
             raise Forbidden(
@@ -50,7 +52,7 @@ class Caller(NamedTuple):
                 "The Project's `members` in the cluster repo lists who is.",
             )
 
-    def require_control(self, desired: DesiredState, job_id: str, job: Job | None) -> None:
+    def require_control(self, desired: "DesiredState", job_id: str, job: Job | None) -> None:
         """To cancel or retry the job, or to open a shell or a port in it. `job` is None once it is removed."""
         self.require_member(desired, project_of(job_id))
         if self.role != "admin" and (job is None or job.owner not in ("", self.name)):

@@ -15,7 +15,8 @@ from reconciler.server.auth import require
 from reconciler.server.bodies import answer, read
 from reconciler.server.context import CurrentServer
 from reconciler.server.openapi import described
-from reconciler.wire.api import PREFIX, VERSION, ApplyReceipt, ApplyRequest, FolderRemoval, ProgressPage
+from reconciler.wire.api import PREFIX, VERSION
+from reconciler.wire.applying import ApplyReceipt, ApplyRequest, FolderRemoval, ProgressPage
 
 router = APIRouter(prefix=PREFIX, dependencies=[Depends(require("admin"))], tags=["admin"])
 

@@ -56,7 +56,7 @@ def test_run_reaches_the_server_with_no_planner_or_loader(lab):
     }
     said = lab.run("run", "--", "true", command=LISTING_MODULES, status=1).stderr
     assert "can't reach" in said
-    assert not set(said.split()) & {"rich", "yaml", "git", "reconciler.planning", "reconciler.repo.load"}
+    assert not set(said.split()) & {"rich", "yaml", "git", "pydantic", "reconciler.model.events"}
 
 
 @pytest.mark.parametrize("flag", ["--help", "--version"])

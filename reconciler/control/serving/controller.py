@@ -41,7 +41,7 @@ from reconciler.planning.world import World
 from reconciler.repo.git import GitError
 from reconciler.repo.load import LoadedRepo
 from reconciler.repo.project_faults import SoundPart, sound_part
-from reconciler.wire.api import ApplyReceipt, ProgressPage
+from reconciler.wire.applying import ApplyReceipt, ProgressPage
 
 T = TypeVar("T")
 
