@@ -14,6 +14,7 @@ from reconciler.model.events import Event, LoggedEvent
 from reconciler.model.folders import FolderReport, JobFolder
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Observed, Target
+from reconciler.model.samples import NodeSample
 from reconciler.model.secret_mask import SecretMask
 from reconciler.wire.logs import LogChunk
 from reconciler.wire.streams import Stream, StreamRequest
@@ -55,6 +56,13 @@ class Backend(Protocol):
         A replica that is in the records and in no report has not started yet. The prerequisites hold
         only what is sure, and a change of them ends a `wait`. Removed jobs may be many, so a back end that would have
         to read them leaves them out where they aren't needed.
+        """
+
+    def samples(self) -> dict[str, NodeSample]:
+        """The latest use of each node of which it is known. From any thread, and with no lease.
+
+        A new sample ends no `wait`, and a silent node's expires. Under the lease it returns at once. Without it,
+        it may take a moment to measure.
         """
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:

@@ -39,6 +39,9 @@ class ReadOnlyBackend:
     def observe(self):
         return self.lab.observed
 
+    def samples(self):
+        return {}
+
     def events(self, *_, **__):
         return []
 

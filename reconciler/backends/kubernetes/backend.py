@@ -31,6 +31,7 @@ from reconciler.model.events import ClockStepped, Event, LoggedEvent, NodeForgot
 from reconciler.model.folders import FolderReport, JobFolder
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Observed, Target
+from reconciler.model.samples import NodeSample
 from reconciler.model.secret_mask import SecretMask
 from reconciler.model.wanted_jobs import wanted_jobs
 from reconciler.wire.logs import LogChunk
@@ -204,6 +205,9 @@ class KubernetesBackend:
         if places.settings:
             nodes = {name: replace(report, working_folders="shared") for name, report in nodes.items()}
         return Observed(self.target, now, nodes, state.records.copy(), prerequisites=prerequisites)
+
+    def samples(self) -> dict[str, NodeSample]:
+        return {}
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
         self._refuse_to_forget_others(events)
