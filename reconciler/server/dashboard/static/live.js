@@ -1,21 +1,26 @@
 // Keeps the page current by asking for it again, and filters as you type.
 
+import { addTicks } from "./charts.js";
 import { followLogs } from "./log.js";
 import { morph } from "./morph.js";
 
 const INTERVAL = 1500;
+const PATIENCE = 5000; // a request may take longer, but the page then no longer claims to be live
 const connection = document.getElementById("connection");
 let tag = "";
 let timer;
 let latest = 0;
 let heardAt = new Date();
+let shownQuery = location.search;
 
 async function refresh() {
   clearTimeout(timer);
   const mine = ++latest;
   if (document.hidden) return;
+  const reportSilence = () => mine === latest && report("cut", `No answer since ${today.format(heardAt)}`);
+  const late = setTimeout(reportSilence, PATIENCE);
   try {
-    const headers = tag ? { "If-None-Match": tag } : {};
+    const headers = { Accept: "text/html", ...(tag && { "If-None-Match": tag }) };
     const response = await fetch(location.href, { headers, signal: AbortSignal.timeout(60_000) });
     const text = await response.text();
     if (mine !== latest) return;
@@ -23,10 +28,13 @@ async function refresh() {
     if (response.status !== 304) show(text);
     tag = response.headers.get("ETag") ?? "";
     heardAt = new Date();
+    shownQuery = location.search;
     report("live", "Live");
   } catch {
     if (mine !== latest) return;
-    report("cut", `No answer since ${heardAt.toLocaleTimeString()}`);
+    reportSilence();
+  } finally {
+    clearTimeout(late);
   }
   timer = setTimeout(refresh, INTERVAL);
 }
@@ -34,7 +42,7 @@ async function refresh() {
 function show(text) {
   const fresh = new DOMParser().parseFromString(text, "text/html");
   if (!fresh.getElementById("main")) throw new Error("the answer is not one of our pages");
-  localise(fresh);
+  complete(fresh);
   for (const id of ["main", "cluster"]) morph(document.getElementById(id), fresh.getElementById(id));
   document.title = fresh.title;
   followLogs();
@@ -47,6 +55,20 @@ function report(state, text) {
 
 const today = new Intl.DateTimeFormat([], { timeStyle: "medium", hourCycle: "h23" });
 const earlier = new Intl.DateTimeFormat([], { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
+
+function complete(root) {
+  localise(root);
+  addTicks(root);
+  labelCells(root);
+}
+
+// On a phone such a table has no head, and each cell shows its column's name.
+function labelCells(root) {
+  for (const table of root.querySelectorAll("table.labelled")) {
+    const names = [...table.tHead.rows[0].cells].map((each) => each.textContent.trim());
+    for (const cell of table.querySelectorAll("td")) cell.dataset.label = names[cell.cellIndex];
+  }
+}
 
 function localise(root) {
   for (const time of root.querySelectorAll("time")) {
@@ -80,7 +102,20 @@ document.addEventListener("keydown", (event) => {
 });
 document.addEventListener("visibilitychange", refresh);
 
-localise(document);
+// After Back or Forward, the address decides what the filter holds, whatever the browser remembers.
+async function followAddress() {
+  document.activeElement?.blur();
+  tag = "";
+  await refresh();
+  if (!document.activeElement?.form) document.getElementById("filter")?.reset();
+}
+
+addEventListener("popstate", () => location.search !== shownQuery && followAddress());
+addEventListener("pageshow", ({ persisted }) => {
+  if (persisted || performance.getEntriesByType("navigation")[0]?.type === "back_forward") followAddress();
+});
+
+complete(document);
 followLogs();
 report("live", "Live");
 timer = setTimeout(refresh, INTERVAL);
