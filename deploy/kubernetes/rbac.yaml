@@ -44,7 +44,7 @@ rules:
   - {apiGroups: [""], resources: [services], verbs: [create]}
   # The state, the times at which secrets were set, and the folders that `run` sends.
   - {apiGroups: [""], resources: [configmaps], verbs: [get, list, create, patch, delete]}
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [reconciler-state, reconciler-notifier], verbs: [update]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [reconciler-state], verbs: [update]}
   # The server's tokens and certificate. Kubernetes can't limit `create` to one name.
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
   - {apiGroups: [""], resources: [secrets], resourceNames: [reconciler-access], verbs: [get, update]}

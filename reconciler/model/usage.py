@@ -1,4 +1,8 @@
-"""What `usage` reports. These values, as JSON, are its output, so no field has a default."""
+"""What `usage` reports. These values, as JSON, are its output, so no field has a default.
+
+`gpu_hours` are booked. `measured_hours` is the part of them for which the GPUs' utilisation is known, and
+`busy_hours` is that time multiplied by the utilisation. The rest is unknown, and neither busy nor idle.
+"""
 
 from reconciler.model.value import Value
 
@@ -14,6 +18,9 @@ class ProjectUsage(Value, frozen=True):
     over_quota: float
     quota_hours: float  # what it was guaranteed
     peak_gpus: float
+    measured_hours: float
+    busy_hours: float | None  # None where nothing was measured
+    simulated_hours: float  # the part of `measured_hours` that comes from a declared load
 
 
 class OwnerUsage(Value, frozen=True):
@@ -24,6 +31,13 @@ class OwnerUsage(Value, frozen=True):
     group: str
     gpu_hours: float
     peak_gpus: float
+    measured_hours: float
+    busy_hours: float | None
+    simulated_hours: float
+
+
+NOT_MEASURED = (0.0, None, 0.0)
+"""The last three fields of those two, until `reports.busy_hours` has filled them in."""
 
 
 class QueueWaits(Value, frozen=True):

@@ -3,7 +3,7 @@
 import csv
 import io
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from msgspec import Struct
 from msgspec.structs import astuple, fields
@@ -30,18 +30,23 @@ def usage_text(usage: Usage) -> Iterator[str]:
     depths: dict[str | None, int] = {}
     for use in usage.projects:
         depths[use.project] = depths.get(use.parent, -1) + 1
+    is_measured = any(each.measured_hours for each in usage.projects)
+    hours = ("BOOKED", "BUSY", "IDLE", "UNKNOWN") if is_measured else ("BOOKED",)
     uses = [
         (
             "  " * depths[each.project] + each.project,
             each.group,
-            *map(_hours, (each.gpu_hours, each.within_quota, each.over_quota, each.quota_hours)),
+            *_booked_and_busy(each, is_measured),
+            *map(_hours, (each.within_quota, each.over_quota, each.quota_hours)),
             number(each.peak_gpus),
         )
         for each in usage.projects
     ]
-    header = ("PROJECT", "GROUP", "USED", "WITHIN QUOTA", "OVER QUOTA", "GUARANTEED", "PEAK GPUS")
+    header = ("PROJECT", "GROUP", *hours, "WITHIN QUOTA", "OVER QUOTA", "GUARANTEED", "PEAK GPUS")
     yield from section("GPU-hours", table(header, uses, "  "))
-    yield from section("GPU-hours by owner", _owners(usage))
+    yield from section("GPU-hours by owner", _owners(usage, hours, is_measured))
+    if any(each.simulated_hours for each in usage.projects):
+        yield from ("", "* Some or all of it is a simulated node's declared load, and no measurement.")
     waits = [
         (
             each.project,
@@ -61,14 +66,28 @@ def usage_text(usage: Usage) -> Iterator[str]:
     yield from section("Quota changes", table(("TIME", "PROJECT", "GROUP", "FROM", "TO"), changes, "  "))
 
 
-def _owners(usage: Usage) -> Iterator[str]:
+def _booked_and_busy(use: ProjectUsage | OwnerUsage, is_measured: bool) -> list[str]:
+    booked, unknown = _hours(use.gpu_hours), _hours(round(use.gpu_hours - use.measured_hours, 9))
+    if use.busy_hours is None:
+        return [booked, "-", "-", unknown] if is_measured else [booked]
+    mark, idle = "*" if use.simulated_hours else "", max(use.measured_hours - use.busy_hours, 0)
+    return [booked, _hours(use.busy_hours) + mark, _hours(idle) + mark, unknown]
+
+
+def _owners(usage: Usage, hours: Sequence[str], is_measured: bool) -> Iterator[str]:
     """Nothing where every job came from the repo."""
     rows = [
-        (each.project, each.owner or "(the repo)", each.group, _hours(each.gpu_hours), number(each.peak_gpus))
+        (
+            each.project,
+            each.owner or "(the repo)",
+            each.group,
+            *_booked_and_busy(each, is_measured),
+            number(each.peak_gpus),
+        )
         for each in usage.owners
     ]
     if any(each.owner for each in usage.owners):
-        yield from table(("PROJECT", "OWNER", "GROUP", "USED", "PEAK GPUS"), rows, "  ")
+        yield from table(("PROJECT", "OWNER", "GROUP", *hours, "PEAK GPUS"), rows, "  ")
 
 
 def _displacements(usage: Usage) -> Iterator[str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from reconciler.model import events as e
 from reconciler.model.names import natural_key
-from reconciler.model.usage import OwnerUsage, ProjectUsage, QueueWaits, QuotaChange, Usage
+from reconciler.model.usage import NOT_MEASURED, OwnerUsage, ProjectUsage, QueueWaits, QuotaChange, Usage
 from reconciler.model.value import MILLION
 from reconciler.reports.timeline import HOUR, GpuSpan, QuotaSpan, Timeline
 
@@ -117,9 +117,8 @@ def _use(key: Key, parent: str, found: list[UsageLevel]) -> ProjectUsage:
     over = sum((each.end - each.start) * max(each.used - each.quota, 0) for each in found)
     quota = sum((each.end - each.start) * each.quota for each in found)
     total, within, over, quota = (round(x / MILLION / HOUR, 9) for x in (within + over, within, over, quota))
-    return ProjectUsage(
-        *key, parent or None, total, within, over, quota, max(each.used for each in found) / MILLION
-    )
+    peak = max(each.used for each in found) / MILLION
+    return ProjectUsage(*key, parent or None, total, within, over, quota, peak, *NOT_MEASURED)
 
 
 def _owners(spans: Iterable[GpuSpan], since: float, until: float) -> Iterator[OwnerUsage]:
@@ -133,7 +132,7 @@ def _owners(spans: Iterable[GpuSpan], since: float, until: float) -> Iterator[Ow
             seconds[key] += (end - start) * amount / MILLION
     for key in sorted(seconds, key=lambda key: (natural_key(key[0]), -seconds[key], key)):
         peak = max(accumulate(amount for _, amount in sorted(changes[key].items())))
-        yield OwnerUsage(*key, round(seconds[key] / HOUR, 9), peak / MILLION)
+        yield OwnerUsage(*key, round(seconds[key] / HOUR, 9), peak / MILLION, *NOT_MEASURED)
 
 
 def _waits(timeline: Timeline, since: float, until: float) -> Iterator[QueueWaits]:

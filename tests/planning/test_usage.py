@@ -136,8 +136,8 @@ def test_it_is_printed_as_tables_and_as_csv_with_no_formula(dispute):
     assert ["a", "default", "15.5", "11.25", "4.25", "15", "2.25"] in lines
     assert ["b", "a", "reclaim", "1", "2"] in lines
     assert usage_csv(found, "projects").splitlines()[:2] == [
-        "project,group,parent,gpuHours,withinQuota,overQuota,quotaHours,peakGpus",
-        "a,default,,15.5,11.25,4.25,15,2.25",
+        "project,group,parent,gpuHours,withinQuota,overQuota,quotaHours,peakGpus,measuredHours,busyHours,simulatedHours",
+        "a,default,,15.5,11.25,4.25,15,2.25,0,,0",
     ]
     assert usage_csv(found, "quota-changes").splitlines()[1] == "1970-01-01T05:00:00Z,a,default,1,2"
     for name in ("=1+1", "+1", "-1", "@SUM(A1)", " =1", "\t=1", "\r=1", 'x",=1'):

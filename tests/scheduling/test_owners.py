@@ -260,9 +260,9 @@ def test_usage_is_broken_down_by_owner_after_the_jobs_have_expired(last_month):
     (timeline := Timeline()).feed(last_month.logged)
     found = usage(timeline, 0, last_month.now)
     assert usage_csv(found, "owners").splitlines() == [
-        "project,owner,group,gpuHours,peakGpus",
-        "a,ann,default,5,2",
-        "a,,default,3,1",
+        "project,owner,group,gpuHours,peakGpus,measuredHours,busyHours,simulatedHours",
+        "a,ann,default,5,2,0,,0",
+        "a,,default,3,1,0,,0",
     ]
     assert (found.waits[0].total, found.waits[0].still_waiting) == (HOUR, 0)
     assert ["a", "ann", "default", "5", "2"] in [each.split() for each in usage_text(found)]

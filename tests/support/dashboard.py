@@ -29,6 +29,7 @@ class ReadOnlyBackend:
 
     def __init__(self, lab):
         self.lab = lab
+        self.target = lab.observed.target
 
     def accepted(self):
         return AppliedRevision(self.lab.desired, Revision("/repo"), 0)

@@ -11,6 +11,7 @@ HEAD = "reconciler-state"
 ACCESS = "reconciler-access"
 SECRET_TIMES = "reconciler-secret-times"
 NOTIFIER = "reconciler-notifier"
+BUSY_TOTALS = "reconciler-busy-totals"
 GANG_SERVICE = "reconciler-gangs"
 
 PREFIX = "gpu-reconciler/"

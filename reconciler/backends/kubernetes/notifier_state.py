@@ -1,4 +1,4 @@
-"""The notifier's state in a ConfigMap, where the next leader finds it."""
+"""A value such as the notifier's state in a ConfigMap, where the next leader finds it."""
 
 import zlib
 from contextlib import suppress
@@ -13,9 +13,9 @@ _KEY = "state"
 class ConfigMapSlot:
     """A `StateSlot`."""
 
-    def __init__(self, api: KubeApi) -> None:
-        self._api = api
-        self._path = api.path("configmaps", NOTIFIER)
+    def __init__(self, api: KubeApi, name: str = NOTIFIER) -> None:
+        self._api, self._name = api, name
+        self._path = api.path("configmaps", name)
 
     def read(self) -> bytes:
         if found := self._api.get(self._path, ConfigMap):
@@ -24,8 +24,8 @@ class ConfigMapSlot:
         return b""
 
     def write(self, value: bytes) -> None:
-        body = {"metadata": {"name": NOTIFIER}, "binaryData": {_KEY: zlib.compress(value)}}
+        body = {"metadata": {"name": self._name}, "binaryData": {_KEY: zlib.compress(value)}}
         with ignoring(404):
-            self._api.send("PUT", self._path, body)
+            self._api.send("PATCH", self._path, body)
             return
         self._api.send("POST", self._api.path("configmaps"), body)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from reconciler.agent.disk import explained, safe_name, why_nearly_full
-from reconciler.store import reserve, upload_contents
+from reconciler.store import reserve, upload_contents, use_history
 from reconciler.store.folders import state_root
 from reconciler.store.store import StoreHeader, read_header
 
@@ -33,7 +33,7 @@ class StateFolder:
             self.sessions,
             path / "faults",
             path / reserve.FOLDER,
-            *(path / name for name in upload_contents.FILES),
+            *(path / name for name in (*upload_contents.FILES, *use_history.FILES)),
             *self.folders,
         )
 

@@ -131,7 +131,7 @@ def usage(
     *,
     target: TargetFlags,
 ) -> None:
-    """Show each project's GPU-hours within and over quota, its waits, and who displaced whom."""
+    """Show each project's GPU-hours, booked and busy, its waits, and who displaced whom."""
     from reconciler.control.inspecting import reads
     from reconciler.render.usage import usage_csv, usage_text
 

@@ -15,6 +15,7 @@ from reconciler.backends.protocol import Backend
 from reconciler.calendars import CALENDAR
 from reconciler.control.backend_choice import Location, backend_for, empty_cluster, find_backend
 from reconciler.control.inspecting.estimates import Estimates
+from reconciler.control.inspecting.real_use import RealUse, ServedUse
 from reconciler.control.inspecting.snapshots import read_snapshot
 from reconciler.control.job_names import find_jobs
 from reconciler.control.local_caller import local_caller
@@ -61,6 +62,7 @@ class ClusterView:
         backend: Backend | None = None,
         caller: Caller | None = None,
         estimates: Estimates | None = None,
+        served_use: ServedUse | None = None,
     ) -> None:
         """A server gives no location: it has no repo to fall back on."""
         self.caller = caller or local_caller()
@@ -71,6 +73,7 @@ class ClusterView:
         self._backend = backend or (find_backend(location) if location and not snapshot else None)
         self.accepted: AppliedRevision | None = self._backend.accepted() if self._backend else None
         self.backend = self._backend if self.accepted else None  # before that it has no events and no logs
+        self.real_use = RealUse(self.backend, served_use)
 
     def read(self, read: "Read[P, T]", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return read.compute(self, *args, **kwargs)

@@ -295,11 +295,12 @@ def history(view: ClusterView, seconds: Period = None) -> RecordedWorkload:
 @for_users(hiding.nothing)
 @read
 def usage(view: ClusterView, seconds: Seconds = 30 * 86400) -> Usage:
-    """Each project's GPU-hours, waits and displacements in the last so many seconds."""
+    """Each project's GPU-hours, booked and busy, and its waits and displacements in the last so many seconds."""
     view.leave_out_removed_jobs()
     world = view.world_or_empty
     since = world.now - seconds
-    return usage_report(view.timeline_since(since), since, world.now, world.events)
+    booked = usage_report(view.timeline_since(since), since, world.now, world.events)
+    return view.real_use.with_busy_hours(booked)
 
 
 @for_users(hiding.in_explanation)

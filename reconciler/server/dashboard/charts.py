@@ -20,6 +20,7 @@ def usage_page(cached: CachedView, since: str = "") -> dict[str, object]:
     start = min(max(cached.at - PERIODS[period], timeline.began), cached.at)
     found = levels(timeline, start, cached.at, cached.view.world.events)
     usage = usage_from_levels(timeline, found, start, cached.at, cached.view.world.events)
+    usage = cached.view.real_use.with_busy_hours(usage)
     top = round_top(max((max(x.used, x.quota) for each in found.values() for x in each), default=0) / MILLION)
     palette, charts = palette_of(cached), []
     for use in usage.projects:
