@@ -74,11 +74,11 @@ class Filled:
         return replace(self.state, at=time.time(), records=records.copy())
 
     def events(
-        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
+        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None, before: int = 0
     ) -> list[LoggedEvent]:
         found = [
             each
-            for each in self.log[after:]
+            for each in self.log[after : before - 1 if before else None]
             if job in ("", getattr(each.event, "job", "")) and node in ("", getattr(each.event, "node", ""))
         ]
         return found[-limit:] if limit else found

@@ -326,9 +326,9 @@ class FleetBackend(ABC):
         return self._reader.attempted()
 
     def events(
-        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
+        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None, before: int = 0
     ) -> list[LoggedEvent]:
-        return self._reader.events(job, node, after, limit)
+        return self._reader.events(job, node, after, limit, before)
 
     def events_since(self, at: float) -> LogWindow:
         return self._reader.events_since(at)

@@ -78,9 +78,9 @@ class Backend(Protocol):
         """From any thread: makes the `wait` in progress return, or else the next one."""
 
     def events(
-        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
+        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None, before: int = 0
     ) -> list[LoggedEvent]:
-        """Those with a serial above `after`, oldest first. With a limit, the newest ones."""
+        """Those with a serial above `after` and below any `before`, oldest first. With a limit, the newest ones."""
 
     def events_since(self, at: float) -> LogWindow:
         """What a report on the time from `at` on needs of the log. Its cost doesn't grow with older history."""

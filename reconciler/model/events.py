@@ -261,6 +261,8 @@ class Ended(JobEvent, frozen=True):
     not_before: float | None = None
     probation: Probation | None = None
     refused_by: tuple[str, ...] = ()
+    failed_rank: int | None = None  # of a gang: the replica whose fault ended the attempt
+    failed_on: str = ""  # that replica's node
 
 
 class ProbationEnded(JobEvent, frozen=True):

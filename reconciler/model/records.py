@@ -149,6 +149,9 @@ class JobRecord(Value, frozen=True):
     parents_met: tuple[str, ...] = ()  # remembered, since a parent that has finished may be removed
     awaits_parents: bool = False
     is_past_parents: bool = False  # this run has begun, so what becomes of its parents no longer matters
+    last_started_at: float | None = None  # of the last attempt that has ended, as are the next two
+    last_duration: float | None = None
+    failed_rank: int | None = None
 
     @property
     def next_run(self) -> float | None:

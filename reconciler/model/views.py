@@ -30,6 +30,26 @@ class JobView(Value, frozen=True):
     next_run: float | None  # of a job with `cron`, between runs
     estimated_start: StartEstimate | None  # while it is pending
     estimate: str  # the same in words
+    duration: float | None  # in seconds, of a finished job's last attempt
+    failed_replica: int | None  # of a gang that has failed: the one that did first
+
+    @property
+    def failure(self) -> str:
+        """A failed job's exit code, and the replica that it came from."""
+        code = f"exit code {self.exit_code}" if self.state == "failed" and self.exit_code else ""
+        if self.failed_replica is None:
+            return code
+        replica = f"replica {self.failed_replica} on {self.placements[self.failed_replica].node}"
+        return f"{code} from {replica}" if code else f"{replica} failed"
+
+    @property
+    def addresses(self) -> list[tuple[str, str]]:
+        """Each port's name, and its `HOST:PORT`."""
+        return [
+            (name, f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+            for host, own in zip(self.hosts, self.ports, strict=True)
+            for name, port in own.items()
+        ]
 
 
 class CallerView(Value, frozen=True):

@@ -38,7 +38,7 @@ def _shifted_job(job: JobRecord, seconds: float) -> JobRecord:
     ):  # it has no times, so a long queue isn't stored again
         return job
     return replace(
-        _shifted(job, seconds, "not_before", "ended_at"),
+        _shifted(job, seconds, "not_before", "ended_at", "last_started_at"),
         attempt=job.attempt and _shifted(job.attempt, seconds, "started_at", "stopped_at"),
         before_edit=job.before_edit and _shifted_job(job.before_edit, seconds),
         claim=job.claim and _shifted(job.claim, seconds, "since"),

@@ -303,11 +303,13 @@ def usable_node_set(world: World, terms: Terms) -> int:
 
 
 def nodes_to_start_on(world: World, job: Job) -> list[str]:
-    """The nodes that it may use in the groups where, as a new job, it would fit now without any held room."""
+    """The nodes that have room for a replica, where, as a new job, it would fit now without any held room."""
     state = world.state
     held = {node for job_id, hold in state.holds.items() if job_id != job.id for node in hold.nodes}
     masks = (mask & ~state.nodes.mask_of(held) for mask in eligible_nodes(state, job))
-    return _names(world, sum(mask for mask in masks if has_room(state, job.terms, mask)))
+    domains = (domain for mask in masks for domain in state.nodes.domains(job.terms, mask))
+    roomy = sum(domain for domain in domains if has_room(state, job.terms, domain))
+    return _names(world, roomy & sum(each.mask for each in state.capacity.fitting(job.terms.request)))
 
 
 def _names(world: World, mask: int) -> list[str]:

@@ -27,6 +27,8 @@ def _job(explanation: v.JobExplanation) -> Iterator[str]:
     if explanation.held_back:
         yield styled(f"Edits to it are not applied, as {explanation.held_back}", "red")
     yield clean(f"It asks for {job.request}.")
+    if job.started_at is not None and job.duration is not None:
+        yield f"Attempt {job.attempt} started at {moment(job.started_at)}, and ran for {rounded_duration(job.duration)}."
     if explanation.waits_for:
         until = "" if explanation.waits_until is None else f", at {moment(explanation.waits_until)}"
         yield clean(f"{explanation.waits_for}{until}.")

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from reconciler.reports.terminal_text import terminal_text
+
 K = TypeVar("K")
 V = TypeVar("V")
 Style = Literal["bold", "dim", "red", "green", "yellow"]
@@ -68,4 +70,4 @@ def section(title: str, lines: Iterable[str], style: Style = "bold") -> Iterator
 
 
 def indented(output: str) -> Iterator[str]:
-    return (f"    | {clean(line.expandtabs())}" for line in output.splitlines())
+    return (f"    | {clean(line)}" for line in terminal_text(output).splitlines())

@@ -105,13 +105,8 @@ def nodes_text(nodes: Sequence[v.NodeView]) -> Iterator[str]:
 
 
 def job_note(job: v.JobView) -> str:
-    ports = [
-        f"{name} at {host}:{port}"
-        for host, own in zip(job.hosts, job.ports, strict=True)
-        for name, port in own.items()
-    ]
-    code = [f"exit code {job.exit_code}"] * (job.state == "failed" and bool(job.exit_code))
-    return "; ".join(filter(None, (*code, job.reason, first_few(ports))))
+    ports = [f"{name} at {address}" for name, address in job.addresses]
+    return "; ".join(filter(None, (job.failure, job.reason, first_few(ports))))
 
 
 def jobs_text(jobs: Sequence[v.JobView]) -> Iterator[str]:

@@ -21,20 +21,29 @@ _STOPPED_FOR: dict[StopReason, str] = {
     "priority": "it was displaced",
     "failed": "a replica failed",
     "cancelled": "it was cancelled",
+    "folder": "its working folder can't be moved there",
 }
 
 
 def event_views(log: Iterable[e.LoggedEvent]) -> Iterator[EventView]:
     """Events that matter only to the planner are left out."""
+    causes: dict[str, str] = {}  # by job, why it was told to stop
     for entry in log:
         event = entry.event
-        if described := _describe(event):
+        if isinstance(event, e.StopOrdered):
+            causes[event.job] = stop_cause(event)
+        cause = causes.pop(event.job, "") if isinstance(event, e.Ended) else ""
+        if described := _describe(event, cause):
             job = event.job if isinstance(event, e.JobEvent) else None
             node = event.node if isinstance(event, e.NodeEvent) else None
             yield EventView(entry.serial, entry.at, described[0], job, node, described[1])
 
 
-def _describe(event: e.Event) -> tuple[str, str] | None:
+def stop_cause(event: e.StopOrdered) -> str:
+    return f"displaced by {event.claimant}" if event.claimant else _STOPPED_FOR[event.reason]
+
+
+def _describe(event: e.Event, stopped_for: str) -> tuple[str, str] | None:
     """Its type and its message."""
     match event:
         case e.RepoChanged():
@@ -103,7 +112,7 @@ def _describe(event: e.Event) -> tuple[str, str] | None:
         case e.Adopted():
             return "adopt", "its node is back, and its attempt is adopted"
         case e.Ended():
-            return event.how, describe_ending(event)
+            return event.how, describe_ending(event, stopped_for)
         case e.SessionOpened():
             replica = f" of replica {event.rank}" if event.rank else ""
             if event.port:
@@ -155,7 +164,7 @@ def describe_attempt(log: Iterable[e.Event], attempt: int) -> str:
             case e.Started():
                 described, cause = "" if event.attempt == attempt else described, ""
             case e.StopOrdered():
-                cause = f"displaced by {event.claimant}" if event.claimant else _STOPPED_FOR[event.reason]
+                cause = stop_cause(event)
             case e.Cancelled():
                 cause = f"cancelled by {event.by}"
             case e.Ended() if event.attempt == attempt:
@@ -167,9 +176,12 @@ def describe_attempt(log: Iterable[e.Event], attempt: int) -> str:
     return described
 
 
-def describe_ending(event: e.Ended) -> str:
+def describe_ending(event: e.Ended, stopped_for: str = "") -> str:
     how = {"refused": "could not start", "vanished": "was lost"}.get(event.how, event.how)
     code = f" with exit code {event.exit_code}" if event.how == "failed" and event.exit_code else ""
     cause = f" ({event.message})" if event.message else ""
+    replica = "" if event.failed_rank is None else f" in replica {event.failed_rank} on {event.failed_on}"
+    if event.how == "stopped" and stopped_for:
+        cause += f": {stopped_for}"
     then = RUNS_AGAIN if event.then == "retry" else ""
-    return f"attempt {event.attempt} {how}{code}{cause}{then}"
+    return f"attempt {event.attempt} {how}{code}{replica}{cause}{then}"

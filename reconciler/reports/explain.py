@@ -29,7 +29,10 @@ def explain_job(
     if view.state == "suspended":
         return replace(found, suggestions=(as_advice(present.jobs[job_id], "remove `suspend: true`"),))
     if view.state == "failed":
-        advice = f"see `reconciler logs {job_id}`; `reconciler retry {job_id}` runs it again as it is"
+        replica = f" --replica {view.failed_replica}" if view.failed_replica else ""
+        advice = (
+            f"see `reconciler logs {job_id}{replica}`; `reconciler retry {job_id}` runs it again as it is"
+        )
         return replace(found, suggestions=(advice,))
     if view.state == "cancelled":
         return replace(found, suggestions=(f"`reconciler retry {job_id}` queues it again",))

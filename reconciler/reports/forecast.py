@@ -72,16 +72,16 @@ def run_to_rest(world: World, options: StepOptions) -> list[Action]:
         predict(world, events)
 
 
-def what_if(world: World, desired: DesiredState, edited: Job | None = None) -> tuple[World, list[Action]]:
+def what_if(world: World, desired: DesiredState, *edited: Job) -> tuple[World, list[Action]]:
     """A copy of the world with this repo applied, and the actions that got it there.
 
-    `edited` takes the place of the job with its id, whether that is the repo's or was submitted.
+    Each edited job takes the place of the job with its id, whether that is the repo's or was submitted.
     """
     observed = world.observed()
-    if edited and (submission := observed.records.submissions.get(edited.id)):
-        observed.records.submissions[edited.id] = replace(submission, job=edited)
-    elif edited:
-        desired = replace(desired, jobs=desired.jobs | {edited.id: edited})
+    submissions = observed.records.submissions
+    submissions |= {job.id: replace(submissions[job.id], job=job) for job in edited if job.id in submissions}
+    if in_repo := {job.id: job for job in edited if job.id not in submissions}:
+        desired = replace(desired, jobs=desired.jobs | in_repo)
     copy = World(desired, observed, world.now, world.calendar)
     copy.paused = ""
     predict(copy)

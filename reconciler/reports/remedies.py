@@ -3,6 +3,7 @@
 Edits of the job, such as dropping a constraint or asking for less, are tried against the free room: singly, then
 in pairs, then in threes. A change that may displace other jobs, such as a higher priority or quota, goes through the
 real planner on a copy of the cluster. A submitted job has no file to edit, so its edits are put as a new `run`.
+The jobs of a matrix in the repo share one document, so an edit is tried on all of them.
 """
 
 from bisect import bisect_left
@@ -17,6 +18,7 @@ from reconciler.model.desired import DesiredState
 from reconciler.model.hardware import GIB
 from reconciler.model.jobs import Job, Request, Terms
 from reconciler.model.names import counted, first_few
+from reconciler.model.plan import Stop
 from reconciler.model.quantities import format_cpu, format_percent, format_size
 from reconciler.model.selectors import Requirement
 from reconciler.model.taints import Taint, Toleration
@@ -25,7 +27,7 @@ from reconciler.model.wanted_jobs import capped
 from reconciler.planning import queries
 from reconciler.planning.world import World
 from reconciler.reports.forecast import what_if
-from reconciler.reports.outlook import starts, victims_of
+from reconciler.reports.outlook import starts
 
 _MOST_COMBINED = 3
 _MOST_EDITS = 16
@@ -57,13 +59,18 @@ def remedies(world: World, job: Job, blocker: queries.Blocker) -> list[str]:
 
     if starts_on(job.terms):
         return []
-    found = [as_advice(job, each) for each in _smallest_edits(world, job.terms, starts_on)]
+    found = []
+    for text, terms in _smallest_edits(world, job.terms, starts_on)[:_MOST_SUGGESTED]:
+        if _is_in_repo_matrix(job):  # the room may go to those before it
+            found += _if_it_starts(world, replace(job, terms=terms), world.desired, text)
+        else:
+            found.append(as_advice(job, text))
     if queues_for(job.terms):
         found += _stronger_claims(world, job)
     elif not found:
         found += (
             as_advice(job, f"{each}; it would then queue for room")
-            for each in _smallest_edits(world, job.terms, queues_for)
+            for each, _ in _smallest_edits(world, job.terms, queues_for)
         )
     return found[:_MOST_SUGGESTED]
 
@@ -73,21 +80,26 @@ def as_advice(job: Job, edit: str) -> str:
     return f"cancel it, and in a new `run` {edit}" if job.owner else edit
 
 
-def _smallest_edits(world: World, terms: Terms, nodes_for: NodesFor) -> list[str]:
+def _is_in_repo_matrix(job: Job) -> bool:
+    return bool(job.matrix and not job.owner)
+
+
+def _smallest_edits(world: World, terms: Terms, nodes_for: NodesFor) -> list[tuple[str, Terms]]:
+    """Each in words, with the terms that it gives."""
     edits = list(_edits(world, terms))[:_MOST_EDITS]
     for size in range(1, _MOST_COMBINED + 1):
         found = [
-            [edit.describe(nodes) for edit in chosen]
+            ([edit.describe(nodes) for edit in chosen], edited)
             for chosen in combinations(edits, size)
-            if (nodes := nodes_for(_edited(terms, chosen)))
+            if (nodes := nodes_for(edited := _edited(terms, chosen)))
         ]
         found += (
-            [*(edit.describe(nodes) for edit in chosen), text]
+            ([*(edit.describe(nodes_for(reduced)) for edit in chosen), text], reduced)
             for chosen in combinations(edits, size - 1)
-            for text, nodes in _reductions(_edited(terms, chosen), nodes_for)
+            for text, reduced in _reductions(_edited(terms, chosen), nodes_for)
         )
         if found:
-            return [", and ".join(parts) for parts in found]
+            return [(", and ".join(parts), result) for parts, result in found]
     return []
 
 
@@ -155,7 +167,7 @@ def _tolerate(taint: Taint) -> _Edit:
     )
 
 
-def _reductions(terms: Terms, nodes_for: NodesFor) -> Iterator[tuple[str, list[str]]]:
+def _reductions(terms: Terms, nodes_for: NodesFor) -> Iterator[tuple[str, Terms]]:
     """For each amount, the largest smaller one that would do."""
     request = terms.request
     for field, name, step, show in (
@@ -168,15 +180,15 @@ def _reductions(terms: Terms, nodes_for: NodesFor) -> Iterator[tuple[str, list[s
         ("memory", "memory", GIB, format_size),
     ):
 
-        def nodes_at(amount: int, field: str = field) -> list[str]:
+        def reduced_to(amount: int, field: str = field) -> Terms:
             if field == "replicas":
-                return nodes_for(replace(terms, replicas=amount))
-            return nodes_for(replace(terms, request=replace(request, **{field: amount})))
+                return replace(terms, replicas=amount)
+            return replace(terms, request=replace(request, **{field: amount}))
 
         amounts = range(step, getattr(terms if field == "replicas" else request, field), step)
-        if fitting := bisect_left(amounts, True, key=lambda amount: not nodes_at(amount)):
+        if fitting := bisect_left(amounts, True, key=lambda amount: not nodes_for(reduced_to(amount))):
             best = amounts[fitting - 1]
-            yield f"ask for `{name}: {show(best)}`", nodes_at(best)
+            yield f"ask for `{name}: {show(best)}`", reduced_to(best)
 
 
 def _stronger_claims(world: World, job: Job) -> Iterator[str]:
@@ -204,7 +216,12 @@ def _stronger_claims(world: World, job: Job) -> Iterator[str]:
 
 def _if_it_starts(world: World, job: Job, desired: DesiredState, text: str) -> Iterator[str]:
     """`job` or `desired` has been edited."""
-    _, actions = what_if(world, replace(desired, content_hash=f"{world.content_hash}, edited"), job)
+    edited = [job]
+    if _is_in_repo_matrix(job) and job.terms != world.jobs[job.id].terms:
+        edited = [replace(each, terms=job.terms) for each in world.jobs.values() if each.matrix == job.matrix]
+        text = f"for the whole matrix {job.matrix}, {text}"
+    _, actions = what_if(world, replace(desired, content_hash=f"{world.content_hash}, edited"), *edited)
     if starts(job.id, actions):
-        victims = victims_of(job.id, actions)
+        ids = {each.id for each in edited}
+        victims = [each.job for each in actions if isinstance(each, Stop) and each.claimant in ids]
         yield f"{text}, which displaces {first_few(victims)}" if victims else text

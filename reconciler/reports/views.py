@@ -101,15 +101,17 @@ def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[
             placements,
             f"{replicas} x {describe_request(request)}" if replicas > 1 else describe_request(request),
             reason,
-            attempt.started_at if attempt else None,
+            attempt.started_at if attempt else record.last_started_at if finished else None,
             record.ended_at if finished else None,
             tuple(status.ports if status else {} for status, _ in serving),
-            tuple((status and status.address) or node for status, node in serving),
+            tuple((status and status.address) or world.reports[node].address for status, node in serving),
             world.owner_of(job_id),
             job.after if job else (),
             next_run,
             None,
             "",
+            record.last_duration if finished else None,
+            record.failed_rank if state == "failed" else None,
         )
 
 

@@ -9,7 +9,7 @@ from msgspec.json import decode, encode
 from reconciler.model.events import LoggedEvent
 from reconciler.model.log_summary import LogSummary, LogWindow
 
-_LARGEST = 2**63 - 1
+LARGEST = 2**63 - 1
 
 
 def append(connection: Connection, log: Sequence[LoggedEvent]) -> None:
@@ -25,7 +25,7 @@ def select(
     node: str = "",
     after: int = 0,
     limit: int | None = None,
-    up_to: int = _LARGEST,
+    up_to: int = LARGEST,
 ) -> list[LoggedEvent]:
     """Oldest first. With a limit, the newest ones."""
     sql = (
@@ -63,7 +63,7 @@ def add_summaries(connection: Connection) -> None:
 
 def storable(number: int) -> int:
     """A number from a user, within what SQLite can compare."""
-    return max(0, min(number, _LARGEST))
+    return max(0, min(number, LARGEST))
 
 
 def _last_summary(connection: Connection, before: float) -> LogSummary:

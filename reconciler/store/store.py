@@ -205,8 +205,13 @@ class SqliteStore:
                 connection.execute("INSERT INTO attempts VALUES (?, ?, ?, ?, ?)", row)
         return header
 
-    def events(self, job: str, node: str, after: int, limit: int | None) -> list[LoggedEvent]:
-        return self._read(lambda connection: event_log.select(connection, job, node, after, limit)) or []
+    def events(
+        self, job: str, node: str, after: int, limit: int | None, before: int = 0
+    ) -> list[LoggedEvent]:
+        up_to = event_log.storable(before - 1) if before else event_log.LARGEST
+        return (
+            self._read(lambda connection: event_log.select(connection, job, node, after, limit, up_to)) or []
+        )
 
     def events_since(self, at: float) -> LogWindow:
         return self._read(lambda connection: event_log.window(connection, at)) or LogWindow([], False)

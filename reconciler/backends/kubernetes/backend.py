@@ -257,10 +257,10 @@ class KubernetesBackend:
         self._cache.news.set()
 
     def events(
-        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
+        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None, before: int = 0
     ) -> list[LoggedEvent]:
         self._contents()
-        return self._state.events(job, node, after, limit)
+        return self._state.events(job, node, after, limit, before)
 
     def events_since(self, at: float) -> LogWindow:
         self._contents()

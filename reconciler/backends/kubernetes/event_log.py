@@ -26,9 +26,13 @@ class EventLog:
     def __init__(self, blobs: Blobs) -> None:
         self._blobs = blobs
 
-    def select(self, head: Head, job: str, node: str, after: int, limit: int | None) -> list[LoggedEvent]:
+    def select(
+        self, head: Head, job: str, node: str, after: int, limit: int | None, before: int = 0
+    ) -> list[LoggedEvent]:
         """Oldest first. With a limit, the newest ones."""
         segments = [each for each in head.history if each.last_serial > after]
+        if before:
+            del segments[sum(each.last_serial < before for each in segments) + 1 :]
         if segments and (job or node):
             index, wanted = self._index(head), _hash(job or node)
             segments = [each for each in segments if wanted in index.get(each.last_serial, wanted)]
@@ -36,6 +40,7 @@ class EventLog:
             each
             for each in self._newest_first(segments, head.recent)
             if each.serial > after
+            and (not before or each.serial < before)
             and (not job or getattr(each.event, "job", None) == job)
             and (not node or getattr(each.event, "node", None) == node)
         )

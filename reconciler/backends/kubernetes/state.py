@@ -160,8 +160,10 @@ class ConfigMapStore:
 
         return self._retrying(read)
 
-    def events(self, job: str, node: str, after: int, limit: int | None) -> list[LoggedEvent]:
-        return self._retrying(lambda now: self._log.select(now.head, job, node, after, limit))
+    def events(
+        self, job: str, node: str, after: int, limit: int | None, before: int = 0
+    ) -> list[LoggedEvent]:
+        return self._retrying(lambda now: self._log.select(now.head, job, node, after, limit, before))
 
     def events_since(self, at: float) -> LogWindow:
         return self._retrying(lambda now: self._log.window(now.head, at))

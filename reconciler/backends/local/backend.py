@@ -119,12 +119,12 @@ class LocalBackend(FleetBackend):
             return open_on_node(request, self._folder.node(request.node), self._folder.work)
 
     def events(
-        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None
+        self, job: str = "", node: str = "", after: int = 0, limit: int | None = None, before: int = 0
     ) -> list[LoggedEvent]:
         """With the sessions that no writer has logged yet."""
-        log = super().events(job, node, after, limit)
+        log = super().events(job, node, after, limit, before)
         with self._folder.explained():
-            noted = [] if node else sessions.noted(self._folder, self._reader)
+            noted = [] if node or before else sessions.noted(self._folder, self._reader)
         log += [each for each in noted if each.serial > after and job in ("", getattr(each.event, "job", ""))]
         return log if limit is None else log[max(len(log) - limit, 0) :]
 

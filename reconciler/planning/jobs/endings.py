@@ -8,6 +8,8 @@ A job whose exit code is unknown has failed. It may have succeeded, so only its 
 
 from typing import Literal
 
+from msgspec.structs import replace
+
 from reconciler.model import events as e
 from reconciler.model.jobs import Job
 from reconciler.model.node_reports import ReplicaStatus
@@ -86,9 +88,13 @@ def ending(
     elif not quick or then == "finish":
         probation, refused_by = None, ()
     code = status.exit_code
-    return e.Ended(
+    ended = e.Ended(
         job_id, record.attempts, how, then, at, code, message, retries, not_before, probation, refused_by
     )
+    is_at_fault = how not in ("succeeded", "stopped") and not (timed_out or status.interrupted)
+    if is_at_fault and len(attempt.placements) > 1:
+        return replace(ended, failed_rank=status.rank, failed_on=attempt.placements[status.rank].node)
+    return ended
 
 
 def may_retry(job: Job, record: JobRecord) -> bool:
