@@ -28,7 +28,8 @@ def _job(explanation: v.JobExplanation) -> Iterator[str]:
         yield styled(f"Edits to it are not applied, as {explanation.held_back}", "red")
     yield clean(f"It asks for {job.request}.")
     if job.started_at is not None and job.duration is not None:
-        yield f"Attempt {job.attempt} started at {moment(job.started_at)}, and ran for {rounded_duration(job.duration)}."
+        ran_for = rounded_duration(job.duration)
+        yield f"Attempt {job.attempt} started at {moment(job.started_at)}, and ran for {ran_for}."
     if explanation.waits_for:
         until = "" if explanation.waits_until is None else f", at {moment(explanation.waits_until)}"
         yield clean(f"{explanation.waits_for}{until}.")

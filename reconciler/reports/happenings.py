@@ -1,11 +1,12 @@
 """The event log as one line for each thing that happened, with its cause.
 
 One thing takes several entries of the log. A displacement is a promise of room, an order to stop, and an ending, and
-only the order knows the cause. So that one is told, and the others are left out. Whether an entry is told depends only on
-its own step, so a page of lines reads the same wherever the log was cut.
+only the order knows the cause. So that one is told, and the others are left out. Whether an entry is told depends
+only on its own step, so a page of lines reads the same wherever the log was cut.
 
 One step may also do the same to many jobs or nodes. A *burst* is the entries of one step, or a run of nodes that do
-the same one after the other. Within a burst, more than a few lines that say the same become one. Pages end between bursts.
+the same one after the other. Within a burst, more than a few lines that say the same become one.
+Pages end between bursts.
 """
 
 from collections import defaultdict

@@ -14,14 +14,14 @@ from reconciler.render.explanations import explanation_text
 from reconciler.render.views import jobs_text
 from reconciler.reports.estimates import estimator, words
 from reconciler.server import shared_estimates
-from reconciler.server.dashboard import listings
+from reconciler.server.dashboard import job_page, listings
 from reconciler.server.dashboard.rendering import render
 from reconciler.server.event_totals import EventTotals
 from reconciler.server.shared_estimates import EstimateWorker, SharedEstimates
 from reconciler.server.view_cache import CachedView
 from tests.support.cli import eventually
 from tests.support.clusters import DAY, HOUR, Lab
-from tests.support.dashboard import ReadOnlyBackend, text_of, view_of
+from tests.support.dashboard import READER, ReadOnlyBackend, text_of, view_of
 
 
 def read(lab, which, *arguments, estimates=None, **named):
@@ -71,8 +71,8 @@ def test_jobs_explain_and_the_dashboard_say_when_it_starts():
     assert {f"Expected start: {big.estimate}.", f"{why.sizes}."} <= set(explanation_text(why))
     cached = view_of(lab)
     common = {"section": "Jobs", "status": cached.overview.status}
-    assert big.estimate in text_of(render("jobs.html", **common, **listings.jobs(cached)))
-    page = text_of(render("job.html", **common, **listings.job(cached, "a", "big")))
+    assert big.estimate in text_of(render("jobs.html", **common, **listings.jobs(cached, READER)))
+    page = text_of(render("job.html", **common, **job_page.job(cached, READER, "a", "big")))
     assert big.estimate in page and why.sizes in page
 
 

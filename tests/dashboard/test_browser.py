@@ -69,7 +69,7 @@ def test_a_displacement_a_rollout_and_a_bad_revision_appear_without_a_reload(pag
     node.focus()
 
     fleet.write("more", job("b1", "team-b", preemptible=False))
-    expect(page.locator("#recent")).to_contain_text("told to stop: reclaim, for team-b/b1")
+    expect(page.locator("#recent")).to_contain_text("displaced by team-b/b1")
     expect(page.locator("#map .gpu text", has_text="B")).to_have_count(1)
     expect(page.locator("#projects")).to_contain_text("3 used · quota 1")
 

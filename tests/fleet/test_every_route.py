@@ -143,12 +143,21 @@ ROUTES = {
     "POST /sign-out": [Try(ANYONE, 303)],
     "GET /static/{name}": [Try(ANYONE, url="/static/base.css")],
     **{f"GET {page}": [Try(PEOPLE)] for page in ("/", "/jobs", "/nodes", "/usage")},
+    "GET /events": [Try(PEOPLE, url=f"/events?kind={kind}") for kind in ("", "failed", "all")],
     "GET /nodes/{name}": [Try(PEOPLE, url="/nodes/gpu-1")],
     "GET /jobs/{project}/{name}": [
         Try(PEOPLE, url=f"/jobs/team-a/{name}")
         for name in ("mine", "refused", "missing", "no-secret", "removed")
     ],
     "GET /jobs/{project}/{name}/output": [Try(INSIDERS, url="/jobs/team-a/mine/output")],
+    "GET /jobs/{project}/{name}/download": [Try(INSIDERS, url="/jobs/team-a/mine/download")],
+    **{  # `ask` gives a serial that no job has
+        f"POST /jobs/{{project}}/{{name}}/{action}": [
+            Try(OWNER, 400, f"/jobs/team-a/mine/{action}"),
+            Try(MEMBERS, 400, f"/jobs/team-a/repo/{action}"),
+        ]
+        for action in ("cancel", "retry")
+    },
 }
 TRIES = [(route, each) for route, tries in ROUTES.items() for each in tries]
 MINE = ["sh", "-c", "echo hush-output; sleep 600"]
@@ -210,6 +219,7 @@ def ask(fleet, caller, method, url, body=None):
     headers = {"Authorization": f"Bearer {token}"} if (token := fleet.tokens[caller]) else {}
     if method == "WS":
         return ask_for_stream(fleet.url.replace("http", "ws") + url, headers, body)
+    headers["Job-Serial"] = "0"
     response = fleet.http.request(method, fleet.url + url, headers=headers, json=body, timeout=60)
     if url.startswith(f"{API}/logs") and response.is_success:
         return 200, base64.b64decode(response.json()["data"]).decode()
@@ -261,6 +271,7 @@ def test_who_may_use_a_route(fleet, route, tried):
             for read in ("jobs", "events", "job-events", "explain?name=missing", "logs?job=mine")
         ),
         *("/jobs", "/jobs/team-a/missing", "/jobs/team-a/removed", "/jobs/team-a/mine/output"),
+        *("/events?kind=failed", "/jobs/team-a/mine/download"),
     ],
 )
 def test_a_member_sees_what_an_outsider_does_not(fleet, url):

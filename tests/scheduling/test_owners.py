@@ -29,7 +29,7 @@ from reconciler.reports.usage import usage
 from reconciler.server.dashboard import listings
 from reconciler.server.dashboard.rendering import render
 from tests.support.clusters import DAY, HOUR, Lab, starts, stops
-from tests.support.dashboard import text_of, view_of
+from tests.support.dashboard import READER, text_of, view_of
 from tests.support.workloads import by_job, line, play
 
 
@@ -217,7 +217,7 @@ def test_a_plan_names_everyone_whose_job_it_stops_or_keeps_waiting():
 def test_the_listings_show_owners_cancelled_jobs_and_the_queue_in_the_order_of_turns():
     lab = Team().run("ann", 4).after(10).run("bo").ask(requests.cancel, "a/ann4").after(10)
     cached = view_of(lab)
-    page = text_of(render("jobs.html", section="", status=None, **listings.jobs(cached)))
+    page = text_of(render("jobs.html", section="", status=None, **listings.jobs(cached, READER)))
     rows = re.findall(r'<tr id="job-a/(\w+)">.*?<td class="name">(\w+)\s*<td>.*?>(\w+)<', page, re.DOTALL)
     assert rows == [
         ("bo1", "bo", "pending"),

@@ -10,12 +10,14 @@ from playwright.sync_api import expect, sync_playwright
 from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.model.desired import AppliedRevision, Revision
 from reconciler.model.log_summary import LogWindow
+from reconciler.model.people import Caller
 from reconciler.server.dashboard.sessions import sign_in_link
 from reconciler.server.event_totals import EventTotals
 from reconciler.server.view_cache import CachedView
 from tests.support.cli import doc, job, need
 from tests.support.fleet import LiveFleet
 
+READER = Caller("wall", "read")
 _OFFLINE = [
     "--disable-background-networking",
     "--disable-component-update",

@@ -1,1 +1,1 @@
-"""The read-only web pages of `serve`."""
+"""The web pages of `serve`."""

@@ -1,6 +1,6 @@
 """What the pages of jobs and of nodes show."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Annotated, Generic, NamedTuple, TypeVar
 
@@ -8,10 +8,10 @@ from fastapi import Query
 
 from reconciler.control.inspecting import reads
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.events import Started
 from reconciler.model.gpu_map import condition
 from reconciler.model.jobs import project_of
 from reconciler.model.names import natural_key
+from reconciler.model.people import Caller
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.selectors import selects
 from reconciler.planning import queries
@@ -25,7 +25,7 @@ T = TypeVar("T")
 QueryCount = Annotated[int, Query(ge=0, le=2**62)]
 
 STATES = ("pending", "stopping", "running", "failed", "suspended", "cancelled", "succeeded")
-_MOST_EVENTS = 200
+_GROUPS = ("Your jobs", "In your projects", "In other projects")
 
 
 class Page(NamedTuple, Generic[T]):
@@ -45,15 +45,32 @@ def _page(items: Sequence[T], number: int) -> Page[T]:
 
 
 def jobs(
-    cached: CachedView, state: str = "", project: str = "", name: str = "", page: QueryCount = 1
+    cached: CachedView,
+    caller: Caller,
+    state: str = "",
+    project: str = "",
+    name: str = "",
+    owner: str = "",
+    page: QueryCount = 1,
 ) -> dict[str, object]:
-    within = project_subtree(cached, project)
+    """The caller's own jobs come first, and then those of their projects. The queue keeps each project's order."""
+    world, within = cached.view.world, project_subtree(cached, project)
+    own_projects = set(caller.projects(world.desired) if caller.role != "read" else ())
     named = [
         (job, found)
         for job, found in cached.memo("jobs", lambda: _in_order(cached))
-        if name.strip().lower() in job.lower() and (not project or project_of(job) in within)
+        if name.strip().lower() in job.lower()
+        and (not project or project_of(job) in within)
+        and (not owner or world.owner_of(job) == owner)
     ]
-    shown = _page([job for job, found in named if state in ("", found)], page)
+
+    def group_of(job: str) -> int:
+        if project_of(job) not in own_projects:
+            return 2
+        return 0 if state != "pending" and world.owner_of(job) == caller.name else 1
+
+    ids = [job for job, found in named if state in ("", found)]
+    shown = _page(sorted(ids, key=group_of) if own_projects else ids, page)
     views = {each.job: each for each in cached.view.job_views(shown.items)}
     return {
         "page": shown,
@@ -63,8 +80,26 @@ def jobs(
         "state": state,
         "project": project,
         "text": name,
+        "owner": owner,
+        "owners": cached.memo("owners", lambda: sorted({job.owner for job in world.jobs.values()} - {""})),
+        "groups": {job: _GROUPS[group_of(job)] for job in shown.items if own_projects},
+        "jobs": world.jobs,
+        "children": children_of(cached),
         "palette": palette_of(cached),
     }
+
+
+def children_of(cached: CachedView) -> dict[str, list[str]]:
+    """By a job or a matrix, the jobs and matrices that name it in `after`."""
+
+    def find() -> dict[str, list[str]]:
+        found: defaultdict[str, set[str]] = defaultdict(set)
+        for job_id, job in cached.view.world.jobs.items():
+            for parent in job.after:
+                found[parent.job].add(job.matrix or job_id)
+        return {parent: sorted(children, key=natural_key) for parent, children in found.items()}
+
+    return cached.memo("children", find)
 
 
 def _in_order(cached: CachedView) -> list[tuple[str, str]]:
@@ -80,34 +115,6 @@ def _in_order(cached: CachedView) -> list[tuple[str, str]]:
         order = (STATES.index(state), natural_key(project_of(job_id)), place, natural_key(job_id))
         found.append((order, job_id, state))
     return [(job_id, state) for _, job_id, state in sorted(found)]
-
-
-def job(
-    cached: CachedView, project: str, name: str, attempt: QueryCount = 0, replica: QueryCount = 0
-) -> dict[str, object]:
-    """A job that has been removed still has its events and its output."""
-    view, job_id = cached.view, f"{project}/{name}"
-    events = cached.read(reads.events, job_id, limit=_MOST_EVENTS)
-    is_listed = job_id in listed_jobs(view.world)
-    if not (is_listed or events):
-        raise HttpError(404, f"there is no job {job_id!r}")
-    log = view.backend.events(job_id, limit=_MOST_EVENTS) if view.backend else []
-    starts = [each.event for each in log if isinstance(each.event, Started)]
-    record = view.world.records.jobs.get(job_id)
-    latest = record.attempts if record else starts[-1].attempt if starts else 0
-    shown = attempt if 0 < attempt <= latest else latest
-    replicas = {each.attempt: len(each.placements) for each in starts}.get(shown, 1)
-    return {
-        "job": job_id,
-        "why": cached.read(reads.explain, job_id) if is_listed else None,
-        "events": events[::-1],
-        "attempts": range(latest, max(latest - 50, 0), -1),
-        "chosen": attempt,
-        "attempt": shown,
-        "replicas": replicas,
-        "replica": min(max(replica, 0), replicas - 1),
-        "palette": palette_of(cached),
-    }
 
 
 def nodes(

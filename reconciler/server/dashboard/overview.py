@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from reconciler.control.inspecting import reads
 from reconciler.model.gpu_map import MappedNode, condition
 from reconciler.model.jobs import project_of
 from reconciler.model.names import natural_key
 from reconciler.model.plan import Blocked, Share
 from reconciler.model.views import NodeView, PoolView
+from reconciler.server.dashboard import events
 from reconciler.server.dashboard.map_shapes import Palette
 from reconciler.server.view_cache import CachedView
 
@@ -96,7 +96,7 @@ def overview(cached: CachedView, project: str = "") -> dict[str, object]:
         "bars": _bars(cached),
         "rollouts": rollouts,
         "blocked": [each for each in cached.overview.status.blocked if each.node not in in_rollouts],
-        "events": cached.read(reads.events, limit=_RECENT_EVENTS)[::-1],
+        "events": events.recent(cached, _RECENT_EVENTS),
     }
 
 

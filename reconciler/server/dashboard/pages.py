@@ -4,26 +4,32 @@ The function's other parameters are those of the URL. A page updates itself by a
 again, so each is rendered once for each view, however many browsers have it open.
 
 For a user, each value that holds free text about jobs first goes through the function that `_add_page` is given for
-it, from `control.inspecting.hiding`. Users who are in the same projects share a rendering.
+it, from `control.inspecting.hiding`. Users who are in the same projects share a rendering, unless the function
+takes a `caller`.
 """
 
 import asyncio
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
-from urllib.parse import quote
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from reconciler.control.inspecting import hiding
-from reconciler.control.inspecting.masking import masked_log
 from reconciler.model.errors import ReconcilerError
 from reconciler.server.auth import HttpError
-from reconciler.server.context import CurrentServer
-from reconciler.server.dashboard import charts, listings, overview, sign_in
-from reconciler.server.dashboard.listings import QueryCount
-from reconciler.server.dashboard.rendering import HEADERS, CompressedBody, render, send
+from reconciler.server.dashboard import (
+    charts,
+    events_page,
+    job_actions,
+    job_output,
+    job_page,
+    listings,
+    overview,
+    sign_in,
+)
+from reconciler.server.dashboard.rendering import CompressedBody, render, send
 from reconciler.server.dashboard.sessions import Sessions
 from reconciler.server.view_cache import CachedView
 
@@ -39,11 +45,15 @@ def add_dashboard(app: FastAPI) -> None:
     app.state.log_turns = asyncio.Semaphore(_LOGS_AT_ONCE)
     app.include_router(sign_in.router)
     app.include_router(router)
+    app.include_router(job_output.router)
+    app.include_router(job_actions.router)
 
 
 def _add_page(
     path: str, section: str, template: str, values: Callable[..., dict[str, object]], *, hide: _Hiding
 ) -> None:
+    is_personal = "caller" in inspect.signature(values).parameters
+
     async def show(request: Request, **arguments: object) -> Response:
         state, query = request.app.state, request.scope["query_string"].decode("latin-1")
         address = request.scope["raw_path"].decode("latin-1") + (f"?{query}" if query else "")
@@ -57,15 +67,26 @@ def _add_page(
             seen_at = status.attempted and status.attempted.at
             own = state.server.projects_of(caller) if caller.role == "user" else None
 
+            personal = {"caller": caller} if is_personal else {}
+
             def rendered() -> CompressedBody:
-                found = values(cached, **arguments) | {"status": status}
+                found = values(cached, **personal, **arguments) | {"status": status}
                 return render(
                     template, section=section, **(found if own is None else _hidden(found, hide, own))
                 )
 
             estimates = section == "Jobs" and cached.view.estimates.version
             return cached.memo(
-                (address, own, estimates, status.trouble, seen_at, status.warnings, status.held_back),
+                (
+                    address,
+                    own,
+                    *personal.values(),
+                    estimates,
+                    status.trouble,
+                    seen_at,
+                    status.warnings,
+                    status.held_back,
+                ),
                 rendered,
             )
 
@@ -78,7 +99,7 @@ def _add_page(
     # FastAPI finds a route's parameters in its signature.
     first, *rest = inspect.signature(values).parameters.values()
     vars(show)["__signature__"] = inspect.Signature(
-        [first.replace(name="request", annotation=Request), *rest]
+        [first.replace(name="request", annotation=Request), *(each for each in rest if each.name != "caller")]
     )
     router.get(path)(show)
 
@@ -93,29 +114,8 @@ _EVENTS: _Hiding = {"events": hiding.in_events}
 _WHY: _Hiding = {"why": hiding.in_explanation}
 _add_page("/", "Overview", "overview.html", overview.overview, hide=_EVENTS)
 _add_page("/jobs", "Jobs", "jobs.html", listings.jobs, hide={"rows": hiding.in_jobs})
-_add_page("/jobs/{project}/{name}", "Jobs", "job.html", listings.job, hide={**_WHY, **_EVENTS})
+_add_page("/jobs/{project}/{name}", "Jobs", "job.html", job_page.job, hide={**_WHY, **_EVENTS})
+_add_page("/events", "Events", "events.html", events_page.events_page, hide=_EVENTS)
 _add_page("/nodes", "Nodes", "nodes.html", listings.nodes, hide={})
 _add_page("/nodes/{name}", "Nodes", "node.html", listings.node, hide=_WHY)
 _add_page("/usage", "Usage", "usage.html", charts.usage_page, hide={})
-
-
-@router.get("/jobs/{project}/{name}/output")
-async def output(
-    request: Request,
-    server: CurrentServer,
-    project: str,
-    name: str,
-    attempt: QueryCount = 1,
-    replica: QueryCount = 0,
-    offset: QueryCount = 0,
-) -> Response:
-    """A piece of a replica's output, as plain text that no browser will take for a page."""
-    caller = await run_in_threadpool(request.app.state.sessions.check, request)
-    if caller.role == "user":
-        await run_in_threadpool(lambda: server.view(caller).require_look_inside(project))
-    async with request.app.state.log_turns:
-        chunk = await run_in_threadpool(
-            lambda: masked_log(server.backend(), f"{project}/{name}", attempt, replica, offset)
-        )
-    about = {"Next-Offset": str(chunk.next_offset), "Log-Warning": quote(chunk.warning)}
-    return Response(bytes(chunk), 200, HEADERS | about, "text/plain")

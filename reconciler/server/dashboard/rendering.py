@@ -14,6 +14,7 @@ from reconciler.model.gpu_map import condition
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted
 from reconciler.model.quantities import rounded_duration
+from reconciler.reports.terminal_text import terminal_text
 from reconciler.server.dashboard.map_shapes import blocks, number, slices
 
 HEADERS = {
@@ -82,3 +83,4 @@ _TEMPLATES = Environment(
 _TEMPLATES.globals.update(link=link, counted=counted, condition=condition, project_of=project_of)
 _TEMPLATES.globals.update(slices=slices, blocks=blocks)
 _TEMPLATES.filters.update(number=number, duration=rounded_duration, utc=_utc, sentence=_sentence)
+_TEMPLATES.filters.update(terminal=terminal_text)
