@@ -16,6 +16,7 @@ from reconciler.model.desired import AppliedRevision, DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.folders import FolderReport, JobFolder
 from reconciler.model.progress import ApplyResult, Progress
+from reconciler.model.project_marks import with_marks
 from reconciler.planning.nodes.cordons import set_cordon
 from reconciler.planning.nodes.faults import clear_faults
 from reconciler.planning.nodes.forgetting import forget_node
@@ -178,7 +179,7 @@ class _LocalApplier:
         backend, desired = self._backend, reviewed.loaded.require()
         loaded = reviewed.loaded
         applied = AppliedRevision(desired, loaded.revision, time.time(), label_schemas=loaded.label_schemas)
-        backend.accept(applied, reviewed.replacing)
+        backend.accept(with_marks(applied, backend.accepted()), reviewed.replacing)
         if self._retry_up_to is None:  # what fails in this run is left for the next
             self._retry_up_to = backend.observe().records.counters.serial
         return run_to_rest(backend, desired, StepOptions(self._retry_up_to, reviewed.approval), wait=wait)

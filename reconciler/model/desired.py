@@ -163,6 +163,19 @@ class Revision(Value, frozen=True):
     commit: str = ""  # the commit that was read, or the folder's HEAD; empty outside git
     modified: bool = False  # the folder differs from that commit
 
+    def describe(self) -> str:
+        """As the subject of a verdict. A commit is not blamed for edits that it doesn't have."""
+        if not self.commit:
+            return "the latest change"
+        return f"{'an uncommitted edit on top of ' * self.modified}commit {self.commit[:8]}"
+
+
+class ProjectMark(Value, frozen=True):
+    """How a project is drawn."""
+
+    tag: str  # one or two characters, so that it isn't known by its colour alone
+    colour: int
+
 
 class HeldBack(Value, frozen=True):
     """A project that `serve` keeps at its last good jobs, while the rest of a revision applies."""
@@ -186,6 +199,7 @@ class AppliedRevision(Value, frozen=True):
     approval: Approval | None = None  # binds `serve` until the approved plan is done
     held_back: tuple[HeldBack, ...] = ()  # the projects whose jobs are from an earlier revision
     label_schemas: tuple[str, ...] = ()  # those documents as typed, to check the jobs from `run` against
+    marks: dict[str, ProjectMark] = {}  # handed on from revision to revision, so that a project keeps its own
 
     def held_back_notice(self, project: str) -> str:
         """Empty unless the project is held back."""

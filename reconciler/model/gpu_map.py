@@ -1,11 +1,6 @@
 """Who has each GPU, as the dashboard and `status --watch` draw it."""
 
-import re
-from collections.abc import Iterable
-from itertools import chain, product
-from string import ascii_lowercase, ascii_uppercase, digits
-
-from reconciler.model.names import natural_key
+from reconciler.model.desired import ProjectMark
 from reconciler.model.value import Value
 from reconciler.model.views import NodeView, StatusView
 
@@ -27,6 +22,7 @@ class MappedNode(Value, frozen=True):
 class Overview(Value, frozen=True):
     status: StatusView
     nodes: tuple[MappedNode, ...]
+    marks: dict[str, ProjectMark] = {}  # as the applied revision has them
 
 
 def condition(node: NodeView) -> str:
@@ -38,18 +34,3 @@ def condition(node: NodeView) -> str:
     if node.phase != "steady":
         return node.phase
     return "cordoned" if node.cordoned else "disk full" if node.low_disk else ""
-
-
-def project_tags(names: Iterable[str]) -> dict[str, str]:
-    """A mark of one or two characters for each project, so that none is known by its colour alone."""
-    spare = map("".join, product(ascii_uppercase, digits + ascii_lowercase))
-    tags: dict[str, str] = {}
-    taken = {""}
-    for name in sorted(set(names), key=natural_key):
-        words = re.findall(r"[A-Za-z]+|[0-9]+", name) or [""]
-        last = words[-1]
-        wanted = (last[-2:],) if last.isdigit() else (last[:1].upper(), last[:2].title())
-        candidates = chain(wanted, [(words[0][:1] + last[-1:]).title()], spare)
-        tags[name] = next((each for each in candidates if each not in taken), "?")
-        taken.add(tags[name])
-    return tags

@@ -134,6 +134,13 @@ class Share(Value, frozen=True):
     parent: str = ""
     past_use: float | None = None  # GPU-hours beyond quota, decayed; None without a half-life
     weight_factor: float = 1.0  # the part of its weight that past use leaves it
+    promised: float = 0.0  # the part of `after` that its jobs get once others have left; not set in a plan
+    stopping: float = 0.0  # still held by its stopping jobs, and no part of `after`; likewise
+
+    @property
+    def in_use(self) -> float:
+        """What its processes hold, as on the map."""
+        return round(self.after - self.promised + self.stopping, 6)
 
 
 class ComingWindow(Value, frozen=True):

@@ -221,12 +221,16 @@ class NodeRecord(Value, frozen=True):
     phase: Phase = "steady"
     since: float = 0.0  # when the phase began
     order: ResetOrder | None = None  # while resetting, and after a failure
-    failure: ResetStatus | None = None
+    failure: ResetStatus | None = None  # also while it is tried again
     failures: int = 0  # resets in a row
     lost: bool = False  # from `lostAfter` until it is back, with no old copy of a job left
     cut_off_at: float = 0.0  # when it was last found silent together with most other nodes
     evicting: tuple[str, ...] = ()  # other people's Pods that the back end asks to leave
     faults_cleared: dict[str, int] = {}  # by a GPU's UUID, the serial of its last `clear-fault`
+
+    @property
+    def is_retrying(self) -> bool:
+        return self.failure is not None and self.phase in ("draining", "drained", "resetting")
 
 
 class PastUse(Value, frozen=True):

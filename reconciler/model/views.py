@@ -103,6 +103,17 @@ class PoolView(Value, frozen=True):
     nodes_out_of_service: int
     gpus: int
     gpus_used: float
+    other_schedules: dict[str, int] = {}  # how many nodes have each, and not yet the pool's
+
+    def describe_schedule(self) -> str:
+        """Like `default -> share`, or `3 default, 1 share` while the nodes change."""
+        done = self.nodes - sum(self.other_schedules.values())
+        if not self.other_schedules:
+            return self.schedule
+        if not done:
+            return f"{', '.join(self.other_schedules)} -> {self.schedule}"
+        counts = self.other_schedules | {self.schedule: done}
+        return ", ".join(f"{count:,} {schedule}" for schedule, count in counts.items())
 
 
 class StatusView(Value, frozen=True):

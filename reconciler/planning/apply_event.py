@@ -371,8 +371,9 @@ def _changed_node(node: NodeRecord, event: e.NodeEvent, serial: int, now: float)
         case e.Cordoned():
             return replace(node, serial=serial, cordoned=True, since=now)
         case e.DrainBegan():
+            failure = node.failure if node.phase == "failed" else None
             return replace(
-                node, serial=serial, phase="draining", since=now, order=None, failure=None, evicting=()
+                node, serial=serial, phase="draining", since=now, order=None, failure=failure, evicting=()
             )
         case e.DrainCancelled():
             return replace(node, phase="steady", since=now, evicting=())
@@ -421,6 +422,7 @@ def _reset_ended(node: NodeRecord, order: ResetOrder, event: e.ResetEnded) -> No
             dirty=None,
             maintenance_id=maintenance_id,
             order=None,
+            failure=None,
             failures=0,
         )
     dirty = node.dirty

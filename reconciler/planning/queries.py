@@ -73,6 +73,15 @@ def gpus_used(world: World) -> dict[tuple[str, str], float]:
     return {(each.name, each.group): world.gpus(each.used) for each in departments_last}
 
 
+def gpus_changing_hands(world: World, state: Literal["claimed", "stopping"]) -> dict[tuple[str, str], float]:
+    """What is promised to each project, or is held by its stopping jobs. Keys are as in `gpus_used`."""
+    found = Counter[tuple[str, str]]()
+    for booking in (world.state.stopping if state == "stopping" else world.state.bookings).values():
+        if booking.state == state:
+            found.update({(each.name, each.group): booking.charge for each in booking.account.path})
+    return {key: world.gpus(amount) for key, amount in found.items()}
+
+
 class Overrun(NamedTuple):
     """A quota or a limit that one more job would pass."""
 

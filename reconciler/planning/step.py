@@ -58,5 +58,9 @@ def waits(world: World) -> list[Blocked]:
     found = world.blocked | {
         name: Blocked(name, world.budgets.why_waiting(name)) for name in world.budgets.waiting
     }
+    for name, each in found.items():
+        if (record := world.records.nodes.get(name)) and record.failure and record.is_retrying:
+            reason = f"{each.reason}; the last try failed: {record.failure.message}"
+            found[name] = Blocked(name, reason, each.deadline)
     found |= unavailable_nodes(world)
     return [found[name] for name in sorted(found, key=lambda each: world.state.nodes.by_name[each].index)]

@@ -3,10 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from reconciler.model.gpu_map import GpuPiece, MappedNode, Overview, condition, project_tags
+from reconciler.model.gpu_map import GpuPiece, MappedNode, Overview, condition
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few
 from reconciler.model.plan import Share
+from reconciler.model.project_marks import project_marks
+from reconciler.render.plan_text import promised_note
 from reconciler.render.text import clean, grouped, number, styled
 from reconciler.render.views import job_counts
 
@@ -16,8 +18,9 @@ _FEWEST_MAP_LINES = 6
 
 class _ProjectColours:
     def __init__(self, overview: Overview) -> None:
-        self.tags = project_tags(each.name for each in overview.status.projects)
-        self._codes = {name: _COLOURS[at % len(_COLOURS)] for at, name in enumerate(self.tags)}
+        marks = project_marks([*overview.marks, *(x.name for x in overview.status.projects)], overview.marks)
+        self.tags = {name: mark.tag for name, mark in marks.items()}
+        self._codes = {name: _COLOURS[mark.colour] for name, mark in marks.items()}
 
     def painted(self, project: str, text: str) -> str:
         return f"\x1b[{self._codes.get(project, 37)}m{text}\x1b[0m"
@@ -54,12 +57,15 @@ def watch_text(overview: Overview, width: int, height: int) -> list[str]:
 def _bars(shares: Sequence[Share], colours: _ProjectColours, width: int, most: int) -> Iterator[str]:
     has_groups = len({each.group for each in shares}) > 1
     names = [clean(f"{each.name} in {each.group}" if has_groups else each.name) for each in shares]
-    notes = [f"{number(x.after)} used, quota {number(x.quota)}, fair {number(x.fair_share)}" for x in shares]
+    notes = [
+        f"{number(x.in_use)} used{promised_note(x)}, quota {number(x.quota)}, fair {number(x.fair_share)}"
+        for x in shares
+    ]
     left = max(map(len, names))
     length = min(max(width - left - max(map(len, notes)) - 9, 10), 60)
-    scale = (length - 1) / (max(max(x.after, x.quota, x.fair_share) for x in shares) or 1)
+    scale = (length - 1) / (max(max(x.in_use, x.quota, x.fair_share) for x in shares) or 1)
     for share, name, note in list(zip(shares, names, notes, strict=True))[:most]:
-        filled = max(round(share.after * scale), bool(share.after))
+        filled = max(round(share.in_use * scale), bool(share.in_use))
         cells = [colours.painted(share.name, "█")] * filled + [styled("·", "dim")] * (length - filled)
         cells[round(share.fair_share * scale)] = "o"
         cells[round(share.quota * scale)] = "|"

@@ -187,7 +187,9 @@ def shares_table(shares: Sequence[Share], most: int | None) -> Iterator[str]:
             each.group,
             number(each.quota),
             number(each.fair_share),
-            _change(number(each.before), number(each.after)),
+            number(each.in_use) + promised_note(each)
+            if each.promised or each.stopping
+            else _change(number(each.before), number(each.after)),
         )
         for each in shown
     ]
@@ -196,6 +198,10 @@ def shares_table(shares: Sequence[Share], most: int | None) -> Iterator[str]:
     for each in shown:
         if each.past_use and each.weight_factor <= _NOTICEABLE:
             yield f"  {each.name} in {each.group}: {past_use_note(each.past_use, each.weight_factor)}"
+
+
+def promised_note(share: Share) -> str:
+    return f" (+{number(share.promised)} promised)" if share.promised else ""
 
 
 def _change(before: str, after: str) -> str:

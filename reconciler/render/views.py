@@ -27,8 +27,7 @@ def status_text(status: v.StatusView) -> Iterator[str]:
     if status.trouble:
         yield styled(status.trouble, "red")
     if (attempted := status.attempted) and attempted.refusal:
-        commit = attempted.revision.commit[:8]
-        change = f"Commit {commit}" if commit else "The latest change"
+        change = attempted.revision.describe().capitalize()
         yield styled(f"{change} was not applied: {attempted.refusal}", "red")
     for held in status.held_back:
         yield styled(f"The project {held.project} is held back at its last good jobs: {held.reason}", "red")
@@ -57,7 +56,7 @@ def _pools(pools: Sequence[v.PoolView], *, labels: bool) -> Iterator[str]:
     rows = [
         (
             each.name,
-            each.schedule,
+            each.describe_schedule(),
             each.quota_group,
             f"{each.nodes - each.nodes_out_of_service}/{each.nodes}",
             f"{number(each.gpus_used)}/{each.gpus:,}",

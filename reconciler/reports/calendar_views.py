@@ -1,4 +1,4 @@
-"""What is on the cluster's calendar, for `plan` and `status`: the windows that nodes wait for, and reservations."""
+"""What is on the cluster's calendar, for `plan`, `status` and the dashboard: windows and reservations."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from reconciler.model.desired import Reservation
 from reconciler.model.names import natural_key
 from reconciler.model.plan import ComingWindow, QuotaCut, ReservationView
+from reconciler.model.policy import Window
 from reconciler.model.value import MILLION
 from reconciler.planning import queries
 from reconciler.planning.nodes.node_info import rollout_of
@@ -30,6 +31,14 @@ def coming_windows(world: World) -> Iterator[ComingWindow]:
         stopped, awaited = (tuple(sorted(each, key=natural_key)) for each in (stops, waits_for - stops))
         causes = tuple(dict.fromkeys(world.goals[name].cause(world.records.nodes[name]) for name in nodes))
         yield ComingWindow(pool_name, opens, opens + window.duration, tuple(nodes), stopped, awaited, causes)
+
+
+def window_openings(world: World, window: Window, until: float, apart: float = 0) -> Iterator[float]:
+    """The present one, if it is open, and those to come. One that follows another within `apart` is left out."""
+    zone, after = world.desired.cluster.time_zone, world.now - window.duration
+    while (opens := world.calendar.next_time(window.cron, zone, after)) < until:
+        yield opens
+        after = opens + apart
 
 
 def reservation_views(world: World) -> Iterator[ReservationView]:

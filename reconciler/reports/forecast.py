@@ -98,6 +98,8 @@ def pending(world: World) -> Iterator[Pending]:
 
 def shares(world: World, used_before: Mapping[tuple[str, str], float] | None = None) -> list[Share]:
     """A project is listed in the groups where it has a quota, a share or a job, or else in the largest."""
+    promised = queries.gpus_changing_hands(world, "claimed") if used_before is None else {}
+    stopping = queries.gpus_changing_hands(world, "stopping") if used_before is None else {}
     found = [
         Share(
             each.name,
@@ -109,6 +111,8 @@ def shares(world: World, used_before: Mapping[tuple[str, str], float] | None = N
             project.parent if (project := world.desired.projects.get(each.name)) else "",
             each.past_use,
             each.weight_factor,
+            promised.get((each.name, each.group), 0.0),
+            stopping.get((each.name, each.group), 0.0),
         )
         for each in queries.standings(world)
     ]
@@ -120,4 +124,4 @@ def shares(world: World, used_before: Mapping[tuple[str, str], float] | None = N
 
 
 def _has_stake(share: Share) -> bool:
-    return any((share.quota, share.fair_share, share.before, share.after))
+    return any((share.quota, share.fair_share, share.before, share.after, share.stopping))

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, takewhile
 from math import inf
 from statistics import median
 from typing import NamedTuple
@@ -57,7 +57,7 @@ def usage_from_levels(
         tuple(_waits(timeline, since, until)),
         tuple(each for each in timeline.displacements if since <= each.at <= until),
         tuple(each for each in _quota_changes(timeline) if since < each.at <= until),
-        (_TRUNCATED,) if timeline.truncated else (),
+        (*[_TRUNCATED] * timeline.truncated, *_moves(spans, uses)),
     )
 
 
@@ -91,7 +91,36 @@ def levels(
     return found
 
 
-def _quota_spans(timeline: Timeline, since: float, until: float) -> Iterator[tuple[QuotaSpan, float]]:
+def _quota_spans(timeline: Timeline, since: float, until: float) -> list[tuple[QuotaSpan, float]]:
+    """Those of the period, each with its end."""
+    spans = list(_clipped_spans(timeline, since, until))
+    latest = {name: each for span, _ in spans for name, each in span.shares.items()}
+    return [(QuotaSpan(span.start, _with_later_departments(span.shares, latest)), end) for span, end in spans]
+
+
+def _with_later_departments(
+    shares: dict[str, e.Entitlement], latest: Mapping[str, e.Entitlement]
+) -> dict[str, e.Entitlement]:
+    """A department that came later in the period has its projects from the start, with the sum of their quotas."""
+    found = dict(shares)
+    for name, own in shares.items():
+        later = list(takewhile(lambda each: each not in shares and each in latest, _path(latest, name)[1:]))
+        if later:
+            found[name] = e.Entitlement(own.quota, later[0])
+        for each in later:
+            quota = Counter(own.quota) + Counter(found[each].quota if each in found else {})
+            found[each] = e.Entitlement(dict(quota), latest[each].parent)
+    return found
+
+
+def _moves(spans: Sequence[QuotaSpan], uses: Iterable[ProjectUsage]) -> Iterator[str]:
+    """Why a department shows less than the projects that it has now."""
+    for name, parent in dict.fromkeys((x.project, x.parent) for x in uses if x.parent and x.gpu_hours):
+        if any(name in span.shares and span.shares[name].parent != parent for span in spans):
+            yield f"{name} joined {parent} in this period, and only its use since then counts for {parent}"
+
+
+def _clipped_spans(timeline: Timeline, since: float, until: float) -> Iterator[tuple[QuotaSpan, float]]:
     """Clipped to the period, each with its end. A clock that was set back can't make them overlap."""
     start = since
     for span, following in pairwise([QuotaSpan(-inf, {}), *timeline.quota_spans, QuotaSpan(inf, {})]):

@@ -175,6 +175,7 @@ def pool_views(world: World) -> Iterator[PoolView]:
             sum(node.cordoned or not node.ready or bool(node.low_disk) for node in nodes),
             sum(node.gpus for node in nodes),
             round(sum(node.gpus_used for node in nodes), 3),
+            dict(Counter(node.schedule for node in nodes if node.schedule != pool.policy.schedule)),
         )
 
 

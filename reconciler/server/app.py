@@ -24,6 +24,7 @@ from reconciler.server import (
 from reconciler.server.auth import HttpError, require
 from reconciler.server.bodies import answer
 from reconciler.server.context import ServerContext
+from reconciler.server.dashboard.failures import failure_page, is_for_a_browser, no_such_page
 from reconciler.server.dashboard.pages import add_dashboard
 from reconciler.server.limits import BodyLimit, SizeLimit
 from reconciler.server.read_routes import read_router
@@ -88,10 +89,12 @@ def build_app(server: ServerContext, access: AccessStore, agents: AgentsBackend 
 
 
 async def _failure(request: Request, error: Exception) -> Response:
-    if isinstance(error, HttpError):
+    if isinstance(error, HttpError) and not is_for_a_browser(request):
         return error.response()
     status = 400
-    if isinstance(error, ReconcilerError):
+    if isinstance(error, HttpError):
+        status, failure = error.status, Failure(error.message, error.hint)
+    elif isinstance(error, ReconcilerError):
         status = 403 if isinstance(error, Forbidden) else 400
         failure = Failure(
             error.message, error.hint, error.diagnostics if isinstance(error, InvalidInput) else ()
@@ -101,8 +104,10 @@ async def _failure(request: Request, error: Exception) -> Response:
         failure = Failure(f"the request isn't valid ({causes})", "See /openapi.json.")
     elif isinstance(error, HTTPException):
         status = error.status_code
+        if status == 404 and is_for_a_browser(request):
+            return no_such_page(request)
         failure = Failure(f"{error.detail}: {request.url.path}", "See /openapi.json.")
     else:
         _log.error(f"{request.method} {request.url.path} failed", exc_info=error)
         status, failure = 500, Failure("the server failed", "Its log has the cause.")
-    return answer(failure, status)
+    return failure_page(request, failure, status) if is_for_a_browser(request) else answer(failure, status)

@@ -1,7 +1,7 @@
 """What a server keeps of the event log in memory, for the dashboard's charts and the metrics' counters.
 
-The charts go back 30 days, so they load only that much. The counters must not fall when the server restarts,
-so the first scrape loads the whole log. After that, only new events are read.
+The charts mostly go back 30 days at most, so only that much is kept. The counters must not fall when the server
+restarts, so the first scrape loads the whole log. After that, only new events are read.
 """
 
 from collections import Counter
@@ -13,6 +13,7 @@ from reconciler.model.jobs import project_of
 from reconciler.reports.timeline import HOUR, Timeline
 
 KEPT = 30 * 24 * HOUR
+_LONGER_IS_KEPT = 600
 _WAITS = (1, 10, 60, 600, HOUR, 6 * HOUR, 24 * HOUR)
 
 
@@ -28,6 +29,18 @@ class EventTotals:
         )
         self._is_counting = False
         self._trimmed_at = 0.0
+        self._longer: tuple[float, Timeline] | None = None  # and from when on it is complete
+        self._longer_used_at = 0.0
+
+    def timeline_since(self, view: ClusterView, at: float) -> Timeline:
+        """One that goes further back than `KEPT` stays in memory while a page keeps asking for it."""
+        if at >= view.observed.at - KEPT:
+            return self.timeline(view)
+        if self._longer is None or at < self._longer[0]:
+            self._longer = at, view.timeline_since(at)
+        timeline, self._longer_used_at = self._longer[1], view.observed.at
+        timeline.feed(view.events_after(timeline.serial))
+        return timeline
 
     def timeline(self, view: ClusterView) -> Timeline:
         """Brought up to the view's moment."""
@@ -47,6 +60,8 @@ class EventTotals:
         if now > self._trimmed_at + HOUR:
             timeline.forget(now - KEPT)
             self._trimmed_at = now
+        if now > self._longer_used_at + _LONGER_IS_KEPT:
+            self._longer = None
         return timeline
 
     def count_all(self, view: ClusterView) -> None:

@@ -1,12 +1,14 @@
 """The pages in headless Chromium, on a real server."""
 
+import re
 from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.cli import doc, job
+from tests.support.cli import doc, eventually, job
 from tests.support.dashboard import chromium, serving
+from tests.support.fleet import project
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +131,7 @@ def test_a_log_is_followed_as_text(page, fleet):
 
 def test_a_selector_filters_nodes_as_it_is_typed(page, fleet):
     visit(page, fleet, "/nodes")
-    names, box = page.locator("tbody .name"), page.get_by_label("Selector")
+    names, box = page.locator("tbody .name"), page.get_by_label("Name or selector")
     expect(names).to_have_text(["gpu-0", "gpu-1"])
     page.keyboard.press("/")
     page.keyboard.type("rack in (r1")
@@ -147,3 +149,77 @@ def test_a_selector_filters_nodes_as_it_is_typed(page, fleet):
     expect(box).to_have_value("rack in (r1,r2,r3)")
     names.click()
     expect(page.locator("#labels tr", has_text="rack")).to_contain_text("Node gpu-1")
+
+    page.go_back()
+    box.fill("gpu-0")
+    expect(names).to_have_text(["gpu-0"])
+    page.locator(".skip").dispatch_event("click")  # another entry in the history of the same page
+    box.fill("gpu")
+    expect(names).to_have_text(["gpu-0", "gpu-1"])
+    for go, text, found in ((page.go_back, "gpu-0", ["gpu-0"]), (page.go_forward, "gpu", ["gpu-0", "gpu-1"])):
+        go()
+        expect(box).to_have_value(text)
+        expect(names).to_have_text(found)
+
+
+def test_a_member_starts_at_their_own_jobs_and_long_names_fit_a_phone(page, fleet):
+    team, name, person = "a-project-with" + "-a-long-name" * 3, "x" * 60, "ann.with.a.long.name@example.org"
+    window = {"window": {"cron": "0 22 * * 6", "duration": "6h"}}
+    fleet.write("long", doc("SimulatedNode", name), doc("NodePool", name, nodes=["x*"], rollout=window))
+    fleet.write("team", project(team, quota=1, members=[person]), job(name, team))
+    fleet.write(
+        "deadline", doc("Reservation", name, project=team, gpus=1, start="2100-01-01", end="2100-01-02")
+    )
+    fleet.write("other", job("private", command=["no-such-program"], resources={}))
+    eventually(lambda: fleet.states().get("team-a/private") == "failed")
+    token = fleet.token("user", person)
+    fleet.run("run", "-d", "--token", token, "--name", "mine", "--project", team, "--no-folder", "--", "true")
+
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto(fleet.url)
+    page.get_by_label("Token").fill(token)
+    page.keyboard.press("Enter")
+    expect(page.locator("tbody tr").first).to_contain_text(f"{team}/mine")
+    page.locator("#member").click()
+    expect(page.locator("tbody tr")).to_have_count(1)
+    cut_off = """() => [document.documentElement, ...document.querySelectorAll(".card")]
+        .filter((each) => each.scrollWidth > each.clientWidth + 1).map((each) => each.id || each.tagName)"""
+    jobs, nodes = ("/jobs", f"/jobs/{team}/{name}", "/jobs/team-a/private"), ("/nodes", f"/nodes/{name}")
+    for path in ("/", *jobs, *nodes, "/events", "/usage", "/calendar"):
+        assert page.goto(fleet.url + path).ok
+        assert "no-such-program" not in page.content()
+        for width in (360, 800):
+            page.set_viewport_size({"width": width, "height": 700})
+            assert page.evaluate(cut_off) == [], (path, width)
+
+
+def test_charts_can_be_read_and_neither_an_edit_nor_a_frozen_server_misleads(page, fleet):
+    commit = fleet.commit()[:8]
+    page.clock.install()
+    visit(page, fleet, "/usage?since=14d")
+    chart = page.locator("#charts figure", has_text="team-a")
+    expect(chart.locator(".limit-label")).to_have_text("quota 1")
+    expect(page.locator(".scale text:first-of-type")).to_have_text(["4", "4"])
+    width = chart.locator(".plot").bounding_box()["width"]
+    chart.locator(".plot").hover(position={"x": width - 14, "y": 50})
+    expect(page.locator("#readout")).to_contain_text("booked: 4 quota: 1")
+    expect(chart.locator(".ticks")).to_contain_text(re.compile(r"\d\d:\d\d.*[A-Z][a-z]{2} \d"))
+    page.get_by_label("From").fill("14")
+    expect(page.locator("#problem")).to_contain_text("has no unit")
+
+    page.goto(fleet.url)
+    fleet.write("bad", job("x", "nobody"))
+    blame = f"An uncommitted edit on top of commit {commit} was not applied"
+    expect(page.locator("#refusal h2")).to_have_text(blame)
+    assert blame in fleet.run("status", status=None).stdout
+    fleet.remove("bad")
+    fleet.write("new", project("lab-a", quota=1))  # it sorts first, and the tag A fits it too
+    expect(page.locator("#projects")).to_contain_text("lab-a")
+    expect(page.locator("#map .gpu text")).to_have_text(["A"] * 4)
+    expect(page.locator("#map .part.c0")).to_have_count(4)
+
+    with fleet.server.paused():
+        for _ in range(20):  # a third of the time after which a request is given up
+            page.clock.run_for(1000)
+        assert "No answer since" in page.locator("#connection").text_content()
+    expect(page.locator("#connection")).to_have_text("Live")

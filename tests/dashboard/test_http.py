@@ -1,5 +1,8 @@
 """Who may see the pages, and what the polled routes give. One server serves them all."""
 
+import html
+import re
+import shlex
 import shutil
 import subprocess
 
@@ -117,6 +120,35 @@ def test_odd_addresses_get_an_answer_in_words(reader):
     assert reader.get("/usage?since=x").status_code == reader.get("/?project=x").status_code == 200
     assert "has no attempt 9" in reader.get("/jobs/team-a/a1/output?attempt=9").json()["error"]
     assert reader.get("/static/..%2Fpages.py").status_code == 404
+
+
+def test_a_browser_gets_a_page_for_a_mistyped_address_and_a_script_json(reader, anonymous):
+    for path, status, says in (
+        ("/job", 404, 'href="/jobs">/jobs<'),
+        ("/node/gpu-0/", 404, 'href="/nodes/gpu-0"'),
+        ("/jobs/team-a", 404, "There is no page"),
+        ("/<i>", 404, "&lt;i&gt;"),
+        ("/nodes/gpu0", 404, "Did you mean"),
+        ("/nodes?page=x", 400, "page: "),
+        ("/static/none.css", 404, "no such file"),
+        ("/sign-out", 405, "Not Allowed"),
+    ):
+        answer = reader.get(path, headers={"Accept": "text/html"})
+        assert (answer.status_code, answer.headers["content-type"][:9]) == (status, "text/html"), path
+        assert says in answer.text, path
+    assert "gpu-0" not in anonymous.get("/gpu", headers={"Accept": "text/html"}).text
+    assert reader.get("/job").json()["error"]
+    assert reader.get("/api/v1/job", headers={"Accept": "text/html"}).json()["error"]
+
+
+def test_the_command_on_the_form_makes_a_token_for_this_server(fleet, anonymous, monkeypatch):
+    command = html.unescape(re.search('id="command">(.*?)<', anonymous.get("/").text)[1])
+    for name in ("RECONCILER_STATE_DIR", "RECONCILER_SERVER", "RECONCILER_TOKEN"):
+        monkeypatch.delitem(fleet.env, name)
+    token = fleet.run(*shlex.split(command)[1:]).stdout.strip()
+    for headers in ({"X-Forwarded-For": "192.0.2.1"}, {"Host": "gpus.example.org"}):
+        assert str(fleet.state) not in anonymous.get("/", headers=headers).text
+    assert anonymous.post("/sign-in", data={"token": token}).status_code == 303
 
 
 def test_an_unchanged_page_is_not_sent_again(reader):

@@ -5,7 +5,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from reconciler.model.gpu_map import GpuPiece, project_tags
+from reconciler.model.gpu_map import GpuPiece
+from reconciler.model.project_marks import project_marks
 from reconciler.render.gpu_map import watch_text
 from reconciler.server.dashboard.map_shapes import Palette, blocks
 from reconciler.server.dashboard.overview import overview
@@ -62,7 +63,7 @@ def test_a_large_cluster_has_a_dot_for_every_gpu_and_fits_a_terminal():
     lab.projects(lab=None).put("Project", "b", parent="lab")
     lab.job("a/big", 8, replicas=60).job("b/small", 4, replicas=10).apply()
     cached = view_of(lab)
-    found = list(blocks(cached.overview.nodes, Palette("ab")))
+    found = list(blocks(cached.overview.nodes, Palette(project_marks("ab", {}))))
     dots = Counter()
     for block in found:
         dots.update({name: path.count("M") for name, path in block.paths.items()})
@@ -83,6 +84,10 @@ def test_text_from_the_cluster_stays_text():
     cached.overview = replace(cached.overview, status=replace(cached.overview.status, trouble="<i>\x1b[2J"))
     assert "&lt;i&gt;" in page_of(cached) and "<i>" not in page_of(cached)
     assert "\x1b" not in "".join(screen_of(cached))
+
+
+def project_tags(names):
+    return {name: mark.tag for name, mark in project_marks(names, {}).items()}
 
 
 def test_every_project_has_a_tag_of_its_own():

@@ -2,7 +2,7 @@
 
 from reconciler.control.inspecting import reads
 from reconciler.render.views import nodes_text
-from reconciler.server.dashboard import job_page, listings
+from reconciler.server.dashboard import job_page, node_pages
 from reconciler.server.dashboard.rendering import render
 from tests.support.clusters import HOUR, Lab
 from tests.support.dashboard import READER, text_of, view_of
@@ -27,7 +27,10 @@ def test_agents_versions_are_shown_once_a_node_has_one():
 
     def shown():
         cached = view_of(lab)
-        pages = page("nodes.html", listings.nodes(cached)), page("node.html", listings.node(cached, "gpu-0"))
+        pages = (
+            page("nodes.html", node_pages.nodes(cached)),
+            page("node.html", node_pages.node(cached, "gpu-0")),
+        )
         return [line.split()[-1] for line in list(nodes_text(cached.read(reads.nodes)))[1:3]], pages
 
     last_column, pages = shown()

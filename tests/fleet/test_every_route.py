@@ -142,7 +142,7 @@ ROUTES = {
     "POST /sign-in": [Try(set())],  # it reads the form's token alone; see the test of signing in
     "POST /sign-out": [Try(ANYONE, 303)],
     "GET /static/{name}": [Try(ANYONE, url="/static/base.css")],
-    **{f"GET {page}": [Try(PEOPLE)] for page in ("/", "/jobs", "/nodes", "/usage")},
+    **{f"GET {page}": [Try(PEOPLE)] for page in ("/", "/jobs", "/nodes", "/usage", "/calendar")},
     "GET /events": [Try(PEOPLE, url=f"/events?kind={kind}") for kind in ("", "failed", "all")],
     "GET /nodes/{name}": [Try(PEOPLE, url="/nodes/gpu-1")],
     "GET /jobs/{project}/{name}": [

@@ -18,9 +18,8 @@ from reconciler.render.usage import usage_csv, usage_text
 from reconciler.reports.timeline import Timeline
 from reconciler.reports.usage import levels, usage
 from reconciler.server.dashboard.charts import averages
-from reconciler.server.dashboard.rendering import render
 from tests.support.clusters import Lab
-from tests.support.dashboard import text_of
+from tests.support.dashboard import usage_tables
 
 HOUR = 3600
 
@@ -117,8 +116,7 @@ def test_the_period_clips_at_both_ends(dispute):
 
 
 def test_the_page_lists_the_quota_changes(dispute):
-    rest = {"section": "Usage", "status": None, "periods": (), "charts": (), "displacements": ()}
-    page = text_of(render("usage.html", usage=dispute.usage(), **rest)).partition("Quota changes")[2]
+    page = usage_tables(dispute.usage()).partition("Quota changes")[2]
     rows = re.findall(r'"name">(\w+)<td class="figure">([\d.]+)<td class="figure">([\d.]+)', page)
     assert rows == [("b", "1", "0.5"), ("a", "1", "2")]
 
@@ -175,6 +173,24 @@ def test_a_running_job_follows_its_pool_and_its_project_when_they_move():
         ("new", "default"): (2, 2, 6),
         ("new", "fast"): (0, 8, 0),
     }
+    assert lab.usage().warnings == (
+        "a joined new in this period, and only its use since then counts for new",
+    )
+
+
+def test_a_new_department_is_the_sum_of_its_projects_for_the_whole_period():
+    lab = Timed()
+    lab.pool(gpus=4).projects(a=1, b=2).jobs("a", 2).jobs("b", 1).act()
+    lab.at(3).projects(lab=None).put("Project", "a", parent="lab").put("Project", "b", parent="lab").act()
+    lab.at(4).projects(school=None).put("Project", "lab", parent="school").act()
+    found = lab.at(5).usage()
+    assert {each.project: (each.gpu_hours, each.quota_hours) for each in found.projects} == {
+        "school": (15, 15),
+        "lab": (15, 15),
+        "a": (10, 5),
+        "b": (5, 10),
+    }
+    assert not found.warnings
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -29,7 +29,7 @@ from reconciler.reports.usage import usage
 from reconciler.server.dashboard import listings
 from reconciler.server.dashboard.rendering import render
 from tests.support.clusters import DAY, HOUR, Lab, starts, stops
-from tests.support.dashboard import READER, text_of, view_of
+from tests.support.dashboard import READER, text_of, usage_tables, view_of
 from tests.support.workloads import by_job, line, play
 
 
@@ -266,8 +266,7 @@ def test_usage_is_broken_down_by_owner_after_the_jobs_have_expired(last_month):
     ]
     assert (found.waits[0].total, found.waits[0].still_waiting) == (HOUR, 0)
     assert ["a", "ann", "default", "5", "2"] in [each.split() for each in usage_text(found)]
-    rest = {"section": "Usage", "status": None, "periods": (), "charts": (), "displacements": ()}
-    page = text_of(render("usage.html", usage=found, **rest))
+    page = usage_tables(found)
     assert re.search(r'by owner.*"name">ann\s*<td class="figure">5<', page, re.DOTALL)
 
 

@@ -9,7 +9,9 @@ from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.model import log_summary
 from reconciler.model.desired import AppliedRevision, Revision
+from reconciler.server.dashboard.charts import usage_page
 from reconciler.server.event_totals import EventTotals
+from reconciler.server.view_cache import CachedView
 from tests.support.clusters import DAY, Lab
 
 
@@ -56,6 +58,30 @@ def test_the_charts_load_only_their_period_and_the_counters_still_cover_everythi
     ]
     whole = totals.timeline(view)
     assert (list(whole.gpu_spans()), whole.displacements) == (list(recent.gpu_spans()), recent.displacements)
+
+
+def test_the_usage_page_takes_any_period_and_says_what_is_wrong_with_one(backend):
+    cached = CachedView(ClusterView(None, backend=backend), EventTotals())
+    date = time.strftime("%Y-%m-%d %H:%M", time.gmtime(cached.at - 43 * DAY))
+    for since, until, weeks in (
+        ("15d", "", 2),
+        ("71d", "", 10),
+        ("50d", "29d", 3),
+        (date, "", 6),
+        ("999d", "", 12),
+    ):
+        page = usage_page(cached, since, until)
+        assert (len(page["displacements"]), page["is_shortened"]) == (weeks, since == "999d")
+        totals = {each.name: each.booked for each in page["totals"]}
+        assert totals["b"] == pytest.approx(24 * weeks) and totals[""] == pytest.approx(
+            totals["a"] + totals["b"]
+        )
+    for since, until, says in (
+        ("14", "", "no unit"),
+        ("1d", "2d", "is empty"),
+        ("2027-13-01", "", "not a date"),
+    ):
+        assert says in usage_page(cached, since, until)["problem"].message
 
 
 def test_a_limit_gives_the_newest_events_that_are_shown(backend):

@@ -11,6 +11,7 @@ from reconciler.control.inspecting.cluster_view import ClusterView
 from reconciler.model.desired import AppliedRevision, Revision
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.people import Caller
+from reconciler.server.dashboard.rendering import render
 from reconciler.server.dashboard.sessions import sign_in_link
 from reconciler.server.event_totals import EventTotals
 from reconciler.server.view_cache import CachedView
@@ -75,6 +76,13 @@ def client_of(fleet, token=None):
 
 def text_of(document):
     return gzip.decompress(document.packed).decode()
+
+
+def usage_tables(usage):
+    """The usage page of this report, without its charts."""
+    values = dict.fromkeys(("periods", "charts", "displacements", "totals"), ())
+    values |= dict.fromkeys(("section", "since", "until", "zone"), "")
+    return text_of(render("usage.html", usage=usage, status=None, problem=None, **values))
 
 
 @contextmanager

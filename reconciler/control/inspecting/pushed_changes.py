@@ -89,6 +89,6 @@ def _changed_job(service: Service, folder: Path, commit: str, job: str, status: 
 
 def _refusal(status: StatusView, commit: str, job_id: str) -> str:
     if (seen := status.attempted) and seen.revision.commit == commit and seen.refusal:
-        return seen.refusal
+        return seen.refusal + " The server's folder has uncommitted edits." * seen.revision.modified
     held = status.held_back if status.applied and status.applied.commit == commit else ()
     return next((each.notice for each in held if each.project == project_of(job_id)), "")

@@ -168,7 +168,8 @@ def status(view: ClusterView, fetch: bool = False) -> v.StatusView:
 def overview(view: ClusterView) -> Overview:
     """The status, and who has each GPU."""
     view.share_index()
-    return Overview(view.read(status), tuple(gpu_map(view.world)))
+    marks = view.accepted.marks if view.accepted else {}
+    return Overview(view.read(status), tuple(gpu_map(view.world)), marks)
 
 
 @for_users(hiding.nothing)

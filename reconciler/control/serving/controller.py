@@ -35,6 +35,7 @@ from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.progress import IdleState, Progress
+from reconciler.model.project_marks import with_marks
 from reconciler.model.value import digest
 from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World
@@ -186,6 +187,7 @@ class Controller:
                 done.set_exception(error)
 
     def _accept(self, accepted: AppliedRevision, replacing: str) -> None:
+        accepted = with_marks(accepted, self.accepted)
         self._backend.accept(accepted, replacing)
         with self._stepping, self._lock:
             self.accepted, self.needs_approval = accepted, False
@@ -280,7 +282,7 @@ class Controller:
         self._backend.save_last_seen(attempt)
         self.attempted = attempt
         self.refused_revisions += bool(attempt.refusal)
-        name = f"commit {attempt.revision.commit[:8]}" if attempt.revision.commit else "the repo"
+        name = attempt.revision.describe() if attempt.revision.commit else "the repo"
         _log.info(f"{name} was refused: {attempt.refusal}" if attempt.refusal else f"{name} is applied")
         for held in self.accepted.held_back if self.accepted else ():
             _log.warning(held.notice)

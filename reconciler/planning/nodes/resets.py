@@ -40,7 +40,7 @@ def _as_in_git(policy: Policy, record: NodeRecord, goal: Goal, desired: DesiredS
         return current
     # The policy of that name now sets up something else, so its reset hook may not undo this one.
     # Take it only as a fix, after the recorded hook has failed.
-    if record.failure and record.order and record.failure.stage == "reset":
+    if record.failure and record.order and record.failure.stage == "reset" and not record.is_retrying:
         tried = record.order.target
         is_fixed = not same_hook(tried.reset, current.reset) if tried.name == current.name else False
         if is_fixed or (tried.name != current.name and current.schedule == policy.schedule):

@@ -1,40 +1,81 @@
 """What the usage page shows: each project's GPUs over time, and the sums of `reconciler usage`."""
 
-from collections.abc import Sequence
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from reconciler.calendars import parse_time, timestamp
+from reconciler.model.errors import BadValue
+from reconciler.model.quantities import parse_duration
+from reconciler.model.usage import Usage
 from reconciler.model.value import MILLION
-from reconciler.reports.timeline import HOUR
 from reconciler.reports.usage import UsageLevel, levels, usage_from_levels
 from reconciler.server.dashboard.overview import palette_of
 from reconciler.server.dashboard.time_chart import Series, TimeChart, round_top
-from reconciler.server.event_totals import KEPT
 from reconciler.server.view_cache import CachedView
 
-PERIODS = {"1h": HOUR, "6h": 6 * HOUR, "24h": 24 * HOUR, "7d": 7 * 24 * HOUR, "30d": KEPT}
+_PERIODS = ("1h", "6h", "24h", "7d", "30d")
 _POINTS = 240
 _MOST_DISPLACEMENTS = 50
 
 
-def usage_page(cached: CachedView, since: str = "") -> dict[str, object]:
-    period, timeline = since if since in PERIODS else "24h", cached.timeline()
-    start = min(max(cached.at - PERIODS[period], timeline.began), cached.at)
-    found = levels(timeline, start, cached.at, cached.view.world.events)
-    usage = usage_from_levels(timeline, found, start, cached.at, cached.view.world.events)
+class TeamTotal(NamedTuple):
+    """GPU-hours over all quota groups."""
+
+    name: str  # empty for the whole cluster
+    booked: float
+    part: float  # of the cluster's
+    over_quota: float
+
+
+def usage_page(cached: CachedView, since: str = "", until: str = "") -> dict[str, object]:
+    """Each is a duration before now, or a date in the Cluster's time zone."""
+    since, zone = since.strip() or "24h", cached.view.desired.cluster.time_zone
+    values: dict[str, object] = {"since": since, "until": until, "periods": _PERIODS, "zone": zone}
+    try:
+        start, end = _moment(since, cached.at, zone), min(_moment(until or "0", cached.at, zone), cached.at)
+        if start >= end:
+            raise BadValue("the period is empty", "It must begin in the past, and before its end.")
+    except BadValue as error:
+        return values | {"problem": error}
+    timeline = cached.totals.timeline_since(cached.view, start)
+    is_shortened, start = start < timeline.began, min(max(start, timeline.began), end)
+    found = levels(timeline, start, end, cached.view.world.events)
+    usage = usage_from_levels(timeline, found, start, end, cached.view.world.events)
     usage = cached.view.real_use.with_busy_hours(usage)
     top = round_top(max((max(x.used, x.quota) for each in found.values() for x in each), default=0) / MILLION)
     palette, charts = palette_of(cached), []
     for use in usage.projects:
-        used, quota = averages(found[use.project, use.group], start, cached.at, _POINTS)
+        used, quota = averages(found[use.project, use.group], start, end, _POINTS)
         series = Series("booked", used, "area", palette.colour(use.project)), Series("quota", quota, "limit")
-        charts.append((use, TimeChart(start, cached.at, series, top)))
-    return {
-        "period": period,
-        "periods": PERIODS,
+        charts.append((use, TimeChart(start, end, series, top)))
+    return values | {
+        "problem": None,
         "usage": usage,
+        "is_shortened": is_shortened,
+        "totals": list(_team_totals(usage)),
         "displacements": usage.displacements[::-1][:_MOST_DISPLACEMENTS],
         "charts": charts,
         "palette": palette,
     }
+
+
+def _moment(text: str, now: float, zone: str) -> float:
+    return timestamp(parse_time(text), zone) if re.match(r"\s*\d+-", text) else now - parse_duration(text)
+
+
+def _team_totals(usage: Usage) -> Iterator[TeamTotal]:
+    """Of each department and each project outside one, the largest first; and then their sum."""
+    booked, over = Counter[str](), Counter[str]()
+    for use in (each for each in usage.projects if not each.parent):
+        booked.update({use.project: use.gpu_hours})
+        over.update({use.project: use.over_quota})
+    whole = sum(each.gpu_hours for each in usage.owners)
+    for name, hours in booked.most_common():
+        yield TeamTotal(name, hours, hours / whole if whole else 0, over[name])
+    if booked:
+        yield TeamTotal("", whole, 1 if whole else 0, over.total())
 
 
 def averages(

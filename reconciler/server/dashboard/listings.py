@@ -6,19 +6,13 @@ from typing import Annotated, Generic, NamedTuple, TypeVar
 
 from fastapi import Query
 
-from reconciler.control.inspecting import reads
-from reconciler.model.errors import ReconcilerError
-from reconciler.model.gpu_map import condition
 from reconciler.model.jobs import project_of
 from reconciler.model.names import natural_key
 from reconciler.model.people import Caller
-from reconciler.model.selector_syntax import parse_selector
-from reconciler.model.selectors import selects
 from reconciler.planning import queries
 from reconciler.reports.views import job_state, listed_jobs
-from reconciler.server.auth import HttpError
 from reconciler.server.dashboard.map_shapes import NODES_PER_BLOCK
-from reconciler.server.dashboard.overview import palette_of, pool_maps, project_subtree
+from reconciler.server.dashboard.overview import palette_of, project_subtree
 from reconciler.server.view_cache import CachedView
 
 T = TypeVar("T")
@@ -37,7 +31,7 @@ class Page(NamedTuple, Generic[T]):
     total: int
 
 
-def _page(items: Sequence[T], number: int) -> Page[T]:
+def page_of(items: Sequence[T], number: int) -> Page[T]:
     """A page is as long as a block of the map, so that each block links to one page."""
     pages = max(-(-len(items) // NODES_PER_BLOCK), 1)
     number = min(max(number, 1), pages)
@@ -70,7 +64,7 @@ def jobs(
         return 0 if state != "pending" and world.owner_of(job) == caller.name else 1
 
     ids = [job for job, found in named if state in ("", found)]
-    shown = _page(sorted(ids, key=group_of) if own_projects else ids, page)
+    shown = page_of(sorted(ids, key=group_of) if own_projects else ids, page)
     views = {each.job: each for each in cached.view.job_views(shown.items)}
     return {
         "page": shown,
@@ -115,33 +109,3 @@ def _in_order(cached: CachedView) -> list[tuple[str, str]]:
         order = (STATES.index(state), natural_key(project_of(job_id)), place, natural_key(job_id))
         found.append((order, job_id, state))
     return [(job_id, state) for _, job_id, state in sorted(found)]
-
-
-def nodes(
-    cached: CachedView, selector: str = "", pool: str = "", out: str = "", page: QueryCount = 1
-) -> dict[str, object]:
-    """The pool `-` is no pool."""
-    pools, problem = cached.memo("pools", lambda: pool_maps(cached)), None
-    found = [each for one in pools if pool in ("", one.name or "-") for each in one.nodes]
-    try:
-        wanted = parse_selector(selector, cached.view.desired.label_types)
-        found = [x for x in found if selects(wanted, x.node.labels) and (not out or condition(x.node))]
-    except ReconcilerError as error:
-        found, problem = [], error
-    return {
-        "page": _page(found, page),
-        "all_nodes": len(cached.nodes),
-        "pools": pools,
-        "selector": selector,
-        "pool": pool,
-        "out": out,
-        "problem": problem,
-        "palette": palette_of(cached),
-    }
-
-
-def node(cached: CachedView, name: str) -> dict[str, object]:
-    if name not in cached.nodes:
-        raise HttpError(404, f"there is no node {name!r}")
-    why = cached.read(reads.explain, name)
-    return {"mapped": cached.nodes[name], "why": why, "palette": palette_of(cached)}

@@ -1,15 +1,15 @@
 """The shapes of the GPU map: a labelled cell for each GPU, or on a large cluster a dot."""
 
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from reconciler.model.gpu_map import GpuPiece, MappedNode, condition, project_tags
+from reconciler.model.desired import ProjectMark
+from reconciler.model.gpu_map import GpuPiece, MappedNode, condition
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted, first_few
 
 NODES_PER_BLOCK = 50
-_COLOURS = 10
 _CELL = 44
 _NARROWEST_TAGGED = 11
 _PITCH = 4
@@ -18,13 +18,15 @@ _PITCH = 4
 class Palette:
     """Each project's colour and tag. Colours repeat, so a user can pick one project and grey the rest."""
 
-    def __init__(self, projects: Iterable[str], picked: str = "", within: Container[str] = ()) -> None:
+    def __init__(
+        self, marks: Mapping[str, ProjectMark], picked: str = "", within: Container[str] = ()
+    ) -> None:
         """`within` are the picked project and, where it is a department, those under it."""
-        self.tags = project_tags(projects)
+        self.tags = {name: mark.tag for name, mark in marks.items()}
         self.picked = picked if picked in self.tags else ""
         self._colours = {
-            name: f"c{at % _COLOURS}" if not self.picked or name in within else "other"
-            for at, name in enumerate(self.tags)
+            name: f"c{mark.colour}" if not self.picked or name in within else "other"
+            for name, mark in marks.items()
         }
 
     def colour(self, project: str) -> str:

@@ -8,6 +8,7 @@ from reconciler.model.gpu_map import MappedNode, condition
 from reconciler.model.jobs import project_of
 from reconciler.model.names import natural_key
 from reconciler.model.plan import Blocked, Share
+from reconciler.model.project_marks import project_marks
 from reconciler.model.views import NodeView, PoolView
 from reconciler.server.dashboard import events
 from reconciler.server.dashboard.map_shapes import Palette
@@ -37,6 +38,7 @@ class RolloutProgress(NamedTuple):
     done: int
     under_way: list[tuple[NodeView, Blocked | None]]
     waiting: dict[str, list[str]]  # by cause
+    failing: set[str]  # the nodes whose last reset failed
 
 
 class ShareBar(NamedTuple):
@@ -51,7 +53,9 @@ def palette_of(cached: CachedView, picked: str = "") -> Palette:
     """A project that has been removed keeps a colour while its jobs are stopping."""
     records = cached.view.world.records.jobs
     active = cached.memo("projects", lambda: {project_of(job) for job in records if records[job].attempt})
-    return Palette({*cached.view.desired.projects, *active}, picked, project_subtree(cached, picked))
+    names = {*cached.view.desired.projects, *active}
+    marks = cached.memo("marks", lambda: project_marks(names, cached.overview.marks))
+    return Palette(marks, picked, project_subtree(cached, picked))
 
 
 def project_subtree(cached: CachedView, name: str) -> set[str]:
@@ -107,7 +111,9 @@ def _bars(cached: CachedView) -> dict[str, list[ShareBar]]:
         groups[share.group].append(share)
     found: defaultdict[str, list[ShareBar]] = defaultdict(list)
     for group, shares in groups.items():
-        full = max(max(each.after, each.quota, each.fair_share) for each in shares) * 1.04 or 1
+        full = (
+            max(max(each.in_use + each.promised, each.quota, each.fair_share) for each in shares) * 1.04 or 1
+        )
         paths: dict[str, tuple[str, ...]] = {}
         for share in shares:  # a department comes before its projects
             paths[share.name] = (*paths.get(share.parent, ()), natural_key(share.name))
@@ -132,6 +138,7 @@ def _rollouts(cached: CachedView, pools: list[PoolMap]) -> Iterator[RolloutProgr
         if left := len(under_way) + sum(map(len, waiting.values())):
             first = under_way[0][0].name if under_way else next(iter(waiting.values()))[0]
             cause = world.goals[first].cause(world.records.nodes[first])
-            under_way.sort(key=lambda each: each[0].phase != "failed")
+            failing = {node.name for node, _ in under_way if world.records.nodes[node.name].failure}
+            under_way.sort(key=lambda each: each[0].name not in failing)
             total = len(pool.nodes)
-            yield RolloutProgress(pool.name, cause, total, total - left, under_way, waiting)
+            yield RolloutProgress(pool.name, cause, total, total - left, under_way, waiting, failing)

@@ -4,8 +4,7 @@ The function's other parameters are those of the URL. A page updates itself by a
 again, so each is rendered once for each view, however many browsers have it open.
 
 For a user, each value that holds free text about jobs first goes through the function that `_add_page` is given for
-it, from `control.inspecting.hiding`. Users who are in the same projects share a rendering, unless the function
-takes a `caller`.
+it, from `control.inspecting.hiding`. So each user has a rendering of their own.
 """
 
 import asyncio
@@ -20,12 +19,14 @@ from reconciler.control.inspecting import hiding
 from reconciler.model.errors import ReconcilerError
 from reconciler.server.auth import HttpError
 from reconciler.server.dashboard import (
+    calendar_page,
     charts,
     events_page,
     job_actions,
     job_output,
     job_page,
     listings,
+    node_pages,
     overview,
     sign_in,
 )
@@ -68,9 +69,10 @@ def _add_page(
             own = state.server.projects_of(caller) if caller.role == "user" else None
 
             personal = {"caller": caller} if is_personal else {}
+            member = caller.name if caller.role == "user" else ""
 
             def rendered() -> CompressedBody:
-                found = values(cached, **personal, **arguments) | {"status": status}
+                found = values(cached, **personal, **arguments) | {"status": status, "member": member}
                 return render(
                     template, section=section, **(found if own is None else _hidden(found, hide, own))
                 )
@@ -80,6 +82,7 @@ def _add_page(
                 (
                     address,
                     own,
+                    member,
                     *personal.values(),
                     estimates,
                     status.trouble,
@@ -116,6 +119,7 @@ _add_page("/", "Overview", "overview.html", overview.overview, hide=_EVENTS)
 _add_page("/jobs", "Jobs", "jobs.html", listings.jobs, hide={"rows": hiding.in_jobs})
 _add_page("/jobs/{project}/{name}", "Jobs", "job.html", job_page.job, hide={**_WHY, **_EVENTS})
 _add_page("/events", "Events", "events.html", events_page.events_page, hide=_EVENTS)
-_add_page("/nodes", "Nodes", "nodes.html", listings.nodes, hide={})
-_add_page("/nodes/{name}", "Nodes", "node.html", listings.node, hide=_WHY)
+_add_page("/nodes", "Nodes", "nodes.html", node_pages.nodes, hide={})
+_add_page("/nodes/{name}", "Nodes", "node.html", node_pages.node, hide=_WHY)
 _add_page("/usage", "Usage", "usage.html", charts.usage_page, hide={})
+_add_page("/calendar", "Calendar", "calendar.html", calendar_page.calendar, hide={})

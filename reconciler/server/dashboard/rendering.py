@@ -24,6 +24,14 @@ HEADERS = {
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-store",
 }
+SECTIONS = {
+    "Overview": "/",
+    "Jobs": "/jobs",
+    "Nodes": "/nodes",
+    "Events": "/events",
+    "Usage": "/usage",
+    "Calendar": "/calendar",
+}
 _TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
@@ -81,6 +89,6 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 _TEMPLATES.globals.update(link=link, counted=counted, condition=condition, project_of=project_of)
-_TEMPLATES.globals.update(slices=slices, blocks=blocks)
+_TEMPLATES.globals.update(slices=slices, blocks=blocks, sections=SECTIONS)
 _TEMPLATES.filters.update(number=number, duration=rounded_duration, utc=_utc, sentence=_sentence)
 _TEMPLATES.filters.update(terminal=terminal_text)

@@ -27,7 +27,8 @@ class Sessions:
         self._tokens: dict[str, str] = {}
         self._of_grant: dict[str, list[str]] = {}
 
-    def open(self, token: str) -> str:
+    def open(self, token: str) -> tuple[str, Caller]:
+        """The new session's id, and whose it is."""
         grant, name = authorize(self._access, token, *_ROLES), secrets.token_urlsafe(32)
         with self._lock:
             self._tokens[name] = token
@@ -35,7 +36,7 @@ class Sessions:
             names.append(name)
             if len(names) > _MOST_FOR_A_TOKEN:
                 self._tokens.pop(names.pop(0), None)
-        return name
+        return name, grant.caller
 
     def close(self, request: Request) -> None:
         self._tokens.pop(request.cookies.get(cookie_name(request), ""), None)

@@ -1,6 +1,7 @@
 """Trades a token for a cookie, and serves the few files that need neither."""
 
 import re
+import shlex
 from urllib.parse import parse_qs
 
 from fastapi import APIRouter, Request, Response
@@ -10,6 +11,7 @@ from starlette.concurrency import run_in_threadpool
 from reconciler.server.auth import HttpError
 from reconciler.server.dashboard.rendering import HEADERS, STATIC, render, send
 from reconciler.server.dashboard.sessions import Sessions, cookie_name
+from reconciler.wire.addresses import is_loopback
 
 _OWN_PAGE = re.compile(r"/(?![/\\])[!-~]*")
 
@@ -17,10 +19,22 @@ router = APIRouter(include_in_schema=False)
 
 
 def form(request: Request, refusal: HttpError, then: str) -> Response:
-    response = send(request, render("sign_in.html", problem=refusal.message, then=then), refusal.status)
+    page = render("sign_in.html", problem=refusal.message, then=then, command=_token_command(request))
+    response = send(request, page, refusal.status)
     if refusal.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
+
+
+def _token_command(request: Request) -> str:
+    """What makes a token that this very server accepts. It has a path, so it is only for the server's own machine."""
+    state, client = request.app.state, request.client.host if request.client else ""
+    is_proxied = any(each in request.headers for each in ("forwarded", "x-forwarded-for", "x-real-ip"))
+    if is_proxied or not (is_loopback(client) and is_loopback(request.url.hostname or "")):
+        return ""
+    if state.server.backend().target.backend == "kubernetes":
+        return ""
+    return f"reconciler token create --role read --state-dir {shlex.quote(str(state.access.state_dir))}"
 
 
 @router.get("/sign-in")
@@ -63,12 +77,13 @@ async def static(request: Request, name: str) -> Response:
 
 def _signed_in(request: Request, token: str, then: str) -> Response:
     sessions: Sessions = request.app.state.sessions
+    session, caller = sessions.open(token)
+    if then == "/" and caller.role == "user":
+        then = "/jobs"  # which lists their own first
     response = RedirectResponse(then, 303, HEADERS)
     # Lax, so that a link from a chat or a pull request opens signed in. No GET changes anything.
     secure = request.url.scheme == "https"
-    response.set_cookie(
-        cookie_name(request), sessions.open(token), httponly=True, samesite="lax", secure=secure
-    )
+    response.set_cookie(cookie_name(request), session, httponly=True, samesite="lax", secure=secure)
     return response
 
 
