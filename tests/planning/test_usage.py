@@ -115,6 +115,16 @@ def test_the_period_clips_at_both_ends(dispute):
     assert dispute.usage(10).projects == ()
 
 
+def test_the_page_shows_busy_hours_beside_booked_ones_and_never_unknown_as_idle(dispute):
+    found = dispute.usage()
+    assert "Busy" not in usage_tables(found)
+    first, second = (replace(each, gpu_hours=10) for each in found.projects)
+    first = replace(first, measured_hours=8, busy_hours=6, simulated_hours=1)
+    page = usage_tables(replace(found, projects=(first, second)))
+    rows = [re.findall(r'<td class="figure">([^<\s]+)', row)[:4] for row in page.split("<tr>")[2:4]]
+    assert rows == [["10", "6*", "2*", "2"], ["10", "-", "-", "10"]]
+
+
 def test_the_page_lists_the_quota_changes(dispute):
     page = usage_tables(dispute.usage()).partition("Quota changes")[2]
     rows = re.findall(r'"name">(\w+)<td class="figure">([\d.]+)<td class="figure">([\d.]+)', page)

@@ -72,7 +72,7 @@ def test_the_usage_page_takes_any_period_and_says_what_is_wrong_with_one(backend
     ):
         page = usage_page(cached, since, until)
         assert (len(page["displacements"]), page["is_shortened"]) == (weeks, since == "999d")
-        totals = {each.name: each.booked for each in page["totals"]}
+        totals = {each.name: each.gpu_hours for each in page["totals"]}
         assert totals["b"] == pytest.approx(24 * weeks) and totals[""] == pytest.approx(
             totals["a"] + totals["b"]
         )

@@ -1,14 +1,14 @@
 """What the usage page shows: each project's GPUs over time, and the sums of `reconciler usage`."""
 
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from reconciler.calendars import parse_time, timestamp
 from reconciler.model.errors import BadValue
 from reconciler.model.quantities import parse_duration
-from reconciler.model.usage import Usage
+from reconciler.model.usage import ProjectUsage, Usage
 from reconciler.model.value import MILLION
 from reconciler.reports.usage import UsageLevel, levels, usage_from_levels
 from reconciler.server.dashboard.overview import palette_of
@@ -24,8 +24,10 @@ class TeamTotal(NamedTuple):
     """GPU-hours over all quota groups."""
 
     name: str  # empty for the whole cluster
-    booked: float
-    part: float  # of the cluster's
+    gpu_hours: float
+    measured_hours: float
+    busy_hours: float | None
+    simulated_hours: float
     over_quota: float
 
 
@@ -54,7 +56,7 @@ def usage_page(cached: CachedView, since: str = "", until: str = "") -> dict[str
         "problem": None,
         "usage": usage,
         "is_shortened": is_shortened,
-        "totals": list(_team_totals(usage)),
+        "totals": _team_totals(usage),
         "displacements": usage.displacements[::-1][:_MOST_DISPLACEMENTS],
         "charts": charts,
         "palette": palette,
@@ -65,17 +67,25 @@ def _moment(text: str, now: float, zone: str) -> float:
     return timestamp(parse_time(text), zone) if re.match(r"\s*\d+-", text) else now - parse_duration(text)
 
 
-def _team_totals(usage: Usage) -> Iterator[TeamTotal]:
+def _team_totals(usage: Usage) -> list[TeamTotal]:
     """Of each department and each project outside one, the largest first; and then their sum."""
-    booked, over = Counter[str](), Counter[str]()
+    teams: defaultdict[str, list[ProjectUsage]] = defaultdict(list)
     for use in (each for each in usage.projects if not each.parent):
-        booked.update({use.project: use.gpu_hours})
-        over.update({use.project: use.over_quota})
-    whole = sum(each.gpu_hours for each in usage.owners)
-    for name, hours in booked.most_common():
-        yield TeamTotal(name, hours, hours / whole if whole else 0, over[name])
-    if booked:
-        yield TeamTotal("", whole, 1 if whole else 0, over.total())
+        teams[use.project].append(use)
+    totals = sorted((_total(name, uses) for name, uses in teams.items()), key=lambda each: -each.gpu_hours)
+    return [*totals, _total("", [use for uses in teams.values() for use in uses])] if teams else []
+
+
+def _total(name: str, uses: Sequence[ProjectUsage]) -> TeamTotal:
+    busy = [each.busy_hours for each in uses if each.busy_hours is not None]
+    return TeamTotal(
+        name,
+        sum(each.gpu_hours for each in uses),
+        sum(each.measured_hours for each in uses),
+        sum(busy) if busy else None,
+        sum(each.simulated_hours for each in uses),
+        sum(each.over_quota for each in uses),
+    )
 
 
 def averages(
