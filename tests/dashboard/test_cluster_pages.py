@@ -66,6 +66,7 @@ def test_a_failure_stays_while_it_is_retried_and_goes_with_a_success():
     lab.settle(failing={"gpu-0": "verify"})
     lab.step(retry_up_to=10**6)
     while lab.records.nodes["gpu-0"].phase != "resetting":
+        lab.answer("gpu-0", hooks=False)
         assert lab.step().events
     for text in (front_page(lab), status(lab), words("node.html", node_pages.node, lab, "gpu-0")):
         assert "the last try failed: the verify hook exited 3" in text
