@@ -1,5 +1,7 @@
 """Kubernetes' executor of the reset sequence: hooks are privileged Pods, and progress is kept on the Node."""
 
+import time
+
 from msgspec.structs import replace
 
 from reconciler.agent.gpus.limits import CGPU_UNINSTALL
@@ -23,6 +25,7 @@ from reconciler.model.names import first_few
 from reconciler.model.policy import LIMITED_SCHEDULES, NO_POLICY
 from reconciler.model.records import NodeRecord, ResetOrder
 
+_LOG_READS, _LOG_PAUSE = 10, 0.1
 _KILLED_BY_SHUTDOWN = (137, 143)
 _UNINSTALL_CGPU = ("sh", "-c", f"[ ! -f {CGPU_UNINSTALL} ] || exec bash {CGPU_UNINSTALL}")
 _WAIT_UNTIL_EMPTY = ResetStep("reset", NO_POLICY, ())
@@ -89,10 +92,20 @@ class PodResetExecutor:
         if (pod := self._pods.get(self._pod_name(progress))) is None:
             return ""
         try:
-            return self._cache.api.pod_log(pod.name, {"tailLines": 200}).decode(errors="replace")
+            return self._last_lines(pod).decode(errors="replace")
         except ApiError:
             end = statuses.exit_of(pod)
             return end.message if end else ""
+
+    def _last_lines(self, pod: Pod) -> bytes:
+        """A container's exit can be reported while its runtime is still writing the log, which ends with the error."""
+        lines = None
+        for _ in range(_LOG_READS):
+            before, lines = lines, self._cache.api.pod_log(pod.name, {"tailLines": 200})
+            if lines == before:
+                break
+            time.sleep(_LOG_PAUSE)
+        return lines or b""
 
     def configure_gpus(self, step: ResetStep) -> str:
         return ""  # the device plugin does that, when it sees the node's new labels
