@@ -1,6 +1,8 @@
 """`rollout.window`: a transition begins only inside it. The lab's clock begins on a Thursday."""
 
-from reconciler.calendars import CALENDAR
+from reconciler.calendars import CALENDAR, SystemCalendar
+from reconciler.reports.estimates.estimator import Estimator
+from reconciler.reports.forecast import forecast
 from reconciler.reports.mass_removal import find_mass_removal
 from tests.support.clusters import DAY, HOUR, Lab, stops, story
 
@@ -33,6 +35,23 @@ def test_a_transition_waits_and_the_plan_says_what_it_will_stop():
 
 def test_a_job_that_ends_before_the_window_is_not_listed():
     assert upgrading(timeout="1d").plan().windows[0].stops == ()
+
+
+def test_estimates_end_before_the_calendar_does():
+    lab = upgrading(count=1).job("a/next", gpus=0, after="long").after(60)
+    lab.put("NodePool", "gpu", maintenance=None)
+    lab.put("Reservation", "far", project="a", gpus=1, start="2900-01-01", end="2999-01-01")
+    lab.job("a/later", cron="0 0 1 1 *", gpus=0, after="long").apply()
+    world, asked = forecast(lab.desired, lab.observed, lab.now, CALENDAR).world, []
+
+    class Watched(SystemCalendar):
+        def next_time(self, cron, zone, after):
+            asked.append(after)
+            return super().next_time(cron, zone, after)
+
+    world.calendar = Watched()
+    assert Estimator(world).starts(["a/next"])["a/next"].likely is None
+    assert 0 < max(asked) < 20 * 365 * DAY
 
 
 def test_a_new_node_is_set_up_at_once():

@@ -35,6 +35,7 @@ _LATENESS = 0.04  # after that, an ending may be put off by this part of the tim
 _CLASSES_A_START = (
     15  # a step costs as much as one start, and one more for every so many unlike jobs that wait
 )
+_HORIZON = 10 * 365 * 86400.0  # nothing is said of what comes later
 _IDLE_INSTANTS = 30  # in which only recurring jobs start and end, before time is first skipped
 _IDLE_INSTANTS_AGAIN = 4
 _MOST_IDLE_INSTANTS = 100  # after so many, the planner's own timers are taken to recur as well
@@ -149,7 +150,7 @@ class Playback:
     def play(self, wanted: Collection[str], most_work: int, pause: Callable[[], None]) -> Played:
         """Until these jobs have started. `pause` is called between steps."""
         world, patience = self._world, _IDLE_INSTANTS
-        self._waiting = set(wanted)
+        horizon, self._waiting = world.now + _HORIZON, set(wanted)
         predict(world, lingering={job_id for job_id in world.records.jobs if self._lingers(job_id)})
         for job_id in world.records.jobs:
             self._expect_end(job_id)
@@ -161,7 +162,7 @@ class Playback:
             else:
                 is_bound = self._run_time is None  # a change of order could break it
                 at = self._next_instant(is_exact=is_bound or self._work < _EXACT_PART * most_work)
-            if not self._waiting or at == inf:
+            if not self._waiting or at > horizon:
                 return Played(self._starts, None)
             due = world.take_moments(until=at)
             if self._work + len(due) >= most_work:
