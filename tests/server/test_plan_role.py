@@ -11,7 +11,7 @@ from tests.support.dashboard import client_of
 from tests.support.fleet import LiveFleet, project
 
 PRIVATE = "hush"  # in every command, variable and output below
-OPEN = {"/api/v1/whoami", "/api/v1/snapshot", "/api/v1/applied", "/healthz"}
+OPEN = {"/api/v1/whoami", "/api/v1/snapshot", "/api/v1/applied", "/api/v1/history", "/healthz"}
 
 
 @pytest.fixture(scope="module")

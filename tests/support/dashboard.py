@@ -63,7 +63,7 @@ def serving(top):
     with closing(LiveFleet(top)) as fleet:
         fleet.write("machines", doc("SimulatedNode", "gpu", count=2, gpus=2))
         fleet.write("jobs", *(job(f"a{n}") for n in range(1, 5)))
-        fleet.serve(fleet.repo, "--local")
+        fleet.serve(fleet.repo, "--local").says("the dashboard is at")  # by then it has revoked earlier links
         fleet.link = sign_in_link(fleet.access, fleet.url, with_token=True)
         fleet.until_states(a1="running", a2="running", a3="running", a4="running")
         yield fleet

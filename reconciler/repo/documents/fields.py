@@ -146,12 +146,12 @@ def matching(pattern: str, what: str, hint: str) -> AfterValidator:
     return AfterValidator(validate)
 
 
-def above_zero(problem: str) -> AfterValidator:
+def above_zero(problem: str, hint: str = "Write a longer time, or remove the field.") -> AfterValidator:
     """For a duration. `problem` says what is wrong with zero."""
 
     def validate(seconds: float) -> float:
         if not seconds:
-            raise BadValue(problem, "Write a longer time, or remove the field.")
+            raise BadValue(problem, hint)
         return seconds
 
     return AfterValidator(validate)

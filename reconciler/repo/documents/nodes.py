@@ -97,7 +97,10 @@ class MaintenanceSpec(fields.Section):
 class WindowSpec(fields.Section):
     cron: Cron
     """When it opens, in the Cluster's timeZone, like "0 22 * * 6"."""
-    duration: Annotated[fields.Duration, fields.above_zero("a window of no length would never be open")]
+    duration: Annotated[
+        fields.Duration,
+        fields.above_zero("a window of no length would never be open", "Write a longer time."),
+    ]
     """How long it stays open, like 6h."""
 
 
