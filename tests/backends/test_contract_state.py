@@ -155,6 +155,7 @@ def test_history_is_filtered_and_limited(connect, driver):
     assert [(each.serial, each.at, each.event) for each in read()] == [
         (serial, 7.0, event) for serial, event in enumerate(events, 1)
     ]
+    assert (read(before=4, limit=2), read(before=1)) == (read()[1:3], [])
     cases = [({"node": "n0"}, [1, 4]), ({"job": a.id}, [2]), ({"after": 2}, [3, 4]), ({"limit": 0}, [])]
     cases += [({"limit": 2}, [3, 4]), ({"node": "n0", "limit": 1}, [4]), ({"after": 10**30}, [])]
     for filters, serials in cases:

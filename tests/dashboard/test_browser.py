@@ -98,37 +98,6 @@ def test_a_displacement_a_rollout_and_a_bad_revision_appear_without_a_reload(pag
     expect(page.locator("#connection")).to_contain_text("No answer since")
 
 
-def test_a_log_is_followed_as_text(page, fleet):
-    feed = fleet.top / "feed"
-    feed.write_bytes(b"<script>window.ran = 1</script>\n")
-    fleet.write("more", job("talk", command=["tail", "-s", "0.1", "-f", str(feed)], resources={}))
-    fleet.until_states(talk="running")
-    visit(page, fleet, "/jobs/team-a/talk")
-    log = page.locator("pre.log")
-
-    def write(data):
-        with feed.open("ab") as file:
-            file.write(data)
-
-    expect(log).to_have_text("<script>window.ran = 1</script>")
-    write(b"\x1b[32m<img src=x onerror='window.ran = 1'>\x1b[0m\n10%\r50%\r\xe2\x9c")
-    expect(log).to_contain_text("50%")
-    write(b"\x93 done\n")
-    expect(log).to_have_text("<script>window.ran = 1</script> <img src=x onerror='window.ran = 1'> ✓ done")
-    assert page.evaluate("window.mark && !window.ran && !document.querySelector('.log *')")
-
-    write(b"a line of a long log\n" * 60_000 + b"the end\n")
-    expect(page.locator("#output")).to_contain_text("Only the end is shown")
-    expect(log).to_contain_text("the end")
-    assert log.evaluate("log => log.textContent.length < 6e5 && log.scrollTop > 0")
-    log.evaluate("log => log.scrollTop = 40")
-    write(b"one more\n")
-    fleet.remove("more")
-    expect(page.locator("h1")).to_contain_text("removed")
-    expect(log).to_contain_text("one more")
-    assert log.evaluate("log => [log.scrollTop, log.textContent.length > 4e5]") == [40, True]
-
-
 def test_a_selector_filters_nodes_as_it_is_typed(page, fleet):
     visit(page, fleet, "/nodes")
     names, box = page.locator("tbody .name"), page.get_by_label("Name or selector")

@@ -45,6 +45,8 @@ def test_a_reader_fetches_a_few_of_many_segments(writer, open_backend, monkeypat
     log = write(writer, commits(2000, NOW))
     assert fetched(lambda backend: backend.events()) == (log, 41)
     assert fetched(lambda backend: backend.events(limit=20)) == (log[-20:], 1)
+    assert fetched(lambda backend: backend.events(limit=1, before=20)) == ([log[18]], 1)
+    assert fetched(lambda backend: backend.events(limit=300, before=2000))[0] == log[1699:1999]
     of_job = [each for each in log if getattr(each.event, "job", "") == "team/job-3-3"]
     assert fetched(lambda backend: backend.events("team/job-3-3")) == (of_job, 3)  # the index, and two hours
     assert fetched(lambda backend: backend.events(node="gpu-0")) == ([], 1)

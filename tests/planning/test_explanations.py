@@ -128,3 +128,29 @@ def test_a_missing_secret_is_known_to_a_plan_from_a_base_and_to_the_snapshot_tha
         assert plan["actions"] == []
         assert missing in plan["pending"][0]["reason"]
     assert missing in lab.json("explain", "broken", "--observed", after)["suggestions"][0]
+
+
+def test_advice_for_a_job_of_a_matrix_holds_when_its_document_is_edited():
+    def sweep(**spec):
+        return lab.job("a/sweep", matrix={"SEED": [1, 2, 3]}, **spec)
+
+    lab = Lab().pool(gpus=2).pool("spot", taints=["spot:NoSchedule"]).projects(a=2).job("a/old").after(HOUR)
+    sweep().apply()
+    assert lab.explain("a/sweep-seed-3").suggestions == ()  # any room goes to the second
+    assert lab.explain("a/sweep-seed-2").suggestions == (
+        "for the whole matrix a/sweep, tolerate the taint `spot`: 1 node could take it",
+        "for the whole matrix a/sweep, set `priority: 1`, which displaces a/old",
+    )
+    assert starts(sweep(priority=1).apply()) == ["a/sweep-seed-2"]
+
+
+def test_advice_counts_only_the_nodes_that_have_room():
+    lab = (
+        Lab()
+        .pool(labels={"zone": "x"})
+        .pool("spot", count=3, taints=["spot:NoSchedule"], labels={"zone": "y"})
+    )
+    lab.projects(a=3).job("a/first").after(10).job("a/second", tolerations=["spot"]).after(10)
+    lab.job("a/new").job("a/picky", constraints="zone=z", tolerations=["spot"]).apply()
+    assert lab.explain("a/new").suggestions[0] == "tolerate the taint `spot`: 2 nodes could take it"
+    assert lab.explain("a/picky").suggestions[0] == "drop `zone=z`: 2 nodes have y"

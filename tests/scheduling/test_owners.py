@@ -218,7 +218,7 @@ def test_the_listings_show_owners_cancelled_jobs_and_the_queue_in_the_order_of_t
     lab = Team().run("ann", 4).after(10).run("bo").ask(requests.cancel, "a/ann4").after(10)
     cached = view_of(lab)
     page = text_of(render("jobs.html", section="", status=None, **listings.jobs(cached, READER)))
-    rows = re.findall(r'<tr id="job-a/(\w+)">.*?<td class="name">(\w+)\s*<td>.*?>(\w+)<', page, re.DOTALL)
+    rows = re.findall(r'<tr id="job-a/(\w+)">.*?<td class="owner">(\w+).*?"badge (\w+)', page, re.DOTALL)
     assert rows == [
         ("bo1", "bo", "pending"),
         ("ann2", "ann", "pending"),

@@ -103,6 +103,7 @@ class Kubelet:
         self.plane = plane
         self.folder = folder
         self.path = os.environ["PATH"]
+        self.pod_address = POD_ADDRESS
         self.started = []  # the names of Pods
         self.frozen = set()  # nodes that do nothing for now
         self._containers = {}
@@ -300,7 +301,7 @@ class Kubelet:
             "phase": phase,
             "reason": reason,
             "observedGeneration": pod["metadata"]["generation"],
-            "podIP": POD_ADDRESS,
+            "podIP": self.pod_address,
             "startTime": pod["status"].get("startTime") or _now(),
             "conditions": [*others, {"type": "Ready", "status": str(is_up)}],
             "containerStatuses": [container | {"state": state}] if state else [],
