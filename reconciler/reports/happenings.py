@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, replace
 
 from reconciler.model import events as e
 from reconciler.model.jobs import project_of
@@ -66,7 +66,7 @@ def _lines(log: Sequence[e.LoggedEvent], wanted: Wanted) -> Iterator[Happening]:
             view = view if wanted.every_entry else replace(view, message=_stop_message(event))
         if wanted.accepts(view):
             subject = view.job or view.node
-            yield Happening(*astuple(view), (subject,) if subject else (), claimant)
+            yield Happening(**asdict(view), subjects=(subject,) if subject else (), claimant=claimant)
 
 
 def _stop_message(event: e.StopOrdered) -> str:

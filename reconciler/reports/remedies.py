@@ -59,7 +59,7 @@ def remedies(world: World, job: Job, blocker: queries.Blocker) -> list[str]:
 
     if starts_on(job.terms):
         return []
-    found = []
+    found: list[str] = []
     for text, terms in _smallest_edits(world, job.terms, starts_on)[:_MOST_SUGGESTED]:
         if _is_in_repo_matrix(job):  # the room may go to those before it
             found += _if_it_starts(world, replace(job, terms=terms), world.desired, text)

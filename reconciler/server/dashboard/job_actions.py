@@ -5,7 +5,7 @@ add a header without our leave, which we never give. So a request has to have `J
 page showed, so that a click never stops another that has taken its name.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from fastapi import APIRouter, Request, Response
 
@@ -42,7 +42,7 @@ def _change(
         raise HttpError(403, "this request didn't come from the job's page", "Use the button there.")
     decide = decision(request.app.state.sessions.check(request), ChangeRequest((job_id,)))
 
-    def for_the_job_shown(desired: DesiredState, observed: Observed) -> tuple[list[Event], JobChange]:
+    def for_the_job_shown(desired: DesiredState, observed: Observed) -> tuple[Sequence[Event], JobChange]:
         decided, record = decide(desired, observed), observed.records.jobs.get(job_id)
         if record is None or str(record.serial) != serial:
             raise ReconcilerError(f"{job_id} is no longer the job that the page showed", "Reload the page.")
