@@ -1,11 +1,13 @@
 """Agents for the `serve` benchmark, all in one event loop.
 
 Each joins and syncs over its own HTTP connections with the real messages, at the cadence of
-`client.agent_loop`. Its replicas are entries in a table, not processes, and it keeps nothing on disk.
+`client.agent_loop`. Its replicas are entries in a table, not processes, and it keeps nothing on disk. It reports
+random use for each GPU and replica, as often as a real agent does.
 """
 
 import asyncio
 import os
+import random
 import re
 import time
 from collections.abc import Callable
@@ -15,6 +17,7 @@ import msgspec
 from benchmarks.bench import CheckFailed
 from reconciler.model.hardware import GIB, Gpu, Hardware
 from reconciler.model.node_reports import NodeReport, ReplicaStatus
+from reconciler.model.samples import SAMPLE_SECONDS, GpuSample, NodeSample, ReplicaSample
 from reconciler.wire import join, sync
 from reconciler.wire.assignment import Assignment
 from reconciler.wire.tokens import Token
@@ -77,6 +80,8 @@ class SyntheticAgent:
         self._reply: sync.SyncReply | None = None
         self._followed = Assignment(1, "", 0)
         self._due = asyncio.Event()
+        self._random = random.Random(name)
+        self._sample_due = time.monotonic() + self._random.uniform(0, SAMPLE_SECONDS)
 
     async def join(self, token: str) -> None:
         asked = join.JoinRequest(join.VERSION, self.name, self._credential.id, self._credential.digest)
@@ -115,8 +120,39 @@ class SyntheticAgent:
         )
         ticket, seen = (self._reply.ticket, self._reply.tag) if self._reply else ("", "")
         return sync.SyncRequest(
-            sync.VERSION, self._session, self.syncs, report, ticket, seen, followed.store, followed.generation
+            sync.VERSION,
+            self._session,
+            self.syncs,
+            report,
+            ticket,
+            seen,
+            followed.store,
+            followed.generation,
+            sample=self._new_sample(),
         )
+
+    def _new_sample(self) -> NodeSample | None:
+        if (late := time.monotonic() - self._sample_due) < 0:
+            return None
+        self._sample_due += (late // SAMPLE_SECONDS + 1) * SAMPLE_SECONDS
+        gpus = tuple(self._gpu_sample() for _ in range(GPUS))
+        replicas = tuple(
+            ReplicaSample(
+                order.serial,
+                order.rank,
+                tuple(gpus[index] for index in order.gpus),
+                round(self._random.uniform(0, 12), 3),
+                self._random.randrange(128 * GIB),
+            )
+            for order in self._followed.replicas
+            if order.serial in self._replicas and self._replicas[order.serial].state == "running"
+        )
+        return NodeSample(round(time.time() - late % SAMPLE_SECONDS, 3), SAMPLE_SECONDS, gpus, replicas)
+
+    def _gpu_sample(self) -> GpuSample:
+        level = round(self._random.random(), 4)
+        memory = self._random.randrange(80 * GIB)
+        return GpuSample(level, memory, round(60 + 340 * level, 4), round(30 + 45 * level, 1))
 
     async def _sync(self, request: sync.SyncRequest) -> None:
         header = f"Authorization: Bearer {self._credential.text}"

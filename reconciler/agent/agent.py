@@ -17,10 +17,11 @@ from reconciler.agent.devices import DeviceError, Devices, GpuInspection
 from reconciler.agent.filling import FolderFiller, FolderSources
 from reconciler.agent.job_folders import JobFolders
 from reconciler.agent.launcher import Launcher
-from reconciler.agent.replicas import LOGS, RUNS, ReplicaManager
+from reconciler.agent.replicas import LOGS, RUNS, ReplicaManager, run_folder
 from reconciler.agent.resets import HOOKS, ProcessResetExecutor
 from reconciler.agent.run_specs import RunSpecBuilder
 from reconciler.agent.runs import SupervisedRun
+from reconciler.agent.sampling.meter import PlacedReplica
 from reconciler.agent.settings import AgentSettings
 from reconciler.agent.supervisor import files
 from reconciler.agent.users import can_keep_projects_apart, changes_user
@@ -91,6 +92,16 @@ class Agent:
     def last_followed(self) -> tuple[str, int]:
         """The store and the generation of the last assignment that it acted on in full."""
         return self._stored.store, self._stored.generation
+
+    def placed_replicas(self) -> list[PlacedReplica]:
+        """Those of the last assignment. From any thread."""
+        orders = last.replicas if (last := self._last) else ()
+        return [
+            PlacedReplica(
+                each.serial, each.rank, each.job, each.gpus, run_folder(self._folder, each.serial, each.rank)
+            )
+            for each in orders
+        ]
 
     def why_nearly_full(self) -> str:
         return disk.why_nearly_full(self._folder, self._work)

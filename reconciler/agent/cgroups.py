@@ -86,6 +86,12 @@ def find_parents() -> dict[Enforced, Path]:
     return parents
 
 
+def folders_of(process: Path) -> dict[str, Path]:
+    """The cgroups of the process with this folder in /proc, by controller. That of cgroup v2 is under ""."""
+    rows = (line.split(":", 2) for line in os.fsdecode((process / "cgroup").read_bytes()).splitlines())
+    return dict(_folders({name: PurePosixPath(path) for _, names, path in rows for name in names.split(",")}))
+
+
 def _folders(cgroups: dict[str, PurePosixPath]) -> Iterator[tuple[str, Path]]:
     """Where each is in the file system. In a container, a mount may show only a part of its hierarchy."""
     for line in (SELF / "mountinfo").read_bytes().split(b"\n")[:-1]:  # a path may hold other line breaks

@@ -6,9 +6,12 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from reconciler.agent.runs import SupervisedRun
+from reconciler.agent.sampling.meter import GpuMeter
+from reconciler.agent.sampling.simulated import SimulatedMeter
 from reconciler.model.hardware import Hardware
 from reconciler.model.node_reports import ForeignProcess
 from reconciler.model.policy import Hook, Policy
+from reconciler.model.simulated_load import JobLoad
 from reconciler.wire.assignment import StartSpec
 
 
@@ -44,6 +47,10 @@ class Devices:
         """One for each of `hardware.gpus`, in that order."""
         return [Card(gpu.uuid, (0, at, 0), None) for at, gpu in enumerate(self.hardware.gpus)]
 
+    def meter(self) -> GpuMeter | None:
+        """A new one. None where the node's use is unknown."""
+        return None
+
     def close_driver(self) -> None:
         """Closes the driver, which a hook may want to unload."""
 
@@ -72,6 +79,13 @@ def gpu_uuids(hardware: Hardware, start: StartSpec) -> list[str]:
 
 
 class SimulatedDevices(Devices):
+    def __init__(self, hardware: Hardware, load: Sequence[JobLoad] = ()) -> None:
+        super().__init__(hardware)
+        self._load = load
+
+    def meter(self) -> GpuMeter | None:
+        return SimulatedMeter(self.hardware, self._load) if self._load else None
+
     def environment(self, policy: Policy, start: StartSpec) -> dict[str, str]:
         uuids = gpu_uuids(self.hardware, start)
         if start.instance is not None:

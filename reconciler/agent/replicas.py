@@ -27,6 +27,10 @@ def log_folder(node_folder: Path, job_serial: int, attempt_serial: int, rank: in
     return node_folder / LOGS / str(job_serial) / str(attempt_serial) / str(rank)
 
 
+def run_folder(node_folder: Path, attempt_serial: int, rank: int) -> Path:
+    return node_folder / RUNS / f"{attempt_serial}.{rank}"
+
+
 class ReplicaManager:
     """Starts, stops and removes a node's replicas to match the orders in its assignment."""
 
@@ -140,7 +144,7 @@ class ReplicaManager:
         if key not in self.runs:
             if not (order.stop or order.start or order.move):
                 return
-            self.runs[key] = SupervisedRun(self._folder / RUNS / f"{order.serial}.{order.rank}")
+            self.runs[key] = SupervisedRun(run_folder(self._folder, *key))
         run = self.runs[key]
         if order.stop:
             run.stop(order.grace_period)

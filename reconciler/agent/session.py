@@ -19,6 +19,7 @@ from reconciler.agent.launcher import Launcher
 from reconciler.agent.replicas import log_folder
 from reconciler.agent.supervisor import logs
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.samples import NodeSample
 from reconciler.wire import sync
 from reconciler.wire.assignment import Assignment
 from reconciler.wire.folders import FolderAnswer
@@ -41,6 +42,7 @@ class SyncSession:
         folder: Path,
         address: str = "127.0.0.1",
         clock: Callable[[], float] = time.time,
+        latest_sample: Callable[[], NodeSample | None] = lambda: None,
     ) -> None:
         self.address = address
         self.problem: ReconcilerError | None = None  # why the last assignment couldn't be followed
@@ -61,6 +63,9 @@ class SyncSession:
         self._folder_work = FolderWork(agent.tend_folders)
         self._folder_answers: tuple[FolderAnswer, ...] = ()  # in the last request
         self._low_disk = ""  # likewise
+        self._latest_sample = latest_sample
+        self._sample: NodeSample | None = None
+        self._sample_sequence = 0  # of the first request that had it
 
     def request(self) -> SyncRequest:
         """A request with a fresh report. It also advances a reset, which must go on while the server is down."""
@@ -99,6 +104,7 @@ class SyncSession:
                 answers,
                 self._folder_answers,
                 takes_streams=True,
+                sample=self._unsent_sample(),
             )
 
     def receive(self, reply: SyncReply) -> None:
@@ -135,6 +141,14 @@ class SyncSession:
                 or self._folder_work.answers() != self._folder_answers
                 or self._agent.why_nearly_full() != self._low_disk
             )
+
+    def _unsent_sample(self) -> NodeSample | None:
+        if self._reply is None or (sample := self._latest_sample()) is None:
+            return None
+        if sample is not self._sample:
+            self._sample, self._sample_sequence = sample, self._sequence
+        is_answered = self._reply.sequence >= self._sample_sequence
+        return None if is_answered else replace(sample, at=round(sample.at - self._ahead, 3))
 
     def _follow_clock(self, reply: SyncReply) -> None:
         ahead = self._clock() - reply.now  # delay only adds to it, so no deadline comes early

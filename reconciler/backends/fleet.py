@@ -35,7 +35,6 @@ from reconciler.model.jobs import Job
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Target
 from reconciler.model.records import JobAttempt, JobRecord, NodeRecord
-from reconciler.model.samples import NodeSample
 from reconciler.model.secret_mask import SecretMask
 from reconciler.model.wanted_jobs import wanted_job
 from reconciler.planning.apply_event import folder_nodes, record
@@ -250,6 +249,7 @@ class Fleet:
             name,
             job.serial,
             move,
+            attempt.placements[rank].gpus,
         )
 
     def _move(
@@ -332,9 +332,6 @@ class FleetBackend(ABC):
 
     def events_since(self, at: float) -> LogWindow:
         return self._reader.events_since(at)
-
-    def samples(self) -> dict[str, NodeSample]:
-        return {}
 
     def secret_mask(self, project: str) -> SecretMask:
         return self._secrets.access.secret_mask(project)

@@ -15,6 +15,7 @@ from reconciler.agent.disk import explained
 from reconciler.agent.filling import on_a_thread, remove_leftovers
 from reconciler.agent.gpus.real import MachineDevices
 from reconciler.agent.launcher import Launcher
+from reconciler.agent.sampling.sampler import Sampler
 from reconciler.agent.session import SyncSession
 from reconciler.agent.settings import AgentSettings
 from reconciler.agent.streams import open_on_node
@@ -24,8 +25,8 @@ from reconciler.client.agent_loop import AgentLoop
 from reconciler.client.agent_streams import StreamAnswerer
 from reconciler.client.connection import check_url
 from reconciler.client.identity import AgentFolder, NodeIdentity, default_agent_dir
+from reconciler.model.desired import SimulatedMachine
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.hardware import Hardware
 from reconciler.model.names import counted
 from reconciler.wire.join import check_node_name
 from reconciler.wire.tokens import Token
@@ -39,7 +40,7 @@ class AgentOptions(NamedTuple):
     state_dir: Path | None
     name: str | None
     labels: Mapping[str, str]
-    simulated: Hardware | None
+    simulated: SimulatedMachine | None
     address: str | None
     settings: AgentSettings
 
@@ -62,8 +63,9 @@ def run_agent(options: AgentOptions) -> None:
         identity = _identity(folder, options)
         link = ServerLink(options.server, folder, identity, options.token)
         with explained(folder.path):
+            machine, node = options.simulated, identity.node
             devices = (
-                SimulatedDevices(options.simulated) if options.simulated else MachineDevices(folder.path)
+                SimulatedDevices(machine.hardware, machine.load) if machine else MachineDevices(folder.path)
             )
             launcher = Launcher(folder.exit_pipe)
             agent = Agent(
@@ -76,7 +78,15 @@ def run_agent(options: AgentOptions) -> None:
                 options.settings,
                 folder_sources(link, folder.exit_pipe),
             )
-            session = SyncSession(agent, launcher, folder.node, options.address or "127.0.0.1")
+            meter = devices.meter()
+            sampler = Sampler({node: meter} if meter else {}, lambda: {node: agent.placed_replicas()})
+            session = SyncSession(
+                agent,
+                launcher,
+                folder.node,
+                options.address or "127.0.0.1",
+                latest_sample=lambda: sampler.latest().get(node),
+            )
             streams = StreamAnswerer(link, partial(open_on_node, node_folder=folder.node, work=folder.work))
             loop = AgentLoop(session, link, streams, folder.exit_pipe, finds_address=not options.address)
             gpus = counted(len(agent.report().hardware.gpus), "simulated GPU" if options.simulated else "GPU")
@@ -87,9 +97,11 @@ def run_agent(options: AgentOptions) -> None:
             _log.info(f"a job whose project has no runAs runs as {options.settings.default_user}")
         on_a_thread(partial(remove_leftovers, folder.work))
         launcher.warm_up()
+        sampler.start()
         try:
             loop.run()
         finally:
+            sampler.close()
             streams.close()
             launcher.settle()
             devices.close_driver()

@@ -11,6 +11,7 @@ from reconciler.model.label_types import LabelType
 from reconciler.model.notifications import NotifyRule
 from reconciler.model.policy import NO_POLICY, Maintenance, Policy, Rollout
 from reconciler.model.selectors import Selector
+from reconciler.model.simulated_load import JobLoad
 from reconciler.model.taints import Taint, Toleration
 from reconciler.model.value import Value
 
@@ -40,11 +41,20 @@ class FolderClaims(Value, frozen=True):
     storage_class: str = ""  # empty: the cluster's default
 
 
+class DcgmExporter(Value, frozen=True):
+    """The Pods of NVIDIA's DCGM exporter, one on each node."""
+
+    namespace: str
+    selector: str  # of their labels, as kubectl takes it
+    port: int
+
+
 class KubernetesSettings(Value, frozen=True):
     resources: Literal["nvidia", "ack"] = "nvidia"  # whose names for GPUs the Pods ask by
     hook_image: str = ""  # empty: the back end's own choice
     pods: PodSettings | None = None
     folder_claims: FolderClaims | None = None  # None: working folders stay on the nodes
+    dcgm_exporter: DcgmExporter | None = None  # None: the GPUs' use is unknown
 
 
 class FairShare(Value, frozen=True):
@@ -139,6 +149,7 @@ class SimulatedMachine(Value, frozen=True):
 
     hardware: Hardware
     labels: dict[str, str] = {}
+    load: tuple[JobLoad, ...] = ()  # with none, its use is unknown
 
 
 class DesiredState(Value, frozen=True):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from reconciler.model.calendar import Calendar
 from reconciler.model.desired import (
     Cluster,
+    DcgmExporter,
     DesiredState,
     FolderClaims,
     NodeSettings,
@@ -105,6 +106,9 @@ def _cluster(cluster: Cluster) -> Fields:
         "kubernetes folderClaims": _folder_claims(
             cluster.kubernetes.folder_claims if cluster.kubernetes else None
         ),
+        "kubernetes dcgmExporter": _exporter(
+            cluster.kubernetes.dcgm_exporter if cluster.kubernetes else None
+        ),
         **_pod_settings(cluster.kubernetes.pods if cluster.kubernetes else None),
         "default constraints": _listed(cluster.default_constraints),
         "default tolerations": _listed(cluster.default_tolerations),
@@ -114,6 +118,10 @@ def _cluster(cluster: Cluster) -> Fields:
         "timeZone": cluster.time_zone,
         "policy labels": f"{cluster.schedule_label}, {cluster.placement_label}",
     }
+
+
+def _exporter(pods: DcgmExporter | None) -> str:
+    return f"{pods.selector} in {pods.namespace}, port {pods.port}" if pods else ""
 
 
 def _folder_claims(claims: FolderClaims | None) -> str:

@@ -80,6 +80,7 @@ class ReplicaOrder(Value, frozen=True):
     job: str = ""  # with `job_serial`, it names the working folder
     job_serial: int = 0
     move: FolderMove | None = None
+    gpus: tuple[int, ...] = ()  # whose use is sampled for it
 
 
 class Assignment(Value, frozen=True):

@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.node_reports import NodeReport
+from reconciler.model.samples import NodeSample
 from reconciler.model.value import Value
 from reconciler.wire import assignment
 from reconciler.wire.assignment import Assignment
@@ -55,6 +56,7 @@ class SyncRequest(Value, frozen=True):
     logs: tuple[LogAnswer, ...] = ()
     folders: tuple[FolderAnswer, ...] | None = None  # None: its release doesn't know `gc`
     takes_streams: bool = False  # its release knows `wire.relay`
+    sample: NodeSample | None = None  # a new one, until a request that had it is answered
 
 
 class SyncReply(Value, frozen=True):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from reconciler.agent.sampling.host_use import ProcessTable
 from reconciler.agent.supervisor import processes
 from reconciler.model.jobs import Mount, Request
 from tests.agent.node import as_root, order
@@ -232,3 +233,12 @@ def test_a_container_that_cannot_start_is_refused_with_the_cause(node, asks, cau
 def test_a_missing_program_is_a_failure_of_the_job(node):
     end, _ = node.run(("--absent",), asks=IN_IMAGE)
     assert end.state == "exited" and end.exit_code
+
+
+def test_a_containers_use_is_its_own_and_not_its_runtimes(node):
+    start(node, 'echo up; held=$(head -c 3000000 /dev/zero | tr "\\0" x); echo full; sleep 600')
+    node.until_logged("full")
+    run = node.only_run()
+    use = ProcessTable().use_of(run, run.claim())
+    assert use.pids == {each.pid for each in processes.family([], [run.claim().token])} - {run.claim().pid}
+    assert use.cpu_seconds is not None and 3_000_000 < use.memory < 30_000_000

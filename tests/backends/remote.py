@@ -23,12 +23,13 @@ from tests.support.cli import eventually
 class RemoteAgent:
     def __init__(self, name, folder):
         self.name, self.folder = name, folder / name
+        self.sample = None
         self.restart()
 
     def restart(self):
         launcher, devices = Launcher(self.folder / "doorbell"), SimulatedDevices(self.hardware)
         agent = Agent(self.name, self.folder, self.folder / "work", devices, launcher)
-        self.session = SyncSession(agent, launcher, self.folder)
+        self.session = SyncSession(agent, launcher, self.folder, latest_sample=lambda: self.sample)
 
     @property
     def hardware(self):

@@ -12,6 +12,7 @@ spec:
     resources: ack
     hookImage: example.org/busybox
     folderClaims: {size: 50Gi, storageClassName: fast}
+    dcgmExporter: {namespace: monitoring, selector: app.kubernetes.io/name=dcgm-exporter, port: 9401}
     runtimeClassName: nvidia
     imagePullSecrets: [registry]
     serviceAccountName: trainer
@@ -157,6 +158,7 @@ spec:
   memory: 1Ti
   labels: {env: 2.1}
   gpuLinks: [{gpus: [0, 1], bandwidth: 600}]
+  load: [{jobs: notebook-*, utilisation: 0%, gpuMemory: 2Gi}, {utilisation: 92.5%}]
 ---
 apiVersion: reconciler/v1
 kind: SimulatedNode

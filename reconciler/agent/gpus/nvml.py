@@ -1,5 +1,6 @@
 """Opening and closing NVML, and queries that a GPU or a user may not be able to make."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,6 +25,7 @@ class Nvml:
     def __init__(self, before_closing: Callable[[Pynvml], None] = lambda api: None) -> None:
         self._api: Pynvml = None
         self._before_closing = before_closing
+        self._lent = threading.Lock()
 
     @contextmanager
     def use(self, purpose: str) -> Iterator[Pynvml]:
@@ -41,8 +43,15 @@ class Nvml:
             )
             raise (NoDriver if absent else DeviceError)(f"NVML can't {purpose}: {error}") from error
 
+    @contextmanager
+    def if_open(self) -> Iterator[Pynvml | None]:
+        """For another thread than the one that opens and closes it. It isn't closed meanwhile."""
+        with self._lent:
+            yield self._api
+
     def close(self) -> None:
-        api, self._api = self._api, None
+        with self._lent:
+            api, self._api = self._api, None
         if api is not None:
             self._before_closing(api)
             with suppress(api.NVMLError):

@@ -18,7 +18,9 @@ from reconciler.agent.gpus.inventory import (
     without_gpus,
 )
 from reconciler.agent.gpus.nvml import NoDriver, Nvml
+from reconciler.agent.gpus.use import NvmlMeter
 from reconciler.agent.runs import SupervisedRun
+from reconciler.agent.sampling.meter import GpuMeter
 from reconciler.agent.supervisor import files
 from reconciler.model.hardware import Gpu, Hardware
 from reconciler.model.policy import LIMITED_SCHEDULES, Hook, Policy
@@ -58,6 +60,9 @@ class RealDevices(Devices):
             return []
         with self._nvml.use("read the GPUs' addresses") as api:
             return [read_card(api, gpu.uuid) for gpu in self.hardware.gpus]
+
+    def meter(self) -> GpuMeter:
+        return NvmlMeter(self._nvml, self)
 
     def close_driver(self) -> None:
         self._nvml.close()

@@ -27,6 +27,7 @@ from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, NodeForgotten
 from reconciler.model.jobs import Job
 from reconciler.model.observed import Observed, Target
+from reconciler.model.samples import NodeSample
 from reconciler.model.wanted_jobs import wanted_job
 from reconciler.wire import sync
 from reconciler.wire.folders import FolderAnswer, FolderRequest
@@ -112,6 +113,11 @@ class AgentsBackend(FleetBackend):
             handler.add_known_machines(machines)
             now = handler.liveness.tick()
             return Observed(target, now, handler.liveness.reports(), records, prerequisites=prerequisites)
+
+    def samples(self) -> dict[str, NodeSample]:
+        with self._lock:
+            self._handler.liveness.tick()
+            return self._handler.liveness.samples()
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
         with self._writing() as fleet:

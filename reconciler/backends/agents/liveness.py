@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from reconciler.backends.clock import WriterClock
 from reconciler.model.node_reports import NodeReport
+from reconciler.model.samples import SAMPLE_LIFETIME, NodeSample
 from reconciler.wire.sync import HEARTBEAT, SyncRequest
 
 SILENT_AFTER = 5 * HEARTBEAT
@@ -36,6 +37,9 @@ class AgentConnection:
     follows: bool = False  # it has acted on an assignment of this store, as the store is now
     tends_folders: bool = False  # its release answers `gc`
     takes_streams: bool = False
+    sample: NodeSample | None = None
+    sample_given_at: float | None = None  # its `at` as it was sent, which tells a repeat
+    sampled_at: float = 0.0  # in the server's uptime
 
     def admit(self, request: SyncRequest) -> bool:
         """Whether the request is newer than all before it."""
@@ -93,6 +97,14 @@ class LivenessTracker:
         if self.uptime >= self._settling_until:
             return []
         return [name for name in expected if self.is_absent(self.agent(name))]
+
+    def samples(self) -> dict[str, NodeSample]:
+        oldest = self.uptime - SAMPLE_LIFETIME
+        return {
+            name: agent.sample
+            for name, agent in self.agents.items()
+            if agent.sample and agent.sampled_at > oldest and agent.follows and not self.is_silent(agent)
+        }
 
     def reports(self) -> dict[str, NodeReport]:
         found = {name: agent.report for name, agent in self.agents.items() if agent.report}

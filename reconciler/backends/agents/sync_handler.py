@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from reconciler.backends.agents.liveness import RECONNECT_SECONDS, AgentConnection, LivenessTracker
 from reconciler.backends.agents.report_validation import sanitized, why_invalid
+from reconciler.backends.agents.sample_validation import sanitized_sample
 from reconciler.backends.agents.stream_calls import StreamCalls
 from reconciler.backends.clock import WriterClock
 from reconciler.backends.fleet import Fleet
@@ -21,6 +22,7 @@ from reconciler.model.hardware import Hardware
 from reconciler.model.names import first_few, natural_key
 from reconciler.model.node_reports import NodeReport
 from reconciler.model.records import Records
+from reconciler.model.samples import NodeSample
 from reconciler.model.value import digest
 from reconciler.store.store import KnownMachine
 from reconciler.wire import sync
@@ -65,7 +67,7 @@ class SyncHandler:
             by_node.pop(node, None)
 
     def sync(self, node: str, request: SyncRequest) -> SyncReply:
-        self.liveness.tick()
+        now = self.liveness.tick()
         agent = self.liveness.agent(node)
         was_absent = self.liveness.is_absent(agent)
         if agent.admit(request):
@@ -75,6 +77,8 @@ class SyncHandler:
             agent.heard_at, agent.tends_folders = self.liveness.uptime, request.folders is not None
             agent.takes_streams = request.takes_streams
             self._store_report(node, agent, request)
+            if request.sample:
+                self._store_sample(agent, request.sample, now)
         return self.reply(node, request)
 
     def reply(self, node: str, request: SyncRequest) -> SyncReply:
@@ -145,6 +149,12 @@ class SyncHandler:
         answers, waiting = {each.id: each for each in given}, self._asked.get(node, {})
         for asked in [each for each in waiting if each.id in answers]:
             waiting.pop(asked).set_result(answers[asked.id])
+
+    def _store_sample(self, agent: AgentConnection, given: NodeSample, now: float) -> None:
+        """It is no news: use changes all the time."""
+        if agent.follows and agent.report and given.at != agent.sample_given_at:
+            agent.sample, agent.sample_given_at = sanitized_sample(given, agent.report, now), given.at
+            agent.sampled_at = self.liveness.uptime - max(now - given.at, 0)
 
     def _validated(
         self, node: str, agent: AgentConnection, old: NodeReport, request: SyncRequest

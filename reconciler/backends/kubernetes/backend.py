@@ -14,6 +14,7 @@ from reconciler.backends.kubernetes.annotations import pod_annotation
 from reconciler.backends.kubernetes.api import KubeApi
 from reconciler.backends.kubernetes.cluster_cache import ClusterCache
 from reconciler.backends.kubernetes.cluster_reconciler import ClusterReconciler
+from reconciler.backends.kubernetes.dcgm_exporters import DcgmExporters
 from reconciler.backends.kubernetes.lease import LeaderElection
 from reconciler.backends.kubernetes.logs import PodLogs
 from reconciler.backends.kubernetes.names import HEAD, NAMESPACE_LABEL
@@ -58,6 +59,8 @@ class KubernetesBackend:
         weakref.finalize(self, self._cache.close).atexit = False  # its watches would otherwise run on
         self._reconciler = ClusterReconciler(self._cache, self._state)
         self._logs = PodLogs(api)
+        self._exporters = DcgmExporters(self._cache, self._state)
+        weakref.finalize(self, self._exporters.stop).atexit = False
         self._has_matched = False
         self._lease_is_deferred = False
         self._next_check = 0.0
@@ -107,6 +110,7 @@ class KubernetesBackend:
                     self._reconciler.leave()
             finally:
                 self._clock = None
+                self._exporters.stop()
                 self._state.step_down()
                 self.election.release()
 
@@ -161,6 +165,7 @@ class KubernetesBackend:
 
     def close(self) -> None:
         """Ends its watches."""
+        self._exporters.stop()
         self._cache.close()
 
     def accepted(self) -> AppliedRevision | None:
@@ -207,7 +212,10 @@ class KubernetesBackend:
         return Observed(self.target, now, nodes, state.records.copy(), prerequisites=prerequisites)
 
     def samples(self) -> dict[str, NodeSample]:
-        return {}
+        if not (self._standing or self._clock):
+            return self._exporters.read_now()
+        self._exporters.keep_reading()
+        return self._exporters.latest()
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
         self._refuse_to_forget_others(events)

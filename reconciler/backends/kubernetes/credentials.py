@@ -21,6 +21,7 @@ class Credentials:
         self._context = context
         self._files = kubeconfig or os.environ.get("KUBECONFIG") or ""
         self._lock = threading.Lock()
+        self.is_in_cluster = False  # they are those of the Pod that we run in
         self.renew()
 
     def renew(self) -> None:
@@ -50,6 +51,7 @@ class Credentials:
             if self._files or self._context or "KUBERNETES_SERVICE_HOST" not in os.environ:
                 raise ReconcilerError(f"there is no kubeconfig at {files}", "Set KUBECONFIG to its path.")
             config.load_incluster_config(settings)
+            self.is_in_cluster = True
             return _ACCOUNT_NAMESPACE.read_text().strip()
         merged = config.kube_config.KubeConfigMerger(files).config
         if merged is None:

@@ -20,12 +20,14 @@ from reconciler.backends.local.host import check_host
 from reconciler.backends.local.lease import hold_lease
 from reconciler.backends.local.machines import known_machines
 from reconciler.backends.local.nodes import LocalAgents, still_present
+from reconciler.backends.local.sampling import sample_once
 from reconciler.backends.local.writer import LocalWriter
 from reconciler.model.desired import AppliedRevision, LastSeenRevision, SimulatedMachine
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event, LoggedEvent
 from reconciler.model.node_reports import NodeReport
 from reconciler.model.observed import Observed, Target
+from reconciler.model.samples import NodeSample
 from reconciler.wire.folders import FolderAnswer, FolderRequest
 from reconciler.wire.logs import LogChunk
 from reconciler.wire.streams import Stream, StreamRequest
@@ -91,6 +93,15 @@ class LocalBackend(FleetBackend):
         }
         present = still_present(reports, records.nodes, placed)
         return Observed(self.target, time.time(), present, records, prerequisites=prerequisites)
+
+    def samples(self) -> dict[str, NodeSample]:
+        if self._leased:
+            writer = self._writer
+            return writer.samples() if writer else {}
+        _, records, machines = self._reader.contents(with_removed_jobs=False)
+        with self._folder.explained(), closing(LocalAgents(self._folder, machines, self.uploads)) as nodes:
+            check_host(self._folder)
+            return sample_once(self._folder, nodes, records)
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
         with self._writing() as writer:

@@ -10,6 +10,7 @@ from reconciler.agent.devices import SimulatedDevices
 from reconciler.agent.filling import FolderSources
 from reconciler.agent.gpus.real import RealDevices
 from reconciler.agent.launcher import Launcher
+from reconciler.agent.sampling.meter import GpuMeter
 from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.uploads import UploadStore
 from reconciler.model.node_reports import NodeReport
@@ -52,6 +53,16 @@ class LocalAgents:
                 self._sources,
             )
         return self.agents[name]
+
+    def meters(self) -> dict[str, GpuMeter]:
+        """New ones, of the nodes whose use can be known."""
+        found = {}
+        for name, known in self.machines.items():
+            hardware, load = known.machine.hardware, known.machine.load
+            devices = SimulatedDevices(hardware, load) if hardware.simulated else self.agent(name).devices
+            if meter := devices.meter():
+                found[name] = meter
+        return found
 
     def report(self, name: str) -> NodeReport:
         known = self.machines[name]

@@ -11,6 +11,7 @@ from itertools import cycle, islice
 
 from reconciler.agent import disk
 from reconciler.agent.exit_pipe import ExitPipe
+from reconciler.agent.sampling.sampler import Sampler
 from reconciler.backends.fleet import Fleet
 from reconciler.backends.known_secrets import KnownSecrets
 from reconciler.backends.local import sessions
@@ -18,12 +19,14 @@ from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.host import check_host, note_host
 from reconciler.backends.local.machines import known_machines
 from reconciler.backends.local.nodes import LocalAgents, still_present
+from reconciler.backends.local.sampling import sampler_of
 from reconciler.backends.recovery import corrected_report, has_old_copies, recovery_notice
 from reconciler.backends.uploads import UploadStore
 from reconciler.model.desired import AppliedRevision, SimulatedMachine
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event
 from reconciler.model.node_reports import NodeReport
+from reconciler.model.samples import NodeSample
 from reconciler.store.store import KnownMachine, SqliteStore
 from reconciler.wire.assignment import Master
 
@@ -58,6 +61,7 @@ class LocalWriter:
         self._uploads = uploads
         self._exit_pipe: ExitPipe | None = None
         self._loaded: LocalAgents | None = None
+        self._sampler: Sampler | None = None
         self._reports: dict[str, NodeReport] = {}
         self._stale: set[str] = set()  # their entry in `_reports` is out of date
         self._unsynced: set[str] = set()  # they may not match their assignment
@@ -67,8 +71,7 @@ class LocalWriter:
         sessions.log_noted(folder, self.fleet)
 
     def close(self) -> None:
-        if self._loaded:
-            self._loaded.close()
+        self._unload()
         if self._exit_pipe:
             self._exit_pipe.close()
 
@@ -79,8 +82,7 @@ class LocalWriter:
         machines = known_machines(accepted.desired.machines, fleet.machines, in_use)
         fleet.accept(accepted, replacing, machines)
         if self._loaded and self._loaded.machines != machines:
-            self._loaded.close()
-            self._loaded = None
+            self._unload()
         self._sync(fleet.ranks)  # now, or a deadline that was just lifted might still strike
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
@@ -92,6 +94,11 @@ class LocalWriter:
         if not self.fleet.header.floor:
             return reports
         return {name: corrected_report(self.fleet, name, report, None) for name, report in reports.items()}
+
+    def samples(self) -> dict[str, NodeSample]:
+        """From any thread."""
+        sampler = self._sampler
+        return sampler.latest() if sampler else {}
 
     def pause(self) -> str:
         """Why nothing may be placed yet, going by the last reports."""
@@ -128,7 +135,17 @@ class LocalWriter:
             self._unsynced = self._busy | self.fleet.records.nodes.keys() | self.fleet.ranks.keys()
             self._real = [name for name, known in machines.items() if not known.machine.hardware.simulated]
             self._turns = cycle(machines)
+            fleet = self.fleet
+            self._sampler = sampler_of(self._folder, self._loaded, lambda: fleet.records, fleet.clock.now)
+            self._sampler.start()
         return self._loaded
+
+    def _unload(self) -> None:
+        if self._sampler:
+            self._sampler.close()
+        if self._loaded:
+            self._loaded.close()
+        self._loaded = self._sampler = None
 
     def _sync(self, names: Iterable[str]) -> None:
         nodes = self._nodes()

@@ -107,17 +107,16 @@ def _options(flags: dict[str, Any]) -> "AgentOptions":
         raise ReconcilerError("an agent needs a server", "Give --server the address that `serve` prints.")
     if (address := given.get("address")) and not _HOST.fullmatch(address):
         raise ReconcilerError(f"--address {address!r} is not a host name or an IP address")
-    name, hardware, simulated_labels = given.get("name"), None, {}
+    name, machine = given.get("name"), None
     if given.get("simulate"):
         name, machine = read_simulated(given["simulate"], name)
-        hardware, simulated_labels = machine.hardware, machine.labels
     return AgentOptions(
         server=given["server"],
         token=Token.parse(given["token"]) if given.get("token") else None,
         state_dir=given.get("state-dir"),
         name=name,
-        labels=simulated_labels | given.get("labels", {}) | parse_labels(labels),
-        simulated=hardware,
+        labels=(machine.labels if machine else {}) | given.get("labels", {}) | parse_labels(labels),
+        simulated=machine,
         address=address,
         settings=_settings(given),
     )

@@ -92,6 +92,34 @@ class FolderClaimsSpec(fields.Section):
     """The StorageClass of the claims. Default: the cluster's default one."""
 
 
+_LABEL_PAIR = "[A-Za-z0-9][-A-Za-z0-9_./]*=[-A-Za-z0-9_.]*"
+_Namespace = Annotated[
+    str,
+    fields.matching(
+        "[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?",
+        "a namespace",
+        "Use up to 63 lower-case letters, digits and '-'.",
+    ),
+]
+_PodSelector = Annotated[
+    str,
+    fields.matching(
+        f"{_LABEL_PAIR}(,{_LABEL_PAIR})*",
+        "a selector of Pods",
+        "Write KEY=VALUE, or several with commas between.",
+    ),
+]
+
+
+class DcgmExporterSpec(fields.Section):
+    namespace: _Namespace
+    """Where its Pods are, like gpu-operator."""
+    selector: _PodSelector = "app=nvidia-dcgm-exporter"
+    """Their labels. Default: app=nvidia-dcgm-exporter, as NVIDIA's GPU Operator has it."""
+    port: Annotated[int, fields.whole_number(1, 65535), fields.INTEGER_SCHEMA] = 9400
+    """Default: 9400."""
+
+
 class KubernetesSpec(PodSettingsSpec):
     resources: Literal["nvidia", "ack"] = "nvidia"
     """Whose resource names Pods ask for GPUs by: NVIDIA's device plugin or Alibaba's ACK. Default: nvidia."""
@@ -99,6 +127,8 @@ class KubernetesSpec(PodSettingsSpec):
     """The image that runs hooks and, if set, checks mounts. It needs sh and nsenter. Default: busybox."""
     folder_claims: FolderClaimsSpec | None = None
     """A volume claim for each working folder, which then follows its job. Default: folders stay on the nodes."""
+    dcgm_exporter: DcgmExporterSpec | None = None
+    """NVIDIA's DCGM exporter, which tells what the GPUs really do. Default: their use is unknown."""
 
 
 class FairShareSpec(fields.Section):

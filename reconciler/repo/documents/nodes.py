@@ -171,6 +171,21 @@ class GpuLinkSpec(fields.Section):
     """GB/s between any two of them."""
 
 
+def _utilisation(text: str) -> float:
+    if not re.fullmatch(r"(100|[0-9]{1,2}(\.[0-9]+)?)%", text):
+        raise BadValue(f"{text!r} is not a utilisation", "Write a percentage from 0% to 100%.")
+    return round(float(text[:-1]) / 100, 4)
+
+
+class JobLoadSpec(fields.Section):
+    jobs: fields.Line = "*"
+    """A glob of jobs' names, or of PROJECT/NAME. Default: all."""
+    utilisation: Annotated[float, fields.from_text(_utilisation, "a percentage"), fields.NUMBER_OR_TEXT]
+    """Of each of their GPUs, like 90%."""
+    gpu_memory: fields.Memory | None = None
+    """What they use of each of their GPUs. Default: unknown."""
+
+
 class SimulatedNodeSpec(fields.Section):
     """Machines for the local back end and for simulations. Real back ends ignore them."""
 
@@ -190,3 +205,5 @@ class SimulatedNodeSpec(fields.Section):
     """Labels that the node reports, as an agent would."""
     gpu_links: list[GpuLinkSpec] = []
     """Groups of GPUs with fast links. Other pairs have 32 GB/s."""
+    load: list[JobLoadSpec] = []
+    """What jobs seem to do on its GPUs: the first entry that matches counts. Default: their use is unknown."""

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from reconciler.model.desired import Cluster, FairShare, FolderClaims, KubernetesSettings
+from reconciler.model.desired import Cluster, DcgmExporter, FairShare, FolderClaims, KubernetesSettings
 from reconciler.model.diagnostics import Diagnostic
 from reconciler.model.hardware import DETECTED_LABELS
 from reconciler.model.selector_syntax import normalized
@@ -33,10 +33,12 @@ def resolve_cluster(inventory: Inventory) -> tuple[Cluster, LabelRules]:
     if settings := spec.kubernetes:
         wanted = settings.folder_claims
         claims = FolderClaims(wanted.size, wanted.storage_class_name) if wanted else None
+        named = settings.dcgm_exporter
+        exporter = DcgmExporter(named.namespace, named.selector, named.port) if named else None
         cluster = replace(
             cluster,
             kubernetes=KubernetesSettings(
-                settings.resources, settings.hook_image, settings.resolved(), claims
+                settings.resources, settings.hook_image, settings.resolved(), claims, exporter
             ),
         )
     if spec.fair_share and (changed := _changed_settings(spec.fair_share)):

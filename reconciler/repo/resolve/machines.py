@@ -4,6 +4,7 @@ import hashlib
 
 from reconciler.model.desired import SimulatedMachine
 from reconciler.model.hardware import Gpu, GpuLink, Hardware
+from reconciler.model.simulated_load import JobLoad
 from reconciler.repo import limits
 from reconciler.repo.documents.entries import Entry
 from reconciler.repo.documents.nodes import SimulatedNodeSpec
@@ -30,6 +31,7 @@ def resolve_machines(inventory: Inventory, rules: LabelRules) -> dict[str, Simul
             hint = "Write a size like 80Gi."
             inventory.error(entry, ("gpuMemory",), "bad-value", "a GPU needs memory", hint)
         links, labels = _links(inventory, entry), dict(sorted(spec.labels.items()))
+        load = tuple(JobLoad(each.jobs, each.utilisation, each.gpu_memory) for each in spec.load)
         for node in [name] if spec.count is None else [f"{name}-{index}" for index in range(count)]:
             first = inventory.machines.setdefault(node, entry)
             if first is not entry:
@@ -39,7 +41,7 @@ def resolve_machines(inventory: Inventory, rules: LabelRules) -> dict[str, Simul
                 Gpu(_uuid(node, index), spec.gpu_model, spec.gpu_memory or 0) for index in range(spec.gpus)
             )
             machines[node] = SimulatedMachine(
-                Hardware(spec.cpu, spec.memory, cards, links, simulated=True), labels
+                Hardware(spec.cpu, spec.memory, cards, links, simulated=True), labels, load
             )
     return machines
 

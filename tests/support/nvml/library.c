@@ -12,8 +12,8 @@
 #include <unistd.h>
 
 // These mirror state.py, which says what each field means.
-enum { GPUS = 8, SLICES = 8, PROFILES = 32, LINKS = 18, PIDS = 8, XIDS = 256, SWITCH = -1, DOWN = -2 };
-typedef struct { unsigned count, pids[PIDS]; } Pids;
+enum { GPUS = 8, SLICES = 8, PROFILES = 32, LINKS = 18, PIDS = 8, XIDS = 256, PERIODS = 64, SWITCH = -1, DOWN = -2 };
+typedef struct { unsigned count, pids[PIDS], mibs[PIDS], percents[PIDS]; } Pids;
 typedef struct { char name[32]; unsigned id, compute, memory, starts, most; } Profile;
 typedef struct { unsigned is_instance, gpu; Pids processes, mps_processes; } Device;
 typedef struct { Device device; unsigned id, profile, compute; } Instance;
@@ -24,6 +24,7 @@ typedef struct {
     int recovery_action;
     unsigned mig, mig_pending, can_reset, link_count;
     int links[LINKS];
+    unsigned used_mib, milliwatts, degrees, is_old_driver, hides_process_use, period_count, periods[PERIODS];
     unsigned xid_count, xids[XIDS];
     Profile profiles[PROFILES];
     Instance instances[SLICES];
@@ -44,6 +45,8 @@ static unsigned opened;
 #define GPU(handle) OPEN; Gpu *gpu = &machine->gpus[((Device *)(handle))->gpu]; FAIL_IF(gpu->lost, GPU_IS_LOST)
 #define INSTANCE(handle) GPU(handle); Instance *instance = (Instance *)(handle); FAIL_IF(!instance->id, INVALID_ARGUMENT)
 #define EACH(instance) for (Instance *instance = gpu->instances; instance < gpu->instances + SLICES; instance++)
+#define MIB(count) ((unsigned long long)(count) << 20)
+#define RESERVED_MIB 500
 #define GIVE(out, value) return *(out) = (value), NVML_SUCCESS
 #define TEXT(out, size, ...) return snprintf(out, size, __VA_ARGS__) < (int)(size) ? NVML_SUCCESS : NVML_ERROR_INSUFFICIENT_SIZE
 
@@ -95,7 +98,16 @@ nvmlReturn_t nvmlDeviceGetMemoryInfo(nvmlDevice_t device, nvmlMemory_t *out) {
     GPU(device);
     FAIL_IF(!gpu->mib, NOT_SUPPORTED);
     if (gpu->mig) ROOT;
-    GIVE(out, (nvmlMemory_t){.total = (unsigned long long)gpu->mib << 20});
+    GIVE(out, ((nvmlMemory_t){.total = MIB(gpu->mib), .used = MIB(gpu->used_mib + RESERVED_MIB)}));
+}
+nvmlReturn_t nvmlDeviceGetMemoryInfo_v2(nvmlDevice_t device, nvmlMemory_v2_t *out) {
+    GPU(device);
+    FAIL_IF(gpu->is_old_driver, FUNCTION_NOT_FOUND);
+    FAIL_IF(out->version != nvmlMemory_v2, ARGUMENT_VERSION_MISMATCH);
+    FAIL_IF(!gpu->mib, NOT_SUPPORTED);
+    if (gpu->mig) ROOT;
+    out->total = MIB(gpu->mib), out->reserved = MIB(RESERVED_MIB);
+    GIVE(&out->used, MIB(gpu->used_mib));
 }
 nvmlReturn_t nvmlDeviceGetPciInfo_v3(nvmlDevice_t device, nvmlPciInfo_t *out) {
     GPU(device);
@@ -137,12 +149,54 @@ static nvmlReturn_t running(nvmlDevice_t handle, int mps, unsigned *count, nvmlP
     for (unsigned owner = 0; owner < owner_count; owner++) {
         Pids *found = mps ? &owners[owner]->mps_processes : &owners[owner]->processes;
         for (unsigned at = 0; at < found->count; at++, ++*count)
-            if (*count < room) out[*count] = (nvmlProcessInfo_t){.pid = found->pids[at], .usedGpuMemory = NVML_VALUE_NOT_AVAILABLE};
+            if (*count < room) out[*count] = (nvmlProcessInfo_t){.pid = found->pids[at], .usedGpuMemory = found->mibs[at] ? MIB(found->mibs[at]) : NVML_VALUE_NOT_AVAILABLE};
     }
     return *count > room ? NVML_ERROR_INSUFFICIENT_SIZE : NVML_SUCCESS;
 }
 nvmlReturn_t nvmlDeviceGetComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *out) { return running(device, 0, count, out); }
 nvmlReturn_t nvmlDeviceGetMPSComputeRunningProcesses_v3(nvmlDevice_t device, unsigned *count, nvmlProcessInfo_t *out) { return running(device, 1, count, out); }
+
+// Use. A sample period's number, counted from 1, is its time stamp.
+
+nvmlReturn_t nvmlDeviceGetUtilizationRates(nvmlDevice_t device, nvmlUtilization_t *out) {
+    GPU(device);
+    FAIL_IF(gpu->mig, NOT_SUPPORTED);
+    GIVE(out, (nvmlUtilization_t){.gpu = gpu->periods[(gpu->period_count - 1) % PERIODS]});
+}
+nvmlReturn_t nvmlDeviceGetSamples(nvmlDevice_t device, nvmlSamplingType_t type, unsigned long long seen, nvmlValueType_t *kind, unsigned *count, nvmlSample_t *out) {
+    GPU(device);
+    FAIL_IF(gpu->mig || type != NVML_GPU_UTILIZATION_SAMPLES, NOT_SUPPORTED);
+    FAIL_IF(seen >= gpu->period_count, NOT_FOUND);
+    *kind = NVML_VALUE_TYPE_UNSIGNED_INT;
+    if (!out) GIVE(count, PERIODS);
+    if (gpu->period_count - seen > *count) seen = gpu->period_count - *count;
+    for (*count = 0; seen < gpu->period_count; seen++)
+        out[(*count)++] = (nvmlSample_t){.timeStamp = seen + 1, .sampleValue.uiVal = gpu->periods[seen % PERIODS]};
+    return NVML_SUCCESS;
+}
+nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUtilizationSample_t *out, unsigned *count, unsigned long long seen) {
+    GPU(device);
+    FAIL_IF(gpu->mig || gpu->hides_process_use, NOT_SUPPORTED);
+    if (!out) return *count = PIDS, NVML_ERROR_INSUFFICIENT_SIZE;
+    Pids *found = &gpu->device.processes;
+    *count = 0;
+    for (unsigned at = 0; at < found->count && seen < gpu->period_count; at++)
+        if (found->percents[at])
+            out[(*count)++] = (nvmlProcessUtilizationSample_t){.pid = found->pids[at], .timeStamp = gpu->period_count, .smUtil = found->percents[at]};
+    return *count ? NVML_SUCCESS : NVML_ERROR_NOT_FOUND;
+}
+nvmlReturn_t nvmlDeviceGetPowerUsage(nvmlDevice_t device, unsigned *out) { GPU(device); FAIL_IF(!gpu->milliwatts, NOT_SUPPORTED); GIVE(out, gpu->milliwatts); }
+nvmlReturn_t nvmlDeviceGetTemperature(nvmlDevice_t device, nvmlTemperatureSensors_t sensor, unsigned *out) {
+    GPU(device);
+    FAIL_IF(!gpu->degrees || sensor != NVML_TEMPERATURE_GPU, NOT_SUPPORTED);
+    GIVE(out, gpu->degrees);
+}
+nvmlReturn_t nvmlDeviceGetTemperatureV(nvmlDevice_t device, nvmlTemperature_t *out) {
+    GPU(device);
+    FAIL_IF(gpu->is_old_driver, FUNCTION_NOT_FOUND);
+    FAIL_IF(out->version != nvmlTemperature_v1, ARGUMENT_VERSION_MISMATCH);
+    return nvmlDeviceGetTemperature(device, out->sensorType, (unsigned *)&out->temperature);
+}
 
 // Health
 

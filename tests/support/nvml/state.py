@@ -12,7 +12,15 @@ def _numbers(names):
 
 
 class Pids(Structure):
-    _fields_ = [("count", c_uint), ("pids", c_uint * 8)]
+    """With each one's memory (0: the driver doesn't say) and its utilisation."""
+
+    _fields_ = [("count", c_uint), ("pids", c_uint * 8), ("mibs", c_uint * 8), ("percents", c_uint * 8)]
+
+    def use(self, *rows):
+        """Each row is a process id, MiB and a percentage."""
+        for at, row in enumerate(rows):
+            self.pids[at], self.mibs[at], self.percents[at] = row
+        self.count = len(rows)
 
     def set(self, *pids):
         self.pids[: len(pids)], self.count = pids, len(pids)
@@ -47,6 +55,9 @@ class Gpu(Structure):
         ("recovery_action", c_int),  # -1: the driver doesn't say
         *_numbers("mig mig_pending can_reset link_count"),
         ("links", c_int * 18),
+        *_numbers("used_mib milliwatts degrees"),  # with 0 for one of the last two, it has no such sensor
+        *_numbers("is_old_driver hides_process_use period_count"),
+        ("periods", c_uint * 64),  # the utilisation in each sample period, as a ring
         ("xid_count", c_uint),
         ("xids", c_uint * 256),
         ("profiles", Profile * 32),  # by NVML_GPU_INSTANCE_PROFILE_*
@@ -59,6 +70,12 @@ class Gpu(Structure):
 
     def link(self, *peers):
         self.links[: len(peers)], self.link_count = peers, len(peers)
+
+    def work(self, *percents):
+        """So many sample periods pass."""
+        for percent in percents:
+            self.periods[self.period_count % len(self.periods)] = percent
+            self.period_count += 1
 
     def raise_xid(self, xid):
         self.xids[self.xid_count % len(self.xids)] = xid

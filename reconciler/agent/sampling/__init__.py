@@ -1,0 +1,1 @@
+"""Measures what a machine's GPUs and replicas really do."""
