@@ -98,6 +98,7 @@ MISTAKES = [
     (doc("Cluster", "second"), "duplicate-name", 4, "own folder"),
     (doc("SimulatedNode", "a", "count: 1") + doc("SimulatedNode", "a-0"), "duplicate-name", 10, "Rename"),
     (doc("SimulatedNode", "a", "gpus: 2", "gpuLinks: [{gpus: [1, 2], bandwidth: 9}]"), "bad-value", 7, "0"),
+    (doc("SimulatedNode", "a", "gpus: 2", "load: [{utilisation: 0.9}]"), "bad-value", 7, "100%"),
     (policy("schedule: default", "placement: spread"), "no-effect", 7, "share"),
     (policy("schedule: share", "computePolicy: 1"), "no-effect", 7, "cgpu"),
     (policy("schedule: cgpu", "migProfiles: [1g.5gb]"), "no-effect", 7, "mig"),

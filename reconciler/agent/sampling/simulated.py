@@ -26,8 +26,8 @@ class SimulatedMeter:
         cards, parts = [], {}
         for index, gpu in enumerate(self._gpus):
             users = {replica: load for replica, load in loads.items() if index in replica.gpus}
-            times = _fitted([load and load.utilisation for load in users.values()], 1)
-            sizes = _fitted([load and load.gpu_memory for load in users.values()], gpu.memory)
+            times = _fitted([load.utilisation if load else None for load in users.values()], 1)
+            sizes = _fitted([load.gpu_memory if load else None for load in users.values()], gpu.memory)
             cards.append(card := _card(_total(times), _total(sizes)))
             for replica, time, size in zip(users, times, sizes, strict=True):
                 parts[replica, index] = card if len(users) == 1 else GpuSample(time, _whole(size))

@@ -107,7 +107,7 @@ class DcgmExporters:
         query = {
             "labelSelector": settings.selector,
             "fieldSelector": "status.phase=Running",
-            "resourceVersion": 0,
+            "resourceVersion": "0",
         }
         pods = self._api.list(f"/api/v1/namespaces/{settings.namespace}/pods", Pod, query)[0]
         if not pods:
@@ -146,8 +146,15 @@ class DcgmExporters:
             path = f"/api/v1/namespaces/{settings.namespace}/pods/{pod.name}:{settings.port}/proxy/metrics"
             pool, url, headers = credentials.pool, self._api.server + path, credentials.headers()
         until, body = time.monotonic() + _TIMEOUT, b""
-        options = {"timeout": _TIMEOUT, "retries": False, "redirect": False, "preload_content": False}
-        response = pool.request("GET", url, headers=headers, **options)
+        response = pool.request(
+            "GET",
+            url,
+            headers=headers,
+            timeout=_TIMEOUT,
+            retries=False,
+            redirect=False,
+            preload_content=False,
+        )
         try:
             while more := response.read1(1 << 16):
                 body += more
