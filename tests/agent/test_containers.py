@@ -236,7 +236,7 @@ def test_a_missing_program_is_a_failure_of_the_job(node):
 
 
 def test_a_containers_use_is_its_own_and_not_its_runtimes(node):
-    start(node, 'echo up; held=$(head -c 3000000 /dev/zero | tr "\\0" x); echo full; sleep 600; true')
+    start(node, "echo up; x=x; while [ ${#x} -lt 3000000 ]; do x=$x$x; done; echo full; sleep 600; true")
     node.until_logged("full")
     run = node.only_run()
     use = ProcessTable().use_of(run, run.claim())
