@@ -13,6 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from reconciler.agent import disk
+from reconciler.agent.checks import CHECKS, ProcessCheckExecutor
 from reconciler.agent.devices import DeviceError, Devices, GpuInspection
 from reconciler.agent.filling import FolderFiller, FolderSources
 from reconciler.agent.job_folders import JobFolders
@@ -82,11 +83,12 @@ class Agent:
         self._filler = FolderFiller(work.resolve(), sources, settings) if sources else None
         self.replicas = ReplicaManager(folder, specs, launcher, self._filler)
         self._resets = ProcessResetExecutor(name, folder, devices, launcher)
+        self._checks = ProcessCheckExecutor(name, folder, launcher)
 
     @property
     def is_busy(self) -> bool:
         """Whether its report may change, or it may have more to do, with no new assignment."""
-        return bool(self.replicas.runs or self._resets.status)
+        return bool(self.replicas.runs or self._resets.status or self._checks.is_busy)
 
     @property
     def last_followed(self) -> tuple[str, int]:
@@ -117,7 +119,7 @@ class Agent:
         if reset and reset.state == "running":  # an open driver can't be unloaded or reconfigured
             found = GpuInspection(self.devices.hardware)
         else:
-            found = self.devices.inspect(list(self.replicas.runs.values()))
+            found = self.devices.inspect([*self.replicas.runs.values(), *self._checks.runs.values()])
             if found.ready and not (self._can_number_cards or found.hardware.simulated):
                 with suppress(DeviceError):
                     self._can_number_cards = any(card.minor is not None for card in self.devices.cards())
@@ -133,6 +135,7 @@ class Agent:
             reset=reset,
             enforces=self._enforces(),
             working_folders=self._filler.working_folders if self._filler else "stay",
+            checks=self._checks.schedule.results,
         )
 
     def _enforces(self) -> tuple[str, ...]:
@@ -145,11 +148,13 @@ class Agent:
         self._check(assignment)
         self._remember(assignment)
         config = assignment.config
-        self.replicas.match(assignment.replicas, config.policy if config else NO_POLICY)
+        policy = config.policy if config else NO_POLICY
+        self.replicas.match(assignment.replicas, policy)
+        self._checks.match(config.health_checks if config else (), policy)
         order = config.reset if config else None
         is_empty = order is None or not any(run.is_running() for run in self.replicas.runs.values())
         waits_to_send = bool(config and config.is_sending and order and order.maintenance)  # it may reboot
-        self._resets.match(order, is_empty and not waits_to_send)
+        self._resets.match(order, is_empty and not waits_to_send and not self._checks.holds_up_reset)
 
     def act_without_disk(self, assignment: Assignment, cause: str) -> None:
         """The fallback for when `act` can't write: stops replicas, and refuses new ones with `cause`."""
@@ -192,5 +197,6 @@ class Agent:
 
 
 def runs_in(node_folder: Path) -> list[SupervisedRun]:
-    """Every replica and hook, for a caller that must stop them without an assignment."""
-    return [SupervisedRun(path) for kind in (RUNS, HOOKS) for path in disk.entries(node_folder / kind)]
+    """Every replica, hook and health check, for a caller that must stop them without an assignment."""
+    kinds = (RUNS, HOOKS, CHECKS)
+    return [SupervisedRun(path) for kind in kinds for path in disk.entries(node_folder / kind)]

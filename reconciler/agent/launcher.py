@@ -57,6 +57,9 @@ class RunSpec(msgspec.Struct, frozen=True, rename="camel"):
     runtime: str = ""
     container: Json | None = None  # with it, `env` and `workdir` are those of the checkout
     cgroup: Json | None = None
+    detaches_early: bool = (
+        False  # `settle` doesn't wait for the command, whose program may be on a dead mount
+    )
 
     def __rich_repr__(self) -> list[tuple[str, object]]:
         return [("workdir", self.workdir)]  # the command and the variables may hold secrets

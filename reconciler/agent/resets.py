@@ -13,7 +13,7 @@ from reconciler.model.node_reports import ResetStatus
 from reconciler.model.records import ResetOrder
 
 HOOKS = "hooks"
-_HOOK_GRACE_SECONDS = 5.0
+HOOK_GRACE_SECONDS = 5.0
 
 
 class ProcessResetExecutor:
@@ -88,7 +88,7 @@ class ProcessResetExecutor:
 
     def _start(self, run: SupervisedRun, step: ResetStep) -> None:
         self._devices.close_driver()
-        run.set_control(RunControl(_HOOK_GRACE_SECONDS, timeout=step.timeout))
+        run.set_control(RunControl(HOOK_GRACE_SECONDS, timeout=step.timeout))
         env = inherited_environment() | hook_variables(self._node, step.policy) | {"PWD": str(self._folder)}
         self._launcher.start(run, RunSpec(step.hook, env, self._folder, run.folder))
 

@@ -30,10 +30,12 @@ from reconciler.model.events import (
     Started,
 )
 from reconciler.model.folders import FolderReport, JobFolder
+from reconciler.model.health_checks import checks_to_run
 from reconciler.model.job_diff import changed_jobs
 from reconciler.model.jobs import Job
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Target
+from reconciler.model.policy import HealthCheck
 from reconciler.model.records import JobAttempt, JobRecord, NodeRecord
 from reconciler.model.secret_mask import SecretMask
 from reconciler.model.wanted_jobs import wanted_job
@@ -102,6 +104,11 @@ class Fleet:
         }
         header = self._store.accept(accepted, replacing, dict(sorted(changed.items())))
         touched = set(self.ranks) if jobs is None else {node for job in jobs for node in self._nodes_of(job)}
+        if jobs is None:
+            nodes = self.records.nodes.items()
+            touched.update(
+                name for name, node in nodes if self._checks(node) != checks_to_run(accepted.desired, node)
+            )
         with self._guard:
             self.header, self.accepted, self.machines = header, accepted, dict(machines)
             self._invalidate(touched)
@@ -196,13 +203,15 @@ class Fleet:
         ranks = self.ranks.get(node, {})
         orders = [self._order(job, rank, master_of, known) for job in ranks for rank in ranks[job]]
         orders.sort(key=lambda order: (order.serial, order.rank))
-        config = (
-            _config(self.records.nodes[node], node in self._senders) if node in self.records.nodes else None
-        )
+        found = self.records.nodes.get(node)
+        config = _config(found, node in self._senders, self._checks(found)) if found else None
         assignment = Assignment(VERSION, self.header.id, self.header.generation, config, tuple(orders))
         if needs_no_start(assignment):
             self._cached[node] = assignment
         return assignment
+
+    def _checks(self, node: NodeRecord) -> tuple[HealthCheck, ...]:
+        return checks_to_run(self.accepted.desired, node) if self.accepted else ()
 
     def _order(
         self, name: str, rank: int, master_of: MasterLookup, known: Container[tuple[int, int]]
@@ -360,7 +369,7 @@ class FleetBackend(ABC):
     def _ask_machines(self, asked: Mapping[str, FolderRequest]) -> dict[str, FolderAnswer]: ...
 
 
-def _config(node: NodeRecord, is_sending: bool) -> NodeConfig:
+def _config(node: NodeRecord, is_sending: bool, checks: tuple[HealthCheck, ...]) -> NodeConfig:
     reset = node.order if node.phase == "resetting" else None
     return NodeConfig(
         node.serial,
@@ -371,4 +380,5 @@ def _config(node: NodeRecord, is_sending: bool) -> NodeConfig:
         reset,
         node.faults_cleared,
         is_sending and reset is not None,
+        checks,
     )

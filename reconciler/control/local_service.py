@@ -182,4 +182,5 @@ class _LocalApplier:
         backend.accept(with_marks(applied, backend.accepted()), reviewed.replacing)
         if self._retry_up_to is None:  # what fails in this run is left for the next
             self._retry_up_to = backend.observe().records.counters.serial
-        return run_to_rest(backend, desired, StepOptions(self._retry_up_to, reviewed.approval), wait=wait)
+        options = StepOptions(self._retry_up_to, reviewed.approval)
+        return run_to_rest(backend, desired, options, wait=wait, for_checks=True)

@@ -9,7 +9,7 @@ from reconciler.model.hardware import Hardware
 from reconciler.model.jobs import Job
 from reconciler.model.label_types import LabelType
 from reconciler.model.notifications import NotifyRule
-from reconciler.model.policy import NO_POLICY, Maintenance, Policy, Rollout
+from reconciler.model.policy import NO_POLICY, HealthCheck, Maintenance, Policy, Rollout
 from reconciler.model.selectors import Selector
 from reconciler.model.simulated_load import JobLoad
 from reconciler.model.taints import Taint, Toleration
@@ -94,6 +94,7 @@ class Pool(Value, frozen=True):
     maintenance: Maintenance | None = None
     rollout: Rollout = Rollout()
     pods: PodSettings | None = None
+    health_checks: tuple[HealthCheck, ...] = ()  # by name
 
 
 class NodeSettings(Value, frozen=True):

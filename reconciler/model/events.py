@@ -10,7 +10,7 @@ from typing import Literal
 from msgspec.structs import replace
 
 from reconciler.model.jobs import Job, Request, Terms
-from reconciler.model.node_reports import ResetStatus
+from reconciler.model.node_reports import CheckResult, ResetStatus
 from reconciler.model.policy import Policy, Rollout
 from reconciler.model.records import Outcome, Placement, Probation, ResetOrder, StopReason
 from reconciler.model.taints import Taint
@@ -380,6 +380,29 @@ class FaultsCleared(NodeEvent, frozen=True):
     gpus: tuple[str, ...]  # UUIDs
 
 
+class CheckFailed(NodeEvent, frozen=True):
+    """A health check has begun to fail."""
+
+    result: CheckResult
+
+
+class CheckCleared(NodeEvent, frozen=True):
+    """A health check that failed has passed, or the node no longer runs it."""
+
+    check: str
+    passed: bool
+
+
+class ClosedByChecks(NodeEvent, frozen=True):
+    """It takes no new jobs, as a health check fails."""
+
+
+class Reopened(NodeEvent, frozen=True):
+    """Its health checks no longer close it."""
+
+    still_failing: bool = False  # more nodes were closed than its pool's budget allows
+
+
 Event = (
     RepoChanged
     | MixCounted
@@ -438,6 +461,10 @@ Event = (
     | OperatorCordoned
     | OperatorUncordoned
     | FaultsCleared
+    | CheckFailed
+    | CheckCleared
+    | ClosedByChecks
+    | Reopened
 )
 
 

@@ -33,4 +33,6 @@ def condition(node: NodeView) -> str:
         return "not ready"
     if node.phase != "steady":
         return node.phase
-    return "cordoned" if node.cordoned else "disk full" if node.low_disk else ""
+    if node.cordoned:
+        return "cordoned"
+    return "disk full" if node.low_disk else "unhealthy" if node.closed_by_checks else ""

@@ -46,6 +46,15 @@ class ResetStatus(Value, frozen=True):
     output: str = ""  # the end of the failed hook's output
 
 
+class CheckResult(Value, frozen=True):
+    """How a health check's last run ended. It has no time, so that a report stays the same while a check passes."""
+
+    name: str
+    fingerprint: str  # of the check as it was run
+    failure: str = ""  # like "exited 3"; empty: it passed. It never quotes the command
+    output: str = ""  # the end of a failed run's
+
+
 class ForeignProcess(Value, frozen=True):
     """A GPU process that isn't ours."""
 
@@ -94,6 +103,12 @@ class NodeReport(Value, frozen=True):
     low_disk: str = ""  # why it takes no new job, though it is ready: its disk is nearly full
     enforces: tuple[str, ...] | None = None  # each `Enforced` outside containers; None: it doesn't say
     working_folders: WorkingFolders = "stay"
+    checks: tuple[CheckResult, ...] | None = None  # those that have a result; None: it doesn't say
+
+    @property
+    def runs_no_checks(self) -> bool:
+        """Its agent is from before health checks."""
+        return self.agent_version is not None and self.checks is None
 
     @property
     def has_old_agent(self) -> bool:

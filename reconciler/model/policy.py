@@ -20,6 +20,7 @@ MODE_TAKEN: dict[SharingMode, GpuMode] = {
 DEFAULT_COMPUTE_POLICY: dict[SharingMode, int] = {"cgpu": 5, "core_mem": 3}
 LIMITED_SCHEDULES = ("cgpu", "core_mem")  # those that enforce a shared GPU's limits
 
+MOST_CHECKS = 16  # health checks of one pool
 PLACEHOLDER = "<redacted>"  # the first word of a command that has been left out
 
 
@@ -56,6 +57,20 @@ NO_POLICY = Policy()
 class Maintenance(Value, frozen=True):
     id: str
     run: Hook
+
+
+class HealthCheck(Value, frozen=True):
+    """A command that a pool's nodes run again and again."""
+
+    name: str
+    run: Hook
+    interval: float = 300.0  # from the end of one run to the start of the next
+    timeout: float = 60.0
+
+    @property
+    def fingerprint(self) -> str:
+        """A result counts for as long as this stays the same."""
+        return digest((self.name, redact(self.run), self.timeout))
 
 
 class Window(Value, frozen=True):

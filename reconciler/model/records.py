@@ -15,7 +15,7 @@ import msgspec
 from reconciler.model.desired import DEFAULT_GROUP
 from reconciler.model.jobs import Job, Request
 from reconciler.model.names import first_few
-from reconciler.model.node_reports import ResetStatus
+from reconciler.model.node_reports import CheckResult, ResetStatus
 from reconciler.model.policy import NO_POLICY, Maintenance, Policy, Rollout
 from reconciler.model.taints import Taint
 from reconciler.model.value import Value
@@ -227,6 +227,8 @@ class NodeRecord(Value, frozen=True):
     cut_off_at: float = 0.0  # when it was last found silent together with most other nodes
     evicting: tuple[str, ...] = ()  # other people's Pods that the back end asks to leave
     faults_cleared: dict[str, int] = {}  # by a GPU's UUID, the serial of its last `clear-fault`
+    failed_checks: tuple[CheckResult, ...] = ()  # each as it first failed
+    closed_by_checks: bool = False  # it takes no new jobs; a failing node beyond its pool's budget stays open
 
     @property
     def is_retrying(self) -> bool:

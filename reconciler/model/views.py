@@ -90,6 +90,9 @@ class NodeView(Value, frozen=True):
     agent_version: str | None = None  # None: it has no agent, or that has not synced since the server started
     low_disk: str | None = None  # why it takes no new job, though it is ready
     enforces: tuple[str, ...] | None = None  # for jobs outside containers: each `Enforced`
+    failed_checks: tuple[str, ...] = ()  # the names of the health checks that fail
+    closed_by_checks: bool = False
+    suspect: str | None = None  # how unrelated jobs keep failing on it
 
 
 class PoolView(Value, frozen=True):
@@ -239,6 +242,13 @@ class GpuView(Value, frozen=True):
     jobs: tuple[GpuUse, ...]
 
 
+class CheckView(Value, frozen=True):
+    name: str
+    state: Literal["passes", "fails", "unknown"]
+    detail: str  # how it fails, or why that is unknown
+    output: str
+
+
 class NodeExplanation(Value, frozen=True, tag_field="kind", tag="node"):
     node: NodeView
     reason: str  # what it waits for, or why it takes no jobs
@@ -247,3 +257,4 @@ class NodeExplanation(Value, frozen=True, tag_field="kind", tag="node"):
     gpus: tuple[GpuView, ...]
     held_for: tuple[str, ...]
     events: tuple[EventView, ...]
+    checks: tuple[CheckView, ...] = ()

@@ -39,6 +39,7 @@ _NEWS = (
     e.Returned,
     e.NodeForgotten,
     e.OperatorUncordoned,
+    e.Reopened,
 )
 
 
@@ -409,6 +410,16 @@ def _changed_node(node: NodeRecord, event: e.NodeEvent, serial: int, now: float)
         case e.FaultsCleared():
             cleared = node.faults_cleared | dict.fromkeys(event.gpus, serial)
             return replace(node, serial=serial, faults_cleared=cleared)
+        case e.CheckFailed(result=result):
+            others = (each for each in node.failed_checks if each.name != result.name)
+            return replace(node, failed_checks=(*others, result))
+        case e.CheckCleared():
+            left = tuple(each for each in node.failed_checks if each.name != event.check)
+            return replace(node, failed_checks=left)
+        case e.ClosedByChecks():
+            return replace(node, closed_by_checks=True)
+        case e.Reopened():
+            return replace(node, closed_by_checks=False)
     raise AssertionError(f"{event} doesn't apply to {node}")
 
 

@@ -1,5 +1,7 @@
 """What well-behaved nodes would report: hooks succeed, stopped jobs exit, folders move, and no job ends by itself.
 
+A health check that fails is taken to pass once its node has been reset.
+
 Plans and simulations call this between steps, in place of a back end.
 """
 
@@ -10,7 +12,8 @@ from msgspec.structs import replace
 from reconciler.model import events as e
 from reconciler.model.desired import DesiredState
 from reconciler.model.hardware import Hardware
-from reconciler.model.node_reports import NodeReport, ReplicaStatus, ResetStatus
+from reconciler.model.health_checks import checks_of
+from reconciler.model.node_reports import CheckResult, NodeReport, ReplicaStatus, ResetStatus
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Action
 from reconciler.planning import queries
@@ -94,6 +97,9 @@ def _answer(world: World, name: str) -> None:
         known = report.reset
         if not (known and known.serial == record.order.serial and known.state == "failed"):
             answer = replace(answer, reset=ResetStatus(record.order.serial, "done", "verify"))
+            if record.failed_checks:
+                checks = checks_of(world.desired, record)
+                answer = replace(answer, checks=tuple(CheckResult(x.name, x.fingerprint) for x in checks))
             if any(undo.policy.schedule == "mig" for undo in record.order.undo):
                 answer = replace(answer, hardware=_out_of_mig_mode(answer.hardware))
     if answer is not report:

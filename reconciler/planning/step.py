@@ -16,6 +16,7 @@ from reconciler.planning.jobs.reservations import follow_reservations
 from reconciler.planning.jobs.share_history import record_shares, update_weights
 from reconciler.planning.jobs.starts import run_scheduler, start_claimed_jobs
 from reconciler.planning.jobs.stranded import give_up_stranded
+from reconciler.planning.nodes.health import reconcile_health
 from reconciler.planning.nodes.silent_nodes import reconcile_silent_nodes, unavailable_nodes
 from reconciler.planning.nodes.transitions import reconcile_nodes
 from reconciler.planning.options import StepOptions
@@ -45,6 +46,7 @@ def advance(world: World, options: StepOptions) -> tuple[list[Event], list[Actio
     if world.paused:
         return world.events, world.actions
     follow_reservations(world)
+    reconcile_health(world)
     reconcile_nodes(world, options)
     start_claimed_jobs(world)
     update_weights(world)

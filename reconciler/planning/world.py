@@ -71,6 +71,7 @@ class World:
         self.stranded: set[str] = set()
         self.moving: set[str] = set()  # jobs whose working folders are on their way
         self.draining: set[str] = set()
+        self.failing = {name for name, node in self.records.nodes.items() if node.failed_checks}
         self.awaiting_window: dict[str, float] = {}  # by node, when it opens
         self.windows = Windows(desired, calendar, now)
         self.parents = Parents(self.jobs, self.records)

@@ -78,6 +78,7 @@ def _node(explanation: v.NodeExplanation) -> Iterator[str]:
     yield from indented(explanation.hook_output)
     if explanation.held_for:
         yield f"Room is held on it for {first_few(explanation.held_for)}."
+    yield from section("Health checks", (line for each in explanation.checks for line in _check(each)))
     cards = (
         (each.index, each.model, f"{round(each.memory / GIB)}Gi", _use(each)) for each in explanation.gpus
     )
@@ -91,6 +92,12 @@ def _node(explanation: v.NodeExplanation) -> Iterator[str]:
     yield from section("Labels", table((), labels, "  "))
     yield from section("Taints", (f"  {clean(each)}" for each in node.taints))
     yield from _events(explanation.events)
+
+
+def _check(check: v.CheckView) -> Iterator[str]:
+    state = "is unknown" if check.state == "unknown" else check.state
+    yield clean(f"  {check.name} {state}: {check.detail}".removesuffix(": "))
+    yield from indented(check.output)
 
 
 def _use(gpu: v.GpuView) -> str:

@@ -71,6 +71,9 @@ def _pools(pools: Sequence[v.PoolView], *, labels: bool) -> Iterator[str]:
 def node_state(node: v.NodeView) -> str:
     states = ["ready" if node.ready else "not ready"] + ["cordoned"] * node.cordoned
     states += ["disk nearly full"] * bool(node.low_disk)
+    states += ["closed"] * node.closed_by_checks
+    states += [f"failing {first_few(node.failed_checks)}"] * bool(node.failed_checks)
+    states += ["suspect"] * bool(node.suspect)
     return ", ".join(states + [node.phase] * (node.phase != "steady"))
 
 

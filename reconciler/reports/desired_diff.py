@@ -20,7 +20,7 @@ from reconciler.model.desired import (
 )
 from reconciler.model.jobs import Job
 from reconciler.model.names import natural_key
-from reconciler.model.policy import Policy
+from reconciler.model.policy import HealthCheck, Policy, redact
 from reconciler.model.quantities import format_duration, format_percent, format_size
 from reconciler.model.review import FieldChange, RepoChange
 from reconciler.model.value import MILLION
@@ -52,7 +52,8 @@ def changes_sharing(base: DesiredState, new: DesiredState) -> bool:
             name: replace(each, run_as="", members=(), allowed_mounts=None, notify=())
             for name, each in desired.projects.items()
         }
-        return projects, desired.pools, desired.cluster.fair_share
+        pools = {name: replace(each, health_checks=()) for name, each in desired.pools.items()}
+        return projects, pools, desired.cluster.fair_share
 
     return settings(base) != settings(new)
 
@@ -167,6 +168,7 @@ def _pool(pool: Pool) -> Fields:
         "quotaGroup": pool.quota_group,
         "maintenance": pool.maintenance.id if pool.maintenance else "",
         "maintenance command": pool.maintenance.run if pool.maintenance else (),
+        **_health_checks(pool.health_checks),
         "maxUnavailable": format_percent(share) if share else str(rollout.max_unavailable),
         "drainTimeout": f"{format_duration(rollout.drain_timeout)}, then {rollout.on_timeout}",
         "window": f"{window.cron} for {format_duration(window.duration)}"
@@ -175,6 +177,17 @@ def _pool(pool: Pool) -> Fields:
         "ignoreProcesses": _listed(rollout.ignore_processes),
         **_pod_settings(pool.pods),
     }
+
+
+def _health_checks(checks: Iterable[HealthCheck]) -> Fields:
+    found: Fields = {}
+    for each in checks:
+        times = f"every {format_duration(each.interval)}, for at most {format_duration(each.timeout)}"
+        found |= {
+            f"health check {each.name}": times,
+            f"command of the health check {each.name}": redact(each.run),
+        }
+    return found
 
 
 def _pool_disruption(old: Pool | None, new: Pool | None) -> str:

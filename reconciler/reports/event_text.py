@@ -142,6 +142,22 @@ def _describe(event: e.Event, stopped_for: str) -> tuple[str, str] | None:
             return "uncordon", "an administrator's cordon was lifted"
         case e.FaultsCleared():
             return "clear", f"an administrator cleared the fault of {', '.join(event.gpus)}"
+        case e.CheckFailed():
+            return "check", f"the health check {event.result.name} {event.result.failure}"
+        case e.CheckCleared():
+            return (
+                "check",
+                f"the health check {event.check} {'passes again' if event.passed else 'is no longer run'}",
+            )
+        case e.ClosedByChecks():
+            return "close", "closed to new jobs, as a health check fails"
+        case e.Reopened(still_failing=True):
+            return (
+                "reopen",
+                "no longer closed, though a health check fails: its pool's maxUnavailable is used up",
+            )
+        case e.Reopened():
+            return "reopen", "no longer closed by a health check"
         case e.NodeForgotten():
             return "forget", "forgotten by an administrator"
         case e.CutOff():

@@ -13,9 +13,11 @@ from reconciler.model.records import JobRecord
 from reconciler.planning import queries
 from reconciler.planning.world import World
 from reconciler.reports.deferral_reasons import has_failed, unmet_parents
+from reconciler.reports.health import check_views, health_reason
 from reconciler.reports.outlook import outlook
 from reconciler.reports.pending_reasons import describe_exclusion, describe_gpus
 from reconciler.reports.remedies import as_advice, remedies
+from reconciler.reports.suspect_nodes import suspect_nodes
 from reconciler.reports.views import job_views, node_view
 
 
@@ -110,6 +112,9 @@ def explain_node(world: World, name: str, reason: str, events: tuple[v.EventView
     if goal.operator_cordon:
         cordon = f"an administrator has cordoned it, which `reconciler uncordon {name}` undoes"
         reason = f"{reason}; {cordon}" if reason else cordon
+    view = replace(view, suspect=suspect_nodes(world).get(name))
+    suspect = view.suspect and f"it may be faulty: {view.suspect}"
+    reason = "; ".join(filter(None, (reason, health_reason(world, name), suspect)))
     pieces = queries.gpu_pieces(world, name)
     gpus = tuple(
         v.GpuView(at, gpu.uuid, gpu.model, gpu.memory, view.gpus_unusable.get(at), _uses(pieces[at]))
@@ -118,7 +123,8 @@ def explain_node(world: World, name: str, reason: str, events: tuple[v.EventView
     hook_output = record.failure.output if record and record.failure else ""
     origins = tuple(_origins(world, name, view.labels))
     held_for = sorted(each for each, job in world.records.jobs.items() if job.hold and name in job.hold.nodes)
-    return v.NodeExplanation(view, reason, hook_output, origins, gpus, tuple(held_for), events)
+    checks = tuple(check_views(world, name))
+    return v.NodeExplanation(view, reason, hook_output, origins, gpus, tuple(held_for), events, checks)
 
 
 def _uses(pieces: Iterable[GpuPiece]) -> tuple[v.GpuUse, ...]:

@@ -199,4 +199,7 @@ def _describe_no_node(world: World, terms: Terms, needs_a_fill: bool) -> str:
     full = [name for name, report in world.reports.items() if report.low_disk]
     is_cause = full and any(each.cause == "service" for each in found)
     disks = f" (a disk is nearly full: see `reconciler explain {full[0]}`)" if is_cause else ""
+    closed = [name for name in world.reports if (x := world.records.nodes.get(name)) and x.closed_by_checks]
+    if closed and any(each.cause == "service" for each in found):
+        disks += f" (a health check fails: see `reconciler explain {closed[0]}`)"
     return f"no node can take it: {'; '.join(causes)}{disks}"

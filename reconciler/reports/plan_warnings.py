@@ -11,6 +11,7 @@ from reconciler.model.plan import Action, Plan, Start, Stop
 from reconciler.planning import queries
 from reconciler.planning.nodes.node_info import drifted_labels, unusable_gpus
 from reconciler.planning.world import World
+from reconciler.reports.health import health_warnings
 
 _DISPLACING = ("reclaim", "priority", "drain")
 
@@ -47,6 +48,7 @@ def remaining_warnings(
     )
     found.sort(key=lambda each: natural_key(each[0]))
     yield from (f"{job_id} {warning}" for job_id, warning in found if job_id in world.jobs)
+    yield from health_warnings(world)
     unmanaged = [name for name, goal in world.goals.items() if not goal.pool and not goal.problem]
     if unmanaged := [name for name in unmanaged if not world.reports[name].retired]:
         yield f"in no pool, and left alone: {counted(len(unmanaged), 'node')} ({first_few(unmanaged)})"

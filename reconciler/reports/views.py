@@ -152,6 +152,8 @@ def node_view(world: World, name: str) -> NodeView:
         report.agent_version,
         report.low_disk or None,
         report.enforces,
+        tuple(each.name for each in record.failed_checks) if record else (),
+        bool(record and record.closed_by_checks),
     )
 
 
@@ -172,7 +174,10 @@ def pool_views(world: World) -> Iterator[PoolView]:
             pool.policy.name or None,
             pool.quota_group,
             len(nodes),
-            sum(node.cordoned or not node.ready or bool(node.low_disk) for node in nodes),
+            sum(
+                node.cordoned or not node.ready or bool(node.low_disk) or node.closed_by_checks
+                for node in nodes
+            ),
             sum(node.gpus for node in nodes),
             round(sum(node.gpus_used for node in nodes), 3),
             dict(Counter(node.schedule for node in nodes if node.schedule != pool.policy.schedule)),

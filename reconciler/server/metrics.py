@@ -26,6 +26,7 @@ _PHASES = (
     "resetting",
     "failed",
     "disk_full",
+    "unhealthy",
     "not_ready",
     "lost",
 )
@@ -113,6 +114,13 @@ def _nodes(cached: CachedView) -> Iterator[Metric]:
         phases[node.pool or "", condition(node).replace(" ", "_") or "ready"] += 1
         unusable[node.pool or "",] += len(node.gpus_unusable)
     yield _gauge("nodes", "Nodes by phase.", ("pool", "phase"), phases)
+    declared = cached.view.world.desired.pools.values()
+    failing = Counter({(pool.name, check.name): 0 for pool in declared for check in pool.health_checks})
+    failing.update(
+        (x.node.pool or "", check) for x in cached.overview.nodes for check in x.node.failed_checks
+    )
+    meaning = "Nodes on which a health check fails, closed or not."
+    yield _gauge("health_check_failing_nodes", meaning, ("pool", "check"), dict(failing.items()))
     yield _gauge("pool_gpus", "GPUs in a pool.", ("pool",), {(x.name,): x.gpus for x in pools})
     yield _gauge("pool_used_gpus", "GPUs that jobs hold.", ("pool",), {(x.name,): x.gpus_used for x in pools})
     yield _gauge(

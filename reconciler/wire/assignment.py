@@ -3,7 +3,7 @@
 from typing import Literal
 
 from reconciler.model.jobs import Launch, Request
-from reconciler.model.policy import NO_POLICY, Policy
+from reconciler.model.policy import NO_POLICY, HealthCheck, Policy
 from reconciler.model.records import ResetOrder
 from reconciler.model.taints import Taint
 from reconciler.model.value import Value
@@ -22,6 +22,7 @@ class NodeConfig(Value, frozen=True):
     reset: ResetOrder | None = None
     faults_cleared: dict[str, int] = {}  # by a GPU's UUID; an agent clears it once, on passing that serial
     is_sending: bool = False  # a job's working folder has yet to leave it, so no maintenance may begin
+    health_checks: tuple[HealthCheck, ...] = ()  # none during a reset
 
 
 class Master(Value, frozen=True):

@@ -27,9 +27,10 @@ def job(name, command, *, replicas=1, timeout=None, grace=5.0, request=None, **l
     return Job("p", name, terms, launch, run_hash(launch, terms.request, replicas, 1), grace_period=grace)
 
 
-def accepted(jobs=(), nodes=("n0", "n1"), cluster="lab"):
-    jobs = {each.id: each for each in jobs}
-    desired = DesiredState(Cluster(cluster), digest((jobs, nodes)), jobs=jobs, machines=machines(*nodes))
+def accepted(jobs=(), nodes=("n0", "n1"), cluster="lab", pools=()):
+    jobs, pools = {each.id: each for each in jobs}, {each.name: each for each in pools}
+    content = digest((jobs, nodes, *pools.values()))
+    desired = DesiredState(Cluster(cluster), content, pools=pools, jobs=jobs, machines=machines(*nodes))
     return AppliedRevision(desired, Revision("/repo", "abc"), 1.0)
 
 

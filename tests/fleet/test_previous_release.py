@@ -34,6 +34,7 @@ SAFE_TO_IGNORE = {  # the fields added since, each with a comment on why
     *("folders", "serials", "remove", "jobs"),  # sent only to an agent that says that it knows them
     *("upload", "move", "sources", "ownCopy"),  # a job that has either is never started by an older agent
     "isSending",  # an older agent sends no folder
+    *("healthChecks", "interval"),  # an older agent runs none, and `status` says so
 }
 
 

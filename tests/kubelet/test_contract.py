@@ -25,6 +25,7 @@ from tests.backends.test_contract_resets import (  # noqa: F401
 pytestmark = pytest.mark.xdist_group("kubelet")
 
 if os.environ.get("WHOLE_CONTRACT"):
+    from tests.backends.test_contract_checks import *  # noqa: F403
     from tests.backends.test_contract_replicas import *  # noqa: F403
     from tests.backends.test_contract_resets import *  # noqa: F403
     from tests.backends.test_contract_state import *  # noqa: F403

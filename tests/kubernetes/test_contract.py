@@ -10,6 +10,7 @@ from reconciler.model.policy import Policy
 from reconciler.model.records import Undo
 from tests.backends import test_contract_replicas as replicas
 from tests.backends.harness import BackendDriver, job
+from tests.backends.test_contract_checks import *  # noqa: F403
 from tests.backends.test_contract_replicas import *  # noqa: F403
 from tests.backends.test_contract_resets import *  # noqa: F403
 from tests.backends.test_contract_state import *  # noqa: F403

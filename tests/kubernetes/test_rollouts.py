@@ -104,6 +104,8 @@ def test_nothing_is_drained_for_a_hook_that_the_cluster_forbids(lab, plane, kube
         assert "deletionTimestamp" not in plane.get(f"{THEIRS}/pods/web")["metadata"]
         ack_repo(lab, "cgpu", reset=["true"])
         lab.apply(K)
+    lab.write("more", doc("NodePool", "more", nodes=["new-*"], healthChecks=[{"name": "a", "run": ["true"]}]))
+    assert "each health check of more needs a privileged Pod" in lab.run("apply", "--yes", K, status=1).stderr
     enforce("privileged")
     ack_repo(lab, "default")
     assert lab.apply(K)["blocked"] == []

@@ -61,6 +61,7 @@ spec:
   gpuPolicy: isolated
   lostAfter: never
   maintenance: {id: driver-580, run: [upgrade, "580"]}
+  healthChecks: [{name: gpus, run: [nvidia-smi], interval: 2m, timeout: 30s}]
   rollout:
     maxUnavailable: 25%
     drainTimeout: 1h

@@ -153,6 +153,8 @@ def _launch(folder: Path, spec: Json, tree: Tree, watch: Watch, steps: Steps) ->
     if spec["container"]:
         _detach()
         return Container(spec["runtime"], spec["token"], tree, watch).run(spec["container"], steps)
+    if spec.get("detachesEarly"):
+        _detach()
     steps.check()
     try:
         steps.start(spec["command"], env, cgroup=watch.cgroup, **as_the_job)

@@ -11,7 +11,8 @@ from reconciler.agent.supervisor.files import EXIT_UNKNOWN, KILLED
 from reconciler.model import mig
 from reconciler.model.folders import JobFolder
 from reconciler.model.hardware import Hardware
-from reconciler.model.node_reports import Enforced, NodeReport, ReplicaStatus
+from reconciler.model.node_reports import CheckResult, Enforced, NodeReport, ReplicaStatus
+from reconciler.model.policy import MOST_CHECKS
 from reconciler.model.value import Value
 from reconciler.wire.folders import FolderAnswer
 
@@ -60,6 +61,7 @@ def sanitized(report: NodeReport, highest_serial: int) -> NodeReport:
         low_disk=printable_line(report.low_disk),
         enforces=tuple(each for each in get_args(Enforced) if each in (report.enforces or ())),
         working_folders="move" if report.working_folders == "move" else "stay",
+        checks=report.checks and tuple(map(_check_result, report.checks[:MOST_CHECKS])),
     )
 
 
@@ -108,6 +110,10 @@ def _are_labels(labels: Mapping[str, str]) -> bool:
     return len(labels) <= _MOST_LABELS and all(
         printable_line(text) == text for each in labels.items() for text in each
     )
+
+
+def _check_result(result: CheckResult) -> CheckResult:
+    return replace(_printable(result), output=result.output[-_OUTPUT:])
 
 
 def _replica(status: ReplicaStatus) -> ReplicaStatus:

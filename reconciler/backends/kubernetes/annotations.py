@@ -62,6 +62,7 @@ class PodAnnotation(Value, frozen=True):
     claim: str = ""  # the volume claim that has its working folder, in the place of `folder`
     outcome: str = ""  # of a submitted job, as its copy of the records has it
     is_reader: bool = False  # it only shows a working folder to `cp`
+    check: str = ""  # the health check that it runs
 
     @property
     def keeps_folder(self) -> bool:

@@ -111,6 +111,7 @@ class KubernetesBackend:
             finally:
                 self._clock = None
                 self._exporters.stop()
+                self._reconciler.checks.forget()
                 self._state.step_down()
                 self.election.release()
 
@@ -200,7 +201,7 @@ class KubernetesBackend:
         being_deleted = (pod.metadata.deletion_timestamp for pod in objects.pods.values())
         if not self.election.is_held and any(being_deleted):
             self._cache.namespaces.warn_of_deletion()
-        nodes = reports(self._cache, state, objects, cluster, now)
+        nodes = reports(self._cache, state, objects, cluster, now, self._reconciler.checks)
         prerequisites = self._cache.prerequisites.current(settings_of(cluster).resources)
         places = self._cache.folder_places(cluster, state.head.store, objects)
         staying = places.staying(state.records, objects.nodes)

@@ -13,6 +13,7 @@ from functools import partial
 
 from reconciler.backends.kubernetes import deadlines, nodes, statuses
 from reconciler.backends.kubernetes.annotations import node_annotation, pod_annotation
+from reconciler.backends.kubernetes.checks import NodeChecks, is_stuck_check
 from reconciler.backends.kubernetes.cluster_cache import ClusterCache, ClusterObjects
 from reconciler.backends.kubernetes.names import COPY_ANNOTATION, FINALIZER
 from reconciler.backends.kubernetes.objects import Pod
@@ -47,6 +48,7 @@ class ClusterReconciler:
         self._state = state
         self._evictions = nodes.Evictions(cache)
         self._copies = NodeCopies(cache.api.namespace)
+        self.checks = NodeChecks(cache)
 
     def match(self) -> float:
         """Returns when the next pass is due, even if nothing changes."""
@@ -60,13 +62,15 @@ class ClusterReconciler:
         if replicas.launches or replicas.forgotten:
             self._state.note_launches(replicas.launches, replicas.forgotten)
             cache.news.set()
+        failures += run_all(list(self.checks.writes(state, objects)))
         moves = list(self._transitions(state, cache.objects_of(state.head.store)))
         failures += run_all(moves)
         if failures:
             raise failures[0]
         if not moves:
             self._evictions.forget()
-        return min(replicas.wake_at, self._cache.api.now() + nodes.EVICT_EVERY if moves else math.inf)
+        next_eviction = cache.api.now() + nodes.EVICT_EVERY if moves else math.inf
+        return min(replicas.wake_at, self.checks.wake_at, next_eviction)
 
     def _node_writes(self, state: StoredState, objects: ClusterObjects) -> Iterator[Write]:
         uncopied = {
@@ -83,11 +87,13 @@ class ClusterReconciler:
         pods: defaultdict[str, list[Pod]] = defaultdict(list)
         for pod in objects.pods.values():
             annotation = pod_annotation(pod)
-            pods[annotation.node].append(pod)
+            if not is_stuck_check(pod, self._cache.api.now()):
+                pods[annotation.node].append(pod)
             record = state.records.nodes.get(annotation.node)
             wanted = record.order.serial if record and record.order and record.phase == "resetting" else 0
             is_newer_leaders = annotation.serial > state.records.counters.serial
-            is_old_hook = not annotation.job and annotation.serial != wanted and not is_newer_leaders
+            is_hook = not (annotation.job or annotation.check)
+            is_old_hook = is_hook and annotation.serial != wanted and not is_newer_leaders
             if is_old_hook and not pod.metadata.deletion_timestamp:
                 yield partial(self._cache.delete_pod, pod)
         for name, record in state.records.nodes.items():

@@ -56,6 +56,11 @@ def hook_pod(node: str, store: str, serial: int, step: int, tries: int) -> str:
     return f"hook-{_slug(node, 28)}-{store[:5]}-{serial}-{step}-{tries}"
 
 
+def check_pod(node: str, store: str, check: str) -> str:
+    """Always the same for one health check, so that it never runs twice at once."""
+    return f"check-{_slug(node, 24)}-{_slug(check, 14)}-{store[:5]}-{digest((node, check))[:8]}"
+
+
 def job_folders(namespace: str) -> str:
     """Where each node keeps jobs' working folders. On GKE, most of /var can't hold a program that is to be run."""
     return f"/var/lib/kubelet/gpu-reconciler/{namespace}"

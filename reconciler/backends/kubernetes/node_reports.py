@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from reconciler.backends.kubernetes import names, resources, statuses
 from reconciler.backends.kubernetes.annotations import node_annotation, pod_annotation
+from reconciler.backends.kubernetes.checks import NodeChecks
 from reconciler.backends.kubernetes.cluster_cache import ClusterCache, ClusterObjects
 from reconciler.backends.kubernetes.device_claims import ClaimedCard
 from reconciler.backends.kubernetes.nodes import (
@@ -25,6 +26,7 @@ from reconciler.backends.kubernetes.replicas import replica_status, replicas_of
 from reconciler.backends.kubernetes.state import StoredState
 from reconciler.model.desired import Cluster
 from reconciler.model.hardware import Hardware
+from reconciler.model.health_checks import checks_of
 from reconciler.model.node_reports import ForeignProcess, Guest, NodeReport, ReplicaStatus
 from reconciler.model.records import NodeRecord
 from reconciler.model.taints import Effect, Taint, Toleration
@@ -35,7 +37,12 @@ _CORDON_TAINTS = (names.CORDON.key, "node.kubernetes.io/unschedulable")
 
 
 def reports(
-    cache: ClusterCache, state: StoredState, objects: ClusterObjects, cluster: Cluster, now: float
+    cache: ClusterCache,
+    state: StoredState,
+    objects: ClusterObjects,
+    cluster: Cluster,
+    now: float,
+    checks: NodeChecks | None = None,
 ) -> dict[str, NodeReport]:
     replicas: defaultdict[str, list[ReplicaStatus]] = defaultdict(list)
     booked: defaultdict[str, set[int]] = defaultdict(set)
@@ -65,7 +72,11 @@ def reports(
         hardware = _hardware(node, state.records.nodes.get(name), cluster, booked[name], now)
         report = _report(node, state, hardware, cache, replicas[name])
         guests = objects.guests.get(name, [])
-        report = replace(report, max_replicas=_pods_left(node, len(guests) + left_overs[name]))
+        for_checks = (
+            checks_of(state.accepted.desired, state.records.nodes.get(name)) if state.accepted else ()
+        )
+        pods_left = _pods_left(node, len(guests) + left_overs[name] + len(for_checks))
+        report = replace(report, max_replicas=pods_left, checks=checks and checks.results(name))
         claimed = None if claims is None else claims.get(name, [])
         found[name] = _with_guests(report, node, guests, claimed, booked[name], now)
     return found

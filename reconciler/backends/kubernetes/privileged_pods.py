@@ -19,17 +19,23 @@ from reconciler.planning.nodes.resets import reset_order
 def refuse_forbidden_hooks(
     api: KubeApi, desired: DesiredState, last: DesiredState | None, observed: Observed
 ) -> None:
-    """Only for nodes that this revision adds hooks to, so that a revert or an unrelated change gets through."""
+    """Only where this revision adds hooks or health checks, so that a revert or an unrelated change gets through."""
     nodes = _due_for_hooks(desired, observed)
     if nodes and last:
         nodes -= _due_for_hooks(last, observed)
-    if nodes and (reason := _why_forbidden(api, desired)):
+    pools = _with_checks(desired) - _with_checks(last)
+    if (nodes or pools) and (reason := _why_forbidden(api, desired)):
+        what = "the transition" if nodes else "each health check"
         raise ReconcilerError(
-            f"the transition of {first_few(sorted(nodes, key=natural_key))} needs a privileged Pod,"
+            f"{what} of {first_few(sorted(nodes or pools, key=natural_key))} needs a privileged Pod,"
             f" which the cluster forbids: {reason}",
             f"Allow privileged Pods in the namespace {api.namespace}, as deploy/kubernetes/namespace.yaml does,"
             " and on the API server (--allow-privileged). No node or job was changed.",
         )
+
+
+def _with_checks(desired: DesiredState | None) -> set[str]:
+    return {name for name, pool in desired.pools.items() if pool.health_checks} if desired else set()
 
 
 def _due_for_hooks(desired: DesiredState, observed: Observed) -> set[str]:

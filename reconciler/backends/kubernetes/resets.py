@@ -38,6 +38,25 @@ def hook_steps(order: ResetOrder) -> list[ResetStep]:
     return [IDLE_CHECK, *with_hooks] if with_hooks else []
 
 
+def output_of(cache: ClusterCache, pod: Pod) -> str:
+    try:
+        return _last_lines(cache, pod).decode(errors="replace")
+    except ApiError:
+        end = statuses.exit_of(pod)
+        return end.message if end else ""
+
+
+def _last_lines(cache: ClusterCache, pod: Pod) -> bytes:
+    """A container's exit can be reported while its runtime is still writing the log, which ends with the error."""
+    lines = None
+    for _ in range(_LOG_READS):
+        before, lines = lines, cache.api.pod_log(pod.name, {"tailLines": 200})
+        if lines == before:
+            break
+        time.sleep(_LOG_PAUSE)
+    return lines or b""
+
+
 class PodResetExecutor:
     """Advances one node's reset, with hooks as Pods. Made anew each time; `pods` are all of ours on the node."""
 
@@ -89,23 +108,8 @@ class PodResetExecutor:
         return HookResult()
 
     def hook_output(self, progress: ResetProgress) -> str:
-        if (pod := self._pods.get(self._pod_name(progress))) is None:
-            return ""
-        try:
-            return self._last_lines(pod).decode(errors="replace")
-        except ApiError:
-            end = statuses.exit_of(pod)
-            return end.message if end else ""
-
-    def _last_lines(self, pod: Pod) -> bytes:
-        """A container's exit can be reported while its runtime is still writing the log, which ends with the error."""
-        lines = None
-        for _ in range(_LOG_READS):
-            before, lines = lines, self._cache.api.pod_log(pod.name, {"tailLines": 200})
-            if lines == before:
-                break
-            time.sleep(_LOG_PAUSE)
-        return lines or b""
+        pod = self._pods.get(self._pod_name(progress))
+        return output_of(self._cache, pod) if pod else ""
 
     def configure_gpus(self, step: ResetStep) -> str:
         return ""  # the device plugin does that, when it sees the node's new labels

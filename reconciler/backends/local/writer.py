@@ -65,7 +65,7 @@ class LocalWriter:
         self._reports: dict[str, NodeReport] = {}
         self._stale: set[str] = set()  # their entry in `_reports` is out of date
         self._unsynced: set[str] = set()  # they may not match their assignment
-        self._busy: set[str] = set()  # they have replicas or a reset under way
+        self._busy: set[str] = set()  # they have replicas, health checks or a reset under way
         self._real: list[str] = []
         self._turns: Iterable[str] = ()
         sessions.log_noted(folder, self.fleet)
@@ -80,10 +80,10 @@ class LocalWriter:
         busy = self._nodes().busy(fleet.machines) if fleet.machines else set()
         in_use = busy | fleet.records.nodes.keys() | fleet.ranks.keys()
         machines = known_machines(accepted.desired.machines, fleet.machines, in_use)
-        fleet.accept(accepted, replacing, machines)
+        touched = fleet.accept(accepted, replacing, machines)
         if self._loaded and self._loaded.machines != machines:
             self._unload()
-        self._sync(fleet.ranks)  # now, or a deadline that was just lifted might still strike
+        self._sync(touched.union(fleet.ranks))  # now, or a deadline that was just lifted might still strike
 
     def commit(self, events: Sequence[Event], now: float, based_on: int) -> None:
         self._sync(self.fleet.commit(events, now, based_on))

@@ -16,6 +16,7 @@ from reconciler.model.approval import Approval
 from reconciler.model.desired import DesiredState
 from reconciler.model.progress import ApplyResult, IdleState, NodeFailure, Progress, StepSummary
 from reconciler.planning.nodes.evictions import leaving_pods
+from reconciler.planning.nodes.health import awaits_results
 from reconciler.planning.options import StepOptions
 from reconciler.planning.step import advance, waits
 from reconciler.planning.world import World
@@ -29,9 +30,12 @@ _MOST_REFUSALS = 3  # after so many failed starts in a row, `--wait` no longer w
 
 
 def run_to_rest(
-    backend: Backend, desired: DesiredState, options: StepOptions, *, wait: bool
+    backend: Backend, desired: DesiredState, options: StepOptions, *, wait: bool, for_checks: bool = False
 ) -> Iterator[Progress | ApplyResult]:
-    """Until there is nothing more to do, or nothing more that has been approved. The result comes last."""
+    """Until there is nothing more to do, or nothing more that has been approved. The result comes last.
+
+    With `for_checks`, also until each health check has run once.
+    """
     backend.wait(0)
     cache = WorldCache()
     while True:
@@ -39,7 +43,7 @@ def run_to_rest(
         yield from progress
         if world.events:
             continue
-        if not work_is_under_way(world):
+        if not (work_is_under_way(world) or (for_checks and awaits_results(world))):
             rest = rest_of(world, options.approval)
             if rest.ends_apply(wait=wait):
                 yield rest.result

@@ -1,7 +1,8 @@
 """Keeps the planner's index (a `World`) from one step to the next, so that a step costs what has changed.
 
-Only the two everyday kinds of change are applied in place: replicas that start or end, and revisions that
-change only jobs. After any other, the index is built afresh. A test checks that both ways decide the same.
+Only the everyday kinds of change are applied in place: replicas that start or end, results of health checks, and
+revisions that change only jobs. After any other, the index is built afresh. A test checks that both ways
+decide the same.
 """
 
 from collections.abc import Sequence
@@ -109,7 +110,7 @@ def _update_nodes(world: World, observed: Observed) -> bool:
 
 def _update_report(world: World, name: str, report: NodeReport) -> bool:
     old = world.reports[name]
-    if not report.ready or replace(report, replicas=old.replicas) != old:
+    if not report.ready or replace(report, replicas=old.replicas, checks=old.checks) != old:
         return False
     job_of = {
         attempt.serial: job_id

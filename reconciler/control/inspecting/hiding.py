@@ -2,8 +2,8 @@
 
 A user sees the whole queue, but the command, env and output only of their own projects' jobs. No listing has a
 command or an env. The danger is free text: a node's message about a job may quote its command, image or output,
-a diagnostic quotes a line of the repo, and a hook's output is the administrator's. Each function here takes a
-result and the caller's projects, and `reads.for_users` ties one to each read that users may ask for.
+a diagnostic quotes a line of the repo, and the output of hooks and health checks is the administrator's. Each function
+here takes a result and the caller's projects, and `reads.for_users` ties one to each read that users may ask for.
 """
 
 import re
@@ -98,7 +98,7 @@ def in_explanation(
 ) -> v.JobExplanation | v.NodeExplanation:
     found = replace(found, events=tuple(in_events(found.events, own)))
     if isinstance(found, v.NodeExplanation):
-        return replace(found, hook_output="")
+        return replace(found, hook_output="", checks=tuple(replace(x, output="") for x in found.checks))
     if (project := project_of(found.job.job)) in own:
         return found
     held_back = found.held_back and f"the project {project} is held back at its last good jobs"

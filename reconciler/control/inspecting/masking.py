@@ -16,8 +16,9 @@ from msgspec.structs import replace
 from reconciler.agent.reset_sequence import OUTPUT_CHARACTERS
 from reconciler.backends.protocol import Backend
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.events import Event, ResetEnded
+from reconciler.model.events import CheckFailed, Event, ResetEnded
 from reconciler.model.jobs import project_of
+from reconciler.model.views import NodeExplanation
 from reconciler.wire.logs import LogChunk
 
 
@@ -41,11 +42,20 @@ def masked_log(backend: Backend, job: str, attempt: int, rank: int, offset: int)
 
 
 def masked_event(backend: Backend, event: Event) -> Event:
-    """As it is to be stored: with a failed hook's output masked."""
+    """As it is to be stored: with the output of a failed hook or health check masked."""
     if isinstance(event, ResetEnded) and event.status.output:
         output = masked_hook_output(backend, event.status.output)
         return replace(event, status=replace(event.status, output=output))
+    if isinstance(event, CheckFailed):
+        output = masked_hook_output(backend, event.result.output)
+        return replace(event, result=replace(event.result, output=output))
     return event
+
+
+def masked_explanation(backend: Backend, why: NodeExplanation) -> NodeExplanation:
+    """A report isn't masked, nor is what an earlier release stored, and a secret may have been set since."""
+    checks = tuple(replace(each, output=masked_hook_output(backend, each.output)) for each in why.checks)
+    return replace(why, hook_output=masked_hook_output(backend, why.hook_output), checks=checks)
 
 
 def masked_hook_output(backend: Backend, output: str) -> str:

@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from reconciler.calendars import CALENDAR
 from reconciler.control.inspecting import hiding
 from reconciler.control.inspecting.cluster_view import ClusterView
-from reconciler.control.inspecting.masking import masked_hook_output, masked_log
+from reconciler.control.inspecting.masking import masked_explanation, masked_log
 from reconciler.control.inspecting.snapshots import Snapshot, shareable_state, snapshot_of
 from reconciler.model import views as v
 from reconciler.model.desired import AppliedRevision
@@ -49,6 +49,7 @@ from reconciler.reports.gpu_map import gpu_map
 from reconciler.reports.history import history as recorded_workload
 from reconciler.reports.isolation import isolation_warnings
 from reconciler.reports.plan_warnings import node_warnings, remaining_warnings
+from reconciler.reports.suspect_nodes import suspect_nodes, suspect_warnings
 from reconciler.reports.usage import usage as usage_report
 from reconciler.wire.tokens import Role
 
@@ -152,7 +153,13 @@ def status(view: ClusterView, fetch: bool = False) -> v.StatusView:
         projects=tuple(shares(world)),
         jobs=views.count_states(world),
         blocked=tuple(view.blocked_nodes()),
-        warnings=(*paused, *node_warnings(world), *remaining_warnings(world), *exposed),
+        warnings=(
+            *paused,
+            *node_warnings(world),
+            *remaining_warnings(world),
+            *suspect_warnings(world),
+            *exposed,
+        ),
         follows=None,
         attempted=attempted if attempted and accepted and attempted.at >= accepted.at else None,
         trouble=None,
@@ -178,7 +185,8 @@ def nodes(view: ClusterView, selector: str = "") -> list[v.NodeView]:
     """The nodes whose labels match the selector."""
     wanted = parse_selector(selector, view.desired.label_types)
     found = (views.node_view(view.world, name) for name in view.world.reports)
-    return [node for node in found if selects(wanted, node.labels)]
+    suspects = suspect_nodes(view.world)
+    return [replace(node, suspect=suspects.get(node.name)) for node in found if selects(wanted, node.labels)]
 
 
 @for_users(hiding.nothing)
@@ -329,12 +337,7 @@ def _explanation(view: ClusterView, name: str) -> v.JobExplanation | v.NodeExpla
         reason = next((each.reason for each in view.blocked_nodes() if each.node == name), "")
         recent = view.read(events, node=name, limit=_EVENTS_IN_EXPLAIN)
         why = explain_node(view.world, name, reason, tuple(recent))
-        # An earlier release stored it unmasked, and a secret may have been set since.
-        return (
-            replace(why, hook_output=masked_hook_output(view.backend, why.hook_output))
-            if view.backend
-            else why
-        )
+        return masked_explanation(view.backend, why) if view.backend else why
     if view.accepted and not view.jobs_named(name):
         view.switch_to_repo()
     try:

@@ -10,7 +10,7 @@ from reconciler.model.desired import AppliedRevision
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.folders import TOO_LARGE, TOO_MANY_FILES
 from reconciler.model.jobs import Job
-from reconciler.model.node_reports import NodeReport, ResetStatus
+from reconciler.model.node_reports import CheckResult, NodeReport, ResetStatus
 from reconciler.model.observed import Observed, Target
 from reconciler.model.policy import Maintenance, Policy, redact
 from reconciler.model.prerequisites import Prerequisites
@@ -59,6 +59,7 @@ def snapshot_of(observed: Observed) -> Snapshot:
                 for each in report.replicas
             ),
             reset=_shareable_status(report.reset),
+            checks=report.checks and _shareable_results(report.checks),
         )
         for name, report in observed.nodes.items()
     }
@@ -89,7 +90,10 @@ def shareable_state(accepted: AppliedRevision) -> AppliedRevision:
     desired = accepted.desired
     pools = {
         name: replace(
-            pool, policy=_shareable_policy(pool.policy), maintenance=_shareable_maintenance(pool.maintenance)
+            pool,
+            policy=_shareable_policy(pool.policy),
+            maintenance=_shareable_maintenance(pool.maintenance),
+            health_checks=tuple(replace(each, run=redact(each.run)) for each in pool.health_checks),
         )
         for name, pool in desired.pools.items()
     }
@@ -144,7 +148,12 @@ def _shareable_record(record: NodeRecord) -> NodeRecord:
         dirty=record.dirty and tuple(map(_shareable_policy, record.dirty)),
         order=record.order and _shareable_order(record.order),
         failure=_shareable_status(record.failure),
+        failed_checks=_shareable_results(record.failed_checks),
     )
+
+
+def _shareable_results(results: tuple[CheckResult, ...]) -> tuple[CheckResult, ...]:
+    return tuple(replace(each, output="") for each in results)
 
 
 def _shareable_order(order: ResetOrder) -> ResetOrder:

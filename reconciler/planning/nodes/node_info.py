@@ -107,6 +107,8 @@ def goal_info(report: NodeReport, goal: Goal) -> NodeInfo:
 def _service(report: NodeReport, record: NodeRecord, goal: Goal, emptying: bool) -> Service:
     if not report.ready or report.low_disk or report.retired or record.lost or not goal.is_active:
         return "closed"
+    if record.closed_by_checks:
+        return "closed"
     if record.cordoned:
         under_way = record.phase in ("draining", "drained", "resetting")
         held_up = not emptying or report.guests or foreign_processes(report, rollout_of(record, goal))

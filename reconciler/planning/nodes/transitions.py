@@ -253,7 +253,8 @@ class _NodeStep:
             )
             work = sum(each.work_at_risk for each in running)
             index = self._world.state.nodes.by_name[self._name].index
-            return is_held, bool(running), work, len(running), index
+            is_open, is_healthy = not record.closed_by_checks, not record.failed_checks
+            return DrainRank(is_held, is_open, is_healthy, bool(running), work, len(running), index)
         return None
 
     def _is_due_for_transition(self) -> bool:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import PlainValidator, WithJsonSchema
+from pydantic import AfterValidator, PlainValidator, WithJsonSchema
 
 from reconciler.model.desired import DEFAULT_GROUP
 from reconciler.model.errors import BadValue
@@ -94,6 +94,23 @@ class MaintenanceSpec(fields.Section):
     """An argument list. It may reboot the node."""
 
 
+def _check_interval(seconds: float) -> float:
+    if seconds < 1:
+        raise BadValue("a health check can't run more often than once a second", "Write 1s or more.")
+    return seconds
+
+
+class HealthCheckSpec(fields.Section):
+    name: fields.Name
+    """Shown when it fails."""
+    run: fields.Program
+    """An argument list. It passes if it exits 0. It runs beside jobs, as a hook's user."""
+    interval: Annotated[fields.Duration, AfterValidator(_check_interval)] = 300.0
+    """From the end of one run to the start of the next. Default: 5m."""
+    timeout: fields.TimeLimit = 60.0
+    """A run that takes longer fails. Default: 1m."""
+
+
 class WindowSpec(fields.Section):
     cron: Cron
     """When it opens, in the Cluster's timeZone, like "0 22 * * 6"."""
@@ -138,6 +155,8 @@ class NodePoolSpec(fields.Section):
     """How long a node may be silent before its jobs run elsewhere, or never. Default: 5m."""
     maintenance: MaintenanceSpec | None = None
     """A command to roll through the pool."""
+    health_checks: list[HealthCheckSpec] = []
+    """Commands that its nodes run at an interval. A node takes no new jobs while one fails."""
     rollout: RolloutSpec | None = None
     """How its nodes are taken out of service."""
     kubernetes: PodSettingsSpec | None = None

@@ -67,6 +67,8 @@ def _survey_records(survey: Survey, observed: Observed) -> None:
             survey.remark("nodes that are out of service stay so, by the `state` of their Node", name)
         found.nodes.append(FoundNode(name, survey.settable(record.labels), record.taints, state))
     survey.pools = sorted(pools.values(), key=lambda each: -len(each.nodes))  # the largest keeps the name
+    for pool in sorted({x.pool for name, x in observed.records.nodes.items() if _has_checks(observed, name)}):
+        survey.remark("a snapshot has no `healthChecks`: add them to these pools", pool)
     for each in survey.pools:
         if each.rollout.window:
             survey.remark(
@@ -75,6 +77,11 @@ def _survey_records(survey: Survey, observed: Observed) -> None:
     for name, count in Counter(pool.name for pool in survey.pools).items():
         if count > 1:
             survey.remark("pools whose nodes differ in policy or maintenance are split", name)
+
+
+def _has_checks(observed: Observed, name: str) -> bool:
+    report = observed.nodes.get(name)
+    return bool(observed.records.nodes[name].failed_checks or (report and report.checks))
 
 
 def _can_be_written(policy: Policy) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from reconciler.model.desired import NodeSettings, Pool
 from reconciler.model.membership import is_glob
-from reconciler.model.policy import NO_POLICY, Maintenance, Policy, Rollout, Window
+from reconciler.model.policy import MOST_CHECKS, NO_POLICY, HealthCheck, Maintenance, Policy, Rollout, Window
 from reconciler.model.selector_syntax import normalized
 from reconciler.model.taints import Taint, merge_taints
 from reconciler.repo.documents.entries import Entry
@@ -82,7 +82,21 @@ def _pool(
         maintenance=Maintenance(maintenance.id, tuple(maintenance.run)) if maintenance else None,
         rollout=_rollout(spec.rollout, spec.lost_after),
         pods=spec.kubernetes.resolved() if spec.kubernetes else None,
+        health_checks=_health_checks(inventory, entry),
     )
+
+
+def _health_checks(inventory: Inventory, entry: Entry[NodePoolSpec]) -> tuple[HealthCheck, ...]:
+    checks: dict[str, HealthCheck] = {}
+    for index, each in enumerate(entry.spec.health_checks):
+        if each.name in checks:
+            message = f"two health checks are named {each.name!r}"
+            inventory.error(entry, ("healthChecks", index, "name"), "conflict", message, "Rename one.")
+        checks[each.name] = HealthCheck(each.name, tuple(each.run), each.interval, each.timeout)
+    if len(checks) > MOST_CHECKS:
+        message = f"a pool has at most {MOST_CHECKS} health checks"
+        inventory.error(entry, ("healthChecks",), "bad-value", message, "Join some in one script.")
+    return tuple(checks[name] for name in sorted(checks))
 
 
 def _rollout(spec: RolloutSpec | None, lost_after: float | None) -> Rollout:
@@ -121,7 +135,7 @@ def _check_not_inherited(inventory: Inventory, entry: Entry[NodePoolSpec], base:
     if base.spec.nodes or base.spec.selector is not None or base.bad_fields or entry.bad_fields:
         return
     for field, attribute in zip(NodePoolSpec.field_names(), NodePoolSpec.model_fields, strict=True):
-        if field in ("gpuPolicy", "quotaGroup", "lostAfter", "maintenance", "rollout", "kubernetes"):
+        if field not in ("nodes", "selector", "extends", "labels", "taints"):
             is_set = getattr(base.spec, attribute) != NodePoolSpec.model_fields[attribute].default
             if is_set and attribute not in entry.spec.model_fields_set:
                 message = (
