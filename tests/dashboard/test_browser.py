@@ -106,7 +106,7 @@ def test_a_selector_filters_nodes_as_it_is_typed(page, fleet):
     page.keyboard.type("rack in (r1")
     expect(page.locator("#found.problem")).to_be_visible()
     page.keyboard.type(",r2)")
-    expect(page.locator("#found")).to_have_text("0 of 2 nodes")
+    expect(page.locator("#found")).to_contain_text("0 of 2 nodes. No node has the label 'rack'.")
     page.keyboard.press("ArrowLeft")
 
     fleet.write("nodes", doc("Node", "gpu-1", labels={"rack": "r2"}))
@@ -148,9 +148,9 @@ def test_a_member_starts_at_their_own_jobs_and_long_names_fit_a_phone(page, flee
     page.goto(fleet.url)
     page.get_by_label("Token").fill(token)
     page.keyboard.press("Enter")
-    expect(page.locator("tbody tr").first).to_contain_text(f"{team}/mine")
+    expect(page.locator("td.job").first).to_contain_text(f"{team}/mine")
     page.locator("#member").click()
-    expect(page.locator("tbody tr")).to_have_count(1)
+    expect(page.locator("td.job")).to_have_count(1)
     cut_off = """() => [document.documentElement, ...document.querySelectorAll(".card")]
         .filter((each) => each.scrollWidth > each.clientWidth + 1).map((each) => each.id || each.tagName)"""
     jobs, nodes = ("/jobs", f"/jobs/{team}/{name}", "/jobs/team-a/private"), ("/nodes", f"/nodes/{name}")
