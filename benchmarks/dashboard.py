@@ -28,6 +28,7 @@ from reconciler.model.desired import AppliedRevision
 from reconciler.model.events import LoggedEvent
 from reconciler.model.log_summary import LogWindow
 from reconciler.model.observed import Observed
+from reconciler.model.samples import NodeSample
 from reconciler.planning.options import StepOptions
 from reconciler.planning.predict import predict
 from reconciler.planning.step import advance
@@ -64,6 +65,9 @@ class Filled:
 
     def accepted(self) -> AppliedRevision:
         return self._accepted
+
+    def samples(self) -> dict[str, NodeSample]:
+        return {}
 
     def attempted(self) -> None:
         return None

@@ -20,6 +20,7 @@ BENCHMARKS = {
     "rollout-queue": Benchmark("queues:rollout", "a policy change with a long queue, beside a tenth of it"),
     "backlog": Benchmark("queues:backlog", "simulate with a standing backlog, beside a tenth of it"),
     "history": Benchmark("history:run", "usage and events after 100,000 jobs, beside a tenth of them"),
+    "use-history": Benchmark("use_history:run", "the history of use after a month of 1,000 nodes"),
     "estimate-cost": Benchmark("estimate_cost:run", "a plan with a long queue, beside one without estimates"),
     "serve": Benchmark("serve:run", "from a commit to its job's start, with 1,000 agents"),
     "slurm": Benchmark(

@@ -25,6 +25,7 @@ from reconciler.backends.local.folder import StateFolder
 from reconciler.backends.local.lease import hold_lease
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.value import Value
+from reconciler.store import use_history
 from reconciler.store.access import AccessStore
 from reconciler.store.store import SqliteStore, read_header
 from reconciler.wire.versions import JsonFormat
@@ -63,15 +64,16 @@ def backup(state_dir: Path, dest_file: Path) -> BackupManifest:
             "Name a new file or an older backup, outside the state folder.",
         )
     header = read_header(StateFolder(folder).database)
-    names = tuple(str(path.relative_to(folder)) for path in databases + keys)
-    manifest = BackupManifest(FORMAT.version, header.cluster if header else "", time.time(), names)
     with _explained(f"back up {folder} to {dest_file}"), _scratch(dest_file.parent) as scratch:
+        began, copies = time.time(), list(_copies(databases, scratch))
+        names = (*(path.name for path in copies), *(f"tls/{path.name}" for path in keys))
+        manifest = BackupManifest(FORMAT.version, header.cluster if header else "", began, names)
         draft = scratch / "archive"
         with open(draft, "wb", opener=_private) as file:
             with tarfile.open(fileobj=file, mode="w:gz", compresslevel=3, dereference=True) as archive:
                 _add_manifest(archive, manifest)
-                for path in databases:
-                    archive.add(_copy_database(path, scratch / path.name), path.name)
+                for path in copies:
+                    archive.add(path, path.name)
                 for path in keys:
                     archive.add(path, f"tls/{path.name}")
             file.flush()
@@ -112,6 +114,17 @@ def restore(
             path.rename(folder.path / path.name)
         sync_folder(folder.path)
     return manifest
+
+
+def _copies(databases: list[Path], scratch: Path) -> Iterator[Path]:
+    """A history of use that can't be copied is left out: it must not cost the state its backup."""
+    for path in databases:
+        try:
+            yield _copy_database(path, scratch / path.name)
+        except (ReconcilerError, sqlite3.Error):
+            if path.name != use_history.FILE:
+                raise
+            (scratch / path.name).unlink()
 
 
 def _copy_database(source: Path, target: Path) -> Path:

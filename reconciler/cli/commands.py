@@ -49,6 +49,7 @@ SECTIONS: dict[str, dict[str, str]] = {
     "Look at the cluster": {
         "status": "inspecting.reads.status",
         "jobs": "inspecting.reads.jobs",
+        "top": "inspecting.reads.top",
         "logs": "inspecting.reads.logs",
         "explain": "inspecting.reads.explain",
         "nodes": "inspecting.reads.nodes",

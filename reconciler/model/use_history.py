@@ -1,6 +1,7 @@
 """What is kept of the sampled use: running totals of busy GPU-time, and each attempt's use over time."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from reconciler.model.value import Value
@@ -60,6 +61,14 @@ def merged(points: Sequence[UsePoint]) -> UsePoint:
     """Each figure is the mean over the time for which it is known."""
     seconds = sum(each.seconds for each in points)
     return UsePoint(points[0].start, points[-1].end, seconds, *(_mean(points, name) for name in FIGURES))
+
+
+def in_slots(points: Sequence[UsePoint], count: int) -> list[UsePoint | None]:
+    """The points that overlap each of so many equal parts of their time, merged."""
+    first, width = points[0].start, (points[-1].end - points[0].start) / count
+    edges = (first + width * at for at in range(count + 1))
+    within = ([x for x in points if x.start < end and x.end > start] for start, end in pairwise(edges))
+    return [merged(each) if each else None for each in within]
 
 
 def _mean(points: Sequence[UsePoint], name: str) -> float | None:

@@ -78,6 +78,10 @@ class Timeline:
         for job, attempt in self._running.items():
             yield attempt.span._replace(end=ends[job]) if job in ends else attempt.span
 
+    def span_of(self, job: str) -> GpuSpan | None:
+        """What its running attempt is charged, and to whom."""
+        return attempt.span if (attempt := self._running.get(job)) else None
+
     def all_waits(self) -> Iterator[QueueSpan]:
         yield from self.waits
         yield from (QueueSpan(project_of(job), since, inf, False) for job, since in self.queued.items())

@@ -12,6 +12,7 @@ from reconciler.control.inspecting.estimates import Estimates
 from reconciler.control.notifying.notifier import Notifier
 from reconciler.control.serving.controller import Controller
 from reconciler.control.serving.repo_follower import RepoFollower
+from reconciler.control.serving.use_recorder import UseRecorder
 from reconciler.model.gpu_map import Overview
 from reconciler.model.people import Caller
 from reconciler.model.views import StatusView
@@ -29,10 +30,12 @@ class ServerContext(NamedTuple):
     backend: Callable[[], Backend]
     webhook_secret: str
     notifier: Notifier | None = None
+    recorder: UseRecorder | None = None
 
     def view(self, caller: Caller | None = None, estimates: Estimates | None = None) -> ClusterView:
         """A view whose reads show estimates needs the shared ones."""
-        return ClusterView(None, backend=self.backend(), caller=caller, estimates=estimates)
+        use = self.recorder.served if self.recorder else None
+        return ClusterView(None, backend=self.backend(), caller=caller, estimates=estimates, served_use=use)
 
     def projects_of(self, caller: Caller) -> frozenset[str]:
         """By the revision in force now, not that of a cached view: a removed member loses access at once."""
@@ -51,6 +54,7 @@ class ServerContext(NamedTuple):
         warnings = [_NEEDS_APPROVAL] if controller.needs_approval else []
         warnings += [*(controller.attempted.warnings if controller.attempted else ()), *status.warnings]
         warnings += self.notifier.warnings if self.notifier else ()
+        warnings += self.recorder.warnings if self.recorder else ()
         return replace(
             status,
             follows=controller.follows or None,

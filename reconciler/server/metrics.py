@@ -1,13 +1,15 @@
-"""The cluster as Prometheus metrics. No series is for one job or one node, so their number stays small."""
+"""The cluster as Prometheus metrics. No series is for one job, so their number doesn't grow as jobs come and go."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 
 from prometheus_client import disable_created_metrics, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from reconciler.control.inspecting import reads
 from reconciler.model.gpu_map import condition
 from reconciler.model.jobs import project_of
 from reconciler.reports.views import job_state, listed_jobs
@@ -44,7 +46,8 @@ class _Collected(Collector):
 
 def exposition(cached: CachedView, server: ServerContext) -> bytes:
     cluster = cached.memo("metrics", lambda: [*_projects(cached), *_jobs(cached), *_nodes(cached)])
-    return generate_latest(_Collected([*cluster, *_server(server)]))
+    use = cached.memo("use metrics", lambda: [*_node_use(cached), *_project_use(cached)])
+    return generate_latest(_Collected([*cluster, *use, *_busy_time(server), *_server(server)]))
 
 
 def _metric(
@@ -126,6 +129,56 @@ def _nodes(cached: CachedView) -> Iterator[Metric]:
     yield _gauge(
         "pool_unusable_gpus", "GPUs that are faulty, disabled or taken by others.", ("pool",), unusable
     )
+
+
+def _node_use(cached: CachedView) -> Iterator[Metric]:
+    """What is unknown has no series."""
+    samples = cached.view.real_use.samples
+    nodes = {
+        (name, each.node.pool or "", _flag(samples[name].simulated)): samples[name].gpus
+        for name, each in cached.nodes.items()
+        if name in samples
+    }
+    for name, field, combine, meaning in (
+        ("measured_gpus", "utilisation", len, "A node's GPUs whose utilisation is known."),
+        ("busy_gpus", "utilisation", sum, "The sum of those GPUs' utilisation, each from 0 to 1."),
+        ("gpu_memory_used_bytes", "memory_used", sum, "Memory in use on the GPUs that report it."),
+        ("gpu_power_watts", "power", sum, "Power drawn by the GPUs that report it."),
+        ("gpu_temperature_celsius", "temperature", max, "The temperature of a node's hottest GPU."),
+    ):
+        known = {
+            key: [x for x in map(attrgetter(field), gpus) if x is not None] for key, gpus in nodes.items()
+        }
+        series: Series = {key: combine(values) for key, values in known.items() if values}
+        yield _gauge(f"node_{name}", meaning, ("node", "pool", "simulated"), series)
+
+
+def _project_use(cached: CachedView) -> Iterator[Metric]:
+    measured: defaultdict[tuple[str, ...], float] = defaultdict(float)
+    busy: defaultdict[tuple[str, ...], float] = defaultdict(float)
+    for job in cached.view.read(reads.top).jobs if cached.view.real_use.samples else ():
+        if job.busy_gpus is not None:
+            measured[key := (project_of(job.job), _flag(job.simulated))] += job.measured_gpus
+            busy[key] += job.busy_gpus
+    labels = ("project", "simulated")
+    yield _gauge("project_measured_gpus", "Booked GPUs whose utilisation is known.", labels, measured)
+    yield _gauge("project_busy_gpus", "The sum of those GPUs' utilisation, each from 0 to 1.", labels, busy)
+
+
+def _busy_time(server: ServerContext) -> Iterator[Metric]:
+    totals = server.recorder.totals if server.recorder else {}
+    for field, meaning in (
+        ("measured", "Booked GPU-time whose utilisation is known."),
+        ("busy", "That time, multiplied by the utilisation."),
+    ):
+        series: defaultdict[tuple[str, ...], float] = defaultdict(float)
+        for account, time in totals.items():
+            series[account.project, _flag(account.simulated)] += getattr(time, field)
+        yield _counter(f"project_{field}_gpu_seconds", meaning, ("project", "simulated"), series)
+
+
+def _flag(value: bool) -> str:
+    return "true" if value else "false"
 
 
 def _server(server: ServerContext) -> Iterator[Metric]:

@@ -11,16 +11,19 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reconciler.backends.agents.backend import AgentsBackend
+from reconciler.backends.kubernetes.busy_totals import TotalsCopy
 from reconciler.backends.kubernetes.notifier_state import ConfigMapSlot
 from reconciler.backends.local import LocalBackend, default_state_dir, stored_state
 from reconciler.backends.notifier_state import FileSlot
 from reconciler.backends.protocol import Backend
 from reconciler.control.backend_choice import KubernetesTarget
+from reconciler.control.inspecting.real_use import ServedUse
 from reconciler.control.notifying.notifier import Notifier, NotifierSources
 from reconciler.control.serving.controller import Controller
 from reconciler.control.serving.current import applied_and_records
 from reconciler.control.serving.repo_follower import BranchSource, FolderSource, RepoFollower
 from reconciler.control.serving.upload_collection import collect_uploads
+from reconciler.control.serving.use_recorder import UseRecorder
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.progress import Progress
 from reconciler.repo.cluster_name import find_cluster_name
@@ -33,6 +36,7 @@ from reconciler.server.process_tuning import collect_cycles, raise_open_files_li
 from reconciler.server.tls import listen_settings
 from reconciler.store.access import AccessStore
 from reconciler.store.folders import default_server_dir
+from reconciler.store.use_history import UseStore
 from reconciler.wire.addresses import is_loopback
 
 _log = logging.getLogger("reconciler")
@@ -96,8 +100,15 @@ def run_server(settings: ServerSettings, on_progress: Callable[[Progress], None]
             ConfigMapSlot(replica.backend.api) if replica else FileSlot(state_dir),
         )
         notifier.open()
+        recorder = UseRecorder(
+            ServedUse(UseStore(state_dir), backend.samples),
+            backend_for_reads,
+            TotalsCopy.of(replica.backend.api) if replica else None,
+        )
         app = build_app(
-            ServerContext(controller, follower, backend_for_reads, settings.webhook_secret, notifier),
+            ServerContext(
+                controller, follower, backend_for_reads, settings.webhook_secret, notifier, recorder
+            ),
             access,
             agents,
         )
@@ -108,6 +119,9 @@ def run_server(settings: ServerSettings, on_progress: Callable[[Progress], None]
         _thread(lambda: collect_cycles(stopping))
         loop = _thread(controller.run)
         notifying = _thread(lambda: notifier.run(stopping))
+        recording = _thread(
+            lambda: recorder.run(stopping, lambda: not replica or replica.backend.election.is_held)
+        )
         _thread(lambda: collect_uploads(controller, backend_for_reads, stopping))
         watcher = None
         if follower:
@@ -130,7 +144,7 @@ def run_server(settings: ServerSettings, on_progress: Callable[[Progress], None]
         finally:
             stopping.set()
             controller.stop()
-            for thread in filter(None, (loop, notifying, watcher)):
+            for thread in filter(None, (loop, notifying, recording, watcher)):
                 thread.join()
         if replica:
             replica.check_lease_was_kept()

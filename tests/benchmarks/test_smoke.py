@@ -23,7 +23,7 @@ def test_the_command_prints_a_table_and_judges_no_smaller_size(tmp_path):
     assert (tmp_path / "reclaim-20" / "snapshot.json").exists()
 
 
-@pytest.mark.parametrize("name", ["at-rest", "dashboard"])
+@pytest.mark.parametrize("name", ["at-rest", "dashboard", "use-history"])
 def test_a_benchmark_passes_its_own_checks(bench, name):
     assert {row.problem for row in rows_of(name, bench)} == {""}
 

@@ -78,6 +78,7 @@ ROUTES = {
             "jobs",
             "events",
             "job-events",
+            "top",
             "usage",
         )
     },

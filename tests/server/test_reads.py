@@ -98,6 +98,7 @@ def test_the_routes_and_parameters_that_clients_rely_on_are_there(applied):
         "nodes": ["selector"],
         "status": ["fetch"],
         "usage": ["seconds"],
+        "top": ["job"],
         "jobs": ["project", "mine", "state"],
     } | {name: [] for name in ("applied", "job-events", "labels", "overview", "pools", "snapshot")}
     routes = {name: paths[f"/api/v1/{name}"]["get"] for name in released}

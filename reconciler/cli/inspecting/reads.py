@@ -121,6 +121,21 @@ def events(
     show_result(target.reader(folder).read(reads.events, job, node, limit), output, events_text)
 
 
+def top(
+    job: Annotated[str, argument("[JOB]", "A job, to show its GPUs and its history; or a matrix.")] = "",
+    folder: FolderOption = HERE,
+    output: Output = "text",
+    *,
+    target: TargetFlags,
+) -> None:
+    """Show what the running jobs really use: how busy their GPUs are, and their CPU and memory."""
+    from reconciler.control.inspecting import reads
+    from reconciler.render.top import top_text
+
+    found = target.reader(folder).read(reads.top, job)
+    show_result(found, output, lambda each: top_text(each, in_detail=bool(job)))
+
+
 def usage(
     folder: Folder = HERE,
     since: Annotated[str, flag("--since DURATION", "How far back to count.")] = "30d",

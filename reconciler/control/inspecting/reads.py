@@ -31,10 +31,12 @@ from reconciler.model.events import Ended, LoggedEvent, NodeEvent, Started
 from reconciler.model.gpu_map import Overview
 from reconciler.model.job_identity import is_record_of
 from reconciler.model.jobs import project_of
+from reconciler.model.names import natural_key
 from reconciler.model.records import Records
 from reconciler.model.selector_syntax import parse_selector
 from reconciler.model.selectors import selects
 from reconciler.model.simulation import RecordedWorkload
+from reconciler.model.top import Top
 from reconciler.model.usage import Usage
 from reconciler.model.wanted_jobs import wanted_job
 from reconciler.planning.predict import with_simulated_nodes
@@ -50,6 +52,7 @@ from reconciler.reports.history import history as recorded_workload
 from reconciler.reports.isolation import isolation_warnings
 from reconciler.reports.plan_warnings import node_warnings, remaining_warnings
 from reconciler.reports.suspect_nodes import suspect_nodes, suspect_warnings
+from reconciler.reports.top import job_uses
 from reconciler.reports.usage import usage as usage_report
 from reconciler.wire.tokens import Role
 
@@ -310,6 +313,20 @@ def usage(view: ClusterView, seconds: Seconds = 30 * 86400) -> Usage:
     since = world.now - seconds
     booked = usage_report(view.timeline_since(since), since, world.now, world.events)
     return view.real_use.with_busy_hours(booked)
+
+
+@for_users(hiding.nothing)
+@read
+def top(view: ClusterView, job: str = "") -> Top:
+    """What the running jobs really use. With `job`, that job and its history, or each job of that matrix."""
+    view.leave_out_removed_jobs()
+    world = view.world_or_empty
+    records = world.records.jobs
+    ids = [each.id for each in view.find_jobs(job)] if job else [x for x in records if records[x].attempt]
+    uses = list(job_uses(world, sorted(ids, key=natural_key), view.real_use.samples))
+    if job and len(uses) == 1 and (record := records.get(ids[0])):
+        uses = [replace(uses[0], history=view.real_use.attempt(ids[0], record.attempts, record.serial))]
+    return Top(world.now, tuple(uses))
 
 
 @for_users(hiding.in_explanation)
