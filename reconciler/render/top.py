@@ -101,7 +101,7 @@ def _history(history: AttemptHistory) -> Iterator[str]:
     yield f"  From {moment(mean.start)} to {moment(mean.end)}, sampled for {rounded_duration(mean.seconds)}."
     if mean.utilisation is not None:
         slots = in_slots(history.points, min(len(history.points), _WIDTH))
-        levels = (each and each.utilisation for each in slots)
+        levels = (each.utilisation if each else None for each in slots)
         bars = (UNKNOWN if x is None else _BARS[min(int(x * len(_BARS)), len(_BARS) - 1)] for x in levels)
         yield f"  {''.join(bars)}  {percent(mean.utilisation)} busy on average"
     if mean.cpu is not None or mean.memory is not None:

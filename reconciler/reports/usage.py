@@ -146,8 +146,8 @@ def _use(key: Key, parent: str, found: list[UsageLevel]) -> ProjectUsage:
     over = sum((each.end - each.start) * max(each.used - each.quota, 0) for each in found)
     quota = sum((each.end - each.start) * each.quota for each in found)
     total, within, over, quota = (round(x / MILLION / HOUR, 9) for x in (within + over, within, over, quota))
-    peak = max(each.used for each in found) / MILLION
-    return ProjectUsage(*key, parent or None, total, within, over, quota, peak, *NOT_MEASURED)
+    (project, group), peak = key, max(each.used for each in found) / MILLION
+    return ProjectUsage(project, group, parent or None, total, within, over, quota, peak, *NOT_MEASURED)
 
 
 def _owners(spans: Iterable[GpuSpan], since: float, until: float) -> Iterator[OwnerUsage]:

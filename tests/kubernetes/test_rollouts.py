@@ -8,7 +8,10 @@ from contextlib import closing
 import httpx
 import pytest
 
-from reconciler.backends.kubernetes.names import COPY_ANNOTATION, CORDON, LEADER_LABEL
+from reconciler.backends.kubernetes.busy_totals import TotalsCopy
+from reconciler.backends.kubernetes.names import BUSY_TOTALS, COPY_ANNOTATION, CORDON, LEADER_LABEL
+from reconciler.model.use_history import Account
+from reconciler.store.use_history import BusyTotals, Reading
 from tests.support.cli import doc, eventually
 from tests.support.kube import BUDGETS, LEASE, NODES, OURS, THEIRS, ack_repo, guest, job, owned_by
 from tests.support.receivers import Webhook
@@ -241,6 +244,26 @@ def test_the_next_leader_sends_what_a_killed_one_could_not(lab, plane, kubelet, 
         hook.posts.clear()
         serve("second")
         assert eventually(lambda: hook.lines("chat")) == ["team-a/a: attempt 1 succeeded"]
+
+
+def test_busy_totals_outlast_the_servers_disk(lab, plane, kubelet, serve, open_backend):
+    kubelet.add_node("gpu-0")
+    lab.write("jobs", job("a"))
+    lab.apply(K)
+    began, copy = lab.json("usage", K)["since"], TotalsCopy.of(open_backend().api)
+    readings = [Reading(began, [0, 0]), Reading(began + 0.01, [4000, 1000])]
+    copy.write(BusyTotals([Account("team-a", "", "default", False)], readings))
+    token = lab.run("token", "create", "--role", "read", K).stdout.strip()
+    server = serve("only")
+    served = ["--server", server.says(r"listening on (\S+)")[1], "--token", token]
+    found = [eventually(lambda: (x := lab.json("usage", *served)["projects"][0])["busyHours"] and x)]
+    plane.patch(f"{OURS}/configmaps/{BUSY_TOTALS}", {"binaryData": None})
+    server.process.send_signal(signal.SIGTERM)
+    assert server.process.wait(60) == 0
+    found.append(lab.json("usage", K)["projects"][0])
+    assert [each["busyHours"] / each["measuredHours"] for each in found] == pytest.approx(
+        [0.25] * 2, rel=1e-3
+    )
 
 
 def test_a_first_revision_is_checked_too_and_a_state_folders_token_works(lab, kubelet):

@@ -12,6 +12,7 @@ from reconciler.reports.views import job_state, listed_jobs
 from reconciler.server.auth import HttpError
 from reconciler.server.dashboard.events import read_page
 from reconciler.server.dashboard.job_output import replaces_output
+from reconciler.server.dashboard.job_use import attempt_use
 from reconciler.server.dashboard.listings import QueryCount, children_of
 from reconciler.server.dashboard.overview import palette_of
 from reconciler.server.view_cache import CachedView
@@ -73,6 +74,7 @@ def job(
         "attempts": sorted({number, *range(latest, max(latest - _ATTEMPTS_OFFERED, 0), -1)}, reverse=True),
         "chosen": chosen,
         "attempt": number,
+        "use": attempt_use(cached, job_id, number),
         "output_since": next(
             (each.serial for each in reversed(log) if replaces_output(each.event, number)),
             log[0].serial if log else 0,

@@ -43,7 +43,7 @@ def attempt_use(cached: CachedView, job: str, attempt: int) -> AttemptUse:
     mean, slots, charts = merged(history.points), in_slots(history.points, _SLOTS), []
     for name, title, scale, unit in _FIGURES:
         if (average := getattr(mean, name)) is not None:
-            known = (each and getattr(each, name) for each in slots)
+            known = (getattr(each, name) if each else None for each in slots)
             values = [None if each is None else each * scale for each in known]
             top = 100 if unit == "%" else round_top(max(filter(None, values), default=0))
             chart = TimeChart(mean.start, mean.end, [Series(title, values)], top, unit)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from reconciler.model.desired import ProjectMark
 from reconciler.model.gpu_map import GpuPiece, MappedNode, condition
@@ -13,6 +13,17 @@ NODES_PER_BLOCK = 50
 _CELL = 44
 _NARROWEST_TAGGED = 11
 _PITCH = 4
+
+
+class Paint(NamedTuple):
+    colour: str
+    tag: str
+    note: str = ""
+
+
+class Painter(Protocol):
+    def paint(self, node: str, index: int, job: str) -> Paint:
+        """How the job's part of that GPU looks."""
 
 
 class Palette:
@@ -31,6 +42,9 @@ class Palette:
 
     def colour(self, project: str) -> str:
         return self._colours.get(project, "other")
+
+    def paint(self, node: str, index: int, job: str) -> Paint:
+        return Paint(self.colour(project := project_of(job)), self.tags.get(project, ""))
 
 
 class GpuSlice(NamedTuple):
@@ -56,14 +70,15 @@ def _laid_out(pieces: Sequence[GpuPiece], width: float) -> Iterator[tuple[GpuPie
         x += piece.share * scale
 
 
-def slices(pieces: Sequence[GpuPiece], palette: Palette) -> Iterator[GpuSlice]:
-    for piece, x, width in _laid_out(pieces, _CELL):
+def slices(mapped: MappedNode, index: int, painter: Painter) -> Iterator[GpuSlice]:
+    for piece, x, width in _laid_out(mapped.gpus[index], _CELL):
+        colour, tag, note = (
+            painter.paint(mapped.node.name, index, piece.job) if piece.job else Paint("free", "")
+        )
         part = piece.profile or ("" if piece.share == 1 else f"{piece.share:.0%} of it")
-        title = ", ".join(filter(None, (piece.job or "free", part, "stopping" * piece.stopping)))
-        project = project_of(piece.job or "")
-        tag = palette.tags.get(project, "")
+        title = ", ".join(filter(None, (piece.job or "free", part, note, "stopping" * piece.stopping)))
         fits = width >= _NARROWEST_TAGGED + 5 * (len(tag) - 1)
-        yield GpuSlice(piece, x, width, palette.colour(project) if piece.job else "free", tag * fits, title)
+        yield GpuSlice(piece, x, width, colour, tag * fits, title)
 
 
 class NodeBlock(NamedTuple):
@@ -77,13 +92,13 @@ class NodeBlock(NamedTuple):
     summary: str
 
 
-def blocks(nodes: Sequence[MappedNode], palette: Palette) -> Iterator[NodeBlock]:
+def blocks(nodes: Sequence[MappedNode], painter: Painter) -> Iterator[NodeBlock]:
     rows = max((len(each.gpus) for each in nodes), default=0) or 1
     for start in range(0, len(nodes), NODES_PER_BLOCK):
-        yield _block(nodes[start : start + NODES_PER_BLOCK], rows, palette)
+        yield _block(nodes[start : start + NODES_PER_BLOCK], rows, painter)
 
 
-def _block(nodes: Sequence[MappedNode], rows: int, palette: Palette) -> NodeBlock:
+def _block(nodes: Sequence[MappedNode], rows: int, painter: Painter) -> NodeBlock:
     paths: defaultdict[str, list[str]] = defaultdict(list, free=[])
     marks: defaultdict[str, list[str]] = defaultdict(list)
     used: defaultdict[str, float] = defaultdict(float)
@@ -98,9 +113,10 @@ def _block(nodes: Sequence[MappedNode], rows: int, palette: Palette) -> NodeBloc
                 paths["free"].append(f"M{left} {y}h3")
             for piece, x, width in _laid_out(pieces, _PITCH - 1):
                 if piece.job:
-                    project = project_of(piece.job)
-                    used[project] += piece.share
-                    paths[palette.colour(project)].append(f"M{left + x:g} {y}h{width:g}")
+                    used[project_of(piece.job)] += piece.share
+                    paths[painter.paint(each.node.name, row, piece.job).colour].append(
+                        f"M{left + x:g} {y}h{width:g}"
+                    )
         if state := condition(each.node):
             out[state] += 1
             if state in ("lost", "not ready", "failed"):

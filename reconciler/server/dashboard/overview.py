@@ -12,6 +12,7 @@ from reconciler.model.project_marks import project_marks
 from reconciler.model.views import NodeView, PoolView
 from reconciler.server.dashboard import events
 from reconciler.server.dashboard.map_shapes import Palette
+from reconciler.server.dashboard.use_painter import UsePainter
 from reconciler.server.view_cache import CachedView
 
 _MOST_WITH_JOBS = 12  # nodes
@@ -81,7 +82,7 @@ def _out(nodes: list[MappedNode]) -> Counter[str]:
     return Counter(filter(None, (condition(each.node) for each in nodes)))
 
 
-def overview(cached: CachedView, project: str = "") -> dict[str, object]:
+def overview(cached: CachedView, project: str = "", colour: str = "") -> dict[str, object]:
     pools, palette = pool_maps(cached), palette_of(cached, project)
     managed = [each.node for pool in pools if pool.name for each in pool.nodes]
     rollouts = list(_rollouts(cached, pools))
@@ -89,6 +90,7 @@ def overview(cached: CachedView, project: str = "") -> dict[str, object]:
     in_rollouts.update(name for each in rollouts for names in each.waiting.values() for name in names)
     return {
         "palette": palette,
+        "painter": UsePainter(cached) if colour == "use" else palette,
         "pools": pools,
         "with_jobs": len(cached.nodes) <= _MOST_WITH_JOBS,
         "detailed": len(cached.nodes) <= _MOST_IN_DETAIL,

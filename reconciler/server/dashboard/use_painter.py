@@ -3,7 +3,6 @@
 from bisect import bisect
 
 from reconciler.control.inspecting import reads
-from reconciler.model.gpu_map import GpuPiece
 from reconciler.server.dashboard.map_shapes import Paint
 from reconciler.server.view_cache import CachedView
 
@@ -31,8 +30,8 @@ class UsePainter:
             for gpu in replica.gpus
         }
 
-    def paint(self, node: str, index: int, piece: GpuPiece) -> Paint:
-        level, is_simulated = self._levels.get((node, index, piece.job or ""), (None, False))
+    def paint(self, node: str, index: int, job: str) -> Paint:
+        level, is_simulated = self._levels.get((node, index, job), (None, False))
         if level is None:
             return Paint("use-unknown", "?", "use unknown")
         note = f"{level:.0%} busy" + " (simulated)" * is_simulated
