@@ -150,7 +150,10 @@ class UseStore:
             (known,) = db.execute("SELECT count(*) FROM accounts").fetchone()
             accounts = ((place, *each) for place, each in enumerate(totals.accounts[known:], known))
             db.executemany("INSERT INTO accounts VALUES (?, ?, ?, ?, ?)", accounts)
+            (oldest,) = db.execute("SELECT min(at) FROM readings").fetchone()
             for at, counters in totals.readings:
+                if oldest is not None and at < oldest:  # a clock that is far out must not delete them all
+                    continue
                 db.execute("DELETE FROM readings WHERE at >= ?", (at,))  # the clock may have been set back
                 db.execute("INSERT INTO readings VALUES (?, ?)", (at, array("d", counters).tobytes()))
 
