@@ -15,7 +15,7 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from itertools import groupby, zip_longest
-from math import isnan, nan
+from math import inf, isnan, nan
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -163,7 +163,7 @@ class UseStore:
             oldest = "SELECT serial FROM attempts ORDER BY written_at DESC LIMIT -1 OFFSET ?"
             db.execute(f"DELETE FROM attempts WHERE serial IN ({oldest})", (ENDED_ATTEMPTS_KEPT + running,))
             times = [at for (at,) in db.execute("SELECT at FROM readings ORDER BY at")]
-            db.executemany("DELETE FROM readings WHERE at = ?", zip(_spare(times[:-1], now)))
+            db.executemany("DELETE FROM readings WHERE at = ?", zip(_spare(times, now)))
 
     def close(self) -> None:
         writer, self._writer = self._writer, None
@@ -218,13 +218,11 @@ class UseStore:
 
 
 def _spare(times: Sequence[float], now: float) -> Iterator[float]:
-    """All but the first in each slot of time, and all that are too old."""
-
-    def slot(at: float) -> tuple[int, float] | None:
-        return next(((step, at // step) for age, step in _READINGS_KEPT if now - at < age), None)
-
-    for key, within in groupby(times, slot):
-        yield from list(within)[1 if key else 0 :]
+    """The first in each slot of time stays, as do the newest, and the last before a pause."""
+    for before, at, after in zip([-inf, *times], times, times[1:], strict=False):
+        step = next((step for age, step in _READINGS_KEPT if now - at < age), None)
+        if step is None or (at // step == before // step and after - at <= 2 * step):
+            yield at
 
 
 def _extended(packed: bytes, point: UsePoint, began: float) -> bytes:

@@ -250,8 +250,10 @@ def test_thinning_an_attempt_keeps_its_means_and_an_even_resolution(tmp_path, se
     kept = store.attempt("a/long", 1).points
     assert MOST_POINTS / 2 <= len(kept) <= MOST_POINTS
     assert all(a.end <= b.start < a.start + 4 * HOUR for a, b in pairwise(kept))
-    for name in UsePoint.__struct_fields__:
-        assert getattr(merged(kept), name) == pytest.approx(getattr(merged(points), name), rel=1e-5)
+    thinned, whole = merged(kept), merged(points)
+    assert (thinned.start, thinned.end, thinned.power) == (whole.start, whole.end, None)
+    for name in ("seconds", "utilisation", "gpu_memory", "cpu"):
+        assert getattr(thinned, name) == pytest.approx(getattr(whole, name), rel=1e-5)
 
 
 def test_the_store_stays_bounded_and_thinning_changes_no_total(tmp_path, monkeypatch):

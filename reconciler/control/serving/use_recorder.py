@@ -97,6 +97,7 @@ class UseRecorder:
             except DamagedHistory as error:
                 _log.warning(f"{error.message}; the history of use begins anew")
                 self._store.delete()
+                work()
             self._troubles.pop(task, None)
         except ReconcilerError as error:
             self._troubles[task] = error.message
