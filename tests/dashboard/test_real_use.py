@@ -40,7 +40,7 @@ def test_top_and_usage_agree_with_the_load_for_a_user_and_with_no_server(fleet):
         assert busy["busyHours"] == pytest.approx(0.9 * busy["simulatedHours"], rel=1e-3)
         assert idle["busyHours"] == 0 < idle["measuredHours"] <= idle["gpuHours"] / 2
     assert re.search(r"Attempt 1 \(simulated\)\n.*\n  █+  90% busy", fleet.run("top", "train").stdout)
-    assert "Did you mean" in fleet.run("top", "trian", status=1).stderr
+    assert "there is no job" in fleet.run("top", "trian", status=1).stderr
 
 
 def test_the_metrics_are_by_node_and_project(fleet):
