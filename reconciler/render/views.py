@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from reconciler.model import views as v
 from reconciler.model.names import counted, first_few
+from reconciler.model.quantities import rounded_duration
 from reconciler.model.records import where
 from reconciler.render.diagnostics import diagnostics_text
 from reconciler.render.plan_summary import not_in_windows
@@ -116,6 +117,7 @@ def jobs_text(jobs: Sequence[v.JobView]) -> Iterator[str]:
     starts = {
         each.job: each.estimate for each in jobs if each.estimated_start and each.estimated_start.likely
     }
+    has_durations = any(each.duration is not None for each in jobs)
     has_starts = any(each != NOW for each in starts.values())
     rows = [
         (
@@ -126,12 +128,17 @@ def jobs_text(jobs: Sequence[v.JobView]) -> Iterator[str]:
             each.request,
             where(each.placements) or "-",
             *[starts.get(each.job, "-")] * has_starts,
+            *["-" if each.duration is None else rounded_duration(each.duration)] * has_durations,
             job_note(each),
         )
         for each in jobs
     ]
     header = ("JOB", *["OWNER"] * has_owners, "STATE", "ATTEMPT", "ASKS FOR", "ON")
-    yield from table((*header, *["STARTS"] * has_starts, "NOTE"), rows) if rows else ["No jobs."]
+    yield from (
+        table((*header, *["STARTS"] * has_starts, *["RAN FOR"] * has_durations, "NOTE"), rows)
+        if rows
+        else ["No jobs."]
+    )
     unknown = defaultdict(list)
     for each in jobs:
         if each.estimate and each.job not in starts:

@@ -79,6 +79,9 @@ def _told(log: Iterable[e.LoggedEvent], routine: bool) -> Iterator[e.LoggedEvent
     for _, entries in groupby(log, lambda each: each.at):
         step = list(entries)
         placed = {each.event.job for each in step if isinstance(each.event, e.Started | e.Claimed)}
+        deferred = {
+            each.event.job for each in step if isinstance(each.event, e.ParentsChecked) and each.event.unmet
+        }
         for entry in step:
             match entry.event:
                 case e.Claimed() | e.ClaimDropped() | e.Ended(how="stopped"):
@@ -86,6 +89,8 @@ def _told(log: Iterable[e.LoggedEvent], routine: bool) -> Iterator[e.LoggedEvent
                 case e.StopOrdered(reason=reason) if reason in _TOLD_BY_ANOTHER:
                     pass
                 case e.Submitted(job=job) | e.RunDue(job=job) | e.ParentsChecked(job=job) if job in placed:
+                    pass
+                case e.Submitted(job=job) if job in deferred:
                     pass
                 case event if routine or not isinstance(event, _ROUTINE):
                     yield entry

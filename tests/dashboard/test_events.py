@@ -4,6 +4,7 @@ import html
 import re
 
 import pytest
+from msgspec.structs import replace
 
 from reconciler.control.inspecting import reads
 from reconciler.control.inspecting.cluster_view import ClusterView
@@ -12,7 +13,8 @@ from reconciler.model.people import Caller
 from reconciler.planning.jobs import requests
 from reconciler.render.explanations import explanation_text
 from reconciler.render.text import indented
-from reconciler.server.dashboard import events, job_page, listings
+from reconciler.render.views import jobs_text
+from reconciler.server.dashboard import events, job_page, listings, node_pages
 from reconciler.server.dashboard.events_page import events_page
 from reconciler.server.dashboard.rendering import render
 from reconciler.server.event_totals import EventTotals
@@ -120,6 +122,7 @@ def test_an_ended_job_keeps_its_start_and_names_the_replica_that_failed():
     explained = "\n".join(explanation_text(cached.read(reads.explain, "a/gang")))
     for said in (f"exit code 137 from replica 2 on {node}", "ran for 2h", "logs a/gang --replica 2"):
         assert said in explained
+    assert re.search(r"RAN FOR.*\n.* 2h ", "\n".join(jobs_text([view])))
     assert [job_page.job(cached, READER, "a", "gang", replica=each)["replica"] for each in (-1, 0)] == [2, 0]
 
     lab.commit(requests.retry(lab.desired.jobs["a/gang"], lab.records, "ana", failed_only=False))
@@ -165,3 +168,6 @@ def test_parents_and_children_are_links():
 def test_a_hooks_output_is_shown_as_a_terminal_leaves_it():
     output = "\x1b]0;title\x07\x1b[?25l1%\r\x1b[2K99%\nold\n\x1b[A\x1b[1;31mbad\x1b(B\x1b[m\x1b[1;2;3A end\n"
     assert list(indented(output)) == ["    | 99%", "    | bad end"]
+    values = node_pages.node(LoggingLab().pool().projects(a=0).view(), "gpu-0")
+    values["why"] = replace(values["why"], hook_output=output)
+    assert ">99%\nbad end</pre>" in page("node.html", values)

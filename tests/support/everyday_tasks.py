@@ -43,7 +43,8 @@ def signed_in(browser, fleet, token):
 def everyday_tasks(browser, fleet, host, **spec):
     """`fleet` serves two nodes of two GPUs, whose jobs' ports are at `host`. Every job gets `spec`."""
     job = partial(cli.job, **spec)
-    fleet.write("projects", project("team-a", quota=1, members=["ana"]), project("team-b", quota=3))
+    team = partial(cli.doc, "Project") if "image" in spec else project  # Kubernetes takes no `runAs`
+    fleet.write("projects", team("team-a", quota=1, members=["ana"]), team("team-b", quota=3))
     fleet.write(
         "jobs",
         *(job(f"a{n}") for n in range(1, 5)),
@@ -79,6 +80,10 @@ def _who_displaced_my_jobs(page, fleet):
     displaced = [re.compile(r"team-a/a\d displaced by team-b/b\d, whose project is owed the room")] * 3
     expect(page.locator("#recent li", has_text=re.compile("displaced|stop|promised"))).to_have_text(displaced)
     page.get_by_role("link", name="All events").click()
+    page.get_by_text(re.compile(r"\d jobs of team-a: started")).click()
+    page.get_by_label("Project").select_option("team-a")
+    expect(page.locator("#list li", has_text=re.compile(r"team-b/b\d attempt"))).to_have_count(0)
+    expect(page.locator("details").get_by_role("link", name="team-a/a1")).to_be_visible()
     page.get_by_label("Kind").select_option("Displacements")
     expect(page.locator("#list li")).to_have_text(displaced)
 

@@ -9,6 +9,7 @@ export function morph(old, fresh) {
   }
   if (old.dataset.log) return; // log.js fills it
   if (old.matches("input, select") && old === document.activeElement) return;
+  if (old.matches("details")) fresh.open = old.open;
   for (const name of old.getAttributeNames()) {
     if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   }
