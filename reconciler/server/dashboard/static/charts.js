@@ -2,7 +2,7 @@
 
 const MINUTE = 60_000;
 const DAY = 1440 * MINUTE;
-const STEPS = [1 / 6, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 180, 360, 720].map((each) => each * MINUTE);
+const STEPS = [1 / 30, 1 / 6, 0.5, 1, 2, 5, 10, 15, 30, 60, 120, 180, 360, 720].map((each) => each * MINUTE);
 const MOST_TICKS = 6;
 const clock = new Intl.DateTimeFormat([], { hour: "2-digit", minute: "2-digit", hourCycle: "h23" });
 const exactClock = new Intl.DateTimeFormat([], { timeStyle: "medium", hourCycle: "h23" });
