@@ -20,6 +20,10 @@ export class Screen {
   constructor(element) {
     this.#element = element;
     for (const final of REPEATING) this.#terminal.parser.registerCsiHandler({ final }, ([count]) => count > 1000);
+    this.#terminal.parser.registerEscHandler({ final: "c" }, () => {
+      this.#lastFixed?.dispose(); // a reset replaces the buffer, and leaves its markers standing
+      return false;
+    });
   }
 
   async write(bytes) {
