@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from reconciler.model.jobs import Job, Request, Terms
 from reconciler.model.node_reports import CheckResult, ResetStatus
 from reconciler.model.policy import Policy, Rollout
-from reconciler.model.records import Outcome, Placement, Probation, ResetOrder, StopReason
+from reconciler.model.records import IdleCount, Outcome, Placement, Probation, ResetOrder, StopReason
 from reconciler.model.taints import Taint
 from reconciler.model.value import Value
 
@@ -89,6 +89,13 @@ class ReservationsChanged(_Event, frozen=True):
 
     began: tuple[str, ...]
     ended: tuple[str, ...]
+
+
+class IdleCounted(_Event, frozen=True):
+    """How long attempts have been idle, by their serials. Only the next server needs it."""
+
+    counts: dict[int, IdleCount]
+    ended: tuple[int, ...]
 
 
 class JobEvent(_Event, frozen=True):
@@ -224,6 +231,17 @@ class Pinned(JobEvent, frozen=True):
     """Rank 0 has checked out the job's `source`. The other ranks, and later attempts, get the same."""
 
     commit: str
+
+
+class MarkedIdle(JobEvent, frozen=True):
+    """All its GPUs have been measured as idle for its project's `idleTimeout`, and still are."""
+
+    seconds: float  # that timeout
+    again: bool = False  # it has been marked before, and hasn't been busy since
+
+
+class IdleMarkLifted(JobEvent, frozen=True):
+    cause: Literal["busy", "unknown", "timeout"]  # the last: its project's was raised or removed
 
 
 class StopOrdered(JobEvent, frozen=True):
@@ -414,6 +432,7 @@ Event = (
     | RemovalsExpired
     | ClockStepped
     | ReservationsChanged
+    | IdleCounted
     | Received
     | Cancelled
     | Retried
@@ -434,6 +453,8 @@ Event = (
     | FolderMoved
     | FolderMeasured
     | Pinned
+    | MarkedIdle
+    | IdleMarkLifted
     | StopOrdered
     | Stranded
     | Adopted

@@ -73,7 +73,12 @@ def _in_force(log: Iterable[e.LoggedEvent]) -> list[e.LoggedEvent]:
                 repo["suspended"] = logged
                 if event.projects is not None:
                     repo["quotas"] = logged
-            case e.Submitted() | e.Retried() | e.Restored(outcome=None) | e.StopOrdered(reason="removed"):
+            case (
+                e.Submitted()
+                | e.Retried()
+                | e.Restored(outcome=None)
+                | e.StopOrdered(reason="removed" | "idle")
+            ):
                 jobs[event.job][type(event)] = logged
             case e.Cancelled() if e.Started not in jobs[event.job] or e.Ended in jobs[event.job]:
                 del jobs[event.job]

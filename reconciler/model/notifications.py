@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from reconciler.model.value import Value
 
-Occasion = Literal["failure", "displacement", "end"]
+Occasion = Literal["failure", "displacement", "end", "idle"]
 OCCASIONS: tuple[Occasion, ...] = get_args(Occasion)
 
 NEEDS_A_SERVER = "notifications are sent only while `reconciler serve` runs"

@@ -33,6 +33,7 @@ StopReason = Literal[
     "failed",
     "cancelled",
     "folder",
+    "idle",
 ]
 Outcome = Literal["succeeded", "failed", "cancelled"]
 Phase = Literal["steady", "draining", "drained", "resetting", "failed"]
@@ -74,6 +75,7 @@ class JobAttempt(Value, frozen=True):
     folder_from: tuple[
         str, ...
     ] = ()  # by rank, the node to fetch the working folder from; empty once it has moved
+    idle_for: float = 0.0  # the `idleTimeout` that its GPUs have been idle for, while it is marked
 
 
 class Claim(Value, frozen=True):
@@ -152,6 +154,7 @@ class JobRecord(Value, frozen=True):
     last_started_at: float | None = None  # of the last attempt that has ended, as are the next two
     last_duration: float | None = None
     failed_rank: int | None = None
+    stopped_idle: bool = False  # so it asks for nothing until a `retry`, an edit or its next `cron` time
 
     @property
     def next_run(self) -> float | None:
@@ -258,6 +261,13 @@ class ShareHistory(Value, frozen=True):
     edited_in: int = 0  # the epoch in which that changed
 
 
+class IdleCount(Value, frozen=True):
+    """For how long an attempt's GPUs had been measured as idle, at the time `until`."""
+
+    seconds: int
+    until: float
+
+
 class Counters(Value, frozen=True):
     """The part of the records that belongs to no one job or node."""
 
@@ -270,6 +280,7 @@ class Counters(Value, frozen=True):
     shares: ShareHistory = ShareHistory()
     oldest_removal: float | None = None  # no entry of `removed_jobs` is older
     reservations: tuple[str, ...] = ()  # those in force
+    idle_counts: dict[int, IdleCount] = {}  # by the attempt's serial; a new server counts on from these
 
 
 def owner_key(project: str, owner: str, group: str, has_gpus: bool) -> str:

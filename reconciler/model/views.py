@@ -68,6 +68,7 @@ class JobProgress(Value, frozen=True):
     exit_code: int | None
     owner: str = ""
     next_run: float | None = None  # of a job with `cron`, between runs
+    idle: str = ""  # while it is marked as idle, what that means for it
 
     @property
     def has_finished(self) -> bool:

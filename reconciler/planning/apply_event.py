@@ -90,6 +90,9 @@ def record(records: Records, event: e.Event | e.JobEvent, now: float) -> None:
     elif isinstance(event, e.ReservationsChanged):
         in_force = set(counters.reservations).union(event.began).difference(event.ended)
         records.counters = replace(records.counters, reservations=tuple(sorted(in_force)))
+    elif isinstance(event, e.IdleCounted):
+        kept = {serial: each for serial, each in counters.idle_counts.items() if serial not in event.ended}
+        records.counters = replace(records.counters, idle_counts=kept | event.counts)
     elif isinstance(event, e.RemovalsExpired):
         _expire(records, event.before)
     elif isinstance(event, e.ClockStepped):
@@ -105,7 +108,7 @@ def _set_operator_cordon(records: Records, node: str, *, on: bool) -> None:
 
 
 def _remove(records: Records, job_id: str, now: float) -> None:
-    job = records.jobs.pop(job_id)
+    job = replace(records.jobs.pop(job_id), stopped_idle=False)
     if job.attempts or job.outcome:
         kept, (key, *earlier) = (
             RemovedJob(job_id, now, replace(job, claim=None, hold=None, cron=None, awaits_parents=False)),
@@ -270,7 +273,7 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
         case e.Cancelled():
             message = f"cancelled by {event.by}"
             job = replace(job, claim=None, hold=None, not_before=None, before_edit=None)
-            job = replace(job, cron=None, awaits_parents=False)
+            job = replace(job, cron=None, awaits_parents=False, stopped_idle=False)
             return replace(job, outcome="cancelled", message=message, exit_code=None, ended_at=now)
         case e.Retried():
             return replace(_queued_again(job, records), probation=None, refused_by=())
@@ -299,6 +302,10 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
             return replace(job, probation=None, refused_by=(), not_before=None)
         case e.ProbationEnded() if job.probation:
             return replace(job, probation=replace(job.probation, until=None))
+        case e.MarkedIdle() if job.attempt:
+            return replace(job, attempt=replace(job.attempt, idle_for=event.seconds))
+        case e.IdleMarkLifted() if job.attempt:
+            return replace(job, attempt=replace(job.attempt, idle_for=0.0))
         case e.StopOrdered() if job.attempt:
             displaced_in = records.counters.epoch if event.claimant else job.displaced_in
             stopped_at = job.attempt.stopped_at if job.attempt.stranded else now
@@ -311,7 +318,7 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
 
 def _queued_again(job: JobRecord, records: Records) -> JobRecord:
     job = replace(job, outcome=None, message="", retries=0, refusals=0, is_past_parents=False)
-    return replace(job, first_seen=records.counters.epoch)
+    return replace(job, first_seen=records.counters.epoch, stopped_idle=False)
 
 
 def _folder_moved(job: JobRecord, attempt: JobAttempt, event: e.FolderMoved) -> JobRecord:
@@ -355,6 +362,7 @@ def _ended(job: JobRecord, attempt: JobAttempt, event: e.Ended) -> JobRecord:
         retries=event.retries,
         refusals=job.refusals + 1 if event.how in ("refused", "vanished") else 0,
         not_before=event.not_before,
+        stopped_idle=attempt.stop == "idle" and event.then != "finish" and attempt.run_hash == job.run_hash,
     )
     if event.then == "requeue" or job.outcome:
         return job

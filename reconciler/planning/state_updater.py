@@ -24,7 +24,7 @@ REQUEUEING_STOPS = ("changed", "suspended", "drain", "taint", "lost", "reclaim",
 
 def is_pending(job: Job, record: JobRecord) -> bool:
     running = record.attempt is not None and not (record.attempt.stop or record.attempt.stranded)
-    return not (job.suspend or record.outcome or running)
+    return not (job.suspend or record.outcome or record.stopped_idle or running)
 
 
 @dataclass(slots=True)
@@ -79,7 +79,7 @@ class StateUpdater:
             and job.run_hash == record.run_hash
             and job.uid == record.uid
             and record.not_before is None
-            and not record.is_deferred
+            and not (record.is_deferred or record.stopped_idle)
         )
 
     def _makes_way(self, attempt: JobAttempt) -> bool:
@@ -173,7 +173,11 @@ class StateUpdater:
             interval = self.checkpoints.interval(job, [each.node for each in booking.placements()])
         booking.epoch = attempt.epoch
         booking.was_held, booking.yields_to = attempt.was_held, attempt.yields_to
-        self.state.confirm(booking, "running", attempt.serial, protected, attempt.started_at, interval)
+        # A mark from before the timeout was raised counts for nothing, in a plan too.
+        is_idle = 0 < booking.account.idle_timeout <= attempt.idle_for and booking.job.terms.preemptible
+        self.state.confirm(
+            booking, "running", attempt.serial, protected, attempt.started_at, interval, is_idle
+        )
 
     def _booked(
         self, job_id: str, placements: tuple[Placement, ...], state: Literal["running", "claimed"]

@@ -3,6 +3,7 @@
 It has no clock, disk, network or randomness: the same input gives the same bytes.
 """
 
+from collections.abc import Iterable
 from math import inf
 from typing import NamedTuple
 
@@ -38,9 +39,13 @@ def step(
     return Step(events, actions, waits(world), world.next_wake())
 
 
-def advance(world: World, options: StepOptions) -> tuple[list[Event], list[Action]]:
-    """Takes one step, and leaves the world as if it had been committed."""
+def advance(
+    world: World, options: StepOptions, measured: Iterable[Event] = ()
+) -> tuple[list[Event], list[Action]]:
+    """Takes one step, and leaves the world as if it had been committed. It begins with the `measured` events."""
     world.events, world.actions, world.wake_at = [], [], inf
+    for event in measured:
+        world.emit(event)
     reconcile_silent_nodes(world)
     reconcile_jobs(world, options)
     if world.paused:

@@ -70,6 +70,7 @@ class World:
         self.claims: set[str] = set()
         self.stranded: set[str] = set()
         self.moving: set[str] = set()  # jobs whose working folders are on their way
+        self.marked_idle: set[str] = set()
         self.draining: set[str] = set()
         self.failing = {name for name, node in self.records.nodes.items() if node.failed_checks}
         self.awaiting_window: dict[str, float] = {}  # by node, when it opens
@@ -132,7 +133,8 @@ class World:
     @cached_property
     def share_settings_hash(self) -> str:
         projects = {
-            name: replace(each, members=(), max_priority=None) for name, each in self.desired.projects.items()
+            name: replace(each, members=(), max_priority=None, idle_timeout=0.0)
+            for name, each in self.desired.projects.items()
         }
         return digest((projects, self.desired.cluster.fair_share))
 
@@ -270,6 +272,7 @@ class World:
                 (self.moving.add if is_moving else self.moving.discard)(job_id)
                 self.nodes_with_news.update(self.reports.keys() & set(sources))
             (self.stranded.add if after and after.stranded else self.stranded.discard)(job_id)
+            (self.marked_idle.add if after and after.idle_for else self.marked_idle.discard)(job_id)
             for placement in before.placements if before else ():
                 self.attempts_on[placement.node].pop(job_id, None)
                 if placement.node not in self._nodes_at_rest:

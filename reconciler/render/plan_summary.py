@@ -103,6 +103,8 @@ class PlanSummary:
         self.target, self.revision = _target(review), _revision(review)
 
     def why(self, stop: Stop) -> str:
+        if stop.reason == "idle":
+            return f"its GPUs are idle, and {stop.claimant} needs the room"
         return _REASONS.get(stop.reason) or f"{stop.reason} for {stop.claimant}"
 
     def fate(self, stop: Stop) -> str:
@@ -110,7 +112,7 @@ class PlanSummary:
             return f"restarts on {first_few(list(dict.fromkeys(p.node for p in self.started[stop.job].placements)))}"
         if waits := self._pending.get(stop.job):
             return "waits" if waits.placeable else "can run nowhere"
-        return "stays stopped"
+        return "stays stopped until it is retried" if stop.reason == "idle" else "stays stopped"
 
     def _total(self, review: Review) -> str:
         plan = review.plan

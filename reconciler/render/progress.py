@@ -28,7 +28,7 @@ def progress_lines(progress: Action | Ended | NodeFailure) -> Iterator[str]:
     elif isinstance(progress, Start):
         yield _line("start", "green", f"{progress.job} {describe_start(progress)}")
     elif isinstance(progress, Stop):
-        claimant = f" for {progress.claimant}" if progress.claimant else ""
+        claimant = f"{',' * (progress.reason == 'idle')} for {progress.claimant}" if progress.claimant else ""
         yield _line("stop", "red", f"{progress.job} ({progress.reason}{claimant})")
     else:
         yield _line(type(progress).__name__.lower(), "yellow", progress.node + _detail(progress))

@@ -7,6 +7,7 @@ from reconciler.model.names import first_few
 from reconciler.model.quantities import format_duration
 from reconciler.model.records import StopReason, where
 from reconciler.model.views import EventView
+from reconciler.reports.idle_notes import describe_idleness
 
 RUNS_AGAIN = "; it will run again"
 _STOPPED_FOR: dict[StopReason, str] = {
@@ -22,6 +23,11 @@ _STOPPED_FOR: dict[StopReason, str] = {
     "failed": "a replica failed",
     "cancelled": "it was cancelled",
     "folder": "its working folder can't be moved there",
+}
+_NO_LONGER_IDLE = {
+    "busy": "its GPUs are in use",
+    "unknown": "the use of its GPUs isn't known",
+    "timeout": "its project's idleTimeout has changed",
 }
 
 
@@ -40,6 +46,8 @@ def event_views(log: Iterable[e.LoggedEvent]) -> Iterator[EventView]:
 
 
 def stop_cause(event: e.StopOrdered) -> str:
+    if event.reason == "idle":
+        return f"displaced by {event.claimant}, as its GPUs were idle"
     return f"displaced by {event.claimant}" if event.claimant else _STOPPED_FOR[event.reason]
 
 
@@ -99,6 +107,12 @@ def _describe(event: e.Event, stopped_for: str) -> tuple[str, str] | None:
             return "folder", "its working folder can follow it again"
         case e.StopOrdered(reason="folder"):
             return "stop", "told to stop: its working folder can't be moved there"
+        case e.MarkedIdle():
+            return "idle", describe_idleness(event.seconds)
+        case e.IdleMarkLifted():
+            return "unidle", f"no longer counts as idle: {_NO_LONGER_IDLE[event.cause]}"
+        case e.StopOrdered(reason="idle"):
+            return "stop", f"told to stop for {event.claimant}, as its GPUs were idle"
         case e.Pinned():
             return "pin", f"its source is pinned to commit {event.commit}"
         case e.StopOrdered():

@@ -14,6 +14,7 @@ from reconciler.planning import queries
 from reconciler.planning.world import World
 from reconciler.reports.deferral_reasons import has_failed, unmet_parents
 from reconciler.reports.health import check_views, health_reason
+from reconciler.reports.idle_notes import way_back
 from reconciler.reports.outlook import outlook
 from reconciler.reports.pending_reasons import describe_exclusion, describe_gpus
 from reconciler.reports.remedies import as_advice, remedies
@@ -28,6 +29,8 @@ def explain_job(
     view = next(job_views(present, [job_id], stepped))
     standings = tuple(queries.job_standings(stepped, job_id))
     found = v.JobExplanation(view, applied, len(stepped.reports), (), standings, (), (), events, "", None)
+    if view.state == "suspended" and not present.jobs[job_id].suspend:
+        return replace(found, suggestions=(way_back(job_id),))
     if view.state == "suspended":
         return replace(found, suggestions=(as_advice(present.jobs[job_id], "remove `suspend: true`"),))
     if view.state == "failed":

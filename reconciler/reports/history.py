@@ -130,7 +130,10 @@ def _runs(events: Iterable[e.LoggedEvent]) -> list[_JobRun]:
                 running[event.job], run.owner = run, event.owner
                 run.has_started, run.awaits = True, ""
             case (
-                e.StopOrdered(reason="removed" | "suspended") | e.Forgotten() | e.EditUndone() | e.Cancelled()
+                e.StopOrdered(reason="removed" | "suspended" | "idle")
+                | e.Forgotten()
+                | e.EditUndone()
+                | e.Cancelled()
             ) if run:
                 run.closed = min(run.closed, at)
                 if isinstance(event, (e.Forgotten, e.Cancelled)):

@@ -148,6 +148,8 @@ class Timeline:
                 self.displacements.append(
                     DisplacedJob(at, event.job, event.claimant, event.reason, group, gpus, work)
                 )
+                if event.reason == "idle":  # it doesn't queue again by itself
+                    self._unfinished.discard(event.job)
             case e.Noted():
                 if self._groups.setdefault(event.node, event.group) != event.group:
                     self._regroup(event.node, event.group, at)

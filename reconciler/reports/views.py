@@ -25,6 +25,7 @@ from reconciler.planning.nodes.goals import found_schedule
 from reconciler.planning.nodes.node_info import all_taints, unusable_gpus
 from reconciler.planning.world import World
 from reconciler.reports.deferral_reasons import describe_next_run
+from reconciler.reports.idle_notes import describe_mark, idle_note
 from reconciler.reports.pending_reasons import PendingReasons, describe_request
 
 _STATES: tuple[JobState, ...] = (
@@ -51,7 +52,11 @@ def job_state(job: Job | None, record: JobRecord | None) -> JobState:
         )
     ):
         return record.outcome
-    return "suspended" if job and job.suspend else "pending"
+    return "suspended" if job and (job.suspend or _is_stopped_idle(job, record)) else "pending"
+
+
+def _is_stopped_idle(job: Job, record: JobRecord | None) -> bool:
+    return record is not None and record.stopped_idle and record.run_hash == job.run_hash
 
 
 def listed_jobs(world: World) -> set[str]:
@@ -78,12 +83,14 @@ def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[
         reason = record.message if finished else (attempt and attempt.stop) or ""
         if attempt and not reason:
             reason = _start_note(world, attempt)
+        if state in ("running", "suspended"):
+            reason = reason or idle_note(job, record)
         if job and state == "pending":
             then = stepped.records.jobs.get(job_id, record)
             starts = then.attempt and not then.attempt.stranded
             reason = STARTS_NEXT if starts else reasons.of(job_id, job, then).reason
         next_run = stepped.records.jobs.get(job_id, record).next_run
-        if finished and next_run is not None:
+        if (finished or state == "suspended") and next_run is not None:
             reason = f"{reason}; {describe_next_run(world, next_run)}".removeprefix("; ")
         placements = attempt.placements if attempt else record.last_placements if finished else ()
         serving = [
@@ -121,6 +128,8 @@ def job_progress(job: Job, records: Records) -> JobProgress:
     progress = JobProgress(job.id, job_state(job, record), record.attempts if record else 0, None, job.owner)
     if record and progress.has_finished:
         return replace(progress, exit_code=record.exit_code, next_run=record.next_run)
+    if record and record.attempt and record.attempt.idle_for and record.is_running:
+        return replace(progress, idle=describe_mark(job, record.attempt.idle_for))
     return progress
 
 

@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from functools import reduce
+from itertools import filterfalse
 from math import inf
 from operator import or_
 from typing import Literal, NamedTuple
@@ -29,9 +30,10 @@ Projects are edited, and when patience has run out.
 """
 
 NO_LOSS = 1e-6  # what a job costs that hasn't started, so that fewer of them are preferred
+IDLE_LOSS = 1e-4  # what an idle job costs: a node full of them is cheaper than any other running job
 
-Ground = Literal["loan", "priority", "gpus", "cpu and memory"]
-"""It borrowed the claimant's held room; it is the project's own; or its project borrows GPUs; or it borrows those."""
+Ground = Literal["idle", "loan", "priority", "gpus", "cpu and memory"]
+"""It is idle; it borrowed the claimant's held room; it is the project's own; its project borrows GPUs, or it those."""
 
 
 VictimSource = Literal["others", "own", "both"]
@@ -47,6 +49,8 @@ class Victim(NamedTuple):
 
 def cost(booking: Booking, now: float) -> float:
     """GPU-seconds lost. The small terms put a job with no GPU in order of age, and prefer fewer stops."""
+    if booking.is_idle:
+        return IDLE_LOSS
     return (
         booking.seconds_at_risk(now) * (booking.gpus + 1e-3) + 1e-3 if booking.state == "running" else NO_LOSS
     )
@@ -73,6 +77,7 @@ def claimants(state: SchedulerState, context: PassContext, job: Candidate) -> It
 
     Reclaim comes before priority, as a job that was displaced by priority would only go on to reclaim. It takes from
     its own project and from others together only while its project is within quota, or to recall a loan.
+    Idle jobs may go in each of these ways, whosever they are.
     """
     outranks_its_own = min(state.priorities[job.account], default=inf) < job.terms.priority
     for charge, _ in job.scope.charges:
@@ -82,7 +87,7 @@ def claimants(state: SchedulerState, context: PassContext, job: Candidate) -> It
             if source == "both" and job.account.quota_depth(0) < 0 and not state.loans_from(job.queued.id):
                 continue
             claimant = Claimant(state, context, job, charge, source)
-            if source == "own" or claimant.losers or claimant.takes_cpu or claimant.loans:
+            if source == "own" or claimant.losers or claimant.takes_cpu or claimant.loans or claimant.idle:
                 yield claimant
 
 
@@ -108,7 +113,8 @@ class Claimant:
         # What may be displaced at all, which is quick to ask:
         self.most_lost_by_one = inf if has_quota else self.max_work_lost
         self.loans = state.loans_from(job.queued.id)
-        self.by_right = self.outranked | self.loans  # whatever the standings
+        self.idle = state.idle if charge else {}
+        self.by_right = self.outranked | self.loans | self.idle  # whatever the standings
         self.takes_cpu = (
             source != "own" and has_quota and state.exceeding_shares > 0 and job.scope.modest_on > 0
         )
@@ -152,7 +158,7 @@ class Claimant:
         return nodes & reduce(or_, [each.mask for each in self.by_right], mask)
 
     def running_in_reach(self) -> Iterator[Iterable[Booking]]:
-        """Lists of running jobs, each cheapest first, without those that lose too much or have only just started."""
+        """Lists of running jobs, each cheapest first, but none that is idle, loses too much or has just started."""
         context, state = self.context, self.state
 
         def is_settling(booking: Booking) -> bool:
@@ -168,7 +174,8 @@ class Claimant:
                 until = alike[last].started_at + SETTLING_TIME
                 context.alarms[until] = context.alarms.get(until, 0) | state.changes.started[context.epoch]
             if first < last:
-                yield map(alike.__getitem__, range(last - 1, first - 1, -1))
+                in_reach = map(alike.__getitem__, range(last - 1, first - 1, -1))
+                yield filterfalse(state.idle.__contains__, in_reach) if state.idle else in_reach
 
     def suspects(self, bookings: Iterable[Booking], mask: int) -> Iterator[Booking]:
         """A quick first sieve for `as_victims`, among the jobs on these nodes."""
@@ -185,8 +192,10 @@ class Claimant:
         return may_go and self._ground_for_gpus(booking) is not None
 
     def _is_covered(self, booking: Booking) -> bool:
-        """By a reservation, against which only its own project's priorities count."""
-        return booking.id in self.state.reservations.covered and booking not in self.outranked
+        """By a reservation, against which only its own project's claims count."""
+        if booking.id not in self.state.reservations.covered:
+            return False
+        return not (booking in self.outranked or (booking in self.idle and booking.account is self.account))
 
     def as_victims(self, booking: Booking) -> list[Victim]:
         """The job on each ground that holds for it alone."""
@@ -206,6 +215,8 @@ class Claimant:
         return [] if found and self._is_shielded(found[0]) else found
 
     def _ground_for_gpus(self, booking: Booking) -> Ground | None:
+        if booking in self.idle:
+            return "idle"
         if booking in self.loans:
             return "loan"
         if booking in self.outranked:
@@ -277,7 +288,9 @@ class Claimant:
         booking, ground = victim
         if ground == "loan" and (self._hold_is_overdue or booking.checkpoint_interval < inf):
             return 0
-        if ground in ("priority", "cpu and memory") or self.is_within_quota(booking.account, own_victims):
+        if ground in ("idle", "priority", "cpu and memory") or self.is_within_quota(
+            booking.account, own_victims
+        ):
             return 0
         return booking.seconds_at_risk(self.context.now) * (booking.gpus or 1)
 
@@ -301,7 +314,9 @@ class Claimant:
 
     def allows(self, victims: Iterable[Victim], *, is_complete: bool = True) -> bool:
         """Judges a whole set. Smallest first keeps each project's standing up for longest."""
-        in_order = sorted(victims, key=lambda each: (each.ground != "loan", each.booking.charge))
+        in_order = sorted(
+            victims, key=lambda each: (each.ground not in ("idle", "loan"), each.booking.charge)
+        )
         own_victims = self.own_victims
         if is_complete and own_victims:
             own_victims = sum(
@@ -317,6 +332,8 @@ class Claimant:
                 if not self.is_within_quota(booking.account, own_victims):
                     return False
                 continue
+            if ground == "idle" and self.is_within_quota(booking.account, own_victims):
+                continue  # or a mark could shield a project's other jobs from a claim that is owed
             if ground == "gpus" and not self._may_take_gpus(booking, taken, own_victims):
                 return False
             for account in booking.account.path:

@@ -112,7 +112,8 @@ class Drafts:
 
     def _requeue(self, booking: Booking) -> None:
         self._state.release(booking)
-        self._state.queue.add(booking.queued or self._context.as_displaced(booking))
+        if not booking.is_idle:  # that doesn't come back by itself
+            self._state.queue.add(booking.queued or self._context.as_displaced(booking))
 
     def _restore(self, booking: Booking) -> None:
         self._state.queue.discard(booking.id)

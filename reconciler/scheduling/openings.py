@@ -1,6 +1,6 @@
 """Finds the waiting jobs that a change of some nodes might let start. It may find too many, but never too few.
 
-There are four ways in which a job that has failed to start can gain by such a change, and a method for each. Two
+There are five ways in which a job that has failed to start can gain by such a change, and a method for each. Two
 of them work out what the nodes would have free with every possible victim gone, and look up the jobs that fit there.
 `turn_filter` gives those a turn, and the rules decide.
 """
@@ -153,6 +153,14 @@ class Openings:
                     room = plus_all(node.free, [replica for each in lower for replica in here[each]])
                     (vacancies := self.failed.vacancies()).add(node, room)
                     yield from set(higher).intersection(vacancies.fitting_of([account]))
+
+    def by_idle_jobs(self, opening: Opening, ranking: Ranking) -> Gainers | None:
+        """Any job may have an idle job's room, together with whatever else it may take on that node."""
+        if not self._state.idle:
+            return None
+        borrowers = [each.nodes() for each in opening.rivals if each.used > each.quota]
+        changed = reduce(or_, borrowers, opening.victims)
+        return EVERYONE if any(each.mask & changed for each in self._state.idle) else None
 
     def by_cheap_victims(self, opening: Opening, ranking: Ranking) -> Gainers | None:
         """The claims beyond quota."""

@@ -47,7 +47,8 @@ class _ReservedClaimant(Claimant):
         self._reserved, self._reach = reserved, reach
         self._needs_quota = charge > reserved.unused
         self.max_work_lost = self.most_lost_by_one = inf
-        self.loans, self.by_right, self.takes_cpu = {}, {}, False
+        self.idle = {each: None for each in state.idle if each.account not in reserved.leaves}
+        self.loans, self.by_right, self.takes_cpu = {}, self.idle, False
         self.losers = {
             each
             for each in state.accounts.roots[job.account.group].leaves

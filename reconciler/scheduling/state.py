@@ -44,6 +44,7 @@ class Booking(Struct, eq=False):
     was_held: bool = False  # it started in room that was held for it
     yields_to: tuple[str, ...] = ()  # the jobs whose held room it has borrowed
     checkpoint_interval: float = inf  # where it can get back to its checkpoints
+    is_idle: bool = False  # it is marked as idle and preemptible, so any job with GPUs may have its room
     # Worked out when it is booked:
     charge: int = 0
     gpus: float = 0.0
@@ -114,6 +115,7 @@ class SchedulerState:
         self.on_node: defaultdict[Node, dict[Booking, list[ReplicaPlacement]]] = defaultdict(dict)
         self.of_account: defaultdict[Account, dict[Booking, None]] = defaultdict(dict)
         self.priorities: defaultdict[Account, dict[int, int]] = defaultdict(dict)  # of its bookings, counted
+        self.idle: dict[Booking, None] = {}
         # Their room counts as free, though their processes still exist.
         self.stopping: dict[str, Booking] = {}
         self.stopping_on: dict[Node, dict[Booking, list[ReplicaPlacement]]] = {}
@@ -169,15 +171,22 @@ class SchedulerState:
         protected: bool,
         started_at: float = inf,
         checkpoint_interval: float = inf,
+        is_idle: bool = False,
     ) -> None:
         """Books it as the records have it, or makes a draft a claim or a start, or a claim a start."""
         is_booked = self.bookings.get(booking.id) is booking
         if is_booked:
-            if (booking.state, booking.serial, booking.protected) == (state, serial, protected):
+            if (booking.state, booking.serial, booking.protected, booking.is_idle) == (
+                state,
+                serial,
+                protected,
+                is_idle,
+            ):
                 return
             self._unindex(booking)
         booking.state, booking.serial, booking.protected = state, serial, protected
         booking.started_at, booking.checkpoint_interval = started_at, checkpoint_interval
+        booking.is_idle = is_idle
         if state == "running":
             booking.queued = None
         if is_booked:
@@ -235,6 +244,8 @@ class SchedulerState:
         if booking.state == "running":
             insort(self.running[booking.charge, booking.checkpoint_interval], booking, key=age_order)
             self.changes.start(booking.account, booking.mask, booking.epoch)
+            if booking.is_idle:
+                self.idle[booking] = None
         else:
             self.promised[booking] = None
             self.changes.promise(booking.account, booking.mask)
@@ -264,6 +275,7 @@ class SchedulerState:
             del alike[bisect_left(alike, age_order(booking), key=age_order)]
             if not alike:
                 del self.running[key]
+            self.idle.pop(booking, None)
         else:
             del self.promised[booking]
         booking.account.cheap.discard(booking)

@@ -50,6 +50,7 @@ class TurnFilter:
         self._ways: tuple[_Way, ...] = (
             ways.by_free_room,
             ways.by_own_claims,
+            ways.by_idle_jobs,
             ways.by_cheap_victims,
             ways.by_owed_victims,
         )
@@ -225,9 +226,9 @@ class TurnFilter:
         )
 
     def _has_a_claim(self, account: Account, charge: int, tolerance: float) -> bool:
-        """Whether a job might displace one of another project."""
+        """Whether a job might displace an idle one, or one of another project."""
         state = self._state
-        if account.quota_depth(charge) >= 0:
+        if account.quota_depth(charge) >= 0 or (charge and state.idle):
             return True
         only_cheap = bool(state.settings.patience) and account not in self._patient
         for own in account.path:

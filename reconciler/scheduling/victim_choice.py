@@ -203,7 +203,7 @@ class VictimChoice:
                 for each in options
                 if each.victim.booking.account is not account
                 or each.victim.booking.job.terms.priority < priority
-                or each.victim.ground == "loan"
+                or each.victim.ground in ("idle", "loan")
             ]
         return []
 
@@ -212,7 +212,7 @@ class VictimChoice:
     ) -> bool:
         """Whether jobs of lower priority in its project would do: on this node with the other victims, or alone."""
         account, priority = victim.booking.account, victim.booking.job.terms.priority
-        if victim.ground == "loan" or min(self._state.priorities[account]) == priority:
+        if victim.ground in ("idle", "loan") or min(self._state.priorities[account]) == priority:
             return False
         instead = [
             each

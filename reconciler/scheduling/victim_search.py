@@ -111,7 +111,7 @@ class _Search:
     def _dearness(self, victim: Victim) -> tuple[int, float, int]:
         booking = victim.booking
         above_lowest = booking.job.terms.priority - min(self._state.priorities[booking.account])
-        return above_lowest, cost(booking, self._now), -booking.serial
+        return -1 if booking.is_idle else above_lowest, cost(booking, self._now), -booking.serial
 
     # Which jobs to look at
 
@@ -127,7 +127,9 @@ class _Search:
         if claimant.outranked or mask.bit_count() <= _FEW_NODES:
             here = {each: None for node in state.capacity.nodes_in(mask) for each in state.on_node[node]}
             return iter(sorted(claimant.suspects(here, mask), key=order))
-        lists: list[Iterable[Booking]] = [sorted(claimant.suspects(claimant.loans, mask), key=order)]
+        lists: list[Iterable[Booking]] = [
+            sorted(claimant.suspects(claimant.loans | state.idle, mask), key=order)
+        ]
         if claimant.losers or claimant.takes_cpu:
             lists.append(claimant.suspects(state.latest_promises(), mask))
             lists += (claimant.suspects(each, mask) for each in claimant.running_in_reach())

@@ -102,7 +102,7 @@ def _jobs(cached: CachedView) -> Iterator[Metric]:
     displaced: Series = {
         (name, reason): totals.displaced[name, reason]
         for name in projects
-        for reason in ("reclaim", "priority")
+        for reason in ("reclaim", "priority", "idle")
     }
     yield _counter(
         "displacements", "Jobs stopped to make room for another.", ("project", "reason"), displaced

@@ -118,6 +118,7 @@ def run_server(settings: ServerSettings, on_progress: Callable[[Progress], None]
         tune_interpreter()
         _thread(lambda: collect_cycles(stopping))
         loop = _thread(controller.run)
+        _thread(controller.watch_idle_jobs)
         notifying = _thread(lambda: notifier.run(stopping))
         recording = _thread(
             lambda: recorder.run(stopping, lambda: not replica or replica.backend.election.is_held)

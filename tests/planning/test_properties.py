@@ -47,7 +47,7 @@ def test_crowded_clusters_come_to_rest_and_stay_there(seed):
 
 def play(lab, seed, advance=advance):
     """Every event, as the lab's jobs arrive in bursts, time out or end, and are slow to stop."""
-    chance, log = random.Random(seed), []
+    chance, idleness, log = random.Random(seed), random.Random(seed), []
     waiting = chance.sample(list(lab.desired.jobs.values()), len(lab.desired.jobs))
     world, burst = World(replace(lab.desired, jobs={}), lab.observed, lab.now, CALENDAR), len(waiting) // 4
     run_to_rest(world, StepOptions())
@@ -58,6 +58,8 @@ def play(lab, seed, advance=advance):
         for job_id, record in sorted(world.records.jobs.items()):
             if record.attempt and chance.random() < (0.5 if record.attempt.stop else 0.04):
                 end_attempt(world, job_id, interrupted=bool(record.attempt.stop))
+        for event in list(lab.idle_news(world.records, idleness)):
+            world.emit(event)
         while events := advance(world, StepOptions())[0]:
             log += events
             if chance.random() < 0.3:

@@ -87,7 +87,7 @@ spec: {limit: {default: 4}, maxPriority: 100}
 apiVersion: reconciler/v1
 kind: Project
 metadata: {name: team}
-spec: {quota: {default: 2, small: 0.5}, weight: 1, limit: 8, parent: research, minRuntime: 1m, notify: chat, runAs: team}
+spec: {quota: {default: 2, small: 0.5}, weight: 1, limit: 8, parent: research, minRuntime: 1m, idleTimeout: 3d, notify: chat, runAs: team}
 ---
 apiVersion: reconciler/v1
 kind: Project

@@ -13,6 +13,7 @@ from tests.support.checker_cluster import MILLION, ReplayedCluster, satisfied, t
 from tests.support.checker_fairness import (
     Displacement,
     forbidden,
+    idle_room,
     is_by_reservation,
     judge,
     owed_room,
@@ -104,6 +105,7 @@ class Replay:
         }
         self.finished = {job for job, record in self.records.items() if record.outcome}
         self.undecided = set()  # ended by themselves, and may be retried now, later or never
+        self.stopped_idle = {job: r for job, r in self.records.items() if r.stopped_idle}
         self.unconfirmed = set()  # told to stop, on a silent node
         for job, record in self.records.items():
             if attempt := record.attempt:
@@ -165,6 +167,8 @@ class Replay:
 
     def _leave(self, run, reason):
         self.cluster.remove(run)
+        if reason == "idle":
+            self.stopped_idle[run.job] = self.records[run.job]
         ends = [] if run.job in self.started else self._ends(run.job)
         placements = self.records[run.job].attempt.placements if ends else ()
         self._note_folder(run, placements, ends)
@@ -193,8 +197,14 @@ class Replay:
 
     def _waiting(self, job):
         finished = job.id in self.finished and job.run_hash == self._last_hash(job.id)
-        finished = (finished or self._finished_earlier(job)) and not self.deferrals.is_due(job)
-        return not (finished or job.suspend or job.id in self.cluster.runs)
+        finished = finished or self._finished_earlier(job) or self._stays_stopped(job)
+        return not (
+            (finished and not self.deferrals.is_due(job)) or job.suspend or job.id in self.cluster.runs
+        )
+
+    def _stays_stopped(self, job):
+        record = self.stopped_idle.get(job.id)
+        return bool(record) and (record.uid, self._last_hash(job.id)) == (job.uid, job.run_hash)
 
     def _deferral(self, job):
         """Why it may ask for nothing yet, as (rule, cause); else None."""
@@ -397,7 +407,7 @@ class Replay:
         at_risk = action.gpus * cluster.seconds_at_risk(run) / 3600
         if abs(action.gpu_hours - at_risk) > 0.001:
             yield "work at risk", f"it has {at_risk} GPU-hours at risk"
-        if action.reason in ("reclaim", "priority"):
+        if action.reason in ("reclaim", "priority", "idle"):
             yield from self._displace(action, run)
         elif action.reason == "drain":
             draining = [node for each in run.placements if (node := self.nodes[each.node]).cordoned]
@@ -516,6 +526,8 @@ class Replay:
             yield "idle", f"fits on {room[:3]}"
         elif not on_probation and (room := reserved_room(cluster, job)):
             yield "reserved", f"fits in its reservation on {room[:3]}"
+        elif not on_probation and (room := self._idle_room(job, held | kept)):
+            yield "idle job", f"would fit on {room[:3]} without the idle jobs there"
         elif job.terms.replicas == 1 and not on_probation:
             first = (hold for holder, hold in self.holds.items() if self._goes_first(holder, job))
             closed = cluster.refusers(job).union(kept, *(hold.nodes for hold in first))
@@ -525,6 +537,10 @@ class Replay:
                 if name not in closed and (gone := owed_room(cluster, job, self.nodes[name])) is not None:
                     yield "quota", f"is within quota, and would fit on {name} without {gone}"
                     return
+
+    def _idle_room(self, job, closed):
+        closed = closed | self.cluster.refusers(job)
+        return idle_room(self.cluster, job, [node for node in self.nodes.values() if node.name not in closed])
 
     def _goes_first(self, holder, job):
         """Whether the holder is older than the job, and within quota where the two are compared.

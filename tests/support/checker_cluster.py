@@ -476,6 +476,14 @@ class ReplayedCluster:
                 kept.update(dict.fromkeys(path, other.charge * fits))
         raise AssertionError(f"{run.job} isn't running")
 
+    def is_idle(self, run):
+        """Preemptible, and marked under a timeout at least as long as the one that its project has now."""
+        job, record = self.desired.jobs.get(run.job), self.records.jobs.get(run.job)
+        if not (job and job.terms.preemptible and record and record.attempt):
+            return False
+        timeout = self.desired.projects[job.project].idle_timeout
+        return record.attempt.serial == run.order and bool(timeout) and record.attempt.idle_for >= timeout
+
     def on_probation(self, job):
         record = self.later.jobs.get(job.id)
         until = record and record.probation and record.probation.until

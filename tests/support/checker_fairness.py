@@ -150,6 +150,7 @@ def _is_free_loan(cluster, run, victim):
 def _for_gpus(cluster, run, victims, for_cpu, used):
     """Yields (rule, cause) for each set of weights, with None where those allow it."""
     after = shifted(cluster, used, [each for each in victims if each not in for_cpu], [run])
+    victims = [each for each in victims if not (run.charge and cluster.is_idle(each))]
     loans = [each for each in victims if run.job in each.yields_to]
     taken = [each for each in victims if each.project != run.project and each not in (*loans, *for_cpu)]
     beyond = [each for each in taken if not is_within_quota(cluster, run, each.project, after)]
@@ -228,6 +229,7 @@ def shield(cluster, claimant, victim):
             claimant in cluster.displaced
             and outranks(cluster, claimant, victim.job)
             and claimant not in victim.yields_to
+            and not cluster.is_idle(victim)
         ):
             return "it started since the last news, and the claimant has been displaced since"
     return ""
@@ -241,11 +243,18 @@ def forbidden(cluster, stop, victim):
         return cause
     by_priority = outranks(cluster, stop.claimant, victim.job)
     is_reserved = cluster.reservations_for(cluster.desired.jobs[stop.claimant].project)
-    if victim.job in cluster.reserved_use().covered and not (by_priority or is_reserved):
+    claimant, is_idle = cluster.desired.jobs[stop.claimant], cluster.is_idle(victim)
+    is_own = victim.project == claimant.project
+    if victim.job in cluster.reserved_use().covered and not (
+        by_priority or is_reserved or (is_idle and is_own)
+    ):
         return "it runs in a reservation"
-    if by_priority != (stop.reason == "priority"):
+    if is_idle != (stop.reason == "idle"):
+        return "the reason is `idle` just where the victim is marked as idle"
+    if is_idle and (claimant.terms.request.gpus or by_priority):
+        return ""
+    if not is_idle and by_priority != (stop.reason == "priority"):
         return "the reason is `priority` just where the victim is its own project's, and lower"
-    is_own = victim.project == cluster.desired.jobs[stop.claimant].project
     if is_own and not by_priority and stop.claimant not in victim.yields_to:
         return "its priority isn't lower"
     return ""
@@ -299,6 +308,20 @@ def judge(cluster, displacement, closed_nodes, claimants, awaited):
         if again and back is victim:
             cluster.add(again)
     cluster.add(run)
+
+
+def idle_room(cluster, job, nodes):
+    """Nodes among these on which a waiting job would fit, were the idle jobs gone; else empty."""
+    cleared, covered = {node.name: node for node in nodes}, cluster.reserved_use().covered
+    for run in filter(cluster.is_idle, cluster.runs.values()) if job.terms.request.gpus else ():
+        is_heard = all(cluster.nodes[at.node].report.ready for at in run.placements)
+        is_covered = run.job in covered and run.project != job.project
+        if is_heard and not (is_covered or shield(cluster, job.id, run)):
+            for placement in (at for at in run.placements if at.node in cleared):
+                cleared[placement.node] = copy.copy(cleared[placement.node])
+                cleared[placement.node].book(run, placement, -1)
+    changed = any(cleared[node.name] is not node for node in nodes)
+    return cluster.fits(job, cleared.values()) if changed else []
 
 
 def owed_room(cluster, job, node):

@@ -5,6 +5,7 @@ import os
 import random
 from datetime import UTC, datetime
 
+from reconciler.model import events as e
 from reconciler.model.node_reports import ForeignProcess
 from reconciler.planning.jobs import requests
 from tests.support.clusters import DAY, Lab
@@ -46,6 +47,8 @@ class RandomLab(Lab):
         self._owners = people.choice([[None], [None, "ann"], ["ann", "bo"], [None, "ann", "bo", "cy"]])
         self._folders = random.Random(f"folders {seed}")
         self.working_folders = self._folders.choice(["stay", "move", "move", "shared"])
+        self._idleness = random.Random(f"idleness {seed}")
+        self._idle_rate = self._idleness.choice((0, 0, 0.15, 0.5))
         self._rates = {}
         self._features = features
         self._names = 0
@@ -123,6 +126,7 @@ class RandomLab(Lab):
             limit=self._pick("limits", 4, 5, 6, {"default": 4}),
             parent=self._pick("departments", "x", "x", "y"),
             minRuntime=self._maybe("minRuntime", "5m"),
+            idleTimeout=self._idleness.choice((None, "1m", "1m", "1h")) if self._idle_rate else None,
         )
 
     def _edit_fair_share(self):
@@ -254,6 +258,7 @@ class RandomLab(Lab):
         self.now += self._pick("days", 7200, DAY, 3 * DAY, 20 * DAY) or chance.choice((0, 1, 100, 1000))
         if self._maybe("secrets", True):
             self._set_secrets()
+        self.commit(self.idle_news(self.records, self._idleness))
         for job_id in self.running():
             if self.working_folders == "move" and self._folders.random() < 0.15:
                 self.tell(job_id, folder_stays=self._folders.choice(["", "it is too large"]))
@@ -266,6 +271,18 @@ class RandomLab(Lab):
                 self.report(name, ready=not self._maybe("silence", True), foreign=foreign)
             elif chance.random() < 0.1 and report.carried_labels and self._maybe("drift", True):
                 self.report(name, carried_labels=report.carried_labels | {"gpu.schedule": "by-hand"})
+
+    def idle_news(self, records, chance):
+        """Running jobs go idle and become busy, and some of those that were stopped are retried."""
+        for job_id, record in sorted(records.jobs.items()):
+            job = self.desired.jobs.get(job_id)
+            timeout = job and job.terms.request.gpus and self.desired.projects[job.project].idle_timeout
+            if record.is_running and record.attempt.idle_for and chance.random() < 0.2:
+                yield e.IdleMarkLifted(job_id, "busy")
+            elif record.is_running and timeout and chance.random() < self._idle_rate:
+                yield e.MarkedIdle(job_id, timeout)
+            elif job and record.stopped_idle and chance.random() < 0.3:
+                yield from requests.retry(job, records, "ann", failed_only=False)
 
     def rounds(self, count):
         """Yields at first, and after each lot of changes."""

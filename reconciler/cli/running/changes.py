@@ -27,7 +27,7 @@ def retry(
     *,
     target: TargetFlags,
 ) -> None:
-    """Queue finished or cancelled jobs again, with their working folders as they left them."""
+    """Queue finished, cancelled or stopped idle jobs again, with their working folders as they left them."""
     _report(target.client(folder).retry(*jobs, failed=failed), "queued again", output)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from reconciler.backends.protocol import Backend
 from reconciler.calendars import CALENDAR
+from reconciler.control.applying.idle_watch import IdleWatch
 from reconciler.control.applying.world_cache import WorldCache
 from reconciler.control.inspecting.masking import masked_event
 from reconciler.model import events as e
@@ -37,9 +38,9 @@ def run_to_rest(
     With `for_checks`, also until each health check has run once.
     """
     backend.wait(0)
-    cache = WorldCache()
+    cache, idle_watch = WorldCache(), IdleWatch()
     while True:
-        world, progress = take_step(backend, desired, options, cache)
+        world, progress = take_step(backend, desired, options, cache, idle_watch)
         yield from progress
         if world.events:
             continue
@@ -52,12 +53,17 @@ def run_to_rest(
 
 
 def take_step(
-    backend: Backend, desired: DesiredState, options: StepOptions, cache: WorldCache | None = None
+    backend: Backend,
+    desired: DesiredState,
+    options: StepOptions,
+    cache: WorldCache | None = None,
+    idle_watch: IdleWatch | None = None,
 ) -> tuple[World, list[Progress]]:
     """The world that it returns is changed in place by the next step with the same cache."""
     observed, cache = backend.observe(), cache or WorldCache()
     world = cache.check_out(desired, observed, options)
-    events, actions = advance(world, options)
+    measured = (idle_watch or IdleWatch()).events(desired, observed, world.marked_idle, backend.samples)
+    events, actions = advance(world, options, measured)
     events = [masked_event(backend, each) for each in events]
     if events:
         backend.commit(events, observed.at, observed.records.counters.serial)

@@ -73,6 +73,7 @@ class Follower:
             job.job: _Cursor(max(job.attempt, 1), tail if job.attempt else None) for job in self.jobs
         }
         self._news = WaitingNews(service)
+        self._idle: set[str] = set()
 
     def _progress(self) -> list[JobProgress]:
         """A job with `cron` stays as its run ended, or a matrix whose jobs take turns might never finish."""
@@ -94,6 +95,7 @@ class Follower:
                 if all(job.has_finished for job in self.jobs) and not self._behind():
                     return
                 yield from self._why_waiting()
+                yield from self._newly_idle()
                 self._check_deadline()
                 # A large matrix or a busy server is asked less often.
                 time.sleep(max(before + pause - time.monotonic(), pause and min(4 * cost, _LONGEST_REST)))
@@ -151,6 +153,10 @@ class Follower:
             return self._service.reader().read(reads.ending, job.job, attempt)
         except Forbidden:  # it is another project's
             return f"attempt {attempt} ended"
+
+    def _newly_idle(self) -> Iterator[Notice]:
+        told, self._idle = self._idle, {job.job for job in self.jobs if job.idle}
+        return (Notice(job.job, job.idle) for job in self.jobs if job.idle and job.job not in told)
 
     def _why_waiting(self) -> Iterator[Notice]:
         """Only while none runs."""

@@ -444,7 +444,11 @@ def _coming_attempt(accepted: AppliedRevision | None, records: Records, job_id: 
     if record is None or not is_record_of(job, record, records):
         return 0
     is_changed = job.run_hash != (record.attempt or record).run_hash
-    return record.attempts + 1 if is_changed or not (record.attempt or record.outcome) else None
+    return (
+        record.attempts + 1
+        if is_changed or not (record.attempt or record.outcome or record.stopped_idle)
+        else None
+    )
 
 
 @for_users(hiding.nothing)

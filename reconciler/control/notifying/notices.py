@@ -1,8 +1,8 @@
 """Turns events into notices: one line of text each, for the secrets that `notify` names.
 
 A job that will run again is reported at most once an hour for each occasion, so a crash loop is no flood. Its end is
-always reported. The jobs of a matrix are reported only together, once the last has finished. With `cron`
-that is once for each run, though one of them may have begun its next by then.
+always reported. The jobs of a matrix are reported only together, once the last has finished, unless they are idle.
+With `cron` that is once for each run, though one of them may have begun its next by then.
 """
 
 from collections import Counter, defaultdict
@@ -21,10 +21,20 @@ from reconciler.model.records import Records
 from reconciler.model.value import Value
 from reconciler.model.wanted_jobs import wanted_jobs
 from reconciler.reports.event_text import describe_ending
+from reconciler.reports.idle_notes import describe_mark, way_back
 
 Level = Literal["failure", "warning", "success", "info"]  # the most urgent first
 
-TELLING_EVENTS = (e.Ended, e.StopOrdered, e.Stranded, e.Cancelled, e.Forgotten, e.Received, e.RepoChanged)
+TELLING_EVENTS = (
+    e.Ended,
+    e.StopOrdered,
+    e.Stranded,
+    e.Cancelled,
+    e.Forgotten,
+    e.Received,
+    e.RepoChanged,
+    e.MarkedIdle,
+)
 """Only these can give a notice, or change which secrets are named."""
 
 _REPEAT_AFTER = 3600.0
@@ -86,12 +96,17 @@ class NoticeWriter:
 
     def _of_event(self, entry: e.LoggedEvent) -> Iterator[Addressed]:
         event = entry.event
-        if not isinstance(event, e.JobEvent) or not (told := _told(event)):
+        if not isinstance(event, e.JobEvent) or not (told := _told(event, job := self._jobs.get(event.job))):
             return
-        job, project, (occasions, text, level) = self._jobs.get(event.job), project_of(event.job), told
+        project, (occasions, text, level) = project_of(event.job), told
         if not (rules := self._rules(project, job)):
             return
-        if job and job.matrix and job.restart != "always":  # services never finish, so they get no summary
+        if "idle" in occasions:  # it needs somebody, so it waits for no summary
+            is_stopped = "displacement" in occasions
+            if is_stopped or self._is_news(f"{(job and job.matrix) or event.job} idle", entry.at):
+                notice = Notice(f"{_named(event.job, job)}: {text}", level)
+                yield from _addressed(project, rules, occasions, notice)
+        elif job and job.matrix and job.restart != "always":  # services never finish, so they get no summary
             counts = self._memory.displacements
             counts[job.matrix] = counts.get(job.matrix, 0) + ("displacement" in occasions)
             if job.cron and "end" in occasions:
@@ -155,10 +170,15 @@ class _Told(NamedTuple):
     level: Level
 
 
-def _told(event: e.JobEvent) -> _Told | None:
+def _told(event: e.JobEvent, job: Job | None) -> _Told | None:
     match event:
         case e.Cancelled():
             return _Told({"end"}, f"cancelled by {event.by}", "info")
+        case e.MarkedIdle() if job and not event.again:
+            return _Told({"idle"}, describe_mark(job, event.seconds), "warning")
+        case e.StopOrdered(reason="idle"):
+            text = f"stopped for a waiting job, as its GPUs were idle; {way_back(event.job)}"
+            return _Told({"idle", "displacement"}, text, "warning")
         case e.StopOrdered() if event.reason in _DISPLACED:
             return _Told({"displacement"}, f"stopped {_DISPLACED[event.reason]}; it queues again", "warning")
         case e.Stranded():

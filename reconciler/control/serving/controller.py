@@ -23,6 +23,7 @@ from prometheus_client import Histogram
 
 from reconciler.backends.protocol import Backend
 from reconciler.control.applying.guards import history_warnings
+from reconciler.control.applying.idle_watch import IdleWatch
 from reconciler.control.applying.loop import exceeds, rest_of, sleep, take_step, work_is_under_way
 from reconciler.control.applying.world_cache import WorldCache
 from reconciler.control.service import ReviewedRevision
@@ -48,6 +49,8 @@ T = TypeVar("T")
 
 _PAUSE_AFTER_TROUBLE = 2.0
 _LONGEST_WAIT_FOR_A_STEP = 1.0
+_SHORTEST_POLL, _LONGEST_POLL = 0.5, 4.0  # for samples, of which none should be missed
+_REST_PER_COST = 50
 _STEP_BOUNDS = (0.01, 0.05, 0.25, 1, 2.5, 5, 10, 30)
 _log = logging.getLogger("reconciler")
 
@@ -68,6 +71,7 @@ class Controller:
         self._retry_up_to = 0
         self._checking = threading.Lock()  # held from a revision's check until its verdict is stored
         self._worlds = WorldCache()
+        self._idle_watch = IdleWatch()
         self._stepping = threading.RLock()  # guards the next two fields, since a step changes the world
         self._idle_world: World | None = None  # after a step with no events, until `progress` uses it
         self._rest: IdleState | None = None
@@ -98,6 +102,18 @@ class Controller:
         self._has_stopped = True
         self._idle.set()
 
+    def watch_idle_jobs(self) -> None:
+        """Until `stop`, on a thread of its own. It wakes the loop only when there is something to record."""
+        pause = _SHORTEST_POLL
+        while not self._stopping.wait(pause):
+            began = time.thread_time()
+            try:
+                if self._idle_watch.has_work and self._idle_watch.poll(self._backend.samples(), time.time()):
+                    self._backend.interrupt()
+            except Exception:
+                _log.exception("idle jobs weren't counted")
+            pause = min(max(_REST_PER_COST * (time.thread_time() - began), _SHORTEST_POLL), _LONGEST_POLL)
+
     def wait_until_idle(self) -> None:
         """For other threads' work that can wait: only one thread runs Python at a time."""
         self._idle.wait()
@@ -124,7 +140,7 @@ class Controller:
         with self._stepping:
             self._idle_world = self._rest = None
             began = time.monotonic()
-            world, progress = take_step(backend, accepted.desired, options, self._worlds)
+            world, progress = take_step(backend, accepted.desired, options, self._worlds, self._idle_watch)
             self.step_times.observe(time.monotonic() - began)
             self.last_step_at, self.trouble = time.time(), ""
             if accepted.approval and not world.events and not work_is_under_way(world):

@@ -22,11 +22,14 @@ def cancel(job: Job, records: Records, by: str) -> Iterator[e.Event]:
 
 
 def retry(job: Job, records: Records, by: str, *, failed_only: bool) -> Iterator[e.Event]:
-    """No events for a job that has not finished. One with `cron` runs now, unless a run is under way."""
+    """No events for a job that has neither finished nor been stopped as idle.
+
+    One with `cron` runs now, unless a run is under way.
+    """
     record = _own_record(job, records)
     outcome = record.outcome if record and record.run_hash == job.run_hash else None
-    is_idle = outcome or (record and record.next_run is not None)
-    if outcome == "failed" or (is_idle and not failed_only):
+    is_at_rest = outcome or (record and (record.next_run is not None or record.stopped_idle))
+    if outcome == "failed" or (is_at_rest and not failed_only):
         yield e.Retried(job.id, by)
         if job.cron:
             yield e.RunDue(job.id)

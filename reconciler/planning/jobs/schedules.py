@@ -16,7 +16,7 @@ CLOCK_CORRECTION = 3 * 3600.0
 
 def follow_schedule(world: World, job_id: str, job: Job | None, record: JobRecord) -> None:
     cron, last = record.cron, record.before_edit or record  # an edit may come with the end of a run
-    is_in_a_run = cron is not None and cron.next_run is None and last.outcome is None
+    is_in_a_run = cron is not None and cron.next_run is None and not (last.outcome or record.stopped_idle)
     if not (job and job.cron) or record.outcome == "cancelled" or (job.suspend and not is_in_a_run):
         if cron:
             world.emit(e.Scheduled(job_id))

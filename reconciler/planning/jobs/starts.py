@@ -2,7 +2,7 @@
 
 from reconciler.model import events as e
 from reconciler.model.plan import Start
-from reconciler.model.records import Claim, Hold
+from reconciler.model.records import Claim, Hold, StopReason
 from reconciler.planning.jobs.folder_moves import NO_MOVE, plan_move
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.options import StepOptions
@@ -72,15 +72,18 @@ def run_scheduler(world: World, options: StepOptions) -> None:
         else:
             _start(world, draft)
         for victim in sorted(victims, key=lambda each: (each.charge, each.id)):
-            stop(world, victim.id, "priority" if _outranks(draft, victim) else "reclaim", draft.id)
+            stop(world, victim.id, _reason_to_stop(victim, draft), draft.id)
     for promise in promises:
         world.emit(promise)
     for project in decisions.projects:
         state.note_start(project, world.records.last_starts.get(project, 0))
 
 
-def _outranks(draft: Booking, victim: Booking) -> bool:
-    return victim.account is draft.account and victim.job.terms.priority < draft.job.terms.priority
+def _reason_to_stop(victim: Booking, draft: Booking) -> StopReason:
+    if victim.is_idle:
+        return "idle"
+    is_outranked = victim.account is draft.account and victim.job.terms.priority < draft.job.terms.priority
+    return "priority" if is_outranked else "reclaim"
 
 
 def _hold_events(before: dict[str, Hold], decisions: Decisions) -> list[e.Event]:

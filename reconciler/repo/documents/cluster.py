@@ -209,6 +209,8 @@ class ProjectSpec(fields.Section):
     """The Project that is its department."""
     min_runtime: fields.Duration | None = None
     """Reclaim and priority don't displace its jobs sooner. Default: its parent's, or 0s."""
+    idle_timeout: fields.Duration | None = None
+    """A job whose GPUs are idle for so long makes way for a waiting one. Default: its parent's, or 0 for never."""
     paths: Annotated[fields.Lines, AfterValidator(_paths)] | None = None
     """The only folders, files or globs that may declare its jobs. They hold nothing else."""
     notify: Notify | None = None

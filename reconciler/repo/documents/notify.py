@@ -38,7 +38,7 @@ class NotifySpec(fields.Section):
     secret: Annotated[str, AfterValidator(_secret), WithJsonSchema(fields.NAME_SCHEMA)]
     """The name of the project's secret that holds the Apprise URLs."""
     events: _Events = list(OCCASIONS)
-    """Which of failure, displacement and end are sent. Default: all."""
+    """Which of failure, displacement, end and idle are sent. Default: all."""
 
 
 def _entries(value: Any) -> Any:

@@ -72,7 +72,7 @@ class EstimateWords:
     def _is_stuck(self, job: Job) -> bool:
         """Whether it would wait even if every other job ended."""
         record = self._world.records.jobs[job.id]
-        if job.suspend or is_placeholder(job.launch.command):
+        if job.suspend or (record.stopped_idle and not job.cron) or is_placeholder(job.launch.command):
             return True
         if record.is_deferred or record.attempt or record.outcome or record.claim or record.not_before:
             return False
