@@ -105,7 +105,7 @@ class Drafts:
         if (
             stops_before and self._stops() < stops_before
         ):  # a claimant that moved may have left room for this one
-            self._reconsider(claimant.id, 0)
+            self._reconsider(claimant.id, claimant.mask)
 
     def _stops(self) -> int:
         return sum(map(len, self.victims_of.values()))
@@ -147,8 +147,12 @@ class Drafts:
         """Puts them back if every claimant can do without their room. Other drafts in the way queue again."""
         state, projects = self._state, {each.account.path[0] for each in victims}
         again = [state.bookings[each.id] for each in victims if each.id in state.bookings]  # in other room
-        # A later claim may rest on what a victim's project has lost.
-        later = (each for each in self.victims_of if each.serial > claimant.serial)
+        # A later claim may rest on what a victim's project has lost, unless it is only to idle jobs.
+        later = (
+            each
+            for each, theirs in self.victims_of.items()
+            if each.serial > claimant.serial and not all(victim.is_idle for victim in theirs)
+        )
         if any(each.account.path[0] in projects for each in later) or any(each.protected for each in again):
             return False
         in_the_way = {each for victim in victims for node in victim.nodes() for each in state.on_node[node]}

@@ -9,6 +9,7 @@ from tests.support.clusters import DAY, HOUR, Lab, starts, stops
 
 def lab_with(gpus=1, count=1, quota=1, **project):
     lab = Lab().pool(count=count, gpus=gpus).projects(b=0)
+    lab.now += 400 * DAY
     return lab.put("Project", "a", quota=quota, idleTimeout="1h", **project)
 
 
@@ -81,7 +82,7 @@ def test_it_makes_way_under_the_limit_of_its_own_project():
         lambda lab: lab.put("Project", "a", idleTimeout="3h"),
         lambda lab: lab.put("Project", "a", idleTimeout=None),
         lambda lab: lab.put(
-            "Reservation", "r", project="a", gpus=1, start="1970-01-01T00:00Z", end="1971-01-01T00:00Z"
+            "Reservation", "r", project="a", gpus=1, start="1971-01-01T00:00Z", end="1972-01-01T00:00Z"
         ),
         lambda lab: lab.commit([e.IdleMarkLifted("a/idle", "busy")]),
         lambda lab: lab.report("gpu-0", ready=False),

@@ -473,9 +473,13 @@ class Replay:
                 and any(self.nodes[each.node].cordoned for each in action.placements)
             }
             awaited = [self._coming_run(job) for job in later if job not in self.cluster.runs]
+            waiting = (self.desired.jobs[each.job].terms for each in self.plan.pending)
+            large_waits = any(each.request.gpus * each.replicas > 1 for each in waiting)
             for name in done:
                 closed = self.held_nodes | may_be_kept_from(self.cluster, self.desired.jobs[name])
-                yield from judge(self.cluster, self.displacements.pop(name), closed, claimants, awaited)
+                yield from judge(
+                    self.cluster, self.displacements.pop(name), closed, claimants, awaited, large_waits
+                )
 
     def _coming_run(self, job):
         for action in self.plan.actions[self.position :]:

@@ -272,7 +272,19 @@ def is_by_reservation(cluster, run, victims):
     )
 
 
-def judge(cluster, displacement, closed_nodes, claimants, awaited):
+def _is_needed_after_all(cluster, run, idle, room, claimants, large_waits):
+    """Another claimant has the idle job's room; or the other room may have been held, which a plan doesn't show."""
+    for placement in idle.placements:
+        node = cluster.nodes[placement.node]
+        if node.overbooked(idle.request, placement) and claimants.intersection(node.jobs):
+            return True
+    is_beyond_quota = cluster.used[run.project, run.group] + run.charge > cluster.quota(
+        run.project, run.group
+    )
+    return large_waits and is_beyond_quota and set(room).isdisjoint(each.node for each in run.placements)
+
+
+def judge(cluster, displacement, closed_nodes, claimants, awaited, large_waits):
     """Yields (rule, message), once the claimant and the jobs that start beside it are running.
 
     A plan doesn't say when each choice was made, so it is enough that the standings allow it at one of three
@@ -299,7 +311,11 @@ def judge(cluster, displacement, closed_nodes, claimants, awaited):
         if again and back is victim:
             cluster.remove(again)
         cluster.add(back)
-        if room := cluster.fits(job, nodes):
+        room = cluster.fits(job, nodes)
+        if room and not (
+            cluster.is_idle(victim)
+            and _is_needed_after_all(cluster, run, victim, room, claimants, large_waits)
+        ):
             there = cluster.run_on(job, room)
             rest = [each for each in victims if each is not victim]
             if is_by_reservation(cluster, there, rest) or not unfair(cluster, there, rest, views, {}):

@@ -124,5 +124,7 @@ def _actions(cached: CachedView, caller: Caller, job_id: str) -> list[str]:
     except Forbidden:
         return []
     may_cancel = not record.outcome or record.cron is not None
-    may_retry = not record.attempt and (record.outcome is not None or record.next_run is not None)
+    may_retry = not record.attempt and (
+        record.outcome is not None or record.next_run is not None or record.stopped_idle
+    )
     return ["retry"] * may_retry + ["cancel"] * may_cancel
