@@ -21,10 +21,7 @@ from reconciler.model.desired import DesiredState
 from reconciler.model.jobs import project_of
 from reconciler.model.observed import Observed
 from reconciler.model.records import IdleCount, JobAttempt
-from reconciler.model.samples import NodeSample
-
-FRESH_FOR = 30.0
-"""A mark is lifted once the last sample of one of its replicas is older."""
+from reconciler.model.samples import SAMPLE_LIFETIME, NodeSample
 
 STORE_EVERY = 600.0
 """Seconds of idleness between two stores of a count. A shorter count isn't stored."""
@@ -118,7 +115,7 @@ class IdleWatch:
         if (count := self._count(attempt, samples, timeout)) is None:
             return e.IdleMarkLifted(job_id, "busy") if attempt.idle_for else None
         count.was_marked |= bool(attempt.idle_for)
-        is_known = len(count.spans) == len(attempt.placements) and abs(now - count.until) <= FRESH_FOR
+        is_known = len(count.spans) == len(attempt.placements) and abs(now - count.until) <= SAMPLE_LIFETIME
         if is_known and count.seconds >= timeout:
             return e.MarkedIdle(job_id, timeout, count.was_marked) if attempt.idle_for != timeout else None
         if not attempt.idle_for:
@@ -142,7 +139,7 @@ class IdleWatch:
         if len(count.spans) == len(attempt.placements):
             start = max(attempt.started_at, *(each.start for each in count.spans.values()))
             end = min(each.end for each in count.spans.values())
-            clock_went_back = end < count.until - FRESH_FOR
+            clock_went_back = end < count.until - SAMPLE_LIFETIME
             if clock_went_back or start - count.until > longest_gap(timeout):
                 count.seconds, count.until, count.was_marked = 0.0, min(start, end), False
             count.seconds += max(end - max(start, count.until), 0.0)
