@@ -129,7 +129,7 @@ class Project(Value, frozen=True):
     allowed_mounts: tuple[AllowedMount, ...] | None = None  # for its members; None: the back end's default
     max_priority: int | None = None  # the lowest of its own and its departments'
     notify: tuple[NotifyRule, ...] = ()  # for all its jobs
-    idle_timeout: float = 0.0  # 0: none; where it states none, its parent's
+    idle_timeout: float | None = None  # where it states none, its parent's
 
 
 class Reservation(Value, frozen=True):

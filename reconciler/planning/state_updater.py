@@ -174,7 +174,7 @@ class StateUpdater:
         booking.epoch = attempt.epoch
         booking.was_held, booking.yields_to = attempt.was_held, attempt.yields_to
         # A mark from before the timeout was raised counts for nothing, in a plan too.
-        is_idle = 0 < booking.account.idle_timeout <= attempt.idle_for and booking.job.terms.preemptible
+        is_idle = booking.account.idle_timeout <= attempt.idle_for and booking.job.terms.preemptible
         self.state.confirm(
             booking, "running", attempt.serial, protected, attempt.started_at, interval, is_idle
         )

@@ -133,7 +133,7 @@ class World:
     @cached_property
     def share_settings_hash(self) -> str:
         projects = {
-            name: replace(each, members=(), max_priority=None, idle_timeout=0.0)
+            name: replace(each, members=(), max_priority=None, idle_timeout=None)
             for name, each in self.desired.projects.items()
         }
         return digest((projects, self.desired.cluster.fair_share))

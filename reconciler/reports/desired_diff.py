@@ -235,7 +235,7 @@ def _project(project: Project) -> Fields:
         "notify": _listed(project.notify),
         "runAs": project.run_as,
         "minRuntime": _duration(project.min_runtime or None),
-        "idleTimeout": _duration(project.idle_timeout or None),
+        "idleTimeout": _duration(project.idle_timeout),
         "maxPriority": "" if project.max_priority is None else str(project.max_priority),
         **{f"access of {name}": "member" for name in project.members},
         "allowedMounts": _allowed_mounts(project),

@@ -73,7 +73,7 @@ class Account(Struct, eq=False):
     limits: tuple[Limit, ...] = ()  # its departments' too
     quotas: tuple[Limit, ...] = ()  # for jobs that aren't preemptible, one for each account on its path
     min_runtime: float = 0.0
-    idle_timeout: float = 0.0
+    idle_timeout: float = inf
     oversubscribed: bool = False  # its children's quotas add up to more than its own
     used: int = 0
     promised: int = 0  # the part of that for jobs that haven't started
@@ -217,7 +217,7 @@ class Accounts:
         account.path = (*parent.path, account)
         account.limits = parent.limits
         account.quotas = (*parent.quotas, Limit("quota", project.name, account.quota))
-        account.min_runtime, account.idle_timeout = project.min_runtime, project.idle_timeout
+        account.min_runtime, account.idle_timeout = project.min_runtime, project.idle_timeout or inf
         parent.children.append(account)
         self.all.append(account)
         return account

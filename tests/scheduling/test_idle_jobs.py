@@ -97,4 +97,4 @@ def test_what_protects_it(change):
 
 def test_a_department_hands_its_timeout_down():
     lab = lab_with().put("Project", "b", parent="a").put("Project", "c", parent="a", idleTimeout=0)
-    assert [lab.desired.projects[name].idle_timeout for name in "abc"] == [HOUR, HOUR, 0]
+    assert [lab.desired.projects[name].idle_timeout for name in "abc"] == [HOUR, HOUR, None]

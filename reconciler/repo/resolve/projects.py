@@ -29,7 +29,8 @@ def resolve_projects(inventory: Inventory, pools: Mapping[str, Pool]) -> dict[st
         spec = entry.spec
         if groups_known:
             _check_groups(inventory, entry, groups)
-        inherited = projects[parent] if parent else Project("")
+        inherited = projects[parent].min_runtime if parent else 0.0
+        idle_timeout = projects[parent].idle_timeout if parent else None
         caps = spec.max_priority, projects[parent].max_priority if parent else None
         projects[name] = Project(
             name=name,
@@ -38,8 +39,8 @@ def resolve_projects(inventory: Inventory, pools: Mapping[str, Pool]) -> dict[st
             weight=spec.weight,
             limit=spec.limit if isinstance(spec.limit, int) else None,
             group_limits=dict(sorted(spec.limit.items())) if isinstance(spec.limit, dict) else {},
-            min_runtime=inherited.min_runtime if spec.min_runtime is None else spec.min_runtime,
-            idle_timeout=inherited.idle_timeout if spec.idle_timeout is None else spec.idle_timeout,
+            min_runtime=inherited if spec.min_runtime is None else spec.min_runtime,
+            idle_timeout=idle_timeout if spec.idle_timeout is None else spec.idle_timeout or None,
             run_as=spec.run_as,
             notify=notify_rules(spec.notify),
             members=tuple(sorted(set(spec.members or ()))),
