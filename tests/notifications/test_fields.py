@@ -38,7 +38,7 @@ def test_a_mistake_has_a_line_and_a_fix(lab, notify, said):
 def test_the_flag_writes_the_field_and_refuses_an_address(lab):
     lab.run("submit", "a", "-p", "team-a", "--notify", "mail", "--notify", "chat:end,failure", "--", "true")
     rules = load(lab.repo).require().jobs["team-a/a"].notify
-    assert list(map(str, rules)) == ["chat (failure, end)", "mail (failure, displacement, end)"]
+    assert list(map(str, rules)) == ["chat (failure, end)", "mail (failure, displacement, end, idle)"]
     said = lab.run(
         "submit", "b", "-p", "team-a", "--notify", "slack://s3cret/b/c", "--", "true", status=1
     ).stderr
