@@ -50,7 +50,8 @@ def test_with_no_server_each_apply_runs_the_checks(lab):
     broken = lab.top / "broken"
     broken.touch()
     lab.write("pools", checked_pool(broken, ["gpu-0"]))
-    lab.apply()
+    applied = lab.run("apply", "--yes")
+    assert "gpu-0: the health check gpus exited 3, so it takes no new jobs" in applied.stdout + applied.stderr
     assert "fell off the bus" in lab.run("explain", "gpu-0").stdout
     broken.unlink()
     lab.write("jobs", job("a"))

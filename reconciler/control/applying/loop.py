@@ -101,11 +101,15 @@ def exceeds(world: World, approval: Approval) -> bool:
 
 
 def _outcomes(events: list[e.Event]) -> Iterator[Progress]:
+    closed = {event.node for event in events if isinstance(event, e.ClosedByChecks)}
     for event in events:
         if isinstance(event, e.Ended) and event.how != "stopped":
             yield event
         elif isinstance(event, e.ResetEnded) and event.status.state == "failed":
             yield NodeFailure(event.node, event.status.message, event.status.output)
+        elif isinstance(event, e.CheckFailed) and event.node in closed:
+            message = f"the health check {event.result.name} {event.result.failure}, so it takes no new jobs"
+            yield NodeFailure(event.node, message, event.result.output)
 
 
 def work_is_under_way(world: World) -> bool:
