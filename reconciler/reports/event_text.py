@@ -157,7 +157,7 @@ def _describe(event: e.Event, stopped_for: str) -> tuple[str, str] | None:
         case e.FaultsCleared():
             return "clear", f"an administrator cleared the fault of {', '.join(event.gpus)}"
         case e.CheckFailed():
-            return "check", f"the health check {event.result.name} {event.result.failure}"
+            return "failed", f"the health check {event.result.name} {event.result.failure}"
         case e.CheckCleared():
             return (
                 "check",

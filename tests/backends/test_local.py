@@ -229,7 +229,7 @@ def test_this_machine_is_the_node_under_its_first_name(driver, monkeypatch, tmp_
     a = job("a", "echo $RECONCILER_GPUS")
     driver.accept(a, nodes=())
     [(name, report)] = driver.backend.observe().nodes.items()
-    assert (name, replace(report, enforces=None)) == this_machine()
+    assert (name, replace(report, enforces=None, checks=None)) == this_machine()
     driver.start(a, Placement("box", (1,)))
     driver.ends(a)
     assert driver.log(a) == "GPU-1\n"

@@ -71,7 +71,11 @@ class LocalAgents:
         else:
             enforces = self.launcher.cgroups.enforces(can_number_cards=False)
             report = NodeReport(
-                known.machine.hardware, known.machine.labels, enforces=enforces, working_folders="shared"
+                known.machine.hardware,
+                known.machine.labels,
+                enforces=enforces,
+                working_folders="shared",
+                checks=(),
             )
         if problem := self.unwritable.get(name):
             report = replace(report, ready=False, problem=problem)
