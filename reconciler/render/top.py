@@ -20,7 +20,9 @@ def percent(value: float | None) -> str:
 def _size(value: float | None) -> str:
     if value is None:
         return UNKNOWN
-    return f"{value / GIB:,.1f}Gi" if value >= GIB else f"{value / (1 << 20):.0f}Mi"
+    if value >= GIB:
+        return f"{value / GIB:,.1f}Gi"
+    return "<1Mi" if 0 < value < 1 << 20 else f"{value / (1 << 20):.0f}Mi"
 
 
 def _whole(value: float | None, unit: str) -> str:

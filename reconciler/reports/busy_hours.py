@@ -1,31 +1,31 @@
 """Puts the GPU-hours that were measured, and busy, beside the booked ones of a usage report."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 from msgspec.structs import replace
 
 from reconciler.model.usage import OwnerUsage, ProjectUsage, Usage
 from reconciler.model.use_history import Account, GpuTime
-from reconciler.reports.timeline import HOUR
+from reconciler.reports.timeline import HOUR, Timeline
+from reconciler.reports.usage import department_spans
 
 Row = TypeVar("Row", ProjectUsage, OwnerUsage)
 _Parts = list[tuple[Account, GpuTime]]
 
 
-def with_busy_hours(usage: Usage, times: Mapping[Account, GpuTime]) -> Usage:
-    """`times` are those of the report's period. A department has those of the projects that are listed under it."""
-    parents = {each.project: each.parent for each in usage.projects}
+def with_busy_hours(
+    usage: Usage, timeline: Timeline, between: Callable[[float, float], Mapping[Account, GpuTime]]
+) -> Usage:
+    """A department has a project's time while the project was in it, as with booked time."""
     of_projects: defaultdict[tuple[str, str], _Parts] = defaultdict(list)
     of_owners: defaultdict[tuple[str, str, str], _Parts] = defaultdict(list)
-    for account, time in times.items():
-        of_owners[account.project, account.owner, account.group].append((account, time))
-        path = [account.project]
-        while (parent := parents.get(path[-1])) and parent not in path:
-            path.append(parent)
-        for name in path:
-            of_projects[name, account.group].append((account, time))
+    for start, end, paths in department_spans(timeline, usage.since, usage.until):
+        for account, time in between(start, end).items():
+            of_owners[account.project, account.owner, account.group].append((account, time))
+            for name in paths.get(account.project, [account.project]):
+                of_projects[name, account.group].append((account, time))
     return replace(
         usage,
         projects=tuple(_filled(x, of_projects[x.project, x.group]) for x in usage.projects),

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate, pairwise, takewhile
+from itertools import accumulate, groupby, pairwise, takewhile
 from math import inf
 from statistics import median
 from typing import NamedTuple
@@ -89,6 +89,16 @@ def levels(
                 level += steps[key][start]
                 found[key].append(UsageLevel(start, stop, level, quotas.get(key, 0)))
     return found
+
+
+def department_spans(
+    timeline: Timeline, since: float, until: float
+) -> Iterator[tuple[float, float, dict[str, list[str]]]]:
+    """The stretches in which no project moved: each one's start, its end, and by project, that and its departments."""
+    spans = _quota_spans(timeline, since, until)
+    for paths, group in groupby(spans, lambda x: {name: _path(x[0].shares, name) for name in x[0].shares}):
+        alike = list(group)
+        yield alike[0][0].start, alike[-1][1], paths
 
 
 def _quota_spans(timeline: Timeline, since: float, until: float) -> list[tuple[QuotaSpan, float]]:

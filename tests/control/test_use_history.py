@@ -155,6 +155,25 @@ def test_busy_idle_and_unknown_time_are_kept_apart_by_project_and_owner(tmp_path
     assert "▇" * 24 + "█" * 12 in detail and "gpu-1" in detail
 
 
+def test_busy_time_follows_a_project_and_a_pool_that_move_as_booked_time_does(tmp_path):
+    lab = Lab().pool().projects(a=1, old=None, new=None).put("Project", "a", parent="old").job("a/train")
+    cluster = Sampled(lab, tmp_path)
+    cluster.levels["a/train"] = 0.5
+    for kind, name, change in (("Project", "a", {"parent": "new"}), ("NodePool", "gpu", {"quotaGroup": "x"})):
+        cluster.run_for(60)
+        lab.put(kind, name, **change)
+        cluster.settle()
+    cluster.run_for(120)
+    rows = cluster.read(reads.usage).projects
+    assert {(x.project, x.group): round(60 * x.busy_hours, 1) for x in rows} == {
+        ("old", "default"): 0.5,
+        ("new", "default"): 0.5,
+        ("new", "x"): 1,
+        ("a", "default"): 1,
+        ("a", "x"): 1,
+    }
+
+
 def test_a_job_keeps_its_history_when_it_ends_and_a_namesake_gets_none_of_it(tmp_path):
     cluster = one_job(tmp_path)
     cluster.run_for(30)

@@ -311,8 +311,8 @@ def usage(view: ClusterView, seconds: Seconds = 30 * 86400) -> Usage:
     view.leave_out_removed_jobs()
     world = view.world_or_empty
     since = world.now - seconds
-    booked = usage_report(view.timeline_since(since), since, world.now, world.events)
-    return view.real_use.with_busy_hours(booked)
+    timeline = view.timeline_since(since)
+    return view.real_use.with_busy_hours(usage_report(timeline, since, world.now, world.events), timeline)
 
 
 @for_users(hiding.nothing)

@@ -11,9 +11,10 @@ from reconciler.backends.protocol import Backend
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.samples import NodeSample
 from reconciler.model.usage import Usage
-from reconciler.model.use_history import Account, AttemptHistory, GpuTime
+from reconciler.model.use_history import AttemptHistory
 from reconciler.reports.busy_hours import with_busy_hours
-from reconciler.store.use_history import UseStore
+from reconciler.reports.timeline import Timeline
+from reconciler.store.use_history import BusyTotals, UseStore
 
 
 class ServedUse(NamedTuple):
@@ -36,9 +37,9 @@ class RealUse:
         source = self._served or self._backend
         return source.samples() if source else {}
 
-    def with_busy_hours(self, usage: Usage) -> Usage:
+    def with_busy_hours(self, usage: Usage, timeline: Timeline) -> Usage:
         try:
-            return with_busy_hours(usage, self._between(usage.since, usage.until))
+            return with_busy_hours(usage, timeline, self._totals().between)
         except ReconcilerError as error:
             return replace(usage, warnings=(*usage.warnings, f"busy GPU-hours are unknown: {error.message}"))
 
@@ -48,16 +49,16 @@ class RealUse:
         except ReconcilerError:
             return None
 
-    def _between(self, since: float, until: float) -> dict[Account, GpuTime]:
+    def _totals(self) -> UseStore | BusyTotals:
         if store := self._store():
-            return store.between(since, until)
+            return store
         if self._backend is None:
-            return {}
+            return BusyTotals([], [])
         from reconciler.backends.kubernetes.backend import KubernetesBackend
         from reconciler.backends.kubernetes.busy_totals import TotalsCopy
 
         assert isinstance(self._backend, KubernetesBackend)
-        return TotalsCopy.of(self._backend.api).read().between(since, until)
+        return TotalsCopy.of(self._backend.api).read()
 
     def _store(self) -> UseStore | None:
         if self._served:

@@ -45,7 +45,7 @@ def usage_page(cached: CachedView, since: str = "", until: str = "") -> dict[str
     is_shortened, start = start < timeline.began, min(max(start, timeline.began), end)
     found = levels(timeline, start, end, cached.view.world.events)
     usage = usage_from_levels(timeline, found, start, end, cached.view.world.events)
-    usage = cached.view.real_use.with_busy_hours(usage)
+    usage = cached.view.real_use.with_busy_hours(usage, timeline)
     top = round_top(max((max(x.used, x.quota) for each in found.values() for x in each), default=0) / MILLION)
     palette, charts = palette_of(cached), []
     for use in usage.projects:

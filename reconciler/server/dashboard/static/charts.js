@@ -13,7 +13,8 @@ const periodOf = (plot) => [plot.dataset.since * 1000, plot.dataset.until * 1000
 export function addTicks(root) {
   for (const plot of root.querySelectorAll(".plot")) {
     const [since, until] = periodOf(plot);
-    const step = STEPS.find((each) => each * MOST_TICKS > until - since) ?? Math.ceil((until - since + 1) / MOST_TICKS / DAY) * DAY;
+    const most = (step) => (step < MINUTE ? MOST_TICKS / 2 : MOST_TICKS); // labels with seconds are wider
+    const step = STEPS.find((each) => each * most(each) > until - since) ?? Math.ceil((until - since + 1) / MOST_TICKS / DAY) * DAY;
     const ticks = plot.querySelector(".ticks");
     ticks.replaceChildren();
     let lastDay;
