@@ -63,27 +63,27 @@ def test_output_is_followed_as_a_terminal_shows_it_and_downloaded_whole(page, fl
 
     expect(log).to_have_text(first)
     bar = b"#" * 60
-    frames = (b"\repoch %d %s\n\rbatch %d %s\x1b[K\x1b[A" % (n, bar, n, bar) for n in range(10_000))
+    frames = (b"\repoch %d %s\n\rbatch %d %s\x1b[K\x1b[A" % (n, bar, n, bar) for n in range(4000))
     write(b"\x1b[?25l" + b"".join(frames) + b"\n\n\x1b[2147483647S\x1b[32m<img src=x>\x1b(B\x1b[m \xe2\x9c")
     expect(log.locator(".ansi-2")).to_have_text("<img src=x>")
     write(b"\x93 " + b"w" * 700 + b"\n")
     expect(log).to_contain_text("✓")
-    bars = [f"{name} 9999 {bar.decode()}" for name in ("epoch", "batch")]
+    bars = [f"{name} 3999 {bar.decode()}" for name in ("epoch", "batch")]
     assert log.text_content().splitlines() == [first, *bars, f"<img src=x> ✓ {'w' * 700}"]
     assert page.evaluate("!window.ran && !document.querySelector('.log :not(span)')")
 
-    write(b"".join(b"line %d\n" % n for n in range(12_000)))
+    write(b"".join(b"line %d\n" % n for n in range(6000)))
     expect(page.locator("#output")).to_contain_text("Only the end is shown")
-    expect(log).to_contain_text("line 11999")
-    assert log.evaluate("log => log.childElementCount < 10_200 && log.scrollTop > 0")
+    expect(log).to_contain_text("line 5999")
+    assert log.evaluate("log => log.childElementCount < 5200 && log.scrollTop > 0")
     log.evaluate("log => log.scrollTop = 40")
-    write(b"".join(b"line %d\n" % n for n in range(12_000, 12_300)))
+    write(b"".join(b"line %d\n" % n for n in range(6000, 6300)))
     fleet.remove("talk")
     expect(page.locator("h1")).to_contain_text("removed")
-    expect(log).to_contain_text("line 12299")
+    expect(log).to_contain_text("line 6299")
     assert log.evaluate("log => log.scrollTop") == 40
     numbers = [int(line.split()[1]) for line in log.text_content().splitlines()]
-    assert numbers == list(range(numbers[0], 12_300))
+    assert numbers == list(range(numbers[0], 6300))
 
     whole = page.request.get(page.get_by_role("link", name="Download").get_attribute("href")).body()
     assert whole == feed.read_bytes().replace(b"a-secret-value", b"*" * 14)

@@ -5,7 +5,7 @@
 
 import { Terminal } from "./xterm-headless.js";
 
-const MOST_ROWS = 10_000;
+const MOST_ROWS = 5000;
 const SIZE = { cols: 300, rows: 100 };
 const REPEATING = "bILMSTZ"; // codes that do something as often as they are told
 
