@@ -135,11 +135,12 @@ class UseStore:
 
     def add_points(self, new: Iterable[NewPoint]) -> None:
         with self._transaction() as db:
-            for serial, job, number, started_at, simulated, point in new:
+            for (serial, job, number, started_at, simulated), group in groupby(new, lambda each: each[:-1]):
                 query = "SELECT points FROM attempts WHERE serial = ? AND started_at = ?"
                 row = db.execute(query, (serial, started_at)).fetchone()
-                points = _extended(row[0] if row else b"", point, started_at)
-                values = (serial, job, number, started_at, point.end, simulated, points)
+                points = [each.point for each in group]
+                packed = _extended(row[0] if row else b"", points, started_at)
+                values = (serial, job, number, started_at, points[-1].end, simulated, packed)
                 db.execute("INSERT OR REPLACE INTO attempts VALUES (?, ?, ?, ?, ?, ?, ?)", values)
 
     def add_totals(self, totals: BusyTotals, *, replacing: bool = False) -> None:
@@ -225,12 +226,12 @@ def _spare(times: Sequence[float], now: float) -> Iterator[float]:
             yield at
 
 
-def _extended(packed: bytes, point: UsePoint, began: float) -> bytes:
+def _extended(packed: bytes, new: list[UsePoint], began: float) -> bytes:
     """Only the last point is unpacked, unless the step has just doubled."""
-    step = step_for(point.end - began)
+    step = step_for(new[-1].end - began)
     last = _points(packed[-_POINT.size :], began)
     kept = len(packed) - _POINT.size if last and step_for(last[0].end - began) == step else 0
-    points = [*(last if kept else _points(packed, began)), point]
+    points = [*(last if kept else _points(packed, began)), *new]
     slots = groupby(points, lambda each: (each.start - began) // step)
     return packed[:kept] + b"".join(_packed(merged(list(within)), began) for _, within in slots)
 

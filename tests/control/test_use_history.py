@@ -265,8 +265,8 @@ def test_thinning_an_attempt_keeps_its_means_and_an_even_resolution(tmp_path, se
             UsePoint(now, now + seconds, seconds, chance.random(), 1e10, None, 50, chance.random(), 1)
         )
         now += seconds + chance.choice((0, 0, 0, 900))
-    store.add_points(NewPoint(1, "a/long", 1, 1.7e9, False, each) for each in points)
-    kept = store.attempt("a/long", 1).points
+    store.add_points(NewPoint(serial, f"a/{serial}", 1, 1.7e9, False, x) for x in points for serial in (1, 2))
+    kept = store.attempt("a/1", 1).points
     assert MOST_POINTS / 2 <= len(kept) <= MOST_POINTS
     assert all(a.end <= b.start < a.start + 4 * HOUR for a, b in pairwise(kept))
     thinned, whole = merged(kept), merged(points)

@@ -7,10 +7,12 @@ from msgspec.structs import replace
 
 from reconciler.model.gpu_map import GpuPiece
 from reconciler.model.project_marks import project_marks
+from reconciler.model.samples import GpuSample, NodeSample, ReplicaSample
 from reconciler.render.gpu_map import watch_text
 from reconciler.server.dashboard.map_shapes import Palette, blocks
 from reconciler.server.dashboard.overview import overview
 from reconciler.server.dashboard.rendering import render
+from reconciler.server.dashboard.use_painter import UsePainter
 from tests.support.clusters import Lab
 from tests.support.dashboard import text_of, view_of
 
@@ -75,6 +77,20 @@ def test_a_large_cluster_has_a_dot_for_every_gpu_and_fits_a_terminal():
     screen = screen_of(cached, 80, 24)
     assert len(screen) <= 24 and max(map(len, screen)) <= 80
     assert screen[-1].startswith("    A" + "█" * 36 + "B")
+
+
+def test_dots_that_are_coloured_by_use_are_unknown_where_there_is_no_sample():
+    lab = Lab().projects(a=3).pool(count=2, gpus=2).job("a/gang", replicas=3)
+    lab.apply()
+    cached, attempt = view_of(lab), lab.records.jobs["a/gang"].attempt
+    for rank, level in enumerate((0.0, 0.7)):
+        node = attempt.placements[rank].node
+        others = cached.view.real_use.samples.get(node, NodeSample(0, 10)).replicas
+        replicas = (*others, ReplicaSample(attempt.serial, rank, (GpuSample(level),)))
+        cached.view.real_use.samples[node] = NodeSample(lab.now, 10, (), replicas)
+    (block,) = blocks(cached.overview.nodes, UsePainter(cached))
+    dots = {name: path.count("M") for name, path in block.paths.items()}
+    assert dots == {"use-0": 1, "use-3": 1, "use-unknown": 1, "free": 1}
 
 
 def test_text_from_the_cluster_stays_text():
