@@ -45,6 +45,22 @@ def event_views(log: Iterable[e.LoggedEvent]) -> Iterator[EventView]:
             yield EventView(entry.serial, entry.at, described[0], job, node, described[1])
 
 
+def has_every_cause(log: Iterable[e.LoggedEvent], since: int) -> bool:
+    """Whether the log has the order to stop of each attempt that stopped at this serial or later."""
+    ordered = set()
+    for entry in log:
+        if isinstance(event := entry.event, e.StopOrdered):
+            ordered.add(event.job)
+        elif (
+            isinstance(event, e.Ended)
+            and event.how == "stopped"
+            and entry.serial >= since
+            and event.job not in ordered
+        ):
+            return False
+    return True
+
+
 def stop_cause(event: e.StopOrdered) -> str:
     if event.reason == "idle":
         return f"displaced by {event.claimant}, as its GPUs were idle"

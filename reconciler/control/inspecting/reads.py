@@ -44,7 +44,7 @@ from reconciler.repo.suggest import closest, did_you_mean
 from reconciler.reports import views
 from reconciler.reports.calendar_views import coming_windows, reservation_views
 from reconciler.reports.cron_runs import finished_runs
-from reconciler.reports.event_text import RUNS_AGAIN, describe_attempt, event_views
+from reconciler.reports.event_text import RUNS_AGAIN, describe_attempt, event_views, has_every_cause
 from reconciler.reports.explain import explain_job, explain_node
 from reconciler.reports.forecast import forecast, shares
 from reconciler.reports.gpu_map import gpu_map
@@ -282,9 +282,9 @@ def events(view: ClusterView, job: str = "", node: str = "", limit: Positive = N
     asked = limit
     while True:  # the planner's bookkeeping isn't shown, so `limit` stored events may be too few
         log = view.backend.events(job_id, node, limit=asked)
-        shown = list(event_views(log))
-        if len(shown) >= limit or len(log) < asked:
-            return shown[-limit:]
+        shown = list(event_views(log))[-limit:]
+        if len(log) < asked or (len(shown) == limit and has_every_cause(log, shown[0].serial)):
+            return shown
         asked *= 4
 
 
