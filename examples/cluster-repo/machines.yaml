@@ -12,7 +12,6 @@ spec:
   cpu: 32
   memory: 256Gi
   load:
-    - {jobs: notebook*, utilisation: 0%, gpuMemory: 3Gi}
     - {jobs: sweep*, utilisation: 55%, gpuMemory: 14Gi}
     - {utilisation: 95%, gpuMemory: 68Gi}
 ---
@@ -27,7 +26,7 @@ spec:
   cpu: 16
   memory: 64Gi
   load:
-    - {jobs: notebook*, utilisation: 0%, gpuMemory: 3Gi}
+    - {jobs: preview, utilisation: 0%, gpuMemory: 3Gi}
     - {utilisation: 30%, gpuMemory: 6Gi}
 ---
 apiVersion: reconciler/v1
@@ -41,5 +40,4 @@ spec:
   cpu: 16
   memory: 128Gi
   load:
-    - {jobs: notebook*, utilisation: 0%, gpuMemory: 3Gi}
     - {utilisation: 75%, gpuMemory: 14Gi}

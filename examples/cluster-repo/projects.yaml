@@ -7,6 +7,7 @@ spec:
   quota: 3
   paths: [jobs/vision/]
   members: [ana, ben]
+  idleTimeout: 2m  # hours would be usual
 ---
 apiVersion: reconciler/v1
 kind: Project

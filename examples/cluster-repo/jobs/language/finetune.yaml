@@ -9,7 +9,7 @@ spec:
   env: {EPOCHS: 3}
   command: |
     echo "fine-tuning for $EPOCHS epochs on $RECONCILER_NODE with $CUDA_VISIBLE_DEVICES"
-    sleep 1
+    sleep ${RUN_FOR:-1}
 ---
 apiVersion: reconciler/v1
 kind: Job

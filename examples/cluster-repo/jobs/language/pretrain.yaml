@@ -11,5 +11,5 @@ spec:
   constraints: [gpu-type=a100, network-speed >= 100gbps]
   command: |
     echo "rank $NODE_RANK of $NNODES on $RECONCILER_NODE, meeting at $MASTER_ADDR:$MASTER_PORT"
-    sleep 1
+    sleep ${RUN_FOR:-1}
     echo "rank $NODE_RANK is done with $CUDA_VISIBLE_DEVICES"

@@ -12,4 +12,4 @@ spec:
   tolerations: [spot=true]
   command: |
     echo "training with learning rate $LR and seed $SEED on $RECONCILER_NODE"
-    sleep 1
+    sleep ${RUN_FOR:-1}
