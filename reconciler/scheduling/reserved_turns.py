@@ -109,6 +109,8 @@ class ReservedTurns:
     ) -> bool:
         most = _most_claimed(reserved, account)
         state, reservations, is_firm = self._state, self._state.reservations, not queued.job.terms.preemptible
+        if is_firm and any(each.used > each.most for each in account.quotas):
+            return False  # only as much as the job takes is added to a quota, so that would stay overfull
         reservations.add_to_quota(account, reserved.unused, reserved.firm_left * is_firm)
         job = candidate(state, queued, account.group)
         assert job, "a backlog has only jobs that its group could take"

@@ -197,3 +197,13 @@ def test_free_room_in_another_group_comes_before_a_stop():
     lab = cluster(b={"default": 8}).jobs("b", 8).after(60).pool("spare", gpus=4, quotaGroup="other")
     assert not stops(at(reserve(lab).job("a/run", gpus=4), START))
     assert lab.running()["a/run"] == ["spare-0"]
+
+
+def test_the_unused_part_of_it_does_not_make_up_for_an_overfull_quota():
+    """A claim that rested on that was made and dropped for ever."""
+    lab = Lab().pool(gpus=8).put("Project", "dept", quota=3).put("Project", "a", quota=3, parent="dept")
+    lab.now = 400 * 86400
+    lab.put("Project", "b", parent="dept").job("a/firm", 3, preemptible=False).after(100)
+    lab.put("Reservation", "r", project="b", gpus=4, start="1971-01-01T00:00Z", end="1972-01-01T00:00Z")
+    lab.put("Project", "dept", quota=2).put("Project", "a", quota=2).job("b/firm", preemptible=False)
+    assert not lab.settle().actions
