@@ -41,7 +41,10 @@ def test_our_listing_of_pools_comes_back_the_same(lab):
     assert "names no nodes" in lab.run("import", source, out).stderr
     lab.run("validate", "--strict", out)
     assert lab.json("plan", out)["blocked"] == []
-    assert lab.json("pools", out) == [pools[0], pools[1] | {"nodes": 1, "gpus": 2}]
+    assert lab.json("pools", out) == [
+        pools[0],
+        pools[1] | {"nodes": 1, "gpus": 2, "otherSchedules": {"default": 1}},
+    ]
 
 
 @pytest.mark.parametrize("source", ["pools", "response"])

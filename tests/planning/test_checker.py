@@ -61,7 +61,7 @@ def ignore_limits(patch):
 
 
 def ignore_budgets(patch):
-    patch.setattr(disruption_budget.DisruptionBudgets, "_spent", lambda self, pool: False)
+    patch.setattr(disruption_budget.DisruptionBudgets, "_spent", lambda *_: False)
 
 
 def skip_drains(patch):
