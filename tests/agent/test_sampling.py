@@ -91,6 +91,15 @@ def test_a_job_on_a_shared_gpu_is_idle_only_when_that_is_sure(
     ]
 
 
+def test_a_job_that_works_on_another_gpu_than_its_own_is_not_idle(nvml, devices):
+    other = nvml.gpus[1]
+    other.processes.use((12, 100, 70))
+    meter = devices.meter()
+    for percent, expected in ((70, [None, 0]), (0, [0, 0])):
+        use = measured(meter, other, BOTH, [percent])
+        assert [use.by_replica[each][0].utilisation for each in (A, B)] == expected
+
+
 def test_under_mig_only_memory_is_known_of_a_job(nvml, devices):
     nvml.fit(machines.left_in_mig_mode())
     gpu, nvml.root = nvml.gpus[0], False

@@ -5,6 +5,9 @@ NVML lists only the processes that did something, so one that is missing looks i
 has other process ids than we do, as in a container, or credits its work to the MPS server. So a replica counts as
 idle only if the GPU was, or if all the work that was listed is known to be another replica's.
 
+Nor is a replica idle while it has a process on a busy GPU that isn't its own. It may have chosen that itself, or the
+GPUs' indices may have shifted since it started.
+
 In MIG mode NVML tells no utilisation at all, of the GPU or of a process.
 """
 
@@ -12,6 +15,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from reconciler.agent.devices import Devices
 from reconciler.agent.gpus import mig
@@ -60,7 +65,14 @@ class NvmlMeter:
         by_replica = {
             each: tuple(parts.get((each, index), GpuSample()) for index in each.gpus) for each in running
         }
-        return GpuUse(tuple(_mean_of(readings[gpu.uuid]) for gpu in gpus), by_replica)
+        cards = tuple(_mean_of(readings[gpu.uuid]) for gpu in gpus)
+        idle = [each for each, own in by_replica.items() if {part.utilisation for part in own} == {0}]
+        for index, gpu in enumerate(gpus):
+            if cards[index].utilisation and (outsiders := [each for each in idle if index not in each.gpus]):
+                pids = (self._memory_by_process(gpu) or {}).keys()
+                for stray in (each for each in outsiders if not pids.isdisjoint(running[each].pids)):
+                    by_replica[stray] = tuple(replace(part, utilisation=None) for part in by_replica[stray])
+        return GpuUse(cards, by_replica)
 
     def _read(self, api: Pynvml, handle: Handle, gpu: Gpu, users: frozenset[PlacedReplica]) -> _Reading:
         milliwatts = _ask(api, lambda: api.nvmlDeviceGetPowerUsage(handle))
