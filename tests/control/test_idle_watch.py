@@ -2,6 +2,7 @@
 
 import msgspec
 import pytest
+from msgspec.structs import replace
 
 from reconciler.control.applying.idle_watch import IdleWatch
 from reconciler.model import events as e
@@ -81,6 +82,15 @@ def test_unknown_use_never_counts_and_lifts_a_mark(unknown):
 
 def test_a_job_that_is_still_starting_is_not_idle():
     assert not Watched(starting=True).play(1200).is_marked
+
+
+def test_a_job_on_mig_is_not_idle_whatever_is_measured():
+    lab = Watched()
+    job = lab.records.jobs["a/gang"]
+    request = replace(job.attempt.request, mig_profile="1g.10gb")
+    lab.records.jobs["a/gang"] = replace(job, attempt=replace(job.attempt, request=request))
+    lab.restart()
+    assert not lab.play(1200).is_marked
 
 
 def test_a_step_lifts_a_mark_whose_samples_are_old_without_being_told():

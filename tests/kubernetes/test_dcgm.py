@@ -76,6 +76,8 @@ def test_mig_instances_are_their_pods_and_add_up_to_their_gpu():
     assert use_of(text, 1, ("ours/a", (0,), False)) == ([GpuSample(0.4286, 35 * MIB, 200)], part)
     as_two_gpus = [GpuSample(1, 30 * MIB, 200), GpuSample(0, 5 * MIB, 200)]
     assert use_of(text, 2, ("ours/a", (0,), False)) == (as_two_gpus, part)
+    without_profiling = lines(0, "ours/a", ("3g.40gb", 2), percent=0)
+    assert use_of(without_profiling, 1, ("ours/a", (0,), False)) == ([GpuSample()], [[GpuSample()]])
 
 
 @pytest.fixture
@@ -128,6 +130,13 @@ def test_use_is_read_from_each_nodes_exporter(connect, plane, kubelet, exporter,
         assert abs(sample.at - time.time()) < 60
         assert set(exporter.requests) == {("/metrics", False)}  # our token isn't sent to it
         with monkeypatch.context() as patch:
+            patch.setattr(dcgm_exporters, "_STUCK_AFTER", 0)
+            working, exporter.text = exporter.text, lines(0, percent=0, watts="61.337000")
+            eventually(lambda: "its figures have stopped changing" in caplog.text)
+            assert not backend.samples()
+            exporter.text = working
+            eventually(backend.samples)
+            caplog.clear()
             patch.setattr(dcgm_exporters, "_TIMEOUT", 0.2)
             exporter.is_stuck = True
             eventually(lambda: not backend.samples())

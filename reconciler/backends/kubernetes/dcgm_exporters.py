@@ -15,7 +15,7 @@ from reconciler.backends.kubernetes import resources
 from reconciler.backends.kubernetes.annotations import node_annotation
 from reconciler.backends.kubernetes.api import ApiError
 from reconciler.backends.kubernetes.cluster_cache import ClusterCache
-from reconciler.backends.kubernetes.dcgm_metrics import PodReplica, devices_in, node_use
+from reconciler.backends.kubernetes.dcgm_metrics import PodReplica, devices_in, node_use, sensor_readings
 from reconciler.backends.kubernetes.objects import KubeNode, Pod
 from reconciler.backends.kubernetes.pod_specs import settings_of
 from reconciler.backends.kubernetes.replicas import replicas_of
@@ -27,6 +27,7 @@ from reconciler.model.samples import SAMPLE_LIFETIME, SAMPLE_SECONDS, NodeSample
 _TIMEOUT = 3.0
 _AT_ONCE = 16
 _MOST_BYTES = 4 << 20
+_STUCK_AFTER = 300.0  # seconds with the very same figures
 
 _log = logging.getLogger("reconciler")
 
@@ -38,6 +39,7 @@ class DcgmExporters:
         self._state = state
         self._lock = threading.Lock()
         self._latest: dict[str, tuple[float, NodeSample]] = {}  # by node, with when it was read
+        self._unchanged: dict[str, tuple[str, float]] = {}  # by node, its figures and since when
         self._reading: dict[str, futures.Future[None]] = {}
         self._failing: set[str] = set()  # nodes, and "" for the list of exporters
         self._workers = futures.ThreadPoolExecutor(_AT_ONCE, "dcgm")
@@ -122,6 +124,8 @@ class DcgmExporters:
         try:
             if not (devices := devices_in(self._fetch(settings, pod))):
                 raise ReconcilerError("it has none of the metrics of GPUs' use")
+            if self._is_stuck(node.name, sensor_readings(devices)):
+                raise ReconcilerError("its figures have stopped changing; restart its Pod")
         except (ReconcilerError, urllib3.exceptions.HTTPError, OSError) as error:
             cause = error.message if isinstance(error, ReconcilerError) else error
             self._note_failure(node.name, f"can't read the DCGM exporter of {node.name}: {cause}")
@@ -131,6 +135,15 @@ class DcgmExporters:
         with self._lock:
             self._latest[node.name] = time.monotonic(), sample
             self._failing.discard(node.name)
+
+    def _is_stuck(self, node: str, readings: str) -> bool:
+        """An exporter that has lost DCGM goes on serving its last figures, which may be those of idle GPUs."""
+        now = time.monotonic()
+        last, since = self._unchanged.get(node, ("", now))
+        if not readings or readings != last:
+            self._unchanged[node] = readings, now
+            return False
+        return now - since > _STUCK_AFTER
 
     def _fetch(self, settings: DcgmExporter, pod: Pod) -> str:
         """Not through `KubeApi`, which would retry, and would take the exporter's clock for the cluster's."""

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from reconciler.model.samples import GpuSample, ReplicaSample, plausible_gpu, within
 
-_PERCENT = "DCGM_FI_DEV_GPU_UTIL"  # of one moment; MIG has none
+_PERCENT = "DCGM_FI_DEV_GPU_UTIL"  # of one moment; a MIG instance has none, or always 0
 _ACTIVE = "DCGM_FI_PROF_GR_ENGINE_ACTIVE"  # a ratio, and a mean since the last value; only data-centre cards have it
 _MIB_USED = "DCGM_FI_DEV_FB_USED"
 _WATTS = "DCGM_FI_DEV_POWER_USAGE"
@@ -24,6 +24,7 @@ _LINE = re.compile(
     rf"^((?:{_PERCENT}|{_ACTIVE}|{_MIB_USED}|{_WATTS}|{_DEGREES})\{{.{{0,4096}}\}}) +(\S+)", re.MULTILINE
 )
 _MOST_MIB = 1 << 26
+_MOST_WATTS = 10_000
 
 
 class PodReplica(NamedTuple):
@@ -47,7 +48,7 @@ class Device:
         value = self.values.get
         active, percent, mib = within(value(_ACTIVE), 1), within(value(_PERCENT), 100), value(_MIB_USED)
         active = active and round(active, 3)  # a few millionths are no work
-        utilisation = active if active or percent is None else percent / 100
+        utilisation = active if active or percent is None or self.slices else percent / 100
         memory = None if (mib := within(mib, _MOST_MIB)) is None else round(mib * (1 << 20))
         return plausible_gpu(GpuSample(utilisation, memory, value(_WATTS), value(_DEGREES)))
 
@@ -58,6 +59,12 @@ class _Series(NamedTuple):
     instance: str
     slices: int
     pod: str
+
+
+def sensor_readings(devices: Sequence[Device]) -> str:
+    """It keeps changing while the exporter works, as even an idle GPU's power does. Empty if it has no power."""
+    values = [each.values for each in devices]
+    return repr(values) if any(within(each.get(_WATTS), _MOST_WATTS) for each in values) else ""
 
 
 def devices_in(text: str) -> list[Device]:

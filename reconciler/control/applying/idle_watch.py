@@ -109,7 +109,7 @@ class IdleWatch:
         self, job_id: str, attempt: JobAttempt, samples: Samples, now: float
     ) -> e.Event | None:
         project = self._desired and self._desired.projects.get(project_of(job_id))
-        if not (project and (timeout := project.idle_timeout) and attempt.request.gpus):
+        if not (project and (timeout := project.idle_timeout) and _can_be_idle(attempt)):
             self._counts.pop(attempt.serial, None)
             return e.IdleMarkLifted(job_id, "timeout") if attempt.idle_for else None
         if (count := self._count(attempt, samples, timeout)) is None:
@@ -170,6 +170,11 @@ class IdleWatch:
         is_due = any(each.until >= last + STORE_EVERY for each in long.values())
         counts = {serial: IdleCount(int(each.seconds), each.until) for serial, each in long.items() if is_due}
         return e.IdleCounted(counts, tuple(sorted(ended))) if counts or ended else None
+
+
+def _can_be_idle(attempt: JobAttempt) -> bool:
+    """Of a MIG instance there is only DCGM's profiling metric, which is known to stick at zero under load."""
+    return attempt.request.mode not in ("none", "mig")
 
 
 def _utilisations(sample: NodeSample, serial: int, rank: int) -> list[float | None]:
