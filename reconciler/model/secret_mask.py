@@ -5,17 +5,22 @@ outlives the values that its job was given, and a deleted value must not be kept
 *fingerprints*: a line's first two bytes, its length and its hash. It hashes the output only where those two bytes
 occur. Each byte becomes one star, so no offset moves.
 
-A value is masked line by line, since tools indent lines, prefix them, and change their endings.
+A value is masked line by line, since tools indent lines, prefix them, and change their endings. It is also found
+where a tool such as `grep` has coloured a part of it, since a terminal shows it whole.
 """
 
 import hashlib
 import json
+import re
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 SHORTEST = 4  # bytes; a line such as `}` is no secret, and occurs everywhere
 _START = 2
+_COLOUR = re.compile(rb"\x1b\[[0-9;:]*[mK]")  # grep clears the rest of the line after each change
+_COLOUR_OR_BYTE = re.compile(b"(%s)|." % _COLOUR.pattern, re.DOTALL)
 
 
 class Fingerprint(NamedTuple):
@@ -74,6 +79,8 @@ class SecretMask:
         if cut_end:
             spans.append((self.unfinished_from(data), len(data)))
         covered = bytearray(data)
+        for first, end in self._coloured_matches(data):
+            covered[first:end] = _COLOUR_OR_BYTE.sub(lambda each: each[1] or b"*", data[first:end])
         for first, end in spans:
             covered[first:end] = b"*" * (end - first)
         return bytes(covered)
@@ -92,6 +99,17 @@ class SecretMask:
             elif data.endswith(start[:1]):
                 found.append(len(data) - 1)
         return min(found)
+
+    def _coloured_matches(self, data: bytes) -> Iterator[tuple[int, int]]:
+        plain, codes = _COLOUR.subn(b"", data)
+        if not (codes and (found := list(self._matches(plain)))):
+            return
+        places, skipped = [], [0]  # where each code would be in `plain`, and the bytes of those before it
+        for code in _COLOUR.finditer(data):
+            places.append(code.start() - skipped[-1])
+            skipped.append(skipped[-1] + len(code[0]))
+        for first, end in found:
+            yield first + skipped[bisect_right(places, first)], end + skipped[bisect_left(places, end)]
 
     def _matches(self, data: bytes) -> Iterator[tuple[int, int]]:
         for start, lengths in self._digests.items():

@@ -8,6 +8,7 @@ import pytest
 from reconciler.agent.supervisor import logs
 from reconciler.control.inspecting.masking import masked_hook_output, masked_log
 from reconciler.model.secret_mask import SecretMask, fingerprints
+from reconciler.reports.terminal_text import terminal_text
 from reconciler.wire.logs import LogChunk
 
 SECRET = "hf_abcdefghij"
@@ -50,6 +51,16 @@ def read_on(source, offset):
 )
 def test_every_line_of_a_value_is_covered(values, printed, shown):
     assert mask_of(*values).cover_text(printed) == shown
+
+
+def test_a_value_that_is_partly_coloured_is_covered_and_the_colours_are_kept(tmp_path):
+    red, plain = "\x1b[01;31m\x1b[K", "\x1b[m\x1b[K"
+    line = f"{red}key{plain}={red}%s{plain}%s{red}%s{plain} ok\n"
+    printed, shown = line % (SECRET[:3], SECRET[3:-1], SECRET[-1]) * 2, line % ("***", "*" * 9, "*") * 2
+    (tmp_path / "0.log").write_text(printed)
+    source = backend(tmp_path, running=False)
+    assert read_on(source, 0) == (shown.encode(), len(printed))
+    assert terminal_text(masked_hook_output(source, printed)).splitlines() == [f"key={'*' * 13} ok"] * 2
 
 
 @pytest.mark.parametrize("size", [9, 25])
