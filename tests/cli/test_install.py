@@ -1,5 +1,6 @@
 import json
 import shutil
+import zipfile
 
 from tests.support.cli import PROJECT
 from tests.support.installing import built_wheel, check, copy_project, new_python, without_this_python
@@ -28,6 +29,9 @@ def applies_the_example(lab, reconciler):
 
 def test_from_a_wheel_with_only_its_declared_dependencies(lab, tmp_path_factory):
     wheel = built_wheel(tmp_path_factory)
+    static = zipfile.Path(wheel, "reconciler/server/dashboard/static/")
+    assert (static / "xterm-headless.js").exists()
+    assert b"Permission is hereby granted" in (static / "xterm-headless.txt").read_bytes()
     reconciler = install(lab, wheel, with_dependencies=False)
     applies_the_example(lab, reconciler)
     assert reconciler("init", lab.top / "new")["installFrom"] == wheel.as_uri()
