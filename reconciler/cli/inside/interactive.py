@@ -21,8 +21,8 @@ def run_on_a_terminal(service: Service, command: Sequence[str], submit: Callable
     client, run = Client.of(service), InteractiveRun(command)
     job = submit(run.holder)
     leaving = {
-        number: signal.signal(number, signal.default_int_handler)
-        for number in (signal.SIGHUP, signal.SIGTERM)
+        number: signal.signal(number, lambda *_: run.interrupt())
+        for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTERM)
     }
     try:
         show_notice(job, "submitted")

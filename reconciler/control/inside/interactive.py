@@ -61,6 +61,12 @@ class InteractiveRun:
         name = f".reconciler-terminal-{os.urandom(6).hex()}"
         self.holder = _HOLDER.format(name=name, polls=CONNECT_SECONDS * 5)
         self._command = ("sh", "-c", _WRAPPER.format(name=name), "reconciler", *words_of(command))
+        self._is_interrupted = False
+
+    def interrupt(self) -> None:
+        """For a signal handler. It is remembered, since Python drops an exception that is raised in a finalizer."""
+        self._is_interrupted = True
+        raise KeyboardInterrupt
 
     def connect(
         self,
@@ -72,7 +78,7 @@ class InteractiveRun:
     ) -> RunningCommand:
         """Waits for the job to start, however long that takes, and says why it waits."""
         news, trouble = WaitingNews(service), ""
-        while True:
+        while not self._is_interrupted:
             try:
                 service.take_due_steps()
                 return RunningCommand(service.open_stream(job, 0, Exec(self._command, terminal(), term)))
@@ -86,3 +92,4 @@ class InteractiveRun:
                 trouble = outage.message
                 time.sleep(_RETRY_SECONDS)
             time.sleep(_POLL_SECONDS)
+        raise KeyboardInterrupt
