@@ -21,6 +21,7 @@ from reconciler.backends.protocol import Backend
 from reconciler.control.notifying import addresses
 from reconciler.control.notifying.notices import TELLING_EVENTS, Addressed, NoticeMemory, NoticeWriter
 from reconciler.control.notifying.outbox import Message, Outbox
+from reconciler.control.troubles import Troubles
 from reconciler.model.desired import DesiredState
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.records import Records
@@ -75,39 +76,28 @@ class Notifier:
         self._addresses_read_at = 0.0
         self._sends: dict[str, _Send] = {}  # by outbox
         self._failing: dict[str, Outbox] = {}  # those whose last try failed
-        self._troubles: dict[str, str] = {}  # by what it was doing
+        self._troubles = Troubles("the notifier")
 
     def open(self) -> None:
         """Before the control loop starts, so that a first server misses none of its own events."""
-        self._attempt("read its state", self._load)
-        self._attempt("store its state", self._save)
+        self._troubles.attempt("read its state", self._load)
+        self._troubles.attempt("store its state", self._save)
 
     def run(self, stopping: threading.Event) -> None:
         while not stopping.wait(_POLL):
             self.poll()
-        self._attempt("store its state", self._save_ended_sends)
+        self._troubles.attempt("store its state", self._save_ended_sends)
 
     def poll(self) -> None:
         if self._state is None:
-            self._attempt("read its state", self._load)
+            self._troubles.attempt("read its state", self._load)
         if state := self._state:
-            self._attempt("read the events", lambda: self._read_events(state))
-            self._attempt("send", lambda: self._send(state))
+            self._troubles.attempt("read the events", lambda: self._read_events(state))
+            self._troubles.attempt("send", lambda: self._send(state))
         warnings = tuple(self._warnings())
         for warning in set(warnings) - set(self.warnings):
             _log.warning(warning)
         self.warnings = warnings
-
-    def _attempt(self, task: str, work: Callable[[], None]) -> None:
-        try:
-            work()
-            self._troubles.pop(task, None)
-        except ReconcilerError as error:
-            self._troubles[task] = error.message
-        except Exception:
-            if task not in self._troubles:
-                _log.exception("the notifier failed")
-            self._troubles[task] = "the server's log has the cause"
 
     def _load(self) -> None:
         last = max((each.serial for each in self._sources.backend().events(limit=1)), default=0)
@@ -177,7 +167,7 @@ class Notifier:
         self._save()
 
     def _send(self, state: _State) -> None:
-        self._attempt("store its state", self._save_ended_sends)
+        self._troubles.attempt("store its state", self._save_ended_sends)
         now, due = self._clock(), {}
         for key, outbox in list(state.outboxes.items()):
             if key in self._sends or not self._cluster:
@@ -186,7 +176,9 @@ class Notifier:
                 due[key] = message
             elif outbox.is_empty and not outbox.is_resting(now):
                 del state.outboxes[key]
-        self._attempt("store its state", self._save)  # if the disk is full, the news matters all the more
+        self._troubles.attempt(
+            "store its state", self._save
+        )  # if the disk is full, the news matters all the more
         for key, message in due.items():
             outbox = state.outboxes[key]
             found = self._addresses_of(outbox.project, outbox.secret)
@@ -216,7 +208,7 @@ class Notifier:
             f"address {each.place + 1} in the secret {each.project}/{each.secret} didn't take the last notification"
             for each in (self._failing | slow).values()
         )
-        troubles = self._troubles.items() if in_use or not self._cluster else ()
+        troubles = self._troubles.by_task.items() if in_use or not self._cluster else ()
         return [*warnings, *(f"the notifier can't {task}: {cause}" for task, cause in troubles)]
 
 

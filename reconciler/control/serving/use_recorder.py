@@ -16,7 +16,7 @@ from typing import Protocol
 from reconciler.backends.protocol import Backend
 from reconciler.control.inspecting.real_use import ServedUse
 from reconciler.control.serving.use_tally import UseTally
-from reconciler.model.errors import ReconcilerError
+from reconciler.control.troubles import Troubles
 from reconciler.model.events import LoggedEvent, SessionOpened
 from reconciler.model.use_history import Account, GpuTime
 from reconciler.store.schema import DiskFull, disk_errors
@@ -57,7 +57,7 @@ class UseRecorder:
         self._is_open = False
         self._unwritten_start: list[Reading] = []  # so that nothing is spread over the time before it
         self._done_at = {"write": clock(), "thin": -inf, "copy": clock()}
-        self._troubles: dict[str, str] = {}  # by what it was doing
+        self._troubles = Troubles("the recorder of use")
 
     def run(self, stopping: threading.Event, may_copy: Callable[[], bool] = lambda: True) -> None:
         """`may_copy` says whether this server is still the leader."""
@@ -80,7 +80,9 @@ class UseRecorder:
                 self._attempt("stored", lambda: self._write(most))
             if self._is_due("copy", _COPY_EVERY):
                 self._attempt("copied", self._write_copy)
-        warnings = tuple(f"the history of use can't be {task}: {why}" for task, why in self._troubles.items())
+        warnings = tuple(
+            f"the history of use can't be {task}: {why}" for task, why in self._troubles.by_task.items()
+        )
         for warning in set(warnings) - set(self.warnings):
             _log.warning(warning)
         self.warnings = warnings
@@ -91,20 +93,15 @@ class UseRecorder:
         return is_due
 
     def _attempt(self, task: str, work: Callable[[], None]) -> None:
-        try:
+        def work_or_begin_anew() -> None:
             try:
                 work()
             except DamagedHistory as error:
                 _log.warning(f"{error.message}; the history of use begins anew")
                 self._store.delete()
                 work()
-            self._troubles.pop(task, None)
-        except ReconcilerError as error:
-            self._troubles[task] = error.message
-        except Exception:
-            if task not in self._troubles:
-                _log.exception("the recorder of use failed")
-            self._troubles[task] = "the server's log has the cause"
+
+        self._troubles.attempt(task, work_or_begin_anew)
 
     def _open(self) -> None:
         if self._copy and (copied := self._copy.read()).readings:
