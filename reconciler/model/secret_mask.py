@@ -6,21 +6,22 @@ outlives the values that its job was given, and a deleted value must not be kept
 occur. Each byte becomes one star, so no offset moves.
 
 A value is masked line by line, since tools indent lines, prefix them, and change their endings. It is also found
-where a tool such as `grep` has coloured a part of it, since a terminal shows it whole.
+where escape codes break it up, or the cursor draws it in parts, since a terminal shows it whole. Then all the text
+from its first part to its last is covered, and the codes are kept.
 """
 
 import hashlib
 import json
-import re
-from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from reconciler.model.shown_output import Shown, ShownOutput, starred
+
 SHORTEST = 4  # bytes; a line such as `}` is no secret, and occurs everywhere
 _START = 2
-_COLOUR = re.compile(rb"\x1b\[[0-9;:]*[mK]")  # grep clears the rest of the line after each change
-_COLOUR_OR_BYTE = re.compile(b"(%s)|." % _COLOUR.pattern, re.DOTALL)
+_ROOM_FOR_CODES = 32 << 10  # bytes, among those of one secret
+_LONG_CODE = 40  # two colours of 24 bits
 
 
 class Fingerprint(NamedTuple):
@@ -63,7 +64,7 @@ class SecretMask:
         self._digests: defaultdict[bytes, defaultdict[int, set[bytes]]] = defaultdict(
             lambda: defaultdict(set)
         )
-        self.reach = 0  # how far a secret can extend beyond a piece of output that holds some of it
+        self.reach = 0  # how far a secret's text can extend beyond a piece of output that holds some of it
         for start, length, digest in known:
             self._digests[start][length].add(digest)
             self.reach = max(self.reach, length - 1)
@@ -71,17 +72,24 @@ class SecretMask:
     def __bool__(self) -> bool:
         return bool(self._digests)
 
+    @property
+    def context(self) -> int:
+        """How much output around a piece is searched with it."""
+        return self.reach + _ROOM_FOR_CODES
+
     def cover(self, data: bytes, *, cut_start: bool = False, cut_end: bool = False) -> bytes:
         """Where output was cut off, whatever may be the rest of a secret is covered too."""
-        spans = list(self._matches(data))
+        output, covered = ShownOutput(data), bytearray(data)
+        spans = [
+            _span(shown, *each, len(data)) for shown in output.texts() for each in self._matches(shown.text)
+        ]
         if cut_start:
-            spans.append((0, len(data[: self.reach].partition(b"\n")[0])))
+            spans.append((0, self._end_of_cut_start(output.plain, data)))
         if cut_end:
             spans.append((self.unfinished_from(data), len(data)))
-        covered = bytearray(data)
-        for first, end in self._coloured_matches(data):
-            covered[first:end] = _COLOUR_OR_BYTE.sub(lambda each: each[1] or b"*", data[first:end])
-        for first, end in spans:
+        for first, end in _joined(spans):
+            covered[first:end] = starred(data[first:end])
+        for first, end in self._matches(data):
             covered[first:end] = b"*" * (end - first)
         return bytes(covered)
 
@@ -91,25 +99,29 @@ class SecretMask:
 
     def unfinished_from(self, data: bytes) -> int:
         """Where the data's end may be the beginning of a secret; its length if it can't be."""
-        line = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        found = [len(data)]
+        end = data[-self.context :]
+        found = [self._unfinished_from(end)]
+        for line in ShownOutput(end).open_lines():
+            if (at := self._unfinished_from(line.text)) < len(line.text):
+                found.append(_span(line, at, len(line.text), len(end))[0])
+        return len(data) - len(end) + min(found)
+
+    def _unfinished_from(self, text: bytes) -> int:
+        line = max(text.rfind(b"\n"), text.rfind(b"\r")) + 1
+        found = [len(text)]
         for start, lengths in self._digests.items():
-            if (at := data.find(start, max(line, len(data) - max(lengths) + 1))) >= 0:
+            if (at := text.find(start, max(line, len(text) - max(lengths) + 1))) >= 0:
                 found.append(at)
-            elif data.endswith(start[:1]):
-                found.append(len(data) - 1)
+            elif text.endswith(start[:1]):
+                found.append(len(text) - 1)
         return min(found)
 
-    def _coloured_matches(self, data: bytes) -> Iterator[tuple[int, int]]:
-        plain, codes = _COLOUR.subn(b"", data)
-        if not (codes and (found := list(self._matches(plain)))):
-            return
-        places, skipped = [], [0]  # where each code would be in `plain`, and the bytes of those before it
-        for code in _COLOUR.finditer(data):
-            places.append(code.start() - skipped[-1])
-            skipped.append(skipped[-1] + len(code[0]))
-        for first, end in found:
-            yield first + skipped[bisect_right(places, first)], end + skipped[bisect_left(places, end)]
+    def _end_of_cut_start(self, plain: Shown, data: bytes) -> int:
+        """The rest of a code that was cut in two passes for text."""
+        size = (
+            self.reach if data.startswith(plain.text[: self.reach + _LONG_CODE]) else self.reach + _LONG_CODE
+        )
+        return plain.place(len(plain.text[:size].partition(b"\n")[0]))
 
     def _matches(self, data: bytes) -> Iterator[tuple[int, int]]:
         for start, lengths in self._digests.items():
@@ -118,3 +130,19 @@ class SecretMask:
                 for length, digests in lengths.items():
                     if _digest(data[at : at + length]) in digests:
                         yield at, at + length
+
+
+def _span(shown: Shown, first: int, end: int, size: int) -> tuple[int, int]:
+    """The part of an output of that size which drew this part of the text. A gap has no place in it."""
+    places = [at for at in map(shown.place, range(first, end)) if at < size]
+    return min(places, default=size), max(places, default=size - 1) + 1
+
+
+def _joined(spans: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    found: list[tuple[int, int]] = []
+    for first, end in sorted(spans):
+        if found and first <= found[-1][1]:
+            found[-1] = found[-1][0], max(end, found[-1][1])
+        else:
+            found.append((first, end))
+    return found

@@ -29,11 +29,11 @@ def masked_log(backend: Backend, job: str, attempt: int, rank: int, offset: int)
     if not piece or not (mask := backend.secret_mask(project_of(job))):
         return piece
     start = piece.next_offset - len(piece)
-    before, cut_start = _before(read, offset, mask.reach) if start == offset else (b"", False)
+    before, cut_start = _before(read, offset, mask.context) if start == offset else (b"", False)
     data, end, cut_end = before + piece, len(before) + len(piece), False
     if mask.unfinished_from(data) < end:
         may_grow = backend.observe().is_running(job, attempt, rank)  # before the read, which then has it all
-        after, cut_end = _after(read, piece.next_offset, mask.reach)
+        after, cut_end = _after(read, piece.next_offset, mask.context)
         data += after
         if may_grow and not cut_end:
             end = min(end, mask.unfinished_from(data))
