@@ -19,27 +19,33 @@ from reconciler.planning.world import World
 from reconciler.reports.forecast import forecast, run_to_rest
 from reconciler.scheduling import openings, turn_filter
 from tests.support.clusters import DAY
-from tests.support.clusters_random import CONTENTION, BusyLab, RandomLab, seeds
+from tests.support.clusters_random import CONTENTION, BusyLab, BusyTimedLab, RandomLab, TimedLab, seeds
 
 
-@pytest.mark.parametrize("seed", seeds(120))
-def test_every_plan_passes_the_checker(seed):
-    lab = RandomLab(seed)
+def on_labs(usual_seeds):
+    """Runs a test on each kind of lab, with so many seeds."""
+    cases = [(lab, seed) for lab, count in usual_seeds.items() for seed in seeds(count)]
+    return pytest.mark.parametrize(("make_lab", "seed"), cases)
+
+
+@on_labs({RandomLab: 120, TimedLab: 24})
+def test_every_plan_passes_the_checker(make_lab, seed):
+    lab = make_lab(seed)
     for _ in lab.rounds(7):
         lab.apply()
 
 
-@pytest.mark.parametrize("seed", seeds(8))
-def test_every_plan_for_a_long_queue_passes_the_checker(seed):
-    lab = BusyLab(seed)
+@on_labs({BusyLab: 8, BusyTimedLab: 2})
+def test_every_plan_for_a_long_queue_passes_the_checker(make_lab, seed):
+    lab = make_lab(seed)
     for _ in lab.rounds(5):
         lab.apply()
 
 
-@pytest.mark.parametrize("seed", seeds(60))
-def test_crowded_clusters_come_to_rest_and_stay_there(seed):
+@on_labs({RandomLab: 60, TimedLab: 8})
+def test_crowded_clusters_come_to_rest_and_stay_there(make_lab, seed):
     """A cycle would show as a job that is displaced twice with no news in between."""
-    lab = RandomLab(seed, CONTENTION)
+    lab = make_lab(seed, CONTENTION)
     for _ in lab.rounds(8):
         stopped = [a.job for a in lab.apply().actions if isinstance(a, Stop) and a.claimant]
         assert len(stopped) == len(set(stopped))
@@ -140,8 +146,8 @@ def test_a_kept_world_steps_like_a_new_one(seed):
         lab.observed = world.observed()
 
 
-@pytest.mark.parametrize("seed", seeds(10))
-def test_a_world_that_is_kept_for_days_steps_like_a_new_one(seed):
+@on_labs({BusyLab: 10, BusyTimedLab: 2})
+def test_a_world_that_is_kept_for_days_steps_like_a_new_one(make_lab, seed):
     def advance_both(world, options):
         desired = replace(world.desired, jobs=dict(world.jobs), content_hash=world.content_hash)
         fresh = step(desired, world.observed(), world.now, CALENDAR, options)
@@ -149,7 +155,7 @@ def test_a_world_that_is_kept_for_days_steps_like_a_new_one(seed):
         assert (events, actions) == (fresh.events, fresh.actions)
         return events, actions
 
-    play(BusyLab(seed), seed, advance_both)
+    play(make_lab(seed), seed, advance_both)
 
 
 @pytest.mark.parametrize("seed", seeds(30))

@@ -1,38 +1,20 @@
-"""What holds on random clusters with pipelines, schedules, windows and reservations. See also PLANNER_SEEDS."""
+"""What else holds on random clusters with pipelines, schedules, windows and reservations. See `test_properties.py`."""
 
 import random
 
 import pytest
-from msgspec.structs import replace
 
-from reconciler.calendars import CALENDAR
 from reconciler.control.applying import world_cache
 from reconciler.model import events as e
 from reconciler.model.log_summary import LogSummary
 from reconciler.model.plan import Stop
 from reconciler.planning.jobs import requests
-from reconciler.planning.step import advance, step
 from reconciler.reports.timeline import Timeline
 from tests.control.test_world_cache import ServedLab
 from tests.planning.test_properties import give_every_turn, play
 from tests.support.checker_time import is_open, next_time
 from tests.support.clusters import DAY
 from tests.support.clusters_random import CONTENTION, BusyTimedLab, TimedLab, WithTime, seeds
-
-
-@pytest.mark.parametrize("seed", seeds(24))
-def test_every_plan_passes_the_checker(seed):
-    lab = TimedLab(seed)
-    for _ in lab.rounds(7):
-        lab.apply()
-
-
-@pytest.mark.parametrize("seed", seeds(8))
-def test_crowded_clusters_come_to_rest_and_displace_no_job_twice(seed):
-    lab = TimedLab(seed, CONTENTION)
-    for _ in lab.rounds(8):
-        stopped = [a.job for a in lab.apply().actions if isinstance(a, Stop) and a.claimant]
-        assert len(stopped) == len(set(stopped))
 
 
 @pytest.mark.parametrize("seed", seeds(6))
@@ -48,31 +30,12 @@ def test_jobs_do_not_displace_each_other_in_turn_however_much_news_comes(seed):
     assert len(taken) == len(set(taken))
 
 
-@pytest.mark.parametrize("seed", seeds(2))
-def test_every_plan_for_a_long_queue_passes_the_checker(seed):
-    lab = BusyTimedLab(seed)
-    for _ in lab.rounds(5):
-        lab.apply()
-
-
 @pytest.mark.parametrize("seed", seeds(5))
 def test_the_turn_filter_changes_no_decision(seed, monkeypatch):
     lab = BusyTimedLab(seed)
     filtered = play(lab, seed)
     give_every_turn(monkeypatch)
     assert filtered == play(lab, seed)
-
-
-@pytest.mark.parametrize("seed", seeds(2))
-def test_a_world_that_is_kept_for_days_steps_like_a_new_one(seed):
-    def advance_both(world, options):
-        desired = replace(world.desired, jobs=dict(world.jobs), content_hash=world.content_hash)
-        fresh = step(desired, world.observed(), world.now, CALENDAR, options)
-        events, actions = advance(world, options)
-        assert (events, actions) == (fresh.events, fresh.actions)
-        return events, actions
-
-    play(BusyTimedLab(seed), seed, advance_both)
 
 
 class ServedTimedLab(WithTime, ServedLab):
