@@ -119,7 +119,7 @@ def _survey_jobs(survey: Survey, observed: Observed) -> None:
         elif attempt:
             survey.jobs.setdefault(project, []).append(_job(survey, observed, job_id, attempt))
         elif record.is_over:
-            survey.remark("finished jobs are left out, and run again if added after an apply", job_id)
+            survey.remark("finished jobs are left out, and stay finished if put back within 30 days", job_id)
         else:
             survey.remark("jobs that aren't running are left out", job_id)
     spare = _capacity(survey, observed)

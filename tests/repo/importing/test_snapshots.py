@@ -99,6 +99,17 @@ def test_going_back_to_the_originals_restarts_nothing(cluster, tmp_path):
     assert planned(cluster.desired, after).plan.actions == ()
 
 
+def test_a_finished_job_is_left_out_and_stays_finished_when_it_is_put_back(cluster, tmp_path):
+    cluster.exit("b/slice")
+    cluster.settle()
+    result = import_repo("snapshot.json", msgspec.json.encode(snapshot_of(cluster.observed)), tmp_path)
+    assert any("stay finished" in each and "b/slice" in each for each in result.warnings)
+    after = planned(load(tmp_path).require(), cluster.observed).world.observed()
+    assert "b/slice" not in after.records.jobs
+    plan, world = planned(cluster.desired, after)
+    assert (plan.actions, world.records.jobs["b/slice"].outcome) == ((), "succeeded")
+
+
 @pytest.mark.parametrize("stage", [None, "reset", "setup"])
 def test_a_rollout_under_way_goes_no_further(cluster, tmp_path, stage):
     cluster.put("GpuPolicy", "iso", schedule="core_mem", hooks=HOOKS | {"setup": ["install-2"]})
