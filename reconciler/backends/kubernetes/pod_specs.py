@@ -299,7 +299,7 @@ def containers_of(
         "resources": {"requests": requests, "limits": {key: str(amount) for key, amount in limits.items()}},
         "volumeMounts": mounts,
     }
-    if launch.command or launch.workdir or launch.source or launch.upload:
+    if launch.command or launch.workdir or launch.source:
         main["workingDir"] = str(PurePosixPath(OWN_FOLDER, launch.workdir))
     if any("rdma" in name for name in limits):  # RDMA pins more memory than a container may lock
         main["securityContext"] = {"capabilities": {"add": ["IPC_LOCK"]}}
