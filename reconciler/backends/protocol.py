@@ -58,6 +58,9 @@ class Backend(Protocol):
         to read them leaves them out where they aren't needed.
         """
 
+    def now(self) -> float:
+        """By the clock of its events and samples, which may not be this machine's. From any thread."""
+
     def samples(self) -> dict[str, NodeSample]:
         """The latest use of each node of which it is known. From any thread, and with no lease.
 

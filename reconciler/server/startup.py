@@ -104,6 +104,7 @@ def run_server(settings: ServerSettings, on_progress: Callable[[Progress], None]
             ServedUse(UseStore(state_dir), backend.samples),
             backend_for_reads,
             TotalsCopy.of(replica.backend.api) if replica else None,
+            backend.now,
         )
         app = build_app(
             ServerContext(

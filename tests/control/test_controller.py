@@ -7,8 +7,10 @@ from contextlib import contextmanager
 import pytest
 
 from reconciler.backends.agents.backend import AgentsBackend
+from reconciler.backends.clock import WriterClock
 from reconciler.backends.local import LocalBackend
 from reconciler.calendars import CALENDAR
+from reconciler.control.applying.idle_watch import IdleWatch
 from reconciler.control.service import ReviewedRevision
 from reconciler.control.serving.controller import Controller
 from reconciler.model.errors import ReconcilerError
@@ -51,6 +53,16 @@ def test_going_back_is_followed_even_where_the_last_verdict_was_never_noted(cont
     assert controller.accepted.desired == second.desired
     controller.take_revision(first)
     assert controller.accepted.desired == first.desired
+
+
+def test_idleness_is_counted_by_the_back_ends_clock(tmp_path, monkeypatch):
+    """On Kubernetes that is the API server's."""
+    backend, times = AgentsBackend(tmp_path, "lab", WriterClock(lambda: time.time() + DAY)), []
+    monkeypatch.setattr(IdleWatch, "has_work", True)
+    monkeypatch.setattr(IdleWatch, "poll", lambda _, samples, now: times.append(now))
+    with running(backend) as controller:
+        threading.Thread(target=controller.watch_idle_jobs).start()
+        assert eventually(lambda: times)[0] == pytest.approx(backend.observe().at, abs=600)
 
 
 def test_apply_retries_the_resets_from_before_it_and_not_the_one_that_it_set_going(tmp_path):

@@ -43,4 +43,5 @@ def test_a_step_of_the_clusters_clock_is_recorded_before_it_counts(connect, monk
         assert backend.observe().at < before + HOUR
         backend.wait(0)
         assert backend.observe().at > before + HOUR
+        assert backend.now() > before + HOUR
         assert isinstance(backend.events()[-1].event, e.ClockStepped)

@@ -114,6 +114,9 @@ class AgentsBackend(FleetBackend):
             now = handler.liveness.tick()
             return Observed(target, now, handler.liveness.reports(), records, prerequisites=prerequisites)
 
+    def now(self) -> float:
+        return self._clock.now()
+
     def samples(self) -> dict[str, NodeSample]:
         with self._lock:
             self._handler.liveness.tick()

@@ -135,7 +135,7 @@ class KubernetesBackend:
                 " To start afresh, which runs every job again, delete the namespace and apply.",
             )
 
-    def _now(self) -> float:
+    def now(self) -> float:
         clock = self._clock
         return clock.now() if clock else self.api.now()
 
@@ -196,7 +196,7 @@ class KubernetesBackend:
         state = self._contents()  # first, so that every Pod that it knows of is in the list
         self._cache.refresh(watch=False)
         cluster = self._planned or (state.accepted.desired.cluster if state.accepted else Cluster(""))
-        now = self._now()
+        now = self.now()
         objects = self._cache.objects_of(state.head.store)
         being_deleted = (pod.metadata.deletion_timestamp for pod in objects.pods.values())
         if not self.election.is_held and any(being_deleted):

@@ -94,6 +94,10 @@ class LocalBackend(FleetBackend):
         present = still_present(reports, records.nodes, placed)
         return Observed(self.target, time.time(), present, records, prerequisites=prerequisites)
 
+    def now(self) -> float:
+        writer = self._writer
+        return writer.fleet.clock.now() if writer else time.time()
+
     def samples(self) -> dict[str, NodeSample]:
         if self._leased:
             writer = self._writer

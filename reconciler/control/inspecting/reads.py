@@ -300,8 +300,8 @@ def job_events(view: ClusterView) -> list[LoggedEvent]:
 @plan_read
 def history(view: ClusterView, seconds: Period = None) -> RecordedWorkload:
     """The jobs of the last so many seconds, or of all time, as a workload with no command, env or output."""
-    log = view.backend.events() if view.backend else []
-    return recorded_workload(log, view.desired, -inf if seconds is None else time.time() - seconds)
+    log, now = (view.backend.events(), view.backend.now()) if view.backend else ([], time.time())
+    return recorded_workload(log, view.desired, -inf if seconds is None else now - seconds)
 
 
 @for_users(hiding.nothing)

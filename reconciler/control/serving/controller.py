@@ -104,12 +104,12 @@ class Controller:
 
     def watch_idle_jobs(self) -> None:
         """Until `stop`, on a thread of its own. It wakes the loop only when there is something to record."""
-        pause = _SHORTEST_POLL
+        backend, pause = self._backend, _SHORTEST_POLL
         while not self._stopping.wait(pause):
             began = time.thread_time()
             try:
-                if self._idle_watch.has_work and self._idle_watch.poll(self._backend.samples(), time.time()):
-                    self._backend.interrupt()
+                if self._idle_watch.has_work and self._idle_watch.poll(backend.samples(), backend.now()):
+                    backend.interrupt()
             except Exception:
                 _log.exception("idle jobs weren't counted")
             pause = min(max(_REST_PER_COST * (time.thread_time() - began), _SHORTEST_POLL), _LONGEST_POLL)
