@@ -5,9 +5,12 @@ threads. So callers take turns, and hold no thread while they wait: agents need 
 
 A view expires after three times what it cost to build. It is then reused if the cluster hasn't changed, and
 rebuilt otherwise. A slow rebuild runs in the background, and callers get the old view meanwhile.
+
+Work that may read years of the event log takes turns of its own, so that nobody else waits for it.
 """
 
 import asyncio
+import copy
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -30,6 +33,7 @@ _SLOW = 0.3  # a view that takes longer is rebuilt in the background
 _STALE = 20.0  # a view that expired so long ago isn't shown, even during a rebuild
 _LONGEST_REUSE = 15.0  # of a view whose cluster hasn't changed
 _MOST_MEMOIZED = 64
+_APART_IS_KEPT = 600.0
 
 
 class CachedView:
@@ -60,6 +64,12 @@ class CachedView:
             del self._memos[next(iter(self._memos))]
         return found
 
+    def apart(self, totals: EventTotals) -> "CachedView":
+        """A copy that shares only the view, for use at the same time as this one."""
+        other = copy.copy(self)
+        other.totals, other._memos = totals, {}
+        return other
+
     def is_current(self, later: ClusterView) -> bool:
         old, new = self.view.observed, later.observed
         return (
@@ -85,11 +95,25 @@ class ViewCache:
         self._cost = 0.0
         self._expires = 0.0
         self._renewal: threading.Thread | None = None
+        self._apart_lock = asyncio.Lock()
+        self._apart: CachedView | None = None
+        self._apart_used_at = 0.0
 
     async def use(self, work: Callable[[CachedView], T]) -> T:
         """Runs `work` in a thread, for one caller at a time."""
         async with self._lock:
             return await run_in_threadpool(lambda: work(self._current()))
+
+    async def use_apart(self, work: Callable[[CachedView], T]) -> T:
+        """As `use`, but beside its callers. So `work` may look at the view's records, but not ask the planner."""
+        async with self._apart_lock:
+            shared, apart = await self.use(lambda cached: cached), self._apart
+            if apart is None or apart.view is not shared.view:
+                apart = shared.apart(apart.totals if apart else EventTotals())
+            try:
+                return await run_in_threadpool(work, apart)
+            finally:
+                self._apart, self._apart_used_at = apart, time.monotonic()
 
     def _current(self) -> CachedView:
         renewal = self._renewal if self._renewal and self._renewal.is_alive() else None
@@ -117,5 +141,7 @@ class ViewCache:
             cached = CachedView(view, self._totals)
             self._cost = time.monotonic() - began
         now = time.monotonic()
+        if now > self._apart_used_at + _APART_IS_KEPT:
+            self._apart = None
         self._cached, self._expires = cached, now + max(_SHORTEST_LIFE, _LIFE_PER_COST * (now - began))
         return cached

@@ -1,5 +1,7 @@
 """One declaration gives a read its route, its description and its client. The server runs in this process."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import httpx
@@ -86,6 +88,26 @@ def test_only_a_cached_read_may_be_out_of_date(applied, monkeypatch, declare, id
         applied.write("more", job("b1", "team-b", resources={"gpus": 2}))
         applied.apply()
         assert [each.name for each in client.read(added, 2)] == idle_later
+
+
+def test_no_page_waits_for_the_usage_of_a_long_period(applied, monkeypatch):
+    reading, may_end, real = threading.Event(), threading.Event(), LocalBackend.events_since
+
+    def events_since(backend, at):
+        if at < backend.now() - 365 * 86400:
+            reading.set()
+            may_end.wait()
+        return real(backend, at)
+
+    monkeypatch.setattr(LocalBackend, "events_since", events_since)
+    with clients(applied) as (http, _), ThreadPoolExecutor(1) as threads:
+        long = threads.submit(http.get, "/usage?since=9999d", timeout=120)
+        try:
+            assert reading.wait(60)
+            assert all("team-a" in http.get(each, timeout=30).text for each in ("/", "/usage", "/metrics"))
+        finally:
+            may_end.set()
+        assert "team-a" in long.result().text
 
 
 def test_the_routes_and_parameters_that_clients_rely_on_are_there(applied):

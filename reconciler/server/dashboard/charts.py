@@ -31,6 +31,11 @@ class TeamTotal(NamedTuple):
     over_quota: float
 
 
+def may_be_long(since: str = "", until: str = "") -> bool:
+    """Whether the period may begin before the events that the server keeps in memory."""
+    return since not in ("", *_PERIODS)
+
+
 def usage_page(cached: CachedView, since: str = "", until: str = "") -> dict[str, object]:
     """Each is a duration before now, or a date in the Cluster's time zone."""
     since, zone = since.strip() or "24h", cached.view.desired.cluster.time_zone

@@ -51,8 +51,15 @@ def add_dashboard(app: FastAPI) -> None:
 
 
 def _add_page(
-    path: str, section: str, template: str, values: Callable[..., dict[str, object]], *, hide: _Hiding
+    path: str,
+    section: str,
+    template: str,
+    values: Callable[..., dict[str, object]],
+    *,
+    hide: _Hiding,
+    is_slow: Callable[..., bool] | None = None,
 ) -> None:
+    """`is_slow` is given the URL's parameters, and says whether other pages must not wait for this one."""
     is_personal = "caller" in inspect.signature(values).parameters
 
     async def show(request: Request, **arguments: object) -> Response:
@@ -93,8 +100,9 @@ def _add_page(
                 rendered,
             )
 
+        use = state.view_cache.use_apart if is_slow and is_slow(**arguments) else state.view_cache.use
         try:
-            return send(request, await state.view_cache.use(page))
+            return send(request, await use(page))
         except (HttpError, ReconcilerError) as error:
             failure = render("failure.html", section=section, status=None, error=error)
             return send(request, failure, error.status if isinstance(error, HttpError) else 503)
@@ -121,5 +129,5 @@ _add_page("/jobs/{project}/{name}", "Jobs", "job.html", job_page.job, hide={**_W
 _add_page("/events", "Events", "events.html", events_page.events_page, hide=_EVENTS)
 _add_page("/nodes", "Nodes", "nodes.html", node_pages.nodes, hide={})
 _add_page("/nodes/{name}", "Nodes", "node.html", node_pages.node, hide=_WHY)
-_add_page("/usage", "Usage", "usage.html", charts.usage_page, hide={})
+_add_page("/usage", "Usage", "usage.html", charts.usage_page, hide={}, is_slow=charts.may_be_long)
 _add_page("/calendar", "Calendar", "calendar.html", calendar_page.calendar, hide={})
