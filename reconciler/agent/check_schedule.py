@@ -13,7 +13,8 @@ from collections.abc import Collection, Sequence
 from math import inf
 from typing import NamedTuple, Protocol
 
-from reconciler.agent.reset_sequence import OUTPUT_CHARACTERS, TRIES
+from reconciler.agent.reset_sequence import TRIES
+from reconciler.model.hook_output import kept_output
 from reconciler.model.node_reports import CheckResult
 from reconciler.model.policy import HealthCheck
 
@@ -115,5 +116,5 @@ class CheckSchedule:
         self._ended[name] = now
         self._vanished[name] = self._vanished[name] + 1 if end.vanished else 0
         if not 0 < self._vanished[name] < TRIES:
-            output = end.output[-OUTPUT_CHARACTERS:] if end.failure else ""
+            output = kept_output(end.output) if end.failure else ""
             self._results[name] = CheckResult(name, check.fingerprint, end.failure, output)

@@ -11,13 +11,13 @@ from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from reconciler.model.hook_output import kept_output
 from reconciler.model.node_reports import ResetStage, ResetStatus
 from reconciler.model.policy import Hook, Policy
 from reconciler.model.records import ResetOrder
 from reconciler.model.value import Value
 
 TRIES = 3  # of a hook that keeps vanishing
-OUTPUT_CHARACTERS = 4000
 
 
 class ResetProgress(Value, frozen=True):
@@ -89,7 +89,7 @@ def advance(progress: ResetProgress, steps: Sequence[ResetStep], executor: Reset
     if result.vanished and progress.tries + 1 < TRIES:
         return replace(progress, tries=progress.tries + 1)
     if result.failure and step.must_succeed:
-        output = executor.hook_output(progress)[-OUTPUT_CHARACTERS:]
+        output = kept_output(executor.hook_output(progress))
         return ResetProgress(replace(status, state="failed", message=result.failure, output=output))
     if (failure := executor.configure_gpus(step)) and step.must_succeed:
         return ResetProgress(replace(status, state="failed", message=failure))

@@ -41,8 +41,10 @@ def read(folder: Path, offset: int) -> tuple[bytes, int]:
 
 
 def tail(folder: Path, size: int) -> str:
+    """It begins with a whole line if it can, since the rest of a secret wouldn't be recognised."""
     data = b"".join(_segment(folder, start).read_bytes() for start in _starts(folder)[-2:])
-    return data[-size:].decode(errors="replace")
+    first_end = re.compile(rb"[\r\n](?=[^\r\n])").search(data, len(data) - size) if len(data) > size else None
+    return (data[first_end.end() :] if first_end else data[-size:]).decode(errors="replace")
 
 
 def cause_in(output: str) -> str:

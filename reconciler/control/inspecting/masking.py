@@ -13,10 +13,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from reconciler.agent.reset_sequence import OUTPUT_CHARACTERS
 from reconciler.backends.protocol import Backend
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import CheckFailed, Event, ResetEnded
+from reconciler.model.hook_output import OUTPUT_CHARACTERS
 from reconciler.model.jobs import project_of
 from reconciler.model.views import NodeExplanation
 from reconciler.wire.logs import LogChunk
