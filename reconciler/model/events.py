@@ -498,5 +498,7 @@ class LoggedEvent(Value, frozen=True):
 
     @classmethod
     def of(cls, serial: int, at: float, event: Event) -> "LoggedEvent":
-        """Without what not everybody may read."""
+        """Without what not everybody may read, and without counts that only the records need."""
+        if isinstance(event, IdleCounted):
+            return cls(serial, at, IdleCounted({}, ()))
         return cls(serial, at, replace(event, definition=None) if isinstance(event, Received) else event)

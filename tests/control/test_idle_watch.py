@@ -113,6 +113,7 @@ def test_a_longer_timeout_lifts_the_mark_and_keeps_the_count():
 def test_a_restart_keeps_the_count_unless_it_is_long_or_the_job_was_busy(outage, busy, is_kept):
     lab = Watched("3h").play(2 * HOUR + 60)
     assert lab.wakes == 12
+    assert lab.log[-1].counts and not e.LoggedEvent.of(1, 0, lab.log[-1]).event.counts
     lab.play(busy, first=(1, 0))
     counters = lab.records.counters
     assert msgspec.json.decode(msgspec.json.encode(counters), type=Counters) == counters

@@ -134,7 +134,7 @@ def test_a_rollout_begins_with_the_closed_node_and_reaches_healthy_ones_only_onc
     assert cordons(lab.settle()) == ["gpu-0", "gpu-1"]
 
 
-def test_results_rebuild_no_world_unless_they_change_a_record():
+def test_results_rebuild_no_world():
     lab, cache = checked(), WorldCache()
 
     def step():
@@ -149,9 +149,10 @@ def test_results_rebuild_no_world_unless_they_change_a_record():
     assert step() is first
     say(lab, "exited 1", 1, output="one")
     assert step() is first and closed(lab) == ["gpu-1"]
-    second = step()
     say(lab, "exited 2", 1, output="two")
-    assert step() is second and not second.events
+    assert step() is first and not first.events
+    say(lab, "", 1)
+    assert step() is step() is first and not closed(lab)
 
 
 @pytest.mark.parametrize("seed", range(5))

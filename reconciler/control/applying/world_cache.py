@@ -11,7 +11,15 @@ from msgspec.structs import replace
 
 from reconciler.calendars import CALENDAR
 from reconciler.model.desired import DesiredState
-from reconciler.model.events import Event, JobEvent, NodeEvent
+from reconciler.model.events import (
+    CheckCleared,
+    CheckFailed,
+    ClosedByChecks,
+    Event,
+    JobEvent,
+    NodeEvent,
+    Reopened,
+)
 from reconciler.model.job_diff import changed_jobs
 from reconciler.model.node_reports import NodeReport
 from reconciler.model.observed import Observed
@@ -21,6 +29,7 @@ from reconciler.planning.world import World
 from reconciler.reports.views import job_state
 
 _LONGEST_KEPT = 120.0  # seconds; its heaps and caches only grow
+_OF_HEALTH = (CheckFailed, CheckCleared, ClosedByChecks, Reopened)
 
 
 class WorldCache:
@@ -57,8 +66,8 @@ class WorldCache:
     def check_in(self, world: World) -> None:
         """Call it once the step's events are committed."""
         self._recount(world, {event.job for event in world.events if isinstance(event, JobEvent)})
-        # After a node's event, its goal may have changed.
-        if not any(isinstance(event, NodeEvent) for event in world.events):
+        # After any other event of a node, its goal may have changed.
+        if not any(isinstance(each, NodeEvent) and not isinstance(each, _OF_HEALTH) for each in world.events):
             self._world = world
 
     def take_in(self, events: Sequence[Event], at: float, based_on: int) -> None:
