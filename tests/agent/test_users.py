@@ -5,6 +5,7 @@ import pwd
 import shutil
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from rich.pretty import pretty_repr
@@ -96,6 +97,21 @@ def test_a_root_agent_refuses(node, settings, run_as, cause):
     node.allow(**settings)
     end, log = node.run("echo ran", run_as=run_as)
     assert (end.state, cause in end.message, log) == ("refused", True, "")
+
+
+@as_root
+@pytest.mark.parametrize(
+    ("program", "code", "cause"), [("missing", 127, "No such"), ("private", 126, "denied")]
+)
+def test_a_closed_folder_on_the_path_is_blamed_only_for_its_own_programs(
+    node, monkeypatch, program, code, cause
+):
+    with TemporaryDirectory() as folder:  # the job's private view would hide one beside the agent's
+        Path(folder, "private").touch(mode=0o755)
+        monkeypatch.setenv("PATH", f"{folder}:/usr/bin:/bin")
+        node.allow()
+        end, _ = node.run((program,))
+    assert (end.exit_code, cause in end.message) == (code, True)
 
 
 @as_root

@@ -74,9 +74,10 @@ class _Command:
             return {}
         try:
             process = self._process = self._start()
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or error
-            said = f"reconciler: can't run {self._asked['command'][0][:200]!r}: {cause}"
+        except (OSError, ValueError) as raised:
+            program = self._asked["command"][0]
+            error = user.true_cause(raised, program, self._spec["env"])
+            said = f"reconciler: can't run {program[:200]!r}: {getattr(error, 'strerror', None) or error}"
             line = said.encode(errors="replace") + (b"\r\n" if self._has_terminal else b"\n")
             frames.send_frame(self._connection, frames.ERRORS, line)
             return {"exitCode": 127 if isinstance(error, FileNotFoundError) else 126}

@@ -163,7 +163,7 @@ def _launch(folder: Path, spec: Json, tree: Tree, watch: Watch, steps: Steps) ->
         failed += ["join its cgroup"] if "gpus" in spec["cgroups"] else []
         raise Failed(f"can't {' or '.join(failed) or 'start its command'}") from error
     except (OSError, ValueError) as error:
-        end = _failed_start(error, spec)
+        end = _failed_start(user.true_cause(error, spec["command"][0], env), spec)
         steps.say(end["message"])
         return end
     _detach()

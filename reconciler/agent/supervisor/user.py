@@ -1,5 +1,6 @@
 """How a root supervisor gives a job its user, and a folder which that user can reach and nobody else can."""
 
+import errno
 import os
 import stat
 import sys
@@ -35,6 +36,16 @@ def become(user: Json, workdir: str) -> None:
 
 def cant_enter(workdir: str, error: OSError) -> str:
     return f"can't enter the working folder {workdir!r}: {error.strerror}"
+
+
+def true_cause(error: Exception, program: str, env: dict[str, str]) -> Exception:
+    """A folder on PATH that the job can't enter, like root's own, makes a missing program look forbidden."""
+    if not isinstance(error, PermissionError) or error.filename != program or "/" in program:
+        return error
+    places = [Path(folder, program) for folder in os.get_exec_path(env)]
+    if any(not each.is_absolute() or os.path.lexists(each) for each in places):
+        return error
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), program)
 
 
 def hand_over(user: Json) -> None:
