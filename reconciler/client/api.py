@@ -118,17 +118,20 @@ class Client:
         self,
         job: str,
         *,
-        timeout: float | None = None,
+        timeout: float | str | None = None,
         on_output: Callable[[bytes], None] | None = None,
         on_notice: OnNotice | None = None,
     ) -> "list[JobProgress]":
         """Until the job, or every job of the matrix, has succeeded, failed or been cancelled. It waits out outages.
 
         With `cron`, that is the end of the run under way, or of the first. Between runs it returns the last at once.
-        `on_output` gets the output of rank 0, through every attempt. After `timeout` seconds it raises `StillRunning`.
+        `on_output` gets the output of rank 0, through every attempt. After `timeout`, in seconds or like "1h", it
+        raises `StillRunning`.
         """
         from reconciler.control.inspecting.following import Follower, Output, labelled
+        from reconciler.model.quantities import parse_duration
 
+        timeout = parse_duration(timeout) if isinstance(timeout, str) else timeout
         follower = Follower(self._service, job, replica=0 if on_output else None, timeout=timeout)
         for each in labelled(iter(follower)) if follower.is_matrix else follower:
             if isinstance(each, Output):
@@ -162,12 +165,13 @@ class Client:
                 on_notice(*each)
 
     def jobs(
-        self, *, project: str = "", mine: bool = False, states: "Sequence[JobState]" = ()
+        self, *, project: str = "", mine: bool = False, states: "JobState | Sequence[JobState]" = ()
     ) -> "list[JobView]":
         """The whole queue, or the jobs of a project, of your own, or in one of these states."""
         from reconciler.control.inspecting import reads
 
-        return self._service.reader().read(reads.jobs, project, mine, ",".join(states))
+        wanted = states if isinstance(states, str) else ",".join(states)
+        return self._service.reader().read(reads.jobs, project, mine, wanted)
 
     def cancel(self, *jobs: str) -> JobChange:
         """Stops them, or takes them out of the queue. They stay `cancelled` until an edit or a `retry`."""

@@ -69,7 +69,7 @@ def check_url(url: str) -> httpx.URL:
         address.scheme in ("http", "https") and address.host and is_plain and (address.port or 1) < 65536
     ):
         raise ReconcilerError(
-            "the server's address isn't one that can be used", "Write it like https://head.example.org:8443."
+            "the server's address isn't one that can be used", "Write it like https://head.example.org:8640."
         )
     if address.scheme == "http" and not is_loopback(address.host):
         raise ReconcilerError(

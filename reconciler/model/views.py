@@ -69,6 +69,7 @@ class JobProgress(Value, frozen=True):
     owner: str = ""
     next_run: float | None = None  # of a job with `cron`, between runs
     idle: str = ""  # while it is marked as idle, what that means for it
+    failed_replica: int | None = None  # of a gang that has failed: the one that did first
 
     @property
     def has_finished(self) -> bool:
@@ -180,12 +181,19 @@ class Standing(Value, frozen=True):
 
     name: str
     group: str
-    used: float
+    used: float  # what counts toward its quota
     quota: float
     fair_share: float
     limit: float | None
     past_use: float | None  # GPU-hours beyond quota, decayed; None without a half-life
     weight_factor: float  # the part of its weight that past use leaves it
+    promised: float = 0.0  # the part of `used` that its jobs get once others have left
+    stopping: float = 0.0  # still held by its stopping jobs, and no part of `used`
+
+    @property
+    def in_use(self) -> float:
+        """What its processes hold, as on the map."""
+        return round(self.used - self.promised + self.stopping, 6)
 
 
 class CronRun(Value, frozen=True):
@@ -213,6 +221,7 @@ class JobExplanation(Value, frozen=True, tag_field="kind", tag="job"):
     held_back: str = ""  # that its project is held back, and why
     sizes: str = ""  # when it would start if it were smaller
     runs: tuple[CronRun, ...] = ()  # the newest last
+    time_zone: str = "UTC"  # the Cluster's
 
     @property
     def estimate(self) -> str:
@@ -259,3 +268,4 @@ class NodeExplanation(Value, frozen=True, tag_field="kind", tag="node"):
     held_for: tuple[str, ...]
     events: tuple[EventView, ...]
     checks: tuple[CheckView, ...] = ()
+    time_zone: str = "UTC"  # the Cluster's

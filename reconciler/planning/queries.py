@@ -54,7 +54,10 @@ def job_standings(world: World, job_id: str) -> Iterator[Standing]:
     leaves, booking = state.accounts.by_project.get(project_of(job_id), {}), state.bookings.get(job_id)
     groups = [booking.account.group] if booking else list(state.nodes.scopes(job.terms)) if job else []
     groups = groups or [group for group, leaf in leaves.items() if leaf.quota or leaf.used]
-    return _standings(world, (account for group in groups for account in leaves[group].path))
+    promised, stopping = gpus_changing_hands(world, "claimed"), gpus_changing_hands(world, "stopping")
+    for each in _standings(world, (account for group in groups for account in leaves[group].path)):
+        key = each.name, each.group
+        yield replace(each, promised=promised.get(key, 0.0), stopping=stopping.get(key, 0.0))
 
 
 def _standings(world: World, accounts: Iterable[Account]) -> Iterator[Standing]:

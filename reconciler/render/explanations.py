@@ -8,7 +8,8 @@ from reconciler.model.names import counted, first_few
 from reconciler.model.quantities import rounded_duration
 from reconciler.model.records import where
 from reconciler.render.plan_text import past_use_note
-from reconciler.render.text import clean, gpus, indented, moment, number, section, styled, table
+from reconciler.render.text import clean, gpus, indented, number, section, styled, table
+from reconciler.render.times import moment_in
 from reconciler.render.views import job_note, node_state
 
 
@@ -17,7 +18,7 @@ def explanation_text(explanation: v.JobExplanation | v.NodeExplanation) -> Itera
 
 
 def _job(explanation: v.JobExplanation) -> Iterator[str]:
-    job = explanation.job
+    job, zone = explanation.job, explanation.time_zone
     verb = "has" if job.state in ("succeeded", "failed") else "is"
     if not explanation.applied:
         verb = "is not applied yet. It would be"
@@ -29,9 +30,9 @@ def _job(explanation: v.JobExplanation) -> Iterator[str]:
     yield clean(f"It asks for {job.request}.")
     if job.started_at is not None and job.duration is not None:
         ran_for = rounded_duration(job.duration)
-        yield f"Attempt {job.attempt} started at {moment(job.started_at)}, and ran for {ran_for}."
+        yield f"Attempt {job.attempt} started at {moment_in(job.started_at, zone)}, and ran for {ran_for}."
     if explanation.waits_for:
-        until = "" if explanation.waits_until is None else f", at {moment(explanation.waits_until)}"
+        until = "" if explanation.waits_until is None else f", at {moment_in(explanation.waits_until, zone)}"
         yield clean(f"{explanation.waits_for}{until}.")
     if explanation.estimate:
         yield clean(f"Expected start: {explanation.estimate}.")
@@ -44,22 +45,25 @@ def _job(explanation: v.JobExplanation) -> Iterator[str]:
         yield from section(f"{counted(len(ahead), 'job')} ahead of it", [f"  {first_few(ahead, 8)}"])
     suggestions = (f"  - {clean(each)}" for each in explanation.suggestions)
     yield from section("What would let it run", suggestions, "green")
-    yield from section("Recent runs", table((), map(_run, explanation.runs), "  "))
-    yield from _events(explanation.events)
+    yield from section("Recent runs", table((), (_run(each, zone) for each in explanation.runs), "  "))
+    yield from _events(explanation.events, zone)
 
 
-def _run(run: v.CronRun) -> tuple[str, ...]:
+def _run(run: v.CronRun, zone: str) -> tuple[str, ...]:
     code = f" with exit code {run.exit_code}" if run.outcome == "failed" and run.exit_code else ""
     first = f"attempts {run.first_attempt} to" if run.first_attempt < run.attempt else "attempt"
     took = rounded_duration(max(run.ended_at - run.started_at, 0))
-    return moment(run.started_at), f"{first} {run.attempt}", took, f"{run.outcome}{code}"
+    return moment_in(run.started_at, zone), f"{first} {run.attempt}", took, f"{run.outcome}{code}"
 
 
 def _standing(standing: v.Standing) -> str:
     over = standing.used - standing.quota
     limit = "" if standing.limit is None else f", limit {number(standing.limit)}"
+    changes = [f"+{number(standing.promised)} promised"] * bool(standing.promised)
+    changes += [f"-{number(standing.stopping)} stopping"] * bool(standing.stopping)
+    then = f" ({', '.join(changes)}), and will be" if changes else ","
     line = (
-        f"  {standing.name} uses {gpus(standing.used)} in {standing.group},"
+        f"  {standing.name} uses {gpus(standing.in_use)} in {standing.group}{then}"
         f" {f'{number(over)} over' if over > 0 else 'within'} its quota of {number(standing.quota)}"
         f" (fair share {number(standing.fair_share)}{limit})"
     )
@@ -91,7 +95,7 @@ def _node(explanation: v.NodeExplanation) -> Iterator[str]:
     )
     yield from section("Labels", table((), labels, "  "))
     yield from section("Taints", (f"  {clean(each)}" for each in node.taints))
-    yield from _events(explanation.events)
+    yield from _events(explanation.events, explanation.time_zone)
 
 
 def _check(check: v.CheckView) -> Iterator[str]:
@@ -105,5 +109,5 @@ def _use(gpu: v.GpuView) -> str:
     return ", ".join(filter(None, (*jobs, gpu.unusable))) or "free"
 
 
-def _events(events: Sequence[v.EventView]) -> Iterator[str]:
-    return section("Events", table((), ((moment(each.at), each.message) for each in events), "  "))
+def _events(events: Sequence[v.EventView], zone: str) -> Iterator[str]:
+    return section("Events", table((), ((moment_in(each.at, zone), each.message) for each in events), "  "))

@@ -12,6 +12,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 Style = Literal["bold", "dim", "red", "green", "yellow"]
 
+MOMENT = "%Y-%m-%d %H:%M:%S %Z"
 _CODES: dict[Style, int] = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33}
 
 
@@ -43,7 +44,8 @@ def gpus(amount: float) -> str:
 
 
 def moment(at: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(at))
+    """On this machine's clock. It names the zone, as a message beside it may have a date in the Cluster's."""
+    return time.strftime(MOMENT, time.localtime(at))
 
 
 def grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:

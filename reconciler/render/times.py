@@ -1,12 +1,18 @@
-"""Words for what lies ahead: windows, reservations and expected starts. Dates are in the Cluster's time zone."""
+"""Dates in the Cluster's time zone, and words for what lies ahead: windows, reservations and expected starts."""
 
 from collections.abc import Iterator, Sequence
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 from reconciler.calendars import CALENDAR
 from reconciler.model.names import counted, first_few
 from reconciler.model.plan import ComingWindow, MovedStart, ReservationView
 from reconciler.model.quantities import format_duration, rounded_duration
-from reconciler.render.text import gpus, number
+from reconciler.render.text import MOMENT, gpus, number
+
+
+def moment_in(at: float, zone: str) -> str:
+    return datetime.fromtimestamp(at, ZoneInfo(zone)).strftime(MOMENT)
 
 
 def date(at: float, zone: str) -> str:

@@ -37,7 +37,8 @@ def top_text(top: Top, *, in_detail: bool = False) -> Iterator[str]:
     running = [each for each in top.jobs if each.running]
     only = top.jobs[0] if in_detail and len(top.jobs) == 1 else None
     if not running:
-        yield f"{clean(only.job)} is not running." if only else f"No {'such ' * in_detail}job is running."
+        none = "None of its jobs is running." if in_detail else "No job is running."
+        yield f"{clean(only.job)} is not running." if only else none
     has_owners = any(each.owner for each in running)
     header = (
         "JOB",

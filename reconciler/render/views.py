@@ -11,6 +11,7 @@ from reconciler.render.diagnostics import diagnostics_text
 from reconciler.render.plan_summary import not_in_windows
 from reconciler.render.plan_text import blocked, bullets, reservations, shares_table, windows
 from reconciler.render.text import clean, moment, number, section, styled, table
+from reconciler.render.times import moment_in
 from reconciler.reports.estimates.words import NOW
 
 
@@ -22,7 +23,8 @@ def status_text(status: v.StatusView) -> Iterator[str]:
         yield "Nothing has been applied yet."
     else:
         commit = f"commit {applied.commit[:8]}{', with edits,' * applied.modified}"
-        yield clean(f"Applied {commit if applied.commit else applied.folder} at {moment(status.applied_at)}.")
+        at = moment_in(status.applied_at, status.time_zone)
+        yield clean(f"Applied {commit if applied.commit else applied.folder} at {at}.")
     if status.follows:
         yield clean(f"It follows {status.follows}.")
     if status.trouble:

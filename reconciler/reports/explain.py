@@ -29,6 +29,7 @@ def explain_job(
     view = next(job_views(present, [job_id], stepped))
     standings = tuple(queries.job_standings(stepped, job_id))
     found = v.JobExplanation(view, applied, len(stepped.reports), (), standings, (), (), events, "", None)
+    found = replace(found, time_zone=stepped.desired.cluster.time_zone)
     if view.state == "suspended" and not present.jobs[job_id].suspend:
         return replace(found, suggestions=(way_back(job_id),))
     if view.state == "suspended":
@@ -126,8 +127,8 @@ def explain_node(world: World, name: str, reason: str, events: tuple[v.EventView
     hook_output = record.failure.output if record and record.failure else ""
     origins = tuple(_origins(world, name, view.labels))
     held_for = sorted(each for each, job in world.records.jobs.items() if job.hold and name in job.hold.nodes)
-    checks = tuple(check_views(world, name))
-    return v.NodeExplanation(view, reason, hook_output, origins, gpus, tuple(held_for), events, checks)
+    checks, zone = tuple(check_views(world, name)), world.desired.cluster.time_zone
+    return v.NodeExplanation(view, reason, hook_output, origins, gpus, tuple(held_for), events, checks, zone)
 
 
 def _uses(pieces: Iterable[GpuPiece]) -> tuple[v.GpuUse, ...]:

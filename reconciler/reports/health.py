@@ -37,7 +37,7 @@ def health_reason(world: World, name: str) -> str:
     checks = [each.name for each in record.failed_checks]
     fails = f"it fails the health check{'s' * (len(checks) > 1)} {first_few(checks)}"
     if record.closed_by_checks:
-        return f"{fails}, so it takes no new jobs, and those that it has run on"
+        return f"{fails}, so it takes no new jobs; those that are running there go on"
     return (
         f"{fails}, but isn't closed: {_budget(world, record.pool)}" if _is_left_open(world, name) else fails
     )

@@ -127,7 +127,8 @@ def job_progress(job: Job, records: Records) -> JobProgress:
     record = record_of(job, records)
     progress = JobProgress(job.id, job_state(job, record), record.attempts if record else 0, None, job.owner)
     if record and progress.has_finished:
-        return replace(progress, exit_code=record.exit_code, next_run=record.next_run)
+        rank = record.failed_rank if progress.state == "failed" else None
+        return replace(progress, exit_code=record.exit_code, next_run=record.next_run, failed_replica=rank)
     if record and record.attempt and record.attempt.idle_for and record.is_running:
         return replace(progress, idle=describe_mark(job, record.attempt.idle_for))
     return progress

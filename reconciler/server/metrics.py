@@ -70,7 +70,8 @@ _counter = partial(_metric, CounterMetricFamily)
 def _projects(cached: CachedView) -> Iterator[Metric]:
     shares = {(each.name, each.group, each.parent): each for each in cached.overview.status.projects}
     for name, field, meaning in (
-        ("used", "after", "GPUs booked by a project, or by all of a department."),
+        ("used", "in_use", "GPUs that the jobs of a project hold, or of all of a department."),
+        ("promised", "promised", "GPUs that a project's jobs get once other jobs have left them."),
         ("quota", "quota", "GPUs guaranteed to a project."),
         ("fair_share", "fair_share", "GPUs that a project would have in a fair split of present demand."),
     ):

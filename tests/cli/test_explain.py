@@ -1,5 +1,7 @@
 """Why is my job waiting?"""
 
+import re
+
 import pytest
 
 from tests.support.cli import doc, job
@@ -28,6 +30,17 @@ def spot_lab(lab):
         doc("NodePool", "main", nodes=["gpu-*"]),
         doc("NodePool", "spot", nodes=["big"], taints=["spot=true:NoSchedule"]),
     )
+
+
+def test_every_time_is_on_the_clusters_clock_and_a_matrix_is_not_called_missing(lab):
+    lab.env["TZ"] = "America/New_York"
+    lab.write("cluster", doc("Cluster", "lab", timeZone="Asia/Tokyo"))
+    lab.write("jobs", job("nightly", cron="0 2 * * *", matrix={"N": [1, 2]}))
+    lab.apply()
+    for command in (["explain", "nightly-n-1"], ["explain", "gpu-0"], ["status"]):
+        assert set(re.findall(r" \d\d:\d\d(?::\d\d)?(.{0,4})", lab.run(*command).stdout)) == {" JST"}
+    said = lab.run("explain", "nightly", status=1).stderr
+    assert "'nightly' is a matrix" in said and "team-a/nightly-n-1, team-a/nightly-n-2" in said
 
 
 def test_it_counts_what_ruled_each_node_out_and_offers_the_smallest_changes(lab, explain):
@@ -71,7 +84,7 @@ def test_it_shows_the_standing_who_is_ahead_and_what_a_priority_would_displace(l
     found = explain("a5")
     assert found["standings"] == [
         {"name": "team-a", "group": "default", "used": 2, "quota": 1, "fairShare": 2, "limit": None}
-        | {"pastUse": None, "weightFactor": 1}
+        | {"pastUse": None, "weightFactor": 1, "promised": 0, "stopping": 0}
     ]
     assert found["ahead"] == ["team-a/a3", "team-a/a4"]
     assert found["ruledOut"] == [{"cause": "too busy for 1 GPU", "nodes": 2}]

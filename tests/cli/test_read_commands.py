@@ -23,6 +23,13 @@ def test_plan_changes_nothing_and_chains_through_snapshots(lab):
     lab.run("plan", "--observed", second, "--detailed-exitcode")
 
 
+def test_outside_a_repo_a_researcher_is_told_to_log_in(lab):
+    for each in lab.repo.glob("*.yaml"):
+        each.unlink()
+    for command in ("jobs", "whoami"):
+        assert "`reconciler login URL`" in lab.run(command, status=1).stderr
+
+
 def test_plan_reads_a_commit(lab):
     lab.write("jobs", job("committed"))
     lab.commit()

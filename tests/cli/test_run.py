@@ -37,6 +37,15 @@ def test_run_prints_the_output_and_exits_with_the_code_while_the_repo_is_broken(
     assert "attempt 1 failed with exit code 7" in done.stderr
 
 
+def test_run_says_where_the_output_of_a_gangs_failed_replica_is(lab, client):
+    command = 'test "$NODE_RANK" = 0 && sleep 600; exit 7'
+    done = lab.run("run", "-p", "team-a", "--name", "gang", "--replicas", 2, "--", command, status=7)
+    assert "`reconciler logs team-a/gang --replica 1` shows" in done.stderr
+    assert "team-a/gang" in [each.job for each in client.jobs(states="failed")]
+    with pytest.raises(StillRunning):
+        client.wait("served", timeout="0.1s")
+
+
 def test_flags_after_the_programs_name_are_the_programs(lab):
     text = lab.run("run", "-p", "team-a", "--dry-run", "python", "train.py", "--name", "x", "-d").stdout
     assert yaml.safe_load(text)["spec"]["command"] == ["python", "train.py", "--name", "x", "-d"]

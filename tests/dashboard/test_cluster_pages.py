@@ -5,10 +5,13 @@ import re
 from datetime import datetime
 from urllib.parse import parse_qsl, urlsplit
 
+from reconciler.control.inspecting import reads
 from reconciler.model.desired import AppliedRevision, Revision
 from reconciler.model.project_marks import with_marks
+from reconciler.render.explanations import explanation_text
 from reconciler.render.gpu_map import watch_text
 from reconciler.render.views import status_text
+from reconciler.server import metrics
 from reconciler.server.dashboard import calendar_page, node_pages, overview
 from reconciler.server.dashboard.rendering import render
 from reconciler.server.dashboard.time_chart import Series
@@ -42,6 +45,19 @@ def test_promised_gpus_count_as_used_only_once_the_map_shows_them():
     assert "a 2 used · quota 1" in front_page(lab) and "b 0 used · 1 promised · quota 1" in front_page(lab)
     assert "b default 1 1 0 (+1 promised)" in status(lab)
     assert "0 used (+1 promised)" in "".join(watch_text(view_of(lab).overview, 100, 30))
+    explained = [
+        line for job in lab.desired.jobs for line in explanation_text(view_of(lab).read(reads.explain, job))
+    ]
+    assert {each.partition(" its quota")[0] for each in explained if " uses " in each} == {
+        "  a uses 2 GPUs in default (-1 stopping), and will be within",
+        "  b uses 0 GPUs in default (+1 promised), and will be within",
+    }
+    gauges = {
+        (each.name.split("_")[-2], each.labels["project"]): each.value
+        for family in metrics._projects(view_of(lab))
+        for each in family.samples
+    }
+    assert [gauges[name, project] for name in ("used", "promised") for project in "ab"] == [2, 0, 0, 1]
     lab.settle()
     assert "a 1 used · quota 1" in front_page(lab) and "b 1 used · quota 1" in front_page(lab)
 

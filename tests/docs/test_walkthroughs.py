@@ -28,6 +28,7 @@ MAKES_THE_ENVIRONMENT = "python3 -m venv ../reconciler-venv"
 SHOWN_HOME, SHOWN_ADDRESS = "/home/you", "127.0.0.1:8640"
 VARYING = re.compile(
     r"(?:(?<=commit )|(?<=base ))[0-9a-f]{8}|\d{4}-\d\d-\d\d \d\d:\d\d:\d\d|[\d.]+(?= GPU-hours)"
+    r"|(?<=CPU) +(?=MEMORY)|(?<=°C  )[\d.]+ +<?\d+Mi +"
     r"|(?<=ENFORCES) +|(?<=\d  )(?:nothing|(?:,?(?:cpu|memory|projects))+)(?=\n)"
 )
 

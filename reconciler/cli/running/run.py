@@ -149,6 +149,9 @@ def _exit_as(name: str, ended: "Sequence[JobProgress]") -> None:
     if any(job.next_run is not None for job in ended):
         show_notice(name, f"it runs again at its times, until `reconciler cancel {name}`")
     if failed := [job for job in ended if job.state == "failed"]:
+        if rank := failed[0].failed_replica:  # only the output of rank 0 has been shown
+            logs = f"reconciler logs {failed[0].job} --replica {rank}"
+            show_notice(failed[0].job, f"`{logs}` shows the output of the replica that failed")
         code = failed[0].exit_code or 0
         raise CommandFailed(code if 0 < code < 256 else 1)
     if any(job.state != "succeeded" for job in ended):

@@ -86,7 +86,13 @@ class ClusterView:
             return DesiredState(Cluster(self.observed.target.cluster), "")
         from reconciler.repo.load import load
 
-        return load(self._location.folder).require()
+        loaded = load(self._location.folder)
+        try:
+            return loaded.require()
+        except ReconcilerError as error:
+            if not self._snapshot and any(each.code == "no-cluster" for each in loaded.diagnostics):
+                error.hint = "For a server's cluster, use `reconciler login URL`."
+            raise
 
     def switch_to_repo(self) -> None:
         """Takes the desired state from the repo's files, if they load, to find a job that isn't applied yet."""
@@ -197,9 +203,17 @@ class ClusterView:
         if len(matching) > 1:
             raise ReconcilerError(f"several jobs are named {name!r}", f"Say which: {first_few(matching, 8)}.")
         if not matching and not (may_be_gone and "/" in name):
+            if members := self._matrix_named(name):
+                raise ReconcilerError(f"{name!r} is a matrix", f"Name one of its jobs: {first_few(members)}.")
             hint = did_you_mean(name, self._job_ids(), "`reconciler jobs` lists them.")
             raise ReconcilerError(f"there is no job {name!r}", hint)
         return matching[0] if matching else name
+
+    def _matrix_named(self, name: str) -> list[str]:
+        try:
+            return [each.id for each in self.find_jobs(name)]
+        except ReconcilerError:
+            return []
 
     def _job_ids(self) -> set[str]:
         records = self.observed.records
