@@ -38,7 +38,7 @@ def example(lab):
 def test_validate_imports_no_heavy_module_nor_another_command(example):
     modules = imported(example, "validate")
     assert "reconciler.repo.load" in modules
-    assert not modules & {*HEAVY, "reconciler.scheduling", "reconciler.cli.inspecting.reads"}
+    assert not modules & {*HEAVY, "jsonschema", "reconciler.scheduling", "reconciler.cli.inspecting.reads"}
 
 
 def test_a_plan_from_a_snapshot_imports_no_back_end(example):

@@ -71,25 +71,36 @@ class SchemaAllowance:
 
 
 class ValueSchema:
-    """The `schema` of one key in a LabelSchema. jsonschema is imported only by a repo that has one."""
+    """The `schema` of one key in a LabelSchema.
+
+    Most are just a list of the allowed values. jsonschema is slow to import, so it isn't asked about one of those.
+    """
 
     def __init__(self, typed: object, label_type: LabelType, allowance: SchemaAllowance) -> None:
+        self._type = label_type
+        self._allowance = allowance
+        self._ref_errors: dict[str, Any] = {}  # for the value being checked; None where it passes
+        self._schema = self._converted(typed, ())
+        self._validator: Any = None
+        match self._schema:
+            case {"enum": list(values), **others} if not others:
+                self._listed = set(values)
+            case _:
+                self._listed, self._validator = set(), self._checked_validator()
+
+    def _checked_validator(self) -> Any:
         from jsonschema import Draft202012Validator as Validator
         from jsonschema import SchemaError, validators
         from referencing import Registry
 
-        self._type = label_type
-        self._allowance = allowance
         self._follow_ref = Validator.VALIDATORS["$ref"]
-        self._ref_errors: dict[str, Any] = {}  # for the value being checked; None where it passes
-        schema = self._converted(typed, ())
         try:
-            Validator.check_schema(schema)
+            Validator.check_schema(self._schema)
         except SchemaError as error:
             raise BadSchema(tuple(error.path), f"invalid JSON Schema: {error.message}", "Fix it.") from None
         bounded = validators.extend(Validator, {"pattern": self._pattern, "$ref": self._ref})  # type: ignore[no-untyped-call]
         # With a registry of its own, jsonschema fetches nothing.
-        self._validator = bounded(schema, registry=Registry(), format_checker=Validator.FORMAT_CHECKER)
+        return bounded(self._schema, registry=Registry(), format_checker=Validator.FORMAT_CHECKER)
 
     def _pattern(self, _validator: Any, pattern: str, value: object, _schema: Any) -> Iterator[Exception]:
         from jsonschema import ValidationError
@@ -111,12 +122,13 @@ class ValueSchema:
 
     def rejection(self, text: str) -> tuple[str, str] | None:
         """Why a value of the right type fails, and a hint."""
+        value: Any = typed_value(text, self._type)
+        if value in self._listed or self._allowance.matcher.has_given_up:
+            return None
         from jsonschema.exceptions import best_match
         from referencing.exceptions import Unresolvable
 
-        if self._allowance.matcher.has_given_up:
-            return None
-        value: Any = typed_value(text, self._type)
+        self._validator = self._validator or self._checked_validator()
         self._ref_errors.clear()
         try:
             error = best_match(self._validator.iter_errors(value))
