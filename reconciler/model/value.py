@@ -8,7 +8,7 @@ MILLION = 1_000_000
 """Quotas, weights and percentages are whole millionths, so that sums are exact."""
 
 
-class Value(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True):
+class Value(msgspec.Struct, frozen=True, rename="camel", omit_defaults=True, gc=False):
     """Immutable, with camelCase JSON. Defaults are left out, so a stored field's default may never change."""
 
 

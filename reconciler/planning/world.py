@@ -76,7 +76,8 @@ class World:
         self.awaiting_window: dict[str, float] = {}  # by node, when it opens
         self.windows = Windows(desired, calendar, now)
         self.parents = Parents(self.jobs, self.records)
-        self.jobs_with_news = self.jobs.keys() | self.records.jobs.keys()
+        # Not a set: ids that are nearly in order are much quicker to sort and to go through.
+        self.jobs_with_news = dict.fromkeys([*self.jobs, *self.records.jobs])
         self.nodes_with_news = set(self.reports)
         self.wake_at = inf  # for nodes and the scheduler; jobs have alarms
         self._alarms: list[tuple[float, str]] = []
@@ -216,7 +217,7 @@ class World:
                     for job_id in [*at_home, *self.attempts_on.get(event.node, ())]:
                         self.updater.update(job_id)
                         if (attempt := records.jobs[job_id].attempt) and attempt.folder_from:
-                            self.jobs_with_news.add(job_id)
+                            self.jobs_with_news[job_id] = None
             elif isinstance(event, e.WeightsUpdated):
                 self._set_weights()
             elif isinstance(event, e.MixCounted) and event.mix != self.state.capacity.packer.mix:
@@ -248,7 +249,7 @@ class World:
         self.updater.confirm_running(booking, new.attempt, protected=False)
         self.state.holds.pop(job_id, None)
         if event.terms.timeout is not None:  # nothing else follows from a start
-            self.jobs_with_news.add(job_id)
+            self.jobs_with_news[job_id] = None
 
     def _change_job(self, event: e.JobEvent) -> None:
         job_id, jobs = event.job, self.records.jobs
@@ -259,7 +260,7 @@ class World:
         self._index(job_id, old, jobs.get(job_id))
         self.updater.update(job_id)
         if not isinstance(event, e.Held):  # nothing follows from a hold
-            self.jobs_with_news.add(job_id)
+            self.jobs_with_news[job_id] = None
         if old and old.attempt and isinstance(event, e.Ended):  # its nodes' cue to forget it
             for rank, placement in enumerate(old.attempt.placements):
                 self.replicas.get(placement.node, {}).pop((old.attempt.serial, rank), None)
@@ -351,7 +352,7 @@ class World:
 
     def report_replica(self, job_id: str, node: str, status: ReplicaStatus) -> None:
         self.replicas[node][status.serial, status.rank] = status
-        self.jobs_with_news.add(job_id)
+        self.jobs_with_news[job_id] = None
 
     def change_jobs(self, added: Iterable[Job], removed: Iterable[str], content_hash: str) -> None:
         """As if a commit had added and removed these jobs."""
@@ -361,10 +362,10 @@ class World:
                 rack_labels[old.terms.same_label] -= 1
             rack_labels[job.terms.same_label] += 1
             self.jobs[job.id] = job
-            self.jobs_with_news.add(job.id)
+            self.jobs_with_news[job.id] = None
         for job_id in removed:
             rack_labels[self.jobs.pop(job_id).terms.same_label] -= 1
-            self.jobs_with_news.add(job_id)
+            self.jobs_with_news[job_id] = None
         self.content_hash = content_hash
 
     def _look_up_again(self, job_ids: Iterable[str], content_hash: str) -> None:
@@ -392,7 +393,7 @@ class World:
         self.now = now
         self.state.advance_to(now)
         while self._alarms and self._alarms[0][0] <= now:
-            self.jobs_with_news.add(heappop(self._alarms)[1])
+            self.jobs_with_news[heappop(self._alarms)[1]] = None
         for name, goal in self.goals.items() if self.windows.advance_to(now) else ():
             opens = self.windows.closed_until(self.windows.pool_for(goal.pool, self.records.nodes.get(name)))
             if opens != goal.window_opens:

@@ -4,13 +4,15 @@ The key is a hash of a file's name and bytes. The value holds only what those se
 no problem of its own. Whatever depends on another file, and every diagnostic, is worked out at each load.
 """
 
+import functools
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from reconciler.model.jobs import Job
+from reconciler.model.jobs import Job, Request, Terms
 from reconciler.repo.cache_file import CacheFile
 from reconciler.repo.documents.entries import Entry, FileEntries, JobEntry, check_spec, read_entries
 from reconciler.repo.documents.job_conversion import Constraints
@@ -23,13 +25,16 @@ class _CachedEntry(msgspec.Struct, array_like=True, gc=False):
     kind: str
     name: str
     span: tuple[int, int]  # the document's start and end
-    job: tuple[Job, Constraints, dict[str, list[str]] | None, int] | None  # a JobEntry's fields
+    # A JobEntry's fields. Its terms and constraints are encoded apart, as many jobs have the same.
+    job: tuple[Job, bytes, dict[str, list[str]] | None, int] | None
     spec: Any  # of the other kinds, as typed: they are few, and are checked again
 
 
 # Null is the only value that msgpack has no type for.
 _encode = msgspec.msgpack.Encoder(enc_hook=lambda null: msgspec.msgpack.Ext(1, null.encode())).encode
 _decode = msgspec.msgpack.Decoder(list[_CachedEntry], ext_hook=lambda _, data: Null(data, "utf-8")).decode
+_decode_terms = msgspec.msgpack.Decoder(tuple[Terms, Constraints]).decode
+_NO_TERMS = Terms(Request())
 
 
 def read_all(folder: str, contents: Mapping[str, bytes]) -> list[FileEntries]:
@@ -39,12 +44,12 @@ def read_all(folder: str, contents: Mapping[str, bytes]) -> list[FileEntries]:
 
 
 def _read_through(cache: CacheFile, contents: Mapping[str, bytes]) -> Iterator[FileEntries]:
-    known, used = cache.read(), {}
+    known, used, terms_of = cache.read(), {}, functools.cache(_decode_terms)
     for name, content in contents.items():
         key = hashlib.sha256(b"%s\0%s" % (name.encode(), content)).digest()
         if key in known:
             used[key] = known[key]
-            yield _restored(SourceFile(name, content), known[key])
+            yield _restored(SourceFile(name, content), known[key], terms_of)
         else:
             file = read_entries(name, content)
             if not file.problems and not file.unread:
@@ -67,17 +72,22 @@ def _cached(entry: Entry[Any]) -> _CachedEntry:
     document: Any = entry.document
     span = document.start, document.end
     if isinstance(entry, JobEntry):
-        job = entry.spec, entry.constraints, entry.matrix, entry.run
+        terms = _encode((entry.spec.terms, entry.constraints))
+        job = replace(entry.spec, terms=_NO_TERMS), terms, entry.matrix, entry.run
         return _CachedEntry(entry.kind, entry.name, span, job, None)
     return _CachedEntry(entry.kind, entry.name, span, None, document.data.get("spec", {}))
 
 
-def _restored(file: SourceFile, cached: bytes) -> FileEntries:
+def _restored(
+    file: SourceFile, cached: bytes, terms_of: Callable[[bytes], tuple[Terms, Constraints]]
+) -> FileEntries:
     result, no_fields = FileEntries(file.name, [], [], []), frozenset[str]()
     for each in _decode(cached):
         document = SourceDocument(file, *each.span, None)
         if each.job:
-            job, constraints, matrix, run = each.job
+            job, encoded, matrix, run = each.job
+            terms, constraints = terms_of(encoded)
+            job = replace(job, terms=terms)
             result.entries.append(
                 JobEntry("Job", job.name, job, document, no_fields, constraints, matrix, run)
             )

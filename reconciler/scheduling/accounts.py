@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from reconciler.model.desired import Project
 from reconciler.model.jobs import Job
 from reconciler.model.value import MILLION
+from reconciler.scheduling.capacity import Node
 
 _NO_WEIGHT = 1e15  # above every standing of an account that has a weight
 _cheap_jobs = attrgetter("cheap")
@@ -78,7 +79,7 @@ class Account(Struct, eq=False):
     used: int = 0
     promised: int = 0  # the part of that for jobs that haven't started
     last_start: int = 0
-    gpus_on: dict[int, int] = {}  # of a leaf, by the node's bit
+    gpus_on: dict[int, int] = {}  # of a leaf, by the node's index
     gpu_nodes: int = 0  # those nodes
     gpuless_nodes: int = 0  # any that has had a job of its with no GPU
     cheap: CheapJobs = field(default_factory=CheapJobs)  # of a leaf
@@ -94,14 +95,14 @@ class Account(Struct, eq=False):
             return over and over / self.quota
         return over / weight if weight else _NO_WEIGHT * over
 
-    def count_on(self, node: int, charge: int) -> None:
+    def count_on(self, node: Node, charge: int) -> None:
         if not charge:
-            self.gpuless_nodes |= node
-        elif left := self.gpus_on.get(node, 0) + charge:
-            self.gpus_on[node], self.gpu_nodes = left, self.gpu_nodes | node
+            self.gpuless_nodes |= node.bit
+        elif left := self.gpus_on.get(node.index, 0) + charge:
+            self.gpus_on[node.index], self.gpu_nodes = left, self.gpu_nodes | node.bit
         else:
-            del self.gpus_on[node]
-            self.gpu_nodes ^= node
+            del self.gpus_on[node.index]
+            self.gpu_nodes ^= node.bit
 
     def nodes(self) -> int:
         """At least those on which it has jobs."""
@@ -230,4 +231,4 @@ class Accounts:
 
     def limits_on(self, job: Job, account: Account) -> tuple[Limit, ...]:
         limits = account.limits if job.terms.preemptible else account.limits + account.quotas
-        return (matrix, *limits) if (matrix := self.matrix_limit(job)) else limits
+        return (matrix, *limits) if job.max_parallel and (matrix := self.matrix_limit(job)) else limits

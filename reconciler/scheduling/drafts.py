@@ -40,7 +40,7 @@ class Drafts:
         replicas = None
         if job.queued.folder_on:
             replicas = placer.at_its_folder(job, mask & ~access.closed & ~access.lent)
-        replicas = replicas or placer.anywhere(job, mask & ~access.held)
+        replicas = replicas or placer.anywhere(job, mask ^ (mask & access.held))
         if not replicas and capacity.best(job.terms.request, mask & access.held):
             kept: list[ReplicaPlacement] = []
             for node in capacity.nodes_in(mask & access.closed):
@@ -179,7 +179,7 @@ class Drafts:
                 return False
         for draft, (new, still_stopped) in placed.items():
             self._stop_for(draft, [])
-            new.serial = draft.serial  # it keeps its place among the decisions
+            state.renumber(new, draft.serial)  # it keeps its place among the decisions
             self._stop_for(new, still_stopped)
         return True
 

@@ -75,7 +75,7 @@ class FailedJobs:
         for job_class, account in self._unindexed:
             if job_class.jobs and (job_class, account) not in self._indexed:
                 self._indexed.add((job_class, account))
-                terms = job_class.jobs[0].job.terms
+                terms = job_class.terms
                 alike = known.get(terms) or known.setdefault(terms, self._alike_to(terms))
                 entry = terms.request.cpu, terms.request.memory, next(self._serials), job_class
                 insort(alike.entries, entry)

@@ -129,9 +129,7 @@ class KeptGpus:
         def with_lendable(found: _Order) -> tuple[Node, int]:
             return nodes[-found.minus_index], -found.minus_lendable
 
-        own = {
-            nodes[bit.bit_length() - 1]: gpus for bit, gpus in self._own_gpus(reserved).items() if bit & left
-        }
+        own = {nodes[at]: gpus for at, gpus in self._own_gpus(reserved).items() if nodes[at].bit & left}
         for _, found in sorted((-gpus, order(node)) for node, gpus in own.items()):
             yield with_lendable(found)
         seen: list[_Order] = []
@@ -143,7 +141,7 @@ class KeptGpus:
         yield from map(with_lendable, sorted(seen))
 
     def _own_gpus(self, reserved: "Reserved") -> Counter[int]:
-        """By the node's bit."""
+        """By the node's index."""
         own = Counter[int]()
         if reserved.terms.start <= self._state.now:
             for leaf in reserved.leaves:
@@ -152,7 +150,7 @@ class KeptGpus:
         for project in reserved.projects:
             for node, each in self._stayers_of.get(project, ()):
                 if each.charge and each.until > reserved.terms.start:
-                    own[node.bit] += each.charge
+                    own[node.index] += each.charge
         return own
 
     def _lendable(self, node: Node, stayers: list[_Stayer], reserved: "Reserved", asking: str = "") -> int:

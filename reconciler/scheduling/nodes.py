@@ -150,9 +150,11 @@ class NodeIndex:
 
     def scopes(self, terms: Terms) -> dict[str, Scope]:
         """By group, for each in which the job would fit if nothing else ran."""
-        key = terms.request, node_terms(terms)
-        if (scopes := self._scopes.get(key)) is None:
-            scopes = self._scopes[key] = self.scopes_among(terms, self.serving(terms))
+        if (scopes := self._scopes.get(terms)) is None:
+            key = terms.request, node_terms(terms)  # other terms may share these
+            if (scopes := self._scopes.get(key)) is None:
+                scopes = self._scopes[key] = self.scopes_among(terms, self.serving(terms))
+            self._scopes[terms] = scopes
         return scopes
 
     def scopes_among(self, terms: Terms, mask: int) -> dict[str, Scope]:

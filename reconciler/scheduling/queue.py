@@ -2,8 +2,9 @@
 
 from bisect import bisect_left, insort
 from collections import defaultdict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from operator import attrgetter
+from types import MappingProxyType
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from reconciler.scheduling.nodes import NodeIndex, node_terms
 
 Order = tuple[int, int, str]
 order_of = attrgetter("order")
+_NO_CHARGES: Mapping[Account, int] = MappingProxyType({})
 
 
 class EarlierAttempts(Struct, frozen=True, cache_hash=True):
@@ -50,15 +52,16 @@ class QueuedJob(Struct, frozen=True):
 class JobClass(Struct, eq=False):
     """Once it has no job, it is never used again."""
 
-    key: Hashable
+    key: tuple[Hashable, ...]
     jobs: list[QueuedJob]  # in order
+    terms: Terms
     matrix_limit: Limit | None
-    shape: object  # the same object for the classes that differ only in CPU and memory
     owner: str
     failed_in: set[Account] = set()  # where its first job has had a turn, and couldn't start
     # As it was last put into the backlogs:
     order: Order = (0, 0, "")
-    charges: dict[Account, int] = {}
+    family: "_Family | None" = None
+    charges: Mapping[Account, int] = _NO_CHARGES
     is_large: bool = False  # one job that ends might not free enough for it
     startable: int = 0  # jobs, within its matrix's limit
 
@@ -81,6 +84,14 @@ class _Family(Struct):
     classes: set[JobClass]
 
 
+class _Size(Struct):
+    """What the classes with the same terms have in common, while the nodes stay as they are."""
+
+    family: _Family
+    is_large: bool
+    charges: tuple[tuple[str, int], ...]  # by group
+
+
 class Queue:
     """The pending jobs, and each account's backlog of them."""
 
@@ -95,7 +106,8 @@ class Queue:
         self._node_updates = -1
         self._last_arrival = 0  # an epoch
         self._plain_terms: dict[Terms, Terms] = {}
-        self._shapes: dict[Hashable, object] = {}
+        self._sizes: dict[Terms, _Size] = {}
+        self._charges: dict[Hashable, dict[Account, int]] = {}  # a project's classes share a few
         self.priorities_seen: set[int] = set()  # of any job, running ones too
         self.has_had_gpuless_jobs = False
         self.backlogs = {
@@ -119,15 +131,16 @@ class Queue:
         job = queued.job
         if queued.id in self._jobs:
             self.discard(queued.id)
-        self._last_arrival = max(self._last_arrival, queued.first_seen)
-        matrix = self._accounts.matrix_limit(job)
-        storage = job.terms.checkpoint_every and job.launch.has_outside_storage
-        key = job.project, job.terms, matrix, job.grace_period, storage, queued.past, job.owner
+        if queued.first_seen > self._last_arrival:
+            self._last_arrival = queued.first_seen
+        terms, matrix = job.terms, self._accounts.matrix_limit(job)
+        storage = terms.checkpoint_every and job.launch.has_outside_storage
+        key = job.project, terms, matrix, job.grace_period, storage, queued.past, job.owner
         if (job_class := self._classes.get(key)) is None:
-            shape = self._shape(job.terms, key[2:])
-            job_class = self._classes[key] = JobClass(key, [queued], matrix, shape, job.owner)
-            self.priorities_seen.add(job.terms.priority)
-            self.has_had_gpuless_jobs |= not job.terms.request.gpus or bool(job.terms.request.gpu_compute)
+            job_class = self._classes[key] = JobClass(key, [queued], terms, matrix, job.owner)
+            self.priorities_seen.add(terms.priority)
+            if not terms.request.gpus or terms.request.gpu_compute:
+                self.has_had_gpuless_jobs = True
             if matrix:
                 self._in_matrix[matrix].add(job_class)
         elif queued.order > job_class.jobs[-1].order:
@@ -139,10 +152,12 @@ class Queue:
         self._jobs[queued.id] = job_class, queued
         self._stale[job_class] = job
 
-    def _shape(self, terms: Terms, rest: Hashable) -> object:
+    def shape_of(self, job_class: JobClass) -> Hashable:
+        """It is the same for the classes that differ only in project, CPU and memory."""
+        terms = job_class.terms
         if (plain := self._plain_terms.get(terms)) is None:
             plain = self._plain_terms[terms] = replace(terms, request=replace(terms.request, cpu=0, memory=0))
-        return self._shapes.setdefault((plain, rest), object())
+        return plain, job_class.key[2:]
 
     def discard(self, job_id: str) -> None:
         if (found := self._jobs.pop(job_id, None)) is None:
@@ -166,6 +181,7 @@ class Queue:
         """Returns each backlog that has changed, with the class that changed it."""
         if self._node_updates != self._nodes.updates:
             self._node_updates = self._nodes.updates
+            self._sizes.clear()
             self._families = {key: family for key, family in self._families.items() if family.classes}
             for family in self._families.values():
                 if (outline := self._nodes.outline(family.terms)) != family.outline:
@@ -207,20 +223,31 @@ class Queue:
             del backlog.charges[charge]
 
     def _measure(self, job_class: JobClass, job: Job) -> None:
-        terms, jobs, matrix = job.terms, job_class.jobs, job_class.matrix_limit
-        key = node_terms(terms)
-        if (family := self._families.get(key)) is None:
-            family = self._families[key] = _Family(terms, self._nodes.outline(terms), set())
+        jobs, matrix, family = job_class.jobs, job_class.matrix_limit, job_class.family
         job_class.startable = min(len(jobs), matrix.most - matrix.used) if matrix else len(jobs)
         if job_class.startable <= 0:
-            family.classes.discard(job_class)
-            job_class.charges, job_class.failed_in = {}, set()
+            if family:
+                family.classes.discard(job_class)
+            job_class.charges = _NO_CHARGES
+            job_class.failed_in.clear()
             return
         job_class.order = jobs[0].order
-        if job_class not in family.classes:
-            family.classes.add(job_class)
-            leaves = self._accounts.by_project[job.project]
-            scopes = self._nodes.scopes(terms).items()
-            is_one_gpu = terms.replicas == terms.request.gpus == 1 and terms.request.mode in ("whole", "mig")
-            job_class.is_large = not is_one_gpu or any(scope.modest_on != scope.mask for _, scope in scopes)
-            job_class.charges = {leaves[group]: scope.charge for group, scope in scopes}
+        if family is None or job_class not in family.classes:
+            size = self._sizes.get(job.terms) or self._size_of(job.terms)
+            size.family.classes.add(job_class)
+            job_class.family, job_class.is_large = size.family, size.is_large
+            if (charges := self._charges.get(key := (job.project, size.charges))) is None:
+                leaves = self._accounts.by_project[job.project]
+                charges = self._charges[key] = {leaves[group]: charge for group, charge in size.charges}
+            job_class.charges = charges
+
+    def _size_of(self, terms: Terms) -> _Size:
+        if (family := self._families.get(key := node_terms(terms))) is None:
+            family = self._families[key] = _Family(terms, self._nodes.outline(terms), set())
+        scopes = self._nodes.scopes(terms).values()
+        is_one_gpu = terms.replicas == terms.request.gpus == 1 and terms.request.mode in ("whole", "mig")
+        is_large = not is_one_gpu or any(scope.modest_on != scope.mask for scope in scopes)
+        self._sizes[terms] = size = _Size(
+            family, is_large, tuple((each.group, each.charge) for each in scopes)
+        )
+        return size

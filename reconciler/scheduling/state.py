@@ -109,7 +109,8 @@ class SchedulerState:
         self.reservations = Reservations(self)
         self.holds: dict[str, Hold] = {}
         self.bookings: dict[str, Booking] = {}
-        self.promised: dict[Booking, None] = {}  # the claims, and then the drafts in the order decided
+        self.promised: dict[Booking, None] = {}  # the claims and the drafts
+        self._promises_are_sorted = True  # by serial
         self.running: defaultdict[tuple[int, float], list[Booking]] = defaultdict(list)
         """By charge and checkpoint interval, oldest first. So each list is in the order of the work at risk."""
         self.on_node: defaultdict[Node, dict[Booking, list[ReplicaPlacement]]] = defaultdict(dict)
@@ -146,7 +147,7 @@ class SchedulerState:
             if not (here := self.on_node[replica.node]):
                 self.racks.toggle(replica.node.index)
             here.setdefault(booking, []).append(replica)
-            booking.account.count_on(replica.node.bit, replica.allocation.charge)
+            booking.account.count_on(replica.node, replica.allocation.charge)
             if not taken:
                 self.capacity.take(replica)
         self._count(booking, 1)
@@ -159,7 +160,7 @@ class SchedulerState:
         for replica in booking.replicas:
             if self.on_node[replica.node].pop(booking, None) and not self.on_node[replica.node]:
                 self.racks.toggle(replica.node.index)
-            booking.account.count_on(replica.node.bit, -replica.allocation.charge)
+            booking.account.count_on(replica.node, -replica.allocation.charge)
             self.capacity.give(replica)
         self._count(booking, -1)
 
@@ -242,11 +243,15 @@ class SchedulerState:
 
     def _index(self, booking: Booking) -> None:
         if booking.state == "running":
-            insort(self.running[booking.charge, booking.checkpoint_interval], booking, key=age_order)
+            alike = self.running[booking.charge, booking.checkpoint_interval]
+            is_youngest = not alike or age_order(alike[-1]) <= age_order(booking)
+            alike.append(booking) if is_youngest else insort(alike, booking, key=age_order)
             self.changes.start(booking.account, booking.mask, booking.epoch)
             if booking.is_idle:
                 self.idle[booking] = None
         else:
+            if self.promised and booking.serial < next(reversed(self.promised)).serial:
+                self._promises_are_sorted = False
             self.promised[booking] = None
             self.changes.promise(booking.account, booking.mask)
         if (until := self._cheap_until(booking)) >= self.now:
@@ -373,8 +378,16 @@ class SchedulerState:
             return {}
         return {each: None for each in self._loans[holder] if each.started_at >= hold.since}
 
-    def latest_promises(self) -> list[Booking]:
-        return sorted(self.promised, key=attrgetter("serial"), reverse=True)
+    def renumber(self, draft: Booking, serial: int) -> None:
+        if draft.serial != serial:
+            draft.serial, self._promises_are_sorted = serial, False
+
+    def promises(self) -> dict[Booking, None]:
+        """The claims, and then the drafts in the order decided."""
+        if not self._promises_are_sorted:
+            self.promised = dict.fromkeys(sorted(self.promised, key=attrgetter("serial")))
+            self._promises_are_sorted = True
+        return self.promised
 
     def ranking(self) -> Ranking:
         self._update_backlogs()

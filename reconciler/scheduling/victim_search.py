@@ -131,7 +131,7 @@ class _Search:
             sorted(claimant.suspects(claimant.loans | state.idle, mask), key=order)
         ]
         if claimant.losers or claimant.takes_cpu:
-            lists.append(claimant.suspects(state.latest_promises(), mask))
+            lists.append(claimant.suspects(reversed(state.promises()), mask))
             lists += (claimant.suspects(each, mask) for each in claimant.running_in_reach())
         return (each for each, _ in groupby(merge(*lists, key=order)))
 

@@ -103,10 +103,11 @@ class CommitTree:
         """Whether the file has this content, but for the line ends that a checkout may have changed."""
         blob_id = self._blobs[path].id
         algorithm = hashlib.sha1 if len(blob_id) == 40 else hashlib.sha256
-        return any(
-            algorithm(b"blob %d\0%s" % (len(form), form), usedforsecurity=False).hexdigest() == blob_id
-            for form in (content, content.replace(b"\r\n", b"\n"))
-        )
+
+        def is_the_blob(form: bytes) -> bool:
+            return algorithm(b"blob %d\0%s" % (len(form), form), usedforsecurity=False).hexdigest() == blob_id
+
+        return is_the_blob(content) or is_the_blob(content.replace(b"\r\n", b"\n"))
 
 
 class OverlaidTree:
