@@ -11,6 +11,7 @@ import random
 import re
 import time
 from collections.abc import Callable
+from importlib.metadata import version
 
 import msgspec
 
@@ -23,6 +24,7 @@ from reconciler.wire.assignment import Assignment
 from reconciler.wire.tokens import Token
 
 GPUS = 8
+_RELEASE = version("reconciler")
 _SHORTEST_GAP = 0.05
 _LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
 _REPLY = msgspec.json.Decoder(sync.SyncReply)
@@ -117,6 +119,11 @@ class SyntheticAgent:
             serial=config.serial if config else 0,
             carried_labels=config.labels if config else {},
             replicas=tuple(self._replicas.values()),
+            agent_version=_RELEASE,
+            keeps_time=True,
+            enforces=("gpus", "cpu", "memory", "projects"),
+            working_folders="move",
+            checks=(),
         )
         ticket, seen = (self._reply.ticket, self._reply.tag) if self._reply else ("", "")
         return sync.SyncRequest(
@@ -128,6 +135,8 @@ class SyntheticAgent:
             seen,
             followed.store,
             followed.generation,
+            folders=(),
+            takes_streams=True,
             sample=self._new_sample(),
         )
 
