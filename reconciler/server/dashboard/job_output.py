@@ -76,9 +76,11 @@ async def download(
     replica: QueryCount = 0,
     since: QueryCount = 0,
 ) -> Response:
-    """All that the node has kept, as `reconciler logs` prints it. Access is checked for every piece."""
+    """What `reconciler logs` prints, after its warning, if any. Access is checked for every piece."""
 
     async def pieces(chunk: LogChunk) -> AsyncIterator[bytes]:
+        if chunk.warning:
+            yield f"[reconciler: {chunk.warning}]\n".encode()
         small = 0
         while chunk and small < _MOST_SMALL_PIECES:
             yield bytes(chunk)

@@ -10,6 +10,7 @@ from reconciler.model.gpu_map import MappedNode, condition
 from reconciler.model.selector_syntax import check_key, check_value, parse_selector
 from reconciler.model.selectors import Selector, selects
 from reconciler.repo.suggest import did_you_mean
+from reconciler.reports.suspect_nodes import suspect_nodes
 from reconciler.server.auth import HttpError
 from reconciler.server.dashboard.listings import QueryCount, page_of
 from reconciler.server.dashboard.overview import palette_of, pool_maps
@@ -52,6 +53,7 @@ def nodes(
         "label": label,
         "problem": problem,
         "hint": hint,
+        "suspects": cached.memo("suspects", lambda: suspect_nodes(cached.view.world)),
         "palette": palette_of(cached),
     }
 

@@ -2,7 +2,9 @@
 
 import gzip
 import hashlib
+import re
 import time
+from collections.abc import Container
 from importlib.resources import files
 from typing import NamedTuple
 from urllib.parse import quote, urlencode
@@ -33,6 +35,7 @@ SECTIONS = {
     "Calendar": "/calendar",
 }
 _TYPES = {"css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_PLAIN_WORD = re.compile(r"[a-z]+(?=(?:'[a-z]+)?[,:;]?(?: |$))")
 
 
 class CompressedBody(NamedTuple):
@@ -76,8 +79,10 @@ def _utc(at: float) -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at))
 
 
-def _sentence(text: str) -> str:
-    return text[:1].upper() + text[1:]
+def _sentence(text: str, names: Container[str] = ()) -> str:
+    """A first word that is among `names`, or isn't a plain word, like a job's id, stays as it was typed."""
+    word = _PLAIN_WORD.match(text)
+    return text[0].upper() + text[1:] if word and word[0] not in names else text
 
 
 _TEMPLATES = Environment(

@@ -29,7 +29,8 @@ async function follow(box) {
           warning ||= decodeURIComponent(response.headers.get("Log-Warning") ?? "");
           await screen.write(bytes);
           if (bytes.length < LARGE_PIECE) screen.draw();
-          say(note, screen.isCut ? "Only the end is shown. The download has all of it." : offset === "0" ? "No output yet." : warning);
+          const extent = screen.isCut ? "Only the end is shown. The download has all that is kept." : offset === "0" && "No output yet.";
+          say(note, [extent, warning && `Note: ${warning}.`].filter(Boolean).join(" "));
           if (bytes.length > 4096) pause = 0;
         } else {
           const { error, hint } = await response.json();
