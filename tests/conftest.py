@@ -8,6 +8,8 @@ from tests.support.cli import Workspace
 
 _GROUP_SERVERS = ExitStack()
 
+pytest.register_assert_rewrite("tests.support.pages")
+
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():

@@ -1,16 +1,14 @@
-"""A simulated load, from the node through the recorder to the commands, the metrics and the pages."""
+"""A simulated load, from the node through the recorder to the commands and the metrics."""
 
 import re
 from contextlib import closing
 
 import pytest
-from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
-from reconciler.server.dashboard.sessions import sign_in_link
 from tests.dashboard.test_http import promtool
 from tests.support.cli import doc, eventually, job
-from tests.support.dashboard import chromium, client_of
+from tests.support.dashboard import client_of
 from tests.support.fleet import LiveFleet
 
 LOAD = [
@@ -61,24 +59,3 @@ def test_the_metrics_are_by_node_and_project(fleet):
         == 0
     )
     assert "train" not in text
-
-
-def test_the_map_is_coloured_by_use_and_leads_to_the_jobs_chart(fleet):
-    with chromium() as browser:
-        page = browser.new_page()
-        page.goto(sign_in_link(fleet.access, fleet.url, with_token=True))
-        page.get_by_role("link", name="Real use").click()
-        expect(page.locator("#use-legend")).to_contain_text(re.compile("unknown.*simulated", re.S))
-        for colour, text, name in (
-            ("use-3", "90", "train"),
-            ("use-0", "0", "notebook"),
-            ("use-unknown", "?", "unseen"),
-        ):
-            expect(page.locator(f"#node-gpu-0 a[href$={name}]:has(.{colour}) text")).to_have_text(text)
-        page.locator("#node-gpu-0 a:has(.use-3)").click()
-        expect(page.locator("#use h2")).to_have_text("Real use simulated")
-        expect(page.locator("#use-gpu-utilisation figcaption")).to_contain_text("mean 90%")
-        expect(page.locator("#use-gpu-utilisation path")).to_have_attribute("d", "M0 0V90H200V0")
-        page.goto(f"{fleet.url}/jobs/team-b/unseen")
-        expect(page.locator("#use-now")).to_contain_text("unknown")
-        expect(page.locator("#use-gpu-utilisation")).to_have_count(0)

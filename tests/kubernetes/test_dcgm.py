@@ -1,8 +1,6 @@
-"""Real use, from stand-ins for NVIDIA's DCGM exporter. Their lines are laid out as its own are."""
+"""Real use, from stand-ins for NVIDIA's DCGM exporter."""
 
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
@@ -16,30 +14,12 @@ from reconciler.model.records import Placement
 from reconciler.model.samples import GpuSample
 from tests.backends import harness
 from tests.support.cli import eventually
+from tests.support.dcgm import lines, stand_in_exporter
 from tests.support.kube import ADDRESS, THEIRS, guest
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
 
 MIB = 1 << 20
-METRICS = {
-    "percent": "DCGM_FI_DEV_GPU_UTIL",
-    "active": "DCGM_FI_PROF_GR_ENGINE_ACTIVE",
-    "mib": "DCGM_FI_DEV_FB_USED",
-    "watts": "DCGM_FI_DEV_POWER_USAGE",
-    "degrees": "DCGM_FI_DEV_GPU_TEMP",
-    "other": "DCGM_FI_DEV_GPU_TEMP_LIMIT",
-}
-
-
-def lines(gpu, pod="", instance=None, **values):
-    labels = f'gpu="{gpu}",UUID="GPU-{gpu}",device="nvidia{gpu}",modelName="NVIDIA A100-SXM4-80GB"'
-    if instance:
-        labels += ',GPU_I_PROFILE="{}",GPU_I_ID="{}"'.format(*instance)
-    if pod:
-        labels += ',container="main",namespace="{}",pod="{}"'.format(*pod.split("/"))
-    return "".join(
-        f"# TYPE {METRICS[key]} gauge\n{METRICS[key]}{{{labels}}} {value}\n" for key, value in values.items()
-    )
 
 
 def use_of(text, count, *replicas):
@@ -82,28 +62,8 @@ def test_mig_instances_are_their_pods_and_add_up_to_their_gpu():
 
 @pytest.fixture
 def exporter():
-    """It answers with `text`, or not at all while `is_stuck`."""
-    state, over = SimpleNamespace(text="", is_stuck=False, requests=[]), threading.Event()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            state.requests.append((self.path, "Authorization" in self.headers))
-            if state.is_stuck:
-                over.wait()
-                return
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(state.text.encode())
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer((ADDRESS, 0), Handler) as server:
-        state.port = server.server_port
-        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
-        yield state
-        over.set()
-        server.shutdown()
+    with stand_in_exporter(ADDRESS) as exporter:
+        yield exporter
 
 
 def test_use_is_read_from_each_nodes_exporter(connect, plane, kubelet, exporter, monkeypatch, caplog):

@@ -94,3 +94,15 @@ def chromium():
         closing(playwright.chromium.launch(executable_path=path, args=_OFFLINE)) as browser,
     ):
         yield browser
+
+
+@contextmanager
+def watched_page(browser, fleet):
+    """A page, and its faults: scripts' errors, breaches of the security policy, and requests to elsewhere."""
+    with closing(browser.new_context(base_url=fleet.url, ignore_https_errors=True)) as context:
+        page, faults = context.new_page(), []
+        page.set_default_timeout(60_000)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda said: "Content Security Policy" in said.text and faults.append(said.text))
+        page.on("request", lambda asked: asked.url.startswith(fleet.url) or faults.append(asked.url))
+        yield page, faults

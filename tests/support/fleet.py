@@ -136,8 +136,11 @@ class LiveFleet(Workspace):
         self.server.kill()
         self.server.start().says("listening on")
 
-    def agent(self, name, *arguments, gpus=2, url=None, wait=True, command=COMMAND, isolated=False):
-        """With `gpus=None` it has this machine's own hardware. `isolated` gives it a network namespace of its own."""
+    def agent(self, name, *arguments, gpus=2, url=None, wait=True, command=COMMAND, isolated=False, **spec):
+        """`spec` is more of its SimulatedNode, and with `gpus=None` it has this machine's own hardware.
+
+        `isolated` gives it a network namespace of its own.
+        """
         prefix = ()
         if isolated:
             self._proxies.append(IsolatedNetwork(int((url or self.url).rpartition(":")[2])))
@@ -145,7 +148,7 @@ class LiveFleet(Workspace):
         flags = ["--name", name, "--state-dir", self.agent_dir(name), "--token", self.agent_token]
         if gpus is not None:
             hardware = self.top / f"{name}.hardware.yaml"
-            hardware.write_text(yaml.safe_dump(doc("SimulatedNode", name, gpus=gpus)))
+            hardware.write_text(yaml.safe_dump(doc("SimulatedNode", name, gpus=gpus, **spec)))
             flags += ["--simulate", hardware]
         flags += ["--pass-env", _MARK, *(["--allow-root"] if IS_ROOT else [])]
         self.agents[name] = self.daemon(

@@ -99,7 +99,9 @@ class _Container:
 
 
 class Kubelet:
-    def __init__(self, plane, folder):
+    def __init__(self, plane, folder, pause=0.04):
+        """It lists every Pod after each `pause`, which costs much where there are many."""
+        self._pause = pause
         self.plane = plane
         self.folder = folder
         self.path = os.environ["PATH"]
@@ -145,7 +147,7 @@ class Kubelet:
 
     def _run(self):
         try:
-            while not self._stopping.wait(0.04):
+            while not self._stopping.wait(self._pause):
                 self._offer_resources()
                 was_frozen = set(self.frozen)  # a list from before a thaw may be out of date
                 for pod in self.plane.items("/api/v1/pods"):
