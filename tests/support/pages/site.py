@@ -98,7 +98,7 @@ class Site:
 
     def start_jobs(self):
         job, slow = self.job, _SLOW_TO_STOP.format(self.may_stop)
-        fails = {"command": "echo private words; exit 1", "resources": {}, **on_rack("r1")}
+        fails = {"command": "echo private words; sleep 1; exit 1", "resources": {}, **on_rack("r1")}
         running = [
             *(job(f"a{n}", command=slow, gracePeriod="10m") for n in range(1, 5)),
             job("web", command=[sys.executable, "-Sc", _SERVICE, self.host], resources={}, ports=["http"]),
