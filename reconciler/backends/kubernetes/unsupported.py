@@ -59,7 +59,7 @@ def _problems(desired: DesiredState, observed: Observed) -> Iterator[tuple[str, 
             try:
                 check_value(value)
             except BadValue as error:
-                yield subject, f"the label {key} can't be {value!r}. {error.hint}"
+                yield subject, f"the label {key} can't be {value!r}. {error.hint}".removesuffix(".")
     for name, project in desired.projects.items():
         if project.run_as:
             yield f"the project {name}", "a Pod runs as its image's user, so `runAs` can't hold; set it there"
