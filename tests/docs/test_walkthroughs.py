@@ -31,6 +31,7 @@ VARYING = re.compile(
     r"|(?<=CPU) +(?=MEMORY)|(?<=°C  )[\d.]+ +<?\d+Mi +"
     r"|(?<=ENFORCES) +|(?<=\d  )(?:nothing|(?:,?(?:cpu|memory|projects))+)(?=\n)"
 )
+UNLESS_ROOT = re.compile(r"\nProjects that share a Unix user .*\n")
 
 
 class Terminal:
@@ -100,6 +101,7 @@ def steps(page):
 
 
 def is_same(printed, shown):
+    printed = UNLESS_ROOT.sub("", printed)
     return shown is None or VARYING.sub("…", printed) == VARYING.sub("…", shown.text)
 
 
