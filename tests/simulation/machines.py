@@ -9,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from reconciler.agent import disk, filling, folder_sizes, resets, runs
+from reconciler.agent import checks, disk, filling, folder_sizes, resets, runs
 from reconciler.agent import run_specs as commands
 from reconciler.agent.agent import Agent
 from reconciler.agent.devices import GpuInspection, SimulatedDevices
@@ -18,11 +18,14 @@ from reconciler.agent.folder_archive import FolderArchive
 from reconciler.agent.launcher import Launcher
 from reconciler.agent.session import SyncSession
 from reconciler.agent.supervisor import files, processes
+from reconciler.control.applying import idle_watch
 from reconciler.model.hardware import GIB, Gpu, Hardware
 from reconciler.model.node_reports import ForeignProcess
+from reconciler.model.samples import GpuSample, NodeSample, ReplicaSample
 from reconciler.store.database import StateDatabase
 from reconciler.wire.streams import StreamCut, archive_of
 
+USES = (0, 0, 0, 0.5, None)  # of a job's GPUs; the last can't be measured
 _ROOMY_DISK = os.statvfs_result((4096, 4096, *[1 << 30] * 6, 0, 255))
 
 
@@ -43,10 +46,19 @@ class FakeProcess:
     ends_at: float
     code: int
     reason: dict | None = None  # why it was signalled
+    use: float | None = None
 
     @property
     def is_job(self):
         return self.command[0] == "work"
+
+    @property
+    def is_check(self):
+        return self.command[0] == "check"
+
+    @property
+    def rank(self):
+        return int(self.env["NODE_RANK"])
 
     @property
     def serial(self):
@@ -89,6 +101,9 @@ class FakeMachine:
         self.installed = set()  # the policies whose setup hook has left something behind
         self.maintained = set()
         self.failing = ""  # a hook
+        self.is_sick = False  # its check fails
+        self.sample = None
+        self.blind_until = 0  # its sampler hangs
         self.session = None
         self.threads = []  # what its agent has begun in the background
         self.down_until = self.cut_off_until = self.full_until = 0
@@ -102,7 +117,22 @@ class FakeMachine:
         sources = FolderSources(None, self._fetch_folder, self.threads.append)
         sources = None if self.name in self.world.old_agents else sources
         agent = Agent(self.name, self.folder, self.folder / "work", self.devices, launcher, sources=sources)
-        self.session = SyncSession(agent, launcher, self.folder, self.name, self.clock)
+        self.session = SyncSession(agent, launcher, self.folder, self.name, self.clock, lambda: self.sample)
+
+    def take_sample(self, seconds):
+        """A replica's memory carries the true time, for the rules."""
+        self.sample, now = None, self.world.now
+        if self.session and self.blind_until <= now:
+            jobs = [each for each in self.processes.values() if each.is_job]
+            replicas = tuple(
+                ReplicaSample(
+                    each.serial, each.rank, (GpuSample(each.use),) * len(each.gpus), memory=int(now)
+                )
+                for each in jobs
+            )
+            self.sample = NodeSample(self.clock(), seconds, (GpuSample(),) * 2, replicas)
+            for each in jobs:
+                self.world.rules.measured(each, seconds)
 
     def run_threads(self):
         """Each takes until the next tick."""
@@ -152,7 +182,7 @@ class FakeMachine:
         (folder / files.CLAIM).write_bytes(files.encode(claim))
         command = list(spec["command"])
         seconds, code = (float(command[1]), int(command[2])) if command[0] == "work" else (0, 0)
-        code = 3 if command[0] == self.failing else code
+        code = 3 if command[0] == self.failing or (command[0] == "check" and self.is_sick) else code
         now, workdir = self.world.now, Path(spec["workdir"]).name
         process = FakeProcess(
             self.name, folder, pid, spec["token"], command, spec["env"], workdir, now, now + seconds, code
@@ -160,6 +190,7 @@ class FakeMachine:
         self.world.rules.process_starts(self, process)
         if process.is_job:
             self.world.rules.job_saves(process, Path(spec["workdir"]))
+            process.use = self.world.random.choice(USES) if self.world.is_watched else None
         self.processes[pid] = process
         if command[0] == "setup":
             self.installed.add(command[1])
@@ -230,12 +261,15 @@ def boundaries(world):
         (processes, "family", lambda known, tokens=(): []),
         (runs.SupervisedRun, "_signal", lambda run, number: False),
         (runs, "time", clock),
+        (checks, "time", clock),
         (filling, "time", clock),
         (folder_sizes, "time", clock),
         (filling, "_flush", mortal(lambda folder: None)),  # just before and after a folder is put in place
         (os, "statvfs", lambda path: _ROOMY_DISK),  # this machine's own must not change a seed
         (commands, "inherited_environment", dict),
         (resets, "inherited_environment", dict),
+        (checks, "inherited_environment", dict),
+        (idle_watch, "STORE_EVERY", 8),
         (os, "fsync", lambda descriptor: None),
         (files, "replace", mortal(files.replace)),
         (files, "create", mortal(files.create)),

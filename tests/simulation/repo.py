@@ -14,7 +14,7 @@ from reconciler.model.desired import (
     Revision,
 )
 from reconciler.model.jobs import Job, Launch, Request, Terms, run_hash
-from reconciler.model.policy import Maintenance, Policy, Rollout
+from reconciler.model.policy import HealthCheck, Maintenance, Policy, Rollout
 from reconciler.model.value import MILLION, digest
 
 POLICIES = {
@@ -35,6 +35,7 @@ class RandomRepo:
         self.states = {}
         self.lost_after = random.choice([16, 16, 28, None])
         self.max_unavailable = random.choice([1, 1, 2])
+        self.idle_timeout, self.checks = None, ()
         self.jobs = {}
         self.runs = 0
         self.earlier_jobs = []  # for a revert
@@ -94,6 +95,12 @@ class RandomRepo:
         self.earlier_jobs.append(before)
         self.commit()
 
+    def watch(self):
+        """From now on, idle jobs are marked and the nodes are checked."""
+        self.idle_timeout = self.random.choice([8.0, 8.0, 12.0, 20.0])
+        self.checks = (HealthCheck("gpus", ("check", "gpus"), self.random.choice([4.0, 8.0]), 20.0),)
+        self.commit()
+
     def change_nodes(self):
         match self.random.choice(["policy", "policy", "revert", "revert", "maintenance", "state"]):
             case "revert" if len(self.policies) > 1:
@@ -117,6 +124,7 @@ class RandomRepo:
             )
             or None,
             rollout=Rollout(self.max_unavailable, 0, 12, "evict", lost_after=self.lost_after),
+            health_checks=self.checks,
         )
         nodes = {name: NodeSettings(state=state) for name, state in self.states.items()}
         desired = DesiredState(
@@ -125,7 +133,10 @@ class RandomRepo:
             policies=POLICIES,
             pools={"gpu": pool},
             nodes=nodes,
-            projects={name: Project(name, quota={"default": MILLION}) for name in "ab"},
+            projects={
+                name: Project(name, quota={"default": MILLION}, idle_timeout=self.idle_timeout)
+                for name in "ab"
+            },
             jobs=dict(self.jobs),
         )
         self.accepted = AppliedRevision(desired, Revision("/repo"), 0)

@@ -52,6 +52,7 @@ class Invariants:
         )  # the nodes that lost touch at one moment, as all of at least three, until one is back
         self.cordoned, self.operator_cordons, self.lost = set(), set(), set()
         self.rebooting = set()
+        self.closed = set()  # nodes, by their health checks
         self.in_touch = {}  # by node, when a report of its last got through beyond doubt
         self.checkpoints = set()  # the names of all the files that jobs have saved
         self.last_saved = {}  # by working folder and rank, the one that its next attempt has to find
@@ -61,9 +62,11 @@ class Invariants:
 
     def process_starts(self, machine, new):
         beside = list(machine.processes.values())
-        require(all(each.is_job for each in beside), "nothing starts beside a hook")
+        require(all(each.is_job or each.is_check for each in beside), "nothing starts beside a hook")
+        if new.is_check:
+            return
         if not new.is_job:
-            require(not beside, "no hook runs beside a job")
+            require(not beside, "no hook runs beside a job or a check")
             require(not machine.devices.foreign, "only a report from after the cordon ends a drain")
             return
         started, _ = self.attempts[new.serial]
@@ -79,7 +82,7 @@ class Invariants:
         modes = [MODE_TAKEN[POLICIES[name].schedule] for name in machine.installed]
         require(modes == [started.terms.request.mode], "a job starts only on a node that is set up for it")
         for gpu in new.gpus:
-            users = [each for each in [new, *beside] if gpu in each.gpus]
+            users = [each for each in [new, *beside] if each.is_job and gpu in each.gpus]
             require(sum(map(self._share, users)) <= 1, "no GPU is used past its size")
         for other in self.world.live_jobs():
             if other.job == new.job and other.serial != new.serial:
@@ -290,10 +293,17 @@ class Invariants:
         if work == self.work[event.job] and (is_final or event.how == "succeeded"):
             self.finished.add(work)
 
-    def _check_budget(self, node):
+    def _inactive(self):
         states = self.world.in_force.desired.nodes
-        inactive = self.operator_cordons | {name for name, each in states.items() if each.state != "active"}
-        out = self.cordoned - inactive - (self.lost - self.rebooting)
+        return self.operator_cordons | {name for name, each in states.items() if each.state != "active"}
+
+    def _out_of_service(self, node):
+        """Those that count against this node's turn."""
+        return self.cordoned - (self.lost - self.rebooting)
+
+    def _check_budget(self, node):
+        inactive = self._inactive()
+        out = self._out_of_service(node) - inactive
         is_new = not self.world.machines[node].installed  # and so out of service already
         holds = node in inactive or is_new or len(out) < self.world.repo.max_unavailable
         require(holds, "at most maxUnavailable nodes are taken out of service")
@@ -396,6 +406,6 @@ class Invariants:
     def _plainly_fits(self, terms, records):
         held = {node for each in records.jobs.values() if each.hold for node in each.hold.nodes}
         taken = held | self.cordoned | self.operator_cordons
-        idle = [name for name, each in self.world.machines.items() if not (each.processes or name in taken)]
+        idle = self.world.machines.keys() - taken - {each.node for each in self.world.live_jobs()}
         suits = terms.preemptible and terms.request.mode == MODE_TAKEN[self.world.repo.policy.schedule]
         return suits and len(idle) >= terms.replicas

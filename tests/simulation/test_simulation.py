@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from reconciler.agent import runs
 from reconciler.backends.agents.liveness import AgentConnection
 from reconciler.backends.clock import WriterClock
+from reconciler.control.applying import idle_watch
 from reconciler.model.jobs import Job, Launch, Request, Terms
 from reconciler.planning.jobs import deferrals, lifecycle, schedules, starts
 from reconciler.planning.jobs.stops import stop
-from reconciler.planning.nodes import silent_nodes, transitions
+from reconciler.planning.nodes import health, silent_nodes, transitions
 from reconciler.planning.nodes.goals import Goal
 from reconciler.scheduling.reserved_turns import ReservedTurns
 from reconciler.store import database
@@ -29,6 +30,7 @@ def test_the_rules_hold_through_a_storm_and_the_cluster_comes_to_rest():
     expected |= {"upgrade: server", "upgrade: agent", "Received", "Retried", "stop: cancelled"}
     expected |= {"started after a parent", "started after a matrix", "ran again", "made up a run"}
     expected |= {"began in a window", "displaced for a reservation", "stop: reclaim"}
+    expected |= {"stop: idle", "lifted: busy", "lifted: unknown", "Reopened", "failing beyond the budget"}
     assert expected <= seen.keys()
 
 
@@ -96,6 +98,14 @@ def _stop_at_once(world, name, leave=silent_nodes._leave_node):
         stop(world, job_id, "lost")
 
 
+def _take_unknown_for_zero(sample, serial, rank, utilisations=idle_watch._utilisations):
+    return [each or 0 for each in utilisations(sample, serial, rank)]
+
+
+def _close_all(world, failing, allowed, close=health._close):
+    close(world, failing, len(failing))
+
+
 def _drop_the_timeout(run, control, set_control=runs.SupervisedRun.set_control):
     set_control(run, replace(control, timeout=None))
 
@@ -148,6 +158,8 @@ BUGS = {  # where it is planted, the faults that bring it out, and the rule that
     "a time runs twice": ((schedules, "_schedule", _schedule_from_earlier), ["times"], "runs twice"),
     "a window is ignored": ((Goal, "waits_for_window", lambda *_: False), ["times", "nodes"], "its window"),
     "a reservation takes nothing": ((ReservedTurns, "take_all", lambda _: False), ["times"], "is delivered"),
+    "unknown is idle": ((idle_watch, "_utilisations", _take_unknown_for_zero), ["use"], "never idle"),
+    "checks have no budget": ((health, "_close", _close_all), ["check"], "than the budget"),
     "a migration loses records": (
         (database.FORMAT, "migrations", _MIGRATIONS),
         ["upgrade"],

@@ -229,9 +229,10 @@ class TimedInvariants(Invariants):
             yields = project_of(key) != reserved.project and key in jobs and jobs[key].terms.preemptible
             if (attempt := record.attempt) and attempt.epoch == records.counters.epoch:
                 yields = yields and observed.at >= attempt.started_at + _SETTLING_TIME
+            yields = yields and not (record.claim and record.claim.displacing)  # others were stopped for it
             for holder in filter(None, () if yields else (record.attempt, record.claim)):
                 kept.update(each.node for each in holder.placements for _ in each.gpus)
-        closed = self.cordoned | self.operator_cordons | self.lost
+        closed = self.cordoned | self.operator_cordons | self.lost | self.closed
         pool = self.world.in_force.desired.pools["gpu"]
         goal = pool.policy, pool.maintenance.id if pool.maintenance else ""
         is_next = {name for name, each in records.nodes.items() if (each.policy, each.maintenance_id) != goal}

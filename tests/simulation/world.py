@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from reconciler.backends.agents.backend import AgentsBackend
 from reconciler.backends.backups import backup, restore
 from reconciler.backends.clock import WriterClock
+from reconciler.control.applying.idle_watch import IdleWatch
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Received
 from reconciler.model.wanted_jobs import wanted_jobs
@@ -26,13 +27,15 @@ from reconciler.planning.jobs import requests
 from reconciler.planning.nodes.cordons import set_cordon
 from reconciler.planning.nodes.forgetting import forget_node
 from reconciler.planning.options import StepOptions
-from reconciler.planning.step import step
+from reconciler.planning.step import Step, advance, waits
+from reconciler.planning.world import World
 from reconciler.wire.sync import SyncReply, SyncRequest
-from tests.simulation.machines import Crash, FakeMachine, boundaries
+from tests.simulation.machines import USES, Crash, FakeMachine, boundaries
 from tests.simulation.repo import RandomRepo
 from tests.simulation.rules import Invariants, require
 from tests.simulation.timed_repo import FastCalendar, TimedRepo
 from tests.simulation.timed_rules import TimedInvariants
+from tests.simulation.watched_rules import WatchedInvariants, WatchedTimedInvariants
 
 TICK = 4
 STORMY_TICKS = 14
@@ -40,13 +43,14 @@ CALM_TICKS = 8  # after the storm, before every `cron` is taken out
 CALENDAR = FastCalendar()
 PATIENCE = 400  # ticks, for a cluster that is left alone to come to rest
 CLOCK_STEPS = (7200, -7200, 40 * 86_400, -40 * 86_400)
+_RULES = (Invariants, WatchedInvariants), (TimedInvariants, WatchedTimedInvariants)
 _IN_MEMORY = "/dev/shm" if Path("/dev/shm").is_dir() else None
 
 
 class CrashSimulation:
     """One seeded run: the real server and agent code, on fake machines, with faults injected at random."""
 
-    def __init__(self, seed, folder, is_timed):
+    def __init__(self, seed, folder, is_timed, is_watched):
         self.random = random = Random(seed)
         self.folder, self.state = folder, folder / "state"
         self.now = self.server_started = 1_800_000_000.0  # the true time, which no clock shows for sure
@@ -60,7 +64,10 @@ class CrashSimulation:
         self.repo = (
             TimedRepo(random, names, lambda: self.now + self.skew) if is_timed else RandomRepo(random, names)
         )
-        self.rules = (TimedInvariants if is_timed else Invariants)(self)
+        self.is_watched, self.idle_watch = is_watched, None  # it has an `idleTimeout` and a health check
+        if is_watched:
+            self.repo.watch()
+        self.rules = _RULES[is_timed][is_watched](self)
         self.backend = self.clock = self.in_force = self.observed = None
         self.lease = ExitStack()
         self.down_until = self.full_until = 0
@@ -102,6 +109,8 @@ class CrashSimulation:
             self._deliver(machine, kind, body)
         for machine in self.machines.values():
             machine.run_processes()
+            if self.is_watched:
+                machine.take_sample(TICK)
             self._sync(machine)
         return self._serve()
 
@@ -181,6 +190,7 @@ class CrashSimulation:
         starting = AgentsBackend(self.state, "", self.clock)
         self.lease.enter_context(starting.lease())
         self.backend, self.server_started, self.wake_at = starting, self.now, 0
+        self.idle_watch = IdleWatch()
         self.rules.server_starts(self.before_upgrade, starting)
         self.before_upgrade = None
 
@@ -196,12 +206,14 @@ class CrashSimulation:
             if stored != wanted:
                 backend.accept(wanted, stored.desired.content_hash if stored else "")
             self.in_force = wanted
+            if self.idle_watch.has_work and self.idle_watch.poll(backend.samples(), backend.now()):
+                self.wake_at = 0
             for _ in range(50):
                 self.observed = observed = backend.observe()
                 inputs = _planner_inputs(wanted, observed)
                 if inputs == self.rested_at and observed.at < self.wake_at:
                     return self._rest()
-                taken = step(wanted.desired, observed, observed.at, CALENDAR, StepOptions(back_off=True))
+                taken = self._step(wanted.desired, observed)
                 self.rules.after_step(observed, taken)
                 if not taken.events:
                     self.rested_at, self.wake_at = inputs, taken.wake_at
@@ -211,6 +223,11 @@ class CrashSimulation:
                 did_something = True
             require(False, "the planner comes to rest between two reports")
         return True
+
+    def _step(self, desired, observed):
+        world = World(desired, observed, observed.at, CALENDAR)
+        measured = self.idle_watch.events(desired, observed, world.marked_idle, self.backend.samples)
+        return Step(*advance(world, StepOptions(back_off=True), measured), waits(world), world.next_wake())
 
     def _rest(self):
         if not self.observed.paused:
@@ -375,6 +392,14 @@ class CrashSimulation:
                 random.choice([self, machine]).full_until = now + min(seconds, 12)
             case "hook":
                 machine.failing = random.choice(["", "setup", "reset", "verify", "maintenance"])
+            case "check":
+                is_sick = not machine.is_sick
+                for each in random.choice([[machine], self.machines.values()]):
+                    each.is_sick = is_sick
+            case "use" if jobs := self.live_jobs():
+                random.choice(jobs).use = random.choice(USES[2:])
+            case "sampler":
+                machine.blind_until = now + random.choice([seconds, 40])
             case "cordon":
                 self.toggle_cordon(machine.name)
             case "intruder" if machine.devices.foreign:
@@ -392,6 +417,7 @@ class CrashSimulation:
         faults = _FAULTS if random.random() < 0.5 else ["jobs", *random.sample(_FAULTS, 3)]
         faults = [*faults, *["run", "cancel", "retry"] * (1 + len(faults) // 12) * self.has_people]
         faults += ["times", "long stop"] * (1 + len(faults) // 16) * self.is_timed
+        faults += ["check", "check", "use", "use", "sampler"] * (1 + len(faults) // 16) * self.is_watched
         count = len(faults) // 4 + self.is_timed
         return [*faults, *[random.choice(["backup", "nodes", "nodes", "nodes"])] * count]
 
@@ -407,7 +433,7 @@ class CrashSimulation:
             self.tick()
         self.noise = self.crash_rate = 0
         for machine in self.machines.values():
-            machine.failing, machine.devices.foreign = "", ()
+            machine.failing, machine.is_sick, machine.devices.foreign = "", False, ()
         if self.is_timed:
             self.run_until(lambda: False, CALM_TICKS)
             self.repo.has_cron = False
@@ -455,16 +481,18 @@ def _planner_inputs(accepted, observed):
 
 
 @contextmanager
-def simulated(seed, is_timed=False):
+def simulated(seed, is_timed=False, is_watched=False):
     with tempfile.TemporaryDirectory(prefix="reconciler-simulation-", dir=_IN_MEMORY) as folder:
-        world = CrashSimulation(seed, Path(folder), is_timed)
+        world = CrashSimulation(seed, Path(folder), is_timed, is_watched)
         with boundaries(world), world.lease:
             yield world
 
 
 def simulate(seed, faults=()):
     """Returns a count of what happened. With `faults`, there are no others."""
-    with simulated(seed, "times" in faults if faults else seed % 5 in (0, 2)) as world:
+    is_timed = "times" in faults if faults else seed % 5 in (0, 2)
+    is_watched = "check" in faults or "use" in faults if faults else seed % 7 in (1, 3, 5)
+    with simulated(seed, is_timed, is_watched) as world:
         try:
             world.storm(faults)
             world.come_to_rest()
