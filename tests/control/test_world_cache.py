@@ -52,6 +52,7 @@ class ServedLab(RandomLab):
             assert self.cache.counts() == itemgetter("running", "stopping", "pending")(count_states(fresh))
 
     def let_agents_act(self):
+        self.run_checks()
         for name, report in self.observed.nodes.items():
             if not report.ready or self.chance.random() < 0.2:
                 continue

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from reconciler.model import events
 from reconciler.model.prerequisites import Prerequisites
 from reconciler.planning.jobs import checkpoints, deferrals, starts
-from reconciler.planning.nodes import disruption_budget, transitions, windows
+from reconciler.planning.nodes import disruption_budget, health, transitions, windows
 from reconciler.reports import forecast
 from reconciler.scheduling import (
     accounts,
@@ -62,6 +62,11 @@ def ignore_limits(patch):
 
 def ignore_budgets(patch):
     patch.setattr(disruption_budget.DisruptionBudgets, "_spent", lambda *_: False)
+
+
+def close_every_failing_node(patch):
+    close = health._close
+    patch.setattr(health, "_close", lambda world, failing, allowed: close(world, failing, len(failing)))
 
 
 def skip_drains(patch):
@@ -164,6 +169,7 @@ def forget_loans(patch):
         (count_every_job_as_within_quota, "unfair"),
         (ignore_limits, "limit"),
         (ignore_budgets, "budget"),
+        (close_every_failing_node, "health"),
         (skip_drains, "order"),
         (skip_gangs, "idle"),
         (displace_nobody, "quota"),

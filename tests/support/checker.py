@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from tests.support.checker_cluster import MILLION, ReplayedCluster, satisfied, taint_from_text, tolerated
+from tests.support.checker_cluster import ReplayedCluster, satisfied, taint_from_text, tolerated
 from tests.support.checker_fairness import (
     Displacement,
     forbidden,
@@ -19,6 +19,7 @@ from tests.support.checker_fairness import (
     owed_room,
     shifted,
 )
+from tests.support.checker_health import close_failing_nodes, most_unavailable
 from tests.support.checker_reservations import may_be_kept_from, overlent, reserved_room
 from tests.support.checker_time import Deferrals
 
@@ -31,7 +32,8 @@ class Violation(NamedTuple):
 def check_plan(desired, before, plan, after=None, replan=None):
     """`after` is the state once the plan is done, and `replan` is the plan from there.
 
-    Of `after`, only what a plan doesn't show is read: held room, news, probation, weights and working folders.
+    Of `after`, only what a plan doesn't show is read: held room, news, probation, weights, working folders and
+    which nodes the health checks have closed.
     """
     replay = Replay(_with_submissions(desired, before.records), before, plan, after)
     found = [Violation(*each) for each in replay.violations()]
@@ -95,6 +97,8 @@ class Replay:
         self.stops_jobs = any(_kind(action) == "stop" for action in plan.actions)
         self.displacements = {}
         self.position = 0
+        self.was_reset = set()
+        self.after = after
         self.reported = {
             (each.serial, each.rank): "succeeded"
             if each.exit_code == 0 and not each.interrupted
@@ -129,8 +133,10 @@ class Replay:
         for node in self.nodes.values():
             if node.record and node.record.phase == "resetting":
                 self._set_up(node, node.record.order.target, node.record.order.maintenance)
+                self._mend(node)
             if node.wanted and not node.needs_transition:
                 self.cluster.regroup(node, node.wanted.quota_group)
+        close_failing_nodes(desired, self.nodes)
 
     @staticmethod
     def _first_stage(record):
@@ -150,6 +156,7 @@ class Replay:
                 yield from self._judge_displacements()
         for claimant in self.displacements:
             yield "wasted stop", f"jobs are stopped for {claimant}, which doesn't start"
+        yield from self._checks_at_the_end()
         yield from self._jobs_at_the_end()
         yield from self._holds_at_the_end()
         yield from self._patience_at_the_end()
@@ -630,13 +637,10 @@ class Replay:
             for each in members
             if (each.pool == pool or each is node)
             and each.state == "active"
-            and (each.cordoned or not each.report.ready)
+            and (each.cordoned or not each.report.ready or (each.closed and not node.failed_checks))
         ]
         rollout = self.desired.pools[pool].rollout if pool in self.desired.pools else node.record.rollout
-        most = rollout.max_unavailable
-        if rollout.max_unavailable_share:
-            most = max(1, len(members) * rollout.max_unavailable_share // MILLION)
-        if len(out) > most:
+        if len(out) > (most := most_unavailable(rollout, len(members))):
             yield "budget", f"{out} of {pool} are out of service, and {most} may be"
 
     def _drain(self, action):
@@ -654,6 +658,7 @@ class Replay:
         node = self.nodes[action.node]
         if self.stage[node.name] != "drained":
             yield "order", "it isn't drained"
+        self.was_reset.add(node.name)
         if node.waits_for_window:
             yield "window", "it is closed"
         if node.foreign:
@@ -661,6 +666,11 @@ class Replay:
         if action.new != (node.wanted.policy.schedule if node.wanted else "default"):
             yield "order", "that isn't its pool's policy"
         self._set_up(node, node.wanted and node.wanted.policy, node.wanted and node.wanted.maintenance)
+
+    def _mend(self, node):
+        """A plan assumes that a node's checks pass after its reset."""
+        if node.report.ready:
+            node.failed_checks, node.check_results = set(), ()
 
     def _set_up(self, node, policy, maintenance):
         node.policy, node.schedule, node.dirty = policy, policy.schedule if policy else "default", False
@@ -674,6 +684,7 @@ class Replay:
         node.set_labels = {k: v for k, v in node.set_labels.items() if k not in action.remove} | action.set
         node.taints -= set(map(taint_from_text, action.remove_taints))
         node.taints |= set(map(taint_from_text, action.add_taints))
+        self._follow_checks(node)
         node.pool = action.pool or ""
         if node.wanted and not node.needs_transition:
             self.cluster.regroup(node, node.wanted.quota_group)
@@ -689,6 +700,19 @@ class Replay:
         ):
             yield "order", "it isn't ready to return"
         node.cordoned, self.stage[node.name] = False, "open"
+        self._follow_checks(node)
+
+    def _follow_checks(self, node):
+        if node.name in self.was_reset:
+            self.was_reset.remove(node.name)
+            self._mend(node)
+            close_failing_nodes(self.desired, self.nodes)
+
+    def _checks_at_the_end(self):
+        close_failing_nodes(self.desired, self.nodes)
+        for name, record in self.after.records.nodes.items() if self.after else ():
+            if name in self.nodes and record.closed_by_checks != self.nodes[name].closed:
+                yield "health", f"{name} should be {'open' if record.closed_by_checks else 'closed'}"
 
     def _nodes_at_the_end(self):
         blocked = Counter(each.node for each in self.plan.blocked if each.reason)

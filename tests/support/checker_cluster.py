@@ -150,6 +150,9 @@ class ReplayedNode:
         self.taints = {(t.key, t.value, t.effect) for t in record.taints} if record else set()
         self.pool = record.pool if record else ""
         self.cordoned = bool(record and record.cordoned)
+        self.closed = bool(record and record.closed_by_checks)
+        self.failed_checks = {each.name for each in record.failed_checks} if record else set()
+        self.check_results = report.checks or ()
         self.policy = record.policy if record else None  # None: known by its label alone
         self.schedule = (
             record.policy.schedule
@@ -226,7 +229,7 @@ class ReplayedNode:
     @property
     def in_service(self):
         return bool(self.pool and self.wanted and self.report.ready and self.state == "active") and not (
-            self.cordoned or self.dirty
+            self.cordoned or self.dirty or self.closed
         )
 
     @property

@@ -6,7 +6,8 @@ import random
 from datetime import UTC, datetime
 
 from reconciler.model import events as e
-from reconciler.model.node_reports import ForeignProcess
+from reconciler.model.health_checks import checks_of
+from reconciler.model.node_reports import CheckResult, ForeignProcess
 from reconciler.planning.jobs import requests
 from tests.support.clusters import DAY, Lab
 
@@ -19,6 +20,7 @@ POLICIES = {
     "sliced": {"schedule": "mig", "migProfiles": ["3g.40gb", "2g.20gb", "1g.10gb"]},
 }
 TAINTS = ["spot=true:NoSchedule", "slow:PreferNoSchedule", "broken:NoExecute"]
+CHECKS = [None, *([{"name": "gpus", "run": [each]}] for each in ("query", "query", "burn"))]
 CONSTRAINTS = ["zone=a", "zone!=a", "zone in (b,c)", "gpu-count gt 2", "gpu-mem-gb>=80", "rack", "!rack"]
 CONTENTION = {"gangs", "priorities", "weights", "departments", "limits", "cpu", "constraints"}
 CONTENTION |= {"fairShare", "halfLife", "checkpoints", "days", "no GPU"}
@@ -49,6 +51,8 @@ class RandomLab(Lab):
         self.working_folders = self._folders.choice(["stay", "move", "move", "shared"])
         self._idleness = random.Random(f"idleness {seed}")
         self._idle_rate = self._idleness.choice((0, 0, 0.15, 0.5))
+        self._health = random.Random(f"health {seed}")
+        self._failure_rate = self._health.choice((0, 0, 0, 0.2, 0.6))
         self._rates = {}
         self._features = features
         self._names = 0
@@ -112,6 +116,7 @@ class RandomLab(Lab):
             labels={"zone": self.chance.choice("abc")},
             taints=self._pick("taints", *([each] for each in TAINTS)),
             rollout=rollout,
+            healthChecks=self._health.choice(CHECKS) if self._failure_rate else None,
         )
 
     def _edit_project(self, name=None):
@@ -259,6 +264,7 @@ class RandomLab(Lab):
         if self._maybe("secrets", True):
             self._set_secrets()
         self.commit(self.idle_news(self.records, self._idleness))
+        self.run_checks()
         for job_id in self.running():
             if self.working_folders == "move" and self._folders.random() < 0.15:
                 self.tell(job_id, folder_stays=self._folders.choice(["", "it is too large"]))
@@ -271,6 +277,27 @@ class RandomLab(Lab):
                 self.report(name, ready=not self._maybe("silence", True), foreign=foreign)
             elif chance.random() < 0.1 and report.carried_labels and self._maybe("drift", True):
                 self.report(name, carried_labels=report.carried_labels | {"gpu.schedule": "by-hand"})
+
+    def run_checks(self):
+        """Some nodes' health checks give a result."""
+        for name in self.observed.nodes:
+            if self._failure_rate and self._health.random() < 0.5:
+                self._report_checks(name, "exited 1" * (self._health.random() < self._failure_rate))
+
+    def _report_checks(self, name, failure):
+        if checks := checks_of(self.desired, self.records.nodes.get(name)):
+            self.report(name, checks=tuple(CheckResult(x.name, x.fingerprint, failure) for x in checks))
+
+    def answer(self, name, failing=None, hooks=True):
+        """A reset mends the node, as a plan assumes."""
+        before = self.observed.nodes[name].reset
+        super().answer(name, failing, hooks)
+        if (
+            self.observed.nodes[name].reset != before
+            and self.records.nodes[name].failed_checks
+            and not failing
+        ):
+            self._report_checks(name, "")
 
     def idle_news(self, records, chance):
         """Running jobs go idle and become busy, and some of those that were stopped are retried."""
