@@ -9,8 +9,7 @@ from reconciler.server.dashboard.sessions import sign_in_link
 from tests.support.cli import doc
 from tests.support.dashboard import chromium, watched_page
 from tests.support.fleet import LiveFleet
-from tests.support.pages.checks import every_check
-from tests.support.pages.overview import neither_an_edit_nor_a_frozen_server_misleads
+from tests.support.pages.checks import on_every_back_end, on_one_back_end
 from tests.support.pages.site import LocalSite, TlsSite
 
 
@@ -30,19 +29,20 @@ def site(request, browser, tmp_path_factory):
 class TestLocally:
     kind = LocalSite
 
-    @every_check
+    @on_every_back_end
     def test_pages(self, site, check):
         site.check(check)
 
-    def test_neither_an_edit_nor_a_frozen_server_misleads(self, site):
-        site.check(neither_an_edit_nor_a_frozen_server_misleads)
+    @on_one_back_end
+    def test_more_pages(self, site, check):
+        site.check(check)
 
 
 @pytest.mark.xdist_group("browser-tls")
 class TestWithAgentsOverTls:
     kind = TlsSite
 
-    @every_check
+    @on_every_back_end
     def test_pages(self, site, check):
         site.check(check)
 

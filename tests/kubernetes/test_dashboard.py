@@ -13,7 +13,7 @@ from tests.support.dashboard import chromium
 from tests.support.dcgm import lines, stand_in_exporter
 from tests.support.kube import OURS, THEIRS, guest, pod_path
 from tests.support.kubelet import Kubelet
-from tests.support.pages.checks import every_check
+from tests.support.pages.checks import on_every_back_end
 from tests.support.pages.site import GPUS, LOAD, OTHER_LOOPBACK, SECRET, Site
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
@@ -76,7 +76,7 @@ def site(control_plane, tmp_path_factory):
         yield stack.enter_context(KubernetesSite.running(browser, top, kubelet, exporter))
 
 
-@every_check
+@on_every_back_end
 def test_pages(site, check):
     site.check(check)
 

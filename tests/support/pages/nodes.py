@@ -5,11 +5,9 @@ from playwright.sync_api import expect
 from tests.support.pages.site import GPUS, LONG_NODE
 
 
-def nodes_are_found_as_one_types_and_after_back(site, page):
+def a_selector_filters_as_it_is_typed(site, page):
     names, box = page.locator("tbody .name"), page.get_by_label("Name or selector")
     page.goto("/nodes")
-    expect(names).to_have_count(len(GPUS))
-    expect(page.locator("tr:has(.suspect) .name")).to_have_text(["spot-0"])
     page.keyboard.press("/")
     page.keyboard.type("rack in (r1")
     expect(page.locator("#found.problem")).to_be_visible()
@@ -20,6 +18,12 @@ def nodes_are_found_as_one_types_and_after_back(site, page):
     expect(names).to_have_text(["spot-0", LONG_NODE])
     page.reload()
     expect(box).to_have_value("rack in (r1,r2)")
+
+
+def nodes_are_found_by_name_and_label_and_after_back(site, page):
+    names, box = page.locator("tbody .name"), page.get_by_label("Name or selector")
+    page.goto("/nodes")
+    expect(page.locator("tr:has(.suspect) .name")).to_have_text(["spot-0"])
     box.fill("rakc=r1")
     expect(page.locator("#found")).to_contain_text("No node has the label 'rakc'. Did you mean 'rack'?")
 

@@ -8,19 +8,25 @@ from tests.support.cli import eventually
 from tests.support.pages.site import SECRET
 
 
-def output_is_shown_as_a_terminal_would_and_downloaded_whole(site, page):
-    fleet, feed = site.fleet, site.fleet.top / "feed"
-    feed.write_text(f"<script>window.ran = 1</script> {SECRET}\n")
+def _open_job_that_prints(site, page, name, text):
+    """Returns the file that the job follows, and a function that adds to it."""
+    feed = site.fleet.top / f"{name}.feed"
+    feed.write_text(text)
     command = ["tail", "-s", "0.1", "-f", str(feed)]
-    fleet.write("talk", site.job("talk", command=command, resources={}, secrets={"KEY": "key"}))
-    fleet.until_states(talk="running")
-    page.goto("/jobs/team-a/talk")
-    log, first = page.locator("pre.log"), "<script>window.ran = 1</script> **************"
+    site.fleet.write(name, site.job(name, command=command, resources={}, secrets={"KEY": "key"}))
+    site.fleet.until_states(**{name: "running"})
+    page.goto(f"/jobs/team-a/{name}")
 
     def write(data):
         with feed.open("ab") as file:
             file.write(data)
 
+    return feed, write
+
+
+def output_is_shown_as_a_terminal_would_and_downloaded_whole(site, page):
+    feed, write = _open_job_that_prints(site, page, "talk", f"<script>window.ran = 1</script> {SECRET}\n")
+    log, first = page.locator("pre.log"), "<script>window.ran = 1</script> **************"
     expect(log).to_have_text(first)
     bar = b"#" * 60
     frames = (b"\repoch %d %s\n\rbatch %d %s\x1b[K\x1b[A" % (n, bar, n, bar) for n in range(4000))
@@ -32,6 +38,13 @@ def output_is_shown_as_a_terminal_would_and_downloaded_whole(site, page):
     assert log.text_content().splitlines() == [first, *bars, f"<img src=x> ✓ {'w' * 700}"]
     assert page.evaluate("!window.ran && !document.querySelector('.log :not(span)')")
 
+    whole = re.sub(rb"\A\[reconciler: this log .*\n", b"", site.download())  # said of a Pod that began slowly
+    assert whole == feed.read_bytes().replace(SECRET.encode(), b"*" * len(SECRET))
+
+
+def long_output_keeps_its_end_and_the_readers_place(site, page):
+    feed, write = _open_job_that_prints(site, page, "long", "")
+    log = page.locator("pre.log")
     write(b"".join(b"line %d\n" % n for n in range(6000)))
     expect(page.locator("#output")).to_contain_text("Only the end is shown")
     expect(log).to_contain_text("line 5999")
@@ -39,14 +52,12 @@ def output_is_shown_as_a_terminal_would_and_downloaded_whole(site, page):
     log.evaluate("log => log.scrollTop = 40")
     write(b"".join(b"line %d\n" % n for n in range(6000, 6300)))
     expect(log).to_contain_text("line 6299")
-    fleet.remove("talk")
+    site.fleet.remove("long")
     expect(page.locator("h1")).to_contain_text("removed")
     assert log.evaluate("log => log.scrollTop") == 40
     numbers = [int(line.split()[1]) for line in log.text_content().splitlines()]
     assert numbers == list(range(numbers[0], 6300))
-
-    whole = re.sub(rb"\A\[reconciler: this log .*\n", b"", site.download())  # said of a Pod that began slowly
-    assert whole == feed.read_bytes().replace(SECRET.encode(), b"*" * len(SECRET))
+    assert site.download() == feed.read_bytes()
 
 
 def an_open_page_follows_attempts_and_never_joins_two_jobs(site, page):
