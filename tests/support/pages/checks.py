@@ -20,7 +20,7 @@ on_every_back_end = _each_of(
     access.signing_in_by_form_until_the_token_is_revoked,
     access.a_member_starts_at_their_own_jobs_and_sees_no_others_output,
     nodes.nodes_are_found_by_name_and_label_and_after_back,
-    layout.long_names_fit_a_phone,
+    layout.long_names_of_jobs_and_nodes_fit_a_phone,
     layout.a_mistyped_address_gets_a_page,
     # These need samples. As the last, they seldom have to wait for them.
     usage.real_use_colours_the_map_and_is_charted,
@@ -32,4 +32,5 @@ on_one_back_end = _each_of(
     output.long_output_keeps_its_end_and_the_readers_place,
     overview.neither_an_edit_nor_a_frozen_server_misleads,
     nodes.a_selector_filters_as_it_is_typed,
+    layout.the_other_pages_fit_a_phone,
 )

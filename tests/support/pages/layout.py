@@ -8,10 +8,17 @@ _CUT_OFF = """() => [document.documentElement, ...document.querySelectorAll(".ca
     .filter((each) => each.scrollWidth > each.clientWidth + 1).map((each) => each.id || each.tagName)"""
 
 
-def long_names_fit_a_phone(site, page):
+def long_names_of_jobs_and_nodes_fit_a_phone(site, page):
+    _check_fit(site, page, "/jobs", f"/jobs/{LONG_PROJECT}/{LONG_JOB}", "/nodes")
+
+
+def the_other_pages_fit_a_phone(site, page):
+    _check_fit(site, page, "/", f"/nodes/{LONG_NODE}", "/events", "/usage", "/calendar")
+
+
+def _check_fit(site, page, *paths):
     site.sign_in("user", LONG_PERSON)
-    jobs, nodes = ("/jobs", f"/jobs/{LONG_PROJECT}/{LONG_JOB}"), ("/nodes", f"/nodes/{LONG_NODE}")
-    for path in ("/", *jobs, *nodes, "/events", "/usage", "/calendar"):
+    for path in paths:
         assert page.goto(path).ok
         assert "private words" not in page.content()
         for width in (800, 360):
