@@ -44,6 +44,7 @@ def test_a_failing_node_is_closed_shown_and_reopened(tmp_path):
         broken.unlink()
         fleet.until_states(old="running", new="running")
         assert [each["attempt"] for each in fleet.get("jobs")] == [1, 1]
+        fleet.server.says("(?s)gpu-0: closed to new jobs.*gpu-0: no longer closed by a health check")
 
 
 def test_with_no_server_each_apply_runs_the_checks(lab):

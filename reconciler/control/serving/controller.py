@@ -35,6 +35,7 @@ from reconciler.model.approval import Approval
 from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.diagnostics import InvalidInput
 from reconciler.model.errors import ReconcilerError
+from reconciler.model.events import ClosedByChecks, LoggedEvent, Reopened
 from reconciler.model.progress import IdleState, Progress
 from reconciler.model.project_marks import with_marks
 from reconciler.model.value import digest
@@ -43,6 +44,7 @@ from reconciler.planning.world import World
 from reconciler.repo.git import GitError
 from reconciler.repo.load import LoadedRepo
 from reconciler.repo.project_faults import SoundPart, sound_part
+from reconciler.reports.event_text import event_views
 from reconciler.wire.applying import ApplyReceipt, ProgressPage
 
 T = TypeVar("T")
@@ -150,6 +152,9 @@ class Controller:
             self._idle_world = None if world.events else world
         for each in progress:
             self._on_progress(each)
+        by_checks = (each for each in world.events if isinstance(each, (ClosedByChecks, Reopened)))
+        for view in event_views(LoggedEvent(0, world.now, each) for each in by_checks):
+            _log.info(f"{view.node}: {view.message}")
         if not world.events:
             self._idle.set()
             sleep(backend, world)
