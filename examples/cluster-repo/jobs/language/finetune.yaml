@@ -17,4 +17,4 @@ metadata: {name: evaluate}
 spec:
   project: language
   resources: {gpuMemory: 8Gi, cpu: 2, memory: 8Gi}
-  command: echo "evaluating in 8Gi of $CUDA_VISIBLE_DEVICES on $RECONCILER_NODE"
+  command: echo "evaluating in 8Gi of $CUDA_VISIBLE_DEVICES on $RECONCILER_NODE"; sleep ${RUN_FOR:-0}
