@@ -11,7 +11,6 @@ import random
 import re
 import time
 from collections.abc import Callable
-from importlib.metadata import version
 
 import msgspec
 
@@ -21,10 +20,11 @@ from reconciler.model.node_reports import NodeReport, ReplicaStatus
 from reconciler.model.samples import SAMPLE_SECONDS, GpuSample, NodeSample, ReplicaSample
 from reconciler.wire import join, sync
 from reconciler.wire.assignment import Assignment
+from reconciler.wire.release import installed_version
 from reconciler.wire.tokens import Token
 
 GPUS = 8
-_RELEASE = version("reconciler")
+_RELEASE = installed_version()
 _SHORTEST_GAP = 0.05
 _LENGTH = re.compile(rb"content-length: (\d+)", re.IGNORECASE)
 _REPLY = msgspec.json.Decoder(sync.SyncReply)
