@@ -25,7 +25,7 @@ from reconciler.planning.clock_steps import shift_times
 
 _HASHES_KEPT = 4
 _ENDS_BY_ITSELF = ("timeout", "lost", "failed", "folder")
-_NEWS = {
+_NEWS = (
     e.RepoChanged,
     e.Received,
     e.Cancelled,
@@ -40,7 +40,7 @@ _NEWS = {
     e.NodeForgotten,
     e.OperatorUncordoned,
     e.Reopened,
-}
+)
 
 
 def record(records: Records, event: e.Event | e.JobEvent, now: float) -> None:
@@ -50,13 +50,6 @@ def record(records: Records, event: e.Event | e.JobEvent, now: float) -> None:
     if isinstance(event, e.Submitted):
         records.counters = replace(counters, serial=serial, jobs_since_mix=counters.jobs_since_mix + 1)
         records.jobs[event.job] = _submitted(records, event)
-        return
-    if isinstance(event, e.Started):
-        records.counters = replace(counters, serial=serial)
-        records.jobs[event.job] = _started(records, event, now)
-        records.last_starts[project := project_of(event.job)] = serial
-        if event.owner or records.owner_starts:
-            records.owner_starts[owner_key(project, event.owner, event.group, event.gpus > 0)] = serial
         return
     records.counters = replace(counters, serial=serial, epoch=counters.epoch + _opens_epoch(records, event))
     if isinstance(event, e.SessionOpened):  # its job may have gone meanwhile
@@ -70,6 +63,11 @@ def record(records: Records, event: e.Event | e.JobEvent, now: float) -> None:
         records.submissions[event.job] = Submission(event.definition, now)
     elif isinstance(event, e.Restored):
         _restore(records, event)
+    elif isinstance(event, e.Started):
+        records.jobs[event.job] = _started(records, event, now)
+        records.last_starts[project := project_of(event.job)] = serial
+        if event.owner or records.owner_starts:
+            records.owner_starts[owner_key(project, event.owner, event.group, event.gpus > 0)] = serial
     elif isinstance(event, e.JobEvent):
         records.jobs[event.job] = _changed_job(records, event, now)
     elif isinstance(event, e.Released):
@@ -173,7 +171,7 @@ def _opens_epoch(records: Records, event: e.Event | e.JobEvent) -> bool:
         return event.reason in _ENDS_BY_ITSELF
     if isinstance(event, e.Noted):
         return event.node not in records.nodes
-    return type(event) in _NEWS
+    return isinstance(event, _NEWS)
 
 
 def _submitted(records: Records, event: e.Submitted) -> JobRecord:

@@ -231,4 +231,4 @@ class Accounts:
 
     def limits_on(self, job: Job, account: Account) -> tuple[Limit, ...]:
         limits = account.limits if job.terms.preemptible else account.limits + account.quotas
-        return (matrix, *limits) if job.max_parallel and (matrix := self.matrix_limit(job)) else limits
+        return (matrix, *limits) if (matrix := self.matrix_limit(job)) else limits

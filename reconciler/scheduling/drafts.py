@@ -40,7 +40,7 @@ class Drafts:
         replicas = None
         if job.queued.folder_on:
             replicas = placer.at_its_folder(job, mask & ~access.closed & ~access.lent)
-        replicas = replicas or placer.anywhere(job, mask ^ (mask & access.held))
+        replicas = replicas or placer.anywhere(job, mask & ~access.held)
         if not replicas and capacity.best(job.terms.request, mask & access.held):
             kept: list[ReplicaPlacement] = []
             for node in capacity.nodes_in(mask & access.closed):

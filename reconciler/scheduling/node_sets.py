@@ -10,7 +10,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 def lowest(mask: int) -> int:
-    return (mask ^ (mask - 1)).bit_length() - 1 if mask else -1  # a negative number is slow to combine
+    return (mask & -mask).bit_length() - 1
 
 
 def members(mask: int) -> Iterator[int]:

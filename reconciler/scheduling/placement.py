@@ -62,9 +62,7 @@ class Placer:
             mask = self._domain(terms, mask, job.avoided)
         not_ready = self._exiting | self._state.nodes.arriving
         if terms.replicas == 1:
-            if replica := self._best(job, mask, not_ready):
-                self._capacity.take(replica)
-            return [replica] if replica else None
+            return self._take_all([self._best(job, mask, not_ready)])
         placed = self._take_all(self._best(job, mask, not_ready) for _ in range(terms.replicas))
         if placed or not mask & not_ready:
             return placed
@@ -122,15 +120,13 @@ class Placer:
                 mask &= racks.in_use[key]
         if not (best := capacity.best(request, mask)):
             return None
-        if own := best & job.account.gpu_nodes:
-            best = own
-        elif request.gpus:
-            node = capacity.nodes[lowest(best)]
-            is_shared = node.free.slots != node.empty.slots
-            if is_shared and (own := capacity.best(request, mask & job.account.gpu_nodes)):
-                least = capacity.stranded(request, node)
-                extra = capacity.stranded(request, capacity.nodes[own.bit_length() - 1]) - least
-                best = own if extra <= STRANDING_TOLERATED else best
+        node = capacity.nodes[lowest(best)]
+        is_shared = request.gpus and node.free.slots != node.empty.slots
+        if best & job.account.gpu_nodes:
+            best &= job.account.gpu_nodes
+        elif is_shared and (own := capacity.best(request, mask & job.account.gpu_nodes)):
+            extra = capacity.stranded(request, capacity.nodes[lowest(own)]) - capacity.stranded(request, node)
+            best = own if extra <= STRANDING_TOLERATED else best
         for in_use in racks.in_use.values():  # it costs nothing, and a gang may yet ask for any of them
             best = best & in_use or best
         return capacity.nodes[lowest(best)]

@@ -84,7 +84,7 @@ class _Family(Struct):
     classes: set[JobClass]
 
 
-class _Size(Struct):
+class _MeasuredTerms(Struct):
     """What the classes with the same terms have in common, while the nodes stay as they are."""
 
     family: _Family
@@ -106,8 +106,8 @@ class Queue:
         self._node_updates = -1
         self._last_arrival = 0  # an epoch
         self._plain_terms: dict[Terms, Terms] = {}
-        self._sizes: dict[Terms, _Size] = {}
-        self._charges: dict[Hashable, dict[Account, int]] = {}  # a project's classes share a few
+        self._measured: dict[Terms, _MeasuredTerms] = {}
+        self._charges: dict[Hashable, dict[Account, int]] = {}  # by project and charges, to share
         self.priorities_seen: set[int] = set()  # of any job, running ones too
         self.has_had_gpuless_jobs = False
         self.backlogs = {
@@ -131,8 +131,7 @@ class Queue:
         job = queued.job
         if queued.id in self._jobs:
             self.discard(queued.id)
-        if queued.first_seen > self._last_arrival:
-            self._last_arrival = queued.first_seen
+        self._last_arrival = max(self._last_arrival, queued.first_seen)
         terms, matrix = job.terms, self._accounts.matrix_limit(job)
         storage = terms.checkpoint_every and job.launch.has_outside_storage
         key = job.project, terms, matrix, job.grace_period, storage, queued.past, job.owner
@@ -153,7 +152,7 @@ class Queue:
         self._stale[job_class] = job
 
     def shape_of(self, job_class: JobClass) -> Hashable:
-        """It is the same for the classes that differ only in project, CPU and memory."""
+        """A key that is equal for the classes that differ only in project, CPU and memory."""
         terms = job_class.terms
         if (plain := self._plain_terms.get(terms)) is None:
             plain = self._plain_terms[terms] = replace(terms, request=replace(terms.request, cpu=0, memory=0))
@@ -181,7 +180,7 @@ class Queue:
         """Returns each backlog that has changed, with the class that changed it."""
         if self._node_updates != self._nodes.updates:
             self._node_updates = self._nodes.updates
-            self._sizes.clear()
+            self._measured.clear()
             self._families = {key: family for key, family in self._families.items() if family.classes}
             for family in self._families.values():
                 if (outline := self._nodes.outline(family.terms)) != family.outline:
@@ -233,21 +232,20 @@ class Queue:
             return
         job_class.order = jobs[0].order
         if family is None or job_class not in family.classes:
-            size = self._sizes.get(job.terms) or self._size_of(job.terms)
-            size.family.classes.add(job_class)
-            job_class.family, job_class.is_large = size.family, size.is_large
-            if (charges := self._charges.get(key := (job.project, size.charges))) is None:
+            measured = self._measured.get(job.terms) or self._measure_terms(job.terms)
+            measured.family.classes.add(job_class)
+            job_class.family, job_class.is_large = measured.family, measured.is_large
+            if (charges := self._charges.get(key := (job.project, measured.charges))) is None:
                 leaves = self._accounts.by_project[job.project]
-                charges = self._charges[key] = {leaves[group]: charge for group, charge in size.charges}
+                charges = self._charges[key] = {leaves[group]: charge for group, charge in measured.charges}
             job_class.charges = charges
 
-    def _size_of(self, terms: Terms) -> _Size:
+    def _measure_terms(self, terms: Terms) -> _MeasuredTerms:
         if (family := self._families.get(key := node_terms(terms))) is None:
             family = self._families[key] = _Family(terms, self._nodes.outline(terms), set())
         scopes = self._nodes.scopes(terms).values()
         is_one_gpu = terms.replicas == terms.request.gpus == 1 and terms.request.mode in ("whole", "mig")
         is_large = not is_one_gpu or any(scope.modest_on != scope.mask for scope in scopes)
-        self._sizes[terms] = size = _Size(
-            family, is_large, tuple((each.group, each.charge) for each in scopes)
-        )
-        return size
+        charges = tuple((each.group, each.charge) for each in scopes)
+        self._measured[terms] = _MeasuredTerms(family, is_large, charges)
+        return self._measured[terms]

@@ -25,7 +25,7 @@ from reconciler.scheduling.openings import Opening
 from reconciler.scheduling.queue import JobClass, Order, order_of
 from reconciler.scheduling.reserved_turns import ReservedTurns
 from reconciler.scheduling.state import Booking, SchedulerState
-from reconciler.scheduling.turn_filter import ANYWHERE, TurnFilter
+from reconciler.scheduling.turn_filter import TurnFilter
 from reconciler.scheduling.victim_search import find_victims
 
 
@@ -83,11 +83,6 @@ class Scheduler:
                 classes += (each for each in in_order if each not in passed)
             elif account in failed_up_to:
                 first = bisect_right(classes, failed_up_to[account], key=order_of)
-            # While one job starts after another, the filter would only cost time.
-            is_promising = just_started and not first and account not in classes[0].failed_in
-            if is_promising and self._take_turn(context, drafts, account, classes[0], ANYWHERE):
-                failed.pop(account, None)
-                continue
             for at, opening in self._filter.turns(account, classes, first):
                 if self._take_turn(context, drafts, account, classes[at], opening):
                     started = just_started = True

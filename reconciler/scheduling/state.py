@@ -244,8 +244,10 @@ class SchedulerState:
     def _index(self, booking: Booking) -> None:
         if booking.state == "running":
             alike = self.running[booking.charge, booking.checkpoint_interval]
-            is_youngest = not alike or age_order(alike[-1]) <= age_order(booking)
-            alike.append(booking) if is_youngest else insort(alike, booking, key=age_order)
+            if alike and age_order(booking) < age_order(alike[-1]):
+                insort(alike, booking, key=age_order)
+            else:  # the youngest, as nearly always
+                alike.append(booking)
             self.changes.start(booking.account, booking.mask, booking.epoch)
             if booking.is_idle:
                 self.idle[booking] = None

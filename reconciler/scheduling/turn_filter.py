@@ -6,8 +6,7 @@ others get no turn, and those that might use a changed node search only there. A
 no decision.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from functools import reduce
 from heapq import heappop, heappush
 from itertools import filterfalse
@@ -63,7 +62,7 @@ class TurnFilter:
         self._opening = Opening(0, 0)  # all of its changes
         self._named: dict[Account, set[JobClass]] = {}  # each until its next failure
         self._rushes: dict[_Way, _Rush] = {}
-        self._no_free_room: defaultdict[str, set[Terms]] = defaultdict(set)  # by group
+        self._no_free_room: set[tuple[str, Terms]] = set()
 
     def begin_pass(self, context: PassContext) -> None:
         state, changes, self._context = self._state, self._state.changes, context
@@ -165,39 +164,34 @@ class TurnFilter:
                     standing = max(standing, inf if account in gainers.accounts else gainers.standing)
                     in_rushes.update(each for each in gainers.classes if account in each.charges)
         has_hope = named or in_rushes or standing > -inf or used < used_before or account in changes.enqueued
-        failed: dict[Hashable, list[Request]] = {}  # by shape and tolerance, since the last start
-        claims: dict[
-            tuple[int, int], tuple[float, bool]
-        ] = {}  # by charge and arrival: a tolerance, and a claim
+        failed: dict[object, list[Request]] = {}  # by shape, since the last start
+        claims: dict[tuple[int, float], bool] = {}  # by charge and tolerance
         lowest_priority = min(self._state.priorities[account] or [inf])
-        holders, no_free_room = self._holders(account), self._no_free_room[account.group]
         for at in range(first, len(classes)) if has_hope else ():
             job_class = classes[at]
-            charge, is_new = job_class.charges[account], account not in job_class.failed_in
+            charge = job_class.charges[account]
             # A class that is new has no past failure to go by. Nor has one with a better claim.
-            if is_new or (used < used_before and self._has_a_better_claim(account, job_class, used_before)):
+            if account not in job_class.failed_in or (
+                used < used_before and self._has_a_better_claim(account, job_class, used_before)
+            ):
                 opening = ANYWHERE
             elif (
-                standing == inf
-                or job_class in named
+                job_class in named
                 or job_class in in_rushes
                 or (standing > -inf and account.standing(used + charge) < standing)
             ):
                 opening = self._opening
             else:
                 continue
-            terms, first_seen = job_class.terms, job_class.order[1]
-            if not (is_known := (known := claims.get((charge, first_seen))) is not None):
-                tolerance = displacement.tolerance(first_seen, self._context)
-                known = claims[charge, first_seen] = tolerance, self._has_a_claim(account, charge, tolerance)
-            tolerance, has_a_claim = known
-            if job_class in holders:
+            job = job_class.jobs[0]
+            tolerance = displacement.tolerance(job, self._context)
+            terms = job_class.terms
+            claim = charge, tolerance
+            if (has_a_claim := claims.get(claim)) is None:
+                has_a_claim = claims[claim] = self._has_a_claim(account, *claim)
+            if job.id in self._holds.all:
                 yield at, opening
-            elif (
-                has_a_claim
-                or terms.priority > lowest_priority
-                or (terms not in no_free_room and self._has_free_room(account, terms))
-            ):
+            elif has_a_claim or terms.priority > lowest_priority or self._has_free_room(account, terms):
                 smaller = failed.setdefault((self._state.queue.shape_of(job_class), tolerance), [])
                 for other in smaller:
                     if other.cpu <= terms.request.cpu and other.memory <= terms.request.memory:
@@ -205,11 +199,9 @@ class TurnFilter:
                 else:
                     yield at, opening
                     smaller.append(terms.request)
-            if named:
-                named.discard(job_class)
-            if tolerance == 1 and not is_known:
-                self._openings.note_exact_failure()
-            if is_new:
+            named.discard(job_class)
+            self._openings.note_failure(job)
+            if account not in job_class.failed_in:
                 job_class.failed_in.add(account)
                 self._openings.failed.add(job_class, account)
                 self._has_failures = True
@@ -220,27 +212,15 @@ class TurnFilter:
             for rush in self._rushes.values():
                 rush.tried_by.add(account)
 
-    def _holders(self, account: Account) -> list[JobClass]:
-        """The project's classes whose first jobs have holds."""
-        queue = self._state.queue
-        waiting = [
-            job_id
-            for job_id, hold in self._holds.all.items()
-            if hold.holder.account.name == account.name and queue.get(job_id)
-        ]
-        return [found for job_id in waiting if (found := queue.class_of(job_id)).jobs[0].id == job_id]
-
     def _has_a_better_claim(self, account: Account, job_class: JobClass, used_before: float) -> bool:
         """Whether a job might gain by its project's using less than it did, or having waited for longer."""
-        state, charge = self._state, job_class.charges[account]
+        state, charge, job = self._state, job_class.charges[account], job_class.jobs[0]
         if used_before + charge <= account.quota:
             return False
-        if used_before == inf:
-            job = job_class.jobs[0]
-            if state.accounts.limits_on(job.job, account) or state.loans_from(job.id):
-                return True
+        if used_before == inf and (state.accounts.limits_on(job.job, account) or state.loans_from(job.id)):
+            return True
         has_priorities = len(state.queue.priorities_seen) > 1
-        tolerance = displacement.tolerance(job_class.order[1], self._context)
+        tolerance = displacement.tolerance(job, self._context)
         return (has_priorities and account.quota_depth(0) >= 0) or self._has_a_claim(
             account, charge, tolerance
         )
@@ -259,9 +239,11 @@ class TurnFilter:
 
     def _has_free_room(self, account: Account, terms: Terms) -> bool:
         """For one replica. Many projects ask for the same, so a lack of it is remembered until room comes free."""
+        if (account.group, terms) in self._no_free_room:
+            return False
         if self._state.capacity.best(terms.request, self._state.nodes.scopes(terms)[account.group].mask):
             return True
-        self._no_free_room[account.group].add(terms)
+        self._no_free_room.add((account.group, terms))
         return False
 
     def might_displace(self, job: Candidate, opening: Opening) -> bool:

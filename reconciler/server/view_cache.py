@@ -33,7 +33,7 @@ _SLOW = 0.3  # a view that takes longer is rebuilt in the background
 _STALE = 20.0  # a view that expired so long ago isn't shown, even during a rebuild
 _LONGEST_REUSE = 15.0  # of a view whose cluster hasn't changed
 _MOST_MEMOIZED = 64
-_APART_IS_KEPT = 600.0
+_APART_IS_KEPT = 600.0  # seconds for which the copy for slow work outlives its last use
 
 
 class CachedView:

@@ -29,7 +29,7 @@ from reconciler.planning.world import World
 from reconciler.reports.views import job_state
 
 _LONGEST_KEPT = 120.0  # seconds; its heaps and caches only grow
-_OF_HEALTH = (CheckFailed, CheckCleared, ClosedByChecks, Reopened)
+_HEALTH_EVENTS = (CheckFailed, CheckCleared, ClosedByChecks, Reopened)
 
 
 class WorldCache:
@@ -67,7 +67,9 @@ class WorldCache:
         """Call it once the step's events are committed."""
         self._recount(world, {event.job for event in world.events if isinstance(event, JobEvent)})
         # After any other event of a node, its goal may have changed.
-        if not any(isinstance(each, NodeEvent) and not isinstance(each, _OF_HEALTH) for each in world.events):
+        if not any(
+            isinstance(each, NodeEvent) and not isinstance(each, _HEALTH_EVENTS) for each in world.events
+        ):
             self._world = world
 
     def take_in(self, events: Sequence[Event], at: float, based_on: int) -> None:

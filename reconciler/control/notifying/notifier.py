@@ -176,9 +176,8 @@ class Notifier:
                 due[key] = message
             elif outbox.is_empty and not outbox.is_resting(now):
                 del state.outboxes[key]
-        self._troubles.attempt(
-            "store its state", self._save
-        )  # if the disk is full, the news matters all the more
+        # A failure doesn't stop the sending: if the disk is full, the news matters all the more.
+        self._troubles.attempt("store its state", self._save)
         for key, message in due.items():
             outbox = state.outboxes[key]
             found = self._addresses_of(outbox.project, outbox.secret)

@@ -58,12 +58,12 @@ def _sweep(world: World, options: StepOptions) -> None:
     A later node that gets news on the way joins in, so that a kept `World` decides as a new one would.
     """
     nodes = world.state.nodes.by_name
-    ahead = [nodes[name].index for name in world.nodes_with_news if name in nodes]
+    ahead = [(nodes[name].index, name) for name in world.nodes_with_news if name in nodes]
     heapify(ahead)
     behind: set[str] = set()
     last = ""
     while ahead:
-        name = world.state.capacity.nodes[position := heappop(ahead)].name
+        position, name = heappop(ahead)
         if name == last:
             continue
         last, world.nodes_with_news = name, set()
@@ -71,7 +71,7 @@ def _sweep(world: World, options: StepOptions) -> None:
         world.refresh_node(name)
         for other in filter(nodes.__contains__, world.nodes_with_news):
             if (key := nodes[other].index) > position:
-                heappush(ahead, key)
+                heappush(ahead, (key, other))
             else:
                 behind.add(other)
     world.nodes_with_news = behind
