@@ -6,7 +6,7 @@ import pytest
 
 from reconciler.backends.kubernetes.names import ANNOTATION
 from tests.backends.harness import blocked_until
-from tests.support.cli import doc, eventually
+from tests.support.cli import doc, eventually, read_up_to
 from tests.support.kube_cluster.cluster import job
 
 pytestmark = pytest.mark.xdist_group("kubelet")
@@ -40,7 +40,7 @@ def test_logs_says_what_the_kubelet_has_rotated_away(lab, plane, tmp_path, mount
             (tmp_path / "flood").touch()
             eventually(was_rotated)
             (tmp_path / "go").touch()
-            assert "the kubelet has rotated this log" in "".join(iter(follower.stdout.readline, "new\n"))
+            assert "the kubelet has rotated this log" in read_up_to(follower.stdout, "new\n")
         finally:
             follower.kill()
     later = lab.run("logs", "chatty", K)

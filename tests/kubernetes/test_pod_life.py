@@ -1,13 +1,12 @@
 """Missing images, a node's Pod limit, rotated logs, and nodes that go silent."""
 
 import time
-from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from reconciler.backends.kubernetes import statuses
 from reconciler.model import events as e
-from tests.support.cli import doc, eventually
+from tests.support.cli import doc, eventually, read_up_to
 from tests.support.kube import OURS, THEIRS, guest, job, owned_by, pod_path
 
 pytestmark = pytest.mark.xdist_group("kubernetes")
@@ -53,11 +52,6 @@ def test_a_node_gets_no_more_replicas_than_its_pod_limit_leaves(lab, plane, kube
 
 
 def test_logs_says_what_the_kubelet_has_rotated_away(lab, plane, kubelet, tmp_path):
-    def began_earlier(pod):
-        when = (datetime.now(UTC) - timedelta(minutes=1)).strftime("%Y-%m-%dT%H:%M:%SZ")
-        status = pod["status"]["containerStatuses"][0] | {"state": {"running": {"startedAt": when}}}
-        plane.patch(f"{pod_path(pod)}/status", {"status": {"containerStatuses": [status]}})
-
     kubelet.add_node("gpu-0")
     command = f"echo old; until [ -e {tmp_path}/go ]; do sleep 0.05; done; echo a longer new line; sleep 600"
     lab.write("jobs", job("a", command=command))
@@ -66,10 +60,9 @@ def test_logs_says_what_the_kubelet_has_rotated_away(lab, plane, kubelet, tmp_pa
     with lab.start("logs", "a", "-f", K) as follower:
         try:
             assert follower.stdout.readline() == "old\n"
-            began_earlier(pod)
             kubelet.rotate_log(pod)
             (tmp_path / "go").touch()
-            said = "".join(iter(follower.stdout.readline, "a longer new line\n"))
+            said = read_up_to(follower.stdout, "a longer new line\n")
             assert "the kubelet has rotated this log" in said
         finally:
             follower.kill()

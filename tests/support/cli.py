@@ -42,6 +42,15 @@ def eventually(condition, timeout=60):
     return result
 
 
+def read_up_to(stream, last):
+    """What comes before this line. Unlike `iter(stream.readline, last)`, it doesn't spin at the stream's end."""
+    lines = []
+    while (line := stream.readline()) != last:
+        assert line, f"it never said {last!r}, and ended with {lines[-10:]}"
+        lines.append(line)
+    return last[:0].join(lines)
+
+
 class Workspace:
     """A repo and a state folder to run commands in: two nodes of two GPUs, and two teams with a quota of one."""
 

@@ -15,7 +15,7 @@ import threading
 import time
 from base64 import b64decode
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
@@ -31,8 +31,8 @@ _NEVER_CREATED = {"terminated": {"exitCode": 137, "reason": "ContainerStatusUnkn
 POD_ADDRESS = "192.0.2.7"  # only reported; it is in a range kept for examples
 
 
-def _now(fraction=""):
-    return datetime.now(UTC).strftime(f"%Y-%m-%dT%H:%M:%S{fraction}Z")
+def _now(fraction="", ahead=0):
+    return (datetime.now(UTC) + timedelta(seconds=ahead)).strftime(f"%Y-%m-%dT%H:%M:%S{fraction}Z")
 
 
 def _is_past_deadline(pod):
@@ -63,6 +63,7 @@ class _Log:
     def __init__(self, path):
         self.path = path  # has all the output
         self.lines = []  # since the last rotation, each with its time
+        self.ahead = 0  # seconds that are added to those times
 
     def add(self, data):
         with self.path.open("ab") as file:
@@ -71,7 +72,7 @@ class _Log:
             if self.lines and not self.lines[-1][1].endswith(b"\n"):
                 self.lines[-1][1] += line
             else:
-                self.lines.append([_now(".%f000").encode(), line])
+                self.lines.append([_now(".%f000", self.ahead).encode(), line])
 
     def served(self, query):
         lines = self.lines[-int(query.get("tailLines", 0)) :]
@@ -132,7 +133,10 @@ class Kubelet:
         self._ack_nodes = self._ack_nodes | {name: schedule}
 
     def rotate_log(self, pod):
-        self._logs[pod["metadata"]["name"]].lines = []
+        """As if a minute had passed, since a reader tells the files apart by the times of their first lines."""
+        log = self._logs[pod["metadata"]["name"]]
+        log.ahead += 60
+        log.lines = []
 
     def stop(self):
         self._stopping.set()

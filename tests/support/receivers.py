@@ -8,6 +8,8 @@ import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler
 
+from tests.support.cli import read_up_to
+
 
 class _Receiver(socketserver.ThreadingTCPServer):
     daemon_threads = True
@@ -70,6 +72,6 @@ class _Smtp(socketserver.StreamRequestHandler):
         for line in self.rfile:
             if line.upper().startswith(b"DATA"):
                 self.wfile.write(b"354 go on\r\n")
-                text = b"".join(iter(self.rfile.readline, b".\r\n"))
+                text = read_up_to(self.rfile, b".\r\n")
                 self.server.mails.append(email.message_from_bytes(text, policy=email.policy.default))
             self.wfile.write(b"221 bye\r\n" if line.upper().startswith(b"QUIT") else b"250 ok\r\n")
