@@ -8,6 +8,7 @@ from tests.support.cli import Workspace
 
 _GROUP_SERVERS = ExitStack()
 
+pytest_plugins = ["tests.support.time_limit"]
 pytest.register_assert_rewrite("tests.support.pages")
 
 

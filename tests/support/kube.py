@@ -27,6 +27,7 @@ LEASE = "/apis/coordination.k8s.io/v1/namespaces/reconciler/leases/reconciler"
 BUDGETS = "/apis/policy/v1/namespaces/default/poddisruptionbudgets"
 ADDRESS = "127.0.0.1"
 _INSTALLED = ("kubernetes/bin", "containerd/bin", "containerd/usr/bin", "containerd/usr/lib/cni")
+_ENDS_WITH_US = ("setpriv", "--pdeathsig=KILL") if shutil.which("setpriv") else ()  # even if we are killed
 _CNI_FOLDERS = ("/usr/lib/cni", "/opt/cni/bin")
 
 
@@ -174,7 +175,10 @@ class ControlPlane:
         with (self.folder / f"{name}.log").open("w") as log:
             self._processes.append(
                 subprocess.Popen(
-                    [program(name), *arguments], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                    [*_ENDS_WITH_US, program(name), *arguments],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
                 )
             )
 

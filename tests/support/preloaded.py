@@ -17,6 +17,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -113,6 +114,13 @@ def _import_the_commands():
     gc.freeze()
 
 
+def _kill_when_the_tests_end(connection, pid):
+    with suppress(OSError):
+        connection.recv(1)
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+
+
 def _fork_on_request():
     """Returns only in a command's own process, with its request. A process in between reports how that ends."""
     requests = socket.socket(fileno=os.dup(0))
@@ -126,6 +134,7 @@ def _fork_on_request():
             request = json.loads(connection.recv(1 << 20))
             if pid := os.fork():
                 connection.send(b"%d" % pid)
+                threading.Thread(target=_kill_when_the_tests_end, args=(connection, pid)).start()
                 connection.send(b"%d" % os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
                 os._exit(0)
             connection.close()
