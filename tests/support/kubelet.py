@@ -21,7 +21,7 @@ from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 from reconciler.backends.kubernetes.names import CHECKOUT
-from reconciler.backends.kubernetes.pod_specs import ON_THE_HOST
+from reconciler.backends.kubernetes.pod_specs import ON_THE_HOST, PAUSE_AFTER_FAILURE
 from tests.support.kube import ADDRESS, NODES, OURS, free_ports, node, pod_path
 
 _SCHEDULE = "ack.node.gpu.schedule"
@@ -218,6 +218,8 @@ class Kubelet:
         if spec.get("securityContext", {}).get("privileged"):
             assert tuple(command[: len(ON_THE_HOST)]) == ON_THE_HOST
             command = command[len(ON_THE_HOST) :]  # never run: it would enter this machine's own namespaces
+            # No output is lost here.
+            command = [each.replace(PAUSE_AFTER_FAILURE, ":") for each in command]
         self.started.append(pod["metadata"]["name"])
         try:
             process = subprocess.Popen(

@@ -1,6 +1,7 @@
 """The manifests of our Pods: a job's replica, with the checkout of its source; a hook; `cp`'s and `gc`'s."""
 
 import math
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from pathlib import PurePosixPath
@@ -25,8 +26,19 @@ from reconciler.wire.versions import Json
 HOOK_IMAGE = "busybox:1.37"
 # `hostPID` gives the node's processes. With `-p`, nsenter would fork, and the hook would get no SIGTERM.
 ON_THE_HOST = ("nsenter", "-t", "1", "-m", "-u", "-i", "-n", "--")
-# A runtime logs the two streams in no fixed order, so a hook's last error could fall out of its log's tail.
-_AS_ONE_STREAM = ("sh", "-c", 'exec "$@" 2>&1', "hook")
+# A failed hook's log has to end with its error. A runtime logs two streams in no fixed order, so they are made one.
+# containerd drops what it hasn't yet read when a container exits, so the hook's parent stays for a moment.
+# The hook comes in a variable: among the parent's arguments, its own `pgrep -f` or `pkill -f` would find it.
+_HOOK = "RECONCILER_HOOK_COMMAND"
+PAUSE_AFTER_FAILURE = "sleep 1"
+_HOOKS_PARENT = f"""
+trap 'again=1; kill $!' TERM
+eval "unset {_HOOK}; exec ${_HOOK}" 2>&1 &
+exec 2>/dev/null
+while again=; wait $!; code=$?; [ "$again" ] && [ $code -gt 128 ]; do :; done
+trap '' TERM
+[ $code = 0 ] || {PAUSE_AFTER_FAILURE}
+exit $code"""
 _FIRST_PORT = 8000
 _LONGEST_READ = 12 * 3600  # seconds
 _EVERY_POD = {"restartPolicy": "Never", "automountServiceAccountToken": False, "enableServiceLinks": False}
@@ -195,8 +207,8 @@ def hook_pod(
     container = {
         "name": names.CONTAINER,
         "image": image,
-        "command": literal((*ON_THE_HOST, *_AS_ONE_STREAM, *step.hook)),
-        "env": variables(hook_variables(annotation.node, step.policy)),
+        "command": literal((*ON_THE_HOST, "sh", "-c", _HOOKS_PARENT, "hook")),
+        "env": variables(hook_variables(annotation.node, step.policy) | {_HOOK: shlex.join(step.hook)}),
         "securityContext": {"privileged": True, "runAsUser": 0},
         "terminationMessagePolicy": "FallbackToLogsOnError",
     }
