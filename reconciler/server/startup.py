@@ -92,8 +92,8 @@ def run_server(settings: ServerSettings, on_progress: Callable[[Progress], None]
         )
 
         def backend_for_reads() -> Backend:
-            """The local back end's writer belongs to the loop's thread, so readers go to the disk."""
-            return shared or LocalBackend(state_dir, backend.target.cluster)
+            """The local back end's writer belongs to the loop's thread, so each reader gets its own."""
+            return backend.for_reads() if isinstance(backend, LocalBackend) else backend
 
         notifier = Notifier(
             NotifierSources(backend_for_reads, lambda: controller.change(applied_and_records), access.secret),

@@ -46,6 +46,13 @@ class LocalBackend(FleetBackend):
         self._given = machines
         self._leased = False
         self._writer: LocalWriter | None = None
+        self._lease_holder: LocalBackend | None = None
+
+    def for_reads(self) -> "LocalBackend":
+        """For another thread. It reads the disk, but for health checks' results, which only the writer has."""
+        other = LocalBackend(self._folder.path, self.target.cluster)
+        other._lease_holder = self
+        return other
 
     @property
     def target(self) -> Target:
@@ -88,6 +95,10 @@ class LocalBackend(FleetBackend):
         with self._folder.explained(), closing(LocalAgents(self._folder, machines, self.uploads)) as nodes:
             check_host(self._folder)
             reports = {name: _up_to(nodes.report(name), records.counters.serial) for name in sorted(machines)}
+        if self._lease_holder and (theirs := self._lease_holder._writer):
+            for name in reports:
+                if results := theirs.check_results(name):
+                    reports[name] = replace(reports[name], checks=results)
         placed = {
             each.node for job in records.jobs.values() if job.attempt for each in job.attempt.placements
         }

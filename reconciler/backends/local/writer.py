@@ -25,7 +25,7 @@ from reconciler.backends.uploads import UploadStore
 from reconciler.model.desired import AppliedRevision, SimulatedMachine
 from reconciler.model.errors import ReconcilerError
 from reconciler.model.events import Event
-from reconciler.model.node_reports import NodeReport
+from reconciler.model.node_reports import CheckResult, NodeReport
 from reconciler.model.samples import NodeSample
 from reconciler.store.store import KnownMachine, SqliteStore
 from reconciler.wire.assignment import Master
@@ -99,6 +99,11 @@ class LocalWriter:
         """From any thread."""
         sampler = self._sampler
         return sampler.latest() if sampler else {}
+
+    def check_results(self, node: str) -> tuple[CheckResult, ...] | None:
+        """From any thread."""
+        report = self._reports.get(node)
+        return report.checks if report else None
 
     def pause(self) -> str:
         """Why nothing may be placed yet, going by the last reports."""
