@@ -10,7 +10,7 @@ from reconciler.model.views import EventView
 from reconciler.reports.idle_notes import describe_idleness
 
 RUNS_AGAIN = "; it will run again"
-_STOPPED_FOR: dict[StopReason, str] = {
+STOPPED_FOR: dict[StopReason, str] = {
     "removed": "it was removed from the repo",
     "changed": "it was edited",
     "suspended": "it was suspended",
@@ -23,6 +23,7 @@ _STOPPED_FOR: dict[StopReason, str] = {
     "failed": "a replica failed",
     "cancelled": "it was cancelled",
     "folder": "its working folder can't be moved there",
+    "idle": "its GPUs were idle",
 }
 _NO_LONGER_IDLE = {
     "busy": "its GPUs are in use",
@@ -64,7 +65,7 @@ def has_every_cause(log: Iterable[e.LoggedEvent], since: int) -> bool:
 def stop_cause(event: e.StopOrdered) -> str:
     if event.reason == "idle":
         return f"displaced by {event.claimant}, as its GPUs were idle"
-    return f"displaced by {event.claimant}" if event.claimant else _STOPPED_FOR[event.reason]
+    return f"displaced by {event.claimant}" if event.claimant else STOPPED_FOR[event.reason]
 
 
 def _describe(event: e.Event, stopped_for: str) -> tuple[str, str] | None:

@@ -13,7 +13,7 @@ from reconciler.server.auth import HttpError
 from reconciler.server.dashboard.events import read_page
 from reconciler.server.dashboard.job_output import replaces_output
 from reconciler.server.dashboard.job_use import attempt_use
-from reconciler.server.dashboard.listings import QueryCount, children_of
+from reconciler.server.dashboard.listings import QueryCount, children_of, is_marked_idle
 from reconciler.server.dashboard.overview import palette_of
 from reconciler.server.view_cache import CachedView
 
@@ -63,6 +63,7 @@ def job(
         "job": job_id,
         "serial": record.serial if record else 0,
         "why": cached.read(reads.explain, job_id) if is_listed else None,
+        "is_idle": is_marked_idle(cached, job_id),
         "now": cached.at,
         "actions": _actions(cached, caller, job_id),
         "matrix": wanted.matrix if wanted else "",

@@ -69,6 +69,7 @@ def jobs(
     return {
         "page": shown,
         "rows": [views[job] for job in shown.items],
+        "idle": {job for job in shown.items if is_marked_idle(cached, job)},
         "queued": cached.timeline().queued,
         "counts": dict.fromkeys(STATES, 0) | Counter(found for _, found in named),
         "state": state,
@@ -81,6 +82,11 @@ def jobs(
         "children": children_of(cached),
         "palette": palette_of(cached),
     }
+
+
+def is_marked_idle(cached: CachedView, job_id: str) -> bool:
+    record = cached.view.world.records.jobs.get(job_id)
+    return bool(record and record.attempt and record.attempt.idle_for and record.is_running)
 
 
 def children_of(cached: CachedView) -> dict[str, list[str]]:

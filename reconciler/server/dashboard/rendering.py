@@ -16,6 +16,7 @@ from reconciler.model.gpu_map import condition
 from reconciler.model.jobs import project_of
 from reconciler.model.names import counted
 from reconciler.model.quantities import rounded_duration
+from reconciler.reports.event_text import STOPPED_FOR
 from reconciler.reports.terminal_text import terminal_text
 from reconciler.server.dashboard.map_shapes import blocks, number, slices
 
@@ -94,6 +95,6 @@ _TEMPLATES = Environment(
     auto_reload=False,
 )
 _TEMPLATES.globals.update(link=link, counted=counted, condition=condition, project_of=project_of)
-_TEMPLATES.globals.update(slices=slices, blocks=blocks, sections=SECTIONS)
+_TEMPLATES.globals.update(slices=slices, blocks=blocks, sections=SECTIONS, stopped_for=STOPPED_FOR)
 _TEMPLATES.filters.update(number=number, duration=rounded_duration, utc=_utc, sentence=_sentence)
 _TEMPLATES.filters.update(terminal=terminal_text)
