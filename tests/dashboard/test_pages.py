@@ -2,7 +2,7 @@
 
 from reconciler.control.inspecting import reads
 from reconciler.render.views import nodes_text
-from reconciler.server.dashboard import job_page, node_pages
+from reconciler.server.dashboard import job_page, listings, node_pages
 from reconciler.server.dashboard.rendering import render
 from tests.support.clusters import HOUR, Lab
 from tests.support.dashboard import READER, text_of, view_of
@@ -19,6 +19,28 @@ def test_a_jobs_page_says_what_it_waits_for_and_until_when():
     waiting, running = (page("job.html", job_page.job(cached, READER, "b", each)) for each in ("b2", "b1"))
     assert "Displacing a/a" in waiting and ', at <time datetime="1970-01-02T05:16:40Z">' in waiting
     assert 'id="waits-for"' not in running
+
+
+def test_a_job_that_is_stopping_says_why_in_words():
+    lab = Lab().pool(count=1, gpus=2).projects(a=1, b=1).jobs("a", 2)
+    lab.apply()
+    lab.jobs("b", 1).step()
+    cached = view_of(lab)
+    listing = listings.jobs(cached, READER, state="stopping")
+    (stopping,) = listing["rows"]
+    for text in (
+        page("jobs.html", listing),
+        page("job.html", job_page.job(cached, READER, *stopping.job.split("/"))),
+    ):
+        assert "it was displaced" in text and "reclaim" not in text
+
+
+def test_a_jobs_page_stays_between_the_revision_that_removes_it_and_the_next_step():
+    lab = Lab().pool().projects(a=1).jobs("a", 1)
+    lab.apply()
+    lab.delete("Job", "a/a1")
+    text = page("job.html", job_page.job(view_of(lab), READER, "a", "a1"))
+    assert 'aria-label="Output of attempt 1"' in text and '"badge running"' in text
 
 
 def test_agents_versions_are_shown_once_a_node_has_one():

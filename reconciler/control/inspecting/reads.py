@@ -370,6 +370,8 @@ def _explanation(view: ClusterView, name: str) -> v.JobExplanation | v.NodeExpla
     observed = with_simulated_nodes(view.observed, view.desired)
     world = forecast(view.desired, observed, observed.at, CALENDAR).world
     if job_id not in views.listed_jobs(world):
+        if view.accepted and job_id in views.listed_jobs(view.world):  # the next step will stop it
+            return explain_job(view.world, view.next_world, job_id, tuple(recent), applied=True)
         raise ReconcilerError(
             f"{job_id} is no longer in the repo", "`reconciler plan` shows what becomes of it."
         )
