@@ -9,7 +9,7 @@ from reconciler.server.dashboard.sessions import sign_in_link
 from tests.support.cli import doc
 from tests.support.dashboard import chromium, watched_page
 from tests.support.fleet import LiveFleet
-from tests.support.pages.checks import on_every_back_end, on_one_back_end
+from tests.support.pages.checks import on_every_back_end
 from tests.support.pages.site import LocalSite, TlsSite
 
 
@@ -31,10 +31,6 @@ class TestLocally:
 
     @on_every_back_end
     def test_pages(self, site, check):
-        site.check(check)
-
-    @on_one_back_end
-    def test_more_pages(self, site, check):
         site.check(check)
 
 

@@ -1,6 +1,5 @@
 """The dashboard in a browser, on Kubernetes."""
 
-import sys
 from base64 import b64encode
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
@@ -21,9 +20,7 @@ pytestmark = pytest.mark.xdist_group("kubernetes")
 # From outside, it would ask the API server for the exporter's metrics, which passes nothing on to loopback.
 AS_IF_IN_THE_CLUSTER = """
 from reconciler.backends.kubernetes.credentials import Credentials
-from reconciler.cli.main import main
 Credentials.is_in_cluster = property(lambda _: True, lambda *_: None)
-main()
 """
 
 
@@ -44,9 +41,7 @@ class KubernetesSite(Site):
         self.plane.post(f"{THEIRS}/pods", guest("dcgm", "spot-0", labels={"app": "dcgm"}))
         settings = {"dcgmExporter": {"namespace": "default", "selector": "app=dcgm", "port": exporter.port}}
         self.fleet.write("cluster", doc("Cluster", "lab", kubernetes=settings))
-        self.fleet.serve(
-            self.fleet.repo, "--kubernetes", command=[sys.executable, "-c", AS_IF_IN_THE_CLUSTER]
-        )
+        self.serve("--kubernetes", first=AS_IF_IN_THE_CLUSTER)
 
     def set_secret(self):
         data = {"key": b64encode(SECRET.encode()).decode()}

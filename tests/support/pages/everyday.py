@@ -15,6 +15,7 @@ def where_is_my_service(site, page):
     with closing(page.context.new_page()) as service:
         assert service.goto(f"http://{address}").text() == "served"
     assert f"http at {address}" in site.fleet.run("explain", "web").stdout
+    assert address in site.fleet.run("jobs").stdout
 
     page.once("dialog", lambda question: question.accept())
     page.get_by_role("button", name="Cancel job").click()

@@ -8,20 +8,14 @@ _CUT_OFF = """() => [document.documentElement, ...document.querySelectorAll(".ca
     .filter((each) => each.scrollWidth > each.clientWidth + 1).map((each) => each.id || each.tagName)"""
 
 
-def long_names_of_jobs_and_nodes_fit_a_phone(site, page):
-    _check_fit(site, page, "/jobs", f"/jobs/{LONG_PROJECT}/{LONG_JOB}", "/nodes")
-
-
-def the_other_pages_fit_a_phone(site, page):
-    _check_fit(site, page, "/", f"/nodes/{LONG_NODE}", "/events", "/usage", "/calendar")
-
-
-def _check_fit(site, page, *paths):
+def long_names_fit_a_phone_on_every_page(site, page):
     site.sign_in("user", LONG_PERSON)
-    for path in paths:
+    details, widths = (f"/jobs/{LONG_PROJECT}/{LONG_JOB}", f"/nodes/{LONG_NODE}"), [360, 800]
+    for path in ("/", "/jobs", "/nodes", "/events", "/usage", "/calendar", *details):
         assert page.goto(path).ok
         assert "private words" not in page.content()
-        for width in (800, 360):
+        widths.reverse()  # which saves a resize
+        for width in widths:
             page.set_viewport_size({"width": width, "height": 700})
             assert page.evaluate(_CUT_OFF) == [], (path, width)
 

@@ -1,13 +1,14 @@
-"""The list of nodes, and its filter."""
+"""The list of nodes, its filter, and a node's page."""
 
 from playwright.sync_api import expect
 
 from tests.support.pages.site import GPUS, LONG_NODE
 
 
-def a_selector_filters_as_it_is_typed(site, page):
+def nodes_are_found_by_selector_name_and_label_and_after_back(site, page):
     names, box = page.locator("tbody .name"), page.get_by_label("Name or selector")
     page.goto("/nodes")
+    expect(page.locator("tr:has(.suspect) .name")).to_have_text(["spot-0"])
     page.keyboard.press("/")
     page.keyboard.type("rack in (r1")
     expect(page.locator("#found.problem")).to_be_visible()
@@ -19,11 +20,6 @@ def a_selector_filters_as_it_is_typed(site, page):
     page.reload()
     expect(box).to_have_value("rack in (r1,r2)")
 
-
-def nodes_are_found_by_name_and_label_and_after_back(site, page):
-    names, box = page.locator("tbody .name"), page.get_by_label("Name or selector")
-    page.goto("/nodes")
-    expect(page.locator("tr:has(.suspect) .name")).to_have_text(["spot-0"])
     box.fill("rakc=r1")
     expect(page.locator("#found")).to_contain_text("No node has the label 'rakc'. Did you mean 'rack'?")
 
@@ -46,3 +42,25 @@ def nodes_are_found_by_name_and_label_and_after_back(site, page):
     expect(page.locator("#labels tr", has_text="rack")).to_contain_text("Node spot-0")
     page.get_by_role("link", name=site.odd_label, exact=True).click()
     expect(page.locator("#found")).to_have_text(f"1 of {len(GPUS)} nodes")
+
+
+def a_nodes_page_shows_the_health_checks_that_pass_and_fail(site, page):
+    def declare(script):
+        checks = {"disk": "true", "gpus": script}
+        site.write_spot_pool(
+            healthChecks=[{"name": name, "run": ["sh", "-c", each]} for name, each in checks.items()]
+        )
+
+    results, output = page.locator("#checks p"), page.get_by_label("The output of gpus")
+    declare(r"[ $RECONCILER_NODE != spot-0 ] || { printf '1%%\r\033[31m<off the bus>\033[m\n'; exit 3; }")
+    page.goto("/nodes/spot-0")
+    expect(results).to_have_text(["disk passes", "gpus fails: exited 3"])
+    expect(output).to_have_text("<off the bus>")
+    expect(page.locator("#why")).to_contain_text("so it takes no new jobs")
+    expect(page.locator("h1 .badge").first).to_have_text("unhealthy")
+
+    declare("true")
+    expect(results).to_have_text(["disk passes", "gpus passes"])
+    expect(page.locator("h1 .badge").first).to_have_text("ready")
+    expect(output).to_have_count(0)
+    site.write_spot_pool()

@@ -12,7 +12,7 @@ def _open_job_that_prints(site, page, name, text):
     """Returns the file that the job follows, and a function that adds to it."""
     feed = site.fleet.top / f"{name}.feed"
     feed.write_text(text)
-    command = ["tail", "-s", "0.1", "-f", str(feed)]
+    command = ["tail", "-n", "+1", "-s", "0.1", "-f", str(feed)]
     site.fleet.write(name, site.job(name, command=command, resources={}, secrets={"KEY": "key"}))
     site.fleet.until_states(**{name: "running"})
     page.goto(f"/jobs/team-a/{name}")

@@ -1,7 +1,7 @@
 """The cluster that the checks share, and a browser's page on it.
 
 Pool    Nodes           What runs there
-main    gpu-0, gpu-1    team-a's a1 to a4, and every job that has no GPU
+main    gpu-0, gpu-1    team-a's a1 to a4, and every job that has no GPU; `next` waits for LONG_JOB
 spot    spot-0          vision's busy and notebook, whose use is known; three projects' jobs have failed there
         LONG_NODE       sweeps/old
 spare   spare-0         vision/steady, which isn't preemptible
@@ -37,7 +37,17 @@ _GANG = r"""
 sleep 1; printf 'bar 10%%\rbar 99%%\n\033]0;title\007\033[31mout of memory\033[0m\n'; exit 3
 """
 _SLOW_TO_STOP = "trap 'until [ -e {} ]; do sleep 0.1; done; exit' TERM; sleep 600 & wait"
-_HURRIED_TIMERS = "{ const set = setTimeout; window.setTimeout = (call, delay = 0) => set(call, delay / 3); }"
+_HURRIED_TIMERS = "{ const set = setTimeout; window.setTimeout = (call, delay = 0) => set(call, delay / 5); }"
+_HIDE = "() => { Object.defineProperty(document, 'hidden', { value: true }); }"
+# A check would spend much of its time waiting for the folder to be quiet, and for the pages' view to expire.
+_HURRIED_SERVER = """
+from reconciler.cli.main import main
+from reconciler.control.serving import repo_follower
+from reconciler.server import view_cache
+repo_follower._QUIET_SECONDS /= 5
+view_cache._SHORTEST_LIFE /= 5
+main()
+"""
 
 
 def on_rack(rack):
@@ -60,6 +70,10 @@ class Site:
     def job(self, name, *arguments, **spec):
         return cli.job(name, *arguments, **self.job_spec, **spec)
 
+    def serve(self, flag, first=""):
+        """`first` is Python for the server to run as it starts."""
+        self.fleet.serve(self.fleet.repo, flag, command=[sys.executable, "-c", first + _HURRIED_SERVER])
+
     def sign_in(self, role, name=""):
         self.page.request.get(f"/sign-in?token={self.fleet.token(role, name)}", max_redirects=0)
 
@@ -72,27 +86,33 @@ class Site:
         aside = {"taints": ["aside:NoSchedule"], "quotaGroup": "spare", "labels": {"rack": "spare"}}
         self.fleet.write("spare", doc("NodePool", "spare", nodes=["spare-*"], **aside, **spec), *others)
 
+    def write_spot_pool(self, *others, **spec):
+        aside = {"taints": ["aside:NoSchedule"], "quotaGroup": "spot", "labels": {"zone": "far"}}
+        self.fleet.write("spot", doc("NodePool", "spot", nodes=["spot-*"], **aside, **spec), *others)
+
+    def write_projects(self, **spec):
+        self.fleet.write(
+            "projects",
+            self.project("team-a", quota=1, members=["ana"], **spec),
+            self.project("team-b", quota=3, **spec),
+            self.project("sweeps", quota={"spot": 4}, **spec),
+            self.project(LONG_PROJECT, quota=0, members=[LONG_PERSON]),
+            doc("Reservation", LONG_JOB, project=LONG_PROJECT, gpus=1, start="2100-01-01", end="2100-01-02"),
+        )
+
     def write_vision(self, *others, **spec):
         self.fleet.write("vision", self.project("vision", quota={"spot": 2, "spare": 1}, **spec), *others)
 
     def write_repo(self):
         fleet, window = self.fleet, {"window": {"cron": "0 22 * * 6", "duration": "6h"}}
-        aside = {"taints": ["aside:NoSchedule"], "quotaGroup": "spot"}
         fleet.write(
-            "spot",
-            doc("NodePool", "spot", nodes=["spot-*"], labels={"zone": "far"}, **aside),
+            "nodes",
             doc("NodePool", LONG_JOB, nodes=["none-*"], rollout=window),
             doc("Node", "spot-0", labels={"rack": "r1", "backup": self.odd_label}),
             doc("Node", LONG_NODE, labels={"rack": "r2"}),
         )
-        fleet.write(
-            "projects",
-            self.project("team-a", quota=1, members=["ana"]),
-            self.project("team-b", quota=3),
-            self.project("sweeps", quota={"spot": 4}),
-            self.project(LONG_PROJECT, quota=0, members=[LONG_PERSON]),
-            doc("Reservation", LONG_JOB, project=LONG_PROJECT, gpus=1, start="2100-01-01", end="2100-01-02"),
-        )
+        self.write_projects()
+        self.write_spot_pool()
         self.write_spare_pool()
         self.write_vision()
 
@@ -102,7 +122,7 @@ class Site:
         running = [
             *(job(f"a{n}", command=slow, gracePeriod="10m") for n in range(1, 5)),
             job("web", command=[sys.executable, "-Sc", _SERVICE, self.host], resources={}, ports=["http"]),
-            job(LONG_JOB, LONG_PROJECT, resources={}),
+            job(LONG_JOB, LONG_PROJECT, resources={}, timeout="72h"),
             *(job(name, "vision", **on_rack("r1")) for name in LOAD),
             job("old", "sweeps", **on_rack("r2")),
             job("steady", "vision", preemptible=False, **on_rack("spare")),
@@ -112,7 +132,9 @@ class Site:
             *(job(f"broken-{n}", name, **fails) for n, name in enumerate(("team-b", "vision", "sweeps"))),
         ]
         self.fleet.write("steady", running[-1])
-        self.fleet.write("jobs", *running[:-1], *failing)
+        self.fleet.write(
+            "jobs", *running[:-1], *failing, job("next", LONG_PROJECT, resources={}, after=[LONG_JOB])
+        )
         self.fleet.until_states(
             **{each["metadata"]["name"]: "running" for each in running},
             **{each["metadata"]["name"]: "failed" for each in failing},
@@ -129,13 +151,13 @@ class Site:
         try:
             check(self, self.page)
         finally:
-            self.page.goto("about:blank")  # or it would go on asking
+            self.page.evaluate(_HIDE)  # or it would go on asking; to leave it takes longer
         assert not self._faults
 
     @classmethod
     @contextmanager
     def running(cls, browser, top, *arguments):
-        """The arguments are for `start`. The page's timers run at three times their speed."""
+        """The arguments are for `start`. The page's timers run at five times their speed."""
         with closing(LiveFleet(top)) as fleet:
             site = cls(fleet)
             site.write_repo()
@@ -156,12 +178,12 @@ class LocalSite(Site):
     def start(self):
         nodes = (doc("SimulatedNode", name, gpus=gpus, load=_SIMULATED_LOAD) for name, gpus in GPUS.items())
         self.fleet.write("machines", *nodes)
-        self.fleet.serve(self.fleet.repo, "--local")
+        self.serve("--local")
 
 
 class TlsSite(Site):
     def start(self):
-        self.fleet.serve(self.fleet.repo, "--tls")
+        self.serve("--tls")
         for name, gpus in GPUS.items():
             self.fleet.agent(name, "--address", self.host, gpus=gpus, load=_SIMULATED_LOAD, wait=False)
         self.fleet.until("nodes", "ready", dict.fromkeys(GPUS, True))

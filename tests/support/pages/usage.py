@@ -22,6 +22,22 @@ def real_use_colours_the_map_and_is_charted(site, page):
     expect(page.locator("#use-gpu-utilisation")).to_have_count(0)
 
 
+def only_a_job_that_is_known_to_be_idle_is_marked(site, page):
+    """Of the others, vision/busy is at work, and the use of the rest is unknown."""
+    site.write_projects(idleTimeout="1s")
+    site.write_vision(idleTimeout="1s")
+    page.goto("/jobs?state=running")
+    marked = page.locator("tr:has(.badge.idle) .job a")
+    expect(marked).to_have_text(["vision/notebook"])
+    marked.click()
+    expect(page.locator("h1 .badge")).to_have_text(["running", "idle"])
+    expect(page.locator("#facts")).to_contain_text("its GPUs have been idle for 1s")
+    expect(page.locator("#events [data-type=idle]")).to_be_visible()
+    site.write_projects()
+    site.write_vision()
+    expect(page.locator("h1 .badge")).to_have_text(["running"])
+
+
 def usage_can_be_read_for_any_period_and_team(site, page):
     site.write_vision(site.project("science"), parent="science")
     page.goto("/usage?since=14d")
