@@ -40,7 +40,7 @@ def gpus_in_service(world: World) -> dict[str, float]:
 
 
 def gpus_allocated(world: World) -> float:
-    return world.gpus(sum(top.used for root in world.state.accounts.roots.values() for top in root.children))
+    return world.gpus(world.state.charged)
 
 
 def standings(world: World) -> Iterator[Standing]:

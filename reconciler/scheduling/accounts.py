@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from functools import reduce
+from itertools import chain
 from math import inf
 from operator import attrgetter, or_
 from typing import Literal
@@ -11,10 +12,11 @@ from msgspec import Struct, field
 from reconciler.model.desired import Project
 from reconciler.model.jobs import Job
 from reconciler.model.value import MILLION
+from reconciler.scheduling.by_standing import ByStanding
 from reconciler.scheduling.capacity import Node
 
 _NO_WEIGHT = 1e15  # above every standing of an account that has a weight
-_cheap_jobs = attrgetter("cheap")
+_cheap_jobs, _leaves = attrgetter("cheap"), attrgetter("leaves")
 
 
 class Limit(Struct, eq=False):
@@ -83,7 +85,7 @@ class Account(Struct, eq=False):
     gpu_nodes: int = 0  # those nodes
     gpuless_nodes: int = 0  # any that has had a job of its with no GPU
     cheap: CheapJobs = field(default_factory=CheapJobs)  # of a leaf
-    borrowers: "dict[Account, float]" = {}  # its children beyond quota, with their standings
+    borrowers: ByStanding = field(default_factory=ByStanding)  # its children beyond quota
 
     _above: "dict[tuple[float, bool], set[Account]]" = {}
     _highest: dict[bool, float] = {}
@@ -112,30 +114,25 @@ class Account(Struct, eq=False):
         assert self.parent
         self.parent._above.clear()
         self.parent._highest.clear()
-        if self.used > self.quota:
-            self.parent.borrowers[self] = self.standing(self.used)
-        else:
-            self.parent.borrowers.pop(self, None)
+        self.parent.borrowers.changes[self] = self.standing(self.used) if self.used > self.quota else None
 
     def borrowers_above(self, standing: float, only_cheap: bool) -> "set[Account]":
         """The projects under those of its children that stand higher. `only_cheap`: and that have a cheap job."""
         if (found := self._above.get((standing, only_cheap))) is None:
-            found = self._above[standing, only_cheap] = {
-                leaf
-                for each, theirs in self.borrowers.items()
-                if theirs > standing
-                for leaf in each.leaves
-                if leaf.cheap or not only_cheap
-            }
+            leaves = chain.from_iterable(map(_leaves, self.borrowers.above(standing)))
+            found = self._above[standing, only_cheap] = set(
+                filter(_cheap_jobs, leaves) if only_cheap else leaves
+            )
         return found
 
     def highest_borrower(self, only_cheap: bool) -> float:
         """The standing below which `borrowers_above` finds any."""
         if (found := self._highest.get(only_cheap)) is None:
             found = -inf
-            for each, theirs in self.borrowers.items():
-                if theirs > found and (not only_cheap or any(map(_cheap_jobs, each.leaves))):
+            for theirs, each in self.borrowers.highest_first():
+                if not only_cheap or any(map(_cheap_jobs, each.leaves)):
                     found = theirs
+                    break
             self._highest[only_cheap] = found
         return found
 

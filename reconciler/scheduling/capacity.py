@@ -75,7 +75,8 @@ class _Scores(Struct):
 class CapacityIndex:
     """Finds the nodes on which a replica fits, best first."""
 
-    def __init__(self, packer: Packer) -> None:
+    def __init__(self, packer: Packer, unit: int) -> None:
+        self._unit = unit
         self.nodes: list[Node] = []
         self.packer = packer
         self._classes: dict[tuple[NodeType, FreeResources], NodeClass] = {}  # oldest first
@@ -141,6 +142,18 @@ class CapacityIndex:
         entries[:] = [entry for entry in entries if entry[-1].mask]
         return [entry[-1] for entry in entries]
 
+    def fits(self, request: Request, mask: int) -> bool:
+        """Whether one of these nodes has room for a replica. Scores pay only for a request that many jobs make."""
+        if request in self.packer.common or not (mask and request.gpus):
+            return bool(self.best(request, mask))
+        mask &= self.with_free_gpus(self._whole_gpus(request))
+        few = mask.bit_count() < len(self._with_gpus)
+        classes = (node.node_class for node in self.nodes_in(mask)) if few else self._with_gpus.values()
+        return any(each and each.mask & mask and each.type.choose(each.free, request) for each in classes)
+
+    def _whole_gpus(self, request: Request) -> int:
+        return request.gpus * self._unit if request.mode == "whole" else 0
+
     def best(self, request: Request, mask: int) -> int:
         """Those of these nodes that suit one replica best. They are all alike."""
         if not mask:
@@ -164,6 +177,8 @@ class CapacityIndex:
 
     def count(self, request: Request, mask: int, most: int) -> int:
         """How many replicas these nodes have room for, up to `most`."""
+        if most == 1:
+            return int(self.fits(request, mask))
         total = 0
         for each in self.fitting(request):
             if found := each.mask & mask:
@@ -182,11 +197,15 @@ class CapacityIndex:
         candidates = self._with_gpus if request.gpus else self._classes
         if len(entries) > 2 * len(candidates):
             entries[:] = [entry for entry in entries if entry[-1].mask]
-        cpu, memory = request.cpu, request.memory
+        gpus, cpu, memory = self._whole_gpus(request), request.cpu, request.memory
         for key, each in reversed(candidates.items()):
             if each.serial <= seen:
                 break
-            if (cpu and cpu > each.free.cpu) or (memory and memory > each.free.memory):
+            if (
+                gpus > each.free_gpus
+                or (cpu and cpu > each.free.cpu)
+                or (memory and memory > each.free.memory)
+            ):
                 continue
             if key not in known:
                 known[key] = self._score(*key, request)

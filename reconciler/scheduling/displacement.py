@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from functools import reduce
 from itertools import filterfalse
 from math import inf
-from operator import or_
+from operator import attrgetter, or_
 from typing import Literal, NamedTuple
 
 from reconciler.model.value import MILLION
@@ -19,7 +19,11 @@ SETTLING_TIME = 60.0
 """While nothing new happens, a job is safe for so long after its start. So no plan starts a job only to stop it."""
 
 MOST_DISPLACEMENTS = 3
-"""Of one job in one pass, which can take its own decisions back. After that the job stays, so that a pass ends."""
+"""Of one job in one pass, which can take its own decisions back. After that the job stays, so that a pass ends.
+
+A stop that is taken back at no other job's expense doesn't count. In a large reclaim the cheapest jobs are picked and
+spared many times, and shielding them would stop dearer ones.
+"""
 
 DRIFT_TOLERATED = 2
 """How many times as high as its own another project must stand, for a job that has been waiting to stop its cheap jobs.
@@ -31,6 +35,9 @@ Projects are edited, and when patience has run out.
 
 NO_LOSS = 1e-6  # what a job costs that hasn't started, so that fewer of them are preferred
 IDLE_LOSS = 1e-4  # what an idle job costs: a node full of them is cheaper than any other running job
+
+_MANY_PROJECTS = 64  # between them they have jobs nearly everywhere
+_gpu_nodes = attrgetter("gpu_nodes")
 
 Ground = Literal["idle", "loan", "priority", "gpus", "cpu and memory"]
 """It is idle; it borrowed the claimant's held room; it is the project's own; its project borrows GPUs, or it those."""
@@ -138,28 +145,40 @@ class Claimant:
         # Other projects' jobs go only to clear a node together with its own.
         if self.outranked and not self.job.limits:
             return nodes & reduce(or_, [each.mask for each in self.outranked])
+        by_right = reduce(or_, [each.mask for each in self.by_right], 0)
+        filled = self._filled_by_a_replica() & nodes & ~by_right
+        if filled and self.most_lost_by_one < inf:
+            nodes &= ~state.cheap.too_dear_to_clear(filled)
         if len(projects) > 32 * nodes.bit_count():
             return nodes
+        if filled:
+            others = filterfalse(self.losers.__contains__, projects)
+            nodes &= ~(filled & reduce(or_, map(_gpu_nodes, others), 0))
+        if len(self.losers) > _MANY_PROJECTS:
+            return nodes
         if self.most_lost_by_one < inf:
-            mask = reduce(or_, [each.cheap.nodes() for each in self.losers], 0)
+            mask = reduce(or_, [each.cheap.nodes() for each in self.losers], by_right)
         else:
-            mask = reduce(or_, [each.gpu_nodes | each.gpuless_nodes for each in self.losers], 0)
+            mask = reduce(or_, [each.gpu_nodes | each.gpuless_nodes for each in self.losers], by_right)
         if self.takes_cpu:
             gpus = 0 if request.gpu_compute else self.job.scope.charge // self.job.terms.replicas
             mask |= state.capacity.with_free_gpus(gpus)
-        if request.gpus > 1 and (request.mode == "whole" or request.gpu_memory_share == MILLION):
-            empties = state.nodes.empties.items()
-            if filled := sum(
-                [nodes for (node_type, _), nodes in empties if len(node_type.slots) == request.gpus]
-            ):
-                mask &= ~(
-                    filled & reduce(or_, [each.gpu_nodes for each in projects if each not in self.losers], 0)
-                )
-        return nodes & reduce(or_, [each.mask for each in self.by_right], mask)
+        return nodes & mask
+
+    def _filled_by_a_replica(self) -> int:
+        """The nodes of which one replica would take every GPU."""
+        request = self.job.terms.request
+        if request.gpus < 2 or not (request.mode == "whole" or request.gpu_memory_share == MILLION):
+            return 0
+        empties = self.state.nodes.empties.items()
+        return sum([nodes for (node_type, _), nodes in empties if len(node_type.slots) == request.gpus])
 
     def running_in_reach(self) -> Iterator[Iterable[Booking]]:
         """Lists of running jobs, each cheapest first, but none that is idle, loses too much or has just started."""
         context, state = self.context, self.state
+        levels = (each for leaf in self.losers for each in leaf.path)
+        if not (self.takes_cpu or any(each.used - each.promised > each.quota for each in levels)):
+            return  # the rivals are beyond quota only by jobs that haven't started
 
         def is_settling(booking: Booking) -> bool:
             return booking.epoch == context.epoch and booking.started_at + SETTLING_TIME > context.now

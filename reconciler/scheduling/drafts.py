@@ -4,8 +4,10 @@ Nothing has happened yet, so a decision can be taken back. That is needed in one
 more room than its claimant takes, and an earlier claimant that fits there no longer needs its own victims.
 """
 
+from collections import defaultdict
 from itertools import islice
 
+from reconciler.scheduling.accounts import Account
 from reconciler.scheduling.capacity import ReplicaPlacement
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.displacement import cost
@@ -31,6 +33,7 @@ class Drafts:
         self._placer = Placer(state)
         self._serial = context.serial
         self.victims_of: dict[Booking, list[Booking]] = {}  # by draft, the running jobs to stop for it
+        self._claimants: defaultdict[Account, set[Booking]] = defaultdict(set)  # those, by top-level account
         self.projects: set[str] = set()  # that got a draft, even if it was taken back
 
     def place(self, job: Candidate, mask: int, access: HoldAccess) -> Booking | None:
@@ -41,7 +44,7 @@ class Drafts:
         if job.queued.folder_on:
             replicas = placer.at_its_folder(job, mask & ~access.closed & ~access.lent)
         replicas = replicas or placer.anywhere(job, mask & ~access.held)
-        if not replicas and capacity.best(job.terms.request, mask & access.held):
+        if not replicas and capacity.fits(job.terms.request, mask & access.held):
             kept: list[ReplicaPlacement] = []
             for node in capacity.nodes_in(mask & access.closed):
                 if node.type.fit(node.free, job.terms.request) and node.type.fit(
@@ -100,7 +103,7 @@ class Drafts:
         self._stop_for(claimant, running)
         stops_before = self._stops() if 0 < len(earlier) < STOPS_RECONSIDERED else 0
         for each in earlier:
-            if each.mask & cleared or each.limits or state.capacity.best(each.job.terms.request, cleared):
+            if each.mask & cleared or each.limits or state.capacity.fits(each.job.terms.request, cleared):
                 self._reconsider(each.id, cleared)
         if (
             stops_before and self._stops() < stops_before
@@ -123,8 +126,9 @@ class Drafts:
         claimant.protected = bool(victims)  # or they would be stopped for a job that has no right to them
         if victims:
             self.victims_of[claimant] = victims
-        else:
-            self.victims_of.pop(claimant, None)
+            self._claimants[claimant.account.path[0]].add(claimant)
+        elif self.victims_of.pop(claimant, None):
+            self._claimants[claimant.account.path[0]].remove(claimant)
 
     def _reconsider(self, job_id: str, cleared: int) -> None:
         """Spares all of a claimant's victims if it can, or else one at a time, dearest first."""
@@ -136,7 +140,7 @@ class Drafts:
             or self._spare(claimant, victims)
         ):
             return
-        has_room_there = state.capacity.best(claimant.job.terms.request, cleared)
+        has_room_there = state.capacity.fits(claimant.job.terms.request, cleared)
         for victim in sorted(victims, key=lambda each: (-cost(each, self._context.now), each.id))[
             :STOPS_RECONSIDERED
         ]:
@@ -148,12 +152,10 @@ class Drafts:
         state, projects = self._state, {each.account.path[0] for each in victims}
         again = [state.bookings[each.id] for each in victims if each.id in state.bookings]  # in other room
         # A later claim may rest on what a victim's project has lost, unless it is only to idle jobs.
-        later = (
-            each
-            for each, theirs in self.victims_of.items()
-            if each.serial > claimant.serial and not all(victim.is_idle for victim in theirs)
-        )
-        if any(each.account.path[0] in projects for each in later) or any(each.protected for each in again):
+        later = (each for top in projects for each in self._claimants[top] if each.serial > claimant.serial)
+        if not all(victim.is_idle for each in later for victim in self.victims_of[each]):
+            return False
+        if any(each.protected for each in again):
             return False
         in_the_way = {each for victim in victims for node in victim.nodes() for each in state.on_node[node]}
         for limit in {limit for each in victims for limit in each.limits}:
@@ -181,6 +183,9 @@ class Drafts:
             self._stop_for(draft, [])
             state.renumber(new, draft.serial)  # it keeps its place among the decisions
             self._stop_for(new, still_stopped)
+        if len(placed) == len(drafts) and not again:  # no start was undone, so this can't go on for ever
+            for victim in victims:
+                self._context.times_displaced[victim.id] -= 1
         return True
 
     def _put_back(self, draft: Booking) -> Booking | None:

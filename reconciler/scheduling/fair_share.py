@@ -12,6 +12,7 @@ from fractions import Fraction
 from math import inf
 
 from reconciler.scheduling.accounts import Account
+from reconciler.scheduling.by_standing import ByStanding
 
 Amount = int | Fraction
 
@@ -78,15 +79,18 @@ class FairShares:
     def __init__(self) -> None:
         self.gpus: dict[Account, int] = {}  # in service, by the root of each group
         self._basins: defaultdict[Account, tuple[_Basin, _Basin]] = defaultdict(lambda: (_Basin(), _Basin()))
-        self._wanting: defaultdict[Account, dict[Account, float]] = defaultdict(dict)  # children's standings
-        self._below_share: set[Account] | None = None
+        self._wanting: defaultdict[Account, ByStanding] = defaultdict(ByStanding)  # projects, by parent
+        self._levels: dict[Account, float] = {}  # by parent, as of `_below_share`
+        self._below_share: set[Account] = set()
+        self._is_stale = False
+        self.rejudged: set[Account] = set()  # may have joined or left those; whoever records them clears this
 
     def set_gpus(self, gpus: dict[Account, int]) -> None:
-        self.gpus, self._below_share = gpus, None
+        self.gpus, self._is_stale = gpus, True
 
     def update(self, leaf: Account, waiting: int) -> None:
         """`waiting` is what its pending jobs ask for."""
-        wanted, self._below_share = leaf.used + waiting, None
+        wanted, self._is_stale = leaf.used + waiting, True
         for account in reversed(leaf.path):
             assert account.parent
             for limit in account.own_limits:
@@ -94,10 +98,9 @@ class FairShares:
             by_quota, by_weight = self._basins[account.parent]
             by_quota.set(account, account.quota, min(wanted, account.quota))
             by_weight.set(account, account.weight, max(wanted - account.quota, 0))
-            if account.used < (wanted if account.weight else min(wanted, account.quota)):
-                self._wanting[account.parent][account] = account.standing(account.used)
-            else:
-                self._wanting[account.parent].pop(account, None)
+            if account is leaf:
+                wants_more = leaf.used < (wanted if leaf.weight else min(wanted, leaf.quota))
+                self._wanting[account.parent].changes[leaf] = leaf.standing(leaf.used) if wants_more else None
             wanted = by_quota.wanted + by_weight.wanted
 
     def of(self, account: Account) -> Amount:
@@ -108,12 +111,15 @@ class FairShares:
 
     def below_share(self) -> set[Account]:
         """The projects that use less than their fair share."""
-        if (found := self._below_share) is None:
-            found = self._below_share = set()
-            for parent, wanting in self._wanting.items():
-                level = self._level(parent) if wanting else 0.0
-                found.update([each for each, at in wanting.items() if at < level and not each.children])
-        return found
+        for parent, wanting in self._wanting.items() if self._is_stale else ():
+            level, changed = self._level(parent), list(wanting.changes)
+            changed += wanting.between(self._levels.get(parent, -inf), level)
+            self._levels[parent] = level
+            for each in changed:
+                (self._below_share.add if wanting.is_below(each, level) else self._below_share.discard)(each)
+            self.rejudged.update(changed)
+        self._is_stale = False
+        return self._below_share
 
     def _level(self, parent: Account) -> float:
         """The standing that each of its children has at its fair share, unless it wants less."""

@@ -172,13 +172,12 @@ class Openings:
         highest = self._claims_below(highest)
         if not highest or not (lower := ranking.below(highest)):
             return None
-        if opening.victims.bit_count() > FEW:
+        lowest, needed = ranking.of[lower[0]].standing, self._smallest_replica(lower, highest)
+        lowest *= self._tolerance
+        if (nodes := self._changed_nodes(opening, lowest, needed, is_owed=False)).bit_count() > FEW:
             return Gainers((), highest)
-        lowest, needed = ranking.of[lower[0]].standing, self._smallest_replica(lower)
         vacancies, highest = self.failed.vacancies(), -inf
-        for node, free, standing, gpus in self._cleared_nodes(
-            opening, lowest * self._tolerance, needed, is_owed=False
-        ):
+        for node, free, standing, gpus in self._cleared_nodes(nodes, lowest, needed, is_owed=False):
             vacancies.add(node, free, most_gpus=gpus, below=(below := self._claims_below(standing)))
             highest = max(highest, below)
 
@@ -193,9 +192,9 @@ class Openings:
 
     def _across_departments(self, opening: Opening, ranking: Ranking) -> Gainers | None:
         """There is no one order of standings, so each project is compared with those on the changed nodes."""
-        if opening.victims.bit_count() > FEW:
+        if (nodes := self._changed_nodes(opening, -inf, 0, is_owed=False)).bit_count() > FEW:
             return EVERYONE
-        rooms = list(self._cleared_nodes(opening, -inf, 0, is_owed=False))
+        rooms = list(self._cleared_nodes(nodes, -inf, 0, is_owed=False))
         here = {each.account for node, *_ in rooms for each in self._state.on_node[node]}
         rivals = [each for each in here if each.cheap or not self._state.settings.patience]
 
@@ -221,17 +220,23 @@ class Openings:
 
         return _named(of(*lower), Gainers((), -inf, set(lower), of))
 
-    def _smallest_replica(self, accounts: list[Account]) -> float:
-        """The least that a replica of one of their jobs is charged; zero where that takes long to find."""
-        queue = self._state.queue
-        if len(queue.classes()) > FEW or queue.has_had_gpuless_jobs:
+    def _smallest_replica(self, accounts: list[Account], below: float = inf) -> float:
+        """The least that a replica is charged, of their jobs with which they would stand `below`.
+
+        Zero where that takes long to find.
+        """
+        queue, least = self._state.queue, inf
+        if queue.has_had_gpuless_jobs or len(accounts) > FEW:
             return 0
-        charges = [
-            each.charges[account] // each.jobs[0].job.terms.replicas
-            for account in accounts
-            for each in queue.backlogs[account].classes
-        ]
-        return min(charges, default=inf)
+        for account in accounts:
+            for each in queue.backlogs[account].classes:
+                charge = each.charges[account]
+                replica = charge // each.terms.replicas
+                if replica < least and account.standing(account.used + charge) < below:
+                    if len(queue.classes()) > FEW and not self._takes_any_node_whole(replica):
+                        return 0
+                    least = replica
+        return least
 
     def by_owed_victims(self, opening: Opening, ranking: Ranking) -> Gainers | None:
         """The claims within quota, and those whose patience has run out: any borrowed room will do for them."""
@@ -243,10 +248,12 @@ class Openings:
         )
         needed = self._smallest_replica(owed)
         is_short = len(self._state.queue.classes()) <= FEW
-        if opening.victims.bit_count() > FEW or (is_short and not self._takes_any_node_whole(needed)):
+        if is_short and not self._takes_any_node_whole(needed):
+            return everyone
+        if (nodes := self._changed_nodes(opening, 0, needed, is_owed=True)).bit_count() > FEW:
             return everyone
         vacancies = self.failed.vacancies()
-        for node, free, _, _ in self._cleared_nodes(opening, 0, needed, is_owed=True):
+        for node, free, _, _ in self._cleared_nodes(nodes, 0, needed, is_owed=True):
             vacancies.add(node, free)
         everyone.narrowed = lambda account: vacancies.fitting_of([account])
         return _named(vacancies.fitting_of(owed), everyone)
@@ -254,10 +261,27 @@ class Openings:
     def _takes_any_node_whole(self, gpus: float) -> bool:
         return gpus >= max([node_type.gpus for node_type, _ in self._state.nodes.empties]) > 0
 
+    def _changed_nodes(self, opening: Opening, lowest: float, needed: float, *, is_owed: bool) -> int:
+        """The opening's nodes and its rivals', less some of those that `_cleared_nodes` would leave out."""
+        state, is_flat = self._state, not self._state.accounts.has_departments
+        must_be_cheap = state.settings.patience and not is_owed
+        nodes = opening.victims
+        for rival in opening.rivals:
+            if rival.standing(rival.used) > max(lowest, 0):
+                for leaf in rival.leaves:
+                    nodes |= leaf.cheap.nodes() if must_be_cheap else leaf.nodes()
+        if is_flat and needed and self._takes_any_node_whole(needed):
+            if must_be_cheap:
+                nodes &= ~state.cheap.too_dear_to_clear(nodes)
+            for account in state.queue.backlogs if len(state.queue.backlogs) < 8 * nodes.bit_count() else ():
+                if account.gpu_nodes & nodes and account.standing(account.used) <= max(lowest, 0):
+                    nodes &= ~account.gpu_nodes
+        return nodes
+
     def _cleared_nodes(
-        self, opening: Opening, lowest: float, needed: float, *, is_owed: bool
+        self, nodes: int, lowest: float, needed: float, *, is_owed: bool
     ) -> Iterator[tuple[Node, FreeResources, float, float]]:
-        """What a changed node would have free for a claimant that stands below the given standing.
+        """What each of these nodes would have free for a claimant that stands below the given standing.
 
         It leaves out nodes that would have fewer GPUs free than `needed`, and victims that stand at `lowest` or less.
         """
@@ -265,15 +289,6 @@ class Openings:
         must_be_cheap = state.settings.patience and not is_owed
         has_a_budget, now = must_be_cheap and is_flat, self._context.now
         budget = state.settings.max_work_lost * state.unit
-        nodes = opening.victims
-        for rival in opening.rivals:
-            if rival.standing(rival.used) > max(lowest, 0):
-                for leaf in rival.leaves:
-                    nodes |= leaf.cheap.nodes() if must_be_cheap else leaf.nodes()
-        if is_flat and needed and self._takes_any_node_whole(needed):
-            for account in state.queue.backlogs:
-                if account.gpu_nodes & nodes and account.standing(account.used) <= max(lowest, 0):
-                    nodes &= ~account.gpu_nodes
         for node in state.capacity.nodes_in(nodes):
             here, free = state.on_node[node], node.free
             suspects = [each for each in here if each in each.account.cheap] if must_be_cheap else here
@@ -281,6 +296,7 @@ class Openings:
                 continue
             prices = []  # of each job's GPUs here: the seconds that it would lose, and how many
             freed: dict[float, list[Allocation]] = {}  # by the standing of the project
+            lent: dict[Account, float] = {}  # no project loses more than it borrows
             for booking in suspects:
                 account = booking.account
                 over = account.used - account.quota if is_flat else inf
@@ -295,10 +311,11 @@ class Openings:
                     ]
                     freed.setdefault(standing, []).extend(held)
                     if has_a_budget:
-                        prices.append((booking.seconds_at_risk(now), sum(map(_charge, held))))
+                        prices.append((booking.seconds_at_risk(now), amount := sum(map(_charge, held))))
+                        lent[account] = min(lent.get(account, 0) + amount, over)
             gpus = inf
             if prices:
-                gpus = node.type.free_gpus(free) + _most_for(sorted(prices), budget)
+                gpus = node.type.free_gpus(free) + min(_most_for(sorted(prices), budget), sum(lent.values()))
                 if gpus < needed:
                     continue
             for standing in sorted(freed, reverse=True):

@@ -60,6 +60,7 @@ def _sample(mix: Sequence[tuple[Request, int]], size: int) -> Mix:
 class Packer:
     def __init__(self, mix: Mix) -> None:
         self.mix = mix
+        self.common = {request for request, _ in mix}
         self._outlooks: dict[NodeType, _Outlook] = {}
 
     def cost(

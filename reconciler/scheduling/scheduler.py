@@ -54,7 +54,7 @@ class Scheduler:
         while self._round(context, drafts):
             state.reservations.refresh()
         state.owners.end_pass()
-        starts = (each for each in state.promises() if each.state == "draft")
+        starts = (each for each in state.promised if each.state == "draft")
         return Decisions(
             {each: drafts.victims_of.get(each, []) for each in starts},
             {each.holder.queued.id: each.record for each in holds.active},
@@ -103,7 +103,7 @@ class Scheduler:
         state = self._state
         job = candidate(state, job_class.jobs[0], account.group)
         assert job, "a backlog has only jobs that its group could take"
-        has_free_room = state.capacity.best(job.terms.request, job.eligible & opening.free_room)
+        has_free_room = state.capacity.fits(job.terms.request, job.eligible & opening.free_room)
         access = self.holds.access(job) if has_free_room else None
         if access and drafts.place(job, job.preferred, access):
             return True

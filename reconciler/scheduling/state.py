@@ -3,7 +3,6 @@
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from heapq import heappop, heappush
 from math import inf
 from operator import attrgetter
 from typing import Literal
@@ -16,6 +15,7 @@ from reconciler.model.records import Hold, Placement
 from reconciler.scheduling.accounts import Account, Accounts, Limit
 from reconciler.scheduling.capacity import CapacityIndex, Node, ReplicaPlacement, less_all
 from reconciler.scheduling.changes import Changes
+from reconciler.scheduling.cheap_victims import CheapVictims
 from reconciler.scheduling.fair_share import FairShares
 from reconciler.scheduling.nodes import NodeIndex, NodeInfo
 from reconciler.scheduling.packing import Packer
@@ -26,6 +26,7 @@ from reconciler.scheduling.reservations import Reservations
 from reconciler.scheduling.resources import FreeResources
 
 age_order = attrgetter("started_at", "serial")
+_serial = attrgetter("serial")
 
 
 class Booking(Struct, eq=False):
@@ -99,7 +100,7 @@ class SchedulerState:
         self.unit = unit
         self.settings = cluster.fair_share
         self.keeps_folders = keeps_folders
-        self.capacity = CapacityIndex(packer)
+        self.capacity = CapacityIndex(packer, unit)
         self.nodes = NodeIndex(cluster, self.capacity, node_labels, unit)
         self.racks = Racks(list(node_labels.values()))
         self.accounts = Accounts(projects, groups, unit)
@@ -109,8 +110,7 @@ class SchedulerState:
         self.reservations = Reservations(self)
         self.holds: dict[str, Hold] = {}
         self.bookings: dict[str, Booking] = {}
-        self.promised: dict[Booking, None] = {}  # the claims and the drafts
-        self._promises_are_sorted = True  # by serial
+        self.promised: list[Booking] = []  # by serial: the claims, and then the drafts in the order decided
         self.running: defaultdict[tuple[int, float], list[Booking]] = defaultdict(list)
         """By charge and checkpoint interval, oldest first. So each list is in the order of the work at risk."""
         self.on_node: defaultdict[Node, dict[Booking, list[ReplicaPlacement]]] = defaultdict(dict)
@@ -123,9 +123,10 @@ class SchedulerState:
         self.changed_use: set[Account] = set()  # since whoever records it last cleared this
         self._loans: dict[str, dict[Booking, None]] = {}  # by the job whose held room they have borrowed
         self.exceeding_shares = 0  # bookings
+        self.charged = 0  # to all accounts together
         self.booking_changes = 0
         self.now = -inf
-        self._cheap_ends: list[tuple[float, int, Booking]] = []  # a heap
+        self.cheap = CheapVictims(self.settings.max_work_lost, self.capacity, self.on_node)
         self._ranking = Ranking(self.accounts.has_departments)
         self._unranked: set[Account] = set()
         self._fair_shares = FairShares()
@@ -235,6 +236,7 @@ class SchedulerState:
             if not loans:
                 del self._loans[holder]
         self.exceeding_shares += sign * booking.exceeds_share
+        self.charged += sign * booking.charge
         self.note_change(account.name)
         if sign < 0:
             self.changes.release(account, booking.mask, booking.charge, is_limited=bool(booking.limits))
@@ -252,29 +254,17 @@ class SchedulerState:
             if booking.is_idle:
                 self.idle[booking] = None
         else:
-            if self.promised and booking.serial < next(reversed(self.promised)).serial:
-                self._promises_are_sorted = False
-            self.promised[booking] = None
+            if self.promised and booking.serial < self.promised[-1].serial:
+                insort(self.promised, booking, key=_serial)
+            else:
+                self.promised.append(booking)
             self.changes.promise(booking.account, booking.mask)
-        if (until := self._cheap_until(booking)) >= self.now:
-            booking.account.cheap.add(booking, booking.mask)
-            if until < inf:
-                heappush(self._cheap_ends, (until, id(booking), booking))
+        self.cheap.add(booking)
         self._count_state(booking, 1)
 
-    def _cheap_until(self, booking: Booking) -> float:
-        longest = self.settings.max_work_lost / (booking.gpus or 1)
-        return booking.started_at + longest + 1 if longest < booking.checkpoint_interval else inf
-
     def advance_to(self, now: float) -> None:
-        """Notes the jobs that have run for too long to be cheap victims."""
         self.now = now
-        while self._cheap_ends and self._cheap_ends[0][0] < now:
-            booking = heappop(self._cheap_ends)[-1]
-            if booking in booking.account.cheap and self._cheap_until(booking) < now:
-                booking.account.cheap.discard(booking)
-                for each in booking.account.path:
-                    each.note_standing()
+        self.cheap.advance_to(now)
 
     def _unindex(self, booking: Booking) -> None:
         if booking.state == "running":
@@ -284,9 +274,14 @@ class SchedulerState:
                 del self.running[key]
             self.idle.pop(booking, None)
         else:
-            del self.promised[booking]
-        booking.account.cheap.discard(booking)
+            self._unpromise(booking)
+        self.cheap.discard(booking)
         self._count_state(booking, -1)
+
+    def _unpromise(self, booking: Booking) -> None:
+        promised = self.promised
+        first = 0 if promised[0] is booking else bisect_left(promised, booking.serial, key=_serial)
+        del promised[promised.index(booking, first)]
 
     def _count_state(self, booking: Booking, sign: int) -> None:
         if booking.state in ("running", "stopping"):
@@ -382,14 +377,9 @@ class SchedulerState:
 
     def renumber(self, draft: Booking, serial: int) -> None:
         if draft.serial != serial:
-            draft.serial, self._promises_are_sorted = serial, False
-
-    def promises(self) -> dict[Booking, None]:
-        """The claims, and then the drafts in the order decided."""
-        if not self._promises_are_sorted:
-            self.promised = dict.fromkeys(sorted(self.promised, key=attrgetter("serial")))
-            self._promises_are_sorted = True
-        return self.promised
+            self._unpromise(draft)
+            draft.serial = serial
+            insort(self.promised, draft, key=_serial)
 
     def ranking(self) -> Ranking:
         self._update_backlogs()

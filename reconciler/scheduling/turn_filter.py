@@ -6,10 +6,10 @@ others get no turn, and those that might use a changed node search only there. A
 no decision.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 from heapq import heappop, heappush
-from itertools import filterfalse
+from itertools import compress, filterfalse, islice
 from math import inf
 from operator import indexOf, or_
 
@@ -71,8 +71,10 @@ class TurnFilter:
         for epoch in [each for each in changes.started if each != context.epoch]:
             changes.exposed |= changes.started.pop(epoch)
         patience, by_key = state.settings.patience, state.accounts.by_key
-        due = [key for key, since in context.below_share_since.items() if since + patience <= context.now]
-        self._patient = [by_key[key] for key in due if key in by_key] if patience else []
+        below, self._patient = context.below_share_since, []
+        if patience and min(below.values(), default=inf) + patience <= context.now:
+            due = (key for key, since in below.items() if since + patience <= context.now)
+            self._patient = [by_key[key] for key in due if key in by_key]
         for account in self._patient:
             if context.below_share_since[account.key] + patience > self._now:
                 changes.relieved[account] = inf
@@ -163,11 +165,16 @@ class TurnFilter:
                 else:
                     standing = max(standing, inf if account in gainers.accounts else gainers.standing)
                     in_rushes.update(each for each in gainers.classes if account in each.charges)
-        has_hope = named or in_rushes or standing > -inf or used < used_before or account in changes.enqueued
+        places: Iterable[int] = range(first, len(classes))
+        if not (standing > -inf or used < used_before or account in changes.enqueued):
+            hopeful = in_rushes | named
+            places = (
+                compress(places, map(hopeful.__contains__, islice(classes, first, None))) if hopeful else ()
+            )
         failed: dict[object, list[Request]] = {}  # by shape, since the last start
         claims: dict[tuple[int, float], bool] = {}  # by charge and tolerance
         lowest_priority = min(self._state.priorities[account] or [inf])
-        for at in range(first, len(classes)) if has_hope else ():
+        for at in places:
             job_class = classes[at]
             charge = job_class.charges[account]
             # A class that is new has no past failure to go by. Nor has one with a better claim.
@@ -241,7 +248,7 @@ class TurnFilter:
         """For one replica. Many projects ask for the same, so a lack of it is remembered until room comes free."""
         if (account.group, terms) in self._no_free_room:
             return False
-        if self._state.capacity.best(terms.request, self._state.nodes.scopes(terms)[account.group].mask):
+        if self._state.capacity.fits(terms.request, self._state.nodes.scopes(terms)[account.group].mask):
             return True
         self._no_free_room.add((account.group, terms))
         return False
@@ -254,7 +261,7 @@ class TurnFilter:
                 return True
             rivals = [each.nodes() for each in opening.rivals if not claimant.losers.isdisjoint(each.leaves)]
             if mask := reduce(or_, rivals, opening.victims) & job.usable:
-                if job.terms.replicas > 1 and self._state.capacity.best(job.terms.request, mask):
+                if job.terms.replicas > 1 and self._state.capacity.fits(job.terms.request, mask):
                     return True  # a gang may have lacked only the free room there
                 mask = claimant.promising(mask)
                 if mask.bit_count() > max(openings.FEW, len(self._state.capacity.nodes) // 4) or (

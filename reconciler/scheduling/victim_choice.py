@@ -55,6 +55,9 @@ class VictimChoice:
         self.lacking = 0  # replicas that have no room yet
         self.budget = self._budget_left()
         self._lower_will_do: dict[tuple[Account, int], bool] = {}
+        self.instead: list[
+            Node
+        ] = []  # on each, jobs of lower priority would do instead of one that was spared
         self._passed_over: dict[tuple[Account, int], dict[Node, None]] = {}
 
     def count_room(self) -> None:
@@ -62,7 +65,7 @@ class VictimChoice:
         state, terms = self._state, self._job.terms
         special = self._mask if self._job.queued.past.checkpoint_on else self._mask & self._access.closed
         room = state.capacity.count(terms.request, self._mask & ~special, terms.replicas)
-        if special and state.capacity.best(terms.request, special):
+        if special and state.capacity.fits(terms.request, special):
             nodes = state.capacity.nodes_in(special)
             room += sum(self._count(node, self._free_on(node)) for node in nodes)
         self.lacking = terms.replicas - room
@@ -156,10 +159,13 @@ class VictimChoice:
 
     # The search on one node
 
-    def _options(self, node: Node, below: float) -> list[_PossibleVictim]:
+    def _options(
+        self, node: Node, below: float, among: Iterable[Booking] | None = None
+    ) -> list[_PossibleVictim]:
         """None where the sums show that no room can be made for less than `below`, whatever the rules allow."""
         here, now, request = self._state.on_node[node], self._now, self._job.terms.request
-        suspects = [each for each in self._claimant.suspects(here, -1) if each not in self.chosen]
+        jobs = here if among is None else among
+        suspects = [each for each in self._claimant.suspects(jobs, -1) if each not in self.chosen]
         if not suspects:
             return []
         free, prices = self._free_on(node), []
@@ -226,23 +232,22 @@ class VictimChoice:
         return bool(self._branch_and_bound(node, instead, inf)) or self._has_lower(account, priority)
 
     def _has_lower(self, account: Account, priority: int) -> bool:
-        def is_lower(booking: Booking) -> bool:
-            return booking.account is account and booking.job.terms.priority < priority
-
+        """Whether the project's jobs of lower priority could make room alone, on any node."""
         if (account, priority) not in self._lower_will_do:
-            suspects = self._claimant.suspects(reversed(self._state.of_account[account]), self._mask)
-            lower = (
-                each
-                for each in suspects
-                if is_lower(each) and each not in self.chosen and self.as_victims(each)
-            )
+            state = self._state
+
+            def is_lower(booking: Booking) -> bool:
+                return booking.account is account and booking.job.terms.priority < priority
+
+            def will_do(node: Node) -> bool:
+                options = self._options(node, self.budget, filter(is_lower, state.on_node[node]))
+                return bool(self._branch_and_bound(node, options, inf))
+
+            lower = self._claimant.suspects(filter(is_lower, reversed(state.of_account[account])), self._mask)
             nodes = (node for each in lower for node in each.nodes() if node.bit & self._mask)
-            self._lower_will_do[account, priority] = any(
-                self._branch_and_bound(
-                    node, [each for each in self._options(node, inf) if is_lower(each.victim.booking)], inf
-                )
-                for node in nodes
-            )
+            if found := next(filter(will_do, nodes), None):
+                self.instead.append(found)
+            self._lower_will_do[account, priority] = found is not None
         return self._lower_will_do[account, priority]
 
     def _branch_and_bound(self, node: Node, options: list[_PossibleVictim], below: float) -> list[Victim]:

@@ -124,14 +124,14 @@ class _Search:
         def order(booking: Booking) -> tuple[float, float, int]:
             return cost(booking, now), -booking.started_at, -booking.serial
 
-        if claimant.outranked or mask.bit_count() <= _FEW_NODES:
+        if claimant.outranked or mask.bit_count() <= max(_FEW_NODES, len(state.capacity.nodes) // 8):
             here = {each: None for node in state.capacity.nodes_in(mask) for each in state.on_node[node]}
             return iter(sorted(claimant.suspects(here, mask), key=order))
         lists: list[Iterable[Booking]] = [
             sorted(claimant.suspects(claimant.loans | state.idle, mask), key=order)
         ]
         if claimant.losers or claimant.takes_cpu:
-            lists.append(claimant.suspects(reversed(state.promises()), mask))
+            lists.append(claimant.suspects(reversed(state.promised), mask))
             lists += (claimant.suspects(each, mask) for each in claimant.running_in_reach())
         return (each for each, _ in groupby(merge(*lists, key=order)))
 
@@ -150,6 +150,11 @@ class _Search:
                     heap,
                     (total / self.choice.gain(victims), -standing, next(tiebreak), node, victims, rounds),
                 )
+            # Where most nodes are passed over for priorities, the first that isn't could be far down the queue.
+            while self.choice.instead and not heap:
+                if (other := self.choice.instead.pop()) not in seen:
+                    seen.add(other)
+                    consider(other)
 
         booking, compared = next(queue, None), 0
         while self.choice.lacking > 0:

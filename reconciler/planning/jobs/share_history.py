@@ -4,7 +4,7 @@ Past use lowers a project's weight. The weights are worked out only in a step th
 recorded. So the passing of time alone moves no share, and a snapshot holds all that a plan depends on.
 """
 
-from math import log, prod
+from math import inf, log, prod
 
 from reconciler.model import events as e
 from reconciler.model.records import PastUse
@@ -69,13 +69,24 @@ def record_shares(world: World) -> None:
         if changed:
             world.emit(e.BorrowingChanged(changed, settings.half_life))
     state.changed_use.clear()
+    if state.queue or history.below_since:
+        _record_who_is_below(world)
     world.has_recorded_shares = True
-    below = {each.key for each in state.fair_shares().below_share()} if state.queue else set()
-    if below != (known := history.below_since.keys()):
-        world.emit(e.SharesCompared(tuple(sorted(below - known)), tuple(sorted(known - below))))
-    for since in world.records.counters.shares.below_since.values():
-        if world.now < since + settings.patience < world.wake_at:
-            world.wake_at = since + settings.patience
+
+
+def _record_who_is_below(world: World) -> None:
+    shares, settings = world.state.fair_shares(), world.desired.cluster.fair_share
+    below, known = shares.below_share(), world.records.counters.shares.below_since
+    is_below = {} if world.has_recorded_shares else dict.fromkeys(known, False)
+    is_below |= {each.key: each in below for each in shares.rejudged}
+    shares.rejudged.clear()
+    if changed := sorted(key for key in is_below if is_below[key] != (key in known)):
+        fell, rose = (tuple(key for key in changed if is_below[key] is side) for side in (True, False))
+        world.emit(e.SharesCompared(fell, rose))
+    times = world.records.counters.shares.below_since.values()
+    if (first := min(times, default=inf)) + settings.patience <= world.now:
+        first = min((each for each in times if each + settings.patience > world.now), default=inf)
+    world.wake_at = min(world.wake_at, first + settings.patience)
 
 
 _NONE = PastUse(0.0, 0.0, 0.0)
