@@ -34,6 +34,7 @@ class Drafts:
         self._serial = context.serial
         self.victims_of: dict[Booking, list[Booking]] = {}  # by draft, the running jobs to stop for it
         self._claimants: defaultdict[Account, set[Booking]] = defaultdict(set)  # those, by top-level account
+        self._displacements = self._reviewed = 0
         self.projects: set[str] = set()  # that got a draft, even if it was taken back
 
     def place(self, job: Candidate, mask: int, access: HoldAccess) -> Booking | None:
@@ -101,6 +102,7 @@ class Drafts:
         claimant = self.place(job, found.mask, access)
         assert claimant, "the search has counted the room"
         self._stop_for(claimant, running)
+        self._displacements += 1
         stops_before = self._stops() if 0 < len(earlier) < STOPS_RECONSIDERED else 0
         for each in earlier:
             if each.mask & cleared or each.limits or state.capacity.fits(each.job.terms.request, cleared):
@@ -109,6 +111,20 @@ class Drafts:
             stops_before and self._stops() < stops_before
         ):  # a claimant that moved may have left room for this one
             self._reconsider(claimant.id, claimant.mask)
+
+    def review_stops(self) -> bool:
+        """Once nothing more starts. Claimants that moved may have left room for others. Whether it spared a job."""
+        if self._displacements < 2 or self._displacements == self._reviewed:
+            return False
+        state, stops_before = self._state, self._stops()
+        for each in list(islice(reversed(self.victims_of), STOPS_RECONSIDERED)):
+            roomy = state.capacity.with_free_gpus(0)
+            has_moved = any(victim.id in state.bookings for victim in self.victims_of.get(each, ()))
+            if has_moved or each.mask & roomy or state.capacity.fits(each.job.terms.request, roomy):
+                self._reconsider(each.id, -1 if has_moved else roomy, keeps_starts=True)
+        if self._stops() == stops_before:
+            self._reviewed = self._displacements
+        return self._stops() < stops_before
 
     def _stops(self) -> int:
         return sum(map(len, self.victims_of.values()))
@@ -130,14 +146,14 @@ class Drafts:
         elif self.victims_of.pop(claimant, None):
             self._claimants[claimant.account.path[0]].remove(claimant)
 
-    def _reconsider(self, job_id: str, cleared: int) -> None:
+    def _reconsider(self, job_id: str, cleared: int, *, keeps_starts: bool = False) -> None:
         """Spares all of a claimant's victims if it can, or else one at a time, dearest first."""
         state = self._state
         claimant = state.bookings.get(job_id)
         if (
             claimant is None
             or not (victims := self.victims_of.get(claimant))
-            or self._spare(claimant, victims)
+            or self._spare(claimant, victims, keeps_starts)
         ):
             return
         has_room_there = state.capacity.fits(claimant.job.terms.request, cleared)
@@ -145,15 +161,22 @@ class Drafts:
             :STOPS_RECONSIDERED
         ]:
             if len(victims) > 1 and (victim.mask & cleared or claimant.limits or has_room_there):
-                self._spare(state.bookings[job_id], [victim])
+                self._spare(state.bookings[job_id], [victim], keeps_starts)
 
-    def _spare(self, claimant: Booking, victims: list[Booking]) -> bool:
-        """Puts them back if every claimant can do without their room. Other drafts in the way queue again."""
+    def _spare(self, claimant: Booking, victims: list[Booking], keeps_starts: bool) -> bool:
+        """Puts them back if every claimant can do without their room.
+
+        Other drafts in the way queue again, unless it `keeps_starts`.
+        """
         state, projects = self._state, {each.account.path[0] for each in victims}
         again = [state.bookings[each.id] for each in victims if each.id in state.bookings]  # in other room
-        # A later claim may rest on what a victim's project has lost, unless it is only to idle jobs.
+        # A later claim may rest on what a victim's project has lost, unless it takes only idle jobs or its own.
         later = (each for top in projects for each in self._claimants[top] if each.serial > claimant.serial)
-        if not all(victim.is_idle for each in later for victim in self.victims_of[each]):
+        if not all(
+            victim.is_idle or _is_outranked(victim, each)
+            for each in later
+            for victim in self.victims_of[each]
+        ):
             return False
         if any(each.protected for each in again):
             return False
@@ -173,7 +196,7 @@ class Drafts:
             if new := self._put_back(draft):
                 placed[draft] = new, still_stopped
             needs_them = new and (new is draft or all(each.mask & new.mask for each in still_stopped))
-            if draft.protected and not needs_them:
+            if (draft.protected or keeps_starts) and not needs_them:
                 for each in (*(new for new, _ in placed.values()), *victims):
                     self._requeue(each)
                 for each in (*drafts, *again):
@@ -197,3 +220,7 @@ class Drafts:
             return None
         reserved = self._state.reservations.users.get(draft.id)
         return self.place_in_any_group(draft.queued, reserved.nodes if reserved else -1)
+
+
+def _is_outranked(victim: Booking, claimant: Booking) -> bool:
+    return victim.account is claimant.account and victim.job.terms.priority < claimant.job.terms.priority

@@ -51,7 +51,7 @@ class Scheduler:
         self._filter.begin_pass(context)
         holds.renew(context)
         drafts = Drafts(state, context, holds)
-        while self._round(context, drafts):
+        while self._round(context, drafts) or drafts.review_stops():
             state.reservations.refresh()
         state.owners.end_pass()
         starts = (each for each in state.promised if each.state == "draft")

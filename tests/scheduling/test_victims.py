@@ -1,5 +1,7 @@
 """Of the jobs that may be displaced, those go that lose the least work."""
 
+import random
+
 import pytest
 
 from benchmarks.victim_cases import random_case
@@ -62,3 +64,27 @@ def test_a_node_is_cleared_by_priority_and_reclaim_together_only_within_quota():
 
     assert stopped(quota=4) == {"a/a1", "a/a2", "b/borrowed"}
     assert stopped(quota=1) == set()
+
+
+def half_changes_hands(seed):
+    """The GPUs stopped, where two projects fill 8 nodes and two more arrive that are owed 32. The plan is checked."""
+    chance, lab = random.Random(seed), Lab().pool(count=8, gpus=8).projects(a=16, b=16, c=16, d=16)
+    for projects in ("ab", "cd"):
+        if projects == "cd":
+            lab.after(HOUR)
+        for n in range(40):
+            lab.job(
+                f"{chance.choice(projects)}/j{n}",
+                chance.choice((1, 1, 1, 2, 4, 8)),
+                priority=chance.randrange(3),
+            )
+    return sum(each.gpus for each in lab.plan().actions if isinstance(each, Stop))
+
+
+def test_a_job_that_was_spared_again_and_again_still_goes_before_one_of_higher_priority():
+    assert half_changes_hands(2) == 34
+
+
+@pytest.mark.parametrize(("seed", "stopped"), [(8, 36), (9, 46), (16, 37)])
+def test_a_large_reclaim_stops_no_job_that_the_room_left_at_its_end_would_spare(seed, stopped):
+    assert half_changes_hands(seed) == stopped
