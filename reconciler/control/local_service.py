@@ -90,10 +90,10 @@ class LocalService:
         return self._submission(self._applied("project to run a job in"), request).receipt
 
     def run_job(self, request: "RunRequest") -> "RunReceipt":
-        from reconciler.control.submitting.serverless import decide_and_step
+        from reconciler.control.submitting.serverless import run_and_step
 
         backend = self._applied("project to run a job in")
-        return decide_and_step(backend, self._submission(backend, request).decide)
+        return run_and_step(backend, self._submission(backend, request).decide)
 
     def _submission(self, backend: "Backend", request: "RunRequest") -> "JobSubmission":
         from reconciler.control.submitting.submit import JobSubmission

@@ -26,6 +26,15 @@ def describe_request(request: Request) -> str:
     return ", ".join(parts) or "nothing"
 
 
+def describe_replicas(replicas: int, request: Request) -> str:
+    """What a whole job asks for."""
+    if replicas == 1:
+        return describe_request(request)
+    if request.gpus or request.cpu or request.memory:
+        return f"{replicas} x {describe_request(request)}"
+    return f"{replicas} replicas"
+
+
 def describe_gpus(request: Request) -> str:
     if request.mig_profile:
         return f"a {request.mig_profile} instance"
@@ -185,6 +194,13 @@ def _describe_limit(limit: queries.LimitInUse, project: str) -> str:
         return f"it would take {limit.owner} past its limit: {in_use}"
     owner = "" if limit.owner == project else f" of {limit.owner}"
     return f"it isn't preemptible, and such jobs must stay within the quota{owner}: {in_use}"
+
+
+def why_no_node_could_take(world: World, job: Job) -> str:
+    """Empty if one could, once it is free and in service."""
+    if queries.could_ever_fit(world, job.terms):
+        return ""
+    return _describe_no_node(world, job.terms, needs_a_fill=False)
 
 
 def _describe_no_node(world: World, terms: Terms, needs_a_fill: bool) -> str:

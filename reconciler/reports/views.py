@@ -26,7 +26,7 @@ from reconciler.planning.nodes.node_info import all_taints, unusable_gpus
 from reconciler.planning.world import World
 from reconciler.reports.deferral_reasons import describe_next_run
 from reconciler.reports.idle_notes import describe_mark, idle_note
-from reconciler.reports.pending_reasons import PendingReasons, describe_request
+from reconciler.reports.pending_reasons import PendingReasons, describe_replicas
 
 _STATES: tuple[JobState, ...] = (
     "running",
@@ -106,7 +106,7 @@ def job_views(world: World, job_ids: Iterable[str], stepped: World) -> Iterator[
             record.attempts,
             record.exit_code,
             placements,
-            f"{replicas} x {describe_request(request)}" if replicas > 1 else describe_request(request),
+            describe_replicas(replicas, request),
             reason,
             attempt.started_at if attempt else record.last_started_at if finished else None,
             record.ended_at if finished else None,

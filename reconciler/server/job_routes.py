@@ -47,7 +47,7 @@ async def check_job(submission: _Submission) -> Response:
 @router.post(wire.RUN_PATH, openapi_extra=described(RunReceipt, RunRequest))
 def run_job(server: CurrentServer, submission: _Submission) -> Response:
     """Checks a job, and answers once it is stored. A request with the same `uid` makes no second job."""
-    return answer(server.controller.change_jobs(submission.decide))
+    return answer(server.controller.run_job(submission.decide))
 
 
 @router.post(wire.CANCEL_PATH, openapi_extra=described(JobChange, ChangeRequest))

@@ -46,6 +46,23 @@ def test_run_says_where_the_output_of_a_gangs_failed_replica_is(lab, client):
         client.wait("served", timeout="0.1s")
 
 
+def test_a_gang_that_asks_for_no_resources_is_listed_by_its_replicas(client):
+    client.run("true", folder=None, project="team-a", name="bare", replicas=2)
+    client.wait("bare")
+    assert {each.job: each.request for each in client.jobs()}["team-a/bare"] == "2 replicas"
+
+
+@pytest.mark.parametrize(
+    "flags", [("-g", 99), ("-g", 2, "--replicas", 99), ("-g", 99, "--matrix", "N=1,2")], ids=str
+)
+def test_a_detached_run_says_why_no_node_could_take_its_job(lab, client, flags):
+    done = lab.run("run", "-d", "-p", "team-a", "--no-folder", *flags, "--", "true")
+    name = done.stdout.strip()
+    (reason,) = {each.reason for each in client.jobs(states="pending") if each.job.startswith(name)}
+    client.cancel(name)
+    assert done.stderr.endswith(f"warning: {name} can't start: {reason}\n")
+
+
 def test_flags_after_the_programs_name_are_the_programs(lab):
     text = lab.run("run", "-p", "team-a", "--dry-run", "python", "train.py", "--name", "x", "-d").stdout
     assert yaml.safe_load(text)["spec"]["command"] == ["python", "train.py", "--name", "x", "-d"]

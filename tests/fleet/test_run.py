@@ -110,6 +110,17 @@ def test_run_follows_a_job_that_is_displaced(fleet):
     assert process.returncode == 0
 
 
+def test_a_detached_run_warns_of_a_job_that_no_node_could_take_but_not_of_one_that_waits_its_turn(fleet):
+    ana = client(fleet, "ana")
+    output, errors = run(fleet, "ana", "run", "-d", "--name", "huge", "-g", "9", "--no-folder", "--", "true")
+    assert output == "team-a/huge\n"
+    assert errors == "warning: team-a/huge can't start: no node can take it: 2 too small for 9 GPUs\n"
+    for name in ("fills", "queues"):
+        assert not ana.run(FOREVER, folder=None, name=name, gpus=2, replicas=2).warnings
+    ana.cancel("huge", "fills", "queues")
+    fleet.until_states(fills="cancelled", queues="cancelled")
+
+
 def test_a_sweep_is_retried_where_it_failed(fleet):
     script = '[ $N = 1 ] || [ -e tried ] || { touch tried; exit 4; }; echo first; echo "done $N"'
     output, _ = run(fleet, "ana", "run", "-d", "--name", "sweep", "--matrix", "N=1,2", "--", script)

@@ -41,6 +41,11 @@ class WorldCache:
         self._built_at = 0.0
         self._in_state: dict[JobState, set[str]] = {"running": set(), "stopping": set(), "pending": set()}
 
+    @property
+    def kept(self) -> World | None:
+        """To look at between two steps. None if the next step has to build one."""
+        return self._world
+
     def check_out(self, desired: DesiredState, observed: Observed, options: StepOptions) -> World:
         """The world for the next step. It is reused only after `check_in`, so a failed step leaves nothing."""
         world, self._world = self._world, None

@@ -31,6 +31,7 @@ from reconciler.control.serving.holding_back import RevisionJudge
 from reconciler.control.serving.progress_log import ProgressLog
 from reconciler.control.serving.revision_check import RevisionCheck
 from reconciler.control.submitting.decisions import Decision, commit_decision
+from reconciler.control.submitting.submit import with_placement_warning
 from reconciler.model.approval import Approval
 from reconciler.model.desired import AppliedRevision, LastSeenRevision
 from reconciler.model.diagnostics import InvalidInput
@@ -46,6 +47,7 @@ from reconciler.repo.load import LoadedRepo
 from reconciler.repo.project_faults import SoundPart, sound_part
 from reconciler.reports.event_text import event_views
 from reconciler.wire.applying import ApplyReceipt, ProgressPage
+from reconciler.wire.jobs import RunReceipt
 
 T = TypeVar("T")
 
@@ -220,13 +222,21 @@ class Controller:
 
     def change_jobs(self, decide: Decision[T]) -> T:
         """Commits the events of a `run`, a `cancel` or a `retry` between two steps, and keeps the planner's index."""
+        return self._write(partial(self._commit, decide))
 
-        def write() -> T:
+    def run_job(self, decide: Decision[RunReceipt]) -> RunReceipt:
+        """As `change_jobs`. The kept index tells whether a node could take the job; none is built for that."""
+
+        def write() -> RunReceipt:
             with self._stepping:
-                self._idle_world = self._rest = None
-                return commit_decision(self._backend, decide, self._worlds)
+                return with_placement_warning(self._commit(decide), self._worlds.kept)
 
         return self._write(write)
+
+    def _commit(self, decide: Decision[T]) -> T:
+        with self._stepping:
+            self._idle_world = self._rest = None
+            return commit_decision(self._backend, decide, self._worlds)
 
     def apply(self, load_revision: Callable[[], ReviewedRevision]) -> ApplyReceipt:
         """For `apply --server`. It retries the resets that failed before, but none that `load_revision` starts."""

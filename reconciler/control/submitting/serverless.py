@@ -14,6 +14,7 @@ from reconciler.backends.protocol import Backend
 from reconciler.calendars import CALENDAR
 from reconciler.control.applying.loop import run_to_rest, work_is_under_way
 from reconciler.control.submitting.decisions import Decision, commit_decision, require_applied
+from reconciler.control.submitting.submit import with_placement_warning
 from reconciler.model.approval import Approval
 from reconciler.model.desired import DesiredState
 from reconciler.model.errors import AnotherWriter
@@ -23,6 +24,7 @@ from reconciler.model.wanted_jobs import wanted_job
 from reconciler.planning.options import StepOptions
 from reconciler.planning.step import advance
 from reconciler.planning.world import World
+from reconciler.wire.jobs import RunReceipt
 
 T = TypeVar("T")
 
@@ -35,6 +37,14 @@ def decide_and_step(backend: Backend, decide: Decision[T]) -> T:
         answer = commit_decision(backend, decide)
         _take_steps(backend)
     return answer
+
+
+def run_and_step(backend: Backend, decide: Decision[RunReceipt]) -> RunReceipt:
+    receipt = decide_and_step(backend, decide)
+    desired, observed = require_applied(backend).desired, backend.observe()
+    world = World(desired, observed, observed.at, CALENDAR)
+    advance(world, StepOptions())  # only in memory: it finds the transitions that are held up
+    return with_placement_warning(receipt, world)
 
 
 @contextmanager

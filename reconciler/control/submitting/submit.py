@@ -21,7 +21,9 @@ from reconciler.model.people import Caller, Forbidden
 from reconciler.model.records import Records
 from reconciler.model.value import digest
 from reconciler.model.wanted_jobs import wanted_jobs
+from reconciler.planning.world import World
 from reconciler.repo.submitted import load_job
+from reconciler.reports.pending_reasons import why_no_node_could_take
 from reconciler.wire.jobs import RunReceipt, RunRequest
 
 MOST_UNFINISHED = 20_000  # of one owner
@@ -33,6 +35,14 @@ def _with_opaque_hash(job: Job) -> Job:
     A submitted job is never edited, so its hash only has to stay the same.
     """
     return replace(job, run_hash=digest(secrets.token_hex()))
+
+
+def with_placement_warning(receipt: RunReceipt, world: World | None) -> RunReceipt:
+    """For a job that has just been stored, and that no node could ever take. The jobs of a matrix ask alike."""
+    job = world.jobs.get(receipt.jobs[0]) if world and receipt.jobs else None
+    if world and job and (reason := why_no_node_could_take(world, job)):
+        return replace(receipt, warnings=(*receipt.warnings, f"{receipt.id} can't start: {reason}"))
+    return receipt
 
 
 class JobSubmission:
