@@ -14,6 +14,7 @@ from msgspec import Struct
 
 from reconciler.model.jobs import Request
 from reconciler.model.taints import Taint
+from reconciler.model.value import MILLION
 from reconciler.scheduling.node_sets import members
 from reconciler.scheduling.packing import Cost, Packer
 from reconciler.scheduling.resources import Allocation, FreeResources, NodeType, with_sorted_slots
@@ -146,13 +147,26 @@ class CapacityIndex:
         """Whether one of these nodes has room for a replica. Scores pay only for a request that many jobs make."""
         if request in self.packer.common or not (mask and request.gpus):
             return bool(self.best(request, mask))
-        mask &= self.with_free_gpus(self._whole_gpus(request))
-        few = mask.bit_count() < len(self._with_gpus)
-        classes = (node.node_class for node in self.nodes_in(mask)) if few else self._with_gpus.values()
-        return any(each and each.mask & mask and each.type.choose(each.free, request) for each in classes)
+        gpus, cpu, memory = self._least_gpus(request), request.cpu, request.memory
+        mask &= self.with_free_gpus(gpus)
+        few = mask.bit_count() < len(self._with_gpus) // 4
+        for each in [node.node_class for node in self.nodes_in(mask)] if few else self._with_gpus.values():
+            assert each
+            if (
+                gpus > each.free_gpus
+                or (cpu and cpu > each.free.cpu)
+                or (memory and memory > each.free.memory)
+            ):
+                continue
+            if each.mask & mask and each.type.fit(each.free, request):
+                return True
+        return False
 
-    def _whole_gpus(self, request: Request) -> int:
-        return request.gpus * self._unit if request.mode == "whole" else 0
+    def _least_gpus(self, request: Request) -> int:
+        """A node with fewer free has no room for a replica."""
+        if (mode := request.mode) == "memory":
+            return request.gpus * request.gpu_memory_share * (self._unit // MILLION)
+        return request.gpus * self._unit if mode == "whole" else 0
 
     def best(self, request: Request, mask: int) -> int:
         """Those of these nodes that suit one replica best. They are all alike."""
@@ -197,7 +211,7 @@ class CapacityIndex:
         candidates = self._with_gpus if request.gpus else self._classes
         if len(entries) > 2 * len(candidates):
             entries[:] = [entry for entry in entries if entry[-1].mask]
-        gpus, cpu, memory = self._whole_gpus(request), request.cpu, request.memory
+        gpus, cpu, memory = self._least_gpus(request), request.cpu, request.memory
         for key, each in reversed(candidates.items()):
             if each.serial <= seen:
                 break

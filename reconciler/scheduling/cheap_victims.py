@@ -13,6 +13,8 @@ from reconciler.scheduling.capacity import CapacityIndex, Node
 if TYPE_CHECKING:
     from reconciler.scheduling.state import Booking
 
+_LONGEST_KEPT = 3600.0  # seconds, for a node's verdict; or a large `maxWorkLost` would let the heap grow
+
 
 class CheapVictims:
     """It fills each account's `cheap`, and judges nodes when it is asked."""
@@ -66,11 +68,9 @@ class CheapVictims:
         self._dear &= ~unjudged
         for node in self._capacity.nodes_in(unjudged):
             here = self._on_node[node]
-            left = (
-                self._max_work_lost + 1 - sum([each.seconds_at_risk(self._now) * each.gpus for each in here])
-            )
-            if left < 0:
+            lost = sum([each.seconds_at_risk(self._now) * each.gpus for each in here])
+            if (left := self._max_work_lost + 1 - lost) < 0:
                 self._dear |= node.bit
             elif gpus := sum([each.gpus for each in here]):
-                heappush(self._node_ends, (self._now + left / gpus - 1, node.bit))
+                heappush(self._node_ends, (self._now + min(left / gpus - 1, _LONGEST_KEPT), node.bit))
         return nodes & self._dear

@@ -151,7 +151,7 @@ class Claimant:
             nodes &= ~state.cheap.too_dear_to_clear(filled)
         if len(projects) > 32 * nodes.bit_count():
             return nodes
-        if filled:
+        if filled and (self.most_lost_by_one == inf or len(projects) <= _MANY_PROJECTS):
             others = filterfalse(self.losers.__contains__, projects)
             nodes &= ~(filled & reduce(or_, map(_gpu_nodes, others), 0))
         if len(self.losers) > _MANY_PROJECTS:

@@ -1,7 +1,8 @@
 """The decisions of one pass: the starts that it has drafted, and the running jobs that it would stop for them.
 
 Nothing has happened yet, so a decision can be taken back. That is needed in one case. A large victim can leave
-more room than its claimant takes, and an earlier claimant that fits there no longer needs its own victims.
+more room than its claimant takes, and an earlier claimant that fits there no longer needs its own victims. That is
+looked for after each displacement, and once more when the pass has started all that it can.
 """
 
 from collections import defaultdict
@@ -20,7 +21,7 @@ from reconciler.scheduling.state import Booking, SchedulerState
 from reconciler.scheduling.victim_search import VictimSet
 
 STOPS_RECONSIDERED = 64
-"""After a displacement: the latest so many claimants, and so many victims of each."""
+"""Each time: the latest so many claimants, and so many victims of each."""
 
 
 class Drafts:
@@ -122,9 +123,10 @@ class Drafts:
             has_moved = any(victim.id in state.bookings for victim in self.victims_of.get(each, ()))
             if has_moved or each.mask & roomy or state.capacity.fits(each.job.terms.request, roomy):
                 self._reconsider(each.id, -1 if has_moved else roomy, keeps_starts=True)
-        if self._stops() == stops_before:
-            self._reviewed = self._displacements
-        return self._stops() < stops_before
+        if self._stops() < stops_before:
+            return True
+        self._reviewed = self._displacements
+        return False
 
     def _stops(self) -> int:
         return sum(map(len, self.victims_of.values()))

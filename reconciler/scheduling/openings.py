@@ -133,7 +133,8 @@ class Openings:
     def _outranking(self, opening: Opening, ranking: Ranking) -> Iterator[JobClass]:
         state = self._state
         of_rivals = reduce(or_, [each.nodes() for each in opening.rivals if each.used > each.quota], 0)
-        if of_rivals and not state.accounts.has_departments:  # they matter only to projects within quota
+        # They matter only to projects within quota.
+        if len(ranking.not_borrowing) < 8 * of_rivals.bit_count() and not state.accounts.has_departments:
             of_rivals &= reduce(
                 or_, [each.gpu_nodes | each.gpuless_nodes for each in ranking.not_borrowing], 0
             )

@@ -184,11 +184,11 @@ class NodeType:
                     self._places,
                 ):
                     cache.clear()
-            allocation = self.choose(room, request)
+            allocation = self._choose(room, request)
             fitted = self._fits[key] = (allocation, room.less(allocation)) if allocation else None
         return fitted
 
-    def choose(self, room: FreeResources, request: Request) -> Allocation | None:
+    def _choose(self, room: FreeResources, request: Request) -> Allocation | None:
         if request.cpu > max(room.cpu, 0) or request.memory > max(room.memory, 0) or room.replicas < 1:
             return None
         return self.fit_gpus(room.slots, request)

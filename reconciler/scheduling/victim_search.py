@@ -16,7 +16,7 @@ from typing import NamedTuple
 from reconciler.scheduling.accounts import Limit
 from reconciler.scheduling.capacity import Node
 from reconciler.scheduling.context import PassContext
-from reconciler.scheduling.displacement import NO_LOSS, Claimant, Victim, claimants, cost
+from reconciler.scheduling.displacement import NO_LOSS, Claimant, Victim, claimants, cost, is_too_young
 from reconciler.scheduling.eligibility import Candidate
 from reconciler.scheduling.holds import HoldAccess
 from reconciler.scheduling.state import Booking, SchedulerState
@@ -31,7 +31,8 @@ An eighth as many are compared once a node is found that loses nothing, as its v
 GANG_RETRIES = 8
 """Further searches for a gang within quota, each without one of the victims that led the first to a dead end."""
 
-# The jobs on so few nodes, or on one project's, are sorted anew. That is quicker than picking them out of all jobs.
+# The jobs on so few nodes, on an eighth of them, or on one project's, are sorted anew. That is quicker than
+# picking them out of all jobs.
 _FEW_NODES = 24
 # More than a node full of drafts and claims costs, and less than any running job.
 _NOTHING_LOST = 64 * NO_LOSS
@@ -126,7 +127,10 @@ class _Search:
 
         if claimant.outranked or mask.bit_count() <= max(_FEW_NODES, len(state.capacity.nodes) // 8):
             here = {each: None for node in state.capacity.nodes_in(mask) for each in state.on_node[node]}
-            return iter(sorted(claimant.suspects(here, mask), key=order))
+            suspects = list(claimant.suspects(here, mask))
+            if all(is_too_young(each, claimant.context) for each in suspects):  # as in a rollout
+                return iter(())
+            return iter(sorted(suspects, key=order))
         lists: list[Iterable[Booking]] = [
             sorted(claimant.suspects(claimant.loans | state.idle, mask), key=order)
         ]

@@ -18,6 +18,9 @@ from reconciler.planning.step import advance, step
 from reconciler.planning.world import World
 from reconciler.reports.forecast import forecast, run_to_rest
 from reconciler.scheduling import openings, turn_filter
+from reconciler.scheduling.capacity import CapacityIndex
+from reconciler.scheduling.cheap_victims import CheapVictims
+from reconciler.scheduling.packing import Packer
 from tests.support.clusters import DAY
 from tests.support.clusters_random import CONTENTION, BusyLab, BusyTimedLab, RandomLab, TimedLab, seeds
 
@@ -83,6 +86,18 @@ def give_every_turn(patch):
 
     patch.setattr(turn_filter.TurnFilter, "next_account", next_account)
     patch.setattr(turn_filter.TurnFilter, "turns", turns)
+
+
+@pytest.mark.parametrize("seed", seeds(6))
+def test_the_quick_checks_of_room_and_of_cost_change_no_decision(seed, monkeypatch):
+    lab = BusyLab(seed)
+    no_request_is_common = property(lambda _: (), lambda *_: None)
+    monkeypatch.setattr(Packer, "common", no_request_is_common, raising=False)
+    quick = play(lab, seed)
+    monkeypatch.setattr(CapacityIndex, "fits", lambda index, request, mask: bool(index.best(request, mask)))
+    monkeypatch.setattr(CapacityIndex, "_least_gpus", lambda *_: 0)
+    monkeypatch.setattr(CheapVictims, "too_dear_to_clear", lambda *_: 0)
+    assert quick == play(lab, seed)
 
 
 @pytest.mark.parametrize("seed", seeds(16))
