@@ -16,7 +16,7 @@ from reconciler.scheduling.by_standing import ByStanding
 from reconciler.scheduling.capacity import Node
 
 _NO_WEIGHT = 1e15  # above every standing of an account that has a weight
-_cheap_jobs, _leaves = attrgetter("cheap"), attrgetter("leaves")
+_leaves = attrgetter("leaves")
 
 
 class Limit(Struct, eq=False):
@@ -85,6 +85,7 @@ class Account(Struct, eq=False):
     gpu_nodes: int = 0  # those nodes
     gpuless_nodes: int = 0  # any that has had a job of its with no GPU
     cheap: CheapJobs = field(default_factory=CheapJobs)  # of a leaf
+    with_cheap_jobs: "set[Account]" = set()  # the leaves that have any; one set for its whole group
     borrowers: ByStanding = field(default_factory=ByStanding)  # its children beyond quota
 
     _above: "dict[tuple[float, bool], set[Account]]" = {}
@@ -119,10 +120,10 @@ class Account(Struct, eq=False):
     def borrowers_above(self, standing: float, only_cheap: bool) -> "set[Account]":
         """The projects under those of its children that stand higher. `only_cheap`: and that have a cheap job."""
         if (found := self._above.get((standing, only_cheap))) is None:
-            leaves = chain.from_iterable(map(_leaves, self.borrowers.above(standing)))
-            found = self._above[standing, only_cheap] = set(
-                filter(_cheap_jobs, leaves) if only_cheap else leaves
-            )
+            above, is_flat = self.borrowers.above(standing), len(self.leaves) == len(self.children)
+            leaves = above if is_flat else chain.from_iterable(map(_leaves, above))
+            found = self.with_cheap_jobs.intersection(leaves) if only_cheap else set(leaves)
+            self._above[standing, only_cheap] = found
         return found
 
     def highest_borrower(self, only_cheap: bool) -> float:
@@ -130,7 +131,7 @@ class Account(Struct, eq=False):
         if (found := self._highest.get(only_cheap)) is None:
             found = -inf
             for theirs, each in self.borrowers.highest_first():
-                if not only_cheap or any(map(_cheap_jobs, each.leaves)):
+                if not only_cheap or not self.with_cheap_jobs.isdisjoint(each.leaves):
                     found = theirs
                     break
             self._highest[only_cheap] = found
@@ -213,7 +214,7 @@ class Accounts:
         key = f"{parent.group}/{project.name}{'/own' if parent.name == project.name else ''}"
         account = Account(project.name, parent.group, quota * self._millionth, weight, parent, key, weight)
         account.path = (*parent.path, account)
-        account.limits = parent.limits
+        account.limits, account.with_cheap_jobs = parent.limits, parent.with_cheap_jobs
         account.quotas = (*parent.quotas, Limit("quota", project.name, account.quota))
         account.min_runtime, account.idle_timeout = project.min_runtime, project.idle_timeout or inf
         parent.children.append(account)

@@ -35,11 +35,12 @@ class CheapVictims:
         self._note_change(booking)
         if (until := self._cheap_until(booking)) >= self._now:
             booking.account.cheap.add(booking, booking.mask)
+            booking.account.with_cheap_jobs.add(booking.account)
             if until < inf:
                 heappush(self._ends, (until, id(booking), booking))
 
     def discard(self, booking: "Booking") -> None:
-        booking.account.cheap.discard(booking)
+        _drop(booking)
         self._note_change(booking)
 
     def _note_change(self, booking: "Booking") -> None:
@@ -51,7 +52,7 @@ class CheapVictims:
         while self._ends and self._ends[0][0] < now:
             booking = heappop(self._ends)[-1]
             if booking in booking.account.cheap and self._cheap_until(booking) < now:
-                booking.account.cheap.discard(booking)
+                _drop(booking)
                 for each in booking.account.path:
                     each.note_standing()
 
@@ -74,3 +75,10 @@ class CheapVictims:
             elif gpus := sum([each.gpus for each in here]):
                 heappush(self._node_ends, (self._now + min(left / gpus - 1, _LONGEST_KEPT), node.bit))
         return nodes & self._dear
+
+
+def _drop(booking: "Booking") -> None:
+    account = booking.account
+    account.cheap.discard(booking)
+    if not account.cheap:
+        account.with_cheap_jobs.discard(account)

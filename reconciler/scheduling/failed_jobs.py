@@ -1,6 +1,6 @@
 """An index of the waiting jobs that have failed to start, by what they ask, to look up those that fit some room."""
 
-from bisect import bisect_right, insort
+from bisect import insort
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from math import inf
@@ -29,7 +29,7 @@ class _AlikeInGpus(Struct, eq=False):
 
 
 class FailedJobs:
-    """Classes are indexed only once somebody looks, and those that have gone are dropped only once they are many."""
+    """Classes are indexed only once somebody looks, and afresh once many have gone."""
 
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
@@ -130,12 +130,21 @@ class Vacancies(Struct):
             for account in filter(alike.by_account.__contains__, accounts):
                 entries = alike.by_account[account]
                 for cpu, memory, below in rooms:
-                    for job_class in _within(entries, cpu, memory) if entries[0][0] <= cpu else ():
+                    for job_class in (
+                        _within(entries, cpu, memory) if entries and entries[0][0] <= cpu else ()
+                    ):
                         charge = job_class.charges.get(account)
                         if charge is not None and account.standing(account.used + charge) < below:
                             yield job_class
 
 
 def _within(entries: list[_Entry], cpu: int, memory: int) -> Iterator[JobClass]:
-    fed = islice(entries, bisect_right(entries, (cpu, inf)))
-    return (job_class for _, needs, _, job_class in fed if needs <= memory and job_class.jobs)
+    """It drops those that it finds gone, as they gather where it looks first."""
+    at = 0
+    while at < len(entries) and (entry := entries[at])[0] <= cpu:
+        if entry[1] <= memory:
+            if not entry[-1].jobs:
+                del entries[at]
+                continue
+            yield entry[-1]
+        at += 1

@@ -29,7 +29,8 @@ from reconciler.scheduling.state import Booking, SchedulerState
 FEW = 48
 """Changed nodes, or classes that fit them. With more, it is quicker to give every project its turn."""
 
-_charge = attrgetter("charge")
+_CLASSES_FOR_A_TURN = 2  # to find, for each waiting project, before it is quicker to give them all a turn
+_charge, _charges = attrgetter("charge"), attrgetter("charges")
 
 
 class Opening(Struct):
@@ -107,7 +108,11 @@ class Openings:
             yield from filter(self._might_pass_a_hold, held.fitting_of([account]))
 
         fitting = chain(unheld.fitting(), filter(self._might_pass_a_hold, held.fitting_of(passing)))
-        return _named(fitting, Gainers((), inf, (), of))
+        # The first projects in the ranking are those that have used up their small jobs, so it pays to name the others.
+        most = FEW + _CLASSES_FOR_A_TURN * len(ranking.of)
+        if len(found := list(islice(fitting, most + 1))) > most:
+            return Gainers((), inf, (), of)
+        return _named(found, Gainers((), -inf, set().union(*map(_charges, found)), of))
 
     def _might_pass_a_hold(self, job_class: JobClass) -> bool:
         """A holder might, and so might a job that is within quota, or may come before a holder in its project."""
@@ -140,12 +145,13 @@ class Openings:
             )
         for node in state.capacity.nodes_in(opening.victims | of_rivals):
             here = state.on_node[node]
-            for account in {each.account for each in here}:
+            outranked: dict[Account, list[Booking]] = {}
+            for each in here:
+                backlog = state.queue.backlogs[each.account].classes
+                if backlog and each.job.terms.priority < backlog[0].terms.priority:
+                    outranked.setdefault(each.account, []).append(each)
+            for account, lower in outranked.items():
                 backlog = state.queue.backlogs[account].classes
-                if not backlog or not (
-                    lower := [each for each in here if _is_outranked(each, account, backlog[0])]
-                ):
-                    continue
                 priority = min([each.job.terms.priority for each in lower])
                 higher = backlog[: bisect_left(backlog, (-priority,), key=order_of)]
                 if account.limits or account.quota_depth(0) >= 0:  # more than these jobs' room may be of use
@@ -333,10 +339,6 @@ def _most_for(prices: list[tuple[float, int]], budget: float) -> float:
             return (gpus + budget / seconds) * (1 + 1e-9)
         gpus, budget = gpus + amount, budget - seconds * amount
     return inf
-
-
-def _is_outranked(booking: Booking, account: Account, by: JobClass) -> bool:
-    return booking.account is account and booking.job.terms.priority < by.jobs[0].job.terms.priority
 
 
 def _named(classes: Iterable[JobClass], if_many: Gainers) -> Gainers | None:

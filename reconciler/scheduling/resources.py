@@ -22,6 +22,8 @@ from reconciler.scheduling.topology import best_linked, link_quality, link_table
 
 _CACHE_SIZE = 100_000
 _ROOMS_REMEMBERED = 1 << 14
+_GpuPart = tuple[int, int, int, int, str]  # of a request: all but its CPU and memory
+_gpu_part = attrgetter("gpus", "gpu_memory", "gpu_memory_share", "gpu_compute", "mig_profile")
 _model_and_memory = attrgetter("model", "memory")
 _mig_traits = attrgetter("model", "memory", "mig", "mig_profiles")
 
@@ -78,16 +80,33 @@ def _shared(room: FreeResources) -> FreeResources:
 
 @lru_cache(2 * _ROOMS_REMEMBERED)
 def _changed(room: FreeResources, allocation: Allocation, sign: int) -> FreeResources:
-    slots = list(room.slots)
-    for slot, memory, compute in allocation.slots:
-        slots[slot] = (slots[slot][0] + sign * memory, slots[slot][1] + sign * compute)
+    slots = _changed_slots(room.slots, allocation.slots, sign)
     cpu, memory = room.cpu + sign * allocation.cpu, room.memory + sign * allocation.memory
-    return _shared(FreeResources(cpu, memory, tuple(slots), room.replicas + sign * allocation.replicas))
+    return _shared(FreeResources(cpu, memory, slots, room.replicas + sign * allocation.replicas))
+
+
+@lru_cache(2 * _ROOMS_REMEMBERED)
+def _changed_slots(before: Slots, parts: Parts, sign: int) -> Slots:
+    """Where every job has its own CPU and memory, no two rooms are alike, but their slots still are."""
+    slots = list(before)
+    for slot, memory, compute in parts:
+        slots[slot] = (slots[slot][0] + sign * memory, slots[slot][1] + sign * compute)
+    return _shared_slots(tuple(slots))
+
+
+@lru_cache(_ROOMS_REMEMBERED)
+def _shared_slots(slots: Slots) -> Slots:
+    return slots
+
+
+@lru_cache(_ROOMS_REMEMBERED)
+def _sorted_slots(slots: Slots) -> Slots:
+    return _shared_slots(tuple(sorted(slots)))
 
 
 @lru_cache(_ROOMS_REMEMBERED)
 def with_sorted_slots(room: FreeResources) -> FreeResources:
-    return _shared(FreeResources(room.cpu, room.memory, tuple(sorted(room.slots)), room.replicas))
+    return _shared(FreeResources(room.cpu, room.memory, _sorted_slots(room.slots), room.replicas))
 
 
 class Slot(NamedTuple):
@@ -119,14 +138,14 @@ class NodeType:
         self._most = unit * most // self._parts if 0 < most < self._parts and "memory" in self.mode else unit
         self._spread = policy.placement == "spread"
         self._by_place = {(slot.gpu, slot.instance): at for at, slot in enumerate(self.slots)}
-        self._needs: dict[Request, dict[int, tuple[int, int]]] = {}
+        self._needs: dict[_GpuPart, dict[int, tuple[int, int]]] = {}
         self._fits: dict[tuple[Request, FreeResources], tuple[Allocation, FreeResources] | None] = {}
-        self._choices: dict[tuple[Request, Slots], Allocation | None] = {}
-        self._allocations: dict[tuple[Request, tuple[int, ...]], Allocation] = {}
+        self._choices: dict[tuple[_GpuPart, Slots], Allocation | None] = {}
+        self._allocations: dict[tuple[_GpuPart, tuple[int, ...]], Allocation] = {}
         self._allocations_at: dict[tuple[Request, tuple[int, ...], int | None], Allocation] = {}
         self._places: dict[Allocation, tuple[tuple[int, ...], int | None]] = {}
-        self._charges: dict[Request, tuple[int, int]] = {}
-        self._free_gpus: dict[FreeResources, int] = {}
+        self._charges: dict[_GpuPart, tuple[int, int]] = {}
+        self._free_gpus: dict[Slots, int] = {}
 
     @staticmethod
     def traits(hardware: Hardware, policy: Policy) -> tuple[Any, ...]:
@@ -142,8 +161,8 @@ class NodeType:
 
     def needs(self, request: Request) -> dict[int, tuple[int, int]]:
         """For each slot that could serve the request, the memory and compute that it would take."""
-        if (needs := self._needs.get(request)) is None:
-            needs = self._needs[request] = {
+        if (needs := self._needs.get(key := _gpu_part(request))) is None:
+            needs = self._needs[key] = {
                 at: need
                 for at, slot in enumerate(self.slots)
                 if request.mode == self.mode
@@ -163,9 +182,9 @@ class NodeType:
 
     def charges(self, request: Request) -> tuple[int, int]:
         """The least and the most that one replica could be charged here."""
-        if (charges := self._charges.get(request)) is None:
+        if (charges := self._charges.get(key := _gpu_part(request))) is None:
             each = sorted(self._charge(at, need) for at, need in self.needs(request).items())
-            charges = self._charges[request] = sum(each[: request.gpus]), sum(each[::-1][: request.gpus])
+            charges = self._charges[key] = sum(each[: request.gpus]), sum(each[::-1][: request.gpus])
         return charges
 
     def _charge(self, slot: int, need: tuple[int, int]) -> int:
@@ -191,10 +210,12 @@ class NodeType:
     def _choose(self, room: FreeResources, request: Request) -> Allocation | None:
         if request.cpu > max(room.cpu, 0) or request.memory > max(room.memory, 0) or room.replicas < 1:
             return None
-        return self.fit_gpus(room.slots, request)
+        gpus = self.fit_gpus(room.slots, request)
+        return gpus and _with_cpu_and_memory(gpus, request)
 
     def fit_gpus(self, slots: Slots, request: Request) -> Allocation | None:
-        key = request, slots
+        """The GPUs alone."""
+        key = _gpu_part(request), slots
         if (allocation := self._choices.get(key)) is None and key not in self._choices:
             allocation = self._choices[key] = self._choose_slots(slots, request)
         return allocation
@@ -208,16 +229,14 @@ class NodeType:
             fitting = list(best_linked(self.links, tuple(fitting), request.gpus))
         elif self.mode in ("memory", "memory+compute"):
             fitting.sort(key=lambda at: (min(free[at]), sum(free[at])), reverse=self._spread)
-        return self._allocation(request, tuple(sorted(fitting[: request.gpus])))
+        return self._gpus_at(request, tuple(sorted(fitting[: request.gpus])))
 
-    def _allocation(self, request: Request, slots: tuple[int, ...]) -> Allocation:
-        if (allocation := self._allocations.get((request, slots))) is None:
+    def _gpus_at(self, request: Request, slots: tuple[int, ...]) -> Allocation:
+        if (allocation := self._allocations.get(key := (_gpu_part(request), slots))) is None:
             needs = {at: self._need(request, self.slots[at]) for at in slots}
             charge = sum(self._charge(at, need) for at, need in needs.items())
             parts = tuple((at, *need) for at, need in needs.items())
-            allocation = self._allocations[request, slots] = Allocation(
-                request.cpu, request.memory, parts, charge
-            )
+            allocation = self._allocations[key] = Allocation(0, 0, parts, charge)
         return allocation
 
     def count(self, room: FreeResources, request: Request, most: int) -> int:
@@ -236,7 +255,9 @@ class NodeType:
         if (allocation := self._allocations_at.get(key)) is None:
             places = ((gpu, placement.instance) for gpu in placement.gpus)
             slots = tuple(self._by_place[place] for place in places if place in self._by_place)
-            allocation = self._allocations_at[key] = self._allocation(request, slots)
+            allocation = self._allocations_at[key] = _with_cpu_and_memory(
+                self._gpus_at(request, slots), request
+            )
         return allocation
 
     def placement(self, node: str, allocation: Allocation) -> Placement:
@@ -257,12 +278,12 @@ class NodeType:
         return _shared(FreeResources(self.capacity.cpu - cpu, self.capacity.memory - memory, free, replicas))
 
     def free_gpus(self, room: FreeResources) -> int:
-        if (gpus := self._free_gpus.get(room)) is None:
+        if (gpus := self._free_gpus.get(room.slots)) is None:
             if len(self._free_gpus) > _CACHE_SIZE:
                 self._free_gpus.clear()
             free = zip(room.slots, self.slots, strict=True)
             gpus = sum(max(min(each), 0) * slot.worth for each, slot in free) // self.unit
-            self._free_gpus[room] = gpus
+            self._free_gpus[room.slots] = gpus
         return gpus
 
     def beyond_share(self, empty: FreeResources, gpus: int, cpu: int, memory: int) -> tuple[bool, bool]:
@@ -271,6 +292,10 @@ class NodeType:
 
     def link_quality(self, allocation: Allocation) -> tuple[int, int]:
         return link_quality(self.links, [at for at, _, _ in allocation.slots]) if self.links else (0, 0)
+
+
+def _with_cpu_and_memory(gpus: Allocation, request: Request) -> Allocation:
+    return Allocation(request.cpu, request.memory, gpus.slots, gpus.charge)
 
 
 def _slots(hardware: Hardware, policy: Policy, unit: int) -> Iterable[Slot]:

@@ -245,10 +245,11 @@ class TurnFilter:
         return False
 
     def _has_free_room(self, account: Account, terms: Terms) -> bool:
-        """For one replica. Many projects ask for the same, so a lack of it is remembered until room comes free."""
+        """Many projects ask for the same, so a lack of it is remembered until room comes free."""
         if (account.group, terms) in self._no_free_room:
             return False
-        if self._state.capacity.fits(terms.request, self._state.nodes.scopes(terms)[account.group].mask):
+        mask = self._state.nodes.scopes(terms)[account.group].mask
+        if self._state.capacity.count(terms.request, mask, terms.replicas) == terms.replicas:
             return True
         self._no_free_room.add((account.group, terms))
         return False

@@ -263,37 +263,31 @@ class VictimChoice:
                 -each.victim.booking.serial,
             ),
         )
+        prices = [(each.cost / each.gpus, each.gpus) for each in options if each.gpus]
+        everything = (allocation for each in options for allocation in each.freed)
+        if _least_cost(prices, needed) >= below or self._count(node, _plus(start, everything)) <= had:
+            return []
         is_last = self._job.terms.replicas == 1 and not self._job.limits
         best: list[Victim] = []
         steps = STEPS_ON_A_NODE
-
-        prices = [(each.cost / each.gpus, each.gpus) for each in options if each.gpus]
-
-        def extend(first: int, victims: list[Victim], free: FreeResources, total: float, gpus: int) -> None:
-            nonlocal best, below, steps
-            for at in range(first, len(options)):
-                if steps <= 0 or total + _least_cost(prices[at:], gpus) >= below:
-                    return
-                option = options[at]
-                if total + option.cost >= below or any(
-                    each.booking is option.victim.booking for each in victims
-                ):
-                    continue
-                steps -= 1
-                more, after = [*victims, option.victim], _plus(free, option.freed)
-                fits = gpus <= option.gpus and self._count(node, after) > had
-                if not self.allows(more, is_complete=fits and is_last):
-                    continue
-                if fits:
-                    best, below = more, (total + option.cost) * (1 - 1e-12)
-                else:
-                    extend(at + 1, more, after, total + option.cost, gpus - option.gpus)
-
-        if (
-            _least_cost(prices, needed) < below
-            and self._count(node, _plus(start, (a for each in options for a in each.freed))) > had
-        ):
-            extend(0, [], start, 0.0, needed)
+        branches = [(0, best, start, 0.0, needed)]  # depth first; each goes on from one of the options
+        while branches and steps > 0:
+            at, victims, free, total, gpus = branches.pop()
+            if at == len(options) or total + _least_cost(prices[at:], gpus) >= below:
+                continue
+            branches.append((at + 1, victims, free, total, gpus))
+            option = options[at]
+            if total + option.cost >= below or any(each.booking is option.victim.booking for each in victims):
+                continue
+            steps -= 1
+            more, after = [*victims, option.victim], _plus(free, option.freed)
+            fits = gpus <= option.gpus and self._count(node, after) > had
+            if not self.allows(more, is_complete=fits and is_last):
+                continue
+            if fits:
+                best, below = more, (total + option.cost) * (1 - 1e-12)
+            else:
+                branches.append((at + 1, more, after, total + option.cost, gpus - option.gpus))
         return best
 
 

@@ -146,7 +146,7 @@ class _Search:
         seen: set[Node] = set()
         tiebreak, rounds = count(), 0
 
-        def consider(node: Node, below: float = inf) -> None:
+        def price(node: Node, below: float) -> None:
             if victims := self.choice.cheapest_on(node, min(below, self.choice.budget)):
                 total = sum(cost(each.booking, self._now) for each in victims)
                 standing = min(each.booking.account.standing(each.booking.account.used) for each in victims)
@@ -154,11 +154,14 @@ class _Search:
                     heap,
                     (total / self.choice.gain(victims), -standing, next(tiebreak), node, victims, rounds),
                 )
+
+        def consider(node: Node, below: float = inf) -> None:
+            price(node, below)
             # Where most nodes are passed over for priorities, the first that isn't could be far down the queue.
             while self.choice.instead and not heap:
                 if (other := self.choice.instead.pop()) not in seen:
                     seen.add(other)
-                    consider(other)
+                    price(other, inf)
 
         booking, compared = next(queue, None), 0
         while self.choice.lacking > 0:
