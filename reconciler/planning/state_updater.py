@@ -103,9 +103,7 @@ class StateUpdater:
         """Whether it belongs in the queue."""
         if record.claim or not self.wants_room(job, record):
             return False
-        queued = self.queued(job_id, job, record)
-        if self.state.queue.get(job_id) != queued:
-            self.state.queue.add(queued)
+        self.state.queue.add(self.queued(job_id, job, record))
         return True
 
     def queued(self, job_id: str, job: Job, record: JobRecord) -> QueuedJob:

@@ -12,7 +12,7 @@ from reconciler.model.value import MILLION
 from reconciler.scheduling.accounts import Account, parting
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.eligibility import Candidate
-from reconciler.scheduling.queue import QueuedJob
+from reconciler.scheduling.queue import JobClass, QueuedJob
 from reconciler.scheduling.state import Booking, SchedulerState, age_order
 
 SETTLING_TIME = 60.0
@@ -74,7 +74,7 @@ def is_too_young(booking: Booking, context: PassContext, safe_for: float = 0) ->
     return is_safe
 
 
-def tolerance(job: QueuedJob, context: PassContext) -> float:
+def tolerance(job: QueuedJob | JobClass, context: PassContext) -> float:
     """What a standing is multiplied by before it is compared with a rival's, while the job's patience lasts."""
     return 1 if job.first_seen == context.epoch or context.shares_were_edited else DRIFT_TOLERATED
 
@@ -106,8 +106,7 @@ class Claimant:
     ) -> None:
         self.state, self.context, self.job, self.charge, self.source = state, context, job, charge, source
         self.account = account = job.account
-        own = state.of_account[account] if source != "others" else ()
-        self.outranked = {each: None for each in own if each.job.terms.priority < job.terms.priority}
+        self.outranked = state.outranked(account, job.terms.priority) if source != "others" else {}
         self.own_victims = min(charge, sum([each.charge for each in self.outranked]))  # the most they free
         patience, hold = state.settings.patience, state.holds.get(job.queued.id)
         is_patient = not patience or context.now >= context.below_share_since.get(account.key, inf) + patience

@@ -167,7 +167,7 @@ class Holds:
         self._add_holds()
         for job_id in self.all.keys() - state.holds.keys() if len(self.all) > 1 else ():
             job_class = state.queue.class_of(job_id)  # the holds of younger jobs no longer keep it out
-            job_class.failed_in.clear()
+            job_class.failed_in = ()
             state.changes.enqueued.update(job_class.charges)
 
     def _might_move(self, hold: HeldRoom) -> bool:

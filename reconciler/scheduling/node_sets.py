@@ -10,14 +10,15 @@ K = TypeVar("K", bound=Hashable)
 
 
 def lowest(mask: int) -> int:
-    return (mask & -mask).bit_length() - 1
+    return (mask ^ (mask - 1)).bit_length() - 1
 
 
 def members(mask: int) -> Iterator[int]:
     if mask.bit_count() <= 8:  # quicker than writing out every digit
         while mask:
-            yield (mask & -mask).bit_length() - 1
-            mask &= mask - 1
+            less = mask - 1
+            yield (mask ^ less).bit_length() - 1
+            mask &= less
         return
     digits = bin(mask)[:1:-1]
     at = digits.find("1")

@@ -21,7 +21,7 @@ from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.displacement import is_too_young
 from reconciler.scheduling.failed_jobs import FailedJobs
 from reconciler.scheduling.holds import Holds
-from reconciler.scheduling.queue import JobClass, QueuedJob, order_of
+from reconciler.scheduling.queue import JobClass, order_of
 from reconciler.scheduling.ranking import WITHIN_QUOTA, Ranking
 from reconciler.scheduling.resources import Allocation, FreeResources
 from reconciler.scheduling.state import Booking, SchedulerState
@@ -73,9 +73,8 @@ class Openings:
         is_exact = self._exact_in == context.epoch or not self._state.settings.patience
         self._tolerance = 1 if is_exact else displacement.DRIFT_TOLERATED
 
-    def note_failure(self, job: QueuedJob) -> None:
-        if displacement.tolerance(job, self._context) == 1:
-            self._exact_in, self._tolerance = self._context.epoch, 1
+    def note_failure_without_tolerance(self) -> None:
+        self._exact_in, self._tolerance = self._context.epoch, 1
 
     def by_free_room(self, opening: Opening, ranking: Ranking) -> Gainers | None:
         state = self._state

@@ -57,9 +57,10 @@ class JobClass(Struct, eq=False):
     terms: Terms
     matrix_limit: Limit | None
     owner: str
-    failed_in: set[Account] = set()  # where its first job has had a turn, and couldn't start
+    failed_in: tuple[Account, ...] = ()  # where its first job has had a turn, and couldn't start
     # As it was last put into the backlogs:
     order: Order = (0, 0, "")
+    first_seen: int = 0
     family: "_Family | None" = None
     charges: Mapping[Account, int] = _NO_CHARGES
     is_large: bool = False  # one job that ends might not free enough for it
@@ -128,11 +129,15 @@ class Queue:
         return self._jobs[job_id][0]
 
     def add(self, queued: QueuedJob) -> None:
+        """It takes the place of any with its id, unless they are equal."""
         job = queued.job
-        if queued.id in self._jobs:
+        if known := self._jobs.get(queued.id):
+            if known[1] == queued:
+                return
             self.discard(queued.id)
-        self._last_arrival = max(self._last_arrival, queued.first_seen)
-        terms, matrix = job.terms, self._accounts.matrix_limit(job)
+        if queued.first_seen > self._last_arrival:
+            self._last_arrival = queued.first_seen
+        terms, matrix = job.terms, self._accounts.matrix_limit(job) if job.max_parallel else None
         storage = terms.checkpoint_every and job.launch.has_outside_storage
         key = job.project, terms, matrix, job.grace_period, storage, queued.past, job.owner
         if (job_class := self._classes.get(key)) is None:
@@ -147,7 +152,7 @@ class Queue:
         else:
             insort(job_class.jobs, queued, key=order_of)
             if job_class.jobs[0] is queued:
-                job_class.failed_in.clear()
+                job_class.failed_in = ()
         self._jobs[queued.id] = job_class, queued
         self._stale[job_class] = job
 
@@ -166,7 +171,7 @@ class Queue:
         del jobs[0 if jobs[0] is queued else bisect_left(jobs, queued.order, key=order_of)]
         self._stale[job_class] = queued.job
         if jobs and queued.first_seen < jobs[0].first_seen == self._last_arrival:
-            job_class.failed_in.clear()  # a job that has just arrived has the better claim
+            job_class.failed_in = ()  # a job that has just arrived has the better claim
         if not jobs:
             del self._classes[job_class.key]
             if job_class.matrix_limit:
@@ -228,9 +233,9 @@ class Queue:
             if family:
                 family.classes.discard(job_class)
             job_class.charges = _NO_CHARGES
-            job_class.failed_in.clear()
+            job_class.failed_in = ()
             return
-        job_class.order = jobs[0].order
+        job_class.order, job_class.first_seen = jobs[0].order, jobs[0].first_seen
         if family is None or job_class not in family.classes:
             measured = self._measured.get(job.terms) or self._measure_terms(job.terms)
             measured.family.classes.add(job_class)

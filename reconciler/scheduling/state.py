@@ -121,6 +121,7 @@ class SchedulerState:
         self.stopping: dict[str, Booking] = {}
         self.stopping_on: dict[Node, dict[Booking, list[ReplicaPlacement]]] = {}
         self.changed_use: set[Account] = set()  # since whoever records it last cleared this
+        self._outranked: defaultdict[Account, dict[int, dict[Booking, None]]] = defaultdict(dict)
         self._loans: dict[str, dict[Booking, None]] = {}  # by the job whose held room they have borrowed
         self.exceeding_shares = 0  # bookings
         self.charged = 0  # to all accounts together
@@ -201,12 +202,9 @@ class SchedulerState:
         booking.charge = booking.mask = 0
         for node, allocation in booking.replicas:
             booking.charge += allocation.charge
-            booking.mask |= node.bit
-            if allocation.cpu or allocation.memory:
-                beyond = node.type.beyond_share(
-                    node.empty, allocation.charge, allocation.cpu, allocation.memory
-                )
-                booking.exceeds_share |= any(beyond)
+            booking.mask = booking.mask | node.bit if booking.mask else node.bit  # shared, as it is large
+            if any(node.type.beyond_share(node.empty, allocation.charge, allocation.cpu, allocation.memory)):
+                booking.exceeds_share = True
         booking.gpus = booking.charge / self.unit
         booking.limits = self.accounts.limits_on(job, booking.account)
 
@@ -225,6 +223,7 @@ class SchedulerState:
         for limit in booking.limits:
             limit.used += sign * limit.amount(booking.charge)
             self.queue.note_use(limit)
+        self._outranked.pop(account, None)
         priorities = self.priorities[account]
         priorities[priority] = priorities.get(priority, 0) + sign
         self.queue.priorities_seen.add(priority)
@@ -368,6 +367,14 @@ class SchedulerState:
         """The classes of its backlog, in the order in which they are tried."""
         backlog = self.backlog(account)
         return self.owners.in_order(account, backlog.classes) if backlog.submitted else backlog.classes
+
+    def outranked(self, account: Account, priority: int) -> dict[Booking, None]:
+        """Its jobs of lower priority. Don't change the result: it is kept until one of its jobs comes or goes."""
+        known = self._outranked[account]
+        if priority not in known:
+            own = self.of_account[account]
+            known[priority] = {each: None for each in own if each.job.terms.priority < priority}
+        return known[priority]
 
     def loans_from(self, holder: str) -> dict[Booking, None]:
         """The jobs that have borrowed room of the job's present hold."""

@@ -174,6 +174,7 @@ class TurnFilter:
         failed: dict[object, list[Request]] = {}  # by shape, since the last start
         claims: dict[tuple[int, float], bool] = {}  # by charge and tolerance
         lowest_priority = min(self._state.priorities[account] or [inf])
+        holds = self._holds.all
         for at in places:
             job_class = classes[at]
             charge = job_class.charges[account]
@@ -190,13 +191,11 @@ class TurnFilter:
                 opening = self._opening
             else:
                 continue
-            job = job_class.jobs[0]
-            tolerance = displacement.tolerance(job, self._context)
-            terms = job_class.terms
+            terms, tolerance = job_class.terms, displacement.tolerance(job_class, self._context)
             claim = charge, tolerance
             if (has_a_claim := claims.get(claim)) is None:
                 has_a_claim = claims[claim] = self._has_a_claim(account, *claim)
-            if job.id in self._holds.all:
+            if holds and job_class.jobs[0].id in holds:
                 yield at, opening
             elif has_a_claim or terms.priority > lowest_priority or self._has_free_room(account, terms):
                 smaller = failed.setdefault((self._state.queue.shape_of(job_class), tolerance), [])
@@ -207,9 +206,10 @@ class TurnFilter:
                     yield at, opening
                     smaller.append(terms.request)
             named.discard(job_class)
-            self._openings.note_failure(job)
+            if tolerance == 1:
+                self._openings.note_failure_without_tolerance()
             if account not in job_class.failed_in:
-                job_class.failed_in.add(account)
+                job_class.failed_in += (account,)
                 self._openings.failed.add(job_class, account)
                 self._has_failures = True
         if not first:  # so each of its classes has now seen all that has changed
@@ -221,13 +221,15 @@ class TurnFilter:
 
     def _has_a_better_claim(self, account: Account, job_class: JobClass, used_before: float) -> bool:
         """Whether a job might gain by its project's using less than it did, or having waited for longer."""
-        state, charge, job = self._state, job_class.charges[account], job_class.jobs[0]
+        state, charge = self._state, job_class.charges[account]
         if used_before + charge <= account.quota:
             return False
-        if used_before == inf and (state.accounts.limits_on(job.job, account) or state.loans_from(job.id)):
-            return True
+        if used_before == inf:
+            job = job_class.jobs[0]
+            if state.accounts.limits_on(job.job, account) or state.loans_from(job.id):
+                return True
         has_priorities = len(state.queue.priorities_seen) > 1
-        tolerance = displacement.tolerance(job, self._context)
+        tolerance = displacement.tolerance(job_class, self._context)
         return (has_priorities and account.quota_depth(0) >= 0) or self._has_a_claim(
             account, charge, tolerance
         )
