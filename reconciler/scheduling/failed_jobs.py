@@ -119,6 +119,10 @@ class Vacancies(Struct):
                     else:
                         rooms.append(new)
 
+    def accounts(self) -> set[Account]:
+        """At least those that have a job whose GPUs fit."""
+        return set[Account]().union(*[alike.by_account for alike in self._rooms])
+
     def fitting(self) -> Iterator[JobClass]:
         """Whatever their projects stand at."""
         for alike, rooms in self._rooms.items():
@@ -136,6 +140,8 @@ class Vacancies(Struct):
                         charge = job_class.charges.get(account)
                         if charge is not None and account.standing(account.used + charge) < below:
                             yield job_class
+                if not entries:
+                    del alike.by_account[account]
 
 
 def _within(entries: list[_Entry], cpu: int, memory: int) -> Iterator[JobClass]:

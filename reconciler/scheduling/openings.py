@@ -29,8 +29,7 @@ from reconciler.scheduling.state import Booking, SchedulerState
 FEW = 48
 """Changed nodes, or classes that fit them. With more, it is quicker to give every project its turn."""
 
-_CLASSES_FOR_A_TURN = 2  # to find, for each waiting project, before it is quicker to give them all a turn
-_charge, _charges = attrgetter("charge"), attrgetter("charges")
+_charge = attrgetter("charge")
 
 
 class Opening(Struct):
@@ -107,11 +106,12 @@ class Openings:
             yield from filter(self._might_pass_a_hold, held.fitting_of([account]))
 
         fitting = chain(unheld.fitting(), filter(self._might_pass_a_hold, held.fitting_of(passing)))
-        # The first projects in the ranking are those that have used up their small jobs, so it pays to name the others.
-        most = FEW + _CLASSES_FOR_A_TURN * len(ranking.of)
-        if len(found := list(islice(fitting, most + 1))) > most:
-            return Gainers((), inf, (), of)
-        return _named(found, Gainers((), -inf, set().union(*map(_charges, found)), of))
+        many = Gainers((), -inf, (), of)
+        if (
+            gainers := _named(fitting, many)
+        ) is many:  # the first in the ranking often have only larger jobs left
+            many.accounts = unheld.accounts().union(passing)
+        return gainers
 
     def _might_pass_a_hold(self, job_class: JobClass) -> bool:
         """A holder might, and so might a job that is within quota, or may come before a holder in its project."""

@@ -108,7 +108,8 @@ class TurnFilter:
         if not (self._rushes or self._named or changes.enqueued or changes.relieved):
             return None
         for rush in self._rushes.values():
-            if ranking.of[first].standing < rush.gainers.standing and first not in rush.tried_by:
+            might_gain = ranking.of[first].standing < rush.gainers.standing or first in rush.gainers.accounts
+            if might_gain and first not in rush.tried_by:
                 return first
         hopeful = changes.enqueued.union(changes.relieved, self._named)
         for rush in self._rushes.values():
