@@ -38,7 +38,7 @@ def _undecoded_value(text: str) -> int | None:
     """Comments in a legacy encoding do no harm. Values would have to be guessed."""
     try:
         for token in yaml.scan(text, LOADER):
-            if isinstance(token, yaml.ScalarToken) and UNDECODED in token.value:
+            if isinstance(token, yaml.ScalarToken) and UNDECODED in token.value and token.start_mark:
                 return text.find(UNDECODED, token.start_mark.index)
     except yaml.YAMLError:
         pass  # reading the file reports it

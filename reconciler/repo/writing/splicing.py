@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import yaml
 
@@ -68,7 +69,7 @@ def _lines_of(document: SourceDocument, lines: list[str]) -> range:
     def line_at(offset: int) -> int:
         return document.file.position(document.start + offset)[0] - 1
 
-    tokens = [each for each in yaml.scan(document.text, LOADER) if not isinstance(each, _CLOSING)]
+    tokens: list[Any] = [each for each in yaml.scan(document.text, LOADER) if not isinstance(each, _CLOSING)]
     opening = line_at(0)
     first = line_at(next(each for each in tokens if not isinstance(each, _FRAME)).start_mark.index)
     while first > opening and lines[first - 1].lstrip().startswith("#"):
