@@ -107,9 +107,8 @@ class Openings:
 
         fitting = chain(unheld.fitting(), filter(self._might_pass_a_hold, held.fitting_of(passing)))
         many = Gainers((), -inf, (), of)
-        if (
-            gainers := _named(fitting, many)
-        ) is many:  # the first in the ranking often have only larger jobs left
+        if (gainers := _named(fitting, many)) is many:
+            # The first projects in the ranking often have only larger jobs left.
             many.accounts = unheld.accounts().union(passing)
         return gainers
 

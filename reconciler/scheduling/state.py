@@ -202,8 +202,9 @@ class SchedulerState:
         booking.charge = booking.mask = 0
         for node, allocation in booking.replicas:
             booking.charge += allocation.charge
-            booking.mask = booking.mask | node.bit if booking.mask else node.bit  # shared, as it is large
-            if any(node.type.beyond_share(node.empty, allocation.charge, allocation.cpu, allocation.memory)):
+            booking.mask = booking.mask | node.bit if booking.mask else node.bit  # not a copy: it is large
+            cpu, memory = allocation.cpu, allocation.memory
+            if (cpu or memory) and any(node.type.beyond_share(node.empty, allocation.charge, cpu, memory)):
                 booking.exceeds_share = True
         booking.gpus = booking.charge / self.unit
         booking.limits = self.accounts.limits_on(job, booking.account)

@@ -1,6 +1,7 @@
 """What holds on every random cluster. PLANNER_SEEDS chooses more seeds, or others."""
 
 import copy
+import gc
 import random
 from math import inf
 
@@ -16,6 +17,7 @@ from reconciler.planning.options import StepOptions
 from reconciler.planning.predict import end_attempt, predict
 from reconciler.planning.step import advance, step
 from reconciler.planning.world import World
+from reconciler.repo.load import gc_paused
 from reconciler.reports.forecast import forecast, run_to_rest
 from reconciler.scheduling import openings, turn_filter
 from reconciler.scheduling.capacity import CapacityIndex
@@ -98,6 +100,21 @@ def test_the_quick_checks_of_room_and_of_cost_change_no_decision(seed, monkeypat
     monkeypatch.setattr(CapacityIndex, "_least_gpus", lambda *_: 0)
     monkeypatch.setattr(CheapVictims, "too_dear_to_clear", lambda *_: 0)
     assert quick == play(lab, seed)
+
+
+def test_displacing_leaves_nothing_for_the_cycle_collector():
+    """`plan` runs without it, and in a long simulation its runs would take a tenth of the time."""
+    lab, displaced = BusyLab(1), 0
+    for _ in lab.rounds(3):
+        world = World(lab.desired, lab.observed, lab.now, CALENDAR)
+        with gc_paused():
+            gc.collect()
+            actions = run_to_rest(world, StepOptions())
+            assert gc.collect() == 0
+        displaced += sum(isinstance(each, Stop) and bool(each.claimant) for each in actions)
+        lab.apply()
+        del world
+    assert displaced
 
 
 @pytest.mark.parametrize("seed", seeds(16))
