@@ -19,6 +19,7 @@ BUSY = GpuSample(0.5, GIB, 200.0, 60.0)
 
 
 def give(rig, **fields):
+    time.sleep(0.002)  # samples are told apart by their times, in milliseconds
     rig.n0.sample = replace(NodeSample(time.time(), 10.0, (BUSY, GpuSample())), **fields)
     rig.sync(rig.n0)
     return rig.backend.samples().get("n0")
