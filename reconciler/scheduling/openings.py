@@ -97,9 +97,11 @@ class Openings:
             unheld.add(node, free := access.free_on(node), if_lent=node.free)
             if free is not node.free:
                 held.add(node, node.free)
-        passing = (
-            [hold.holder.account for hold in self._holds.active] + ranking.within_quota() if held else []
+        # In every group, as a holder passes the younger holds of each.
+        holders = (
+            state.accounts.by_project[each.holder.account.name].values() for each in self._holds.active
         )
+        passing = [*chain.from_iterable(holders), *ranking.within_quota()] if held else []
 
         def of(account: Account) -> Iterator[JobClass]:
             yield from unheld.fitting_of([account])
