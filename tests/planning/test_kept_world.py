@@ -32,16 +32,18 @@ def test_a_plan_rests_where_a_hold_is_made_anew_over_a_loan_from_the_old_one():
     assert not lab.plan().actions
 
 
-@pytest.mark.parametrize("few", [0, openings.FEW])
+@pytest.mark.parametrize("few", [1, openings.FEW])
 def test_a_holder_takes_room_that_is_held_for_a_younger_job_in_another_group(few, monkeypatch):
     monkeypatch.setattr(openings, "FEW", few)
     lab = Lab().pool("x", 1, 4).pool("y", 2, 4, quotaGroup="other", labels={"y": "1"}).projects(a=0, b=0, c=0)
     lab.job("c/x", 4, constraints="!y").job("c/y0", 4, constraints="y").job("c/y1", 4, constraints="y")
-    lab.after(7200).job("a/older", 4).after(10).job("b/gang", 4, replicas=2, constraints="y").after(100)
+    lab.after(7200).job("a/older", 4).after(10).job("b/gang", 4, replicas=2, constraints="y").after(10)
+    lab.job("b/teammates", 4, replicas=2, constraints="y", owner="bo").after(10)
     world = World(lab.desired, lab.observed, lab.now, CALENDAR)
     run_to_rest(world, StepOptions())
     assert [world.records.jobs[each].hold.group for each in ("a/older", "b/gang")] == ["default", "other"]
-    world.advance_to(world.now + 10)
+    world.advance_to(world.now + 100)
+    run_to_rest(world, StepOptions())
     end_attempt(world, "c/y0", interrupted=False)
     run_to_rest(world, StepOptions())
     assert world.records.jobs["a/older"].attempt
