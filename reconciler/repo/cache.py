@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import msgspec
-from msgspec.structs import force_setattr, replace
+from msgspec.structs import replace
 
 from reconciler.model.jobs import Job, Request, Terms
 from reconciler.repo.cache_file import CacheFile
@@ -87,7 +87,7 @@ def _restored(
         if each.job:
             job, encoded, matrix, run = each.job
             terms, constraints = terms_of(encoded)
-            force_setattr(job, "terms", terms)  # nobody else has it yet
+            job = replace(job, terms=terms)
             result.entries.append(
                 JobEntry("Job", job.name, job, document, no_fields, constraints, matrix, run)
             )

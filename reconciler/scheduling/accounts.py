@@ -85,7 +85,7 @@ class Account(Struct, eq=False):
     gpu_nodes: int = 0  # those nodes
     gpuless_nodes: int = 0  # any that has had a job of its with no GPU
     cheap: CheapJobs = field(default_factory=CheapJobs)  # of a leaf
-    with_cheap_jobs: "set[Account]" = set()  # the leaves that have any; one set for its whole group
+    with_cheap_jobs: "set[Account]" = set()  # the group's leaves with a cheap job; its accounts share it
     borrowers: ByStanding = field(default_factory=ByStanding)  # its children beyond quota
 
     _above: "dict[tuple[float, bool], set[Account]]" = {}

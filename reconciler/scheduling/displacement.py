@@ -12,7 +12,7 @@ from reconciler.model.value import MILLION
 from reconciler.scheduling.accounts import Account, parting
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.eligibility import Candidate
-from reconciler.scheduling.queue import JobClass, QueuedJob
+from reconciler.scheduling.queue import QueuedJob
 from reconciler.scheduling.state import Booking, SchedulerState, age_order
 
 SETTLING_TIME = 60.0
@@ -74,7 +74,7 @@ def is_too_young(booking: Booking, context: PassContext, safe_for: float = 0) ->
     return is_safe
 
 
-def tolerance(job: QueuedJob | JobClass, context: PassContext) -> float:
+def tolerance(job: QueuedJob, context: PassContext) -> float:
     """What a standing is multiplied by before it is compared with a rival's, while the job's patience lasts."""
     return 1 if job.first_seen == context.epoch or context.shares_were_edited else DRIFT_TOLERATED
 

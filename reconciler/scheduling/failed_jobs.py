@@ -29,7 +29,7 @@ class _AlikeInGpus(Struct, eq=False):
 
 
 class FailedJobs:
-    """Classes are indexed only once somebody looks, and afresh once many have gone."""
+    """Classes are indexed at the next lookup. The index is rebuilt once many of them have no job left."""
 
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
@@ -120,7 +120,7 @@ class Vacancies(Struct):
                         rooms.append(new)
 
     def accounts(self) -> set[Account]:
-        """At least those that have a job whose GPUs fit."""
+        """Every account with a failed job whose GPUs fit, and perhaps others."""
         return set[Account]().union(*[alike.by_account for alike in self._rooms])
 
     def fitting(self) -> Iterator[JobClass]:
@@ -145,7 +145,7 @@ class Vacancies(Struct):
 
 
 def _within(entries: list[_Entry], cpu: int, memory: int) -> Iterator[JobClass]:
-    """It drops those that it finds gone, as they gather where it looks first."""
+    """The classes that ask for no more. Those that have no job left are deleted from `entries` on the way."""
     at = 0
     while at < len(entries) and (entry := entries[at])[0] <= cpu:
         if entry[1] <= memory:

@@ -10,15 +10,15 @@ K = TypeVar("K", bound=Hashable)
 
 
 def lowest(mask: int) -> int:
+    """The index of the first node of a set that isn't empty."""
     return (mask ^ (mask - 1)).bit_length() - 1
 
 
 def members(mask: int) -> Iterator[int]:
     if mask.bit_count() <= 8:  # quicker than writing out every digit
         while mask:
-            less = mask - 1
-            yield (mask ^ less).bit_length() - 1
-            mask &= less
+            yield lowest(mask)
+            mask &= mask - 1
         return
     digits = bin(mask)[:1:-1]
     at = digits.find("1")

@@ -72,8 +72,10 @@ class Openings:
         is_exact = self._exact_in == context.epoch or not self._state.settings.patience
         self._tolerance = 1 if is_exact else displacement.DRIFT_TOLERATED
 
-    def note_failure_without_tolerance(self) -> None:
-        self._exact_in, self._tolerance = self._context.epoch, 1
+    def note_failure(self, tolerance: float) -> None:
+        """A job with this tolerance has failed to start."""
+        if tolerance == 1:
+            self._exact_in, self._tolerance = self._context.epoch, 1
 
     def by_free_room(self, opening: Opening, ranking: Ranking) -> Gainers | None:
         state = self._state
@@ -97,7 +99,7 @@ class Openings:
             unheld.add(node, free := access.free_on(node), if_lent=node.free)
             if free is not node.free:
                 held.add(node, node.free)
-        # In every group, as a holder passes the younger holds of each.
+        # A holder's project counts in every quota group: it may take room that is held there for a younger job.
         holders = (
             state.accounts.by_project[each.holder.account.name].values() for each in self._holds.active
         )
@@ -108,11 +110,10 @@ class Openings:
             yield from filter(self._might_pass_a_hold, held.fitting_of([account]))
 
         fitting = chain(unheld.fitting(), filter(self._might_pass_a_hold, held.fitting_of(passing)))
-        many = Gainers((), -inf, (), of)
-        if (gainers := _named(fitting, many)) is many:
-            # The first projects in the ranking often have only larger jobs left.
-            many.accounts = unheld.accounts().union(passing)
-        return gainers
+        if (gainers := _named(fitting, EVERYONE)) is not EVERYONE:
+            return gainers
+        # Too many classes to name. Name their projects, as the first in the ranking often have only larger jobs left.
+        return Gainers(accounts=unheld.accounts().union(passing), narrowed=of)
 
     def _might_pass_a_hold(self, job_class: JobClass) -> bool:
         """A holder might, and so might a job that is within quota, or may come before a holder in its project."""

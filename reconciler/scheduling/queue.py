@@ -60,7 +60,6 @@ class JobClass(Struct, eq=False):
     failed_in: tuple[Account, ...] = ()  # where its first job has had a turn, and couldn't start
     # As it was last put into the backlogs:
     order: Order = (0, 0, "")
-    first_seen: int = 0
     family: "_Family | None" = None
     charges: Mapping[Account, int] = _NO_CHARGES
     is_large: bool = False  # one job that ends might not free enough for it
@@ -129,15 +128,14 @@ class Queue:
         return self._jobs[job_id][0]
 
     def add(self, queued: QueuedJob) -> None:
-        """It takes the place of any with its id, unless they are equal."""
+        """Replaces the queued job with the same id, if that differs."""
         job = queued.job
         if known := self._jobs.get(queued.id):
             if known[1] == queued:
                 return
             self.discard(queued.id)
-        if queued.first_seen > self._last_arrival:
-            self._last_arrival = queued.first_seen
-        terms, matrix = job.terms, self._accounts.matrix_limit(job) if job.max_parallel else None
+        self._last_arrival = max(self._last_arrival, queued.first_seen)
+        terms, matrix = job.terms, self._accounts.matrix_limit(job)
         storage = terms.checkpoint_every and job.launch.has_outside_storage
         key = job.project, terms, matrix, job.grace_period, storage, queued.past, job.owner
         if (job_class := self._classes.get(key)) is None:
@@ -235,7 +233,7 @@ class Queue:
             job_class.charges = _NO_CHARGES
             job_class.failed_in = ()
             return
-        job_class.order, job_class.first_seen = jobs[0].order, jobs[0].first_seen
+        job_class.order = jobs[0].order
         if family is None or job_class not in family.classes:
             measured = self._measured.get(job.terms) or self._measure_terms(job.terms)
             measured.family.classes.add(job_class)

@@ -214,7 +214,7 @@ class NodeType:
         return gpus and _with_cpu_and_memory(gpus, request)
 
     def fit_gpus(self, slots: Slots, request: Request) -> Allocation | None:
-        """The GPUs alone."""
+        """What one replica would take of the slots, with no CPU or memory."""
         key = _gpu_part(request), slots
         if (allocation := self._choices.get(key)) is None and key not in self._choices:
             allocation = self._choices[key] = self._choose_slots(slots, request)

@@ -202,7 +202,9 @@ class SchedulerState:
         booking.charge = booking.mask = 0
         for node, allocation in booking.replicas:
             booking.charge += allocation.charge
-            booking.mask = booking.mask | node.bit if booking.mask else node.bit  # not a copy: it is large
+            booking.mask = (
+                booking.mask | node.bit if booking.mask else node.bit
+            )  # `0 |` would copy a large int
             cpu, memory = allocation.cpu, allocation.memory
             if (cpu or memory) and any(node.type.beyond_share(node.empty, allocation.charge, cpu, memory)):
                 booking.exceeds_share = True

@@ -22,6 +22,7 @@ from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.eligibility import Candidate
 from reconciler.scheduling.holds import Holds
 from reconciler.scheduling.openings import Gainers, Opening, Openings
+from reconciler.scheduling.placement import has_room
 from reconciler.scheduling.queue import JobClass
 from reconciler.scheduling.ranking import Ranking
 from reconciler.scheduling.state import SchedulerState
@@ -175,7 +176,6 @@ class TurnFilter:
         failed: dict[object, list[Request]] = {}  # by shape, since the last start
         claims: dict[tuple[int, float], bool] = {}  # by charge and tolerance
         lowest_priority = min(self._state.priorities[account] or [inf])
-        holds = self._holds.all
         for at in places:
             job_class = classes[at]
             charge = job_class.charges[account]
@@ -192,11 +192,12 @@ class TurnFilter:
                 opening = self._opening
             else:
                 continue
-            terms, tolerance = job_class.terms, displacement.tolerance(job_class, self._context)
+            job, terms = job_class.jobs[0], job_class.terms
+            tolerance = displacement.tolerance(job, self._context)
             claim = charge, tolerance
             if (has_a_claim := claims.get(claim)) is None:
                 has_a_claim = claims[claim] = self._has_a_claim(account, *claim)
-            if holds and job_class.jobs[0].id in holds:
+            if job.id in self._holds.all:
                 yield at, opening
             elif has_a_claim or terms.priority > lowest_priority or self._has_free_room(account, terms):
                 smaller = failed.setdefault((self._state.queue.shape_of(job_class), tolerance), [])
@@ -207,8 +208,7 @@ class TurnFilter:
                     yield at, opening
                     smaller.append(terms.request)
             named.discard(job_class)
-            if tolerance == 1:
-                self._openings.note_failure_without_tolerance()
+            self._openings.note_failure(tolerance)
             if account not in job_class.failed_in:
                 job_class.failed_in += (account,)
                 self._openings.failed.add(job_class, account)
@@ -222,15 +222,13 @@ class TurnFilter:
 
     def _has_a_better_claim(self, account: Account, job_class: JobClass, used_before: float) -> bool:
         """Whether a job might gain by its project's using less than it did, or having waited for longer."""
-        state, charge = self._state, job_class.charges[account]
+        state, charge, job = self._state, job_class.charges[account], job_class.jobs[0]
         if used_before + charge <= account.quota:
             return False
-        if used_before == inf:
-            job = job_class.jobs[0]
-            if state.accounts.limits_on(job.job, account) or state.loans_from(job.id):
-                return True
+        if used_before == inf and (state.accounts.limits_on(job.job, account) or state.loans_from(job.id)):
+            return True
         has_priorities = len(state.queue.priorities_seen) > 1
-        tolerance = displacement.tolerance(job_class, self._context)
+        tolerance = displacement.tolerance(job, self._context)
         return (has_priorities and account.quota_depth(0) >= 0) or self._has_a_claim(
             account, charge, tolerance
         )
@@ -251,8 +249,7 @@ class TurnFilter:
         """Many projects ask for the same, so a lack of it is remembered until room comes free."""
         if (account.group, terms) in self._no_free_room:
             return False
-        mask = self._state.nodes.scopes(terms)[account.group].mask
-        if self._state.capacity.count(terms.request, mask, terms.replicas) == terms.replicas:
+        if has_room(self._state, terms, self._state.nodes.scopes(terms)[account.group].mask):
             return True
         self._no_free_room.add((account.group, terms))
         return False

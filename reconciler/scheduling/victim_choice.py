@@ -270,7 +270,8 @@ class VictimChoice:
         is_last = self._job.terms.replicas == 1 and not self._job.limits
         best: list[Victim] = []
         steps = STEPS_ON_A_NODE
-        branches = [(0, best, start, 0.0, needed)]  # depth first; each goes on from one of the options
+        # Depth first. Each has the next option, the victims so far, their room and cost, and the GPUs still needed.
+        branches: list[tuple[int, list[Victim], FreeResources, float, int]] = [(0, [], start, 0.0, needed)]
         while branches and steps > 0:
             at, victims, free, total, gpus = branches.pop()
             if at == len(options) or total + _least_cost(prices[at:], gpus) >= below:

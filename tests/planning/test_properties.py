@@ -103,7 +103,7 @@ def test_the_quick_checks_of_room_and_of_cost_change_no_decision(seed, monkeypat
 
 
 def test_displacing_leaves_nothing_for_the_cycle_collector():
-    """`plan` runs without it, and in a long simulation its runs would take a tenth of the time."""
+    """`plan` turns the collector off, and in a long simulation collecting cycles costs a tenth of the time."""
     lab, displaced = BusyLab(1), 0
     for _ in lab.rounds(3):
         world = World(lab.desired, lab.observed, lab.now, CALENDAR)
