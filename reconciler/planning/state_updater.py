@@ -15,9 +15,10 @@ from reconciler.planning.apply_event import after_running, folder_nodes
 from reconciler.planning.jobs.checkpoints import Checkpoints
 from reconciler.planning.jobs.endings import has_ended
 from reconciler.planning.jobs.placeholders import is_placeholder
+from reconciler.scheduling.booking import Booking
 from reconciler.scheduling.capacity import ReplicaPlacement
 from reconciler.scheduling.queue import FIRST_ATTEMPT, EarlierAttempts, QueuedJob
-from reconciler.scheduling.state import Booking, SchedulerState
+from reconciler.scheduling.state import SchedulerState
 
 REQUEUEING_STOPS = ("changed", "suspended", "drain", "taint", "lost", "reclaim", "priority", "folder")
 

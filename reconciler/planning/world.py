@@ -36,12 +36,13 @@ from reconciler.planning.nodes.goals import Goal, goal_of
 from reconciler.planning.nodes.node_info import node_info
 from reconciler.planning.nodes.windows import Windows
 from reconciler.planning.state_updater import StateUpdater
+from reconciler.scheduling.booking import Booking
 from reconciler.scheduling.fair_share import Amount
 from reconciler.scheduling.nodes import NodeInfo
 from reconciler.scheduling.packing import Packer
 from reconciler.scheduling.resources import unit_for
 from reconciler.scheduling.scheduler import Scheduler
-from reconciler.scheduling.state import Booking, SchedulerState
+from reconciler.scheduling.state import SchedulerState
 
 
 class World:

@@ -11,6 +11,7 @@ from reconciler.model.membership import policy_labels
 from reconciler.model.names import natural_key
 from reconciler.model.records import JobRecord
 from reconciler.planning import queries
+from reconciler.planning.blockers import Blocker, Blockers
 from reconciler.planning.world import World
 from reconciler.reports.deferral_reasons import has_failed, unmet_parents
 from reconciler.reports.health import check_views, health_reason
@@ -51,7 +52,7 @@ def explain_job(
 def _explain_pending(world: World, job: Job, record: JobRecord, found: v.JobExplanation) -> v.JobExplanation:
     if record.is_deferred:
         return replace(found, suggestions=tuple(_ends_of_deferral(world, job, record)))
-    blocker = queries.Blockers(world).of(job.id, job, record)
+    blocker = Blockers(world).of(job.id, job, record)
     found = replace(found, ruled_out=tuple(_ruled_out(world, job, blocker)))
     if unmet := world.prerequisites.unmet(job):
         return replace(found, suggestions=(f"fix what makes every node refuse it: {unmet}",))
@@ -88,7 +89,7 @@ def _ends_of_deferral(world: World, job: Job, record: JobRecord) -> Iterator[str
             yield f"`reconciler retry {parent.job}{failed_only}`: this job goes on once that has succeeded"
 
 
-def _ruled_out(world: World, job: Job, blocker: queries.Blocker) -> Iterator[v.RuledOut]:
+def _ruled_out(world: World, job: Job, blocker: Blocker) -> Iterator[v.RuledOut]:
     if unmanaged := len(world.reports) - queries.nodes_in_pools(world):
         yield v.RuledOut("in no pool", unmanaged)
     exclusions, busy = queries.exclusions(world, job.terms, blocker.checkpoint_on, blocker.needs_a_fill)

@@ -11,6 +11,7 @@ from reconciler.model.records import JobRecord
 from reconciler.model.selectors import Requirement
 from reconciler.model.taints import Taint
 from reconciler.planning import queries
+from reconciler.planning.blockers import Blocker, Blockers, LimitInUse
 from reconciler.planning.jobs.placeholders import is_placeholder
 from reconciler.planning.world import World
 from reconciler.reports.deferral_reasons import describe_next_run, describe_parents
@@ -80,7 +81,7 @@ class PendingReasons:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._blockers = queries.Blockers(world)
+        self._blockers = Blockers(world)
         at_pod_limit = _nodes_at_pod_limit(world)
         self._described = cache(lambda blocker, project: _describe(world, blocker, project, at_pod_limit))
 
@@ -140,9 +141,7 @@ def _describe_probation(world: World, job: Job, record: JobRecord) -> str:
     return f"after {failures} it is on probation, and takes only free room for another {left}"
 
 
-def _describe(
-    world: World, blocker: queries.Blocker, project: str, at_pod_limit: list[str]
-) -> tuple[str, bool]:
+def _describe(world: World, blocker: Blocker, project: str, at_pod_limit: list[str]) -> tuple[str, bool]:
     """The reason, and whether any node could ever take the job."""
     terms, home = blocker.terms, first_few(list(dict.fromkeys(blocker.checkpoint_on)))
     held = "; room is being held for it" if blocker.has_hold else ""
@@ -171,7 +170,7 @@ def _describe(
     return f"no room for {replicas}{request} on the {nodes} that it can use{full}{old}{held}", True
 
 
-def _describe_reserved(blocker: queries.Blocker) -> str:
+def _describe_reserved(blocker: Blocker) -> str:
     cause = "of its project's minRuntime" if blocker.terms.preemptible else "it isn't preemptible"
     reservations = first_few(blocker.reserved_for)
     return f"it may not borrow the GPUs of the reservation {reservations}, because {cause} and it might not end in time"
@@ -186,7 +185,7 @@ def _nodes_at_pod_limit(world: World) -> list[str]:
     return [name for name, most in limits if most is not None and replicas_on(name) >= most]
 
 
-def _describe_limit(limit: queries.LimitInUse, project: str) -> str:
+def _describe_limit(limit: LimitInUse, project: str) -> str:
     if limit.field == "maxParallel":
         return f"its matrix is at its maxParallel of {limit.most}"
     in_use = f"{limit.used} of {limit.most} GPUs are in use"

@@ -25,6 +25,7 @@ from reconciler.model.taints import Taint, Toleration
 from reconciler.model.value import MILLION
 from reconciler.model.wanted_jobs import capped
 from reconciler.planning import queries
+from reconciler.planning.blockers import Blocker
 from reconciler.planning.world import World
 from reconciler.reports.forecast import what_if
 from reconciler.reports.outlook import starts
@@ -42,7 +43,7 @@ class _Edit(NamedTuple):
     describe: Callable[[list[str]], str]  # given the nodes that it opens up
 
 
-def remedies(world: World, job: Job, blocker: queries.Blocker) -> list[str]:
+def remedies(world: World, job: Job, blocker: Blocker) -> list[str]:
     """Changes that would start it now. Failing those, for a job that fits nowhere, edits that let it queue."""
     if blocker.limit and blocker.limit.field == "maxParallel":
         return [as_advice(job, f"raise maxParallel of {blocker.limit.owner} above {blocker.limit.most}")]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from reconciler.scheduling.capacity import CapacityIndex, Node
 
 if TYPE_CHECKING:
-    from reconciler.scheduling.state import Booking
+    from reconciler.scheduling.booking import Booking
 
 _LONGEST_KEPT = 3600.0  # seconds, for a node's verdict; or a large `maxWorkLost` would let the heap grow
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
+from reconciler.scheduling.booking import Booking
 from reconciler.scheduling.queue import QueuedJob
-from reconciler.scheduling.state import Booking
 
 
 class PassContext(Struct):

@@ -10,10 +10,11 @@ from typing import Literal, NamedTuple
 
 from reconciler.model.value import MILLION
 from reconciler.scheduling.accounts import Account, parting
+from reconciler.scheduling.booking import Booking, age_order
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.eligibility import Candidate
 from reconciler.scheduling.queue import QueuedJob
-from reconciler.scheduling.state import Booking, SchedulerState, age_order
+from reconciler.scheduling.state import SchedulerState
 
 SETTLING_TIME = 60.0
 """While nothing new happens, a job is safe for so long after its start. So no plan starts a job only to stop it."""

@@ -9,6 +9,7 @@ from collections import defaultdict
 from itertools import islice
 
 from reconciler.scheduling.accounts import Account
+from reconciler.scheduling.booking import Booking
 from reconciler.scheduling.capacity import ReplicaPlacement
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.displacement import cost
@@ -17,7 +18,7 @@ from reconciler.scheduling.holds import HoldAccess, Holds
 from reconciler.scheduling.placement import Placer
 from reconciler.scheduling.queue import QueuedJob
 from reconciler.scheduling.ranking import Contender
-from reconciler.scheduling.state import Booking, SchedulerState
+from reconciler.scheduling.state import SchedulerState
 from reconciler.scheduling.victim_search import VictimSet
 
 STOPS_RECONSIDERED = 64

@@ -16,6 +16,7 @@ from msgspec import Struct
 
 from reconciler.scheduling import displacement
 from reconciler.scheduling.accounts import Account, parting
+from reconciler.scheduling.booking import Booking
 from reconciler.scheduling.capacity import Node, plus_all
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.displacement import is_too_young
@@ -24,7 +25,7 @@ from reconciler.scheduling.holds import Holds
 from reconciler.scheduling.queue import JobClass, order_of
 from reconciler.scheduling.ranking import WITHIN_QUOTA, Ranking
 from reconciler.scheduling.resources import Allocation, FreeResources
-from reconciler.scheduling.state import Booking, SchedulerState
+from reconciler.scheduling.state import SchedulerState
 
 FEW = 48
 """Changed nodes, or classes that fit them. With more, it is quicker to give every project its turn."""

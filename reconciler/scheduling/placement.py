@@ -14,10 +14,11 @@ project on it is beyond quota, so the fewer projects share one, the more nodes t
 from collections.abc import Iterable, Iterator
 
 from reconciler.model.jobs import Request, Terms
+from reconciler.scheduling.booking import Booking
 from reconciler.scheduling.capacity import Node, ReplicaPlacement, less_all
 from reconciler.scheduling.eligibility import Candidate
 from reconciler.scheduling.node_sets import lowest
-from reconciler.scheduling.state import Booking, SchedulerState
+from reconciler.scheduling.state import SchedulerState
 
 STRANDING_TOLERATED = 0.25
 """GPUs that a replica may strand, beyond the least, to be with other jobs of its project."""

@@ -23,7 +23,8 @@ from reconciler.scheduling.capacity import Node
 from reconciler.scheduling.kept_gpus import KeptGpus, safe_until
 
 if TYPE_CHECKING:
-    from reconciler.scheduling.state import Booking, SchedulerState
+    from reconciler.scheduling.booking import Booking
+    from reconciler.scheduling.state import SchedulerState
 
 
 class Reserved(Struct, eq=False):

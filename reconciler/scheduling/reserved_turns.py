@@ -14,6 +14,7 @@ from math import inf
 from msgspec.structs import replace
 
 from reconciler.scheduling.accounts import Account
+from reconciler.scheduling.booking import Booking
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.displacement import Claimant
 from reconciler.scheduling.drafts import Drafts
@@ -21,7 +22,7 @@ from reconciler.scheduling.eligibility import Candidate, candidate
 from reconciler.scheduling.holds import Holds
 from reconciler.scheduling.queue import JobClass, QueuedJob
 from reconciler.scheduling.reservations import Reserved
-from reconciler.scheduling.state import Booking, SchedulerState
+from reconciler.scheduling.state import SchedulerState
 from reconciler.scheduling.victim_search import cheapest_victims, find_victims
 
 

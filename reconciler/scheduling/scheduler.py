@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from reconciler.model.records import Hold
 from reconciler.scheduling.accounts import Account
+from reconciler.scheduling.booking import Booking
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.drafts import Drafts
 from reconciler.scheduling.eligibility import candidate
@@ -24,7 +25,7 @@ from reconciler.scheduling.holds import Holds
 from reconciler.scheduling.openings import Opening
 from reconciler.scheduling.queue import JobClass, Order, order_of
 from reconciler.scheduling.reserved_turns import ReservedTurns
-from reconciler.scheduling.state import Booking, SchedulerState
+from reconciler.scheduling.state import SchedulerState
 from reconciler.scheduling.turn_filter import TurnFilter
 from reconciler.scheduling.victim_search import find_victims
 

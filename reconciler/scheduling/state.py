@@ -2,74 +2,29 @@
 
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from math import inf
 from operator import attrgetter
 from typing import Literal
 
-from msgspec import Struct
-
 from reconciler.model.desired import Cluster, Project
 from reconciler.model.jobs import Job
-from reconciler.model.records import Hold, Placement
+from reconciler.model.records import Hold
 from reconciler.scheduling.accounts import Account, Accounts, Limit
+from reconciler.scheduling.booking import Booking, age_order
 from reconciler.scheduling.capacity import CapacityIndex, Node, ReplicaPlacement, less_all
 from reconciler.scheduling.changes import Changes
 from reconciler.scheduling.cheap_victims import CheapVictims
 from reconciler.scheduling.fair_share import FairShares
 from reconciler.scheduling.nodes import NodeIndex, NodeInfo
 from reconciler.scheduling.packing import Packer
-from reconciler.scheduling.queue import Backlog, JobClass, Queue, QueuedJob
+from reconciler.scheduling.queue import Backlog, JobClass, Queue
 from reconciler.scheduling.racks import Racks
 from reconciler.scheduling.ranking import OwnerRanking, Ranking
 from reconciler.scheduling.reservations import Reservations
 from reconciler.scheduling.resources import FreeResources
 
-age_order = attrgetter("started_at", "serial")
 _serial = attrgetter("serial")
-
-
-class Booking(Struct, eq=False):
-    """A job's room. A `draft` is a start that the pass in progress has decided on, and can take back for nothing."""
-
-    id: str
-    job: Job
-    account: Account
-    replicas: list[ReplicaPlacement]
-    state: Literal["running", "claimed", "draft", "stopping"]
-    serial: int  # of its attempt or claim; a draft's is higher than those
-    queued: QueuedJob | None = None  # a draft's or a claim's place in the queue, should it be taken back
-    started_at: float = inf
-    epoch: int = 0  # in which it started
-    protected: bool = False  # may not be displaced
-    was_held: bool = False  # it started in room that was held for it
-    yields_to: tuple[str, ...] = ()  # the jobs whose held room it has borrowed
-    checkpoint_interval: float = inf  # where it can get back to its checkpoints
-    is_idle: bool = False  # it is marked as idle and preemptible, so any job with GPUs may have its room
-    # Worked out when it is booked:
-    charge: int = 0
-    gpus: float = 0.0
-    mask: int = 0  # its nodes
-    limits: tuple[Limit, ...] = ()
-    exceeds_share: bool = False  # of some node's CPU or memory
-    _placements: tuple[Placement, ...] = ()
-
-    def nodes(self) -> Collection[Node]:
-        return dict(self.replicas)
-
-    def placements(self) -> tuple[Placement, ...]:
-        if not self._placements:
-            self._placements = tuple([node.type.placement(node.name, each) for node, each in self.replicas])
-        return self._placements
-
-    def reorder(self, replicas: list[ReplicaPlacement]) -> None:
-        """The same replicas, with other ranks."""
-        self.replicas, self._placements = replicas, ()
-
-    def seconds_at_risk(self, now: float) -> float:
-        """The running time that a stop would throw away."""
-        ran, interval = now - self.started_at, self.checkpoint_interval
-        return 0.0 if ran < 0 else ran if ran < interval else interval
 
 
 def _has_room(booking: Booking, free: dict[Node, FreeResources]) -> bool:

@@ -15,11 +15,11 @@ from operator import attrgetter
 from msgspec import Struct
 
 from reconciler.scheduling.accounts import Account
+from reconciler.scheduling.booking import Booking
 from reconciler.scheduling.capacity import Node
 from reconciler.scheduling.displacement import Claimant, Victim, cost
 from reconciler.scheduling.holds import HoldAccess
 from reconciler.scheduling.resources import Allocation, FreeResources
-from reconciler.scheduling.state import Booking
 
 STEPS_ON_A_NODE = 256
 """Sets of victims that are tried on one node: all of them, where it has up to eight jobs."""

@@ -14,12 +14,13 @@ from math import inf
 from typing import NamedTuple
 
 from reconciler.scheduling.accounts import Limit
+from reconciler.scheduling.booking import Booking
 from reconciler.scheduling.capacity import Node
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.displacement import NO_LOSS, Claimant, Victim, claimants, cost, is_too_young
 from reconciler.scheduling.eligibility import Candidate
 from reconciler.scheduling.holds import HoldAccess
-from reconciler.scheduling.state import Booking, SchedulerState
+from reconciler.scheduling.state import SchedulerState
 from reconciler.scheduling.victim_choice import VictimChoice
 
 NODES_COMPARED = 32

@@ -14,7 +14,7 @@ from reconciler.model.jobs import Job
 from reconciler.model.node_reports import ReplicaStatus
 from reconciler.model.records import JobAttempt, JobRecord
 from reconciler.planning.world import World
-from reconciler.scheduling.state import Booking
+from reconciler.scheduling.booking import Booking
 
 
 class FolderPlan(NamedTuple):

@@ -7,10 +7,10 @@ from reconciler.planning.jobs.folder_moves import NO_MOVE, plan_move
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.options import StepOptions
 from reconciler.planning.world import World
+from reconciler.scheduling.booking import Booking
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.placement import has_room
 from reconciler.scheduling.scheduler import Decisions
-from reconciler.scheduling.state import Booking
 
 _LONGEST_IDLE_WAIT = 10.0  # for promised room, while other room stands idle
 

@@ -11,7 +11,7 @@ from reconciler.model.records import JobAttempt
 from reconciler.model.taints import untolerated
 from reconciler.planning.jobs.stops import stop
 from reconciler.planning.world import World
-from reconciler.scheduling.state import Booking
+from reconciler.scheduling.booking import Booking
 
 _OTHERS_FOLLOW_WITHIN = 15.0  # seconds after the first node is back from an outage
 

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from reconciler.model.jobs import Job
 from reconciler.model.names import counted
 from reconciler.planning import queries
+from reconciler.planning.blockers import Blockers
 from reconciler.planning.world import World
 from reconciler.reports.estimates.estimator import Estimator
 from reconciler.reports.estimates.words import describe_wait
@@ -32,7 +33,7 @@ def compare_sizes(
     )
     if own < 2 or not is_queued or queries.nodes_to_start_on(world, job):
         return ""
-    at_home = queries.Blockers(world).of(job.id, job, record).checkpoint_on
+    at_home = Blockers(world).of(job.id, job, record).checkpoint_on
     if at_home:  # a change of its size would start it from nothing
         return ""
     fitting = bisect_left(

@@ -7,7 +7,7 @@ from math import ceil
 
 from reconciler.model.jobs import Job
 from reconciler.model.plan import StartEstimate
-from reconciler.planning import queries
+from reconciler.planning.blockers import Blockers
 from reconciler.planning.jobs.placeholders import is_placeholder
 from reconciler.planning.world import World
 from reconciler.reports.deferral_reasons import has_failed, unmet_parents
@@ -57,7 +57,7 @@ class EstimateWords:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        self._blockers = queries.Blockers(world)
+        self._blockers = Blockers(world)
         self._obstacles: dict[str, str] = {}  # by the id of a child, or of its matrix
 
     def of(self, job: Job, start: StartEstimate) -> str:
