@@ -19,10 +19,9 @@ def _stem_key(stem: str) -> str:
     return _DIGITS.sub(lambda match: _with_length(match[0]), stem)
 
 
-@lru_cache(4096)
 def _with_length(digits: str) -> str:
     digits = digits.lstrip("0")
-    return "0" + str(len(digits)).zfill(3) + digits
+    return f"0{chr(len(digits))}{digits}"
 
 
 def counted(count: int, noun: str) -> str:

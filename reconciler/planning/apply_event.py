@@ -41,6 +41,7 @@ _NEWS = (
     e.OperatorUncordoned,
     e.Reopened,
 )
+_MAY_BE_NEWS = frozenset((*_NEWS, e.Ended, e.StopOrdered, e.Noted))
 
 
 def record(records: Records, event: e.Event | e.JobEvent, now: float) -> None:
@@ -51,9 +52,24 @@ def record(records: Records, event: e.Event | e.JobEvent, now: float) -> None:
         records.counters = replace(counters, serial=serial, jobs_since_mix=counters.jobs_since_mix + 1)
         records.jobs[event.job] = _submitted(records, event)
         return
-    records.counters = replace(counters, serial=serial, epoch=counters.epoch + _opens_epoch(records, event))
-    if isinstance(event, e.SessionOpened):  # its job may have gone meanwhile
-        return
+    epoch = counters.epoch + (type(event) in _MAY_BE_NEWS and _opens_epoch(records, event))
+    records.counters = replace(counters, serial=serial, epoch=epoch)
+    if isinstance(event, e.Started):
+        records.jobs[event.job] = _started(records, event, now)
+        records.last_starts[project := project_of(event.job)] = serial
+        if event.owner or records.owner_starts:
+            records.owner_starts[owner_key(project, event.owner, event.group, event.gpus > 0)] = serial
+    elif isinstance(event, e.Ended) and (attempt := records.jobs[event.job].attempt):
+        records.jobs[event.job] = _ended(records.jobs[event.job], attempt, event)
+    elif isinstance(event, e.JobEvent):
+        _record_for_job(records, event, now)
+    elif isinstance(event, e.NodeEvent):
+        _record_for_node(records, event, now)
+    else:
+        _record_for_cluster(records, event, now)
+
+
+def _record_for_job(records: Records, event: e.JobEvent, now: float) -> None:
     if isinstance(event, e.Forgotten):
         _remove(records, event.job, now)
         if event.expired:
@@ -63,24 +79,26 @@ def record(records: Records, event: e.Event | e.JobEvent, now: float) -> None:
         records.submissions[event.job] = Submission(event.definition, now)
     elif isinstance(event, e.Restored):
         _restore(records, event)
-    elif isinstance(event, e.Started):
-        records.jobs[event.job] = _started(records, event, now)
-        records.last_starts[project := project_of(event.job)] = serial
-        if event.owner or records.owner_starts:
-            records.owner_starts[owner_key(project, event.owner, event.group, event.gpus > 0)] = serial
-    elif isinstance(event, e.JobEvent):
+    elif not isinstance(event, e.SessionOpened):  # its job may have gone meanwhile
         records.jobs[event.job] = _changed_job(records, event, now)
-    elif isinstance(event, e.Released):
+
+
+def _record_for_node(records: Records, event: e.NodeEvent, now: float) -> None:
+    if isinstance(event, e.Released):
         del records.nodes[event.node]
     elif isinstance(event, e.NodeForgotten):
         records.nodes.pop(event.node, None)
         _set_operator_cordon(records, event.node, on=False)
     elif isinstance(event, (e.OperatorCordoned, e.OperatorUncordoned)):
         _set_operator_cordon(records, event.node, on=isinstance(event, e.OperatorCordoned))
-    elif isinstance(event, e.NodeEvent):
+    else:
         node = records.nodes.get(event.node) or NodeRecord()
         records.nodes[event.node] = _changed_node(node, event, records.counters.serial, now)
-    elif isinstance(event, e.RepoChanged):
+
+
+def _record_for_cluster(records: Records, event: e.Event, now: float) -> None:
+    counters = records.counters
+    if isinstance(event, e.RepoChanged):
         records.counters = replace(records.counters, content_hash=event.content_hash)
     elif isinstance(event, e.SharesEdited):
         shares = replace(counters.shares, settings_hash=event.settings_hash, edited_in=counters.epoch)
@@ -311,8 +329,6 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
             stopped_at = job.attempt.stopped_at if job.attempt.stranded else now
             attempt = replace(job.attempt, stop=event.reason, stopped_at=stopped_at, stranded=False)
             return replace(job, attempt=attempt, displaced_in=displaced_in)
-        case e.Ended() if job.attempt:
-            return _ended(job, job.attempt, event)
     raise AssertionError(f"{event} doesn't apply to {job}")
 
 

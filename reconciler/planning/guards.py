@@ -12,7 +12,7 @@ from reconciler.model.node_reports import NodeReport
 from reconciler.model.observed import Observed
 from reconciler.model.plan import Stop
 from reconciler.model.policy import redact
-from reconciler.planning.nodes.goals import goal_of
+from reconciler.planning.nodes.goals import GoalFinder
 
 
 class RevisionReach:
@@ -93,14 +93,14 @@ def _is_running(observed: Observed, job_id: str) -> bool:
 
 def _staying(desired: DesiredState, observed: Observed) -> set[str]:
     """The managed nodes that this desired state keeps."""
-    membership, staying = Membership(desired.pools.values()), set()
+    goals, staying = GoalFinder(desired), set()
     for name, record in observed.records.nodes.items():
         if (report := observed.nodes.get(name)) is None:
             continue
         if observed.target.backend == "local" and report.hardware.simulated and desired.machines:
             machine = desired.machines.get(name)
             report = replace(report, retired=False, labels=machine.labels) if machine else None
-        if report and ((goal := goal_of(desired, membership, name, report, record)).pool or goal.problem):
+        if report and ((goal := goals.of(name, report, record)).pool or goal.problem):
             staying.add(name)
     return staying
 

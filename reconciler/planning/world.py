@@ -20,7 +20,6 @@ from reconciler.model import events as e
 from reconciler.model.calendar import Calendar
 from reconciler.model.desired import DEFAULT_GROUP, DesiredState, Project
 from reconciler.model.jobs import Job, project_of
-from reconciler.model.membership import Membership
 from reconciler.model.names import natural_key
 from reconciler.model.node_reports import NodeReport, ReplicaStatus
 from reconciler.model.observed import Observed
@@ -32,8 +31,8 @@ from reconciler.planning.apply_event import record
 from reconciler.planning.jobs.checkpoints import Checkpoints
 from reconciler.planning.jobs.parents import Parents
 from reconciler.planning.nodes.disruption_budget import DisruptionBudgets
-from reconciler.planning.nodes.goals import Goal, goal_of
-from reconciler.planning.nodes.node_info import node_info
+from reconciler.planning.nodes.goals import Goal, GoalFinder
+from reconciler.planning.nodes.node_info import drifted_labels, node_info
 from reconciler.planning.nodes.windows import Windows
 from reconciler.planning.state_updater import StateUpdater
 from reconciler.scheduling.booking import Booking
@@ -79,13 +78,11 @@ class World:
         self.parents = Parents(self.jobs, self.records)
         # Not a set: ids that are nearly in order are much quicker to sort and to go through.
         self.jobs_with_news = dict.fromkeys([*self.jobs, *self.records.jobs])
-        self.nodes_with_news = set(self.reports)
         self.wake_at = inf  # for nodes and the scheduler; jobs have alarms
         self._alarms: list[tuple[float, str]] = []
         self._displaced: set[str] = set()
-        self._nodes_at_rest: set[str] = set()  # a job that starts or ends there is no news for them
         self._shown: dict[str, tuple[NodeReport, NodeRecord | None]] = {}  # what each info was made from
-        self._membership = Membership(desired.pools.values())
+        self._goal_finder = GoalFinder(desired)
         self._operator_cordons = set(self.records.counters.operator_cordons)
         self.absent = [  # those that may be lost, or may be back
             name
@@ -93,6 +90,8 @@ class World:
             if report.silent_since is not None or ((node := self.records.nodes.get(name)) and node.lost)
         ]
         self.goals = {name: self._goal(name) for name in self.reports}
+        self._nodes_at_rest = set(filter(self._is_at_rest, self.reports))  # what their jobs do is no news
+        self.nodes_with_news = set(self.reports)
         self.budgets = DisruptionBudgets(desired)
         self.state = self._empty_state()
         self.state.advance_to(now)
@@ -146,7 +145,7 @@ class World:
 
     def _goal(self, name: str) -> Goal:
         node_record = self.records.nodes.get(name)
-        goal = goal_of(self.desired, self._membership, name, self.reports[name], node_record)
+        goal = self._goal_finder.of(name, self.reports[name], node_record)
         if opens := self.windows.closed_until(self.windows.pool_for(goal.pool, node_record)):
             goal = replace(goal, window_opens=opens)
         return replace(goal, operator_cordon=True) if name in self._operator_cordons else goal
@@ -155,6 +154,13 @@ class World:
         report, record = self._shown[name] = self.reports[name], self.records.nodes.get(name)
         emptying = record is not None and record.cordoned and self._is_emptying(name)
         return node_info(report, record, self.goals[name], emptying=emptying)
+
+    def _is_at_rest(self, name: str) -> bool:
+        """Whether a step would find nothing to do for the node, whichever jobs are on it."""
+        record = self.records.nodes.get(name)
+        if record is None or record.taints:
+            return False
+        return self.goals[name].is_met(record) and not drifted_labels(self.reports[name], record)
 
     def _is_emptying(self, name: str) -> bool:
         attempts = (self.records.jobs[job_id].attempt for job_id in self.attempts_on.get(name, ()))
@@ -315,13 +321,19 @@ class World:
             self.awaiting_window[name] = opens
             self.state.nodes.toggle_closing(name, opens)
 
+    def is_still_at_rest(self, name: str) -> bool:
+        """Whether the node needed nothing when it was last looked at, and is as it was then."""
+        return name in self._nodes_at_rest and self._shown.get(name) == (
+            self.reports[name],
+            self.records.nodes.get(name),
+        )
+
     def refresh_node(self, name: str) -> None:
         """Shows the scheduler and the budgets what has become of a node."""
         state, node_record = self.state, self.records.nodes.get(name)
         is_draining = node_record is not None and node_record.phase == "draining"
         (self.draining.add if is_draining else self.draining.discard)(name)
-        is_at_rest = node_record and self.goals[name].is_met(node_record) and not node_record.taints
-        (self._nodes_at_rest.add if is_at_rest else self._nodes_at_rest.discard)(name)
+        (self._nodes_at_rest.add if self._is_at_rest(name) else self._nodes_at_rest.discard)(name)
         # Only under a cordon does what the scheduler sees of a node depend on the jobs there.
         if self._shown.get(name) == (self.reports[name], node_record) and not (
             node_record and node_record.cordoned

@@ -41,16 +41,18 @@ class Limit(Struct, eq=False):
 class CheapJobs(dict[object, int]):
     """Those of a project's jobs that would lose at most `maxWorkLost`, each with its nodes."""
 
-    _nodes = 0
-    _is_exact = True
+    __slots__ = ("_is_exact", "_nodes")
+
+    def __init__(self) -> None:
+        self._nodes, self._is_exact = 0, True
 
     def add(self, job: object, nodes: int) -> None:
         self[job] = nodes
         self._nodes |= nodes
 
-    def discard(self, job: object) -> None:
-        if self.pop(job, None):
-            self._is_exact = False
+    def remove(self, job: object) -> None:
+        del self[job]
+        self._is_exact = False
 
     def nodes(self) -> int:
         """At least theirs: it is not worth going through many jobs to leave out a few nodes."""

@@ -8,7 +8,7 @@ from bisect import insort
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from math import inf
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -19,7 +19,11 @@ from reconciler.scheduling.node_sets import members
 from reconciler.scheduling.packing import Cost, Packer
 from reconciler.scheduling.resources import Allocation, FreeResources, NodeType, with_sorted_slots
 
+FEW_CLASSES = 8
+"""With so few that have GPUs free, it is quicker to compare them for each replica than to keep them in order."""
+
 _MOST_SCORES_CACHED = 200_000
+_EMPTY_CLASSES_KEPT = 4096
 
 
 class Node(Struct, eq=False):
@@ -29,6 +33,7 @@ class Node(Struct, eq=False):
     type: NodeType
     empty: FreeResources  # with no job of ours
     free: FreeResources
+    free_gpus: int = 0
     group: str | None = None  # None: in no pool
     labels: Mapping[str, str] = {}
     taints: tuple[Taint, ...] = ()
@@ -52,25 +57,27 @@ def plus_all(free: FreeResources, replicas: Iterable[ReplicaPlacement]) -> FreeR
     return free
 
 
+_Score = tuple[*Cost, str, FreeResources]  # flat, as nested tuples take twice as long to compare
+
+
 class NodeClass(Struct, eq=False):
     """Nodes of one type with the same free resources. Once it has no node, it is never used again."""
 
     type: NodeType
     free: FreeResources
     free_gpus: int
+    scores: dict[
+        Request, _Score | Literal[False]
+    ]  # False: it doesn't fit. The next such class takes these over
     serial: int
     mask: int
 
 
-_Score = tuple[*Cost, str, FreeResources]  # flat, as nested tuples take twice as long to compare
-
-
-class _Scores(Struct):
+class _Ranked(Struct):
     """The node classes that one request fits, best first."""
 
     entries: list[tuple[*_Score, int, NodeClass]] = []
     last_serial: int = 0  # of the classes that have been scored
-    known: dict[tuple[NodeType, FreeResources], _Score | None] = {}
 
 
 class CapacityIndex:
@@ -80,17 +87,24 @@ class CapacityIndex:
         self._unit = unit
         self.nodes: list[Node] = []
         self.packer = packer
-        self._classes: dict[tuple[NodeType, FreeResources], NodeClass] = {}  # oldest first
-        self._with_gpus: dict[tuple[NodeType, FreeResources], NodeClass] = {}  # few, on a busy cluster
+        self._classes: dict[NodeClass, None] = {}  # oldest first
+        self._with_gpus: dict[NodeClass, None] = {}  # few, on a busy cluster
+        self._latest: dict[tuple[NodeType, FreeResources], NodeClass] = {}  # some have no node left
         self.by_free_gpus: defaultdict[int, int] = defaultdict(int)  # the nodes with so many, if any
         self._serial = 0
-        self._scores: dict[Request, _Scores] = {}
+        self._ranked: dict[Request, _Ranked] = {}
         self._scores_cached = 0
 
     def repack(self, packer: Packer) -> None:
         self.packer = packer
-        self._scores.clear()
+        self._ranked.clear()
         self._scores_cached = 0
+        self._drop_empty_classes()
+        for each in self._classes:
+            each.scores.clear()
+
+    def _drop_empty_classes(self) -> None:
+        self._latest = {(each.type, each.free): each for each in self._classes}
 
     def take(self, replica: ReplicaPlacement) -> None:
         self.set_free(replica.node, replica.node.free.less(replica.allocation))
@@ -100,30 +114,45 @@ class CapacityIndex:
 
     def set_free(self, node: Node, free: FreeResources) -> None:
         node.free = free
-        old = node.node_class
+        old, bit, by_free_gpus = node.node_class, node.bit, self.by_free_gpus
         key = node.type, with_sorted_slots(free) if node.type.slots_alike else free
-        new = self._classes.get(key)
+        new = self._latest.get(key)
         if old is not None:
             if old is new:
                 return
-            old.mask ^= node.bit
-            if old.free_gpus:
-                self.by_free_gpus[old.free_gpus] ^= node.bit
-                if not self.by_free_gpus[old.free_gpus]:
-                    del self.by_free_gpus[old.free_gpus]
+            old.mask ^= bit
             if not old.mask:
-                del self._classes[old.type, old.free]
-                if old.free_gpus:
-                    del self._with_gpus[old.type, old.free]
-        if new is None:
-            self._serial += 1
-            new = self._classes[key] = NodeClass(*key, node.type.free_gpus(key[1]), self._serial, 0)
-            if new.free_gpus:
-                self._with_gpus[key] = new
-        new.mask |= node.bit
-        node.node_class = new
+                del self._classes[old]
+                self._with_gpus.pop(old, None)
+            if old.free_gpus:
+                if others := by_free_gpus[old.free_gpus] ^ bit:
+                    by_free_gpus[old.free_gpus] = others
+                else:
+                    del by_free_gpus[old.free_gpus]
+        if new and new.mask:
+            new.mask |= bit
+        else:
+            new = self._add_class(key, new, bit)
+        node.node_class, node.free_gpus = new, new.free_gpus
         if new.free_gpus:
-            self.by_free_gpus[new.free_gpus] |= node.bit
+            by_free_gpus[new.free_gpus] |= bit
+
+    def _add_class(
+        self, key: tuple[NodeType, FreeResources], last: NodeClass | None, nodes: int
+    ) -> NodeClass:
+        node_type, free = key
+        self._serial += 1
+        if last:
+            new = NodeClass(node_type, free, last.free_gpus, last.scores, self._serial, nodes)
+        else:
+            if len(self._latest) > 2 * len(self._classes) + _EMPTY_CLASSES_KEPT:
+                self._drop_empty_classes()
+            new = NodeClass(node_type, free, node_type.free_gpus(free), {}, self._serial, nodes)
+        self._latest[key] = new
+        self._classes[new] = None
+        if new.free_gpus:
+            self._with_gpus[new] = None
+        return new
 
     def nodes_in(self, mask: int) -> Iterable[Node]:
         if not mask & (mask - 1):  # one node or none, as most often
@@ -131,7 +160,7 @@ class CapacityIndex:
         return map(self.nodes.__getitem__, members(mask))
 
     def classes(self) -> Collection[NodeClass]:
-        return self._classes.values()
+        return self._classes.keys()
 
     def with_free_gpus(self, least: float) -> int:
         """The nodes that have any, and at least so many."""
@@ -139,26 +168,32 @@ class CapacityIndex:
 
     def fitting(self, request: Request) -> list[NodeClass]:
         """The classes with room for one replica, best first."""
-        entries = self._scored(request)
+        entries = self._rank(request)
         entries[:] = [entry for entry in entries if entry[-1].mask]
         return [entry[-1] for entry in entries]
 
     def fits(self, request: Request, mask: int) -> bool:
-        """Whether one of these nodes has room for a replica. Scores pay only for a request that many jobs make."""
+        """Whether one of these nodes has room for a replica."""
+        if request.gpus and len(self._with_gpus) <= FEW_CLASSES:
+            for each in self._with_gpus:  # noqa: SIM110  # `any` takes twice as long
+                if each.mask & mask and self._score(each, request):
+                    return True
+            return False
         if request in self.packer.common or not (mask and request.gpus):
             return bool(self.best(request, mask))
+        # To score many classes pays only for a request that many jobs make.
         gpus, cpu, memory = self._least_gpus(request), request.cpu, request.memory
         mask &= self.with_free_gpus(gpus)
         few = mask.bit_count() < len(self._with_gpus) // 4
-        for each in [node.node_class for node in self.nodes_in(mask)] if few else self._with_gpus.values():
-            assert each
+        for found in [node.node_class for node in self.nodes_in(mask)] if few else self._with_gpus:
+            assert found
             if (
-                gpus > each.free_gpus
-                or (cpu and cpu > each.free.cpu)
-                or (memory and memory > each.free.memory)
+                gpus > found.free_gpus
+                or (cpu and cpu > found.free.cpu)
+                or (memory and memory > found.free.memory)
             ):
                 continue
-            if each.mask & mask and each.type.fit(each.free, request):
+            if found.mask & mask and found.type.fit(found.free, request):
                 return True
         return False
 
@@ -172,8 +207,18 @@ class CapacityIndex:
         """Those of these nodes that suit one replica best. They are all alike."""
         if not mask:
             return 0
-        scores = self._scores.get(request)
-        entries = scores.entries if scores and scores.last_serial == self._serial else self._scored(request)
+        if request.gpus and len(self._with_gpus) <= FEW_CLASSES:
+            best, lowest = 0, None
+            for each in self._with_gpus:
+                if (
+                    (found := each.mask & mask)
+                    and (score := self._score(each, request))
+                    and (lowest is None or score < lowest)
+                ):
+                    best, lowest = found, score
+            return best
+        ranked = self._ranked.get(request)
+        entries = ranked.entries if ranked and ranked.last_serial == self._serial else self._rank(request)
         at = 0
         while at < len(entries):
             if not (nodes := entries[at][-1].mask):
@@ -185,9 +230,9 @@ class CapacityIndex:
         return 0
 
     def stranded(self, request: Request, node: Node) -> float:
-        """By how many GPUs a replica on the node adds to what is stranded. `best` must have found the node."""
+        """By how many GPUs a replica on the node adds to what is stranded."""
         assert node.node_class
-        return (self._scores[request].known[node.type, node.node_class.free] or (inf,))[0]
+        return (self._score(node.node_class, request) or (inf,))[0]
 
     def count(self, request: Request, mask: int, most: int) -> int:
         """How many replicas these nodes have room for, up to `most`."""
@@ -201,18 +246,16 @@ class CapacityIndex:
                     return most
         return total
 
-    def _scored(self, request: Request) -> list[tuple[*_Score, int, NodeClass]]:
-        if self._scores_cached > _MOST_SCORES_CACHED:
-            self.repack(self.packer)
-        scores = self._scores.get(request) or self._scores.setdefault(request, _Scores())
-        entries, known, seen = scores.entries, scores.known, scores.last_serial
+    def _rank(self, request: Request) -> list[tuple[*_Score, int, NodeClass]]:
+        ranked = self._ranked.get(request) or self._ranked.setdefault(request, _Ranked())
+        entries, seen = ranked.entries, ranked.last_serial
         if seen == self._serial:
             return entries
         candidates = self._with_gpus if request.gpus else self._classes
         if len(entries) > 2 * len(candidates):
             entries[:] = [entry for entry in entries if entry[-1].mask]
         gpus, cpu, memory = self._least_gpus(request), request.cpu, request.memory
-        for key, each in reversed(candidates.items()):
+        for each in reversed(candidates):
             if each.serial <= seen:
                 break
             if (
@@ -221,14 +264,18 @@ class CapacityIndex:
                 or (memory and memory > each.free.memory)
             ):
                 continue
-            if key not in known:
-                known[key] = self._score(*key, request)
-            if score := known[key]:
+            if score := self._score(each, request):
                 insort(entries, (*score, each.serial, each))
-        scores.last_serial = self._serial
+        ranked.last_serial = self._serial
         return entries
 
-    def _score(self, node_type: NodeType, free: FreeResources, request: Request) -> _Score | None:
-        self._scores_cached += 1
-        fitted = node_type.fit(free, request)
-        return fitted and (*self.packer.cost(node_type, free, *fitted), node_type.key, free)
+    def _score(self, node_class: NodeClass, request: Request) -> _Score | Literal[False]:
+        if (score := node_class.scores.get(request)) is None:
+            self._scores_cached += 1
+            if self._scores_cached > _MOST_SCORES_CACHED:
+                self.repack(self.packer)
+            node_type, free, score = node_class.type, node_class.free, False
+            if fitted := node_type.fit(free, request):
+                score = (*self.packer.cost(node_type, free, *fitted), node_type.key, free)
+            node_class.scores[request] = score
+        return score

@@ -5,7 +5,6 @@ from math import inf
 from msgspec import Struct
 
 from reconciler.scheduling.accounts import Account, Accounts
-from reconciler.scheduling.queue import JobClass
 
 
 class Changes(Struct):
@@ -49,10 +48,6 @@ class Changes(Struct):
             relieved.update(dict.fromkeys(top.leaves if len(top.parent.children) > 1 else [account], inf))
         else:
             relieved[account] = max(relieved.get(account, 0), account.used + charge)
-
-    def enqueue(self, account: Account, job_class: JobClass) -> None:
-        if job_class.jobs and account not in job_class.failed_in:
-            self.enqueued.add(account)
 
 
 def _first_borrower(leaf: Account) -> Account | None:

@@ -31,21 +31,24 @@ class CheapVictims:
         self._dear = 0  # those of them that can't be cleared
         self._node_ends: list[tuple[float, int]] = []  # a heap; the others are still cheap until then
 
-    def add(self, booking: "Booking") -> None:
-        self._note_change(booking)
-        if (until := self._cheap_until(booking)) >= self._now:
-            booking.account.cheap.add(booking, booking.mask)
-            booking.account.with_cheap_jobs.add(booking.account)
-            if until < inf:
-                heappush(self._ends, (until, id(booking), booking))
+    def update(self, booking: "Booking") -> None:
+        """It is new, or has started."""
+        if self._judged & booking.mask:
+            self._judged &= ~booking.mask
+        account = booking.account
+        if (until := self._cheap_until(booking)) < self._now:
+            _drop(booking)
+            return
+        if booking not in account.cheap:
+            account.cheap.add(booking, booking.mask)
+            account.with_cheap_jobs.add(account)
+        if until < inf:
+            heappush(self._ends, (until, id(booking), booking))
 
     def discard(self, booking: "Booking") -> None:
-        _drop(booking)
-        self._note_change(booking)
-
-    def _note_change(self, booking: "Booking") -> None:
-        if self._judged:
+        if self._judged & booking.mask:
             self._judged &= ~booking.mask
+        _drop(booking)
 
     def advance_to(self, now: float) -> None:
         self._now = now
@@ -79,6 +82,7 @@ class CheapVictims:
 
 def _drop(booking: "Booking") -> None:
     account = booking.account
-    account.cheap.discard(booking)
-    if not account.cheap:
-        account.with_cheap_jobs.discard(account)
+    if booking in account.cheap:
+        account.cheap.remove(booking)
+        if not account.cheap:
+            account.with_cheap_jobs.remove(account)

@@ -13,7 +13,6 @@ from reconciler.scheduling.accounts import Account, parting
 from reconciler.scheduling.booking import Booking, age_order
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.eligibility import Candidate
-from reconciler.scheduling.queue import QueuedJob
 from reconciler.scheduling.state import SchedulerState
 
 SETTLING_TIME = 60.0
@@ -75,9 +74,9 @@ def is_too_young(booking: Booking, context: PassContext, safe_for: float = 0) ->
     return is_safe
 
 
-def tolerance(job: QueuedJob, context: PassContext) -> float:
-    """What a standing is multiplied by before it is compared with a rival's, while the job's patience lasts."""
-    return 1 if job.first_seen == context.epoch or context.shares_were_edited else DRIFT_TOLERATED
+def tolerance(first_seen: int, context: PassContext) -> float:
+    """What a standing is multiplied by before it is compared with a rival's, while a job's patience lasts."""
+    return 1 if first_seen == context.epoch or context.shares_were_edited else DRIFT_TOLERATED
 
 
 def claimants(state: SchedulerState, context: PassContext, job: Candidate) -> Iterator["Claimant"]:
@@ -112,7 +111,7 @@ class Claimant:
         patience, hold = state.settings.patience, state.holds.get(job.queued.id)
         is_patient = not patience or context.now >= context.below_share_since.get(account.key, inf) + patience
         self.max_work_lost = inf if is_patient else state.settings.max_work_lost
-        self._tolerance = 1 if is_patient else tolerance(job.queued, context)
+        self._tolerance = 1 if is_patient else tolerance(job.queued.first_seen, context)
         self._hold_is_overdue = hold is not None and context.now >= hold.since + patience
         has_quota = account.quota_depth(charge - self.own_victims) >= 0
         self._lower_is_cheap: dict[tuple[Account, int], bool] = {}

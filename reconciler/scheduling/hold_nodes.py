@@ -1,7 +1,6 @@
 """Chooses the nodes to hold for a job, and works out what a hold keeps of each."""
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache, reduce
 from math import inf
 from operator import or_
@@ -65,17 +64,20 @@ class HoldChooser:
     def choose(self, job: Candidate, old: tuple[str, ...]) -> Choice | None:
         """The nodes that lack the least. The old ones stay unless another has more free GPUs."""
         index, mask = self._state.nodes, self.holdable(job)
-        current = index.mask_of(old) & mask
+        stays: dict[Node, int] = {}
+        for node in filter(None, map(index.by_name.get, old)):
+            stays[node] = stays.get(node, 0) + 1
+        current = sum([node.bit for node in stays]) & mask
         domains = index.domains(job.terms, current)
         might_stay = current and len(domains) == 1 and not current & self.taken
         if might_stay and not self._state.loans_from(job.queued.id):  # a quick look, which saves one search
-            free = [node.type.free_gpus(node.free) for node in self._state.capacity.nodes_in(current)]
+            free = [node.free_gpus for node in stays if node.bit & current]
             might_stay = not self.has_emptier_node(job, current, min(free))
-        best = self._closest(job, current, old) if might_stay else []
+        best = self._closest(job, current, stays) if might_stay else []
         least_free = min([each.free_gpus for each in best], default=-inf)
         if not best or self.has_emptier_node(job, current, least_free):
-            found = (self._closest(job, domain, old) for domain in index.domains(job.terms, mask))
-            choices = list(filter(None, found))
+            domains = index.domains(job.terms, mask)
+            choices = [found for domain in domains if (found := self._closest(job, domain, stays))]
             best = choices[0] if len(choices) == 1 else min(choices, key=_total, default=[])
         nodes: dict[Node, int] = {}
         for each in best:
@@ -83,36 +85,41 @@ class HoldChooser:
             nodes[node] = nodes.get(node, 0) + 1
         return Choice(nodes, min([each.free_gpus for each in best])) if best else None
 
-    def _closest(self, job: Candidate, mask: int, old: tuple[str, ...]) -> list[_Place]:
+    def _closest(self, job: Candidate, mask: int, stays: dict[Node, int]) -> list[_Place]:
+        """`stays` has the nodes that are held for it now, with the replicas for each."""
         state, replicas, home = self._state, job.terms.replicas, job.queued.past.checkpoint_on
-        loans, stays = state.loans_from(job.queued.id), Counter(old)
-        lent = reduce(or_, [loan.mask for loan in loans], 0)
+        loans = state.loans_from(job.queued.id)
+        lent = reduce(or_, [loan.mask for loan in loans]) if loans else 0
         options: list[_Place] = []
         others = 0
-        for node in self._emptiest_first(mask, state.nodes.mask_of(old)):
-            free = node.free
+        for node in self._emptiest_first(mask, stays):
+            free, gpus = node.free, node.free_gpus
             if node.bit & lent:
                 free = plus_all(free, [each for loan in loans for each in state.on_node[node].get(loan, ())])
+                gpus = node.type.free_gpus(free)
             portions = self.portions(job, node, free, home.count(node.name) if home else replicas)
-            is_taken, gpus = bool(node.bit & self.taken), node.type.free_gpus(free)
+            is_taken, held_here = bool(node.bit & self.taken), stays.get(node, 0)
             for at, portion in enumerate(portions):
-                options.append(_Place(is_taken, portion.lack, at >= stays[node.name], node.index, gpus))
-            others += bool(portions) and node.name not in stays
-            if others >= replicas:
+                options.append(_Place(is_taken, portion.lack, at >= held_here, node.index, gpus))
+            if portions and not held_here and (others := others + 1) >= replicas:
                 break
         return sorted(options)[:replicas] if len(options) >= replicas else []
 
-    def _emptiest_first(self, mask: int, current: int) -> Iterator[Node]:
-        capacity = self._state.capacity
-        yield from capacity.nodes_in(mask & current)
-        for others in (mask & ~current & ~self.taken, mask & ~current & self.taken):
-            levels = [nodes & others for _, nodes in self._by_free_gpus]
-            for level in filter(None, (*levels, others & ~sum(levels))):
-                yield from capacity.nodes_in(level)
+    def _emptiest_first(self, mask: int, current: Iterable[Node]) -> Iterator[Node]:
+        for node in current:
+            if node.bit & mask:
+                mask ^= node.bit
+                yield node
+        for others in (mask & ~self.taken, mask & self.taken):
+            for _, nodes in self._by_free_gpus if others else ():
+                if level := nodes & others:
+                    others ^= level
+                    yield from self._state.capacity.nodes_in(level)
+            yield from self._state.capacity.nodes_in(others)
 
     def portions(self, job: Candidate, node: Node, free: FreeResources, most: int) -> tuple[Portion, ...]:
         lasting = node.empty
-        for booking, replicas in self._state.on_node[node].items():
+        for booking, replicas in self._state.on_node[node].items() if self._state.services else ():
             if booking.job.restart == "always":
                 claimant = Claimant(self._state, self._context, job, job.scope.charge, "both")
                 if not claimant.has_a_right_to(booking):

@@ -96,6 +96,7 @@ class Holds:
         self._state = state
         self._chooser = HoldChooser(state)
         self.all: dict[str, HeldRoom] = {}  # by job
+        self.projects: set[str] = set()  # theirs
         self.active: list[HeldRoom] = []  # those whose jobs still wait
         self.wake_at = inf
         self._terms: dict[str, tuple[int, object]] = {}  # as last judged: nodes, and whom each keeps out
@@ -155,7 +156,7 @@ class Holds:
         """At the start of a pass: ends holds, moves them, and adds new ones."""
         state, self._context = self._state, context
         self._chooser.begin_pass(context)
-        known, self.all = self.all, {}
+        known, self.all, self.projects = self.all, {}, set()
         touched, state.changes.touched = state.changes.touched, 0
         holders = (self._holder(job_id, known.get(job_id), touched) for job_id in state.holds)
         for job in sorted(filter(None, holders), key=_age):
@@ -209,7 +210,7 @@ class Holds:
         below_share = state.fair_shares().below_share()
         # A job with no GPU takes nothing of anyone's share.
         due = [each for each in waiting if each in below_share or 0 in backlogs[each].charges]
-        for account in sorted(due, key=lambda each: (backlogs[each].classes[0].order[1], each.key)):
+        for account in sorted(due, key=lambda each: (backlogs[each].classes[0].first_seen, each.key)):
             free = slots[account.group]
             if not free.admit(account, min(backlogs[account].charges)):
                 continue
@@ -258,6 +259,7 @@ class Holds:
 
     def _keep(self, hold: HeldRoom) -> None:
         self.all[hold.holder.queued.id] = hold
+        self.projects.add(hold.holder.account.name)
         self._chooser.taken |= hold.mask
 
     def _ready_by(self, hold: HeldRoom) -> float:
@@ -326,7 +328,7 @@ class Holds:
         rivals = [
             each
             for each in backlog.classes
-            if each.order[0] == queued.order[0] and each.owner != queued.job.owner
+            if each.terms.priority == holder.terms.priority and each.owner != queued.job.owner
         ]
         ranks = owners.ranks(account, rivals)
         own = owners.rank(account, Contender(queued.job.owner, holder.scope.charge > 0)), queued.order

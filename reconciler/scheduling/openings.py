@@ -22,7 +22,7 @@ from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.displacement import is_too_young
 from reconciler.scheduling.failed_jobs import FailedJobs
 from reconciler.scheduling.holds import Holds
-from reconciler.scheduling.queue import JobClass, order_of
+from reconciler.scheduling.queue import JobClass, order_from
 from reconciler.scheduling.ranking import WITHIN_QUOTA, Ranking
 from reconciler.scheduling.resources import Allocation, FreeResources
 from reconciler.scheduling.state import SchedulerState
@@ -73,10 +73,9 @@ class Openings:
         is_exact = self._exact_in == context.epoch or not self._state.settings.patience
         self._tolerance = 1 if is_exact else displacement.DRIFT_TOLERATED
 
-    def note_failure(self, tolerance: float) -> None:
-        """A job with this tolerance has failed to start."""
-        if tolerance == 1:
-            self._exact_in, self._tolerance = self._context.epoch, 1
+    def note_exact_failure(self) -> None:
+        """A job that tolerates no drift has failed to start."""
+        self._exact_in, self._tolerance = self._context.epoch, 1
 
     def by_free_room(self, opening: Opening, ranking: Ranking) -> Gainers | None:
         state = self._state
@@ -85,7 +84,7 @@ class Openings:
         nodes = [
             node
             for node in state.capacity.nodes_in(opening.free_room)
-            if node.node_class and (node.node_class.free_gpus or state.queue.has_had_gpuless_jobs)
+            if node.free_gpus or state.queue.has_had_gpuless_jobs
         ]
         if not nodes:
             return None
@@ -153,9 +152,9 @@ class Openings:
                 if backlog and each.job.terms.priority < backlog[0].terms.priority:
                     outranked.setdefault(each.account, []).append(each)
             for account, lower in outranked.items():
-                backlog = state.queue.backlogs[account].classes
+                waiting = state.queue.backlogs[account]
                 priority = min([each.job.terms.priority for each in lower])
-                higher = backlog[: bisect_left(backlog, (-priority,), key=order_of)]
+                higher = waiting.classes[: bisect_left(waiting.orders, order_from(priority))]
                 if account.limits or account.quota_depth(0) >= 0:  # more than these jobs' room may be of use
                     yield from higher
                 elif node.bit & opening.victims:
@@ -301,7 +300,7 @@ class Openings:
         for node in state.capacity.nodes_in(nodes):
             here, free = state.on_node[node], node.free
             suspects = [each for each in here if each in each.account.cheap] if must_be_cheap else here
-            if not suspects or (needed and node.type.free_gpus(free) + sum(map(_charge, suspects)) < needed):
+            if not suspects or (needed and node.free_gpus + sum(map(_charge, suspects)) < needed):
                 continue
             prices = []  # of each job's GPUs here: the seconds that it would lose, and how many
             freed: dict[float, list[Allocation]] = {}  # by the standing of the project
@@ -324,7 +323,7 @@ class Openings:
                         lent[account] = min(lent.get(account, 0) + amount, over)
             gpus = inf
             if prices:
-                gpus = node.type.free_gpus(free) + min(_most_for(sorted(prices), budget), sum(lent.values()))
+                gpus = node.free_gpus + min(_most_for(sorted(prices), budget), sum(lent.values()))
                 if gpus < needed:
                     continue
             for standing in sorted(freed, reverse=True):

@@ -25,6 +25,8 @@ STRANDING_TOLERATED = 0.25
 
 
 def has_room(state: SchedulerState, terms: Terms, mask: int) -> bool:
+    if terms.replicas == 1 and not terms.same_label:
+        return state.capacity.fits(terms.request, mask)
     return any(
         state.capacity.count(terms.request, domain, terms.replicas) == terms.replicas
         for domain in state.nodes.domains(terms, mask)

@@ -1,8 +1,9 @@
 """Pending jobs, in classes: jobs of one project that the scheduler can't tell apart, and that fail together."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
+from functools import lru_cache
 from operator import attrgetter
 from types import MappingProxyType
 
@@ -14,9 +15,17 @@ from reconciler.model.names import natural_key
 from reconciler.scheduling.accounts import Account, Accounts, Limit
 from reconciler.scheduling.nodes import NodeIndex, node_terms
 
-Order = tuple[int, int, str]
+Order = str
+"""Sorts by priority, then by when the job was first seen, then by name. One string compares quicker than a tuple."""
+
 order_of = attrgetter("order")
 _NO_CHARGES: Mapping[Account, int] = MappingProxyType({})
+
+
+@lru_cache(256)
+def order_from(priority: int, first_seen: int = 0) -> Order:
+    """Before any job that has this priority and was first seen then."""
+    return f"{2**32 - priority:09x}{first_seen:012x}"
 
 
 class EarlierAttempts(Struct, frozen=True, cache_hash=True):
@@ -45,7 +54,7 @@ class QueuedJob(Struct, frozen=True):
     def of(
         job_id: str, job: Job, first_seen: int, past: EarlierAttempts, folder_on: tuple[str, ...]
     ) -> "QueuedJob":
-        order = -job.terms.priority, first_seen, natural_key(job.name)
+        order = order_from(job.terms.priority, first_seen) + natural_key(job.name)
         return QueuedJob(job_id, order, job, first_seen, past, folder_on)
 
 
@@ -59,7 +68,8 @@ class JobClass(Struct, eq=False):
     owner: str
     failed_in: tuple[Account, ...] = ()  # where its first job has had a turn, and couldn't start
     # As it was last put into the backlogs:
-    order: Order = (0, 0, "")
+    order: Order = ""
+    first_seen: int = 0
     family: "_Family | None" = None
     charges: Mapping[Account, int] = _NO_CHARGES
     is_large: bool = False  # one job that ends might not free enough for it
@@ -70,10 +80,40 @@ class Backlog(Struct):
     """What waits for one account."""
 
     classes: list[JobClass] = []  # in the order of their first jobs
+    orders: list[Order] = []  # theirs
     charges: dict[int, int] = {}  # how many of the classes have each
     demand: int = 0
     large: int = 0  # classes
     submitted: int = 0  # classes that have an owner
+
+    def add(self, job_class: JobClass, charge: int) -> None:
+        at = bisect_right(self.orders, job_class.order)
+        self.orders.insert(at, job_class.order)
+        self.classes.insert(at, job_class)
+        self.charges[charge] = self.charges.get(charge, 0) + 1
+        self.demand += charge * job_class.startable
+        if job_class.is_large:
+            self.large += 1
+        if job_class.owner:
+            self.submitted += 1
+
+    def remove(self, job_class: JobClass, charge: int) -> None:
+        classes = self.classes
+        at = (
+            0
+            if classes[0] is job_class
+            else classes.index(job_class, bisect_left(self.orders, job_class.order))
+        )
+        del classes[at], self.orders[at]
+        if others := self.charges[charge] - 1:
+            self.charges[charge] = others
+        else:
+            del self.charges[charge]
+        self.demand -= charge * job_class.startable
+        if job_class.is_large:
+            self.large -= 1
+        if job_class.owner:
+            self.submitted -= 1
 
 
 class _Family(Struct):
@@ -134,7 +174,8 @@ class Queue:
             if known[1] == queued:
                 return
             self.discard(queued.id)
-        self._last_arrival = max(self._last_arrival, queued.first_seen)
+        if queued.first_seen > self._last_arrival:
+            self._last_arrival = queued.first_seen
         terms, matrix = job.terms, self._accounts.matrix_limit(job)
         storage = terms.checkpoint_every and job.launch.has_outside_storage
         key = job.project, terms, matrix, job.grace_period, storage, queued.past, job.owner
@@ -179,50 +220,31 @@ class Queue:
         for job_class in self._in_matrix.get(limit, ()):
             self._stale[job_class] = job_class.jobs[0].job
 
-    def update_backlogs(self) -> list[tuple[Account, JobClass]]:
-        """Returns each backlog that has changed, with the class that changed it."""
+    def update_backlogs(self, changed: set[Account], untried: set[Account]) -> None:
+        """Adds the accounts whose backlog has changed, and those that now have a class that has had no turn."""
         if self._node_updates != self._nodes.updates:
-            self._node_updates = self._nodes.updates
-            self._measured.clear()
-            self._families = {key: family for key, family in self._families.items() if family.classes}
-            for family in self._families.values():
-                if (outline := self._nodes.outline(family.terms)) != family.outline:
-                    family.outline = outline
-                    self._stale.update((each, each.jobs[0].job) for each in family.classes if each.jobs)
-                    family.classes.clear()  # so they are measured afresh
-        changed: list[tuple[Account, JobClass]] = []
-        if not self._stale:
-            return changed
+            self._take_in_nodes()
         for job_class, job in self._stale.items():
-            before = job_class.charges
-            for account, charge in before.items():
-                self._remove(self.backlogs[account], job_class, charge)
-                changed.append((account, job_class))
+            for account, charge in job_class.charges.items():
+                self.backlogs[account].remove(job_class, charge)
+                changed.add(account)
             self._measure(job_class, job)
             for account, charge in job_class.charges.items():
-                backlog = self.backlogs[account]
-                insort(backlog.classes, job_class, key=order_of)
-                backlog.charges[charge] = backlog.charges.get(charge, 0) + 1
-                backlog.large += job_class.is_large
-                if job_class.owner:
-                    backlog.submitted += 1
-                backlog.demand += charge * job_class.startable
-                if account not in before:
-                    changed.append((account, job_class))
+                self.backlogs[account].add(job_class, charge)
+                changed.add(account)
+                if account not in job_class.failed_in:
+                    untried.add(account)
         self._stale.clear()
-        return changed
 
-    def _remove(self, backlog: Backlog, job_class: JobClass, charge: int) -> None:
-        classes = backlog.classes
-        at = 0 if classes[0] is job_class else bisect_left(classes, job_class.order, key=order_of)
-        del classes[classes.index(job_class, at)]
-        backlog.demand -= charge * job_class.startable
-        backlog.charges[charge] -= 1
-        backlog.large -= job_class.is_large
-        if job_class.owner:
-            backlog.submitted -= 1
-        if not backlog.charges[charge]:
-            del backlog.charges[charge]
+    def _take_in_nodes(self) -> None:
+        self._node_updates = self._nodes.updates
+        self._measured.clear()
+        self._families = {key: family for key, family in self._families.items() if family.classes}
+        for family in self._families.values():
+            if (outline := self._nodes.outline(family.terms)) != family.outline:
+                family.outline = outline
+                self._stale.update((each, each.jobs[0].job) for each in family.classes if each.jobs)
+                family.classes.clear()  # so they are measured afresh
 
     def _measure(self, job_class: JobClass, job: Job) -> None:
         jobs, matrix, family = job_class.jobs, job_class.matrix_limit, job_class.family
@@ -233,7 +255,7 @@ class Queue:
             job_class.charges = _NO_CHARGES
             job_class.failed_in = ()
             return
-        job_class.order = jobs[0].order
+        job_class.order, job_class.first_seen = jobs[0].order, jobs[0].first_seen
         if family is None or job_class not in family.classes:
             measured = self._measured.get(job.terms) or self._measure_terms(job.terms)
             measured.family.classes.add(job_class)

@@ -58,7 +58,7 @@ class Ranking:
         for account in reversed(leaf.path):
             ranks, siblings = self._children[account.parent if len(account.path) > 1 else None]
             if old := self.of.pop(account, None):
-                at = bisect_left(ranks, old)
+                at = 0 if ranks[0] is old else bisect_left(ranks, old)
                 del ranks[at], siblings[at]
             if charge is not None:
                 standing = account.standing(account.used + charge)
@@ -144,7 +144,7 @@ class OwnerRanking:
         if len({each.owner for each in classes}) < 2:
             return classes
         ranks = self.ranks(account, classes)
-        return sorted(classes, key=lambda each: (each.order[0], ranks[Contender.of(each, account)]))
+        return sorted(classes, key=lambda each: (-each.terms.priority, ranks[Contender.of(each, account)]))
 
     def coming_turns(self, account: Account, classes: Collection[JobClass]) -> Iterator[QueuedJob]:
         """The jobs of these classes in the order in which they would start, if each found room and none ended."""
@@ -160,8 +160,8 @@ class OwnerRanking:
         def next_of(
             contender: Contender, rank: tuple[int, int]
         ) -> tuple[int, tuple[int, int], Order, Contender]:
-            order = lines[contender][-1][0].order
-            return order[0], rank, order, contender
+            first = lines[contender][-1][0]
+            return -first.job.terms.priority, rank, first.order, contender
 
         heapify(heads := [next_of(each, ranks[each]) for each in lines])
         serials = count(max((serial for _, serial in ranks.values()), default=0) + 1)

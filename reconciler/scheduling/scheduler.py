@@ -23,7 +23,7 @@ from reconciler.scheduling.drafts import Drafts
 from reconciler.scheduling.eligibility import candidate
 from reconciler.scheduling.holds import Holds
 from reconciler.scheduling.openings import Opening
-from reconciler.scheduling.queue import JobClass, Order, order_of
+from reconciler.scheduling.queue import JobClass, Order
 from reconciler.scheduling.reserved_turns import ReservedTurns
 from reconciler.scheduling.state import SchedulerState
 from reconciler.scheduling.turn_filter import TurnFilter
@@ -83,7 +83,7 @@ class Scheduler:
                 first = len(classes := [each for each in in_order if each in passed])
                 classes += (each for each in in_order if each not in passed)
             elif account in failed_up_to:
-                first = bisect_right(classes, failed_up_to[account], key=order_of)
+                first = bisect_right(backlog.orders, failed_up_to[account])
             for at, opening in self._filter.turns(account, classes, first):
                 if self._take_turn(context, drafts, account, classes[at], opening):
                     started = just_started = True

@@ -1,7 +1,7 @@
 """All that the scheduler works on: nodes, accounts, the queue, and who has booked what."""
 
 from bisect import bisect_left, insort
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping
 from math import inf
 from operator import attrgetter
@@ -65,7 +65,9 @@ class SchedulerState:
         self.reservations = Reservations(self)
         self.holds: dict[str, Hold] = {}
         self.bookings: dict[str, Booking] = {}
-        self.promised: list[Booking] = []  # by serial: the claims, and then the drafts in the order decided
+        self.promised: deque[Booking] = (
+            deque()
+        )  # by serial: the claims, and then the drafts in the order decided
         self.running: defaultdict[tuple[int, float], list[Booking]] = defaultdict(list)
         """By charge and checkpoint interval, oldest first. So each list is in the order of the work at risk."""
         self.on_node: defaultdict[Node, dict[Booking, list[ReplicaPlacement]]] = defaultdict(dict)
@@ -79,6 +81,7 @@ class SchedulerState:
         self._outranked: defaultdict[Account, dict[int, dict[Booking, None]]] = defaultdict(dict)
         self._loans: dict[str, dict[Booking, None]] = {}  # by the job whose held room they have borrowed
         self.exceeding_shares = 0  # bookings
+        self.services = 0  # bookings
         self.charged = 0  # to all accounts together
         self.booking_changes = 0
         self.now = -inf
@@ -86,7 +89,7 @@ class SchedulerState:
         self._ranking = Ranking(self.accounts.has_departments)
         self._unranked: set[Account] = set()
         self._fair_shares = FairShares()
-        self._unshared: set[Account] = set()
+        self._unshared: set[Account] = set()  # ranked anew since the fair shares were last updated
         self._excess: dict[Account, set[Booking]] = {}  # by top-level account
 
     def update_node(self, node: Node, info: NodeInfo) -> None:
@@ -112,6 +115,7 @@ class SchedulerState:
 
     def release(self, booking: Booking) -> None:
         self._unindex(booking)
+        self.cheap.discard(booking)
         del self.bookings[booking.id]
         del self.of_account[booking.account][booking]
         for replica in booking.replicas:
@@ -192,7 +196,10 @@ class SchedulerState:
             loans.update({booking: None}) if sign > 0 else loans.pop(booking)
             if not loans:
                 del self._loans[holder]
-        self.exceeding_shares += sign * booking.exceeds_share
+        if booking.exceeds_share:
+            self.exceeding_shares += sign
+        if booking.job.restart == "always":
+            self.services += sign
         self.charged += sign * booking.charge
         self.note_change(account.name)
         if sign < 0:
@@ -216,7 +223,7 @@ class SchedulerState:
             else:
                 self.promised.append(booking)
             self.changes.promise(booking.account, booking.mask)
-        self.cheap.add(booking)
+        self.cheap.update(booking)
         self._count_state(booking, 1)
 
     def advance_to(self, now: float) -> None:
@@ -232,13 +239,14 @@ class SchedulerState:
             self.idle.pop(booking, None)
         else:
             self._unpromise(booking)
-        self.cheap.discard(booking)
         self._count_state(booking, -1)
 
     def _unpromise(self, booking: Booking) -> None:
         promised = self.promised
-        first = 0 if promised[0] is booking else bisect_left(promised, booking.serial, key=_serial)
-        del promised[promised.index(booking, first)]
+        if promised[0] is booking:
+            promised.popleft()
+        else:
+            del promised[promised.index(booking, bisect_left(promised, booking.serial, key=_serial))]
 
     def _count_state(self, booking: Booking, sign: int) -> None:
         if booking.state in ("running", "stopping"):
@@ -275,7 +283,7 @@ class SchedulerState:
                 continue
             leaf.last_start = serial
             self._unranked.add(leaf)
-            for department in leaf.path[-2::-1]:
+            for department in leaf.path[-2::-1] if len(leaf.path) > 1 else ():
                 others = (each.last_start for each in department.children) if serial < old else ()
                 department.last_start = max(others, default=max(serial, department.last_start))
 
@@ -307,15 +315,10 @@ class SchedulerState:
 
     def note_change(self, project: str) -> None:
         """Call when its use or its weight has changed."""
-        leaves = self.accounts.by_project.get(project, {}).values()
-        self._unranked.update(leaves)
-        self._unshared.update(leaves)
+        self._unranked.update(self.accounts.by_project[project].values())
 
     def _update_backlogs(self) -> None:
-        for account, job_class in self.queue.update_backlogs():
-            self._unranked.add(account)
-            self._unshared.add(account)
-            self.changes.enqueue(account, job_class)
+        self.queue.update_backlogs(self._unranked, self.changes.enqueued)
 
     def backlog(self, account: Account) -> Backlog:
         self._update_backlogs()
@@ -349,13 +352,14 @@ class SchedulerState:
     def ranking(self) -> Ranking:
         self._update_backlogs()
         while self._unranked:
-            charges = self.queue.backlogs[leaf := self._unranked.pop()].charges
+            self._unshared.add(leaf := self._unranked.pop())
+            charges = self.queue.backlogs[leaf].charges
             self._ranking.update(leaf, min(charges) if charges else None)
         return self._ranking
 
     def fair_shares(self) -> FairShares:
         """A job that could run in several groups counts as demand in each."""
-        self._update_backlogs()
+        self.ranking()
         shares = self._fair_shares
         if not shares.gpus:
             shares.set_gpus({root: self.nodes.gpus_in(group) for group, root in self.accounts.roots.items()})

@@ -29,6 +29,7 @@ from reconciler.scheduling.state import SchedulerState
 from reconciler.scheduling.victim_search import might_make_room
 
 ANYWHERE = Opening(-1, -1)
+_NO_CLASSES: set[JobClass] = set()
 
 _Way = Callable[[Opening, Ranking], Gainers | None]
 
@@ -63,6 +64,7 @@ class TurnFilter:
         self._opening = Opening(0, 0)  # all of its changes
         self._named: dict[Account, set[JobClass]] = {}  # each until its next failure
         self._rushes: dict[_Way, _Rush] = {}
+        self._rushes_are_stale = False  # a job has started since they were looked at
         self._no_free_room: set[tuple[str, Terms]] = set()
 
     def begin_pass(self, context: PassContext) -> None:
@@ -100,13 +102,13 @@ class TurnFilter:
         `has_started`: whether a job has started since the last call.
         """
         ranking, changes = self._state.ranking(), self._state.changes
-        if has_started or changes.freed or changes.exposed or changes.grown:
-            self._take_in_changes(ranking, has_started)
+        self._rushes_are_stale |= has_started
         in_order = ranking.projects()
-        first = next(filterfalse(done.__contains__, in_order), None)
-        if first is None or first in changes.enqueued or first in changes.relieved:
+        first = next(filterfalse(done.__contains__, in_order) if done else iter(in_order), None)
+        if first in changes.enqueued or first in changes.relieved:
             return first
-        if not (self._rushes or self._named or changes.enqueued or changes.relieved):
+        self._take_in_changes()
+        if first is None or not (self._rushes or self._named or changes.enqueued or changes.relieved):
             return None
         for rush in self._rushes.values():
             might_gain = ranking.of[first].standing < rush.gainers.standing or first in rush.gainers.accounts
@@ -125,8 +127,12 @@ class TurnFilter:
         done.update(in_order[:at])
         return in_order[at]
 
-    def _take_in_changes(self, ranking: Ranking, has_started: bool) -> None:
-        changes, rushes = self._state.changes, self._rushes
+    def _take_in_changes(self) -> None:
+        """Only before a job that has failed is passed over or tried again, so a run of new jobs costs one look."""
+        changes, rushes, has_started = self._state.changes, self._rushes, self._rushes_are_stale
+        if not (has_started or changes.freed or changes.exposed or changes.grown):
+            return
+        ranking, self._rushes_are_stale = self._state.ranking(), False
         new = Opening(changes.freed, changes.freed | changes.exposed, changes.grown)
         changes.freed, changes.exposed, changes.grown = 0, 0, set()
         if new.free_room:
@@ -156,26 +162,36 @@ class TurnFilter:
 
     def turns(self, account: Account, classes: list[JobClass], first: int) -> Iterator[tuple[int, Opening]]:
         """Positions in `classes`, which are all of its backlog. The caller goes on only if a turn has failed."""
-        changes, used = self._state.changes, account.used
-        used_before, named, standing = changes.relieved.get(account, 0), self._named.get(account, set()), -inf
-        in_rushes: set[JobClass] = set()
+        start = first
+        if first < len(classes) and account not in (job_class := classes[first]).failed_in:
+            yield first, ANYWHERE
+            self._take_in_changes()
+            self._note_failure(
+                account, job_class, displacement.tolerance(job_class.first_seen, self._context)
+            )
+            start += 1
+        else:
+            self._take_in_changes()
+        state, changes, used = self._state, self._state.changes, account.used
+        used_before, standing = changes.relieved.get(account, 0), -inf
+        hopeful = named = self._named.get(account, _NO_CLASSES)
         for rush in self._rushes.values():
             if account not in rush.tried_by:
                 gainers = rush.gainers
                 if gainers.narrowed:
-                    in_rushes.update(gainers.narrowed(account))
+                    hopeful = hopeful.union(gainers.narrowed(account))
                 else:
                     standing = max(standing, inf if account in gainers.accounts else gainers.standing)
-                    in_rushes.update(each for each in gainers.classes if account in each.charges)
-        places: Iterable[int] = range(first, len(classes))
+                    if gainers.classes:
+                        hopeful = hopeful.union(gainers.classes)
+        places: Iterable[int] = range(start, len(classes))
         if not (standing > -inf or used < used_before or account in changes.enqueued):
-            hopeful = in_rushes | named
             places = (
-                compress(places, map(hopeful.__contains__, islice(classes, first, None))) if hopeful else ()
+                compress(places, map(hopeful.__contains__, islice(classes, start, None))) if hopeful else ()
             )
         failed: dict[object, list[Request]] = {}  # by shape, since the last start
-        claims: dict[tuple[int, float], bool] = {}  # by charge and tolerance
-        lowest_priority = min(self._state.priorities[account] or [inf])
+        least_priority: dict[tuple[int, float], float] = {}  # to displace any job; by charge and tolerance
+        has_a_hold = account.name in self._holds.projects
         for at in places:
             job_class = classes[at]
             charge = job_class.charges[account]
@@ -185,40 +201,43 @@ class TurnFilter:
             ):
                 opening = ANYWHERE
             elif (
-                job_class in named
-                or job_class in in_rushes
+                standing == inf
+                or job_class in hopeful
                 or (standing > -inf and account.standing(used + charge) < standing)
             ):
                 opening = self._opening
             else:
                 continue
-            job, terms = job_class.jobs[0], job_class.terms
-            tolerance = displacement.tolerance(job, self._context)
-            claim = charge, tolerance
-            if (has_a_claim := claims.get(claim)) is None:
-                has_a_claim = claims[claim] = self._has_a_claim(account, *claim)
-            if job.id in self._holds.all:
+            terms, tolerance = job_class.terms, displacement.tolerance(job_class.first_seen, self._context)
+            if (least := least_priority.get((charge, tolerance))) is None:
+                least = least_priority[charge, tolerance] = self._least_priority(account, charge, tolerance)
+            if has_a_hold and job_class.jobs[0].id in self._holds.all:
                 yield at, opening
-            elif has_a_claim or terms.priority > lowest_priority or self._has_free_room(account, terms):
-                smaller = failed.setdefault((self._state.queue.shape_of(job_class), tolerance), [])
-                for other in smaller:
-                    if other.cpu <= terms.request.cpu and other.memory <= terms.request.memory:
+            elif terms.priority >= least or (opening.free_room and self._has_free_room(account, terms)):
+                request = terms.request
+                for other in failed.get((state.queue.shape_of(job_class), tolerance), ()) if failed else ():
+                    if other.cpu <= request.cpu and other.memory <= request.memory:
                         break
                 else:
                     yield at, opening
-                    smaller.append(terms.request)
-            named.discard(job_class)
-            self._openings.note_failure(tolerance)
-            if account not in job_class.failed_in:
-                job_class.failed_in += (account,)
-                self._openings.failed.add(job_class, account)
-                self._has_failures = True
+                    failed.setdefault((state.queue.shape_of(job_class), tolerance), []).append(request)
+            if named:
+                named.discard(job_class)
+            self._note_failure(account, job_class, tolerance)
         if not first:  # so each of its classes has now seen all that has changed
             self._named.pop(account, None)
             changes.relieved.pop(account, None)
             changes.enqueued.discard(account)
             for rush in self._rushes.values():
                 rush.tried_by.add(account)
+
+    def _note_failure(self, account: Account, job_class: JobClass, tolerance: float) -> None:
+        if tolerance == 1:
+            self._openings.note_exact_failure()
+        if account not in job_class.failed_in:
+            job_class.failed_in += (account,)
+            self._openings.failed.add(job_class, account)
+            self._has_failures = True
 
     def _has_a_better_claim(self, account: Account, job_class: JobClass, used_before: float) -> bool:
         """Whether a job might gain by its project's using less than it did, or having waited for longer."""
@@ -228,10 +247,16 @@ class TurnFilter:
         if used_before == inf and (state.accounts.limits_on(job.job, account) or state.loans_from(job.id)):
             return True
         has_priorities = len(state.queue.priorities_seen) > 1
-        tolerance = displacement.tolerance(job, self._context)
+        tolerance = displacement.tolerance(job.first_seen, self._context)
         return (has_priorities and account.quota_depth(0) >= 0) or self._has_a_claim(
             account, charge, tolerance
         )
+
+    def _least_priority(self, account: Account, charge: int, tolerance: float) -> float:
+        """With which a job might displace another. With no claim, it has to outrank one of its project's."""
+        if self._has_a_claim(account, charge, tolerance):
+            return -inf
+        return min(own) + 1 if (own := self._state.priorities[account]) else inf
 
     def _has_a_claim(self, account: Account, charge: int, tolerance: float) -> bool:
         """Whether a job might displace an idle one, or one of another project."""

@@ -19,7 +19,7 @@ from reconciler.planning.step import advance, step
 from reconciler.planning.world import World
 from reconciler.repo.load import gc_paused
 from reconciler.reports.forecast import forecast, run_to_rest
-from reconciler.scheduling import openings, turn_filter
+from reconciler.scheduling import capacity, openings, turn_filter
 from reconciler.scheduling.capacity import CapacityIndex
 from reconciler.scheduling.cheap_victims import CheapVictims
 from reconciler.scheduling.packing import Packer
@@ -96,6 +96,11 @@ def test_the_quick_checks_of_room_and_of_cost_change_no_decision(seed, monkeypat
     no_request_is_common = property(lambda _: (), lambda *_: None)
     monkeypatch.setattr(Packer, "common", no_request_is_common, raising=False)
     quick = play(lab, seed)
+    monkeypatch.setattr(capacity, "FEW_CLASSES", seed % 3 - 1)
+    monkeypatch.setattr(capacity, "_EMPTY_CLASSES_KEPT", 0)
+    monkeypatch.setattr(capacity, "_MOST_SCORES_CACHED", 5)
+    assert quick == play(lab, seed)
+    monkeypatch.setattr(capacity, "FEW_CLASSES", -1)
     monkeypatch.setattr(CapacityIndex, "fits", lambda index, request, mask: bool(index.best(request, mask)))
     monkeypatch.setattr(CapacityIndex, "_least_gpus", lambda *_: 0)
     monkeypatch.setattr(CheapVictims, "too_dear_to_clear", lambda *_: 0)

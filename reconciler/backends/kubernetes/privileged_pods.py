@@ -7,12 +7,11 @@ from reconciler.backends.kubernetes.api import ApiError, KubeApi
 from reconciler.backends.kubernetes.resets import hook_steps
 from reconciler.model.desired import DesiredState, PodSettings
 from reconciler.model.errors import ReconcilerError
-from reconciler.model.membership import Membership
 from reconciler.model.names import first_few, natural_key
 from reconciler.model.observed import Observed
 from reconciler.model.policy import MODE_TAKEN, NO_POLICY, Policy
 from reconciler.model.records import NodeRecord
-from reconciler.planning.nodes.goals import found_schedule, goal_of
+from reconciler.planning.nodes.goals import GoalFinder, found_schedule
 from reconciler.planning.nodes.resets import reset_order
 
 
@@ -39,10 +38,10 @@ def _with_checks(desired: DesiredState | None) -> set[str]:
 
 
 def _due_for_hooks(desired: DesiredState, observed: Observed) -> set[str]:
-    membership, found = Membership(desired.pools.values()), set()
+    goals, found = GoalFinder(desired), set()
     for name, report in observed.nodes.items():
         record = observed.records.nodes.get(name)
-        goal = goal_of(desired, membership, name, report, record)
+        goal = goals.of(name, report, record)
         if record is None:
             label = found_schedule(desired, report)
             if goal.pool is None or label == goal.policy.schedule:

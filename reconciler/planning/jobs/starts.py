@@ -71,7 +71,7 @@ def run_scheduler(world: World, options: StepOptions) -> None:
             )
         else:
             _start(world, draft)
-        for victim in sorted(victims, key=lambda each: (each.charge, each.id)):
+        for victim in sorted(victims, key=lambda each: (each.charge, each.id)) if victims else ():
             stop(world, victim.id, _reason_to_stop(victim, draft), draft.id)
     for promise in promises:
         world.emit(promise)

@@ -12,6 +12,8 @@ from reconciler.model.records import NodeRecord
 from reconciler.model.taints import Taint
 from reconciler.planning.jobs.placeholders import is_placeholder, placeholder_hooks
 
+_NO_RECORD = NodeRecord()
+
 
 class Goal(Struct, frozen=True):
     """The pool, labels, taints and settings that a node should have."""
@@ -83,29 +85,40 @@ class Goal(Struct, frozen=True):
         return f"new settings for {new}"
 
 
-def goal_of(
-    desired: DesiredState, membership: Membership, name: str, report: NodeReport, record: NodeRecord | None
-) -> Goal:
-    own_labels = report.own_labels() if membership.goes_by_labels else None
-    pools = [] if report.retired else membership.pools_of(name, own_labels)
-    if (
-        own_labels
-        and record
-        and record.pool not in pools
-        and (problem := _renamed_model(membership, name, report, record))
-    ):
-        return Goal(None, settings=desired.nodes.get(name, NO_SETTINGS), problem=problem)
-    if not pools:
-        return Goal(None, policy_labels(desired.cluster, NO_POLICY))
-    pool, settings = desired.pools[pools[0]], desired.nodes.get(name, NO_SETTINGS)
-    if len(pools) > 1:
-        problem = f"it matches the pools {' and '.join(pools)}; make it match one"
-    else:
-        problem = _policy_problem(desired, pool, report, record) or _placeholder_problem(pool, record)
-    if problem:
-        return Goal(None, settings=settings, problem=problem)
-    labels, taints = managed_labels(desired, pool, name), managed_taints(desired, pool, name)
-    return Goal(pool, labels, taints, settings, foreign_cordon=report.cordoned)
+class GoalFinder:
+    """Works out each node's goal in one revision. A pool's nodes share one, unless a Node document names them."""
+
+    def __init__(self, desired: DesiredState) -> None:
+        self._desired = desired
+        self._membership = Membership(desired.pools.values())
+        self._shared: dict[str, Goal] = {}  # by pool
+
+    def of(self, name: str, report: NodeReport, record: NodeRecord | None) -> Goal:
+        desired, membership = self._desired, self._membership
+        own_labels = report.own_labels() if membership.goes_by_labels else None
+        pools = [] if report.retired else membership.pools_of(name, own_labels)
+        settings = desired.nodes.get(name, NO_SETTINGS)
+        if (
+            own_labels
+            and record
+            and record.pool not in pools
+            and (problem := _renamed_model(membership, name, report, record))
+        ):
+            return Goal(None, settings=settings, problem=problem)
+        if not pools:
+            return Goal(None, policy_labels(desired.cluster, NO_POLICY))
+        if len(pools) > 1:
+            problem = f"it matches the pools {' and '.join(pools)}; make it match one"
+            return Goal(None, settings=settings, problem=problem)
+        pool, is_plain = desired.pools[pools[0]], settings is NO_SETTINGS and not report.cordoned
+        if (goal := self._shared.get(pool.name) if is_plain else None) is None:
+            labels, taints = managed_labels(desired, pool, name), managed_taints(desired, pool, name)
+            goal = Goal(pool, labels, taints, settings, foreign_cordon=report.cordoned)
+            if is_plain:
+                self._shared[pool.name] = goal
+        if problem := _policy_problem(desired, pool, report, record) or _placeholder_problem(goal, record):
+            return Goal(None, settings=settings, problem=problem)
+        return goal
 
 
 def found_schedule(desired: DesiredState, report: NodeReport) -> str:
@@ -129,12 +142,12 @@ def _renamed_model(membership: Membership, name: str, report: NodeReport, record
     )
 
 
-def _placeholder_problem(pool: Pool, record: NodeRecord | None) -> str:
+def _placeholder_problem(goal: Goal, record: NodeRecord | None) -> str:
     """Adopting a node records its policy's hooks, and a transition runs them."""
-    goal, hooks = Goal(pool), placeholder_hooks(pool.policy)
+    hooks = placeholder_hooks(goal.policy)
     if hooks and (record is None or goal.needs_transition(record)):
-        return f"the {hooks[0]} hook of the policy {pool.policy.name} is a placeholder; fill it in"
-    maintenance = pool.maintenance and goal.maintenance_due(record or NodeRecord())
+        return f"the {hooks[0]} hook of the policy {goal.policy.name} is a placeholder; fill it in"
+    maintenance = goal.maintenance_due(record or _NO_RECORD)
     if maintenance and is_placeholder(maintenance.run):
         return f"the command of the maintenance {maintenance.id} is a placeholder; fill it in"
     return ""

@@ -58,7 +58,8 @@ def _sweep(world: World, options: StepOptions) -> None:
     A later node that gets news on the way joins in, so that a kept `World` decides as a new one would.
     """
     nodes = world.state.nodes.by_name
-    ahead = [(nodes[name].index, name) for name in world.nodes_with_news if name in nodes]
+    due = (name for name in world.nodes_with_news if name in nodes and not world.is_still_at_rest(name))
+    ahead = [(nodes[name].index, name) for name in due]
     heapify(ahead)
     behind: set[str] = set()
     last = ""

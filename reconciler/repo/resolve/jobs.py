@@ -1,6 +1,7 @@
 """Completes each Job with what depends on other files: its project, its constraints and its matrix's jobs.
 
-Jobs with equal terms get the same Terms object, so that the scheduler does its work once for each shape.
+Jobs with equal terms get the same Terms object, so that the scheduler does its work once for each shape. They share
+their project's name too, which makes it quicker to look up.
 """
 
 import itertools
@@ -81,7 +82,7 @@ class JobResolver:
             self._refuse_priority(entry, project)
         if not inventory.declare(entry, job_id := job.id):
             return {}
-        job = replace(job, terms=terms)
+        job = replace(job, terms=terms, project=project.name if project else job.project)
         return self._expand(entry, job, entry.matrix) if entry.matrix else {job_id: job}
 
     def _refuse_priority(self, entry: JobEntry, project: Project) -> None:
