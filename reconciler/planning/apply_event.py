@@ -360,6 +360,7 @@ def _ended(job: JobRecord, attempt: JobAttempt, event: e.Ended) -> JobRecord:
     folder_on, longest_run = folder_nodes(job), job.longest_run
     if event.how != "refused":
         folder_on, longest_run = after_running(job, attempt, min(event.at, attempt.stopped_at or event.at))
+    duration = round(event.at - attempt.started_at, 1)
     job = replace(
         job,
         attempt=None,
@@ -370,7 +371,7 @@ def _ended(job: JobRecord, attempt: JobAttempt, event: e.Ended) -> JobRecord:
         refused_by=event.refused_by,
         last_placements=attempt.placements,
         last_started_at=attempt.started_at,
-        last_duration=round(event.at - attempt.started_at, 1),
+        last_duration=duration,
         failed_rank=event.failed_rank,
         exit_code=event.exit_code,
         message=job.message if job.outcome else event.message,
@@ -383,8 +384,7 @@ def _ended(job: JobRecord, attempt: JobAttempt, event: e.Ended) -> JobRecord:
     if event.then == "requeue" or job.outcome:
         return job
     outcome = ("succeeded" if event.how == "succeeded" else "failed") if event.then == "finish" else None
-    ran_for = round(event.at - attempt.started_at, 1) if outcome else job.ran_for
-    return replace(job, outcome=outcome, claim=None, hold=None, ran_for=ran_for)
+    return replace(job, outcome=outcome, claim=None, hold=None, ran_for=duration if outcome else job.ran_for)
 
 
 def _changed_node(node: NodeRecord, event: e.NodeEvent, serial: int, now: float) -> NodeRecord:

@@ -24,6 +24,8 @@ from reconciler.planning.nodes.evictions import leaving_pods, repelled_by
 from reconciler.planning.nodes.node_info import rollout_of
 from reconciler.planning.world import World
 
+_COMMONEST = (e.Submitted, e.Started, e.Ended)  # quicker to rule out than by `isinstance`
+
 
 def predict(world: World, events: Iterable[e.Event] | None = None, lingering: Container[str] = ()) -> None:
     """Adds the reports that these events call for; with None, every report that the records still wait for.
@@ -33,12 +35,13 @@ def predict(world: World, events: Iterable[e.Event] | None = None, lingering: Co
     if events is None:
         jobs, nodes = list(world.records.jobs), list(world.records.nodes)
     else:
-        jobs = [
-            event.job
-            for event in events
-            if isinstance(event, e.StopOrdered) or (isinstance(event, e.Started) and event.folder_from)
-        ]
-        nodes = list(dict.fromkeys(event.node for event in events if isinstance(event, e.NodeEvent)))
+        jobs, named = [], dict[str, None]()
+        for event in events:
+            if type(event) is e.StopOrdered or (type(event) is e.Started and event.folder_from):
+                jobs.append(event.job)
+            elif type(event) not in _COMMONEST and isinstance(event, e.NodeEvent):
+                named[event.node] = None
+        nodes = list(named)
     for job_id in jobs:
         if (
             job_id not in lingering

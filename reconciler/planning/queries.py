@@ -194,6 +194,11 @@ def _replicas_on(world: World, name: str) -> Iterator[tuple[str, bool, Allocatio
             yield from ((booking.id, booking.state == "stopping", each.allocation) for each in replicas)
 
 
+def has_unusable_gpus(world: World, node: str) -> bool:
+    info = world.state.nodes.info(world.state.nodes.by_name[node])
+    return bool(info and info.unusable)
+
+
 def displacing_claims_on(world: World, node: str) -> list[str]:
     """The jobs that are about to start on a node, and for which others were stopped."""
     here = world.state.on_node[world.state.nodes.by_name[node]]

@@ -176,7 +176,12 @@ class World:
             (node.group for node in records.nodes.values()),
             *(project.quota for project in projects.values()),
         )
-        unit = unit_for({gpu.memory for report in self.reports.values() for gpu in report.hardware.gpus})
+        policies = [pool.policy for pool in desired.pools.values()]
+        policies += (node.policy for node in records.nodes.values())
+        policies += (node.order.target for node in records.nodes.values() if node.order)
+        unit = unit_for(
+            policies, (gpu.memory for each in self.reports.values() for gpu in each.hardware.gpus)
+        )
         labels = {name: report.labels | self.goals[name].labels for name, report in self.reports.items()}
         keeps_folders = not self.prerequisites.loses_folders
         packer = Packer(records.counters.mix)
@@ -279,16 +284,22 @@ class World:
                 is_moving = after and after.folder_from and not (after.stop or after.stranded)
                 (self.moving.add if is_moving else self.moving.discard)(job_id)
                 self.nodes_with_news.update(self.reports.keys() & set(sources))
-            (self.stranded.add if after and after.stranded else self.stranded.discard)(job_id)
-            (self.marked_idle.add if after and after.idle_for else self.marked_idle.discard)(job_id)
-            for placement in before.placements if before else ():
-                self.attempts_on[placement.node].pop(job_id, None)
-                if placement.node not in self._nodes_at_rest:
-                    self.nodes_with_news.add(placement.node)
-            for placement in after.placements if after else ():
-                self.attempts_on[placement.node][job_id] = None
-                if placement.node not in self._nodes_at_rest:
-                    self.nodes_with_news.add(placement.node)
+            if before:
+                self.stranded.discard(job_id)
+                self.marked_idle.discard(job_id)
+                for placement in before.placements:
+                    self.attempts_on[placement.node].pop(job_id, None)
+                    if placement.node not in self._nodes_at_rest:
+                        self.nodes_with_news.add(placement.node)
+            if after:
+                if after.stranded:
+                    self.stranded.add(job_id)
+                if after.idle_for:
+                    self.marked_idle.add(job_id)
+                for placement in after.placements:
+                    self.attempts_on[placement.node][job_id] = None
+                    if placement.node not in self._nodes_at_rest:
+                        self.nodes_with_news.add(placement.node)
         promised, promise = old and old.claim, new and new.claim
         if promised is not promise:
             for claim in (promised, promise):
@@ -371,11 +382,11 @@ class World:
         """As if a commit had added and removed these jobs."""
         rack_labels = self.state.racks.named
         for job in added:
-            if old := self.jobs.get(job.id):
+            if old := self.jobs.get(job_id := job.id):
                 rack_labels[old.terms.same_label] -= 1
             rack_labels[job.terms.same_label] += 1
-            self.jobs[job.id] = job
-            self.jobs_with_news[job.id] = None
+            self.jobs[job_id] = job
+            self.jobs_with_news[job_id] = None
         for job_id in removed:
             rack_labels[self.jobs.pop(job_id).terms.same_label] -= 1
             self.jobs_with_news[job_id] = None

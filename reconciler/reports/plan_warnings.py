@@ -107,7 +107,11 @@ def _job_of(diagnostic: Diagnostic) -> str:
 def _on_unusable_gpus(world: World) -> Iterator[tuple[str, str]]:
     for name, report in world.reports.items():
         record = world.records.nodes.get(name)
-        if record and (causes := unusable_gpus(report, record, world.goals[name])):
+        if (
+            record
+            and queries.has_unusable_gpus(world, name)
+            and (causes := unusable_gpus(report, record, world.goals[name]))
+        ):
             pieces = queries.gpu_pieces(world, name)
             for gpu in sorted(causes.keys() & range(len(pieces))):
                 for each in pieces[gpu]:

@@ -32,6 +32,7 @@ from reconciler.reports.simulation_results import JobResult, by_project, displac
 
 _BACK_OFF_ALLOWANCE = 600.0
 _MOST_CRON_RUNS = 100_000
+_PLAIN_STEP = StepOptions()
 _MOST_IDLE_INSTANTS = 200  # a window opens for ever, even if a drain that is held up lets nothing happen
 
 
@@ -199,24 +200,30 @@ class _Playback:
         return services
 
     def _settle(self) -> None:
-        while events := advance(self._world, StepOptions(no_hold_for=frozenset(self._untried)))[0]:
+        while events := advance(self._world, self._options())[0]:
             self._idle_instants = 0
-            if any(isinstance(event, e.JobEvent) for event in events):
-                self._last_news = self._world.now
             for event in events:
-                if isinstance(event, e.Started):
-                    self._started(self._results[event.job], event)
-                elif isinstance(event, e.StopOrdered):
-                    self._stopped(self._results[event.job], event)
-                elif isinstance(event, e.Ended):
-                    self._ended(self._results[event.job], event)
-                elif isinstance(event, e.ParentsChecked):
-                    self._results[event.job].check_parents(self._world.now, are_unmet=bool(event.unmet))
-                elif isinstance(event, e.Scheduled) and event.next_run is not None:
-                    self._scheduled(self._results[event.job], event.next_run)
-                elif isinstance(event, e.RunDue):
-                    self._run_due(self._results[event.job])
+                if isinstance(event, e.JobEvent):
+                    self._last_news = self._world.now
+                    self._follow(event)
             predict(self._world, events)
+
+    def _options(self) -> StepOptions:
+        return StepOptions(no_hold_for=frozenset(self._untried)) if self._untried else _PLAIN_STEP
+
+    def _follow(self, event: e.JobEvent) -> None:
+        if type(event) is e.Started:
+            self._started(self._results[event.job], event)
+        elif type(event) is e.StopOrdered:
+            self._stopped(self._results[event.job], event)
+        elif type(event) is e.Ended:
+            self._ended(self._results[event.job], event)
+        elif type(event) is e.ParentsChecked:
+            self._results[event.job].check_parents(self._world.now, are_unmet=bool(event.unmet))
+        elif type(event) is e.Scheduled and event.next_run is not None:
+            self._scheduled(self._results[event.job], event.next_run)
+        elif type(event) is e.RunDue:
+            self._run_due(self._results[event.job])
 
     def _has_run_at(self, at: float) -> bool:
         return at <= self._cron_until and self._cron_runs < _MOST_CRON_RUNS

@@ -109,8 +109,10 @@ class Vacancies(Struct):
     ) -> None:
         """`if_lent` is for jobs that may borrow held room. The room is only for a project that stands `below`."""
         for room, may_borrow in ((free, False), (if_lent, True)) if if_lent else ((free, None),):
+            if not (found := self._failed.with_gpus_in(node, room)):
+                continue
             new = cpu, memory, _ = max(room.cpu, 0), max(room.memory, 0), below
-            for alike, gpus in self._failed.with_gpus_in(node, room):
+            for alike, gpus in found:
                 if gpus <= most_gpus and may_borrow in (None, alike.may_borrow):
                     rooms = self._rooms.setdefault(alike, [])
                     for other in rooms:

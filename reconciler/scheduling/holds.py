@@ -300,9 +300,10 @@ class Holds:
         if hold.quota_depth < 0 and charge > account.quota:  # the larger than its share, the less its claim
             idle_for *= min(float(state.fair_shares().of(account)) / charge, 1)
         hold.lends_to_all = now >= record.since + idle_for
-        hold.is_open = False
+        is_open = False
         for other in hold.in_the_way:
-            hold.is_open |= other.last_start > record.serial and other.used <= other.quota > 0
+            is_open = is_open or (other.used <= other.quota > 0 and other.last_start > record.serial)
+        hold.is_open = is_open
         for wait in (idle_for, LONGEST_IDLE, state.settings.patience):
             if now < record.since + wait < self.wake_at:
                 self.wake_at = record.since + wait

@@ -17,8 +17,9 @@ def lowest(mask: int) -> int:
 def members(mask: int) -> Iterator[int]:
     if mask.bit_count() <= 8:  # quicker than writing out every digit
         while mask:
-            yield lowest(mask)
-            mask &= mask - 1
+            rest = mask & (mask - 1)
+            yield (mask ^ rest).bit_length() - 1
+            mask = rest
         return
     digits = bin(mask)[:1:-1]
     at = digits.find("1")

@@ -96,8 +96,10 @@ class Openings:
                 return EVERYONE
         unheld, held = self.failed.vacancies(), self.failed.vacancies()
         for node in nodes:
-            unheld.add(node, free := access.free_on(node), if_lent=node.free)
-            if free is not node.free:
+            if (free := access.free_on(node)) is node.free:
+                unheld.add(node, free)
+            else:
+                unheld.add(node, free, if_lent=node.free)
                 held.add(node, node.free)
         # A holder's project counts in every quota group: it may take room that is held there for a younger job.
         holders = (

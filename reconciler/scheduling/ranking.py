@@ -51,6 +51,8 @@ class Ranking:
 
     def update(self, leaf: Account, charge: int | None) -> None:
         """`charge` is that of its smallest waiting job; None where it has none."""
+        if charge is None and leaf not in self.of:
+            return
         if charge is not None and leaf.used <= leaf.quota:
             self.not_borrowing.add(leaf)
         else:
@@ -74,6 +76,8 @@ class Ranking:
         if self._has_departments:
             return self.projects() if standing == inf else []
         ranks, projects = self._children[None]
+        if not ranks or ranks[0].standing >= standing:
+            return []
         return projects[: bisect_left(ranks, standing, key=_standing)]
 
     def within_quota(self) -> list[Account]:

@@ -28,8 +28,12 @@ _model_and_memory = attrgetter("model", "memory")
 _mig_traits = attrgetter("model", "memory", "mig", "mig_profiles")
 
 
-def unit_for(gpu_sizes: Iterable[int]) -> int:
-    return lcm(MILLION, *range(1, mig.MOST_SLICES + 1), *filter(None, gpu_sizes))
+def unit_for(policies: Iterable[Policy], gpu_sizes: Iterable[int]) -> int:
+    """No finer than these policies can divide a GPU, as large integers are slower."""
+    modes = {MODE_TAKEN[each.schedule] for each in policies}
+    slices = range(1, mig.MOST_SLICES + 1) if "mig" in modes else ()
+    sizes = set(gpu_sizes) - {0} if modes & {"memory", "memory+compute"} else ()
+    return lcm(MILLION, *slices, *sizes)
 
 
 Slots = tuple[tuple[int, int], ...]

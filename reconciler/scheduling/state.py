@@ -290,8 +290,9 @@ class SchedulerState:
     def set_weights(self, factors: Mapping[str, float]) -> None:
         """`factors` has the part of its weight that each account keeps, where that is not all."""
         for account in self.accounts.all:
-            factor = factors.get(account.key)
-            weight = round(account.stated_weight * factor) if factor else account.stated_weight
+            weight = account.stated_weight
+            if weight and (factor := factors.get(account.key)):
+                weight = round(weight * factor) or 1
             if weight != account.weight:
                 account.weight = weight
                 account.note_standing()

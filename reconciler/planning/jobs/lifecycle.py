@@ -41,6 +41,15 @@ def reconcile_jobs(world: World, options: StepOptions) -> None:
         world.emit(_repo_changed(world))
         expire_namesakes(world)
     expire_removals(world)
+    if world.jobs_with_news:
+        _take_in_news(world, options)
+    limit_removals(world)
+    # A recount discards packing's cached scores, so it waits until a quarter of the jobs are new.
+    if world.records.counters.jobs_since_mix > len(world.records.jobs) // 4:
+        world.emit(e.MixCounted(count_mix(job.terms.request for job in world.jobs.values())))
+
+
+def _take_in_news(world: World, options: StepOptions) -> None:
     expiry = Expiry(world)
     arrivals = {
         job_id: job
@@ -52,10 +61,6 @@ def reconcile_jobs(world: World, options: StepOptions) -> None:
         world.submit(job_id, job)
     defer_jobs(world)
     world.jobs_with_news.clear()
-    limit_removals(world)
-    # A recount discards packing's cached scores, so it waits until a quarter of the jobs are new.
-    if world.records.counters.jobs_since_mix > len(world.records.jobs) // 4:
-        world.emit(e.MixCounted(count_mix(job.terms.request for job in world.jobs.values())))
 
 
 def _repo_changed(world: World) -> e.RepoChanged:

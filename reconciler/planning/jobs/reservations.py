@@ -5,6 +5,8 @@ from reconciler.planning.world import World
 
 
 def follow_reservations(world: World) -> None:
+    if not (world.desired.reservations or world.records.counters.reservations):
+        return
     declared, known = world.desired.reservations.values(), set(world.records.counters.reservations)
     in_force = {each.name for each in declared if each.start <= world.now < each.end}
     if in_force != known:
