@@ -1,5 +1,6 @@
 """What a machine is made of, and the labels detected from that."""
 
+from functools import lru_cache
 from typing import Literal
 
 from reconciler.model.gpu_models import short_model
@@ -66,21 +67,30 @@ class Hardware(Value, frozen=True):
     gpu_parts_per_replica: int = 0  # the most of those parts that one replica can be given; 0: all
 
     def detected_labels(self) -> dict[str, str]:
-        labels = {
-            "gpu-count": str(len(self.gpus)),
-            "cpu-cores": str(self.cpu // 1000),
-            "mem-gb": str(_nearest_gib(self.memory)),
-            "arch": self.arch,
-        }
-        if self.gpus:
-            labels["gpu-brand"] = "nvidia"
-            labels["gpu-model"] = short_model(self.gpus[0].model)
-            labels["gpu-mem-gb"] = str(_nearest_gib(self.gpus[0].memory))
-        if self.cuda_version:
-            labels["cuda-version"] = self.cuda_version
-        if self.driver_version:
-            labels["driver-version"] = self.driver_version
-        return labels
+        card = (self.gpus[0].model, self.gpus[0].memory) if self.gpus else None
+        versions = self.cuda_version, self.driver_version
+        return _labels(len(self.gpus), card, self.cpu, self.memory, self.arch, *versions).copy()
+
+
+@lru_cache(256)
+def _labels(
+    gpus: int, card: tuple[str, int] | None, cpu: int, memory: int, arch: str, cuda: str, driver: str
+) -> dict[str, str]:
+    labels = {
+        "gpu-count": str(gpus),
+        "cpu-cores": str(cpu // 1000),
+        "mem-gb": str(_nearest_gib(memory)),
+        "arch": arch,
+    }
+    if card:
+        labels["gpu-brand"] = "nvidia"
+        labels["gpu-model"] = short_model(card[0])
+        labels["gpu-mem-gb"] = str(_nearest_gib(card[1]))
+    if cuda:
+        labels["cuda-version"] = cuda
+    if driver:
+        labels["driver-version"] = driver
+    return labels
 
 
 def _nearest_gib(size: int) -> int:

@@ -104,7 +104,9 @@ class Account(Struct, eq=False):
         if not charge:
             self.gpuless_nodes |= node.bit
         elif left := self.gpus_on.get(node.index, 0) + charge:
-            self.gpus_on[node.index], self.gpu_nodes = left, self.gpu_nodes | node.bit
+            self.gpus_on[node.index] = left
+            if left == charge:
+                self.gpu_nodes |= node.bit
         else:
             del self.gpus_on[node.index]
             self.gpu_nodes ^= node.bit
@@ -231,4 +233,4 @@ class Accounts:
 
     def limits_on(self, job: Job, account: Account) -> tuple[Limit, ...]:
         limits = account.limits if job.terms.preemptible else account.limits + account.quotas
-        return (matrix, *limits) if (matrix := self.matrix_limit(job)) else limits
+        return (matrix, *limits) if job.max_parallel and (matrix := self.matrix_limit(job)) else limits

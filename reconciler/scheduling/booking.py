@@ -39,6 +39,7 @@ class Booking(Struct, eq=False):
     mask: int = 0  # its nodes
     limits: tuple[Limit, ...] = ()
     exceeds_share: bool = False  # of some node's CPU or memory
+    is_cheap: bool = False  # it is among its account's `cheap`
     _placements: tuple[Placement, ...] = ()
 
     def nodes(self) -> Collection[Node]:

@@ -26,7 +26,8 @@ class CheapVictims:
         self._capacity = capacity
         self._on_node = on_node
         self._now = -inf
-        self._ends: list[tuple[float, int, Booking]] = []  # a heap
+        self._dear_after: dict[float, list[Booking]] = {}
+        self._ends: list[float] = []  # those times, as a heap
         self._judged = 0  # nodes
         self._dear = 0  # those of them that can't be cleared
         self._node_ends: list[tuple[float, int]] = []  # a heap; the others are still cheap until then
@@ -39,11 +40,15 @@ class CheapVictims:
         if (until := self._cheap_until(booking)) < self._now:
             _drop(booking)
             return
-        if booking not in account.cheap:
+        if not booking.is_cheap:
+            booking.is_cheap = True
             account.cheap.add(booking, booking.mask)
             account.with_cheap_jobs.add(account)
-        if until < inf:
-            heappush(self._ends, (until, id(booking), booking))
+        if until in self._dear_after:
+            self._dear_after[until].append(booking)
+        elif until < inf:
+            self._dear_after[until] = [booking]
+            heappush(self._ends, until)
 
     def discard(self, booking: "Booking") -> None:
         if self._judged & booking.mask:
@@ -52,12 +57,12 @@ class CheapVictims:
 
     def advance_to(self, now: float) -> None:
         self._now = now
-        while self._ends and self._ends[0][0] < now:
-            booking = heappop(self._ends)[-1]
-            if booking in booking.account.cheap and self._cheap_until(booking) < now:
-                _drop(booking)
-                for each in booking.account.path:
-                    each.note_standing()
+        while self._ends and self._ends[0] < now:
+            for booking in self._dear_after.pop(heappop(self._ends)):
+                if booking.is_cheap and self._cheap_until(booking) < now:
+                    _drop(booking)
+                    for each in booking.account.path:
+                        each.note_standing()
 
     def _cheap_until(self, booking: "Booking") -> float:
         longest = self._max_work_lost / (booking.gpus or 1)
@@ -81,8 +86,8 @@ class CheapVictims:
 
 
 def _drop(booking: "Booking") -> None:
-    account = booking.account
-    if booking in account.cheap:
+    if booking.is_cheap:
+        booking.is_cheap, account = False, booking.account
         account.cheap.remove(booking)
         if not account.cheap:
             account.with_cheap_jobs.remove(account)

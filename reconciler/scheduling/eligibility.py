@@ -42,8 +42,9 @@ def candidate(state: SchedulerState, queued: QueuedJob, group: str) -> Candidate
     if state.reservations.coming:
         usable &= ~reduce(or_, state.reservations.closed_to(job).values(), 0)
     eligible = usable & scope.within(_headroom(limits)) if limits else usable
-    refused = state.nodes.mask_of(queued.past.refused_by) if queued.past.refused_by else 0
-    preferred = usable & ~refused or usable
+    preferred = usable
+    if queued.past.refused_by:
+        preferred = usable & ~state.nodes.mask_of(queued.past.refused_by) or usable
     avoided = scope.avoided | state.nodes.closing_under(job, state.now)
     return Candidate(queued, job.terms, account, scope, limits, usable, eligible, preferred, avoided)
 

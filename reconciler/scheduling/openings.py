@@ -301,7 +301,7 @@ class Openings:
         budget = state.settings.max_work_lost * state.unit
         for node in state.capacity.nodes_in(nodes):
             here, free = state.on_node[node], node.free
-            suspects = [each for each in here if each in each.account.cheap] if must_be_cheap else here
+            suspects = [each for each in here if each.is_cheap] if must_be_cheap else here
             if not suspects or (needed and node.free_gpus + sum(map(_charge, suspects)) < needed):
                 continue
             prices = []  # of each job's GPUs here: the seconds that it would lose, and how many

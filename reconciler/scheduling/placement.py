@@ -65,7 +65,9 @@ class Placer:
             mask = self._domain(terms, mask, job.avoided)
         not_ready = self._exiting | self._state.nodes.arriving
         if terms.replicas == 1:
-            return self._take_all([self._best(job, mask, not_ready)])
+            if replica := self._best(job, mask, not_ready):
+                self._capacity.take(replica)
+            return [replica] if replica else None
         placed = self._take_all(self._best(job, mask, not_ready) for _ in range(terms.replicas))
         if placed or not mask & not_ready:
             return placed
@@ -123,16 +125,19 @@ class Placer:
                 mask &= racks.in_use[key]
         if not (best := capacity.best(request, mask)):
             return None
-        node = capacity.nodes[lowest(best)]
-        is_shared = request.gpus and node.free.slots != node.empty.slots
-        if best & job.account.gpu_nodes:
-            best &= job.account.gpu_nodes
-        elif is_shared and (own := capacity.best(request, mask & job.account.gpu_nodes)):
-            extra = capacity.stranded(request, capacity.nodes[lowest(own)]) - capacity.stranded(request, node)
-            best = own if extra <= STRANDING_TOLERATED else best
+        best = best & job.account.gpu_nodes or self._beside_its_project(job, mask, best) or best
         for in_use in racks.in_use.values():  # it costs nothing, and a gang may yet ask for any of them
             best = best & in_use or best
         return capacity.nodes[lowest(best)]
+
+    def _beside_its_project(self, job: Candidate, mask: int, best: int) -> int:
+        """Its project's nodes that are nearly as good as the best, unless that is a whole node."""
+        request, capacity = job.terms.request, self._capacity
+        if not (request.gpus and (own := capacity.best(request, mask & job.account.gpu_nodes))):
+            return 0
+        node = capacity.nodes[lowest(best)]
+        extra = capacity.stranded(request, capacity.nodes[lowest(own)]) - capacity.stranded(request, node)
+        return own if node.free.slots != node.empty.slots and extra <= STRANDING_TOLERATED else 0
 
     def _beside_exiting_jobs(self, request: Request, mask: int) -> Iterator[ReplicaPlacement]:
         for node_class in self._capacity.fitting(request) if mask & self._exiting else ():

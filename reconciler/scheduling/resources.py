@@ -298,7 +298,9 @@ class NodeType:
         return link_quality(self.links, [at for at, _, _ in allocation.slots]) if self.links else (0, 0)
 
 
+@lru_cache(_ROOMS_REMEMBERED)
 def _with_cpu_and_memory(gpus: Allocation, request: Request) -> Allocation:
+    """One object for all that are equal, as with rooms."""
     return Allocation(request.cpu, request.memory, gpus.slots, gpus.charge)
 
 
