@@ -37,11 +37,12 @@ class Membership:
 
     def pools_of(self, node: str, reported_labels: Mapping[str, str] | None) -> list[str]:
         """Every pool that matches. With no reported labels, pools with a selector are left out."""
-        pools = {name for pattern, name in self._globbed if pattern.match(node)}
-        pools.update(self._named.get(node, ()))
+        pools = [name for pattern, name in self._globbed if pattern.match(node)]
+        if node in self._named:
+            pools += self._named[node]
         if reported_labels is not None:
-            pools.update(name for selector, name in self._selecting if selects(selector, reported_labels))
-        return sorted(pools)
+            pools += (name for selector, name in self._selecting if selects(selector, reported_labels))
+        return pools if len(pools) < 2 else sorted(set(pools))
 
 
 def policy_labels(cluster: Cluster, policy: Policy) -> dict[str, str]:

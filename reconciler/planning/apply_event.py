@@ -361,9 +361,18 @@ def _ended(job: JobRecord, attempt: JobAttempt, event: e.Ended) -> JobRecord:
     if event.how != "refused":
         folder_on, longest_run = after_running(job, attempt, min(event.at, attempt.stopped_at or event.at))
     duration = round(event.at - attempt.started_at, 1)
-    job = replace(
+    outcome, ran_for, claim, hold = job.outcome, job.ran_for, job.claim, job.hold
+    if event.then != "requeue" and not outcome:
+        claim = hold = None
+        if event.then == "finish":
+            outcome, ran_for = "succeeded" if event.how == "succeeded" else "failed", duration
+    return replace(
         job,
         attempt=None,
+        outcome=outcome,
+        ran_for=ran_for,
+        claim=claim,
+        hold=hold,
         folder_on=folder_on,
         old_copies=job.old_copies if folder_on == job.folder_on else {},
         longest_run=0.0 if event.then == "finish" else longest_run,
@@ -381,10 +390,6 @@ def _ended(job: JobRecord, attempt: JobAttempt, event: e.Ended) -> JobRecord:
         not_before=event.not_before,
         stopped_idle=attempt.stop == "idle" and event.then != "finish" and attempt.run_hash == job.run_hash,
     )
-    if event.then == "requeue" or job.outcome:
-        return job
-    outcome = ("succeeded" if event.how == "succeeded" else "failed") if event.then == "finish" else None
-    return replace(job, outcome=outcome, claim=None, hold=None, ran_for=duration if outcome else job.ran_for)
 
 
 def _changed_node(node: NodeRecord, event: e.NodeEvent, serial: int, now: float) -> NodeRecord:

@@ -4,7 +4,7 @@ It repeats the planner's step, and `predict` answers each one as well-behaved no
 As `apply` takes the same steps, the preview is what will happen.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -88,12 +88,14 @@ def what_if(world: World, desired: DesiredState, *edited: Job) -> tuple[World, l
     return copy, run_to_rest(copy, StepOptions())
 
 
-def pending(world: World) -> Iterator[Pending]:
-    reasons, jobs, records = PendingReasons(world), world.jobs, world.records.jobs
+def pending(world: World) -> list[Pending]:
+    reasons, records = PendingReasons(world), world.records.jobs
     waiting = [
-        each for each, job in jobs.items() if (record := records.get(each)) and is_pending(job, record)
+        reasons.of(job_id, job, record)
+        for job_id, job in world.jobs.items()
+        if (record := records.get(job_id)) and is_pending(job, record)
     ]
-    return (reasons.of(each, jobs[each], records[each]) for each in sorted(waiting, key=natural_key))
+    return sorted(waiting, key=lambda each: natural_key(each.job))
 
 
 def shares(world: World, used_before: Mapping[tuple[str, str], float] | None = None) -> list[Share]:

@@ -14,6 +14,7 @@ from reconciler.scheduling.capacity import Node, ReplicaPlacement
 from reconciler.scheduling.queue import QueuedJob
 
 age_order = attrgetter("started_at", "serial")
+_node = attrgetter("node")
 
 
 class Booking(Struct, eq=False):
@@ -43,11 +44,11 @@ class Booking(Struct, eq=False):
     _placements: tuple[Placement, ...] = ()
 
     def nodes(self) -> Collection[Node]:
-        return dict(self.replicas)
+        return dict.fromkeys(map(_node, self.replicas))
 
     def placements(self) -> tuple[Placement, ...]:
         if not self._placements:
-            self._placements = tuple([node.type.placement(node.name, each) for node, each in self.replicas])
+            self._placements = tuple(map(_placement, self.replicas))
         return self._placements
 
     def reorder(self, replicas: list[ReplicaPlacement]) -> None:
@@ -58,3 +59,7 @@ class Booking(Struct, eq=False):
         """The running time that a stop would throw away."""
         ran, interval = now - self.started_at, self.checkpoint_interval
         return 0.0 if ran < 0 else ran if ran < interval else interval
+
+
+def _placement(replica: ReplicaPlacement) -> Placement:
+    return replica.node.type.placement(replica.node.name, replica.allocation)

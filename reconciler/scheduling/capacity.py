@@ -8,7 +8,7 @@ from bisect import insort
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from math import inf
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct
 
@@ -40,7 +40,7 @@ class Node(Struct, eq=False):
     node_class: "NodeClass | None" = None
 
 
-class ReplicaPlacement(NamedTuple):
+class ReplicaPlacement(Struct, frozen=True):
     node: Node
     allocation: Allocation
 

@@ -76,7 +76,7 @@ class Drafts:
         state.queue.discard(draft.id)
         draft.was_held = draft.id in state.holds
         for hold in access.yields_to:
-            if any(node in hold.nodes for node, _ in replicas):
+            if any(each.node in hold.nodes for each in replicas):
                 draft.yields_to += (hold.holder.queued.id,)
         state.book(draft, taken=True)
         if access.held & draft.mask:  # whoever may displace it can now have room that was kept from them

@@ -315,10 +315,9 @@ class Openings:
                 if not (lends_gpus or (is_owed and booking.exceeds_share)):
                     continue
                 if not (booking.protected or is_too_young(booking, self._context)):
-                    held = [
-                        each if lends_gpus else Allocation(each.cpu, each.memory, (), replicas=0)
-                        for _, each in here[booking]
-                    ]
+                    held = [each.allocation for each in here[booking]]
+                    if not lends_gpus:
+                        held = [Allocation(each.cpu, each.memory, (), replicas=0) for each in held]
                     freed.setdefault(standing, []).extend(held)
                     if has_a_budget:
                         prices.append((booking.seconds_at_risk(now), amount := sum(map(_charge, held))))

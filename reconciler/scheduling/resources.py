@@ -269,7 +269,7 @@ class NodeType:
             slots = [self.slots[at] for at, _, _ in allocation.slots]
             gpus = tuple(slot.gpu for slot in slots)
             place = self._places[allocation] = gpus, slots[0].instance if slots else None
-        return Placement(node, *place)
+        return Placement(node, place[0], place[1])
 
     def without(
         self, gpus: frozenset[int], cpu: int = 0, memory: int = 0, max_replicas: int | None = None

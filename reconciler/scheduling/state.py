@@ -29,11 +29,11 @@ _serial = attrgetter("serial")
 
 def _has_room(booking: Booking, free: dict[Node, FreeResources]) -> bool:
     """On these of its nodes."""
-    for node, allocation in booking.replicas if free else ():
-        if node in free:
-            if not free[node].holds(allocation):
+    for replica in booking.replicas if free else ():
+        if (node := replica.node) in free:
+            if not free[node].holds(replica.allocation):
                 return False
-            free[node] = free[node].less(allocation)
+            free[node] = free[node].less(replica.allocation)
     return True
 
 
@@ -106,7 +106,7 @@ class SchedulerState:
         for replica in booking.replicas:
             if not (here := self.on_node[replica.node]):
                 self.racks.toggle(replica.node.index)
-            here.setdefault(booking, []).append(replica)
+            here[booking] = [*here[booking], replica] if booking in here else [replica]
             booking.account.count_on(replica.node, replica.allocation.charge)
             if not taken:
                 self.capacity.take(replica)
@@ -138,12 +138,8 @@ class SchedulerState:
         """Books it as the records have it, or makes a draft a claim or a start, or a claim a start."""
         is_booked = self.bookings.get(booking.id) is booking
         if is_booked:
-            if (booking.state, booking.serial, booking.protected, booking.is_idle) == (
-                state,
-                serial,
-                protected,
-                is_idle,
-            ):
+            is_same = booking.state == state and booking.serial == serial
+            if is_same and booking.protected == protected and booking.is_idle == is_idle:
                 return
             self._unindex(booking)
         booking.state, booking.serial, booking.protected = state, serial, protected
@@ -157,18 +153,17 @@ class SchedulerState:
             self.book(booking)
 
     def _measure(self, booking: Booking) -> None:
-        job = booking.job
-        booking.charge = booking.mask = 0
-        for node, allocation in booking.replicas:
-            booking.charge += allocation.charge
-            booking.mask = (
-                booking.mask | node.bit if booking.mask else node.bit
-            )  # `0 |` would copy a large int
-            cpu, memory = allocation.cpu, allocation.memory
-            if (cpu or memory) and any(node.type.beyond_share(node.empty, allocation.charge, cpu, memory)):
+        charge = mask = 0
+        for replica in booking.replicas:
+            node, held = replica.node, replica.allocation
+            charge += held.charge
+            mask = mask | node.bit if mask else node.bit  # `0 |` would copy a large int
+            if (held.cpu or held.memory) and any(
+                node.type.beyond_share(node.empty, held.charge, held.cpu, held.memory)
+            ):
                 booking.exceeds_share = True
-        booking.gpus = booking.charge / self.unit
-        booking.limits = self.accounts.limits_on(job, booking.account)
+        booking.charge, booking.mask, booking.gpus = charge, mask, charge / self.unit
+        booking.limits = self.accounts.limits_on(booking.job, booking.account)
 
     def checkpoint_interval(self, job: Job) -> float:
         """Infinite where the job saves nothing, or only in a folder that goes when it stops."""
@@ -177,19 +172,24 @@ class SchedulerState:
 
     def _count(self, booking: Booking, sign: int) -> None:
         account, priority = booking.account, booking.job.terms.priority
+        charge = sign * booking.charge
         for each in account.path:
-            each.used += sign * booking.charge
+            each.used += charge
             each.note_standing()
         if booking.job.owner or not booking.charge:
             self.owners.count(account, booking.job.owner, booking.charge, sign)
         for limit in booking.limits:
             limit.used += sign * limit.amount(booking.charge)
             self.queue.note_use(limit)
-        self._outranked.pop(account, None)
+        if account in self._outranked:
+            del self._outranked[account]
         priorities = self.priorities[account]
-        priorities[priority] = priorities.get(priority, 0) + sign
-        self.queue.priorities_seen.add(priority)
-        if not priorities[priority]:
+        if priority not in priorities:
+            priorities[priority] = 1
+            self.queue.priorities_seen.add(priority)
+        elif alike := priorities[priority] + sign:
+            priorities[priority] = alike
+        else:
             del priorities[priority]
         for holder in booking.yields_to:
             loans = self._loans.setdefault(holder, {})
@@ -200,7 +200,7 @@ class SchedulerState:
             self.exceeding_shares += sign
         if booking.job.restart == "always":
             self.services += sign
-        self.charged += sign * booking.charge
+        self.charged += charge
         self.note_change(account.name)
         if sign < 0:
             self.changes.release(account, booking.mask, booking.charge, is_limited=bool(booking.limits))

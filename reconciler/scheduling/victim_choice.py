@@ -174,7 +174,8 @@ class VictimChoice:
         cpu, memory = request.cpu and request.cpu - free.cpu, request.memory and request.memory - free.memory
         for booking in suspects:
             gpus = 0
-            for _, allocation in here[booking]:
+            for replica in here[booking]:
+                allocation = replica.allocation
                 gpus, cpu, memory = gpus + allocation.charge, cpu - allocation.cpu, memory - allocation.memory
             if gpus and (booking.account in self._claimant.losers or booking in self._claimant.by_right):
                 prices.append((cost(booking, now) / gpus, gpus))

@@ -134,7 +134,7 @@ def _still_valid(world: World, booking: Booking, claim: Claim) -> bool:
         and not _would_leave_its_checkpoint(world, booking)
         and not world.state.reservations.has_become_too_late(booking, claim.since)
         and any(booking.mask & domain == booking.mask for domain in nodes.domains(terms, scope.mask))
-        and all(node.free.plus(allocation).holds(allocation) for node, allocation in booking.replicas)
+        and all(each.node.free.plus(each.allocation).holds(each.allocation) for each in booking.replicas)
         and not any(limit.amount(booking.charge) and limit.used > limit.most for limit in booking.limits)
     )
 
