@@ -51,8 +51,6 @@ class Ranking:
 
     def update(self, leaf: Account, charge: int | None) -> None:
         """`charge` is that of its smallest waiting job; None where it has none."""
-        if charge is None and leaf not in self.of:
-            return
         if charge is not None and leaf.used <= leaf.quota:
             self.not_borrowing.add(leaf)
         else:

@@ -47,3 +47,14 @@ def test_a_holder_takes_room_that_is_held_for_a_younger_job_in_another_group(few
     end_attempt(world, "c/y0", interrupted=False)
     run_to_rest(world, StepOptions())
     assert world.records.jobs["a/older"].attempt
+
+
+def test_a_department_moves_up_when_a_job_ends_in_a_project_with_none_waiting():
+    lab = Lab().pool(gpus=3).projects(x=0, y=0)
+    for project, department in ("ax", "bx", "cy", "dy"):
+        lab.put("Project", project, parent=department)
+    lab.job("a/ends", 2).job("d/stays").after(7200).job("b/j").job("c/j").after(10)
+    world = World(lab.desired, lab.observed, lab.now, CALENDAR)
+    assert not run_to_rest(world, StepOptions())
+    end_attempt(world, "a/ends", interrupted=False)
+    assert [each.job for each in run_to_rest(world, StepOptions())] == ["b/j", "c/j"]
