@@ -20,6 +20,7 @@ def _stem_key(stem: str) -> str:
 
 
 def _with_length(digits: str) -> str:
+    """A number that sorts as text: where a digit would, then by its length as one character, then by its digits."""
     digits = digits.lstrip("0")
     return f"0{chr(len(digits))}{digits}"
 

@@ -87,8 +87,17 @@ class Blockers:
         blocker = self._known.get(key) or self._known.setdefault(key, self._find(queued, has_hold))
         if blocker.cause != "hold":
             return blocker
-        # Whom a hold keeps out depends on more of the job.
-        own_key = blocker, job.project, terms, record.first_seen, job.owner
+        # Whom a hold keeps out depends on more of the job, and within the holder's project on its place in the queue.
+        place = queued.order if job.project in self._world.scheduler.holds.projects else record.first_seen
+        own_key = (
+            blocker,
+            job.project,
+            terms,
+            place,
+            job.owner,
+            job.grace_period,
+            job.launch.has_outside_storage,
+        )
         if own_key not in self._known:
             held_for = tuple(sorted(set(kept_out_by(self._world, queued))))
             self._known[own_key] = replace(blocker, held_for=held_for)

@@ -157,10 +157,16 @@ class World:
 
     def _is_at_rest(self, name: str) -> bool:
         """Whether a step would find nothing to do for the node, whichever jobs are on it."""
+        return self.is_as_wanted(name) and not self.records.nodes[name].taints
+
+    def is_as_wanted(self, name: str) -> bool:
+        """Whether the node is in service, and both its record and its labels are as the repo wants them."""
         record = self.records.nodes.get(name)
-        if record is None or record.taints:
-            return False
-        return self.goals[name].is_met(record) and not drifted_labels(self.reports[name], record)
+        return (
+            record is not None
+            and self.goals[name].is_met(record)
+            and not drifted_labels(self.reports[name], record)
+        )
 
     def _is_emptying(self, name: str) -> bool:
         attempts = (self.records.jobs[job_id].attempt for job_id in self.attempts_on.get(name, ()))
@@ -179,9 +185,7 @@ class World:
         policies = [pool.policy for pool in desired.pools.values()]
         policies += (node.policy for node in records.nodes.values())
         policies += (node.order.target for node in records.nodes.values() if node.order)
-        unit = unit_for(
-            policies, (gpu.memory for each in self.reports.values() for gpu in each.hardware.gpus)
-        )
+        unit = unit_for(policies, (report.hardware for report in self.reports.values()))
         labels = {name: report.labels | self.goals[name].labels for name, report in self.reports.items()}
         keeps_folders = not self.prerequisites.loses_folders
         packer = Packer(records.counters.mix)

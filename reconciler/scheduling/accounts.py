@@ -16,6 +16,7 @@ from reconciler.scheduling.by_standing import ByStanding
 from reconciler.scheduling.capacity import Node
 
 _NO_WEIGHT = 1e15  # above every standing of an account that has a weight
+_WEIGHT_SCALE = 1000  # past use lowers a weight by thousandths, and it stays whole
 _leaves = attrgetter("leaves")
 
 
@@ -214,7 +215,7 @@ class Accounts:
             each.leaves.append(account)
 
     def _open(self, project: Project, parent: Account, quota: int, weight: int | None) -> Account:
-        weight = ((quota or MILLION) if weight is None else weight) * self._millionth
+        weight = ((quota or MILLION) if weight is None else weight) * self._millionth * _WEIGHT_SCALE
         key = f"{parent.group}/{project.name}{'/own' if parent.name == project.name else ''}"
         account = Account(project.name, parent.group, quota * self._millionth, weight, parent, key, weight)
         account.path = (*parent.path, account)

@@ -66,9 +66,8 @@ class NodeClass(Struct, eq=False):
     type: NodeType
     free: FreeResources
     free_gpus: int
-    scores: dict[
-        Request, _Score | Literal[False]
-    ]  # False: it doesn't fit. The next such class takes these over
+    # False where the request doesn't fit. The next class with the same type and resources inherits them.
+    scores: dict[Request, _Score | Literal[False]]
     serial: int
     mask: int
 

@@ -33,7 +33,7 @@ class CheapVictims:
         self._node_ends: list[tuple[float, int]] = []  # a heap; the others are still cheap until then
 
     def update(self, booking: "Booking") -> None:
-        """It is new, or has started."""
+        """It has been booked, or its state has changed."""
         if self._judged & booking.mask:
             self._judged &= ~booking.mask
         account = booking.account

@@ -24,7 +24,7 @@ _NO_CHARGES: Mapping[Account, int] = MappingProxyType({})
 
 @lru_cache(256)
 def order_from(priority: int, first_seen: int = 0) -> Order:
-    """Before any job that has this priority and was first seen then."""
+    """Sorts before any job that has this priority and was first seen then. A priority has at most 32 bits."""
     return f"{2**32 - priority:09x}{first_seen:012x}"
 
 

@@ -28,12 +28,14 @@ _model_and_memory = attrgetter("model", "memory")
 _mig_traits = attrgetter("model", "memory", "mig", "mig_profiles")
 
 
-def unit_for(policies: Iterable[Policy], gpu_sizes: Iterable[int]) -> int:
+def unit_for(policies: Iterable[Policy], machines: Iterable[Hardware]) -> int:
     """No finer than these policies can divide a GPU, as large integers are slower."""
     modes = {MODE_TAKEN[each.schedule] for each in policies}
     slices = range(1, mig.MOST_SLICES + 1) if "mig" in modes else ()
-    sizes = set(gpu_sizes) - {0} if modes & {"memory", "memory+compute"} else ()
-    return lcm(MILLION, *slices, *sizes)
+    parts: set[int] = set()
+    for machine in machines if modes & {"memory", "memory+compute"} else ():
+        parts.update([gpu.memory for gpu in machine.gpus], [machine.gpu_parts])
+    return lcm(MILLION, *slices, *parts - {0})
 
 
 Slots = tuple[tuple[int, int], ...]

@@ -65,9 +65,8 @@ class SchedulerState:
         self.reservations = Reservations(self)
         self.holds: dict[str, Hold] = {}
         self.bookings: dict[str, Booking] = {}
-        self.promised: deque[Booking] = (
-            deque()
-        )  # by serial: the claims, and then the drafts in the order decided
+        self.promised: deque[Booking] = deque()
+        """By serial: the claims, and then the drafts in the order decided."""
         self.running: defaultdict[tuple[int, float], list[Booking]] = defaultdict(list)
         """By charge and checkpoint interval, oldest first. So each list is in the order of the work at risk."""
         self.on_node: defaultdict[Node, dict[Booking, list[ReplicaPlacement]]] = defaultdict(dict)
@@ -81,7 +80,7 @@ class SchedulerState:
         self._outranked: defaultdict[Account, dict[int, dict[Booking, None]]] = defaultdict(dict)
         self._loans: dict[str, dict[Booking, None]] = {}  # by the job whose held room they have borrowed
         self.exceeding_shares = 0  # bookings
-        self.services = 0  # bookings
+        self.services = 0  # bookings of jobs with `restart: always`
         self.charged = 0  # to all accounts together
         self.booking_changes = 0
         self.now = -inf
@@ -290,9 +289,8 @@ class SchedulerState:
     def set_weights(self, factors: Mapping[str, float]) -> None:
         """`factors` has the part of its weight that each account keeps, where that is not all."""
         for account in self.accounts.all:
-            weight = account.stated_weight
-            if weight and (factor := factors.get(account.key)):
-                weight = round(weight * factor) or 1
+            factor = factors.get(account.key)
+            weight = round(account.stated_weight * factor) if factor else account.stated_weight
             if weight != account.weight:
                 account.weight = weight
                 account.note_standing()
@@ -360,7 +358,7 @@ class SchedulerState:
 
     def fair_shares(self) -> FairShares:
         """A job that could run in several groups counts as demand in each."""
-        self.ranking()
+        self.ranking()  # which notes the accounts that have changed
         shares = self._fair_shares
         if not shares.gpus:
             shares.set_gpus({root: self.nodes.gpus_in(group) for group, root in self.accounts.roots.items()})

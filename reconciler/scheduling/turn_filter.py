@@ -29,7 +29,6 @@ from reconciler.scheduling.state import SchedulerState
 from reconciler.scheduling.victim_search import might_make_room
 
 ANYWHERE = Opening(-1, -1)
-_NO_CLASSES: set[JobClass] = set()
 
 _Way = Callable[[Opening, Ranking], Gainers | None]
 
@@ -128,7 +127,7 @@ class TurnFilter:
         return in_order[at]
 
     def _take_in_changes(self) -> None:
-        """Only before a job that has failed is passed over or tried again, so a run of new jobs costs one look."""
+        """Finds the jobs that have failed, but might gain by what has changed since the last call."""
         changes, rushes, has_started = self._state.changes, self._rushes, self._rushes_are_stale
         if not (has_started or changes.freed or changes.exposed or changes.grown):
             return
@@ -162,19 +161,18 @@ class TurnFilter:
 
     def turns(self, account: Account, classes: list[JobClass], first: int) -> Iterator[tuple[int, Opening]]:
         """Positions in `classes`, which are all of its backlog. The caller goes on only if a turn has failed."""
-        start = first
-        if first < len(classes) and account not in (job_class := classes[first]).failed_in:
+        # A new class has its turn whatever has changed. So while such turns succeed, nobody has to look at that.
+        is_new = first < len(classes) and account not in classes[first].failed_in
+        if is_new:
             yield first, ANYWHERE
-            self._take_in_changes()
+        self._take_in_changes()
+        if is_new:
             self._note_failure(
-                account, job_class, displacement.tolerance(job_class.first_seen, self._context)
+                account, classes[first], displacement.tolerance(classes[first].first_seen, self._context)
             )
-            start += 1
-        else:
-            self._take_in_changes()
-        state, changes, used = self._state, self._state.changes, account.used
+        state, changes, used, start = self._state, self._state.changes, account.used, first + is_new
         used_before, standing = changes.relieved.get(account, 0), -inf
-        hopeful = named = self._named.get(account, _NO_CLASSES)
+        hopeful = named = self._named.get(account) or set()
         for rush in self._rushes.values():
             if account not in rush.tried_by:
                 gainers = rush.gainers
@@ -221,8 +219,7 @@ class TurnFilter:
                 else:
                     yield at, opening
                     failed.setdefault((state.queue.shape_of(job_class), tolerance), []).append(request)
-            if named:
-                named.discard(job_class)
+            named.discard(job_class)
             self._note_failure(account, job_class, tolerance)
         if not first:  # so each of its classes has now seen all that has changed
             self._named.pop(account, None)

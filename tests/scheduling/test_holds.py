@@ -7,7 +7,7 @@ import pytest
 
 from reconciler.calendars import CALENDAR
 from reconciler.reports.forecast import forecast
-from tests.support.clusters import Lab, reasons, starts, stops
+from tests.support.clusters import DAY, Lab, reasons, starts, stops
 
 
 def crowded(**spec):
@@ -156,3 +156,11 @@ def test_a_hold_keeps_nothing_of_a_past_step_alive():
     del world
     gc.collect()
     assert node_type() is None
+
+
+def test_a_job_is_told_only_of_the_holds_that_keep_it_out():
+    lab = Lab().pool(count=2, gpus=2).projects(b=0, c=3).put("Project", "a", quota=0, minRuntime="5m")
+    lab.jobs("c", 3, preemptible=False).after(10).job("b/big", 2).after(2 * DAY)
+    found = reasons(lab.job("a/j2").job("a/j5", 2).job("a/j10").plan())
+    assert found["a/j2"] == "the free room is held for b/big"
+    assert found["a/j10"] == "the free room is held for a/j5, b/big"

@@ -5,6 +5,7 @@ import pytest
 
 from reconciler.calendars import CALENDAR
 from reconciler.control.inspecting.snapshots import read_snapshot, snapshot_of
+from reconciler.model.events import WeightsUpdated
 from reconciler.reports.forecast import forecast
 from tests.support.clusters import DAY, HOUR, Lab, stops
 
@@ -98,3 +99,15 @@ def test_a_commit_and_a_snapshot_reproduce_the_plan(tmp_path):
     plan = forecast(lab.desired, observed, observed.at, CALENDAR).plan
     assert len(stops(plan)) > 8
     assert msgspec.json.encode(plan) == msgspec.json.encode(lab.plan())
+
+
+@pytest.mark.parametrize("weight", ["0.000001", "1", "1000"])
+def test_past_use_counts_the_same_whatever_the_size_of_equal_weights(weight):
+    lab = Lab().pool(gpus=9).fair_share(halfLife="7d")
+    lab.put("Project", "a", quota=0, weight=weight).put("Project", "b", quota=0, weight=weight).apply()
+    lab.commit([WeightsUpdated({"default/a": 0.6})])
+    plan, _ = forecast(lab.jobs("a", 9).jobs("b", 9).desired, lab.observed, lab.now, CALENDAR)
+    assert {each.name: (each.after, each.weight_factor) for each in plan.projects} == {
+        "a": (3, 0.6),
+        "b": (6, 1),
+    }

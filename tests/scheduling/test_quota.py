@@ -3,7 +3,10 @@
 from statistics import mean
 
 import pytest
+from msgspec.structs import replace
 
+from reconciler.calendars import CALENDAR
+from reconciler.reports.forecast import forecast
 from tests.support.clusters import DAY, HOUR, Lab, reasons, starts, stops
 from tests.support.workloads import by_job, line, play
 
@@ -122,3 +125,18 @@ def test_a_large_job_starts_in_bounded_time_among_jobs_beyond_quota(quota):
     start, attempts = by_job(played, "start", "attempts")["e/gang"]
     assert start <= 12 * HOUR + (60 if quota else DAY + 6 * HOUR)
     assert attempts == 1
+
+
+@pytest.mark.parametrize("slices", [3, 4, 7, 11])
+def test_all_the_slices_of_a_gpu_use_exactly_a_quota_of_one(slices):
+    """As on Kubernetes, where a device plugin hands a shared GPU out in equal parts."""
+    lab = (
+        Lab().put("GpuPolicy", "shared", schedule="share").pool(gpus=2, gpuPolicy="shared").projects(a=1, b=1)
+    )
+    for project in "ab":
+        lab.jobs(project, 2 * slices, resources={"gpuMemory": "1Gi"})
+    report = lab.observed.nodes["gpu-0"]
+    sliced = replace(report, hardware=replace(report.hardware, gpu_parts=slices, gpu_parts_per_replica=1))
+    plan, world = forecast(lab.desired, replace(lab.observed, nodes={"gpu-0": sliced}), lab.now, CALENDAR)
+    assert len(starts(plan)) == 2 * slices
+    assert not world.records.counters.shares.below_since

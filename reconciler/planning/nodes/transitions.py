@@ -53,7 +53,7 @@ def reconcile_nodes(world: World, options: StepOptions) -> None:
 
 
 def _sweep(world: World, options: StepOptions) -> None:
-    """Visits the nodes with news, by name.
+    """Visits the nodes with news, by name, but for those that are still at rest.
 
     A later node that gets news on the way joins in, so that a kept `World` decides as a new one would.
     """
@@ -100,7 +100,8 @@ class _NodeStep:
         world.blocked.pop(name, None)
         world.await_window(name, 0.0)
         rank = None
-        if (record := world.records.nodes.get(name)) and self._needs_nothing(record):
+        record = world.records.nodes.get(name)
+        if world.is_as_wanted(name):
             self._evict_untolerating()
         elif record or self._adopt():
             self._record_reset_result()
@@ -121,10 +122,6 @@ class _NodeStep:
                     self._finish()
             self._evict_untolerating()
         world.budgets.wait(name, rank)
-
-    def _needs_nothing(self, record: NodeRecord) -> bool:
-        """The common case, as a node has news whenever a job starts or ends on it."""
-        return self._goal.is_met(record) and not drifted_labels(self._report, record)
 
     def _adopt(self) -> bool:
         """Gives a new node a record. One whose label shows the wanted policy is trusted, and needs no reset."""
