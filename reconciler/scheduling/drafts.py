@@ -36,6 +36,7 @@ class Drafts:
         self._serial = context.serial
         self.victims_of: dict[Booking, list[Booking]] = {}  # by draft, the running jobs to stop for it
         self._claimants: defaultdict[Account, set[Booking]] = defaultdict(set)  # those, by top-level account
+        self._spare_quota: dict[str, int] = {}  # by claimant, what its project had left once it had its room
         self._displacements = self._reviewed = 0
         self.projects: set[str] = set()  # that got a draft, even if it was taken back
 
@@ -104,6 +105,7 @@ class Drafts:
         claimant = self.place(job, found.mask, access)
         assert claimant, "the search has counted the room"
         self._stop_for(claimant, running)
+        self._spare_quota[claimant.id] = min([each.quota - each.used for each in job.account.path])
         self._displacements += 1
         stops_before = self._stops() if 0 < len(earlier) < STOPS_RECONSIDERED else 0
         for each in earlier:
@@ -171,17 +173,12 @@ class Drafts:
 
         Other drafts in the way queue again, unless it `keeps_starts`.
         """
-        state, projects = self._state, {each.account.path[0] for each in victims}
+        state = self._state
         again = [state.bookings[each.id] for each in victims if each.id in state.bookings]  # in other room
-        # A later claim may rest on what a victim's project has lost, unless it takes only idle jobs or its own.
-        later = (each for top in projects for each in self._claimants[top] if each.serial > claimant.serial)
-        if not all(
-            victim.is_idle or _is_outranked(victim, each)
-            for each in later
-            for victim in self.victims_of[each]
-        ):
-            return False
         if any(each.protected for each in again):
+            return False
+        regained = self._regained_by_later_claimants(claimant, victims)
+        if any(gpus > self._spare_quota[each] for each, gpus in regained.items()):
             return False
         in_the_way = {each for victim in victims for node in victim.nodes() for each in state.on_node[node]}
         for limit in {limit for each in victims for limit in each.limits}:
@@ -209,10 +206,30 @@ class Drafts:
             self._stop_for(draft, [])
             state.renumber(new, draft.serial)  # it keeps its place among the decisions
             self._stop_for(new, still_stopped)
+        for job_id, gpus in regained.items():
+            self._spare_quota[job_id] -= gpus
         if len(placed) == len(drafts) and not again:  # no start was undone, so this can't go on for ever
             for victim in victims:
                 self._context.times_displaced[victim.id] -= 1
         return True
+
+    def _regained_by_later_claimants(self, claimant: Booking, victims: list[Booking]) -> dict[str, int]:
+        """How much more each one's project would have used when it claimed, had these victims not been stopped.
+
+        Its claim may rest on that loss, unless it takes only idle jobs or its own.
+        """
+        regained: dict[str, int] = {}
+        for victim in victims:
+            again = self._state.bookings.get(victim.id)
+            for later in self._claimants[victim.account.path[0]]:
+                was_back = again and again.serial < later.serial and again.account is victim.account
+                if (
+                    later.serial > claimant.serial
+                    and not was_back
+                    and not all(each.is_idle or _is_outranked(each, later) for each in self.victims_of[later])
+                ):
+                    regained[later.id] = regained.get(later.id, 0) + victim.charge
+        return regained
 
     def _put_back(self, draft: Booking) -> Booking | None:
         """Where it was, or for a claimant in any free room that keeps it in its reservation."""

@@ -88,3 +88,8 @@ def test_a_job_that_was_spared_again_and_again_still_goes_before_one_of_higher_p
 @pytest.mark.parametrize(("seed", "stopped"), [(8, 36), (9, 46), (16, 37)])
 def test_a_large_reclaim_stops_no_job_that_the_room_left_at_its_end_would_spare(seed, stopped):
     assert half_changes_hands(seed) == stopped
+
+
+@pytest.mark.parametrize(("seed", "stopped"), [(7, 37), (22, 38), (31, 36), (57, 35)])
+def test_a_stop_is_taken_back_where_its_projects_later_claims_stay_within_quota(seed, stopped):
+    assert half_changes_hands(seed) == stopped
