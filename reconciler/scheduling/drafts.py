@@ -1,8 +1,8 @@
 """The decisions of one pass: the starts that it has drafted, and the running jobs that it would stop for them.
 
-Nothing has happened yet, so a decision can be taken back. That is needed in one case. A large victim can leave
-more room than its claimant takes, and an earlier claimant that fits there no longer needs its own victims. That is
-looked for after each displacement, and once more when the pass has started all that it can.
+Nothing has happened yet, so a decision can be taken back. A large victim can leave more room than its claimant takes,
+and an earlier claimant that fits there no longer needs its own victims. That is looked for after each displacement,
+and once more when the pass has started all that it can.
 """
 
 from collections import defaultdict
@@ -104,6 +104,10 @@ class Drafts:
         (job,) = (each for each in candidates(state, job.queued) if each.account is job.account)
         claimant = self.place(job, found.mask, access)
         assert claimant, "the search has counted the room"
+        for victim in sorted(running, key=self._dearest_first) if len(running) > 1 else ():
+            if state.fits(victim):  # the claimant has taken other GPUs than the search counted on
+                self._restore(victim)
+                running.remove(victim)
         self._stop_for(claimant, running)
         self._spare_quota[claimant.id] = min([each.quota - each.used for each in job.account.path])
         self._displacements += 1
@@ -130,6 +134,9 @@ class Drafts:
             return True
         self._reviewed = self._displacements
         return False
+
+    def _dearest_first(self, victim: Booking) -> tuple[float, str]:
+        return -cost(victim, self._context.now), victim.id
 
     def _stops(self) -> int:
         return sum(map(len, self.victims_of.values()))
@@ -162,9 +169,7 @@ class Drafts:
         ):
             return
         has_room_there = state.capacity.fits(claimant.job.terms.request, cleared)
-        for victim in sorted(victims, key=lambda each: (-cost(each, self._context.now), each.id))[
-            :STOPS_RECONSIDERED
-        ]:
+        for victim in sorted(victims, key=self._dearest_first)[:STOPS_RECONSIDERED]:
             if len(victims) > 1 and (victim.mask & cleared or claimant.limits or has_room_there):
                 self._spare(state.bookings[job_id], [victim], keeps_starts)
 

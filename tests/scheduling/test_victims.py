@@ -7,7 +7,7 @@ import pytest
 from benchmarks.victim_cases import random_case
 from benchmarks.victims import compare
 from reconciler.model.plan import Stop
-from tests.support.clusters import DAY, HOUR, Lab, stops
+from tests.support.clusters import DAY, HOUR, Lab, starts, stops
 
 
 def test_a_minute_old_job_goes_before_a_nine_day_gang_of_a_project_that_stands_higher():
@@ -93,3 +93,15 @@ def test_a_large_reclaim_stops_no_job_that_the_room_left_at_its_end_would_spare(
 @pytest.mark.parametrize(("seed", "stopped"), [(7, 37), (22, 38), (31, 36), (57, 35)])
 def test_a_stop_is_taken_back_where_its_projects_later_claims_stay_within_quota(seed, stopped):
     assert half_changes_hands(seed) == stopped
+
+
+def test_a_victim_whose_room_the_claimant_leaves_free_is_not_stopped():
+    """The search doesn't count on the GPU of b/cpu, which goes for its CPU. The gang then takes that one too."""
+    lab = Lab().projects(b=3, c=3)
+    for name in "xy":
+        lab.pool(name, gpus=2, machine={"cpu": 8}, labels={name: "1"})
+    lab.job("b/cpu", resources={"cpu": 6}, constraints="x").job("c/x", constraints="x")
+    lab.job("c/y1", constraints="y").job("c/y2", constraints="y").after(100)
+    plan, _, _ = lab.job("c/gang", replicas=3, resources={"cpu": 3}, priority=1).checked_forecast()
+    assert starts(plan) == ["c/gang"]
+    assert sum(each.gpus for each in plan.actions if isinstance(each, Stop)) == 3
