@@ -82,7 +82,7 @@ class Drafts:
         state.book(draft, taken=True)
         if access.held & draft.mask:  # whoever may displace it can now have room that was kept from them
             state.changes.exposed |= draft.mask
-        self._holds.lift(draft.id)
+        self._holds.note_draft(draft)
         state.note_start(queued.job.project, self._serial)
         if queued.job.owner or state.queue.backlogs[job.account].submitted:
             state.owners.note_draft(job.account, Contender(queued.job.owner, draft.charge > 0), self._serial)

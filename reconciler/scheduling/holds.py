@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from reconciler.model.records import Hold
 from reconciler.scheduling.accounts import Account, parting
+from reconciler.scheduling.booking import Booking
 from reconciler.scheduling.capacity import Node, ReplicaPlacement, less_all, plus_all
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.eligibility import Candidate, candidate
@@ -336,11 +337,31 @@ class Holds:
         contenders = ((Contender.of(each, account), each.order) for each in rivals)
         return frozenset(each for each, order in contenders if (ranks[each], order) < own)
 
-    def lift(self, job_id: str) -> None:
-        """Its job has room. If that is taken back, the hold returns with the next round."""
-        if terms := self._terms.pop(job_id, None):
-            self.active = [each for each in self.active if each.holder.queued.id != job_id]
+    def note_draft(self, draft: Booking) -> None:
+        """Lifts the job's own hold. If the draft is taken back, that returns with the next round."""
+        if terms := self._terms.pop(draft.id, None):
+            self.active = [each for each in self.active if each.holder.queued.id != draft.id]
             self._state.changes.freed |= terms[0]
+        for hold in self.active:
+            # Beside a service the holder may never fit, and then nothing is kept for it there.
+            if draft.job.restart == "always":
+                self._state.changes.freed |= hold.mask & draft.mask
+            # Its project's waiting jobs may now be beyond quota, and some holds give way only to such jobs.
+            if (hold.is_open or hold.lends_to_all) and self._may_have_used_up_quota(draft):
+                self._state.changes.freed |= hold.mask
+
+    def _may_have_used_up_quota(self, draft: Booking) -> bool:
+        """For some job that still waits."""
+        for account in draft.account.path:
+            left = account.quota - account.used
+            if left + draft.charge > 0 and (
+                account.children
+                or any(
+                    left < each <= left + draft.charge for each in self._state.queue.backlogs[account].charges
+                )
+            ):
+                return True
+        return False
 
 
 def _comes_first(hold: HeldRoom, job: Candidate) -> bool:

@@ -122,7 +122,8 @@ def test_displacing_leaves_nothing_for_the_cycle_collector():
     assert displaced
 
 
-@pytest.mark.parametrize("seed", seeds(16))
+# In 300 a start takes a waiting job beyond quota, and in 721 a service starts on a held node.
+@pytest.mark.parametrize("seed", sorted({*seeds(16), 300, 721}))
 def test_the_turn_filter_changes_no_decision(seed, monkeypatch):
     lab = BusyLab(seed)
     filtered = play(lab, seed)

@@ -18,7 +18,7 @@ def close_failing_nodes(desired, nodes):
         _take_in_results(node, desired.pools.get(node.pool))
         if not node.failed_checks:
             node.closed = False
-        elif (node.state == "active" or not node.matches) and not node.record.lost:
+        elif (node.state == "active" or not node.matches) and not (node.record and node.record.lost):
             failing[node.pool].append(node)
     for pool, found in failing.items():
         size = sum(pool in (each.pool, each.wanted and each.wanted.name) for each in nodes.values())
