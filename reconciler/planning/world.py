@@ -271,7 +271,7 @@ class World:
         job_id, jobs = event.job, self.records.jobs
         old = jobs.get(job_id)
         record(self.records, event, self.now)
-        if isinstance(event, e.Received) or (isinstance(event, e.Forgotten) and event.expired):
+        if type(event) is e.Received or (type(event) is e.Forgotten and event.expired):
             self._look_up_again([job_id], self.content_hash)
         self._index(job_id, old, jobs.get(job_id))
         self.updater.update(job_id)

@@ -99,10 +99,12 @@ class _LineReader:
     def _field(self, line: Any, field: str, parse: Callable[[str], T], *, required: bool) -> T | None:
         value = line.data.get(field)
         try:
+            if type(value) is str:
+                return parse(value)
             if isinstance(value, dict | list):
                 raise WrongType("text" if field in ("name", "owner") else "a number", value)
             if value is not None:
-                return parse(value if type(value) is str else _CONSTANTS[value])
+                return parse(_CONSTANTS[value])
             if required:
                 self.inventory.problems.append(line.error((), "missing-field", f"{field} is required", _FORM))
         except BadValue as error:

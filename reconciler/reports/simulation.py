@@ -114,7 +114,7 @@ class _Playback:
         self._idle_instants = 0
         self._arrivals = deque(sorted(arrivals, key=lambda each: each.at))
         self._endings: list[tuple[float, str]] = []
-        self._to_end = {each.job.id for each in arrivals if _can_end(each)}
+        self._to_end = {job_id for job_id, each in self._results.items() if _can_end(each.arrival)}
         self._most_progress = len(arrivals) + len(self._to_end)
         self._commits = 0
         self._last_news = 0.0
@@ -287,7 +287,9 @@ class _Playback:
     def result(self) -> Simulation:
         world, end = self._world, self._last_news
         reasons = {each.job: each.reason for each in pending(world)}
-        runs = [run for job_id, last in self._results.items() for run in (*self._past_runs[job_id], last)]
+        runs = [
+            run for job_id, last in self._results.items() for run in (*self._past_runs.get(job_id, ()), last)
+        ]
         jobs = tuple(run.played(end, reasons.get(run.arrival.job.id, "")) for run in runs)
         gpus = round(sum(queries.gpus_in_service(world).values()), 6)
         allocation = self._allocated / gpus if gpus else 0.0

@@ -96,9 +96,9 @@ class Account(Struct, eq=False):
 
     def standing(self, used: int, weight: int | None = None) -> float:
         """From -1 to 0 within quota, and above 0 beyond it. Division is exactly rounded, so equals tie."""
-        over, weight = used - self.quota, self.weight if weight is None else weight
-        if over <= 0:
+        if (over := used - self.quota) <= 0:
             return over and over / self.quota
+        weight = self.weight if weight is None else weight
         return over / weight if weight else _NO_WEIGHT * over
 
     def count_on(self, node: Node, charge: int) -> None:

@@ -163,7 +163,11 @@ class CapacityIndex:
 
     def with_free_gpus(self, least: float) -> int:
         """The nodes that have any, and at least so many."""
-        return sum([nodes for gpus, nodes in self.by_free_gpus.items() if gpus >= least])
+        found = 0
+        for gpus, nodes in self.by_free_gpus.items():
+            if gpus >= least:
+                found |= nodes
+        return found
 
     def fitting(self, request: Request) -> list[NodeClass]:
         """The classes with room for one replica, best first."""

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache, reduce
 from math import inf
 from operator import or_
-from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -18,7 +17,7 @@ from reconciler.scheduling.resources import Allocation, FreeResources, NodeType
 from reconciler.scheduling.state import SchedulerState
 
 
-class Portion(NamedTuple):
+class Portion(Struct, frozen=True):
     """Of a node, for one replica."""
 
     lack: float  # how far it is from fitting
@@ -35,7 +34,7 @@ class _Place(Struct, order=True):
     free_gpus: int
 
 
-class Choice(NamedTuple):
+class Choice(Struct):
     nodes: dict[Node, int]  # with the replicas for each
     least_free: float  # GPUs, on any of them
 
@@ -50,15 +49,12 @@ class HoldChooser:
     def begin_pass(self, context: PassContext) -> None:
         self._context = context
         self.taken = 0  # the nodes of the holds so far, which are those of older jobs
-        self._by_free_gpus = sorted(self._state.capacity.by_free_gpus.items(), reverse=True)
 
     def holdable(self, job: Candidate) -> int:
         return job.eligible & job.preferred & self._state.nodes.open & ~self._state.nodes.waiting
 
     def has_emptier_node(self, job: Candidate, current: int, least_free: float) -> bool:
-        emptier = (
-            sum([nodes for gpus, nodes in self._by_free_gpus if gpus > least_free]) & ~current & ~self.taken
-        )
+        emptier = self._state.capacity.with_free_gpus(least_free + 1) & ~(current | self.taken)
         return bool(emptier and job.terms.request.gpus and emptier & self.holdable(job))
 
     def choose(self, job: Candidate, old: tuple[str, ...]) -> Choice | None:
@@ -111,7 +107,7 @@ class HoldChooser:
                 mask ^= node.bit
                 yield node
         for others in (mask & ~self.taken, mask & self.taken):
-            for _, nodes in self._by_free_gpus if others else ():
+            for _, nodes in sorted(self._state.capacity.by_free_gpus.items(), reverse=True) if others else ():
                 if level := nodes & others:
                     others ^= level
                     yield from self._state.capacity.nodes_in(level)

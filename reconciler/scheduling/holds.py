@@ -242,18 +242,20 @@ class Holds:
     def _hold(self, job: Candidate, record: Hold) -> bool:
         if (choice := self._chooser.choose(job, record.nodes)) is None:
             return False
-        names = tuple(sorted(node.name for node, replicas in choice.nodes.items() for _ in range(replicas)))
+        names = tuple(sorted([node.name for node, replicas in choice.nodes.items() for _ in range(replicas)]))
         if names != record.nodes:
             record = Hold(record.serial, record.group, names, record.since)
         hold = HeldRoom(
             job, record, choice.nodes, sum([node.bit for node in choice.nodes]), choice.least_free
         )
-        in_the_way = [each for node in hold.nodes for each in self._state.on_node[node]]
-        hold.is_settled = not (
-            job.limits or any(each.queued or each.job.restart == "always" for each in in_the_way)
-        )
-        owners = [each.account for each in in_the_way if each.charge and job.queued.id not in each.yields_to]
-        hold.in_the_way = tuple(set(owners))
+        owners, hold.is_settled = set(), not job.limits
+        for node in hold.nodes:
+            for each in self._state.on_node[node]:
+                if each.queued or each.job.restart == "always":
+                    hold.is_settled = False
+                if each.charge and job.queued.id not in each.yields_to:
+                    owners.add(each.account)
+        hold.in_the_way = tuple(owners)
         hold.ready_by = self._ready_by(hold)
         self._keep(hold)
         return True

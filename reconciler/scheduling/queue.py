@@ -224,6 +224,8 @@ class Queue:
         """Adds the accounts whose backlog has changed, and those that now have a class that has had no turn."""
         if self._node_updates != self._nodes.updates:
             self._take_in_nodes()
+        if not self._stale:
+            return
         for job_class, job in self._stale.items():
             for account, charge in job_class.charges.items():
                 self.backlogs[account].remove(job_class, charge)

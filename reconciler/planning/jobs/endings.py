@@ -51,7 +51,7 @@ def ending(
     attempt = record.attempt
     assert attempt
     how, status = _how_it_ended(attempt, statuses)
-    at = min(max(attempt.started_at, *(each.ended_at or now for each in statuses)), now)
+    at = min(max(attempt.started_at, *[each.ended_at or now for each in statuses]), now)
     timed_out = how == "failed" and (attempt.stop == "timeout" or status.timed_out)
     message = "timed out" if timed_out else status.message
     then: Literal["finish", "retry", "requeue"] = "finish"
