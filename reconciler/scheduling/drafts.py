@@ -7,6 +7,7 @@ and once more when the pass has started all that it can.
 
 from collections import defaultdict
 from itertools import islice
+from math import inf
 
 from reconciler.scheduling.accounts import Account
 from reconciler.scheduling.booking import Booking
@@ -36,7 +37,8 @@ class Drafts:
         self._serial = context.serial
         self.victims_of: dict[Booking, list[Booking]] = {}  # by draft, the running jobs to stop for it
         self._claimants: defaultdict[Account, set[Booking]] = defaultdict(set)  # those, by top-level account
-        self._spare_quota: dict[str, int] = {}  # by claimant, what its project had left once it had its room
+        # By claimant: how much more its project could have used, and it still have been within quota.
+        self._spare_quota: dict[str, float] = {}
         self._displacements = self._reviewed = 0
         self.projects: set[str] = set()  # that got a draft, even if it was taken back
 
@@ -104,12 +106,14 @@ class Drafts:
         (job,) = (each for each in candidates(state, job.queued) if each.account is job.account)
         claimant = self.place(job, found.mask, access)
         assert claimant, "the search has counted the room"
-        for victim in sorted(running, key=self._dearest_first) if len(running) > 1 else ():
-            if state.fits(victim):  # the claimant has taken other GPUs than the search counted on
+        # The search doesn't count on the GPUs of a job that goes for its CPU or memory, but placement may take them.
+        for victim in sorted(running, key=self._dearest_first):
+            if state.fits(victim):
                 self._restore(victim)
                 running.remove(victim)
+                self._context.times_displaced[victim.id] -= 1
         self._stop_for(claimant, running)
-        self._spare_quota[claimant.id] = min([each.quota - each.used for each in job.account.path])
+        self._spare_quota[claimant.id] = self._quota_left(job.account)
         self._displacements += 1
         stops_before = self._stops() if 0 < len(earlier) < STOPS_RECONSIDERED else 0
         for each in earlier:
@@ -182,7 +186,7 @@ class Drafts:
         again = [state.bookings[each.id] for each in victims if each.id in state.bookings]  # in other room
         if any(each.protected for each in again):
             return False
-        regained = self._regained_by_later_claimants(claimant, victims)
+        regained = self._regained(claimant, victims)
         if any(gpus > self._spare_quota[each] for each, gpus in regained.items()):
             return False
         in_the_way = {each for victim in victims for node in victim.nodes() for each in state.on_node[node]}
@@ -218,22 +222,27 @@ class Drafts:
                 self._context.times_displaced[victim.id] -= 1
         return True
 
-    def _regained_by_later_claimants(self, claimant: Booking, victims: list[Booking]) -> dict[str, int]:
-        """How much more each one's project would have used when it claimed, had these victims not been stopped.
+    def _quota_left(self, account: Account) -> float:
+        """The least of its own and its departments'. A claim in a reservation rests on more than quota."""
+        if any(account in each.leaves for each in self._state.reservations.coming):
+            return -inf
+        return min([each.quota - each.used for each in account.path])
 
-        Its claim may rest on that loss, unless it takes only idle jobs or its own.
+    def _regained(self, claimant: Booking, victims: list[Booking]) -> dict[str, int]:
+        """By later claimant: the GPUs that its side would have had besides, had these victims not been stopped.
+
+        A claim may rest on that loss, unless it takes only idle jobs or its own.
         """
         regained: dict[str, int] = {}
         for victim in victims:
             again = self._state.bookings.get(victim.id)
             for later in self._claimants[victim.account.path[0]]:
-                was_back = again and again.serial < later.serial and again.account is victim.account
-                if (
-                    later.serial > claimant.serial
-                    and not was_back
-                    and not all(each.is_idle or _is_outranked(each, later) for each in self.victims_of[later])
+                if later.serial > claimant.serial and not all(
+                    each.is_idle or _is_outranked(each, later) for each in self.victims_of[later]
                 ):
-                    regained[later.id] = regained.get(later.id, 0) + victim.charge
+                    # A victim that had found other room by then was counted already.
+                    was_back = again and again.serial < later.serial and again.account is victim.account
+                    regained[later.id] = regained.get(later.id, 0) + (0 if was_back else victim.charge)
         return regained
 
     def _put_back(self, draft: Booking) -> Booking | None:

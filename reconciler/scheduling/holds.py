@@ -340,7 +340,10 @@ class Holds:
         return frozenset(each for each, order in contenders if (ranks[each], order) < own)
 
     def note_draft(self, draft: Booking) -> None:
-        """Lifts the job's own hold. If the draft is taken back, that returns with the next round."""
+        """Lifts the job's own hold, and notes the held room that other jobs may now have.
+
+        If the draft is taken back, its hold returns with the next round.
+        """
         if terms := self._terms.pop(draft.id, None):
             self.active = [each for each in self.active if each.holder.queued.id != draft.id]
             self._state.changes.freed |= terms[0]
@@ -353,7 +356,7 @@ class Holds:
                 self._state.changes.freed |= hold.mask
 
     def _may_have_used_up_quota(self, draft: Booking) -> bool:
-        """For some job that still waits."""
+        """Whether a waiting job may have been within quota before this draft, and not be now."""
         for account in draft.account.path:
             left = account.quota - account.used
             if left + draft.charge > 0 and (

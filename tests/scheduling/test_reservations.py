@@ -207,3 +207,15 @@ def test_the_unused_part_of_it_does_not_make_up_for_an_overfull_quota():
     lab.put("Reservation", "r", project="b", gpus=4, start="1971-01-01T00:00Z", end="1972-01-01T00:00Z")
     lab.put("Project", "dept", quota=2).put("Project", "a", quota=2).job("b/firm", preemptible=False)
     assert not lab.settle().actions
+
+
+def test_a_stop_is_not_taken_back_where_a_claim_rests_on_the_reservation_that_it_freed():
+    """Or the project would keep its whole reservation, and have another project's quota besides."""
+    lab = reserve(Lab().projects(a=8, b=4))
+    lab.now = START
+    for name in "xy":
+        lab.pool(name, gpus=4, labels={name: "1"})
+    lab.job("a/fills-it", 4, constraints="x").job("b/within-quota", 4, constraints="y").after(HOUR)
+    plan, _, violations = lab.job("a/j", 3, constraints="y").job("a/urgent", priority=1).checked_forecast()
+    assert {each.name: each.after for each in plan.projects}["a"] == 4
+    assert {each.rule for each in violations} <= {"wasted stop"}  # the checker doesn't see what rests on it

@@ -96,12 +96,9 @@ def test_a_stop_is_taken_back_where_its_projects_later_claims_stay_within_quota(
 
 
 def test_a_victim_whose_room_the_claimant_leaves_free_is_not_stopped():
-    """The search doesn't count on the GPU of b/cpu, which goes for its CPU. The gang then takes that one too."""
-    lab = Lab().projects(b=3, c=3)
-    for name in "xy":
-        lab.pool(name, gpus=2, machine={"cpu": 8}, labels={name: "1"})
-    lab.job("b/cpu", resources={"cpu": 6}, constraints="x").job("c/x", constraints="x")
-    lab.job("c/y1", constraints="y").job("c/y2", constraints="y").after(100)
-    plan, _, _ = lab.job("c/gang", replicas=3, resources={"cpu": 3}, priority=1).checked_forecast()
-    assert starts(plan) == ["c/gang"]
-    assert sum(each.gpus for each in plan.actions if isinstance(each, Stop)) == 3
+    """The search counts on the GPU of b/low, as a/cpu goes only for its CPU. But that frees GPUs too."""
+    lab = Lab().projects(a=8, b=6).pool(gpus=4, machine={"cpu": 16})
+    lab.job("a/cpu", 2, resources={"cpu": 12}).job("a/other", resources={"cpu": 2})
+    lab.job("b/low", resources={"cpu": 1}).after(HOUR)
+    plan = lab.job("b/high", resources={"cpu": 4}, priority=1).plan()
+    assert (stops(plan), starts(plan)) == ([("a/cpu", "reclaim")], ["b/high"])

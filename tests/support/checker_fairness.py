@@ -198,6 +198,19 @@ def unfair(cluster, run, victims, views, cleared):
             for node in (cluster.nodes[name] for name in names)
         )
     ]
+    found = _unfair_for_cpu(cluster, run, victims, hungry, views, cleared)
+    # A job of its own may have been a victim too, until it took a hungry job's GPUs instead.
+    on_its_nodes = {job for name in names if found and hungry for job in cluster.nodes[name].jobs}
+    for job in sorted(on_its_nodes & cluster.runs.keys() & cluster.desired.jobs.keys()):
+        if found and outranks(cluster, run.job, job):
+            cluster.remove(spared := cluster.runs[job])
+            found = _unfair_for_cpu(cluster, run, [*victims, spared], hungry, views, {}) and found
+            cluster.add(spared)
+    return found
+
+
+def _unfair_for_cpu(cluster, run, victims, hungry, views, cleared):
+    """With any of the `hungry` victims stopped for their CPU or memory."""
     found = []
     for for_cpu in subsets(hungry) if len(hungry) <= _MOST_TRIED else ((), hungry):
         moments = cluster.nodes, cluster.nodes | cleared
