@@ -65,9 +65,10 @@ def cost(booking: Booking, now: float) -> float:
 
 def is_too_young(booking: Booking, context: PassContext, safe_for: float = 0) -> bool:
     """Whether a job is safe for now. If so, the scheduler will look again when that ends."""
-    safe_for = max(
-        safe_for, booking.account.min_runtime, SETTLING_TIME if booking.epoch == context.epoch else 0
-    )
+    if safe_for < booking.account.min_runtime:
+        safe_for = booking.account.min_runtime
+    if safe_for < SETTLING_TIME and booking.epoch == context.epoch:
+        safe_for = SETTLING_TIME
     until = booking.started_at + safe_for
     if is_safe := bool(safe_for) and context.now < until < inf:
         context.alarms[until] = context.alarms.get(until, 0) | booking.mask

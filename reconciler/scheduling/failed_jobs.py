@@ -1,6 +1,6 @@
 """An index of the waiting jobs that have failed to start, by what they ask, to look up those that fit some room."""
 
-from bisect import insort
+from bisect import bisect_right, insort
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from math import inf
@@ -18,6 +18,9 @@ from reconciler.scheduling.state import SchedulerState
 _Entry = tuple[int, int, int, JobClass]  # CPU, memory and a tiebreak
 _SLOTS_REMEMBERED = 10_000
 
+LONG_SCAN = 128
+"""Classes whose CPU fits some room. With more, it pays to see whether fewer fit its memory."""
+
 
 class _AlikeInGpus(Struct, eq=False):
     """Failed classes that ask for the same but for CPU and memory. Each list is sorted."""
@@ -26,6 +29,25 @@ class _AlikeInGpus(Struct, eq=False):
     may_borrow: bool  # held room, for its timeout or its checkpoints
     entries: list[_Entry] = []
     by_account: dict[Account, list[_Entry]] = {}
+    by_memory: list[_Entry] | None = None  # the entries with memory first, once that has been needed
+
+    def add(self, entry: _Entry, account: Account) -> None:
+        insort(self.entries, entry)
+        insort(self.by_account.setdefault(account, []), entry)
+        if self.by_memory is not None:
+            insort(self.by_memory, _memory_first(entry))
+
+    def within(self, cpu: int, memory: int) -> Iterator[JobClass]:
+        if len(self.entries) > LONG_SCAN and (by_cpu := bisect_right(self.entries, (cpu, inf))) > LONG_SCAN:
+            if self.by_memory is None:
+                self.by_memory = sorted(map(_memory_first, self.entries))
+            if bisect_right(self.by_memory, (memory, inf)) < by_cpu:
+                return _within(self.by_memory, memory, cpu)
+        return _within(self.entries, cpu, memory)
+
+
+def _memory_first(entry: _Entry) -> _Entry:
+    return entry[1], entry[0], entry[2], entry[3]
 
 
 class FailedJobs:
@@ -77,9 +99,7 @@ class FailedJobs:
                 self._indexed.add((job_class, account))
                 terms = job_class.terms
                 alike = known.get(terms) or known.setdefault(terms, self._alike_to(terms))
-                entry = terms.request.cpu, terms.request.memory, next(self._serials), job_class
-                insort(alike.entries, entry)
-                insort(alike.by_account.setdefault(account, []), entry)
+                alike.add((terms.request.cpu, terms.request.memory, next(self._serials), job_class), account)
         self._unindexed.clear()
 
     def _alike_to(self, terms: Terms) -> _AlikeInGpus:
@@ -129,7 +149,7 @@ class Vacancies(Struct):
         """Whatever their projects stand at."""
         for alike, rooms in self._rooms.items():
             for cpu, memory, _ in rooms:
-                yield from _within(alike.entries, cpu, memory)
+                yield from alike.within(cpu, memory)
 
     def fitting_of(self, accounts: Iterable[Account]) -> Iterator[JobClass]:
         for alike, rooms in self._rooms.items():
@@ -146,11 +166,11 @@ class Vacancies(Struct):
                     del alike.by_account[account]
 
 
-def _within(entries: list[_Entry], cpu: int, memory: int) -> Iterator[JobClass]:
-    """The classes that ask for no more. Those that have no job left are deleted from `entries` on the way."""
+def _within(entries: list[_Entry], first: int, second: int) -> Iterator[JobClass]:
+    """The classes that ask for no more of either. Those that have no job left are deleted from `entries` on the way."""
     at = 0
-    while at < len(entries) and (entry := entries[at])[0] <= cpu:
-        if entry[1] <= memory:
+    while at < len(entries) and (entry := entries[at])[0] <= first:
+        if entry[1] <= second:
             if not entry[-1].jobs:
                 del entries[at]
                 continue

@@ -19,7 +19,7 @@ from reconciler.planning.step import advance, step
 from reconciler.planning.world import World
 from reconciler.repo.load import gc_paused
 from reconciler.reports.forecast import forecast, run_to_rest
-from reconciler.scheduling import capacity, openings, turn_filter
+from reconciler.scheduling import capacity, failed_jobs, openings, turn_filter
 from reconciler.scheduling.capacity import CapacityIndex
 from reconciler.scheduling.cheap_victims import CheapVictims
 from reconciler.scheduling.packing import Packer
@@ -128,6 +128,7 @@ def test_the_turn_filter_changes_no_decision(seed, monkeypatch):
     lab = BusyLab(seed)
     filtered = play(lab, seed)
     monkeypatch.setattr(openings, "FEW", seed % 3)
+    monkeypatch.setattr(failed_jobs, "LONG_SCAN", 0)
     with_few = play(lab, seed)
     give_every_turn(monkeypatch)
     unfiltered = play(lab, seed)
