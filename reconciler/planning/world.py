@@ -112,7 +112,10 @@ class World:
         )
         self.weighed_in = self.records.counters.epoch  # the last epoch in which the weights were looked at
         self.has_recorded_shares = False
-        self.state.racks.named.update(job.terms.same_label for job in self.jobs.values())
+        # Whether any job has had `cron` or `after`.
+        self.has_had_deferrals = any(each.cron or each.awaits_parents for each in self.records.jobs.values())
+        for job in self.jobs.values():
+            self._count_job(job)
         self._set_weights()
         for name in self.reports:
             self.budgets.count(name, self.reports[name], self.records.nodes.get(name), self.goals[name])
@@ -388,13 +391,19 @@ class World:
         for job in added:
             if old := self.jobs.get(job_id := job.id):
                 rack_labels[old.terms.same_label] -= 1
-            rack_labels[job.terms.same_label] += 1
+            self._count_job(job)
             self.jobs[job_id] = job
             self.jobs_with_news[job_id] = None
         for job_id in removed:
             rack_labels[self.jobs.pop(job_id).terms.same_label] -= 1
             self.jobs_with_news[job_id] = None
         self.content_hash = content_hash
+
+    def _count_job(self, job: Job) -> None:
+        if job.terms.same_label:
+            self.state.racks.named[job.terms.same_label] += 1
+        if job.cron or job.after:
+            self.has_had_deferrals = True
 
     def _look_up_again(self, job_ids: Iterable[str], content_hash: str) -> None:
         wanted = {job_id: wanted_job(self.desired, self.records, job_id) for job_id in job_ids}

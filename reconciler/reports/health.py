@@ -44,6 +44,8 @@ def health_reason(world: World, name: str) -> str:
 
 
 def health_warnings(world: World) -> Iterator[str]:
+    if not any(pool.health_checks for pool in world.desired.pools.values()):
+        return
     failing: defaultdict[tuple[str, str], list[str]] = defaultdict(list)  # by pool and check
     too_old = []
     for name, report in world.reports.items():

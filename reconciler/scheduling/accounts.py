@@ -74,6 +74,7 @@ class Account(Struct, eq=False):
     weight: int = 0  # less than the stated one where past use has lowered it
     children: "list[Account]" = []
     leaves: "list[Account]" = []
+    in_all_groups: "tuple[Account, ...]" = ()  # of a leaf: its project's leaves
     path: "tuple[Account, ...]" = ()  # from the top level down to itself
     own_limits: tuple[Limit, ...] = ()
     limits: tuple[Limit, ...] = ()  # its departments' too
@@ -194,6 +195,10 @@ class Accounts:
         for root in self.roots.values():
             for project in self._children.get("", ()):
                 self._add(project, root)
+        for leaves in self.by_project.values():
+            in_all_groups = tuple(leaves.values())
+            for leaf in in_all_groups:
+                leaf.in_all_groups = in_all_groups
         self.has_departments = len(self._children) > 1
         self.by_key = {account.key: account for account in self.all}
 

@@ -15,7 +15,7 @@ from msgspec import Struct
 from reconciler.model.jobs import Request
 from reconciler.model.taints import Taint
 from reconciler.model.value import MILLION
-from reconciler.scheduling.node_sets import members
+from reconciler.scheduling.node_sets import lowest, members
 from reconciler.scheduling.packing import Cost, Packer
 from reconciler.scheduling.resources import Allocation, FreeResources, NodeType, with_sorted_slots
 
@@ -114,8 +114,8 @@ class CapacityIndex:
     def set_free(self, node: Node, free: FreeResources) -> None:
         node.free = free
         old, bit, by_free_gpus = node.node_class, node.bit, self.by_free_gpus
-        key = node.type, with_sorted_slots(free) if node.type.slots_alike else free
-        new = self._latest.get(key)
+        if (new := self._latest.get(key := (node.type, free))) is None and node.type.slots_alike:
+            new = self._latest.get(key := (node.type, with_sorted_slots(free)))
         if old is not None:
             if old is new:
                 return
@@ -157,6 +157,10 @@ class CapacityIndex:
         if not mask & (mask - 1):  # one node or none, as most often
             return (self.nodes[mask.bit_length() - 1],) if mask else ()
         return map(self.nodes.__getitem__, members(mask))
+
+    def first_of(self, mask: int) -> Node:
+        last = self.nodes[mask.bit_length() - 1]
+        return last if last.bit == mask else self.nodes[lowest(mask)]
 
     def classes(self) -> Collection[NodeClass]:
         return self._classes.keys()
@@ -211,14 +215,14 @@ class CapacityIndex:
         if not mask:
             return 0
         if request.gpus and len(self._with_gpus) <= FEW_CLASSES:
-            best, lowest = 0, None
+            best, least = 0, None
             for each in self._with_gpus:
                 if (
                     (found := each.mask & mask)
-                    and (score := self._score(each, request))
-                    and (lowest is None or score < lowest)
+                    and (score := each.scores.get(request) or self._score(each, request))
+                    and (least is None or score < least)
                 ):
-                    best, lowest = found, score
+                    best, least = found, score
             return best
         ranked = self._ranked.get(request)
         entries = ranked.entries if ranked and ranked.last_serial == self._serial else self._rank(request)

@@ -34,10 +34,10 @@ class CheapVictims:
 
     def update(self, booking: "Booking") -> None:
         """It has been booked, or its state has changed."""
-        if self._judged & booking.mask:
+        if self._judged and self._judged & booking.mask:
             self._judged &= ~booking.mask
         account = booking.account
-        if (until := self._cheap_until(booking)) < self._now:
+        if (until := self._cheap_until(booking) if booking.state == "running" else inf) < self._now:
             _drop(booking)
             return
         if not booking.is_cheap:
@@ -51,7 +51,7 @@ class CheapVictims:
             heappush(self._ends, until)
 
     def discard(self, booking: "Booking") -> None:
-        if self._judged & booking.mask:
+        if self._judged and self._judged & booking.mask:
             self._judged &= ~booking.mask
         _drop(booking)
 

@@ -45,11 +45,12 @@ class Drafts:
     def place(self, job: Candidate, mask: int, access: HoldAccess) -> Booking | None:
         """In free room. Room that is held for another job comes last, even where the job may use it."""
         placer, capacity = self._placer, self._state.capacity
-        mask &= job.eligible
+        if mask is not job.eligible:  # as a rule it is, and `&` would copy a large int
+            mask &= job.eligible
         replicas = None
         if job.queued.folder_on:
             replicas = placer.at_its_folder(job, mask & ~access.closed & ~access.lent)
-        replicas = replicas or placer.anywhere(job, mask & ~access.held)
+        replicas = replicas or placer.anywhere(job, mask & ~access.held if access.held else mask)
         if not replicas and capacity.fits(job.terms.request, mask & access.held):
             kept: list[ReplicaPlacement] = []
             for node in capacity.nodes_in(mask & access.closed):

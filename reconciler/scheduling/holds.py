@@ -96,6 +96,7 @@ class Holds:
     def __init__(self, state: SchedulerState) -> None:
         self._state = state
         self._chooser = HoldChooser(state)
+        self._no_holds = HoldAccess(self._chooser)
         self.all: dict[str, HeldRoom] = {}  # by job
         self.projects: set[str] = set()  # theirs
         self.active: list[HeldRoom] = []  # those whose jobs still wait
@@ -103,6 +104,8 @@ class Holds:
         self._terms: dict[str, tuple[int, object]] = {}  # as last judged: nodes, and whom each keeps out
 
     def access(self, job: Candidate) -> HoldAccess:
+        if not self.active:
+            return self._no_holds
         access, quota_depth = HoldAccess(self._chooser), job.account.quota_depth(job.scope.charge)
         for hold in self.active:
             if hold.mask & job.usable and hold.holder.queued.id != job.queued.id:

@@ -111,7 +111,8 @@ class NodeIndex:
         if node.taints != info.taints:
             self.labels.retaint(node.bit, node.taints, info.taints)
         node.group, node.labels, node.taints = info.group, info.labels, info.taints
-        self._toggle(node.bit, known.service if known else "closed")
+        if known:
+            self._toggle(node.bit, known.service)
         self._toggle(node.bit, info.service)
         self._infos[node] = info
         self.updates += 1

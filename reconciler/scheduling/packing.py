@@ -72,7 +72,8 @@ class Packer:
         )
         slowest, total = node_type.link_quality(allocation)
         stranded, free = outlook.of(after)
-        return round(stranded - outlook.of(before)[0], 9), -slowest, -total, free, after.cpu, after.memory
+        added = stranded - outlook.of(before)[0]
+        return added and round(added, 9), -slowest, -total, free, after.cpu, after.memory
 
 
 class _Outlook:

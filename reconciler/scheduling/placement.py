@@ -17,7 +17,6 @@ from reconciler.model.jobs import Request, Terms
 from reconciler.scheduling.booking import Booking
 from reconciler.scheduling.capacity import Node, ReplicaPlacement, less_all
 from reconciler.scheduling.eligibility import Candidate
-from reconciler.scheduling.node_sets import lowest
 from reconciler.scheduling.state import SchedulerState
 
 STRANDING_TOLERATED = 0.25
@@ -105,7 +104,7 @@ class Placer:
     def _best(self, job: Candidate, mask: int, not_ready: int) -> ReplicaPlacement | None:
         nodes, request = self._state.nodes, job.terms.request
         tiers = [mask]
-        if mask & (nodes.waiting | job.avoided):
+        if (nodes.waiting or job.avoided) and mask & (nodes.waiting | job.avoided):
             tiers[:0] = mask & ~nodes.waiting & ~job.avoided, mask & ~nodes.waiting
         if mask & not_ready:
             for tier in tiers:
@@ -128,15 +127,15 @@ class Placer:
         best = best & job.account.gpu_nodes or self._beside_its_project(job, mask, best) or best
         for in_use in racks.in_use.values():  # it costs nothing, and a gang may yet ask for any of them
             best = best & in_use or best
-        return capacity.nodes[lowest(best)]
+        return capacity.first_of(best)
 
     def _beside_its_project(self, job: Candidate, mask: int, best: int) -> int:
         """Its project's nodes that are nearly as good as the best, unless that is a whole node."""
         request, capacity = job.terms.request, self._capacity
         if not (request.gpus and (own := capacity.best(request, mask & job.account.gpu_nodes))):
             return 0
-        node = capacity.nodes[lowest(best)]
-        extra = capacity.stranded(request, capacity.nodes[lowest(own)]) - capacity.stranded(request, node)
+        node = capacity.first_of(best)
+        extra = capacity.stranded(request, capacity.first_of(own)) - capacity.stranded(request, node)
         return own if node.free.slots != node.empty.slots and extra <= STRANDING_TOLERATED else 0
 
     def _beside_exiting_jobs(self, request: Request, mask: int) -> Iterator[ReplicaPlacement]:

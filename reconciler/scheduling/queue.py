@@ -176,7 +176,7 @@ class Queue:
             self.discard(queued.id)
         if queued.first_seen > self._last_arrival:
             self._last_arrival = queued.first_seen
-        terms, matrix = job.terms, self._accounts.matrix_limit(job)
+        terms, matrix = job.terms, self._accounts.matrix_limit(job) if job.max_parallel else None
         storage = terms.checkpoint_every and job.launch.has_outside_storage
         key = job.project, terms, matrix, job.grace_period, storage, queued.past, job.owner
         if (job_class := self._classes.get(key)) is None:

@@ -26,7 +26,7 @@ from reconciler.scheduling.openings import Opening
 from reconciler.scheduling.queue import JobClass, Order
 from reconciler.scheduling.reserved_turns import ReservedTurns
 from reconciler.scheduling.state import SchedulerState
-from reconciler.scheduling.turn_filter import TurnFilter
+from reconciler.scheduling.turn_filter import ANYWHERE, TurnFilter
 from reconciler.scheduling.victim_search import find_victims
 
 
@@ -104,7 +104,8 @@ class Scheduler:
         state = self._state
         job = candidate(state, job_class.jobs[0], account.group)
         assert job, "a backlog has only jobs that its group could take"
-        has_free_room = state.capacity.fits(job.terms.request, job.eligible & opening.free_room)
+        roomy = job.eligible if opening is ANYWHERE else job.eligible & opening.free_room
+        has_free_room = state.capacity.fits(job.terms.request, roomy)
         access = self.holds.access(job) if has_free_room else None
         if access and drafts.place(job, job.preferred, access):
             return True

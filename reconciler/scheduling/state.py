@@ -115,6 +115,7 @@ class SchedulerState:
     def release(self, booking: Booking) -> None:
         self._unindex(booking)
         self.cheap.discard(booking)
+        self._note_booking(booking)
         del self.bookings[booking.id]
         del self.of_account[booking.account][booking]
         for replica in booking.replicas:
@@ -200,7 +201,7 @@ class SchedulerState:
         if booking.job.restart == "always":
             self.services += sign
         self.charged += charge
-        self.note_change(account.name)
+        self._note_change(account)
         if sign < 0:
             self.changes.release(account, booking.mask, booking.charge, is_limited=bool(booking.limits))
             if priorities and max(priorities) > priority:  # those may now be the project's first to go
@@ -224,6 +225,7 @@ class SchedulerState:
             self.changes.promise(booking.account, booking.mask)
         self.cheap.update(booking)
         self._count_state(booking, 1)
+        self._note_booking(booking)
 
     def advance_to(self, now: float) -> None:
         self.now = now
@@ -248,15 +250,19 @@ class SchedulerState:
             del promised[promised.index(booking, bisect_left(promised, booking.serial, key=_serial))]
 
     def _count_state(self, booking: Booking, sign: int) -> None:
+        """Takes it out of the counts for its state, or puts it in."""
         if booking.state in ("running", "stopping"):
             for limit in booking.limits:
                 limit.present += sign * limit.amount(booking.charge)
         else:
             for each in booking.account.path:
                 each.promised += sign * booking.charge
+
+    def _note_booking(self, booking: Booking) -> None:
+        """It has come, gone or changed its state."""
         self.changed_use.add(booking.account)
         self.booking_changes += 1
-        if not booking.job.terms.preemptible:
+        if self._excess and not booking.job.terms.preemptible:
             self._excess.pop(booking.account.path[0], None)
 
     def add_stopping(self, booking: Booking) -> None:
@@ -266,6 +272,7 @@ class SchedulerState:
         for replica in booking.replicas:
             self.stopping_on.setdefault(replica.node, {}).setdefault(booking, []).append(replica)
         self._count_state(booking, 1)
+        self._note_booking(booking)
 
     def drop_stopping(self, booking: Booking) -> None:
         del self.stopping[booking.id]
@@ -274,6 +281,7 @@ class SchedulerState:
             if not self.stopping_on[node]:
                 del self.stopping_on[node]
         self._count_state(booking, -1)
+        self._note_booking(booking)
 
     def note_start(self, project: str, serial: int) -> None:
         """`serial` is that of the project's latest start, or draft."""
@@ -296,7 +304,7 @@ class SchedulerState:
                 account.note_standing()
                 self.changes.grown.add(account)
                 for leaf in account.leaves:
-                    self.note_change(leaf.name)
+                    self._note_change(leaf)
                     self.changes.relieved[leaf] = inf
 
     def change_quota(self, leaf: Account, amount: int, firm: int) -> None:
@@ -308,13 +316,13 @@ class SchedulerState:
         top = leaf.path[0]
         self._excess.pop(top, None)
         self.changed_use.add(leaf)
-        self.note_change(leaf.name)
+        self._note_change(leaf)
         self.changes.grown.add(top)
         self.changes.relieved.update(dict.fromkeys(top.leaves, inf))
 
-    def note_change(self, project: str) -> None:
-        """Call when its use or its weight has changed."""
-        self._unranked.update(self.accounts.by_project[project].values())
+    def _note_change(self, leaf: Account) -> None:
+        """Call when a project's use or its weight has changed."""
+        self._unranked.update(leaf.in_all_groups)
 
     def _update_backlogs(self) -> None:
         self.queue.update_backlogs(self._unranked, self.changes.enqueued)
@@ -350,10 +358,12 @@ class SchedulerState:
 
     def ranking(self) -> Ranking:
         self._update_backlogs()
-        while self._unranked:
-            self._unshared.add(leaf := self._unranked.pop())
-            charges = self.queue.backlogs[leaf].charges
-            self._ranking.update(leaf, min(charges) if charges else None)
+        if self._unranked:
+            for leaf in self._unranked:
+                charges = self.queue.backlogs[leaf].charges
+                self._ranking.update(leaf, min(charges) if charges else None)
+                self._unshared.add(leaf)
+            self._unranked.clear()
         return self._ranking
 
     def fair_shares(self) -> FairShares:

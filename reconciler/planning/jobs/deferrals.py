@@ -13,6 +13,8 @@ from reconciler.planning.world import World
 
 def defer_jobs(world: World) -> None:
     """For the jobs with news. Schedules go first, so a child waits for a run of its parent that is due with its own."""
+    if not world.has_had_deferrals:
+        return
     jobs, records = world.jobs, world.records.jobs
     concerned = sorted(
         job_id
