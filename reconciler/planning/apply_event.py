@@ -259,6 +259,11 @@ def _started(records: Records, event: e.Started, now: float) -> JobRecord:
 def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
     job = records.jobs[event.job]
     match event:
+        case e.StopOrdered() if job.attempt:
+            displaced_in = records.counters.epoch if event.claimant else job.displaced_in
+            stopped_at = job.attempt.stopped_at if job.attempt.stranded else now
+            attempt = replace(job.attempt, stop=event.reason, stopped_at=stopped_at, stranded=False)
+            return replace(job, attempt=attempt, displaced_in=displaced_in)
         case e.Edited() if job.attempt:
             attempt = replace(job.attempt, constraints=event.constraints, grace_period=event.grace_period)
             return replace(job, attempt=attempt)
@@ -324,11 +329,6 @@ def _changed_job(records: Records, event: e.JobEvent, now: float) -> JobRecord:
             return replace(job, attempt=replace(job.attempt, idle_for=event.seconds))
         case e.IdleMarkLifted() if job.attempt:
             return replace(job, attempt=replace(job.attempt, idle_for=0.0))
-        case e.StopOrdered() if job.attempt:
-            displaced_in = records.counters.epoch if event.claimant else job.displaced_in
-            stopped_at = job.attempt.stopped_at if job.attempt.stranded else now
-            attempt = replace(job.attempt, stop=event.reason, stopped_at=stopped_at, stranded=False)
-            return replace(job, attempt=attempt, displaced_in=displaced_in)
     raise AssertionError(f"{event} doesn't apply to {job}")
 
 

@@ -42,7 +42,7 @@ class StateUpdater:
 
     def unconfirmed(self, attempt: JobAttempt) -> tuple[Placement, ...]:
         """The replicas whose end no node has reported, other than those on lost nodes."""
-        return tuple(each for each in self._unended(attempt) if not self._is_lost(each.node))
+        return tuple([each for each in self._unended(attempt) if not self._is_lost(each.node)])
 
     def lost_nodes(self, attempt: JobAttempt) -> list[str]:
         """Those that are still away, and may run a replica of this attempt."""
@@ -51,13 +51,13 @@ class StateUpdater:
     def _is_lost(self, name: str) -> bool:
         return not self.reports[name].ready and name in self.records.nodes and self.records.nodes[name].lost
 
-    def _unended(self, attempt: JobAttempt) -> tuple[Placement, ...]:
-        return tuple(
+    def _unended(self, attempt: JobAttempt) -> list[Placement]:
+        return [
             placement
             for rank, placement in enumerate(attempt.placements)
             if placement.node in self.reports
             and not has_ended(self.replicas[placement.node].get((attempt.serial, rank)))
-        )
+        ]
 
     def silent_nodes(self, attempt: JobAttempt) -> list[str]:
         """Where a stop of this attempt couldn't be confirmed for now."""
@@ -111,9 +111,10 @@ class StateUpdater:
         has_old_agents = bool(self.state.nodes.old_agents)
         if not (record.attempts or self.prerequisites.unmet(job) or (has_old_agents and job.launch.upload)):
             return QueuedJob.of(job_id, job, record.first_seen, FIRST_ATTEMPT, ())
-        folder_on, longest_run = self.folder_on(record), record.longest_run
         if record.attempt and self.state.keeps_folders:
             folder_on, longest_run = after_running(record, record.attempt, record.attempt.stopped_at)
+        else:
+            folder_on, longest_run = self.folder_on(record), record.longest_run
         past = EarlierAttempts(
             record.displaced_in == self.records.counters.epoch,
             bool((record.probation and record.probation.until) or self.prerequisites.unmet(job)),
@@ -143,9 +144,10 @@ class StateUpdater:
             staying = attempt.placements
             if attempt.stop or attempt.stranded:
                 # Nothing may count on an exit that a silent node has to confirm.
-                alive = self.unconfirmed(attempt)
-                staying = tuple(each for each in alive if each.node in silent)
-                leaving = tuple(each for each in alive if each.node not in silent)
+                staying, leaving = (), self.unconfirmed(attempt)
+                if silent:
+                    staying = tuple(each for each in leaving if each.node in silent)
+                    leaving = tuple(each for each in leaving if each.node not in silent)
                 if stopping := self._booking(job_id, record, attempt.request, leaving, "stopping"):
                     self.state.add_stopping(stopping)
             if staying:

@@ -1,5 +1,6 @@
 """The room of one job that runs, or has been promised it."""
 
+from bisect import bisect_left
 from collections.abc import Collection
 from math import inf
 from operator import attrgetter
@@ -13,7 +14,6 @@ from reconciler.scheduling.accounts import Account, Limit
 from reconciler.scheduling.capacity import Node, ReplicaPlacement
 from reconciler.scheduling.queue import QueuedJob
 
-age_order = attrgetter("started_at", "serial")
 _node = attrgetter("node")
 
 
@@ -59,6 +59,23 @@ class Booking(Struct, eq=False):
         """The running time that a stop would throw away."""
         ran, interval = now - self.started_at, self.checkpoint_interval
         return 0.0 if ran < 0 else ran if ran < interval else interval
+
+
+class OldestFirst(Struct):
+    """Running jobs, in order."""
+
+    bookings: list[Booking] = []
+    starts: list[tuple[float, int]] = []  # of each, the time and the serial
+
+    def add(self, booking: Booking) -> None:
+        start, starts = (booking.started_at, booking.serial), self.starts
+        at = bisect_left(starts, start) if starts and start < starts[-1] else len(starts)
+        starts.insert(at, start)
+        self.bookings.insert(at, booking)
+
+    def remove(self, booking: Booking) -> None:
+        at = bisect_left(self.starts, (booking.started_at, booking.serial))
+        del self.bookings[at], self.starts[at]
 
 
 def _placement(replica: ReplicaPlacement) -> Placement:

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from reconciler.model.value import MILLION
 from reconciler.scheduling.accounts import Account, parting
-from reconciler.scheduling.booking import Booking, age_order
+from reconciler.scheduling.booking import Booking
 from reconciler.scheduling.context import PassContext
 from reconciler.scheduling.eligibility import Candidate
 from reconciler.scheduling.state import SchedulerState
@@ -183,11 +183,10 @@ class Claimant:
         def is_settling(booking: Booking) -> bool:
             return booking.epoch == context.epoch and booking.started_at + SETTLING_TIME > context.now
 
-        for (_, interval), alike in state.running.items():
+        for (_, interval), running in state.running.items():
+            alike = running.bookings
             longest = self.most_lost_by_one / (alike[0].gpus or 1)
-            first = (
-                bisect_left(alike, (context.now - longest - 1, 0), key=age_order) if longest < interval else 0
-            )
+            first = bisect_left(running.starts, (context.now - longest - 1, 0)) if longest < interval else 0
             last = bisect_left(alike, True, key=is_settling) if is_settling(alike[-1]) else len(alike)
             if last < len(alike):
                 until = alike[last].started_at + SETTLING_TIME

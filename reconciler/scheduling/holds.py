@@ -209,7 +209,8 @@ class Holds:
         ranking, holders = state.ranking(), {hold.holder.account for hold in self.all.values()}
         is_full = all(each.total >= MOST_HOLDS for each in slots.values())
         waiting = ranking.within_quota() if is_full else ranking.projects()
-        if not (waiting := [each for each in waiting if backlogs[each].large and each not in holders]):
+        waiting = [each for each in waiting if backlogs[each].large and each not in holders]
+        if not any(map(self._might_need_a_hold, waiting)):  # which saves working out the fair shares
             return
         below_share = state.fair_shares().below_share()
         # A job with no GPU takes nothing of anyone's share.
@@ -220,10 +221,18 @@ class Holds:
                 continue
             job = self._first_large_job(account, most_charged=inf if account in below_share else 0)
             if job and free.admit(account, job.scope.charge) and job.queued.id not in self.all:
-                unheld = 0 if job.queued.past.checkpoint_on else job.eligible & ~self._chooser.taken
                 record = Hold(self._context.serial, account.group, (), now)
-                if not has_room(state, job.terms, unheld) and self._hold(job, record):
+                if not self._has_unheld_room(job) and self._hold(job, record):
                     free.take(job)
+
+    def _might_need_a_hold(self, account: Account) -> bool:
+        if 0 in self._state.queue.backlogs[account].charges:
+            return True
+        return bool((job := self._first_large_job(account)) and not self._has_unheld_room(job))
+
+    def _has_unheld_room(self, job: Candidate) -> bool:
+        unheld = 0 if job.queued.past.checkpoint_on else job.eligible & ~self._chooser.taken
+        return has_room(self._state, job.terms, unheld)
 
     def _first_large_job(
         self, account: Account, above: float = -inf, most_charged: float = inf

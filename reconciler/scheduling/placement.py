@@ -110,7 +110,8 @@ class Placer:
             for tier in tiers:
                 if node := self._best_node(job, tier & nodes.open & ~self._exiting):
                     return _fit(node, request)
-                if replica := next(self._beside_exiting_jobs(request, tier & nodes.open), None):
+                exiting = tier & nodes.open & self._exiting
+                if exiting and (replica := next(self._beside_exiting_jobs(request, exiting), None)):
                     return replica
         for tier in tiers:
             if node := self._best_node(job, tier):
@@ -139,8 +140,8 @@ class Placer:
         return own if node.free.slots != node.empty.slots and extra <= STRANDING_TOLERATED else 0
 
     def _beside_exiting_jobs(self, request: Request, mask: int) -> Iterator[ReplicaPlacement]:
-        for node_class in self._capacity.fitting(request) if mask & self._exiting else ():
-            for node in self._capacity.nodes_in(node_class.mask & mask & self._exiting):
+        for node_class in self._capacity.fitting(request):
+            for node in self._capacity.nodes_in(node_class.mask & mask):
                 exiting = self._state.stopping_on.get(node, {}).values()
                 if fitted := node.type.fit(
                     less_all(node.free, (r for each in exiting for r in each)), request

@@ -145,6 +145,8 @@ class Reservations:
 
     def has_become_too_late(self, promise: "Booking", since: float) -> bool:
         """Whether a job that would have been gone in time, had it started when it was promised room, now wouldn't."""
+        if not self.coming:
+            return False
         then, now = (safe_until(promise.job, promise.account, start) for start in (since, self._state.now))
         return any(
             each.missing and each.nodes & promise.mask and then <= each.terms.start < now

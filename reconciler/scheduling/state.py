@@ -11,7 +11,7 @@ from reconciler.model.desired import Cluster, Project
 from reconciler.model.jobs import Job
 from reconciler.model.records import Hold
 from reconciler.scheduling.accounts import Account, Accounts, Limit
-from reconciler.scheduling.booking import Booking, age_order
+from reconciler.scheduling.booking import Booking, OldestFirst
 from reconciler.scheduling.capacity import CapacityIndex, Node, ReplicaPlacement, less_all
 from reconciler.scheduling.changes import Changes
 from reconciler.scheduling.cheap_victims import CheapVictims
@@ -67,8 +67,8 @@ class SchedulerState:
         self.bookings: dict[str, Booking] = {}
         self.promised: deque[Booking] = deque()
         """By serial: the claims, and then the drafts in the order decided."""
-        self.running: defaultdict[tuple[int, float], list[Booking]] = defaultdict(list)
-        """By charge and checkpoint interval, oldest first. So each list is in the order of the work at risk."""
+        self.running: defaultdict[tuple[int, float], OldestFirst] = defaultdict(OldestFirst)
+        """By charge and checkpoint interval. So each is in the order of the work at risk."""
         self.on_node: defaultdict[Node, dict[Booking, list[ReplicaPlacement]]] = defaultdict(dict)
         self.of_account: defaultdict[Account, dict[Booking, None]] = defaultdict(dict)
         self.priorities: defaultdict[Account, dict[int, int]] = defaultdict(dict)  # of its bookings, counted
@@ -209,11 +209,7 @@ class SchedulerState:
 
     def _index(self, booking: Booking) -> None:
         if booking.state == "running":
-            alike = self.running[booking.charge, booking.checkpoint_interval]
-            if alike and age_order(booking) < age_order(alike[-1]):
-                insort(alike, booking, key=age_order)
-            else:  # the youngest, as nearly always
-                alike.append(booking)
+            self.running[booking.charge, booking.checkpoint_interval].add(booking)
             self.changes.start(booking.account, booking.mask, booking.epoch)
             if booking.is_idle:
                 self.idle[booking] = None
@@ -234,8 +230,8 @@ class SchedulerState:
     def _unindex(self, booking: Booking) -> None:
         if booking.state == "running":
             alike = self.running[key := (booking.charge, booking.checkpoint_interval)]
-            del alike[bisect_left(alike, age_order(booking), key=age_order)]
-            if not alike:
+            alike.remove(booking)
+            if not alike.bookings:
                 del self.running[key]
             self.idle.pop(booking, None)
         else:

@@ -56,22 +56,29 @@ class DisruptionBudgets:
 
     def count(self, name: str, report: NodeReport, record: NodeRecord | None, goal: Goal) -> None:
         """Updates which pools a node counts in, and whether it is out of service."""
-        for pool in self._pools_of.get(name, ()):
-            self._sizes[pool] -= 1
-            self._out[pool].pop(name, None)
-            self._closed[pool].discard(name)
         pools: tuple[str, ...] = (goal.pool.name,) if goal.pool else ()
         if record and record.pool and record.pool not in pools and (record.pool in self._pools or not pools):
             self._rollouts.setdefault(record.pool, record.rollout)
             pools = tuple(sorted((*pools, record.pool)))
+        if pools != (before := self._pools_of.get(name, ())):
+            for pool in before:
+                self._sizes[pool] -= 1
+                self._out[pool].pop(name, None)
+                self._closed[pool].discard(name)
+            for pool in pools:
+                self._sizes[pool] += 1
         self._pools_of[name] = pools
-        is_out = goal.is_active and _is_out(report, record)
+        is_out = _is_out(report, record) and goal.is_active
+        is_closed = not is_out and record and record.closed_by_checks and not record.lost and goal.is_active
         for pool in pools:
-            self._sizes[pool] += 1
             if is_out:
                 self._out[pool][name] = None
-            elif goal.is_active and record and record.closed_by_checks and not record.lost:
+            else:
+                self._out[pool].pop(name, None)
+            if is_closed:
                 self._closed[pool].add(name)
+            else:
+                self._closed[pool].discard(name)
 
     def wait(self, name: str, rank: DrainRank | None) -> None:
         """Queues a node for its turn, or with None takes it out. `next_turn` drops outdated entries."""

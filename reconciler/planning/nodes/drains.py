@@ -73,7 +73,7 @@ def continue_drain(world: World, name: str, record: NodeRecord, options: StepOpt
     elif report.guests:
         cause, then = _evict_guests(world, name, record)
     else:
-        for job in queries.running_on(world, name):
+        for job in world.running_on(name):
             stop(world, job.id, "drain")
         left = len(world.attempts_on.get(name, ()))
         awaited = f"{counted(left, 'job')} to exit" if left else "the node's report"
@@ -106,7 +106,7 @@ def _holder(world: World, name: str, record: NodeRecord, *, timed_out: bool) -> 
     if bare := bare_pods(report):
         return _describe_bare(bare), "we never evict those; delete them, or let them end"
     evicting = rollout.on_timeout == "evict"
-    non_preemptible = [each.id for each in queries.running_on(world, name) if not each.preemptible]
+    non_preemptible = [each.id for each in world.running_on(name) if not world.state.is_preemptible(each)]
     if non_preemptible and not (timed_out and evicting):
         cause = f"jobs that aren't preemptible ({first_few(non_preemptible)})"
         return cause, "they are evicted" if evicting else "it holds until they end"

@@ -59,8 +59,8 @@ class Goal(Struct, frozen=True):
 
     def is_only_released(self, record: NodeRecord) -> bool:
         """Whether the node leaves its last pool with nothing to undo, and so needs no reset."""
-        is_clean = record.policy.leaves_nothing_to_undo and record.dirty is None
-        return self.pool is None and not self.problem and is_clean
+        is_leaving = self.pool is None and not self.problem
+        return is_leaving and record.policy.leaves_nothing_to_undo and record.dirty is None
 
     def is_met(self, record: NodeRecord) -> bool:
         """Whether the node is in service, and recorded just as the repo wants it."""

@@ -112,11 +112,12 @@ class _NodeStep:
                 self._block(goal.problem)
             else:
                 self._update_record()
-                if self._waits_for_window():
+                record = self._record
+                if goal.window_opens and self._waits_for_window():
                     self._await_window()
-                elif goal.is_only_released(self._record):
+                elif goal.is_only_released(record):
                     rank = self._release()
-                elif goal.needs_transition(self._record):
+                elif goal.needs_transition(record):
                     rank = self._transition()
                 else:
                     self._finish()
@@ -219,7 +220,7 @@ class _NodeStep:
         if record.pool:
             # Labels may describe the node as it will be, so they wait. A new taint is a warning, so it doesn't.
             stays = goal.pool is not None and goal.pool.name == record.pool
-            taints = merge_taints(record.taints, goal.taints) if stays else record.taints
+            taints = merge_taints(record.taints, goal.taints) if stays and goal.taints else record.taints
             if not self._relabel(record.pool, record.labels, taints):
                 return None
             record = self._record
