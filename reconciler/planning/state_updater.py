@@ -155,7 +155,7 @@ class StateUpdater:
                     job_id, record, attempt.request, staying, "running"
                 )
                 if booking:
-                    self.confirm_running(booking, attempt, protected=bool(silent) or job is None)
+                    self.confirm_running(booking, job, attempt, protected=bool(silent) or job is None)
                 return booking is not None
         if not (job and (claim := record.claim)):
             return False
@@ -168,8 +168,10 @@ class StateUpdater:
             self.state.confirm(booking, "claimed", claim.serial, claim.displacing)
         return booking is not None
 
-    def confirm_running(self, booking: Booking, attempt: JobAttempt, *, protected: bool) -> None:
-        job, interval = self.jobs.get(booking.id), inf
+    def confirm_running(
+        self, booking: Booking, job: Job | None, attempt: JobAttempt, *, protected: bool
+    ) -> None:
+        interval = inf
         if job and job.terms.checkpoint_every:
             interval = self.checkpoints.interval(job, [each.node for each in booking.placements()])
         booking.epoch = attempt.epoch

@@ -265,7 +265,7 @@ class World:
         record(self.records, event, self.now)
         self._index(job_id, old, new := jobs[job_id])
         assert new.attempt
-        self.updater.confirm_running(booking, new.attempt, protected=False)
+        self.updater.confirm_running(booking, booking.job, new.attempt, protected=False)
         self.state.holds.pop(job_id, None)
         if event.terms.timeout is not None:  # nothing else follows from a start
             self.jobs_with_news[job_id] = None

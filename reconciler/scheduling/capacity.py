@@ -183,7 +183,7 @@ class CapacityIndex:
         """Whether one of these nodes has room for a replica."""
         if request.gpus and len(self._with_gpus) <= FEW_CLASSES:
             for each in self._with_gpus:  # noqa: SIM110  # `any` takes twice as long
-                if each.mask & mask and self._score(each, request):
+                if each.mask & mask and (each.scores.get(request) or self._score(each, request)):
                     return True
             return False
         if request in self.packer.common or not (mask and request.gpus):

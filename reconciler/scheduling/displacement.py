@@ -69,10 +69,10 @@ def is_too_young(booking: Booking, context: PassContext, safe_for: float = 0) ->
         safe_for = booking.account.min_runtime
     if safe_for < SETTLING_TIME and booking.epoch == context.epoch:
         safe_for = SETTLING_TIME
-    until = booking.started_at + safe_for
-    if is_safe := bool(safe_for) and context.now < until < inf:
-        context.alarms[until] = context.alarms.get(until, 0) | booking.mask
-    return is_safe
+    if not safe_for or not context.now < (until := booking.started_at + safe_for) < inf:
+        return False
+    context.alarms[until] = context.alarms.get(until, 0) | booking.mask
+    return True
 
 
 def tolerance(first_seen: int, context: PassContext) -> float:

@@ -82,6 +82,7 @@ class Backlog(Struct):
     classes: list[JobClass] = []  # in the order of their first jobs
     orders: list[Order] = []  # theirs
     charges: dict[int, int] = {}  # how many of the classes have each
+    least_charge: int | None = None
     demand: int = 0
     large: int = 0  # classes
     submitted: int = 0  # classes that have an owner
@@ -91,6 +92,8 @@ class Backlog(Struct):
         self.orders.insert(at, job_class.order)
         self.classes.insert(at, job_class)
         self.charges[charge] = self.charges.get(charge, 0) + 1
+        if self.least_charge is None or charge < self.least_charge:
+            self.least_charge = charge
         self.demand += charge * job_class.startable
         if job_class.is_large:
             self.large += 1
@@ -109,6 +112,8 @@ class Backlog(Struct):
             self.charges[charge] = others
         else:
             del self.charges[charge]
+            if charge == self.least_charge:
+                self.least_charge = min(self.charges) if self.charges else None
         self.demand -= charge * job_class.startable
         if job_class.is_large:
             self.large -= 1

@@ -136,7 +136,7 @@ class SchedulerState:
         is_idle: bool = False,
     ) -> None:
         """Books it as the records have it, or makes a draft a claim or a start, or a claim a start."""
-        is_booked = self.bookings.get(booking.id) is booking
+        is_booked = booking.state == "draft" or self.bookings.get(booking.id) is booking
         if is_booked:
             is_same = booking.state == state and booking.serial == serial
             if is_same and booking.protected == protected and booking.is_idle == is_idle:
@@ -356,8 +356,7 @@ class SchedulerState:
         self._update_backlogs()
         if self._unranked:
             for leaf in self._unranked:
-                charges = self.queue.backlogs[leaf].charges
-                self._ranking.update(leaf, min(charges) if charges else None)
+                self._ranking.update(leaf, self.queue.backlogs[leaf].least_charge)
                 self._unshared.add(leaf)
             self._unranked.clear()
         return self._ranking
