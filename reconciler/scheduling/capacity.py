@@ -182,7 +182,7 @@ class CapacityIndex:
     def fits(self, request: Request, mask: int) -> bool:
         """Whether one of these nodes has room for a replica."""
         if request.gpus and len(self._with_gpus) <= FEW_CLASSES:
-            for each in self._with_gpus:  # noqa: SIM110  # `any` takes twice as long
+            for each in self._with_gpus:  # `any` takes twice as long
                 if each.mask & mask and (each.scores.get(request) or self._score(each, request)):
                     return True
             return False
