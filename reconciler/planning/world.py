@@ -352,11 +352,11 @@ class World:
         is_draining = node_record is not None and node_record.phase == "draining"
         (self.draining.add if is_draining else self.draining.discard)(name)
         (self._nodes_at_rest.add if self._is_at_rest(name) else self._nodes_at_rest.discard)(name)
+        # Only under a cordon does what the scheduler sees of a node depend on the jobs there.
+        is_cordoned = node_record is not None and node_record.cordoned
         if self._shown.get(name) != (self.reports[name], node_record):
             self.budgets.count(name, self.reports[name], node_record, self.goals[name])
-        elif not (
-            node_record and node_record.cordoned
-        ):  # only then do its jobs change what the scheduler sees
+        elif not is_cordoned:
             return
         node, info = state.nodes.by_name[name], self._info(name)
         if info == state.nodes.info(node):

@@ -37,7 +37,7 @@ class Drafts:
         self._serial = context.serial
         self.victims_of: dict[Booking, list[Booking]] = {}  # by draft, the running jobs to stop for it
         self._claimants: defaultdict[Account, set[Booking]] = defaultdict(set)  # those, by top-level account
-        # By claimant: how much more its project could have used, and it still have been within quota.
+        # By claimant: the quota that its project had left once the claimant had its room.
         self._spare_quota: dict[str, float] = {}
         self._displacements = self._reviewed = 0
         self.projects: set[str] = set()  # that got a draft, even if it was taken back

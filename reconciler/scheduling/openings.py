@@ -102,9 +102,7 @@ class Openings:
                 unheld.add(node, free, if_lent=node.free)
                 held.add(node, node.free)
         # A holder's project counts in every quota group: it may take room that is held there for a younger job.
-        holders = (
-            state.accounts.by_project[each.holder.account.name].values() for each in self._holds.active
-        )
+        holders = (each.holder.account.in_all_groups for each in self._holds.active)
         passing = [*chain.from_iterable(holders), *ranking.within_quota()] if held else []
 
         def of(account: Account) -> Iterator[JobClass]:

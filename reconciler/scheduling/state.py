@@ -105,7 +105,7 @@ class SchedulerState:
         for replica in booking.replicas:
             if not (here := self.on_node[replica.node]):
                 self.racks.toggle(replica.node.index)
-            here[booking] = [*here[booking], replica] if booking in here else [replica]
+            here.setdefault(booking, []).append(replica)
             booking.account.count_on(replica.node, replica.allocation.charge)
             if not taken:
                 self.capacity.take(replica)

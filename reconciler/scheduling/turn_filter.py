@@ -250,7 +250,7 @@ class TurnFilter:
         )
 
     def _least_priority(self, account: Account, charge: int, tolerance: float) -> float:
-        """With which a job might displace another. With no claim, it has to outrank one of its project's."""
+        """The least priority at which a job might displace. With no claim, it must outrank one of its project's."""
         if self._has_a_claim(account, charge, tolerance):
             return -inf
         return min(own) + 1 if (own := self._state.priorities[account]) else inf
